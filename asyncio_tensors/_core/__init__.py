@@ -1,0 +1,1 @@
+"""Vocabulary that every layer shares: errors, limits, dtypes, specs and strided layouts."""

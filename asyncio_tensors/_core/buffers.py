@@ -1,0 +1,60 @@
+"""Flat buffers of bytes."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer as Buffer
+elif sys.version_info >= (3, 12):
+    from collections.abc import Buffer
+else:
+    Buffer = bytes | bytearray | memoryview
+
+Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
+"""Offsets in a source, each with the buffer that the bytes there belong in."""
+
+_HOLD_GIL_BYTES = 64 << 10
+
+
+def byte_view(buffer: Buffer, *, writable: bool = False) -> memoryview:
+    """A flat view of a contiguous buffer's bytes."""
+    if isinstance(buffer, np.ndarray) and buffer.flags.c_contiguous and not buffer.dtype.hasobject:
+        buffer = np.asarray(buffer).reshape(-1).view(np.uint8).data  # also for bfloat16 and dates
+    view = memoryview(buffer)
+    if not view.c_contiguous:
+        raise ValueError("the buffer is not contiguous")
+    if "O" in view.format and not view.format.startswith("T"):
+        raise TypeError("the buffer holds Python objects")
+    if writable and view.readonly:
+        raise TypeError("the buffer is read-only")
+    return view.cast("B") if view.nbytes else memoryview(b"" if view.readonly else bytearray())
+
+
+def copy_bytes(target: memoryview, source: memoryview) -> None:
+    """Copy between buffers of one length; a long copy releases the GIL."""
+    if len(source) <= _HOLD_GIL_BYTES:
+        target[:] = source
+    else:
+        np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
+
+
+def gather_bytes(target: memoryview, sources: Iterable[memoryview]) -> None:
+    """Copy `sources` end to end into the start of `target`."""
+    offset = 0
+    for source in sources:
+        copy_bytes(target[offset : offset + len(source)], source)
+        offset += len(source)
+
+
+def drop_bytes(views: list[memoryview], count: int) -> None:
+    """Remove the first `count` bytes from a list of buffers."""
+    done = 0
+    while done < len(views) and count >= len(views[done]):
+        count -= len(views[done])
+        done += 1
+    del views[:done]
+    if count:
+        views[0] = views[0][count:]

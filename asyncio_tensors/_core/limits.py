@@ -1,0 +1,64 @@
+"""Bounds on what a header may ask for."""
+
+from dataclasses import dataclass, fields
+
+from .arguments import whole_number
+from .errors import LimitError
+from .text import quote
+
+MAX_RANK = 64
+MAX_NESTING = 32
+_UNVERIFIED_TENSOR_BYTES = 16 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """Bounds that are checked before any memory is taken.
+
+    Attributes:
+        max_header_bytes: The size of one header. By default 1 MiB for npy and 100 MB for
+            safetensors.
+        max_tensor_bytes: The size of one tensor. By default a tensor must fit its source, or
+            16 GiB where the source's size cannot vouch for it.
+        max_tensors: The number of tensors in one header or one returned dict.
+    """
+
+    max_header_bytes: int | None = None
+    max_tensor_bytes: int | None = None
+    max_tensors: int = 2_000_000
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                whole_number(field.name, value, least=0)
+
+
+def _past(what: str, limit: str, allowed: int, needed: int) -> LimitError:
+    return LimitError(
+        f"{what}, past the limit {limit}={allowed:,}; "
+        f"to allow it, pass limits=Limits({limit}={needed})"
+    )
+
+
+def check_header_bytes(limits: Limits, nbytes: int, default: int) -> None:
+    allowed = default if limits.max_header_bytes is None else limits.max_header_bytes
+    if nbytes > allowed:
+        raise _past(f"the header has {nbytes:,} bytes", "max_header_bytes", allowed, nbytes)
+
+
+def check_tensor_bytes(limits: Limits, name: str, nbytes: int, *, verified: bool) -> None:
+    """`verified` says that the source is known to hold that many bytes."""
+    allowed = limits.max_tensor_bytes
+    if allowed is None:
+        allowed = nbytes if verified else _UNVERIFIED_TENSOR_BYTES
+    if nbytes > allowed:
+        what = f"tensor {quote(name)} has {nbytes:,} bytes"
+        raise _past(what, "max_tensor_bytes", allowed, nbytes)
+
+
+def check_tensor_count(limits: Limits, count: int) -> None:
+    if count > limits.max_tensors:
+        raise _past(
+            f"there are {count:,} tensors or more", "max_tensors", limits.max_tensors, count
+        )

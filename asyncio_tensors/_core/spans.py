@@ -1,0 +1,167 @@
+"""Strided layouts of bytes, in host or GPU memory.
+
+A span has no dtype: an element's bytes are its last axis. So a transfer may be cut at any byte,
+and a change of byte order is one more reversed axis. Its bytes in C order are what a file holds.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .dtypes import HostArray, Shape
+
+
+class Exposed:
+    """Shows NumPy some host memory, and keeps that memory's owner alive."""
+
+    def __init__(
+        self, owner: object, address: int, shape: Shape, strides: Shape | None, typestr: str
+    ):
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": shape,
+            "strides": strides,
+            "typestr": typestr,
+        }
+
+
+def address_of(array: HostArray) -> int:
+    return array.ctypes.data
+
+
+class Span:
+    """Bytes at `address + index · strides`, on GPU number `gpu` or else on the host."""
+
+    __slots__ = ("address", "gpu", "nbytes", "owner", "shape", "strides")
+
+    def __init__(
+        self, address: int, shape: Shape, strides: Shape, owner: Any, gpu: int | None = None
+    ) -> None:
+        self.address = address
+        self.shape = shape
+        self.strides = strides
+        self.owner = owner
+        self.gpu = gpu
+        self.nbytes = math.prod(shape)
+
+    @staticmethod
+    def of(array: HostArray) -> "Span":
+        return Span(address_of(array), (*array.shape, array.itemsize), (*array.strides, 1), array)
+
+    @staticmethod
+    def of_bytes(buffer: bytes | memoryview) -> "Span":
+        array = np.frombuffer(buffer, np.uint8)
+        return Span(address_of(array), array.shape, (1,), array)
+
+    def at(self, offset: int, shape: Shape, strides: Shape) -> "Span":
+        """Another layout of the same memory, `offset` bytes on."""
+        return Span(self.address + offset, shape, strides, self.owner, self.gpu)
+
+    def packed(self, offset: int, shape: Shape) -> "Span":
+        """A C-order layout of the same memory, `offset` bytes on."""
+        return self.at(offset, shape, c_strides(shape))
+
+    def transposed(self) -> "Span":
+        """The same elements, with their axes in reverse order."""
+        return self.at(
+            0, (*self.shape[-2::-1], self.shape[-1]), (*self.strides[-2::-1], self.strides[-1])
+        )
+
+    def swapped(self, unit: int) -> "Span":
+        """The same elements, with every `unit` bytes in reverse order."""
+        shape = (*self.shape[:-1], self.shape[-1] // unit, unit)
+        return self.at(unit - 1, shape, (*self.strides[:-1], unit, -1))
+
+    def merged(self) -> "Span":
+        """The same bytes in the same order, with as few axes as possible."""
+        return merge_axes(self, self)[0]
+
+    @property
+    def flat(self) -> bool:
+        """Whether a merged span is one run of bytes."""
+        return self.strides == (1,)
+
+    def bounds(self) -> tuple[int, int]:
+        """The lowest address, and one past the highest."""
+        reach = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        low = sum(step for step in reach if step < 0)
+        return self.address + low, self.address + sum(reach) - low + 1
+
+    def may_overlap(self, other: "Span") -> bool:
+        if self.gpu != other.gpu or not self.nbytes or not other.nbytes:
+            return False
+        (low, high), (other_low, other_high) = self.bounds(), other.bounds()
+        return low < other_high and other_low < high
+
+    def blocks(self, start: int, stop: int) -> Iterator["Span"]:
+        """Cover bytes `start` to `stop`, in order, with at most two blocks for each axis."""
+        if start >= stop:
+            return
+        row = self.nbytes // self.shape[0]
+        first, last = -(-start // row), stop // row
+        if first > last:
+            yield from self._row(last).blocks(start - last * row, stop - last * row)
+            return
+        if start % row:
+            yield from self._row(first - 1).blocks(start % row, row)
+        if first < last:
+            yield self.at(first * self.strides[0], (last - first, *self.shape[1:]), self.strides)
+        if stop % row:
+            yield from self._row(last).blocks(0, stop % row)
+
+    def _row(self, index: int) -> "Span":
+        return self.at(index * self.strides[0], self.shape[1:], self.strides[1:])
+
+    def array(self, typestr: str = "|u1") -> HostArray:
+        """A NumPy view of a host span, with one `typestr` at each of its addresses."""
+        assert self.gpu is None
+        return np.asarray(Exposed(self.owner, self.address, self.shape, self.strides, typestr))
+
+    def view(self) -> memoryview:
+        """The bytes of a flat host span."""
+        return self.array().data
+
+
+def c_strides(shape: Shape, itemsize: int = 1) -> Shape:
+    strides = []
+    for size in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= size
+    return tuple(reversed(strides))
+
+
+def merge_axes(first: Span, second: Span) -> tuple[Span, Span]:
+    """Join the neighbouring axes that are contiguous in both of two spans of one shape."""
+    axes: list[tuple[int, int, int]] = []
+    for size, one, other in zip(first.shape, first.strides, second.strides, strict=True):
+        if axes and axes[-1][1:] == (size * one, size * other):
+            axes[-1] = (axes[-1][0] * size, one, other)
+        elif size != 1:
+            axes.append((size, one, other))
+    if not axes or not first.nbytes:
+        axes = [(first.nbytes, 1, 1)]
+    shape, ones, others = zip(*axes, strict=True)
+    return first.at(0, shape, ones), second.at(0, shape, others)
+
+
+def copy_on_host(target: Span, source: Span) -> None:
+    """Copy between host spans of one shape, with the GIL released. They must not overlap."""
+    target, source = merge_axes(target, source)
+    width, inner = target.shape[-1], (target.strides[-1], source.strides[-1])
+    if inner == (1, 1) and len(target.shape) > 1 and width <= 256:
+        types = (f"|V{width}",) * 2
+    elif inner in ((1, -1), (-1, 1)) and width in (2, 4, 8):
+        types = (f"<u{width}", f">u{width}")
+    else:
+        np.copyto(target.array(), source.array())
+        return
+    # A short last axis becomes the element, so that NumPy's inner loop is a long one.
+    into, out_of = (
+        span.at(min(0, span.strides[-1] * (width - 1)), span.shape[:-1], span.strides[:-1]).array(t)
+        for span, t in zip((target, source), types, strict=True)
+    )
+    np.copyto(into, out_of)

@@ -1,0 +1,41 @@
+"""The description of a tensor."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import SupportsIndex
+
+import numpy as np
+import numpy.typing as npt
+
+from .arguments import whole_number
+from .dtypes import DType, Shape
+
+
+def as_shape(shape: SupportsIndex | Iterable[SupportsIndex]) -> Shape:
+    sizes = shape if isinstance(shape, Iterable) else (shape,)
+    return tuple(whole_number("a dimension", size, least=0) for size in sizes)
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class TensorSpec:
+    """A tensor's name, dtype and shape. `dtype` is anything that `numpy.dtype` takes."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+
+    def __init__(
+        self, name: str, dtype: npt.DTypeLike, shape: SupportsIndex | Iterable[SupportsIndex]
+    ) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"a tensor's name must be a str, not {type(name).__name__}")
+        full = np.dtype(dtype)
+        object.__setattr__(self, "name", name)
+        object.__setattr__(self, "dtype", full.base)
+        object.__setattr__(self, "shape", as_shape(shape) + full.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the tensor's values."""
+        return math.prod(self.shape) * self.dtype.itemsize
