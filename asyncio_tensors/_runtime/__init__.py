@@ -1,0 +1,1 @@
+"""Threads, loops and host memory. Nothing here knows what a tensor is."""

@@ -1,0 +1,153 @@
+"""The state behind a `ProactorPool`: proactors, rings, and the work in flight."""
+
+import os
+import threading
+import weakref
+from collections import defaultdict
+from typing import Any
+
+from . import topology
+from .futures import Future
+from .proactor import Proactor
+from .ring import Ring
+from .tasks import Task
+from .workers import Workers
+
+_STAGING_BYTES_PER_CORE = 16 << 20
+_STAGING_BYTES_RANGE = (32 << 20, 256 << 20)
+
+
+class Pool:
+    def __init__(self, loops: int | None = None, staging_bytes: int | None = None) -> None:
+        self._loops = loops
+        self._staging_bytes = staging_bytes
+        self._closed: Future[None] | None = None
+        self._build()
+        _pools.add(self)
+
+    def _build(self) -> None:
+        nodes = topology.MACHINE.usable()
+        self.proactors = [
+            Proactor(index, node, topology.MACHINE.cores(node))
+            for index in range(self._loops or len(nodes))
+            for node in [nodes[index % len(nodes)]]
+        ]
+        self.rings: dict[int, Ring] = {}
+        self.totals: defaultdict[str, float] = defaultdict(int)
+        self.lock = threading.RLock()
+        self._idle = threading.Condition(self.lock)
+        self._tasks: dict[Task[Any], bool] = {}
+        self._calls = 0
+        self._ended = self._closed is not None
+
+    def choose(self, node: int | None = None) -> Proactor:
+        """The least busy proactor, on `node` if there is one there."""
+        if len(self.proactors) == 1:
+            return self.proactors[0]
+        near = [proactor for proactor in self.proactors if proactor.node.number == node]
+        return min(near or self.proactors, key=lambda proactor: proactor.load)
+
+    def ring(self, node: int | None) -> Ring:
+        """The ring of a GPU's node. Everything else shares that of the first proactor."""
+        nodes = {proactor.node.number: proactor for proactor in self.proactors}
+        near = self.proactors[0] if node is None else nodes.get(node, self.proactors[0])
+        with self.lock:
+            if near.node.number not in self.rings:
+                least, most = _STAGING_BYTES_RANGE
+                default = min(max(least, near.cores * _STAGING_BYTES_PER_CORE), most)
+                self.rings[near.node.number] = Ring(self._staging_bytes or default)
+            return self.rings[near.node.number]
+
+    def owns_this_thread(self) -> bool:
+        return any(proactor.owns_this_thread() for proactor in self.proactors)
+
+    def check_open(self) -> None:
+        if self._closed is not None:
+            raise RuntimeError("the pool is closed")
+
+    def enter(self) -> None:
+        """Count a call as in flight. Closing waits for its `leave`."""
+        with self.lock:
+            self.check_open()
+            self._calls += 1
+
+    def leave(self) -> None:
+        with self.lock:
+            self._calls -= 1
+            if self._closed is not None:
+                self._idle.notify_all()
+
+    def track(self, task: Task[Any], proactor: Proactor, *, background: bool) -> None:
+        """Hold the pool open for a task that is about to start.
+
+        Closing cancels a `background` task, such as a reader's read-ahead, which may otherwise
+        wait for its peer for ever.
+        """
+        with self.lock:
+            if self._ended or background:
+                self.check_open()
+            self._tasks[task] = background
+            proactor.load += 1
+
+        def untrack() -> None:
+            with self.lock:
+                self._tasks.pop(task, None)
+                proactor.load -= 1
+                self._idle.notify_all()
+
+        task.on_done(untrack)
+
+    @property
+    def in_flight(self) -> int:
+        with self.lock:
+            return self._calls + sum(self._tasks.values())
+
+    def add(self, total: str, amount: float) -> None:
+        with self.lock:
+            self.totals[total] += amount
+
+    def cancel(self, *, everything: bool) -> None:
+        with self.lock:
+            tasks = [task for task, background in self._tasks.items() if background or everything]
+        for task in tasks:
+            task.cancel()
+
+    def close(self) -> Future[None]:
+        """Refuse new calls, and end the threads once the work in flight is done."""
+        with self.lock:
+            if self._closed is None:
+                closer = Workers("asyncio_tensors-closer", self.proactors[0].node, 1)
+                closer.close()
+                self._closed = closer.submit(self._shut_down)
+            return self._closed
+
+    def _shut_down(self) -> None:
+        self.cancel(everything=False)
+        with self.lock:
+            self._idle.wait_for(lambda: not self._calls and not self._tasks)
+            self._ended = True
+        for proactor in self.proactors:
+            proactor.close()
+        while self.rings:
+            self.rings.popitem()[1].close()
+
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+_default: dict[None, Pool] = {}
+_inherited: list[object] = []
+
+
+def default_pool() -> Pool:
+    """The pool of calls that name none. Its threads are daemons, and it is never closed."""
+    return _default.get(None) or _default.setdefault(None, Pool())
+
+
+def _after_fork() -> None:
+    for pool in _pools:
+        # The parent's loops share kernel objects with it, so they must never be finalized here.
+        _inherited.append(vars(pool).copy())
+        pool._build()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,138 @@
+"""The staging ring: fixed, page-aligned slots that all devices share.
+
+Invariants:
+- A slot is released only when nothing reads or writes it any more, a device included.
+- Nobody waits for a slot, a peer or user code while holding one, so a ring of one slot works.
+- Grants are first come, first served. A device never holds more than its share, and its
+  requests do not hold up those of other devices.
+"""
+
+import mmap
+import threading
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable
+
+from .._core.errors import DeviceError
+from .._core.spans import Span
+from .futures import Future
+from .memory import mapped_bytes
+from .tasks import wait
+
+_SLOT_BYTES = 4 << 20
+_LARGE_RING_SLOTS = 32
+
+
+class Slot:
+    __slots__ = ("holder", "span", "view")
+
+    def __init__(self, view: memoryview) -> None:
+        self.view = view
+        self.span = Span.of_bytes(view)
+        self.holder: object = None
+
+
+class Ring:
+    def __init__(self, nbytes: int) -> None:
+        # Small rings get small slots, so that there are enough of them to overlap; large rings
+        # get large ones, since each slot costs a fixed time under the GIL.
+        count = max(4, round(nbytes / _SLOT_BYTES))
+        if count > _LARGE_RING_SLOTS:
+            count = max(_LARGE_RING_SLOTS, count // 2)
+        pages = max(1, nbytes // mmap.PAGESIZE)
+        self.count = min(count, pages)
+        self.slot_bytes = pages // self.count * mmap.PAGESIZE
+        self.share = max(1, self.count - max(1, self.count // 4))
+        self.pinned = False
+        self._memory = mapped_bytes(self.count * self.slot_bytes).data
+        self.nbytes = len(self._memory)
+        self._free = [
+            Slot(self._memory[start : start + self.slot_bytes])
+            for start in range(0, self.nbytes, self.slot_bytes)
+        ]
+        self._held: Counter[object] = Counter()
+        self._line: deque[tuple[object, Future[Slot]]] = deque()
+        self._lock = threading.Lock()
+        self._returned = threading.Condition(self._lock)
+        self._pinning = threading.Lock()
+        self.pin_tried = False
+        self._unpin: Callable[[], None] | None = None
+
+    @property
+    def in_use(self) -> int:
+        with self._lock:
+            return self._held.total()
+
+    def pin(self, register: Callable[[Span], Callable[[], None]]) -> None:
+        """Page-lock the ring, once. `register` gives the function that undoes it. This blocks."""
+        with self._pinning:
+            if self.pin_tried:
+                return
+            try:
+                self._unpin = register(Span.of_bytes(self._memory))
+                self.pinned = True
+            except DeviceError as error:
+                warnings.warn(
+                    f"could not pin the {self.nbytes:,}-byte staging ring ({error}); "
+                    "transfers will use pageable memory, which is slower",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+            finally:
+                self.pin_tried = True
+
+    def _take(self, holder: object) -> Slot | None:
+        if not self._free or self._held[holder] >= self.share:
+            return None
+        slot = self._free.pop()
+        slot.holder = holder
+        self._held[holder] += 1
+        return slot
+
+    def try_acquire(self, holder: object) -> Slot | None:
+        # This overtakes nobody: whoever is in line while a slot is free has had its share.
+        with self._lock:
+            return self._take(holder)
+
+    async def acquire(self, holder: object) -> Slot:
+        with self._lock:
+            slot = self._take(holder)
+            if slot is not None:
+                return slot
+            grant: Future[Slot] = Future()
+            self._line.append((holder, grant))
+        try:
+            return await wait(grant)
+        except BaseException:
+            with self._lock:
+                if not grant.done:
+                    self._line.remove((holder, grant))
+            if grant.done:
+                self.release(grant.result())
+            raise
+
+    def release(self, slot: Slot) -> None:
+        """From any thread."""
+        with self._lock:
+            self._held[slot.holder] -= 1
+            if not self._held[slot.holder]:
+                del self._held[slot.holder]
+            slot.holder = None
+            self._free.append(slot)
+            self._returned.notify_all()
+            for index, (holder, grant) in enumerate(self._line):
+                granted = self._take(holder)
+                if granted is not None:
+                    del self._line[index]
+                    grant.finish(granted)  # under the lock, so that a cancelled waiter can tell
+                    return
+
+    def close(self) -> None:
+        """Wait for the copies that still hold slots, then unpin and free the memory."""
+        with self._lock:
+            self._returned.wait_for(lambda: not self._held)
+        if self._unpin is not None:
+            self._unpin()
+        self._unpin, self.pinned = None, False
+        self._free.clear()
+        self._memory = memoryview(b"")

@@ -1,0 +1,178 @@
+"""Threads for blocking calls."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, TypeVar
+
+from .futures import Future, Withdrawn
+from .homes import mark_library_thread
+from .topology import Node
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 30.0
+_SLOW_SECONDS = 250e-6
+
+
+class Job(Future[T]):
+    """A blocking call. Cancelling stops it only if it has not begun."""
+
+    __slots__ = ("_claim",)
+
+    def __init__(self, function: Callable[..., T], args: tuple[object, ...]) -> None:
+        super().__init__()
+        self._claim = [(function, args)]  # whoever pops this decides the outcome
+
+    def run(self) -> None:
+        try:
+            function, args = self._claim.pop()
+        except IndexError:
+            return
+        try:
+            value = function(*args)
+        except BaseException as error:
+            self.fail(error)
+        else:
+            del function, args  # let go of the caller's buffers before it wakes
+            self.finish(value)
+
+    def cancel(self) -> None:
+        self.refuse(Withdrawn())
+
+    def refuse(self, error: BaseException) -> None:
+        try:
+            self._claim.pop()
+        except IndexError:
+            return
+        self.fail(error)
+
+
+class Workers:
+    """Up to `limit` daemon threads on one node, started on demand and ended when idle.
+
+    After `close`, a thread ends as soon as it has no job, but jobs still run: a file that
+    outlives its pool can be closed.
+    """
+
+    def __init__(self, name: str, node: Node, limit: int | None) -> None:
+        self.limit = limit
+        self._name = name
+        self._node = node
+        self._lock = threading.Lock()
+        self._jobs: deque[Job[Any]] = deque()
+        self._threads: set[threading.Thread] = set()
+        self._idle: dict[threading.Thread, threading.Lock] = {}
+        self._closed = False
+
+    def submit(self, function: Callable[..., T], *args: object) -> Job[T]:
+        job = Job(function, args)
+        thread = None
+        with self._lock:
+            self._jobs.append(job)
+            if self._idle:
+                self._idle.popitem()[1].release()  # the one that slept last is the warmest
+            elif self.limit is None or len(self._threads) < self.limit:
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                self._threads.add(thread)
+        if thread is not None:
+            try:
+                thread.start()
+            except RuntimeError as error:
+                with self._lock:
+                    self._threads.discard(thread)
+                job.refuse(error)
+        return job
+
+    def _serve(self) -> None:
+        mark_library_thread()
+        self._node.bind_thread()
+        me = threading.current_thread()
+        bell = threading.Lock()
+        bell.acquire()
+        expired = False
+        while True:
+            with self._lock:
+                if expired and self._idle.pop(me, None) is None:
+                    bell.acquire()  # it was rung just after the time ran out
+                job = self._jobs.popleft() if self._jobs else None
+                if job is None:
+                    if expired or self._closed:
+                        self._threads.discard(me)
+                        return
+                    self._idle[me] = bell
+            if job is None:
+                expired = not bell.acquire(timeout=_IDLE_SECONDS)
+            else:
+                job.run()
+                job, expired = None, False
+
+    def close(self, *, patience: float | None = None) -> None:
+        """End the threads. Those still in a job after `patience` seconds are left to finish it."""
+        with self._lock:
+            self._closed = True
+            threads = self._threads - {threading.current_thread()}
+            while self._idle:
+                self._idle.popitem()[1].release()
+        deadline = None if patience is None else perf_counter() + patience
+        for thread in threads:
+            if thread.is_alive():
+                thread.join(None if deadline is None else max(0, deadline - perf_counter()))
+
+
+class Lane:
+    """Jobs that share one borrowed worker; with a `width` of 1, they run strictly in order.
+
+    Quick jobs are fastest on one thread, since two would trade the GIL at every system call. A
+    wider lane borrows more workers only while its jobs are slow, as on cold or remote storage.
+    """
+
+    def __init__(self, workers: Workers, width: int = 1) -> None:
+        self._workers = workers
+        self._width = width
+        self._lock = threading.Lock()
+        self._jobs: deque[tuple[Job[Any], float]] = deque()
+        self._running = 0
+        self._overdue = 0.0
+
+    def submit(self, function: Callable[..., T], *args: object, weight: int = 1) -> Job[T]:
+        """`weight` is the number of quick operations that the job stands for."""
+        job = Job(function, args)
+        with self._lock:
+            self._jobs.append((job, weight * _SLOW_SECONDS))
+            borrow = not self._running or (
+                self._running < self._width and perf_counter() > self._overdue
+            )
+            if borrow:
+                self._running += 1
+                self._overdue = perf_counter() + 0.01
+        if borrow:
+            self._borrow()
+        return job
+
+    def _borrow(self) -> None:
+        error = self._workers.submit(self._drain).error
+        if error is not None:
+            with self._lock:
+                self._running -= 1
+                stranded = [] if self._running else [job for job, _ in self._jobs]
+            for job in stranded:
+                job.refuse(error)
+
+    def _drain(self) -> None:
+        slow = None
+        while True:
+            with self._lock:
+                if not self._jobs or (slow is False and self._running > 1):
+                    self._running -= 1
+                    return
+                job, allowance = self._jobs.popleft()
+                borrow = bool(slow and self._jobs and self._running < self._width)
+                self._running += borrow
+                due = perf_counter() + allowance
+                self._overdue = due + 0.01
+            if borrow:
+                self._borrow()
+            job.run()
+            slow = perf_counter() > due
