@@ -1,0 +1,56 @@
+"""The formats, and how one is chosen."""
+
+from .._core.errors import FormatError
+from .._core.text import quote
+from .base import Format
+from .npy import Npy
+from .safetensors import Safetensors
+
+NPY = Npy()
+SAFETENSORS = Safetensors()
+_FORMATS: dict[str, Format] = {each.name: each for each in (NPY, SAFETENSORS)}
+
+_LOOKALIKES = {
+    b"version ht": "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    b"/annex/": "a git-annex pointer; fetch the real file with `git annex get`",
+    b"<": "an HTML or XML page, perhaps a server's error message",
+    b"{": "JSON text",
+    b"\x1f\x8b": "a gzip file; decompress it first",
+    b"\x28\xb5\x2f\xfd": "a zstd file; decompress it first",
+    b"\xfd7zXZ": "an xz file; decompress it first",
+    b"BZh": "a bzip2 file; decompress it first",
+    b"PK": "a zip archive, such as npz or the pickle that torch.save writes",
+    b"\x89HDF": "an HDF5 file",
+    b"GGUF": "a GGUF file",
+    **{
+        bytes([0x80, protocol]): "a pickle, as old torch.save writes; pickles are never loaded"
+        for protocol in range(2, 6)
+    },
+}
+
+
+def by_name(name: str) -> Format:
+    if not isinstance(name, str) or name not in _FORMATS:
+        raise ValueError(f"unknown format {quote(name)}; the formats are {', '.join(_FORMATS)}")
+    return _FORMATS[name]
+
+
+def by_suffix(path: str) -> Format | None:
+    return next((each for each in _FORMATS.values() if path.lower().endswith(each.suffixes)), None)
+
+
+def by_content(head: bytes, expected: Format | None) -> Format:
+    """The format of data that starts with `head`, or an error that says what the data is."""
+    if expected is not None and expected.recognises(head):
+        return expected
+    found = next((each for each in _FORMATS.values() if each.recognises(head)), None)
+    if found is not None:
+        if expected is not None:
+            raise FormatError(f"expected {expected.name}, found {found.name}")
+        return found
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    for start, what in _LOOKALIKES.items():
+        if head.startswith(start) or text.startswith(start):
+            raise FormatError(f"not a tensor file: this is {what}")
+    known = expected.name if expected else " or ".join(_FORMATS)
+    raise FormatError(f"not a tensor file: expected {known}, found the bytes {quote(head)}")

@@ -1,0 +1,149 @@
+"""NumPy's npy, versions 1.0 to 3.0, with any number of records back to back."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from .._core.dtypes import DType, Shape, is_extension
+from .._core.errors import FormatError
+from .._core.limits import Limits, check_header_bytes
+from .._core.spec import TensorSpec
+from .._core.text import quote
+from .base import Encoder, Extent, Format, Header, Layout, Parser, checked_layout
+from .literal import parse_literal
+
+MAGIC = b"\x93NUMPY"
+_HEADER_LIMIT = 1 << 20
+_ALIGN = 64
+_GROWTH_DIGITS = 21  # NumPy leaves room for the outermost axis to grow in place
+_VERSIONS = {1: (2, "latin1"), 2: (4, "latin1"), 3: (4, "utf8")}
+"""The size of the length field, and the encoding of the text."""
+
+_PLAIN = re.compile(
+    rb"\x93NUMPY\x01\0..\{'descr': '([<>|][biufcSUV]\d{1,9})', 'fortran_order': (True|False), "
+    rb"'shape': \((|\d{1,18},|\d{1,18}(?:, \d{1,18})+)\), \} *\n",
+    re.DOTALL,
+)
+_PLAIN_BYTES = 512
+
+
+@lru_cache(maxsize=1024)
+def _plain_layout(header: bytes) -> Layout | None:
+    """The meaning of a header as `np.save` spells it for a simple dtype."""
+    match = _PLAIN.fullmatch(header)
+    if match is None:
+        return None
+    try:
+        shape = [int(size) for size in match[3].split(b",") if size]
+        return checked_layout(np.dtype(match[1].decode()), shape, fortran=match[2] == b"True")
+    except (TypeError, ValueError):
+        return None  # the parser says what is wrong
+
+
+def _layout(text: str) -> Layout:
+    fields = parse_literal(text)
+    if not isinstance(fields, dict) or fields.keys() != {"descr", "fortran_order", "shape"}:
+        raise FormatError(f"expected descr, fortran_order and shape, found {quote(text.strip())}")
+    fortran, shape = fields["fortran_order"], fields["shape"]
+    if not isinstance(fortran, bool):
+        raise FormatError(f"fortran_order is {quote(fortran)}, not True or False")
+    try:
+        dtype = descr_to_dtype(fields["descr"])
+    except Exception as error:  # NumPy raises many kinds for an arbitrary value
+        descr = quote(fields["descr"])
+        raise FormatError(f"the dtype {descr} is not valid: {quote(str(error))}") from None
+    if dtype.hasobject:
+        raise FormatError("the array holds pickled Python objects, which are never loaded")
+    if dtype.subdtype is not None:
+        raise FormatError(f"the dtype {quote(fields['descr'])} is itself an array")
+    return checked_layout(dtype, shape, fortran=fortran)
+
+
+def _header(dtype: DType, shape: Shape, fortran: bool) -> bytes:
+    text = f"{{'descr': {dtype_to_descr(dtype)!r}, 'fortran_order': {fortran}, 'shape': {shape}, }}"
+    if shape:
+        text += " " * (_GROWTH_DIGITS - len(str(shape[-1 if fortran else 0])))
+    for version, (width, encoding) in _VERSIONS.items():
+        try:
+            body = text.encode(encoding)
+        except UnicodeEncodeError:
+            continue
+        body += b" " * (_ALIGN - (len(MAGIC) + 2 + width + len(body) + 1) % _ALIGN) + b"\n"
+        if len(body) < 256**width:
+            return MAGIC + bytes([version, 0]) + len(body).to_bytes(width, "little") + body
+    raise ValueError(f"npy cannot describe the dtype {quote(dtype)}")
+
+
+_simple_header = lru_cache(maxsize=1024)(_header)
+
+
+def _check_dtype(spec: TensorSpec) -> None:
+    if spec.dtype.hasobject:
+        raise FormatError(f"tensor {quote(spec.name)} holds Python objects, which are never saved")
+    if is_extension(spec.dtype):
+        raise FormatError(
+            f"npy cannot store the dtype {spec.dtype} of tensor {quote(spec.name)}, which NumPy "
+            'would read back as raw bytes; use format="safetensors"'
+        )
+
+
+class _NpyEncoder(Encoder):
+    def record(self, spec: TensorSpec, *, fortran: bool) -> tuple[bytes, Layout]:
+        _check_dtype(spec)
+        build = _simple_header if spec.dtype.names is None else _header
+        return build(spec.dtype, spec.shape, fortran), Layout(
+            spec.dtype, spec.shape, spec.nbytes, fortran
+        )
+
+
+class Npy(Format):
+    name = "npy"
+    suffixes = (".npy",)
+    repeats = True
+
+    def recognises(self, head: bytes) -> bool:
+        return MAGIC.startswith(head[: len(MAGIC)])
+
+    def recall(self, data: memoryview, limits: Limits) -> tuple[int, Layout] | None:
+        if len(data) < 10:
+            return None
+        size = data[8] | data[9] << 8
+        allowed = limits.max_header_bytes
+        if size > _PLAIN_BYTES or size + 10 > len(data) or (allowed is not None and size > allowed):
+            return None
+        layout = _plain_layout(data[: size + 10].tobytes())
+        return None if layout is None else (size + 10, layout)
+
+    def parse(self, start: int, limits: Limits) -> Parser:
+        head = bytes((yield start, 8))
+        if not head.startswith(MAGIC):
+            raise FormatError(f"expected an npy record, found {quote(head)}")
+        if head[6] not in _VERSIONS or head[7]:
+            raise FormatError(f"npy version {head[6]}.{head[7]} is not one of 1.0, 2.0 and 3.0")
+        width, encoding = _VERSIONS[head[6]]
+        size = int.from_bytes((yield start + 8, width), "little")
+        check_header_bytes(limits, size, _HEADER_LIMIT)
+        try:
+            text = bytes((yield start + 8 + width, size))
+            whole = head + size.to_bytes(width, "little") + text
+            plain = _plain_layout(whole) if size <= _PLAIN_BYTES else None
+            layout = plain or _layout(text.decode(encoding))
+        except UnicodeDecodeError as error:
+            raise FormatError(f"the header is not UTF-8: {error}") from None
+        extents = [Extent("", layout, start + 8 + width + size)]
+        return Header(extents, extents, extents[0].offset + layout.nbytes)
+
+    def encoder(
+        self,
+        specs: Sequence[TensorSpec] | None,
+        stored: Sequence[TensorSpec] | None,
+        metadata: Mapping[str, str],
+    ) -> Encoder:
+        if metadata:
+            raise ValueError('npy cannot store metadata; use format="safetensors"')
+        for spec in specs or ():
+            _check_dtype(spec)
+        return _NpyEncoder()

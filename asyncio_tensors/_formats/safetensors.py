@@ -1,0 +1,193 @@
+"""safetensors: a length, a JSON index, then little-endian values in C order with no gaps."""
+
+import json
+from array import array
+from collections.abc import Mapping, Sequence
+
+import ml_dtypes
+import numpy as np
+
+from .._core.dtypes import DType, native
+from .._core.errors import FormatError
+from .._core.limits import Limits, check_header_bytes, check_tensor_count
+from .._core.spec import TensorSpec
+from .._core.text import quote
+from .._runtime.pacing import Pacer
+from .base import SNIFF_BYTES, Encoder, Extent, Format, Header, Layout, Parser, checked_layout
+from .jsonscan import JsonScanner
+
+_HEADER_LIMIT = 100_000_000
+_METADATA = "__metadata__"
+_DTYPES: dict[str, DType] = {
+    "BOOL": np.dtype("?"),
+    **{
+        f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
+        for kind, sizes in {"u": (1, 2, 4, 8), "i": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8,)}.items()
+        for size in sizes
+    },
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+_CODES = {native(dtype): code for code, dtype in _DTYPES.items()}
+
+
+def _extent(name: str, entry: object, base: int) -> Extent:
+    match entry:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if (
+            type(begin) is type(end) is int and 0 <= begin <= end < 2**62
+        ):
+            pass
+        case _:
+            raise FormatError(f"expected dtype, shape and data_offsets, found {quote(entry)}")
+    if code not in _DTYPES:
+        opaque = checked_layout(_DTYPES["U8"], [end - begin])
+        return Extent(name, opaque, base + begin, f"has the dtype {quote(code)}, unknown to NumPy")
+    layout = checked_layout(_DTYPES[code], shape)
+    if layout.nbytes != end - begin:
+        raise FormatError(
+            f"{code} of shape {quote(shape)} takes {layout.nbytes:,} bytes, "
+            f"but its data_offsets span {end - begin:,}"
+        )
+    return Extent(name, layout, base + begin)
+
+
+def _metadata(scanner: JsonScanner) -> dict[str, str]:
+    if scanner.peek() == "n" and scanner.value() is None:
+        return {}
+    metadata = {}
+    for key in scanner.keys():  # noqa: SIM118
+        metadata[key] = scanner.value()
+        if not isinstance(metadata[key], str):
+            raise FormatError(f"the metadata {quote(key)} is {quote(metadata[key])}, not a string")
+    return metadata
+
+
+def _index(text: memoryview, base: int, limits: Limits) -> Header:
+    scanner = JsonScanner(text)
+    header = Header([], [], base)
+    names = set()
+    offsets, sizes = array("q"), array("q")
+    for name in scanner.keys():  # noqa: SIM118
+        if name in names:
+            raise FormatError(f"the header lists {quote(name)} twice")
+        names.add(name)
+        if name == _METADATA:
+            header.metadata = _metadata(scanner)
+            continue
+        check_tensor_count(limits, len(header.extents) + 1)
+        try:
+            extent = _extent(name, scanner.value(), base)
+        except FormatError as error:
+            raise FormatError(f"tensor {quote(name)}: {error}") from None
+        header.extents.append(extent)
+        offsets.append(extent.offset)
+        sizes.append(extent.layout.nbytes)
+    scanner.end()
+    pacer = Pacer()
+    for index in np.lexsort((sizes, offsets)):
+        extent = header.extents[index]
+        if extent.offset != header.end:
+            fault = "leaves a gap" if extent.offset > header.end else "overlaps another"
+            raise FormatError(
+                f"tensor {quote(extent.name)} {fault}: it starts at offset {extent.offset:,}, "
+                f"expected {header.end:,}"
+            )
+        header.stored.append(extent)
+        header.end += extent.layout.nbytes
+        pacer.breathe()
+    return header
+
+
+def _code(spec: TensorSpec) -> str:
+    code = _CODES.get(native(spec.dtype))
+    if code is None:
+        raise FormatError(
+            f"safetensors cannot store the dtype {quote(str(spec.dtype))} of tensor "
+            f"{quote(spec.name)}"
+        )
+    return code
+
+
+def _string(text: str) -> bytes:
+    try:
+        return json.dumps(text, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{quote(text)} is not valid Unicode") from None
+
+
+class _SafetensorsEncoder(Encoder):
+    def __init__(
+        self, specs: Sequence[TensorSpec], stored: Sequence[TensorSpec], metadata: Mapping[str, str]
+    ) -> None:
+        pacer = Pacer()
+        begins, offset = {}, 0
+        for spec in stored:
+            begins[spec.name] = offset
+            offset += spec.nbytes
+            pacer.breathe()
+        if _METADATA in begins:
+            raise ValueError(f"safetensors keeps the name {_METADATA!r} for itself")
+        members = []
+        if metadata:
+            pairs = (_string(key) + b":" + _string(value) for key, value in metadata.items())
+            members.append(b"%b:{%b}" % (_string(_METADATA), b",".join(pairs)))
+        for spec in specs:
+            begin, shape = begins[spec.name], ",".join(map(str, spec.shape))
+            entry = f':{{"dtype":"{_code(spec)}","shape":[{shape}],'
+            entry += f'"data_offsets":[{begin},{begin + spec.nbytes}]}}'
+            members.append(_string(spec.name) + entry.encode())
+            pacer.breathe()
+        text = b"{%b}" % b",".join(members)
+        padding = b" " * (-len(text) % 8)
+        self._header = b"".join([(len(text) + len(padding)).to_bytes(8, "little"), text, padding])
+
+    def start(self) -> bytes:
+        return self._header
+
+    def record(self, spec: TensorSpec, *, fortran: bool) -> tuple[bytes, Layout]:
+        return b"", Layout(_DTYPES[_code(spec)], spec.shape, spec.nbytes)
+
+
+class Safetensors(Format):
+    name = "safetensors"
+    suffixes = (".safetensors",)
+    repeats = False
+
+    def recognises(self, head: bytes) -> bool:
+        # There is no magic number: a length of under a terabyte, then the start of a JSON object.
+        if len(head) < SNIFF_BYTES - 1:
+            return False
+        return head[5:8] == bytes(3) and any(head[:5]) and head[8] in b"{ \t\r\n"
+
+    def parse(self, start: int, limits: Limits) -> Parser:
+        size = int.from_bytes((yield start, 8), "little")
+        check_header_bytes(limits, size, _HEADER_LIMIT)
+        return _index((yield start + 8, size), start + 8 + size, limits)
+
+    def arrange(self, specs: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
+        # Readers that map the file need every tensor aligned, and the format allows no padding.
+        offset = 0
+        pacer = Pacer()
+        for spec in specs:
+            if spec.nbytes and offset % spec.dtype.itemsize:
+                return sorted(specs, key=lambda spec: -spec.dtype.itemsize)
+            offset += spec.nbytes
+            pacer.breathe()
+        return specs
+
+    def encoder(
+        self,
+        specs: Sequence[TensorSpec] | None,
+        stored: Sequence[TensorSpec] | None,
+        metadata: Mapping[str, str],
+    ) -> Encoder:
+        if specs is None or stored is None:
+            raise ValueError(
+                "safetensors lists every tensor before the first one's values; "
+                "pass specs=[TensorSpec(name, dtype, shape), ...]"
+            )
+        return _SafetensorsEncoder(specs, stored, metadata)
