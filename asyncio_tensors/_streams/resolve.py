@@ -1,0 +1,229 @@
+"""Decides what kind of source or target the caller has given, without touching it."""
+
+import asyncio
+import inspect
+import io
+import os
+import re
+import socket
+import sys
+from collections.abc import AsyncIterable, Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+from .._core.buffers import byte_view
+from .._core.text import quote
+from .._runtime.proactor import Proactor
+from .._runtime.tasks import join
+from .base import INLINE_BYTES, Endpoint, Sink, Source
+from .channels import ChannelSink, ChannelSource, SocketChannel
+from .file_objects import ForeignSink, blocking_source, file_sink, file_source
+from .named import NoReaderYet, path_sink, path_source
+from .seekable import SeekableStream
+from .sinks import PieceSink, StoreSink, WritableSink
+from .sources import PieceSource, RangeReadableSource, ReadableSource, StoreSource
+from .stores import MemoryStore
+
+E = TypeVar("E", bound=Endpoint)
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_FIFO_POLL_SECONDS = 0.01  # nothing can be waited on for a FIFO's reader to arrive
+_PULL_BYTES = 4 * INLINE_BYTES
+
+
+@dataclass(frozen=True, slots=True)
+class Opener(Generic[E]):
+    """How to open a source or sink.
+
+    Attributes:
+        blocks: `make` belongs on a worker.
+        tied: It belongs to the caller's loop, so no other loop may drive it.
+        small: All of it can be handled in less time than a hop to another thread.
+        name: Its file name, if it has one.
+    """
+
+    make: Callable[[], E]
+    blocks: bool = False
+    tied: bool = False
+    small: bool = False
+    name: str = ""
+
+    async def open(self, proactor: Proactor) -> E:
+        if not self.blocks:
+            endpoint = self.make()
+            endpoint.proactor = proactor
+            return endpoint
+        while True:
+            job = proactor.workers.submit(self.make)
+            try:
+                endpoint = await join(job)
+            except NoReaderYet:
+                await anyio.sleep(_FIFO_POLL_SECONDS)
+            except BaseException:
+                if job.error is None:
+                    job.result().proactor = proactor
+                    await job.result().aclose()
+                raise
+            else:
+                endpoint.proactor = proactor
+                return endpoint
+
+
+def local_path(given: object) -> str | bytes | None:
+    """The path that `given` is, or None."""
+    if isinstance(given, str):
+        return None if "://" in given and _URL.match(given) else given
+    return os.fspath(given) if hasattr(given, "__fspath__") else None
+
+
+def _file_name(given: object) -> str:
+    name = getattr(given, "name", None)
+    return os.fsdecode(name) if isinstance(name, (str, bytes, os.PathLike)) else ""
+
+
+def _label(given: object) -> str:
+    name = _file_name(given)
+    return quote(name, 4096) if name else f"<{type(given).__name__}>"
+
+
+def _is_async(given: object, method: str) -> bool:
+    return inspect.iscoroutinefunction(getattr(given, method, None))
+
+
+def _is_ours(given: object, method: str) -> bool:
+    return getattr(type(given), method, None) is getattr(SeekableStream, method)
+
+
+def _buffer(given: Any) -> memoryview | None:
+    try:
+        memoryview(given)
+    except TypeError:
+        return None
+    return byte_view(given)
+
+
+def _is_plain_socket(given: socket.socket) -> bool:
+    """False where only the socket's own blocking methods will do, as with TLS."""
+    if given.type != socket.SOCK_STREAM:
+        raise TypeError(f"expected a stream socket, not {given.type!r}")
+    tls = "ssl" in sys.modules and isinstance(given, sys.modules["ssl"].SSLSocket)
+    return not tls and hasattr(socket, "MSG_DONTWAIT")
+
+
+def _refuse(given: object, role: str) -> Exception:
+    if isinstance(given, str):
+        return ValueError(f"{given.partition('://')[0]}:// URLs are not supported as a {role}")
+    if isinstance(given, io.TextIOBase):
+        return TypeError(f"{_label(given)} is open in text mode; tensors need a binary file")
+    return TypeError(
+        f"a {role} is a path, a buffer, a binary file, a socket or a byte stream, "
+        f"not {type(given).__name__}"
+    )
+
+
+def _puller(given: Any) -> Callable[[int], Awaitable[Any]] | None:
+    for method in ("receive", "receive_some", "read"):
+        if _is_async(given, method) and _takes_a_size(call := getattr(given, method)):
+            return partial(_pull, call)
+    if isinstance(given, AsyncIterable):
+        return partial(_next_piece, aiter(given))
+    return None
+
+
+def _takes_a_size(method: Callable[..., object]) -> bool:
+    return bool(inspect.signature(method).parameters)
+
+
+async def _pull(call: Callable[[int], Awaitable[Any]], size: int) -> Any:
+    try:
+        return await call(min(size, _PULL_BYTES)) or None
+    except anyio.EndOfStream:
+        return None
+
+
+async def _next_piece(pieces: Any, size: int) -> Any:
+    try:
+        piece = await anext(pieces)
+    except StopAsyncIteration:
+        return None
+    if piece is None:
+        raise TypeError(f"{_label(pieces)} gave None, not bytes")
+    return piece
+
+
+def resolve_source(given: Any) -> Opener[Source]:
+    path = local_path(given)
+    if path is not None:
+        name = os.fsdecode(path)
+        return Opener(partial(path_source, path, quote(name, 4096)), blocks=True, name=name)
+    if isinstance(given, (str, io.TextIOBase)):
+        raise _refuse(given, "source")
+    label = _label(given)
+    if _is_ours(given, "readinto"):
+        store, start = given._usable(reading=True), given.tell()
+        small = store.is_quick(store.size - start, 1)
+        leave_at = partial(setattr, given, "_position")
+        return Opener(partial(StoreSource, store, start, leave_at), small=small)
+    if (view := _buffer(given)) is not None:
+        small = len(view) <= INLINE_BYTES
+        return Opener(partial(StoreSource, MemoryStore(view, label)), small=small)
+    if isinstance(given, socket.socket):
+        if _is_plain_socket(given):
+            return Opener(lambda: ChannelSource(SocketChannel(given), label))
+        return Opener(partial(blocking_source, given.recv, label))
+    # An async file fills a buffer on a thread that outlives cancellation, so it is never lent one.
+    if _is_async(given, "readinto") and not (_is_async(given, "read") and hasattr(given, "fileno")):
+        return Opener(partial(ReadableSource, given, label), tied=True)
+    if _is_async(given, "read_ranges"):
+        return Opener(partial(RangeReadableSource, given, label), tied=True)
+    if (pull := _puller(given)) is not None:
+        return Opener(partial(PieceSource, pull, label), tied=True)
+    if hasattr(given, "read") or hasattr(given, "readinto"):
+        return Opener(partial(file_source, given, label), blocks=True)
+    raise _refuse(given, "source")
+
+
+async def _write_and_drain(writer: asyncio.StreamWriter, piece: bytes) -> None:
+    writer.write(piece)
+    await writer.drain()
+
+
+def _takes_many(method: Callable[..., object]) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    return any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+
+
+def resolve_target(given: Any, *, durable: bool = False) -> Opener[Sink]:
+    path = local_path(given)
+    if path is not None:
+        name = os.fsdecode(path)
+        make = partial(path_sink, path, quote(name, 4096), durable=durable)
+        return Opener(make, blocks=True, name=name)
+    if isinstance(given, (str, io.TextIOBase)):
+        raise _refuse(given, "target")
+    label = _label(given)
+    if _is_ours(given, "write"):
+        leave_at = partial(setattr, given, "_position")
+        store = given._usable()
+        return Opener(partial(StoreSink, store, given.tell(), leave_at), name=store.name)
+    if (view := _buffer(given)) is not None:
+        return Opener(partial(StoreSink, MemoryStore(view, label)))
+    if isinstance(given, socket.socket):
+        if _is_plain_socket(given):
+            return Opener(lambda: ChannelSink(SocketChannel(given), label))
+        return Opener(partial(ForeignSink, SimpleNamespace(write=given.send), label))
+    if isinstance(given, asyncio.StreamWriter):
+        return Opener(partial(PieceSink, partial(_write_and_drain, given), label), tied=True)
+    if _is_async(given, "write") and _takes_many(given.write):
+        return Opener(partial(WritableSink, given, label), tied=True)
+    for method in ("send_all", "send", "write"):
+        if _is_async(given, method):
+            push = getattr(given, method)
+            return Opener(partial(PieceSink, push, label), tied=True, name=_file_name(given))
+    if hasattr(given, "write"):
+        return Opener(partial(file_sink, given, label), blocks=True, name=_file_name(given))
+    raise _refuse(given, "target")

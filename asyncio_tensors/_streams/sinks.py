@@ -1,0 +1,83 @@
+"""Sinks over stores, over functions that take bytes, and over the user's own protocol."""
+
+from collections.abc import Awaitable, Callable, Iterator
+
+from .._runtime.pacing import Pacer
+from .._runtime.tasks import join
+from .base import INLINE_BYTES, Sink
+from .protocols import Writable
+from .stores import Store
+
+_PIECE_BYTES = 4 * INLINE_BYTES
+
+
+class StoreSink(Sink):
+    """`leave_at` is told the position after each write."""
+
+    local = True
+
+    def __init__(
+        self, store: Store, start: int = 0, leave_at: Callable[[int], object] | None = None
+    ) -> None:
+        self.label = store.label
+        self._store = store
+        self._start = start
+        self._leave_at = leave_at
+        store.reserve(start, 0)
+
+    async def reserve(self, nbytes: int) -> None:
+        self._store.reserve(self._start + self.written, nbytes)
+
+    async def write(self, views: list[memoryview]) -> None:
+        nbytes = sum(map(len, views))
+        offset = self._start + self.written
+        self.written += nbytes
+        if self._store.is_quick(nbytes, len(views)):
+            self._store.write(offset, views)
+        else:
+            await join(self.proactor.workers.submit(self._store.write, offset, views))
+        if self._leave_at is not None:
+            self._leave_at(offset + nbytes)
+
+
+def _private_pieces(views: list[memoryview]) -> Iterator[bytes]:
+    parts, room = [], _PIECE_BYTES
+    for view in views:
+        rest = view
+        while rest:
+            parts.append(rest[:room])
+            rest, room = rest[room:], room - len(parts[-1])
+            if not room:
+                yield b"".join(parts)
+                parts, room = [], _PIECE_BYTES
+    if parts:
+        yield b"".join(parts)
+
+
+class PieceSink(Sink):
+    """Gives copies to `push`, since transports and foreign calls may keep what they are given."""
+
+    def __init__(
+        self,
+        push: Callable[[bytes], Awaitable[object]],
+        label: str,
+    ) -> None:
+        self.label = label
+        self._push = push
+        self._pacer = Pacer()
+
+    async def write(self, views: list[memoryview]) -> None:
+        for piece in _private_pieces(views):
+            await self._pacer.step()
+            self.written += len(piece)
+            await self._push(piece)
+
+
+class WritableSink(Sink):
+    def __init__(self, writable: Writable, label: str) -> None:
+        self.label = label
+        self._writable = writable
+
+    async def write(self, views: list[memoryview]) -> None:
+        self.written += sum(map(len, views))
+        await self._writable.write(*(view.toreadonly() for view in views))
