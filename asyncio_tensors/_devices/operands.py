@@ -1,0 +1,138 @@
+"""The caller's arrays, of any framework, as memory that the engine can address."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._core.dtypes import Array, DType, HostArray, Shape
+from .._core.spans import Span
+from .base import Backend
+from .cuda import current_stream
+from .host import HOST, backend_of
+
+_DLPACK_HOST = (1, 3)
+_DLPACK_CUDA = (2, 13)
+
+
+@dataclass(slots=True)
+class Operand:
+    """An array, as seen on the caller's thread.
+
+    Attributes:
+        backend: None for a GPU whose back end has not been looked up yet.
+        producer: For a GPU array, its framework's current stream.
+        any_order: Its framework has native byte order only, so values are converted to that.
+    """
+
+    array: Array
+    dtype: DType
+    shape: Shape
+    span: Span
+    backend: Backend | None
+    producer: object = None
+    any_order: bool = False
+
+    @property
+    def fortran(self) -> bool:
+        """Whether it is contiguous in Fortran order only."""
+        return (
+            len(self.shape) > 1
+            and not self.span.merged().flat
+            and (self.span.transposed().merged().flat)
+        )
+
+
+def span_of(array: Array) -> Span:
+    """The memory of a NumPy or CuPy array."""
+    if isinstance(array, np.ndarray):
+        return Span.of(array)
+    shape, strides = (*array.shape, array.dtype.itemsize), (*array.strides, 1)
+    return Span(array.data.ptr, shape, strides, array, array.data.device_id)
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def _from_numpy(given: object, array: HostArray, role: str, writable: bool) -> Operand:
+    if _is_instance(array, "numpy.ma", "MaskedArray"):
+        raise TypeError(f"{role} is a masked array, whose mask would be lost")
+    if writable and not array.flags.writeable:
+        raise ValueError(f"{role} is read-only")
+    return Operand(given, array.dtype, array.shape, Span.of(array), backend_of(array))
+
+
+def _from_cupy(given: object, array: Any) -> Operand:
+    span = span_of(array)
+    assert span.gpu is not None
+    return Operand(given, array.dtype, array.shape, span, None, current_stream(span.gpu), True)
+
+
+def _from_torch(tensor: Any, role: str) -> Operand:
+    torch = sys.modules["torch"]
+    if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
+        raise TypeError(
+            f"{role} is a {tensor.layout} tensor on {tensor.device}; it has no memory to copy"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError(f"{role} is a lazy view; call resolve_conj() or resolve_neg() on it first")
+    try:
+        dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    except TypeError:
+        dtype = None
+    if dtype is None or dtype.itemsize != tensor.element_size():
+        raise TypeError(f"{role} has the dtype {tensor.dtype}, which NumPy does not know")
+    shape = tuple(tensor.shape)
+    if tensor.numel() and not tensor.data_ptr():
+        raise TypeError(f"{role} is a {type(tensor).__name__} with no memory of its own")
+    strides = (*(step * dtype.itemsize for step in tensor.stride()), 1)
+    # The storage is what owns the memory: `tensor.data = ...` may point the tensor elsewhere.
+    span = Span(tensor.data_ptr(), (*shape, dtype.itemsize), strides, tensor.untyped_storage())
+    if tensor.device.type == "cpu":
+        return Operand(tensor, dtype, shape, span, HOST, None, True)
+    span.gpu = tensor.device.index
+    producer = torch.cuda.current_stream(tensor.device).cuda_stream
+    return Operand(tensor, dtype, shape, span, None, producer, True)
+
+
+def _from_dlpack(given: Any, role: str, writable: bool) -> Operand:
+    kind = given.__dlpack_device__()[0]
+    if kind in _DLPACK_CUDA:
+        if "cupy" not in sys.modules:  # importing it here would hold the loop for a second
+            raise TypeError(f'{role} is on a GPU; first call `await open_device("cuda:N")`')
+        return _from_cupy(given, sys.modules["cupy"].from_dlpack(given))
+    if kind not in _DLPACK_HOST:
+        raise TypeError(f"{role} is on a kind of device that is not supported (DLPack's {kind})")
+    try:
+        array = np.from_dlpack(given)
+    except (BufferError, RuntimeError):  # NumPy's DLPack has no bfloat16 or float8
+        if writable or not hasattr(given, "__array__"):
+            raise
+        array = np.asarray(given)
+    return _from_numpy(given, array, role, writable)
+
+
+def operand(given: object, role: str, *, writable: bool = False) -> Operand:
+    """Describe `given` without copying it. `role` is what errors call it."""
+    if isinstance(given, np.ndarray):
+        result = _from_numpy(given, given, role, writable)
+    elif _is_instance(given, "cupy", "ndarray"):
+        result = _from_cupy(given, given)
+    elif _is_instance(given, "torch", "Tensor"):
+        result = _from_torch(given, role)
+    elif isinstance(given, (np.generic, int, float, complex)) and not writable:
+        result = _from_numpy(given, np.asarray(given), role, writable)
+    elif hasattr(given, "__dlpack__"):
+        result = _from_dlpack(given, role, writable)
+    else:
+        raise TypeError(
+            f"{role} must be a NumPy, CuPy, torch or DLPack array, not {type(given).__name__}"
+        )
+    span = result.span
+    axes = zip(span.shape, span.strides, strict=True)
+    if writable and span.nbytes and any(size > 1 and not step for size, step in axes):
+        raise ValueError(f"{role} is a broadcast view, whose elements share memory")
+    return result

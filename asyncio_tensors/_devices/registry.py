@@ -1,0 +1,79 @@
+"""Device names. Each back end is opened once."""
+
+import os
+import re
+
+from .._core.errors import DeviceError
+from .._core.text import quote
+from .base import Backend
+from .cuda import Cuda, device_count
+from .host import HOST, CpuDevice
+from .pinned import Pinned
+
+_NAME = re.compile(r"(cpu|cuda):([0-9]{1,6})")
+
+_open: dict[str, Backend] = {"cpu": HOST}
+
+
+def gpu_named(name: str) -> int | None:
+    """The GPU that `name` may turn out to mean."""
+    if name in ("auto", "cuda"):
+        return 0
+    match = _NAME.fullmatch(name)
+    return int(match[2]) if match and match[1] == "cuda" else None
+
+
+def known(name: str) -> Backend | None:
+    """The back end, if getting it does not block."""
+    backend = _open.get(name)
+    if backend is not None or name == "pinned" or gpu_named(name) is not None:
+        return backend
+    match = _NAME.fullmatch(name)
+    if match is None:
+        raise DeviceError(
+            f'there is no device {quote(name)}; the names are "cpu", "pinned", "auto", '
+            '"cuda:N" and "cpu:N"'
+        )
+    name = f"cpu:{int(match[2])}"
+    return _open.setdefault(name, CpuDevice(name))
+
+
+def _has_gpu() -> bool:
+    try:
+        return device_count() > 0
+    except DeviceError:
+        return False
+
+
+def _cuda(gpu: int) -> Cuda:
+    backend = _open.get(f"cuda:{gpu}") or _open.setdefault(f"cuda:{gpu}", Cuda(gpu))
+    assert isinstance(backend, Cuda)
+    return backend
+
+
+def open_backend(name: str) -> Backend:
+    """This may block for seconds, to import CuPy and start the driver."""
+    backend = known(name)
+    if backend is not None:
+        return backend
+    if name in ("auto", "pinned") and not _has_gpu():
+        backend = HOST
+    elif name == "pinned":  # pinning starts a GPU, so prefer one that is in use
+        in_use = [each for each in list(_open.values()) if isinstance(each, Cuda)]
+        backend = Pinned(in_use[0] if in_use else _cuda(0))
+    else:
+        backend = _cuda(gpu_named(name) or 0)
+    return _open.setdefault(name, backend)
+
+
+def _after_fork() -> None:
+    # CUDA does not survive a fork. Opening it again gives the child its own answer or error.
+    for name, backend in list(_open.items()):
+        if isinstance(backend, (Cuda, Pinned)):
+            _inherited.append(_open.pop(name))
+
+
+_inherited: list[Backend] = []
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
