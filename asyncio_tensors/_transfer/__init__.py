@@ -1,0 +1,1 @@
+"""The one engine that moves bytes. It is plain anyio code, and runs on any loop."""

@@ -1,0 +1,79 @@
+"""The read loop: from any source into any memory."""
+
+from collections.abc import Callable
+from functools import partial
+
+from .._core.errors import TruncatedError
+from .._core.text import quote
+from .._runtime.pacing import Pacer
+from .._runtime.tasks import together
+from .context import Route, Transfer
+from .cursor import Cursor, EndOfDataError
+from .plan import Piece, Plan, lay_out, payload_bytes
+
+LANE_BYTES = 4 << 20
+"""The least that is worth a lane of its own."""
+
+
+def cut_short(label: str, name: str | None, offset: int, nbytes: int, end: int) -> TruncatedError:
+    return TruncatedError(
+        f"{label}: the data ends at offset {end:,}, but tensor {quote(name)} takes {nbytes:,} "
+        f"bytes from offset {offset:,}: expected {offset + nbytes:,} bytes, found {end:,}"
+    )
+
+
+async def read_plan(
+    transfer: Transfer, cursor: Cursor, plan: Plan, moved: Callable[[int], object]
+) -> None:
+    """Read every piece. Copies from the ring may still be on the transfer's streams afterwards."""
+    count = max(1, min(cursor.source.lanes, plan.nbytes // LANE_BYTES))
+    await together(
+        [
+            partial(_read_lane, transfer, cursor.fork(index) if index else cursor, lane, moved)
+            for index, lane in enumerate(plan.split(count))
+        ]
+    )
+
+
+async def _read_lane(
+    transfer: Transfer, cursor: Cursor, plan: Plan, moved: Callable[[int], object]
+) -> None:
+    pacer = Pacer()
+    while plan.pieces:
+        chunk: list[Piece] = []
+        via = plan.pieces[0].part.via
+        try:
+            if via is None:
+                chunk += plan.chunk(cursor.source.chunk_bytes)
+                await cursor.read_ranges([(piece.offset, piece.view()) for piece in chunk])
+            else:
+                route = await transfer.route(via)
+                room = route.ring.slot_bytes
+                if cursor.source.local:
+                    chunk += plan.chunk(room)
+                else:  # wait for the peer first, and take a slot only for what has come
+                    end = await cursor.at_hand(plan.pieces[0].offset, plan.run_end(room))
+                    chunk += plan.chunk(room, end)
+                await _upload(transfer, route, cursor, chunk)
+        except EndOfDataError as end:
+            part = next(
+                piece.part
+                for piece in (*chunk, *plan.pieces)
+                if piece.offset + piece.nbytes > end.offset
+            )
+            label = cursor.source.label
+            raise cut_short(label, part.name, part.offset, part.span.nbytes, end.offset) from None
+        moved(payload_bytes(chunk))
+        await pacer.step()
+
+
+async def _upload(transfer: Transfer, route: Route, cursor: Cursor, chunk: list[Piece]) -> None:
+    route.stream.check()
+    slot = await transfer.slot(route)
+    try:
+        views, copies = lay_out(chunk, slot)
+        await cursor.read_ranges([(p.offset, view) for p, view in zip(chunk, views, strict=True)])
+    except BaseException:
+        route.ring.release(slot)
+        raise
+    route.stream.copy(copies, then=partial(route.ring.release, slot))
