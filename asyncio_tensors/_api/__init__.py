@@ -1,0 +1,1 @@
+"""The public calls: arguments are checked here, on the caller's thread."""

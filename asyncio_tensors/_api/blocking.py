@@ -1,0 +1,95 @@
+"""The blocking API: the async calls themselves, run on a thread whose waits block."""
+
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import Any, Generic, ParamSpec, Self, TypeVar
+
+from .._core.dtypes import Array
+from .._core.spec import TensorSpec
+from .._runtime.homes import block_on
+from . import load as _load
+from . import load_many as _load_many
+from . import reader as _reader
+from . import save as _save
+from . import writer as _writer
+from .handle import Handle
+
+P = ParamSpec("P")
+T = TypeVar("T")
+H = TypeVar("H", bound=Handle)
+
+
+def _blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    @wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return block_on(function(*args, **kwargs))
+
+    return call
+
+
+def _opening(function: Callable[P, H], wrap: Callable[[H], T]) -> Callable[P, T]:
+    @wraps(function, assigned=("__name__", "__qualname__"))
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return wrap(function(*args, **kwargs))
+
+    call.__doc__ = (function.__doc__ or "").replace("async with", "with")
+    return call
+
+
+class _Blocking(Generic[H]):
+    def __init__(self, _handle: H) -> None:
+        self._handle = _handle
+
+    def __enter__(self) -> Self:
+        block_on(self._handle.__aenter__())
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        block_on(self._handle.__aexit__(kind, error, traceback))
+
+    def close(self) -> None:
+        """Close it, from any thread. A second call only waits for the first."""
+        block_on(self._handle.aclose())
+
+
+class Reader(_Blocking[_reader.Reader]):
+    """The blocking form of `asyncio_tensors.Reader`."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[str, Array]:
+        try:
+            return block_on(self._handle.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def read(self, out: Array | None = None) -> tuple[str, Array]:
+        return block_on(self._handle.read(out))
+
+    def peek(self) -> TensorSpec:
+        return block_on(self._handle.peek())
+
+    def skip(self) -> None:
+        block_on(self._handle.skip())
+
+    def read_stack(self, n: int) -> Array:
+        return block_on(self._handle.read_stack(n))
+
+
+class Writer(_Blocking[_writer.Writer]):
+    """The blocking form of `asyncio_tensors.Writer`."""
+
+    def write(self, array: Array, name: str | None = None) -> None:
+        block_on(self._handle.write(array, name))
+
+    def flush(self) -> None:
+        block_on(self._handle.flush())
+
+
+load = _blocking(_load.load)
+load_dict = _blocking(_load.load_dict)
+load_many = _blocking(_load_many.load_many)
+save = _blocking(_save.save)
+open_reader = _opening(_reader.open_reader, Reader)
+open_writer = _opening(_writer.open_writer, Writer)

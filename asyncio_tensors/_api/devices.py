@@ -1,0 +1,157 @@
+"""Devices as the caller sees them."""
+
+import operator
+from collections.abc import Iterable
+from typing import SupportsIndex, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from .._core.arguments import whole_number
+from .._core.dtypes import Array, DType, HostArray, Shape
+from .._core.errors import DeviceError
+from .._core.spans import c_strides
+from .._core.spec import TensorSpec
+from .._devices import registry
+from .._devices.base import Backend
+from .._devices.cuda import current_stream
+from .._runtime.pool import default_pool
+from .._runtime.tasks import block, wait
+from .._transfer.placement import ON_HOST, Destination
+from .call import Call
+from .pool import ProactorPool
+from .queue import Queue
+
+ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
+
+
+class Device:
+    """A place for arrays. Get one from `get_device` or `open_device`."""
+
+    def __init__(self, _backend: Backend) -> None:
+        self._backend = _backend
+
+    @property
+    def name(self) -> str:
+        """Such as "cpu", "cpu:0" or "cuda:1"."""
+        return self._backend.name
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Device) and other._backend is self._backend
+
+    def __hash__(self) -> int:
+        return hash(self._backend)
+
+    def empty(
+        self,
+        shape: ShapeLike,
+        dtype: npt.DTypeLike,
+        *,
+        row_axis: int | None = None,
+        row_align: int | None = None,
+    ) -> Array:
+        """A new array, not initialised. This may block.
+
+        With `row_align`, a power of two, rows are a multiple of that many bytes apart. A row is
+        made of the axes from `row_axis` on; by default, of the last axis.
+        """
+        spec = TensorSpec("", dtype, shape)
+        backend = self._backend
+        if spec.dtype.hasobject:
+            raise TypeError("a tensor cannot hold Python objects")
+        if backend.holds(spec.dtype) != spec.dtype:
+            raise DeviceError(f"{self.name} cannot hold the byte order of the dtype {spec.dtype}")
+        strides = None
+        if row_align is not None:
+            strides = _padded(
+                spec.shape, spec.dtype, -1 if row_axis is None else row_axis, row_align
+            )
+        elif row_axis is not None:
+            raise ValueError("row_axis needs row_align")
+        if backend.instant:
+            return backend.empty(spec.shape, spec.dtype, None, strides)
+        # On a library thread, so that the caller's current CUDA device stays as it is.
+        consumer = None if backend.gpu is None else current_stream(backend.gpu)
+        threads = default_pool().choose(backend.node).waiters
+        return block(threads.submit(backend.empty, spec.shape, spec.dtype, consumer, strides))
+
+    def queue(self, *, pool: ProactorPool | None = None) -> Queue:
+        """A new queue of work that is done in order. Use it with `async with`."""
+        return Queue(self._backend, pool)
+
+
+DeviceLike: TypeAlias = Device | str | None
+
+
+def _padded(shape: Shape, dtype: DType, axis: int, align: int) -> Shape:
+    align = whole_number("row_align", align, least=1)
+    if align & (align - 1):
+        raise ValueError(f"row_align must be a power of two, not {align}")
+    if not -len(shape) <= operator.index(axis) < len(shape):
+        raise np.exceptions.AxisError(axis, len(shape), "row_axis")
+    row = c_strides(shape[axis:], dtype.itemsize)
+    width = row[0] * shape[axis]
+    return c_strides(shape[:axis], width + -width % align) + row
+
+
+def _name(device: object) -> str:
+    if device is None:
+        return "cpu"
+    if isinstance(device, str):
+        return device
+    if type(device).__module__ == "torch" and type(device).__name__ == "device":
+        return str(device)
+    raise TypeError(
+        f'a device is None, a name such as "cuda:0" or a Device, not {type(device).__name__}'
+    )
+
+
+def get_device(device: DeviceLike = None) -> Device:
+    """The device of that name. For a GPU this may block for seconds, to start CUDA."""
+    return device if isinstance(device, Device) else Device(registry.open_backend(_name(device)))
+
+
+async def open_device(device: DeviceLike = None, *, pool: ProactorPool | None = None) -> Device:
+    """As `get_device`, off the loop. It also pins the pool's ring and builds the copy kernel."""
+    async with Call("bytes_copied", pool, None, None) as call:
+        backend = (await DeviceChoice(device).open(call)).backend
+        await wait(call.proactor.waiters.submit(backend.warm_up))
+        if backend.staged:
+            await call.transfer().route(backend)
+    return device if isinstance(device, Device) else Device(backend)
+
+
+def pinned_empty(shape: ShapeLike, dtype: npt.DTypeLike) -> HostArray:
+    """A NumPy array in page-locked memory, or in ordinary memory without CUDA. This may block."""
+    array: HostArray = get_device("pinned").empty(shape, dtype)
+    return array
+
+
+class DeviceChoice:
+    """A `device=` argument, with CuPy's current stream as it is when this is made."""
+
+    __slots__ = ("_backend", "_consumer", "_name", "given")
+
+    def __init__(self, device: DeviceLike) -> None:
+        self.given = device is not None
+        if isinstance(device, Device):
+            self._name = device.name
+            self._backend: Backend | None = device._backend
+        else:
+            self._name = _name(device)
+            self._backend = registry.known(self._name)
+        gpu = registry.gpu_named(self._name) if self._backend is None else self._backend.gpu
+        self._consumer = None if gpu is None else current_stream(gpu)
+
+    async def open(self, call: Call) -> Destination:
+        if not self.given:
+            return ON_HOST
+        backend = self._backend or await call.backend(self._name)
+        call.work_near(backend)
+        return Destination(backend, self._consumer)

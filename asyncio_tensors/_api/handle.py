@@ -1,0 +1,63 @@
+"""What readers, writers and queues share: they are opened, belong to one loop, and close."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, Self
+
+from .._runtime.futures import Future
+from .._runtime.homes import Home, current_home
+from .._runtime.tasks import complete
+
+
+class Handle(ABC):
+    """It holds no task group, so it may be opened and closed in different tasks."""
+
+    _kind: ClassVar[str]
+
+    def __init__(self) -> None:
+        self._home: Home | None = None
+        self._closed: Future[None] | None = None
+
+    @abstractmethod
+    async def _open(self) -> None: ...
+
+    @abstractmethod
+    async def _close(self, error: BaseException | None) -> None:
+        """Release everything, even if cancelled. `error` is what ended the body."""
+
+    def _check_home(self) -> None:
+        if self._home is None:
+            raise RuntimeError(f"the {self._kind} is not open; enter it with `async with`")
+        if self._home is not current_home():
+            raise RuntimeError(
+                f"the {self._kind} belongs to the event loop and process that opened it, "
+                "and cannot be used from another"
+            )
+
+    def _check_usable(self) -> None:
+        if self._closed is not None:
+            raise ValueError(f"the {self._kind} is closed")
+        self._check_home()
+
+    async def __aenter__(self) -> Self:
+        if self._home is not None or self._closed is not None:
+            raise RuntimeError(f"a {self._kind} can be opened only once")
+        await self._open()
+        self._home = current_home()
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._closed is not None:
+            await complete(self._closed)
+            return
+        if self._home is not None:
+            self._check_home()
+        self._closed = Future()
+        try:
+            if self._home is not None:
+                await self._close(error)
+        finally:
+            self._closed.finish(None)
+
+    async def aclose(self) -> None:
+        """Close it, from any task of its loop. A second call only waits for the first."""
+        await self.__aexit__(None, None, None)

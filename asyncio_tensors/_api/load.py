@@ -1,0 +1,168 @@
+"""`load`, `load_dict` and `load_many`."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import TypeAlias, TypeVar
+
+from .._core.dtypes import Array
+from .._core.limits import Limits
+from .._core.text import listing, quote
+from .._devices.host import HOST
+from .._devices.operands import Operand, operand
+from .._formats import NPY, by_name
+from .._formats.base import Format
+from .._runtime.pacing import Pacer
+from .._runtime.tasks import join
+from .._streams.base import Source
+from .._streams.resolve import Opener, local_path, resolve_source
+from .._transfer.context import Transfer
+from .._transfer.copy import place
+from .._transfer.loading import load_named, load_one
+from .._transfer.records import Records
+from .._transfer.small_files import read_small_files
+from .call import Call
+from .devices import DeviceChoice, DeviceLike
+from .pool import ProactorPool
+from .progress import Progress
+
+T = TypeVar("T")
+SourceLike: TypeAlias = object
+"""A path, a buffer, a binary file, a socket, a byte stream, or an async iterable of bytes."""
+
+
+def expected_format(name: str | None) -> Format | None:
+    return None if name is None else by_name(name)
+
+
+async def from_source(
+    transfer: Transfer,
+    opener: Opener[Source],
+    format: Format | None,
+    frugal: bool,
+    read: Callable[..., Awaitable[T]],
+    *args: object,
+) -> T:
+    """Open a source, `read(records, *args)` from it, and close it."""
+    source = await opener.open(transfer.proactor)
+    try:
+        records = Records(transfer, source, format, frugal=frugal)
+        result = await read(records, *args)
+        await transfer.drain()
+        source.position = records.boundary
+        return result
+    finally:
+        await source.aclose()
+
+
+def suits_one_job(format: Format | None, out: Operand | None) -> bool:
+    return format in (None, NPY) and not (out and out.backend and out.backend.staged)
+
+
+async def load(
+    source: SourceLike,
+    name: str | None = None,
+    *,
+    out: Array | None = None,
+    device: DeviceLike = None,
+    format: str | None = None,
+    limits: Limits | None = None,
+    pool: ProactorPool | None = None,
+    progress: Progress = None,
+) -> Array:
+    """Read one tensor.
+
+    Without a `name`, a stream gives its next record and loses no byte after it; a path or buffer
+    must hold exactly one tensor. Once a cancelled call has returned, nothing touches `out`.
+
+    Args:
+        out: An array to fill and return. It must match in shape, dtype and device.
+        device: Where the result goes; by default, where `out` is, or else into NumPy.
+
+    Raises:
+        EndOfTensors: The source has no more bytes.
+        KeyError: It has no tensor of that name.
+    """
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a str, not {type(name).__name__}")
+    expected, choice = expected_format(format), DeviceChoice(device)
+    target = None if out is None else operand(out, "out", writable=True)
+    async with Call("bytes_read", pool, limits, progress) as call:
+        destination = await choice.open(call)
+        if target is not None:
+            await call.locate([target], destination if choice.given else None)
+        path = local_path(source)
+        if path is not None and name is None and suits_one_job(expected, target):
+            job = call.proactor.quick.submit(read_small_files, [path], [target], call.limits)
+            [array] = await join(job)
+            if array is not None:
+                call.meter.total = array.nbytes
+                call.meter.add(array.nbytes)
+                if target is not None or destination.backend is HOST:
+                    return array
+                return (await call.run(call.bound(place, destination, [array])))[0]
+        opener = resolve_source(source)
+        work = call.bound(from_source, opener, expected, True, load_one, name, target, destination)
+        return await call.run(work, tied=opener.tied, small=opener.small)
+
+
+async def named_operands(
+    arrays: Mapping[str, Array], role: str, *, writable: bool
+) -> dict[str, Operand]:
+    operands = {}
+    pacer = Pacer()
+    for name, array in list(arrays.items()):
+        if not isinstance(name, str):
+            raise TypeError(f"a tensor's name must be a str, not {type(name).__name__}")
+        operands[name] = operand(array, f"{role}[{quote(name)}]", writable=writable)
+        if operands[name].span.gpu is None:  # another task may change the current CUDA stream
+            await pacer.step()
+    return operands
+
+
+async def load_dict(
+    source: SourceLike,
+    names: Iterable[str] | None = None,
+    *,
+    out: Mapping[str, Array] | None = None,
+    device: DeviceLike = None,
+    format: str | None = None,
+    limits: Limits | None = None,
+    pool: ProactorPool | None = None,
+    progress: Progress = None,
+) -> dict[str, Array]:
+    """Read the tensors called `names`, or all of them.
+
+    Args:
+        out: Arrays to fill, by name; other tensors get new arrays on `device`. Whatever is
+            missing or mismatched is named before anything is written, unless the source is a
+            stream of npy records that cannot seek. A name that is missing is allowed if its array
+            is the very memory of one that is there, as tied weights are.
+
+    Raises:
+        EndOfTensors: The source has no bytes.
+        KeyError: A name in `names` or `out` is not there.
+    """
+    wanted = None if names is None else _name_list(names)
+    if out is not None and not isinstance(out, Mapping):
+        raise TypeError(f"out must map names to arrays, not be a {type(out).__name__}")
+    expected, choice, opener = expected_format(format), DeviceChoice(device), resolve_source(source)
+    if out is not None and wanted is not None:
+        out = {name: out[name] for name in wanted if name in out}
+    outs = await named_operands(out or {}, "out", writable=True)
+    async with Call("bytes_read", pool, limits, progress) as call:
+        destination = await choice.open(call)
+        await call.locate(outs.values(), destination if choice.given else None)
+        frugal = wanted is not None
+        work = call.bound(
+            from_source, opener, expected, frugal, load_named, wanted, outs, destination
+        )
+        arrays: dict[str, Array] = await call.run(work, tied=opener.tied, small=opener.small)
+        return arrays
+
+
+def _name_list(names: Iterable[str]) -> list[str]:
+    if isinstance(names, (str, bytes)):
+        raise TypeError(f"names must be a list of names; for one, pass [{quote(names)}]")
+    wanted = list(names)
+    if not all(isinstance(name, str) for name in wanted):
+        raise TypeError(f"names must all be str, not {listing(wanted)}")
+    return wanted

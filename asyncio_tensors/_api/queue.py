@@ -1,0 +1,165 @@
+"""Queues of device work, and their events."""
+
+import inspect
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable, Generator, Iterable
+from functools import partial
+from typing import Any
+
+from .._core.dtypes import Array
+from .._devices.base import Backend
+from .._devices.operands import Operand
+from .._runtime.futures import Future, finished
+from .._runtime.homes import current_home
+from .._runtime.pacing import Pacer
+from .._runtime.tasks import Task, stop, wait
+from .call import Call
+from .copying import copy_values, matched_operands
+from .handle import Handle
+from .pool import ProactorPool
+
+
+class _Outcome:
+    """Whether anybody has been told of a queue's failure."""
+
+    seen = False
+
+
+class Event:
+    """A point in a queue. Await it, from any loop, to wait for all the work before it.
+
+    If that work failed, awaiting raises its error. Cancelling the wait leaves the work running.
+    """
+
+    def __init__(self, _future: Future[None], _outcome: _Outcome) -> None:
+        self._future = _future
+        self._outcome = _outcome
+
+    @property
+    def done(self) -> bool:
+        """Whether the work before it is over, by success or failure."""
+        return self._future.done
+
+    async def _wait(self) -> None:
+        await current_home().wait(self._future)
+        if self._future.error is not None:
+            self._outcome.seen = True
+            raise self._future.error
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._wait().__await__()
+
+
+def checked_events(events: Event | Iterable[Event]) -> list[Event]:
+    listed = [events] if isinstance(events, Event) else list(events)
+    for event in listed:
+        if not isinstance(event, Event):
+            raise TypeError(f"expected an Event, not {type(event).__name__}")
+    return listed
+
+
+class Queue(Handle):
+    """Work that is done in order. No method waits, and each returns an `Event`.
+
+    A queue keeps its operands until it has used them. After a failure the rest is skipped, and
+    every later event fails too. Leaving the `async with` waits for all the work, and raises a
+    failure that no event has; cancellation drops the work that has not begun.
+    """
+
+    _kind = "queue"
+
+    def __init__(self, _backend: Backend, _pool: ProactorPool | None) -> None:
+        super().__init__()
+        self._backend = _backend
+        self._call = Call("bytes_copied", _pool, None, None)
+        self._call.work_near(_backend)
+        self._lock = threading.Lock()
+        self._steps: deque[tuple[Callable[[], Awaitable[object]], Future[None]]] = deque()
+        self._runner: Task[None] | None = None
+        self._running = False
+        self._failure: BaseException | None = None
+        self._last: Future[None] = finished(None)
+        self._outcome = _Outcome()
+
+    async def _open(self) -> None:
+        self._call.pool.check_open()
+        await current_home().checkpoint()
+
+    async def _close(self, error: BaseException | None) -> None:
+        try:
+            if error is None or isinstance(error, Exception):
+                await current_home().wait(self._last)
+        finally:
+            await stop([self._runner] if self._runner else [])
+            await current_home().settle(self._last)
+        if error is None and self._failure is not None and not self._outcome.seen:
+            raise self._failure
+
+    def _add(self, step: Callable[[], Awaitable[object]]) -> Event:
+        self._check_usable()
+        self._call.pool.check_open()
+        done: Future[None] = Future()
+        with self._lock:
+            failure = self._failure
+            start = failure is None and not self._running
+            if failure is None:
+                self._steps.append((step, done))
+                self._running = True
+        self._last = done
+        if failure is not None:
+            done.fail(failure)
+        elif start:
+            runner = self._runner = self._call.start(self._run)
+            runner.on_done(partial(self._ended, runner))
+        return Event(done, self._outcome)
+
+    async def _run(self) -> None:
+        pacer = Pacer()
+        while True:
+            await self._steps[0][0]()
+            with self._lock:
+                done = self._steps.popleft()[1]
+                more = self._running = bool(self._steps)
+            done.finish(None)
+            if not more:
+                return
+            await pacer.step()
+
+    def _ended(self, runner: Task[None]) -> None:
+        if runner.error is not None:
+            with self._lock:
+                self._failure = runner.error
+                skipped, self._steps = self._steps, deque()
+            for _, done in skipped:
+                done.fail(runner.error)
+
+    def copy(self, dst: Array, src: Array) -> Event:
+        """Copy `src` into `dst`, as `asyncio_tensors.copy` does. They may be on any devices."""
+        return self._add(partial(self._copy, *matched_operands(dst, src)))
+
+    async def _copy(self, target: Operand, source: Operand) -> None:
+        await self._call.locate([source, target])
+        await self._call.with_transfer(copy_values, target, source)
+        self._call.meter.add(target.span.nbytes)
+
+    def call(self, fn: Callable[[], object]) -> Event:
+        """Call `fn()` on a library thread. Its error fails the queue.
+
+        On a GPU's queue it runs with that device and a private CuPy stream current, and the
+        kernels that it launches there count as part of it.
+        """
+        if not callable(fn) or inspect.iscoroutinefunction(fn):
+            raise TypeError(f"fn must be a plain function, not {fn!r}")
+        threads = self._call.proactor.waiters
+        return self._add(lambda: wait(threads.submit(self._backend.call, fn)))
+
+    def record(self) -> Event:
+        """An event for all the work that has been queued so far."""
+        self._check_usable()
+        return Event(self._last, self._outcome)
+
+    def wait(self, event: Event) -> Event:
+        """Hold later work until `event`, of any queue or device. Its failure fails this queue."""
+        [event] = checked_events([event])
+        return self._add(event._wait)

@@ -1,0 +1,27 @@
+"""The same calls, blocking. They may be used from any thread, even one that runs a loop.
+
+The pool's loops do the work. Progress callbacks run on the calling thread, and Ctrl-C cancels as
+cleanly as a cancel scope does.
+"""
+
+from ._api.blocking import (
+    Reader,
+    Writer,
+    load,
+    load_dict,
+    load_many,
+    open_reader,
+    open_writer,
+    save,
+)
+
+__all__ = [
+    "Reader",
+    "Writer",
+    "load",
+    "load_dict",
+    "load_many",
+    "open_reader",
+    "open_writer",
+    "save",
+]
