@@ -1,0 +1,1 @@
+"""Benchmarks of asyncio_tensors beside its peers. Run them with `python -m benchmarks`."""

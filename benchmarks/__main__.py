@@ -1,0 +1,37 @@
+"""Run the benchmarks and print each one's ratio: a contender's median time over ours."""
+
+import argparse
+import asyncio
+import importlib
+import tempfile
+from pathlib import Path
+
+from .harness import Bench, describe_machine
+
+SUITES = ("large_file", "checkpoint", "small_files", "small_records", "overlap")
+PACKAGES = (
+    "numpy", "anyio", "uvloop", "safetensors", "torch", "tensorstore", "tensorizer",
+    "fastsafetensors", "runai-model-streamer", "isal",
+)  # fmt: skip
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default, all")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--folder", help="where to put the data; it should be on a real disk")
+    parser.add_argument("--dry-run", action="store_true", help="tiny data; figures mean nothing")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"unknown suites: {', '.join(sorted(unknown))}")
+    describe_machine(PACKAGES)
+    bench = Bench(Path(), 1, 0.005) if arguments.dry_run else Bench(Path(), arguments.rounds)
+    for suite in arguments.suites or SUITES:
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+            bench.folder = Path(folder)
+            await importlib.import_module(f"{__package__}.{suite}").run(bench)
+    bench.summary()
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

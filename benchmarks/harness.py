@@ -1,0 +1,181 @@
+"""Times contenders fairly: interleaved, checked, and with the spread in view."""
+
+import asyncio
+import gc
+import importlib.metadata
+import inspect
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+MIB = 1 << 20
+GIB = 1 << 30
+OURS = "asyncio_tensors"
+LIMIT = "limit: "
+"""Contenders whose names start with this show what the machine can do; they are not peers."""
+
+Contender = Callable[[], object]
+"""A plain or async function that does the whole job once, and returns what it made."""
+
+
+@dataclass
+class Result:
+    title: str
+    seconds: dict[str, list[float]]
+    nbytes: int | None = None
+    target: float | None = None
+    delays: list[float] = field(default_factory=list)
+
+    def median(self, name: str) -> float:
+        return statistics.median(self.seconds[name])
+
+    @property
+    def best_peer(self) -> str:
+        peers = [name for name in self.seconds if name != OURS and not name.startswith(LIMIT)]
+        return min(peers, key=self.median)
+
+    @property
+    def ratio(self) -> float:
+        return self.median(self.best_peer) / self.median(OURS)
+
+    def show(self) -> None:
+        print(f"\n{self.title}")
+        for name, times in self.seconds.items():
+            median = self.median(name)
+            spread = f"({min(times) * 1e3:.1f} to {max(times) * 1e3:.1f})"
+            rate = f"{self.nbytes / median / 1e9:6.2f} GB/s" if self.nbytes else ""
+            ratio = median / self.median(OURS)
+            print(
+                f"  {name:<36}{median * 1e3:9.1f} ms {spread:<20}{rate} {ratio:6.2f}x", flush=True
+            )
+        if self.delays:
+            print(f"  worst delay of a 1 ms ticker: {self.delay_text}")
+
+    @property
+    def delay_text(self) -> str:
+        if not self.delays:
+            return ""
+        return f"{statistics.median(self.delays) * 1e3:.1f} ms (max {max(self.delays) * 1e3:.1f})"
+
+
+def evict(paths: Iterable[Path | str]) -> None:
+    """Drop files from the page cache. A virtual machine's host may still cache the disk."""
+    for path in paths:
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        finally:
+            os.close(fd)
+
+
+def _settle(working_set: int, before: Callable[[], object] | None) -> None:
+    if before is not None:
+        before()
+    gc.collect()
+    # Memory that a virtual machine has not touched lately is erratically slow to get.
+    np.ones(2 * working_set, np.uint8)
+
+
+async def _call(contender: Contender) -> object:
+    result = contender()
+    return await result if inspect.isawaitable(result) else result
+
+
+async def worst_delay(contender: Contender) -> float:
+    """The longest that a task which sleeps for 1 ms at a time is late while `contender` runs."""
+    worst, running = 0.0, True
+
+    async def tick() -> None:
+        nonlocal worst
+        while running:
+            began = time.perf_counter()
+            await asyncio.sleep(0.001)
+            worst = max(worst, time.perf_counter() - began - 0.001)
+
+    ticker = asyncio.create_task(tick())
+    await asyncio.sleep(0)
+    result = await _call(contender)
+    running = False
+    await ticker
+    del result
+    return worst
+
+
+@dataclass
+class Bench:
+    """One run. `folder` is for its data, and `scale` shrinks that data for a dry run."""
+
+    folder: Path
+    rounds: int = 7
+    scale: float = 1.0
+    results: list[Result] = field(default_factory=list)
+
+    def scaled(self, amount: int) -> int:
+        return max(1, int(amount * self.scale))
+
+    async def compare(
+        self,
+        title: str,
+        contenders: Mapping[str, Contender],
+        *,
+        check: Callable[[object], bool],
+        nbytes: int | None = None,
+        target: float | None = None,
+        before: Callable[[], object] | None = None,
+        rounds: int | None = None,
+        ticker: bool = True,
+    ) -> Result:
+        """Time each contender in turn, after an untimed round whose results must pass `check`.
+
+        `before` runs ahead of every call, untimed. One contender is called `OURS`.
+        """
+        result = Result(title, {name: [] for name in contenders}, nbytes, target)
+        names = list(contenders)
+        for index in range(1 + min(rounds or self.rounds, self.rounds)):
+            turn = index % len(names)
+            for name in names[turn:] + names[:turn]:
+                _settle(nbytes or 0, before)
+                began = time.perf_counter()
+                made = await _call(contenders[name])
+                seconds = time.perf_counter() - began
+                if index:
+                    result.seconds[name].append(seconds)
+                elif not name.startswith(LIMIT) and not check(made):
+                    raise AssertionError(f"{title}: {name} gave a wrong result")
+                del made
+            if index and ticker:
+                _settle(nbytes or 0, before)
+                result.delays.append(await worst_delay(contenders[OURS]))
+        result.show()
+        self.results.append(result)
+        return result
+
+    def summary(self) -> None:
+        print("\n| Work | Ours | Best peer | Ratio | Target | Loop delay |\n|" + "---|" * 6)
+        for result in self.results:
+            ours, peer = result.median(OURS) * 1e3, result.median(result.best_peer) * 1e3
+            print(
+                f"| {result.title} | {ours:,.0f} ms | {result.best_peer}, {peer:,.0f} ms "
+                f"| {result.ratio:.2f} | {result.target or ''} | {result.delay_text} |"
+            )
+
+
+def describe_machine(packages: Iterable[str]) -> None:
+    processor = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        processor = next(line for line in lines if "model name" in line).split(":")[1].strip()
+    print(f"{processor}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    versions = []
+    for package in packages:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{package} {importlib.metadata.version(package)}")
+    print(", ".join(versions), flush=True)
