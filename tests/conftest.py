@@ -4,11 +4,22 @@ import pytest
 
 import asyncio_tensors as at
 
+from .support.detector import watch
+
 LOOPS = {
     "asyncio": ("asyncio", {}),
     "uvloop": ("asyncio", {"use_uvloop": True}),
     "trio": ("trio", {}),
 }
+
+
+@pytest.fixture(autouse=True)
+def loop_is_never_blocked():
+    with watch() as faults:
+        yield
+    if faults:
+        report = "\n".join(dict.fromkeys(faults))
+        pytest.fail(f"the library blocked the caller's loop:\n{report}", pytrace=False)
 
 
 @pytest.fixture(params=LOOPS)
