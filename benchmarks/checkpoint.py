@@ -50,7 +50,7 @@ def _tensorizer(path: Path, tensors: dict) -> Contender:
 
     def load() -> dict:
         with TensorDeserializer(f"{path}.tensors", device="cpu", num_readers=2) as reader:
-            return dict(reader)
+            return {name: tensor.detach() for name, tensor in reader.items()}
 
     return load
 
