@@ -4,6 +4,7 @@ import pytest
 
 import asyncio_tensors as at
 
+from .support.cancelling import Canceller
 from .support.detector import watch
 
 LOOPS = {
@@ -36,3 +37,9 @@ def pool():
         yield pool
         stats = pool.stats()
         assert (stats.slots_in_use, stats.in_flight) == (0, 0)
+
+
+@pytest.fixture
+def canceller(request, monkeypatch):
+    """For tests marked with `support.cancelling.every_way`."""
+    return Canceller(request.param, monkeypatch)
