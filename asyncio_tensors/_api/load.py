@@ -18,7 +18,7 @@ from .._transfer.context import Transfer
 from .._transfer.copy import place
 from .._transfer.loading import load_named, load_one
 from .._transfer.records import Records
-from .._transfer.small_files import read_small_files
+from .._transfer.small_files import read_small_file
 from .call import Call
 from .devices import DeviceChoice, DeviceLike
 from .pool import ProactorPool
@@ -91,8 +91,7 @@ async def load(
             await call.locate([target], destination if choice.given else None)
         path = local_path(source)
         if path is not None and name is None and suits_one_job(expected, target):
-            job = call.proactor.quick.submit(read_small_files, [path], [target], call.limits)
-            [array] = await join(job)
+            array = await join(read_small_file(call.proactor, (path, target, call.limits)))
             if array is not None:
                 call.meter.total = array.nbytes
                 call.meter.add(array.nbytes)

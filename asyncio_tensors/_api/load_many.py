@@ -16,14 +16,13 @@ from .._streams.resolve import local_path, resolve_source
 from .._transfer.copy import place
 from .._transfer.loading import load_one
 from .._transfer.placement import Destination
-from .._transfer.small_files import read_small_files
+from .._transfer.small_files import BATCH_FILES, read_small_files
 from .call import Call
 from .devices import DeviceChoice, DeviceLike
 from .load import SourceLike, expected_format, from_source, suits_one_job
 from .pool import ProactorPool
 from .progress import Progress
 
-_BATCH_FILES = 32
 _OPEN_SOURCES = 16
 
 
@@ -52,8 +51,8 @@ class _Many:
         ahead = 2 * (self._call.proactor.workers.limit or 1) if on_host else 2
         pacer = Pacer()
         try:
-            for start in range(0, len(self._sources), _BATCH_FILES):
-                self._submit(range(start, min(start + _BATCH_FILES, len(self._sources))))
+            for start in range(0, len(self._sources), BATCH_FILES):
+                self._submit(range(start, min(start + BATCH_FILES, len(self._sources))))
                 if len(self._batches) > ahead:
                     await wait(self._batches[ahead // 2][1])  # wake once for several
                     while self._batches and self._batches[0][1].done:
@@ -73,7 +72,11 @@ class _Many:
             for index, out in zip(indices, outs, strict=True)
         ]
         quick, limits = self._call.proactor.quick, self._call.limits
-        job = quick.submit(read_small_files, paths, outs, limits, weight=len(paths))
+        job = quick.submit(
+            read_small_files,
+            [(*each, limits) for each in zip(paths, outs, strict=True)],
+            weight=len(paths),
+        )
         self._batches.append((indices, job))
 
     async def _collect(self) -> None:

@@ -57,6 +57,10 @@ class LoopHome(Home):
         self._inbox.append(callback)
         self._wake()
 
+    def soon(self, callback: Callable[[], object]) -> None:
+        """On this loop: run `callback` after the tasks that are ready now."""
+        self.post(callback)
+
     def _wake(self) -> None:
         if not self._woken:
             self._woken = True
@@ -99,6 +103,9 @@ class AsyncioHome(LoopHome):
         super().__init__(loop, loop.call_soon_threadsafe)
         self._loop = loop
         self._tasks: set[asyncio.Task[None]] = set()
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        self._loop.call_soon(callback)
 
     async def wait(self, future: Future[Any]) -> None:
         waiter = self._loop.create_future()

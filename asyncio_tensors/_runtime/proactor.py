@@ -7,6 +7,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
+from .batching import Batcher
 from .futures import Withdrawn
 from .homes import LoopHome, current_loop, mark_library_thread
 from .tasks import Task
@@ -33,6 +34,7 @@ class Proactor:
         cores: How many threads can make progress here at once.
         workers: For calls that end by themselves, such as file I/O and copies.
         quick: For jobs of a few microseconds.
+        batchers: Those that feed `quick`, by the function that they call.
         waiters: For calls that may wait indefinitely. They are unbounded, so that a stalled
             device or file object cannot starve anything else.
         load: The number of operations that the pool has placed here.
@@ -46,6 +48,7 @@ class Proactor:
         width = min(max(4, 2 * cores), 64)
         self.workers = Workers(f"{self._name}-worker", node, width)
         self.quick = Lane(self.workers, width)
+        self.batchers: dict[object, Batcher[Any, Any]] = {}
         self.waiters = Workers(f"{self._name}-waiter", node, None)
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None

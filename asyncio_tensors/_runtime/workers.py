@@ -1,8 +1,10 @@
 """Threads for blocking calls."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -14,6 +16,14 @@ T = TypeVar("T")
 
 _IDLE_SECONDS = 30.0
 _SLOW_SECONDS = 250e-6
+
+
+def _wake_politely() -> None:
+    # A worker that took the CPU from whoever woke it would leave that thread holding the GIL.
+    if hasattr(os, "SCHED_BATCH"):
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 class Job(Future[T]):
@@ -88,6 +98,7 @@ class Workers:
     def _serve(self) -> None:
         mark_library_thread()
         self._node.bind_thread()
+        _wake_politely()
         me = threading.current_thread()
         bell = threading.Lock()
         bell.acquire()
@@ -161,18 +172,18 @@ class Lane:
                 job.refuse(error)
 
     def _drain(self) -> None:
-        slow = None
+        slow = None  # how many jobs in a row; one alone may just have waited for the GIL
         while True:
             with self._lock:
-                if not self._jobs or (slow is False and self._running > 1):
+                if not self._jobs or (slow == 0 and self._running > 1):
                     self._running -= 1
                     return
                 job, allowance = self._jobs.popleft()
-                borrow = bool(slow and self._jobs and self._running < self._width)
+                borrow = bool((slow or 0) > 1 and self._jobs and self._running < self._width)
                 self._running += borrow
                 due = perf_counter() + allowance
                 self._overdue = due + 0.01
             if borrow:
                 self._borrow()
             job.run()
-            slow = perf_counter() > due
+            slow = (slow or 0) + 1 if perf_counter() > due else 0

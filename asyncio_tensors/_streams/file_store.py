@@ -14,6 +14,7 @@ from .stores import Store
 from .vectored_io import read_at, write_at
 
 _SAMPLE_BYTES = 4096
+_PROBE_FROM = 8 << 20
 
 
 def _neighbours(ranges: Ranges) -> Iterator[tuple[int, list[memoryview], int]]:
@@ -44,6 +45,11 @@ class FileStore(Store):
         self._lanes = {0: file}
         self._version = (status.st_size, status.st_mtime_ns) if guard else None
         self._sample = self._ends() if guard else b""
+        self.in_memory = guard and self.size >= _PROBE_FROM and self._seems_cached()
+
+    def _seems_cached(self) -> bool:
+        byte = memoryview(bytearray(1))
+        return all(self.read_cached(self.size * eighth // 8, byte) for eighth in (1, 4, 7))
 
     def is_quick(self, nbytes: int, pieces: int) -> bool:
         return False

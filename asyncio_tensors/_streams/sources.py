@@ -42,7 +42,8 @@ class StoreSource(Source):
 
     @property
     def lanes(self) -> int:
-        return self.proactor.workers.limit or 1
+        # More copying threads than cores only take the CPU from the caller's loop.
+        return self.proactor.cores if self._store.in_memory else self.proactor.workers.limit or 1
 
     async def read_ranges(self, ranges: Ranges, lane: int) -> None:
         store = self._store

@@ -21,6 +21,7 @@ class Store(ABC):
     name = ""
     readable = True
     writable = True
+    in_memory = True
 
     def is_quick(self, nbytes: int, pieces: int) -> bool:
         """Whether moving this much is better done on the loop than on a worker."""

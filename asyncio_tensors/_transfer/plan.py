@@ -91,6 +91,14 @@ class Plan:
             yield lane
         yield self
 
+    def give_away_half(self) -> "Plan":
+        """Keep the first half, and return the second."""
+        first, _ = self.split(2)
+        second = Plan()
+        second.pieces, second.nbytes = self.pieces, self.nbytes
+        self.pieces, self.nbytes = first.pieces, first.nbytes
+        return second
+
     def _take(self, most: int) -> Piece:
         piece = self.pieces.popleft()
         if piece.nbytes > most:

@@ -27,16 +27,22 @@ async def read_plan(
 ) -> None:
     """Read every piece. Copies from the ring may still be on the transfer's streams afterwards."""
     count = max(1, min(cursor.source.lanes, plan.nbytes // LANE_BYTES))
-    await together(
-        [
-            partial(_read_lane, transfer, cursor.fork(index) if index else cursor, lane, moved)
-            for index, lane in enumerate(plan.split(count))
-        ]
-    )
+    lanes = list(plan.split(count))
+
+    async def work(index: int) -> None:
+        own = cursor.fork(index) if index else cursor
+        while True:
+            await _read_lane(transfer, own, lanes[index], moved, shared=count > 1)
+            longest = max(lanes, key=lambda lane: lane.nbytes)
+            if longest.nbytes < LANE_BYTES or not cursor.source.local:
+                return
+            lanes[index] = longest.give_away_half()
+
+    await together([partial(work, index) for index in range(count)])
 
 
 async def _read_lane(
-    transfer: Transfer, cursor: Cursor, plan: Plan, moved: Callable[[int], object]
+    transfer: Transfer, cursor: Cursor, plan: Plan, moved: Callable[[int], object], *, shared: bool
 ) -> None:
     pacer = Pacer()
     while plan.pieces:
@@ -44,10 +50,15 @@ async def _read_lane(
         via = plan.pieces[0].part.via
         try:
             if via is None:
-                chunk += plan.chunk(cursor.source.chunk_bytes)
+                room = cursor.source.chunk_bytes
+                if shared and cursor.source.local:  # leave some for a lane that finishes early
+                    room = min(room, max(LANE_BYTES, plan.nbytes // 2))
+                chunk += plan.chunk(room)
                 await cursor.read_ranges([(piece.offset, piece.view()) for piece in chunk])
             else:
                 route = await transfer.route(via)
+                if not plan.pieces:  # another lane has taken the rest
+                    return
                 room = route.ring.slot_bytes
                 if cursor.source.local:
                     chunk += plan.chunk(room)

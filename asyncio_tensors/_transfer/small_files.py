@@ -7,7 +7,7 @@ it gives None, and the engine reads that file or says what is wrong with it.
 import os
 import stat
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -16,9 +16,17 @@ from .._core.limits import Limits
 from .._core.spans import Span
 from .._devices.operands import Operand
 from .._formats import NPY
+from .._runtime.batching import Batcher
+from .._runtime.futures import Future
+from .._runtime.homes import current_home
 from .._runtime.memory import host_empty
+from .._runtime.proactor import Proactor
 from .._streams.vectored_io import read_at
 
+SmallFile: TypeAlias = tuple[str | bytes | None, Operand | None, Limits]
+"""A path, or None to pass over; an array on the host to fill; and the limits."""
+
+BATCH_FILES = 32
 MAX_FILE_BYTES = 4 << 20
 _FIRST_READ_BYTES = 32 << 10
 _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
@@ -61,22 +69,28 @@ def _read(fd: int, status: os.stat_result, limits: Limits, out: Operand | None) 
     return array if (now.st_size, now.st_mtime_ns) == (size, status.st_mtime_ns) else None
 
 
-def read_small_files(
-    paths: Sequence[str | bytes | None], outs: Sequence[Operand | None], limits: Limits
-) -> list[HostArray | None]:
-    """This blocks. `outs` are on the host; a path of None is passed over."""
+def read_small_files(wanted: Sequence[SmallFile]) -> list[HostArray | None]:
+    """This blocks."""
     files: list[tuple[int, os.stat_result] | None] = []
     arrays: list[HostArray | None] = []
     try:
-        files.extend(None if path is None else _open(path) for path in paths)
+        files.extend(None if path is None else _open(path) for path, _, _ in wanted)
         if len(files) > 1 and hasattr(os, "posix_fadvise"):
             for fd, _ in filter(None, files):  # the disk then fetches them all at once
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_WILLNEED)
-        for file, out in zip(files, outs, strict=True):
+        for file, (_, out, limits) in zip(files, wanted, strict=True):
             arrays.append(None if file is None else _read(*file, limits, out))
     except OSError:
-        arrays += [None] * (len(paths) - len(arrays))
+        arrays += [None] * (len(wanted) - len(arrays))
     finally:
         for fd, _ in filter(None, files):
             os.close(fd)
     return arrays
+
+
+def read_small_file(proactor: Proactor, wanted: SmallFile) -> Future[HostArray | None]:
+    """Read it together with those that other tasks ask for at the same time."""
+    batcher = proactor.batchers.get(read_small_files) or proactor.batchers.setdefault(
+        read_small_files, Batcher(proactor.quick, read_small_files, BATCH_FILES)
+    )
+    return batcher.request(current_home(), wanted)
