@@ -27,7 +27,7 @@ class Handle(ABC):
     def _check_home(self) -> None:
         if self._home is None:
             raise RuntimeError(f"the {self._kind} is not open; enter it with `async with`")
-        if self._home is not current_home():
+        if self._home.key is not current_home().key:
             raise RuntimeError(
                 f"the {self._kind} belongs to the event loop and process that opened it, "
                 "and cannot be used from another"
@@ -43,6 +43,10 @@ class Handle(ABC):
             raise RuntimeError(f"a {self._kind} can be opened only once")
         await self._open()
         self._home = current_home()
+        if self._closed is not None:  # by another task, meanwhile
+            error = ValueError(f"the {self._kind} is closed")
+            await self._close(error)
+            raise error
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -127,6 +127,7 @@ class Reader(Handle):
                     await self._await_device(run)
                 return run
             if idle and ahead.failure is not None:
+                call.pool.check_open()
                 raise ahead.failure
             if upcoming is not None and not eager and (idle or glance):
                 return upcoming
@@ -323,8 +324,10 @@ class Reader(Handle):
     async def _more_like(self, layout: Layout) -> Run | None:
         try:
             front = await self._front(eager=True, alike=layout)
-        except (TensorIOError, OSError):
-            return None
+        except Exception as error:
+            if error is self._ahead.failure or isinstance(error, TensorIOError):
+                return None
+            raise
         return front if isinstance(front, Run) and front.layout[:2] == layout[:2] else None
 
 

@@ -32,6 +32,9 @@ with suppress(ImportError):  # anyio would import this on first use, holding the
 
 
 class Home(ABC):
+    key: object
+    """The same for all homes of one loop."""
+
     @abstractmethod
     async def wait(self, future: Future[Any]) -> None:
         """Wait for `future`. Cancellation ends the wait and leaves the future alone."""
@@ -75,8 +78,11 @@ class LoopHome(Home):
             self._wake()
 
     @abstractmethod
-    def spawn(self, main: Main, context: Context | None = None) -> None:
-        """On this loop: start `main`, which must not raise, outside every task group."""
+    def spawn(self, main: Main, context: Context | None, ended: Callable[[], None]) -> None:
+        """On this loop: start `main`, which must not raise, outside every task group.
+
+        Where a task can be cancelled before its first step, `ended` is called after it.
+        """
 
     async def checkpoint(self) -> None:
         await anyio.lowlevel.checkpoint()
@@ -117,10 +123,10 @@ class AsyncioHome(LoopHome):
             future.forget(wake)
             raise
 
-    def spawn(self, main: Main, context: Context | None = None) -> None:
+    def spawn(self, main: Main, context: Context | None, ended: Callable[[], None]) -> None:
         task = self._loop.create_task(main(), name="asyncio_tensors", context=context)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: (self._tasks.discard(task), ended()))
 
 
 class TrioHome(LoopHome):
@@ -134,13 +140,16 @@ class TrioHome(LoopHome):
             future.forget(wake)
             raise
 
-    def spawn(self, main: Main, context: Context | None = None) -> None:
+    def spawn(self, main: Main, context: Context | None, ended: Callable[[], None]) -> None:
         context = copy_context() if context is None else context
         sys.modules["trio"].lowlevel.spawn_system_task(main, context=context)
 
 
 class ThreadHome(Home):
     """The blocking API. Its waits block, so its coroutines never suspend."""
+
+    def __init__(self) -> None:
+        self.key = self
 
     async def wait(self, future: Future[Any]) -> None:
         lock = threading.Lock()

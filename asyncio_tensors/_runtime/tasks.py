@@ -35,7 +35,12 @@ class Task(Future[T]):
     def start(self, home: LoopHome) -> None:
         """Call this on `home` itself."""
         self._home = home
-        home.spawn(self._main, self._context)
+        home.spawn(self._main, self._context, self._ended)
+
+    def _ended(self) -> None:
+        if not self.done:
+            self._call = None
+            self.fail(Withdrawn())
 
     async def run_here(self, home: LoopHome) -> T:
         """Instead of `start`: run it as part of the calling task."""

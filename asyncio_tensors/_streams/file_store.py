@@ -57,10 +57,12 @@ class FileStore(Store):
     def _descriptor(self, lane: int) -> int:
         # The kernel keeps its read-ahead for each open file, so lanes that share one defeat it.
         if lane not in self._lanes:
-            self._lanes[lane] = self.file
+            file = self.file
             if sys.platform == "linux":
                 with suppress(OSError):
-                    self._lanes[lane] = io.FileIO(f"/proc/self/fd/{self.file.fileno()}")
+                    file = io.FileIO(f"/proc/self/fd/{self.file.fileno()}")
+            if self._lanes.setdefault(lane, file) is not file and file is not self.file:
+                file.close()
         return self._lanes[lane].fileno()
 
     def read(self, ranges: Ranges, lane: int = 0) -> None:

@@ -170,7 +170,7 @@ def resolve_source(given: Any) -> Opener[Source]:
         return Opener(partial(StoreSource, store, start, leave_at), small=small)
     if (view := _buffer(given)) is not None:
         small = len(view) <= INLINE_BYTES
-        return Opener(partial(StoreSource, MemoryStore(view, label)), small=small)
+        return Opener(partial(StoreSource, MemoryStore(view, label), owned=True), small=small)
     if isinstance(given, socket.socket):
         if _is_plain_socket(given):
             return Opener(lambda: ChannelSource(SocketChannel(given), label))
@@ -193,8 +193,9 @@ async def _write_and_drain(writer: asyncio.StreamWriter, piece: bytes) -> None:
 
 
 def _takes_many(method: Callable[..., object]) -> bool:
-    parameters = inspect.signature(method).parameters.values()
-    return any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+    """True for `write(*buffers)`, and false for a wrapper's `write(*args, **kwargs)`."""
+    kinds = {parameter.kind for parameter in inspect.signature(method).parameters.values()}
+    return inspect.Parameter.VAR_POSITIONAL in kinds and inspect.Parameter.VAR_KEYWORD not in kinds
 
 
 def resolve_target(given: Any, *, durable: bool = False) -> Opener[Sink]:
@@ -211,7 +212,7 @@ def resolve_target(given: Any, *, durable: bool = False) -> Opener[Sink]:
         store = given._usable()
         return Opener(partial(StoreSink, store, given.tell(), leave_at), name=store.name)
     if (view := _buffer(given)) is not None:
-        return Opener(partial(StoreSink, MemoryStore(view, label)))
+        return Opener(partial(StoreSink, MemoryStore(view, label), owned=True))
     if isinstance(given, socket.socket):
         if _is_plain_socket(given):
             return Opener(lambda: ChannelSink(SocketChannel(given), label))

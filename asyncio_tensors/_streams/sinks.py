@@ -1,5 +1,6 @@
 """Sinks over stores, over functions that take bytes, and over the user's own protocol."""
 
+import errno
 from collections.abc import Awaitable, Callable, Iterator
 
 from .._runtime.pacing import Pacer
@@ -12,17 +13,23 @@ _PIECE_BYTES = 4 * INLINE_BYTES
 
 
 class StoreSink(Sink):
-    """`leave_at` is told the position after each write."""
+    """`leave_at` is told the position after each write. An `owned` store is memory, let go on closing."""
 
     local = True
 
     def __init__(
-        self, store: Store, start: int = 0, leave_at: Callable[[int], object] | None = None
+        self,
+        store: Store,
+        start: int = 0,
+        leave_at: Callable[[int], object] | None = None,
+        *,
+        owned: bool = False,
     ) -> None:
         self.label = store.label
         self._store = store
         self._start = start
         self._leave_at = leave_at
+        self._owned = owned
         store.reserve(start, 0)
 
     async def reserve(self, nbytes: int) -> None:
@@ -38,6 +45,10 @@ class StoreSink(Sink):
             await join(self.proactor.workers.submit(self._store.write, offset, views))
         if self._leave_at is not None:
             self._leave_at(offset + nbytes)
+
+    async def aclose(self) -> None:
+        if self._owned:
+            self._store.close()
 
 
 def _private_pieces(views: list[memoryview]) -> Iterator[bytes]:
@@ -70,7 +81,12 @@ class PieceSink(Sink):
         for piece in _private_pieces(views):
             await self._pacer.step()
             self.written += len(piece)
-            await self._push(piece)
+            rest = piece
+            # Sockets and raw files take part of it, and say how much.
+            while type(count := await self._push(rest)) is int and count < len(rest):
+                if count <= 0:
+                    raise BlockingIOError(errno.EAGAIN, f"{self.label} takes no bytes")
+                rest = rest[count:]
 
 
 class WritableSink(Sink):

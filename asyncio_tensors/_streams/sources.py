@@ -18,7 +18,7 @@ _USER_LANES = 4
 class StoreSource(Source):
     """`leave_at` is told, on closing, where a stream's next reader should go on.
 
-    An `owned` store is closed with the source; both then happen on a worker.
+    An `owned` store is closed with the source.
     """
 
     local = True
@@ -59,7 +59,7 @@ class StoreSource(Source):
             await join(self.proactor.workers.submit(store.read, ranges, lane))
 
     async def aclose(self) -> None:
-        if self._owned:
+        if self._owned and isinstance(self._store, FileStore):
             await complete(self.proactor.workers.submit(self._close))
         else:
             self._close()

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .._core.errors import TensorIOError
+from .._core.text import quote
 from .._devices.host import HOST
 from .._devices.operands import Operand
 from .._formats.base import Extent
@@ -85,12 +87,18 @@ class ReadAhead:
             records.transfer.meter.expect(header.end - start)
 
     @contextmanager
-    def guard(self) -> Iterator[None]:
+    def guard(self, what: str = "its read-ahead") -> Iterator[None]:
         """Around steps after whose failure the position in the source is unknown."""
         try:
             yield
         except Exception as error:
             self.failure = error
+            raise
+        except BaseException:
+            label = self.records.source.label
+            self.failure = TensorIOError(
+                f"{label}: the reader is broken, because {what} was cancelled part-way"
+            )
             raise
 
     async def buffer(self, extent: Extent, nbytes: int) -> None:
@@ -122,7 +130,7 @@ class ReadAhead:
         try:
             await await_producers(transfer, [out])
             self.upcoming = None
-            with self.guard():
+            with self.guard(f"reading tensor {quote(extent.name)} into an array"):
                 await self.records.fill([self.records.drop()], [out], self.destination, [])
                 await transfer.drain()
         finally:
