@@ -1,7 +1,7 @@
 """`load`, `load_dict` and `load_many`."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from .._core.dtypes import Array
 from .._core.limits import Limits
@@ -13,7 +13,9 @@ from .._formats.base import Format
 from .._runtime.pacing import Pacer
 from .._runtime.tasks import join
 from .._streams.base import Source
-from .._streams.resolve import Opener, local_path, resolve_source
+from .._streams.opener import Opener
+from .._streams.remote import Access
+from .._streams.resolve import local_path, resolve_source
 from .._transfer.context import Transfer
 from .._transfer.copy import place
 from .._transfer.loading import load_named, load_one
@@ -63,6 +65,8 @@ async def load(
     *,
     out: Array | None = None,
     device: DeviceLike = None,
+    headers: Mapping[str, str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
     limits: Limits | None = None,
     pool: ProactorPool | None = None,
@@ -98,7 +102,7 @@ async def load(
                 if target is not None or destination.backend is HOST:
                     return array
                 return (await call.run(call.bound(place, destination, [array])))[0]
-        opener = resolve_source(source)
+        opener = resolve_source(source, Access(headers, storage_options))
         work = call.bound(from_source, opener, expected, True, load_one, name, target, destination)
         return await call.run(work, tied=opener.tied, small=opener.small)
 
@@ -123,6 +127,8 @@ async def load_dict(
     *,
     out: Mapping[str, Array] | None = None,
     device: DeviceLike = None,
+    headers: Mapping[str, str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
     limits: Limits | None = None,
     pool: ProactorPool | None = None,
@@ -143,7 +149,11 @@ async def load_dict(
     wanted = None if names is None else _name_list(names)
     if out is not None and not isinstance(out, Mapping):
         raise TypeError(f"out must map names to arrays, not be a {type(out).__name__}")
-    expected, choice, opener = expected_format(format), DeviceChoice(device), resolve_source(source)
+    expected, choice, opener = (
+        expected_format(format),
+        DeviceChoice(device),
+        resolve_source(source, Access(headers, storage_options)),
+    )
     if out is not None and wanted is not None:
         out = {name: out[name] for name in wanted if name in out}
     outs = await named_operands(out or {}, "out", writable=True)

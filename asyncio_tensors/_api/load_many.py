@@ -1,7 +1,7 @@
 """`load_many`: small files go to a worker in batches, and the rest to the engine, a few at once."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .._core.dtypes import Array
@@ -12,6 +12,7 @@ from .._formats.base import Format
 from .._runtime.futures import Future
 from .._runtime.pacing import Pacer
 from .._runtime.tasks import stop, wait
+from .._streams.remote import Access
 from .._streams.resolve import local_path, resolve_source
 from .._transfer.copy import place
 from .._transfer.loading import load_one
@@ -34,12 +35,14 @@ class _Many:
         outs: Sequence[Operand | None],
         destination: Destination,
         format: Format | None,
+        access: Access,
     ) -> None:
         self._call = call
         self._sources = sources
         self._outs = outs
         self._destination = destination
         self._format = format
+        self._access = access
         self._results: list[Array] = [None] * len(sources)
         self._batches: deque[tuple[range, Future[Any]]] = deque()
         self._tasks: dict[Future[Any], int | list[int]] = {}
@@ -102,7 +105,7 @@ class _Many:
         await self._wait_until(_OPEN_SOURCES - 1)
         if id(source) in self._streams:  # a stream that is listed twice gives its records in order
             await wait(self._streams[id(source)])
-        opener = resolve_source(source)
+        opener = resolve_source(source, self._access)
         arguments = (None, self._outs[index], self._destination)
         call.proactor = call.pool.choose(self._destination.backend.node)
         work = call.bound(from_source, opener, self._format, True, load_one, *arguments)
@@ -147,6 +150,8 @@ async def load_many(
     *,
     out: Sequence[Array] | Array | None = None,
     device: DeviceLike = None,
+    headers: Mapping[str, str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
     limits: Limits | None = None,
     pool: ProactorPool | None = None,
@@ -170,7 +175,9 @@ async def load_many(
         if out is not None:
             await call.locate(filter(None, outs), destination if choice.given else None)
         call.meter.shared = True
-        return await _Many(call, listed, outs, destination, expected).run()
+        return await _Many(
+            call, listed, outs, destination, expected, Access(headers, storage_options)
+        ).run()
 
 
 async def _drain(sources: Iterable[SourceLike]) -> list[SourceLike]:

@@ -1,6 +1,6 @@
 """`open_reader`: the consumer's side of a `ReadAhead`."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from threading import get_ident
@@ -19,6 +19,9 @@ from .._runtime.futures import Withdrawn
 from .._runtime.homes import current_home
 from .._runtime.pacing import Pacer
 from .._runtime.tasks import Task, Turns, stop, wait
+from .._streams.base import Source
+from .._streams.opener import Opener
+from .._streams.remote import Access
 from .._streams.resolve import resolve_source
 from .._transfer.placement import mismatch
 from .._transfer.read_ahead import ReadAhead, cost
@@ -49,14 +52,14 @@ class Reader(Handle):
     def __init__(
         self,
         _call: Call,
-        _source: SourceLike,
+        _opener: Opener[Source],
         _device: DeviceLike,
         _format: str | None,
         _budget: int,
     ) -> None:
         super().__init__()
         self._call = _call
-        self._opener = resolve_source(_source)
+        self._opener = _opener
         self._choice = DeviceChoice(_device)
         self._format = expected_format(_format)
         self._budget = _budget
@@ -336,6 +339,8 @@ def open_reader(
     *,
     device: DeviceLike = None,
     read_ahead: int = READ_AHEAD_BYTES,
+    headers: Mapping[str, str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
     limits: Limits | None = None,
     pool: ProactorPool | None = None,
@@ -349,4 +354,10 @@ def open_reader(
         read_ahead: Decoding runs ahead of the consumer until this many bytes are waiting.
     """
     budget = whole_number("read_ahead", read_ahead, least=0)
-    return Reader(Call("bytes_read", pool, limits, progress), source, device, format, budget)
+    return Reader(
+        Call("bytes_read", pool, limits, progress),
+        resolve_source(source, Access(headers, storage_options)),
+        device,
+        format,
+        budget,
+    )

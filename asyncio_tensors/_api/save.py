@@ -1,7 +1,7 @@
 """`save`."""
 
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from .._core.dtypes import Array
 from .._core.limits import Limits
@@ -12,7 +12,9 @@ from .._formats.base import Format
 from .._runtime.homes import current_home
 from .._runtime.tasks import join
 from .._streams.base import Sink
-from .._streams.resolve import Opener, resolve_target
+from .._streams.opener import Opener
+from .._streams.remote import Access
+from .._streams.resolve import resolve_target
 from .._transfer.context import Transfer
 from .._transfer.placement import await_producers
 from .._transfer.saving import plan_file
@@ -70,6 +72,7 @@ async def save(
     *,
     metadata: Mapping[str, str] | None = None,
     durable: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
     limits: Limits | None = None,
     pool: ProactorPool | None = None,
@@ -84,7 +87,7 @@ async def save(
     Args:
         durable: Also wait until the file and its folder entry are on the disk.
     """
-    opener = resolve_target(target, durable=durable)
+    opener = resolve_target(target, Access(None, storage_options), durable=durable)
     named = isinstance(data, Mapping)
     chosen, metadata = chosen_format(format, opener, named=named), checked_metadata(metadata)
     if named:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
+from typing import Any
 
 from .._core.dtypes import Array, native
 from .._core.errors import TensorIOError
@@ -15,7 +16,9 @@ from .._runtime.homes import LoopHome, current_home
 from .._runtime.pacing import Pacer
 from .._runtime.tasks import Task, Turns, join, stop
 from .._streams.base import INLINE_BYTES, Sink
-from .._streams.resolve import Opener, resolve_target
+from .._streams.opener import Opener
+from .._streams.remote import Access
+from .._streams.resolve import resolve_target
 from .._transfer.context import Transfer
 from .._transfer.placement import await_producers
 from .._transfer.plan import Plan
@@ -235,6 +238,7 @@ def open_writer(
     specs: Iterable[TensorSpec] | Mapping[str, TensorSpec] | None = None,
     metadata: Mapping[str, str] | None = None,
     durable: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
     limits: Limits | None = None,
     pool: ProactorPool | None = None,
@@ -249,7 +253,7 @@ def open_writer(
         specs: The tensors that will be written, in order. safetensors needs them.
         durable: Closing, and `flush`, wait until the file is on the disk.
     """
-    opener = resolve_target(target, durable=durable)
+    opener = resolve_target(target, Access(None, storage_options), durable=durable)
     chosen = chosen_format(format, opener, named=specs is not None)
     declared = None if specs is None else _declared(specs)
     call = Call("bytes_written", pool, limits, progress)

@@ -126,7 +126,8 @@ class AsyncioHome(LoopHome):
     def spawn(self, main: Main, context: Context | None, ended: Callable[[], None]) -> None:
         task = self._loop.create_task(main(), name="asyncio_tensors", context=context)
         self._tasks.add(task)
-        task.add_done_callback(lambda _: (self._tasks.discard(task), ended()))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: ended())
 
 
 class TrioHome(LoopHome):

@@ -2,6 +2,7 @@
 
 import io
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 
 from .._core.buffers import Ranges
 from .._runtime.proactor import Proactor
@@ -38,6 +39,7 @@ class Source(Endpoint):
     Attributes:
         start: The offset of the first byte to read.
         whole: It is an entire file, rather than a stream that others may go on reading.
+        beside: Opens a file by its path from this one's folder, if it is in one.
         position: Where a stream that can seek is left on closing, if not where it was.
     """
 
@@ -45,6 +47,7 @@ class Source(Endpoint):
     start = 0
     whole = False
     position: int | None = None
+    beside: Callable[[str, Proactor], Awaitable["Source"]] | None = None
 
     @property
     def lanes(self) -> int:
@@ -60,6 +63,17 @@ class Source(Endpoint):
 
     async def read_ranges(self, ranges: Ranges, lane: int) -> None:
         raise io.UnsupportedOperation(f"{self.label} cannot seek")
+
+    async def by_ranges(self, consumed: int) -> "Source | None":
+        """For a sequential source that could seek after all: the same bytes, read by ranges.
+
+        `consumed` bytes have been read from it so far. The result needs no closing.
+        """
+        return None
+
+    async def replaced(self) -> bool:
+        """Whether its name has come to mean another file since it was opened."""
+        return False
 
 
 class Sink(Endpoint, ABC):
@@ -78,6 +92,14 @@ class Sink(Endpoint, ABC):
 
     @abstractmethod
     async def write(self, views: list[memoryview]) -> None: ...
+
+    @property
+    def can_rewrite(self) -> bool:
+        return False
+
+    async def rewrite(self, offset: int, views: list[memoryview]) -> None:
+        """Replace bytes that were written. `offset` counts from the first of them."""
+        raise io.UnsupportedOperation(f"{self.label} cannot seek")
 
     async def flush(self) -> None:
         """Pass on whatever is buffered on the way."""

@@ -6,11 +6,16 @@ import os
 import re
 import socket
 import stat
+from functools import partial
 
+from .._core.text import listing, quote
+from .._runtime.proactor import Proactor
+from .._runtime.tasks import join
 from .base import Sink, Source
 from .channels import ChannelSink, ChannelSource, PipeChannel, SocketChannel
 from .file_objects import LocalFileSink
 from .file_store import FileStore
+from .opener import NoReaderYet, on_worker
 from .paths import expand, open_without_waiting
 from .replacement import ReplacementSink
 from .sources import StoreSource
@@ -18,8 +23,38 @@ from .sources import StoreSource
 _DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(?:dev|proc/self)/fd/(\d+)")
 
 
-class NoReaderYet(Exception):  # noqa: N818
-    """The path is a FIFO that nobody has opened for reading."""
+FOLDER_ENTRIES = ("model.safetensors.index.json", "model.safetensors")
+"""What a checkpoint's folder is read through, in order of preference."""
+
+
+class _PathSource(StoreSource):
+    def __init__(self, store: FileStore, path: str) -> None:
+        super().__init__(store, owned=True)
+        self._path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path
+        self._status = os.fstat(store.file.fileno())
+        # The folder is that of the path as given: in a model cache, every file is a link.
+        self.beside = partial(_open_in, os.path.dirname(self._path))
+
+    async def replaced(self) -> bool:
+        status = await join(self.proactor.workers.submit(os.stat, self._path))
+        return not os.path.samestat(status, self._status)
+
+
+async def _open_in(folder: str, name: str, proactor: Proactor) -> Source:
+    path = os.path.join(folder, name)
+    return await on_worker(partial(_file_source, path, quote(path, 4096))).open(proactor)
+
+
+def _entry_of(folder: str) -> str:
+    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    for usual in FOLDER_ENTRIES:
+        found = [name for name in names if name.lower().endswith(usual.removeprefix("model"))]
+        if usual in found or (len(found) == 1 and not re.search(r"-of-\d+", found[0])):
+            return os.path.join(folder, usual if usual in found else found[0])
+        if found:
+            break
+    what = f"give one of {listing(found)}" if found else "it has no safetensors checkpoint"
+    raise IsADirectoryError(errno.EISDIR, f"This is a folder, or directory; {what}", folder)
 
 
 def _own_descriptor(path: str) -> int | None:
@@ -39,11 +74,21 @@ def path_source(path: str | bytes, label: str) -> Source:
     fd = _own_descriptor(path)
     if fd is not None and stat.S_ISSOCK(os.fstat(fd).st_mode):
         return ChannelSource(_socket_channel(fd), label)
+    try:
+        return _file_source(path, label)
+    except (IsADirectoryError, PermissionError):  # the second is what Windows says
+        if not os.path.isdir(path):
+            raise
+    path = _entry_of(path)
+    return _file_source(path, quote(path, 4096))
+
+
+def _file_source(path: str, label: str) -> Source:
     file = io.FileIO(path, opener=open_without_waiting)
     try:
         mode = os.fstat(file.fileno()).st_mode
         if stat.S_ISREG(mode):
-            return StoreSource(FileStore(file, label, guard=True), owned=True)
+            return _PathSource(FileStore(file, label, guard=True), path)
     except BaseException:
         file.close()
         raise

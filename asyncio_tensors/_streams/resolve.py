@@ -8,69 +8,31 @@ import re
 import socket
 import sys
 from collections.abc import AsyncIterable, Awaitable, Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import anyio
 
 from .._core.buffers import byte_view
 from .._core.text import quote
 from .._runtime.proactor import Proactor
-from .._runtime.tasks import join
-from .base import INLINE_BYTES, Endpoint, Sink, Source
+from . import remote
+from .base import INLINE_BYTES, Sink, Source
 from .channels import ChannelSink, ChannelSource, SocketChannel
 from .file_objects import ForeignSink, blocking_source, file_sink, file_source
-from .named import NoReaderYet, path_sink, path_source
+from .named import FOLDER_ENTRIES, path_sink, path_source
+from .opener import Opener, at_once, on_worker
+from .remote import Access
 from .seekable import SeekableStream
 from .sinks import PieceSink, StoreSink, WritableSink
 from .sources import PieceSource, RangeReadableSource, ReadableSource, StoreSource
 from .stores import MemoryStore
 
-E = TypeVar("E", bound=Endpoint)
-
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_FIFO_POLL_SECONDS = 0.01  # nothing can be waited on for a FIFO's reader to arrive
+_NO_ACCESS = Access()
 _PULL_BYTES = 4 * INLINE_BYTES
-
-
-@dataclass(frozen=True, slots=True)
-class Opener(Generic[E]):
-    """How to open a source or sink.
-
-    Attributes:
-        blocks: `make` belongs on a worker.
-        tied: It belongs to the caller's loop, so no other loop may drive it.
-        small: All of it can be handled in less time than a hop to another thread.
-        name: Its file name, if it has one.
-    """
-
-    make: Callable[[], E]
-    blocks: bool = False
-    tied: bool = False
-    small: bool = False
-    name: str = ""
-
-    async def open(self, proactor: Proactor) -> E:
-        if not self.blocks:
-            endpoint = self.make()
-            endpoint.proactor = proactor
-            return endpoint
-        while True:
-            job = proactor.workers.submit(self.make)
-            try:
-                endpoint = await join(job)
-            except NoReaderYet:
-                await anyio.sleep(_FIFO_POLL_SECONDS)
-            except BaseException:
-                if job.error is None:
-                    job.result().proactor = proactor
-                    await job.result().aclose()
-                raise
-            else:
-                endpoint.proactor = proactor
-                return endpoint
 
 
 def local_path(given: object) -> str | bytes | None:
@@ -115,12 +77,10 @@ def _is_plain_socket(given: socket.socket) -> bool:
 
 
 def _refuse(given: object, role: str) -> Exception:
-    if isinstance(given, str):
-        return ValueError(f"{given.partition('://')[0]}:// URLs are not supported as a {role}")
     if isinstance(given, io.TextIOBase):
         return TypeError(f"{_label(given)} is open in text mode; tensors need a binary file")
     return TypeError(
-        f"a {role} is a path, a buffer, a binary file, a socket or a byte stream, "
+        f"a {role} is a path, a URL, a buffer, a binary file, a socket or a byte stream, "
         f"not {type(given).__name__}"
     )
 
@@ -155,35 +115,61 @@ async def _next_piece(pieces: Any, size: int) -> Any:
     return piece
 
 
-def resolve_source(given: Any) -> Opener[Source]:
+async def _open_url(url: str, access: Access, proactor: Proactor) -> Source:
+    try:
+        source = await remote.open_url(url, access, proactor)
+    except (IsADirectoryError, FileNotFoundError) as error:
+        last = remote.file_name(url).rpartition("/")[2]
+        if isinstance(error, FileNotFoundError) and "." in last:
+            raise
+        for name in FOLDER_ENTRIES:  # it may be a checkpoint's folder
+            inside = remote.child(url, name)
+            with suppress(FileNotFoundError, PermissionError):
+                return _located(await remote.open_url(inside, access, proactor), inside, access)
+        raise
+    return _located(source, url, access)
+
+
+def _located(source: Source, url: str, access: Access) -> Source:
+    source.beside = lambda name, proactor: remote.open_url(
+        remote.sibling(url, name), access, proactor
+    )
+    return source
+
+
+def resolve_source(given: Any, access: Access = _NO_ACCESS) -> Opener[Source]:
+    if isinstance(given, Opener):
+        return given
     path = local_path(given)
     if path is not None:
         name = os.fsdecode(path)
-        return Opener(partial(path_source, path, quote(name, 4096)), blocks=True, name=name)
-    if isinstance(given, (str, io.TextIOBase)):
+        return on_worker(partial(path_source, path, quote(name, 4096)), name=name)
+    if isinstance(given, str):
+        return Opener(partial(_open_url, given, access), name=remote.file_name(given))
+    if isinstance(given, io.TextIOBase):
         raise _refuse(given, "source")
     label = _label(given)
     if _is_ours(given, "readinto"):
         store, start = given._usable(reading=True), given.tell()
         small = store.is_quick(store.size - start, 1)
         leave_at = partial(setattr, given, "_position")
-        return Opener(partial(StoreSource, store, start, leave_at), small=small)
+        return at_once(partial(StoreSource, store, start, leave_at), small=small)
     if (view := _buffer(given)) is not None:
         small = len(view) <= INLINE_BYTES
-        return Opener(partial(StoreSource, MemoryStore(view, label), owned=True), small=small)
+        return at_once(partial(StoreSource, MemoryStore(view, label), owned=True), small=small)
     if isinstance(given, socket.socket):
         if _is_plain_socket(given):
-            return Opener(lambda: ChannelSource(SocketChannel(given), label))
-        return Opener(partial(blocking_source, given.recv, label))
+            return at_once(lambda: ChannelSource(SocketChannel(given), label))
+        return at_once(partial(blocking_source, given.recv, label))
     # An async file fills a buffer on a thread that outlives cancellation, so it is never lent one.
     if _is_async(given, "readinto") and not (_is_async(given, "read") and hasattr(given, "fileno")):
-        return Opener(partial(ReadableSource, given, label), tied=True)
+        return at_once(partial(ReadableSource, given, label), tied=True)
     if _is_async(given, "read_ranges"):
-        return Opener(partial(RangeReadableSource, given, label), tied=True)
+        return at_once(partial(RangeReadableSource, given, label), tied=True)
     if (pull := _puller(given)) is not None:
-        return Opener(partial(PieceSource, pull, label), tied=True)
+        return at_once(partial(PieceSource, pull, label), tied=True)
     if hasattr(given, "read") or hasattr(given, "readinto"):
-        return Opener(partial(file_source, given, label), blocks=True)
+        return on_worker(partial(file_source, given, label))
     raise _refuse(given, "source")
 
 
@@ -198,33 +184,39 @@ def _takes_many(method: Callable[..., object]) -> bool:
     return inspect.Parameter.VAR_POSITIONAL in kinds and inspect.Parameter.VAR_KEYWORD not in kinds
 
 
-def resolve_target(given: Any, *, durable: bool = False) -> Opener[Sink]:
+def resolve_target(
+    given: Any, access: Access = _NO_ACCESS, *, durable: bool = False
+) -> Opener[Sink]:
+    if isinstance(given, Opener):
+        return given
     path = local_path(given)
     if path is not None:
         name = os.fsdecode(path)
         make = partial(path_sink, path, quote(name, 4096), durable=durable)
-        return Opener(make, blocks=True, name=name)
-    if isinstance(given, (str, io.TextIOBase)):
+        return on_worker(make, name=name)
+    if isinstance(given, str):
+        return Opener(partial(remote.create_url, given, access), name=remote.file_name(given))
+    if isinstance(given, io.TextIOBase):
         raise _refuse(given, "target")
     label = _label(given)
     if _is_ours(given, "write"):
         leave_at = partial(setattr, given, "_position")
         store = given._usable()
-        return Opener(partial(StoreSink, store, given.tell(), leave_at), name=store.name)
+        return at_once(partial(StoreSink, store, given.tell(), leave_at), name=store.name)
     if (view := _buffer(given)) is not None:
-        return Opener(partial(StoreSink, MemoryStore(view, label), owned=True))
+        return at_once(partial(StoreSink, MemoryStore(view, label), owned=True))
     if isinstance(given, socket.socket):
         if _is_plain_socket(given):
-            return Opener(lambda: ChannelSink(SocketChannel(given), label))
-        return Opener(partial(ForeignSink, SimpleNamespace(write=given.send), label))
+            return at_once(lambda: ChannelSink(SocketChannel(given), label))
+        return at_once(partial(ForeignSink, SimpleNamespace(write=given.send), label))
     if isinstance(given, asyncio.StreamWriter):
-        return Opener(partial(PieceSink, partial(_write_and_drain, given), label), tied=True)
+        return at_once(partial(PieceSink, partial(_write_and_drain, given), label), tied=True)
     if _is_async(given, "write") and _takes_many(given.write):
-        return Opener(partial(WritableSink, given, label), tied=True)
+        return at_once(partial(WritableSink, given, label), tied=True)
     for method in ("send_all", "send", "write"):
         if _is_async(given, method):
             push = getattr(given, method)
-            return Opener(partial(PieceSink, push, label), tied=True, name=_file_name(given))
+            return at_once(partial(PieceSink, push, label), tied=True, name=_file_name(given))
     if hasattr(given, "write"):
-        return Opener(partial(file_sink, given, label), blocks=True, name=_file_name(given))
+        return on_worker(partial(file_sink, given, label), name=_file_name(given))
     raise _refuse(given, "target")
