@@ -21,12 +21,13 @@ from .._core.extras import require
 from .._core.spans import Span
 from .._runtime.ring import Ring
 from .._runtime.workers import Lane, Workers
-from . import cuda_kernel
+from . import cuda_driver, cuda_kernel
 from .base import Backend, Completion, Copies, Stream, strided_bytes
 from .planner import CopyPlan, Method, plan_copy
 
 _REGISTER_PORTABLE = 1  # pinned for every device; CuPy has no name for this flag
 _LEGACY_STREAM, _PER_THREAD_STREAM = 0, 2
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def import_cupy() -> Any:
@@ -39,6 +40,7 @@ def import_cupy() -> Any:
 def device_count() -> int:
     """The number of GPUs. Raises `DeviceError` where there is no CuPy or no driver."""
     runtime = import_cupy().cuda.runtime
+    cuda_driver.start_driver()
     try:
         return int(runtime.getDeviceCount())
     except RuntimeError as error:
@@ -69,13 +71,15 @@ class Cuda(Backend):
         count = device_count()
         if gpu >= count:
             raise DeviceError(f"there is no device {self.name}: CUDA sees {count}")
+        cuda_driver.start_context(gpu)
         self.gpu = gpu
         self.cupy = import_cupy()
         self.kernel = self.cupy.RawKernel(cuda_kernel.SOURCE, cuda_kernel.NAME)
         self.idle_streams: list[Any] = []
+        self._warm = False
         with suppress(OSError, ValueError, RuntimeError):
             bus = self.cupy.cuda.runtime.deviceGetPCIBusId(gpu).lower()
-            node = int(Path("/sys/bus/pci/devices", bus, "numa_node").read_text())
+            node = int((_PCI_DEVICES / bus / "numa_node").read_text())
             self.node = node if node >= 0 else None
 
     def select(self) -> None:
@@ -152,10 +156,13 @@ class Cuda(Backend):
             self.idle_streams.append(stream)
 
     def warm_up(self) -> None:
+        if self._warm:
+            return
         with self.selected():
             self.idle_streams.append(self.new_stream())
             with suppress(Exception):  # without NVRTC, only strided copies fail, and say why
                 self.kernel.compile()
+        self._warm = True
 
 
 class _CudaStream(Stream):
