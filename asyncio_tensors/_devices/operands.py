@@ -8,12 +8,10 @@ import numpy as np
 
 from .._core.dtypes import Array, DType, HostArray, Shape
 from .._core.spans import Span
+from . import dlpack
 from .base import Backend
 from .cuda import current_stream
 from .host import HOST, backend_of
-
-_DLPACK_HOST = (1, 3)
-_DLPACK_CUDA = (2, 13)
 
 
 @dataclass(slots=True)
@@ -65,13 +63,13 @@ def _from_numpy(given: object, array: HostArray, role: str, writable: bool) -> O
     return Operand(given, array.dtype, array.shape, Span.of(array), backend_of(array))
 
 
-def _from_cupy(given: object, array: Any) -> Operand:
+def _from_cupy(array: Any) -> Operand:
     span = span_of(array)
     assert span.gpu is not None
-    return Operand(given, array.dtype, array.shape, span, None, current_stream(span.gpu), True)
+    return Operand(array, array.dtype, array.shape, span, None, current_stream(span.gpu), True)
 
 
-def _from_torch(tensor: Any, role: str) -> Operand:
+def _from_torch(tensor: Any, role: str, writable: bool) -> Operand:
     torch = sys.modules["torch"]
     if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
         raise TypeError(
@@ -91,6 +89,8 @@ def _from_torch(tensor: Any, role: str) -> Operand:
     strides = (*(step * dtype.itemsize for step in tensor.stride()), 1)
     # The storage is what owns the memory: `tensor.data = ...` may point the tensor elsewhere.
     span = Span(tensor.data_ptr(), (*shape, dtype.itemsize), strides, tensor.untyped_storage())
+    if writable and not tensor.is_inference():  # so that autograd notices values that it had saved
+        torch.autograd.graph.increment_version(tensor)
     if tensor.device.type == "cpu":
         return Operand(tensor, dtype, shape, span, HOST, None, True)
     span.gpu = tensor.device.index
@@ -98,21 +98,13 @@ def _from_torch(tensor: Any, role: str) -> Operand:
     return Operand(tensor, dtype, shape, span, None, producer, True)
 
 
-def _from_dlpack(given: Any, role: str, writable: bool) -> Operand:
-    kind = given.__dlpack_device__()[0]
-    if kind in _DLPACK_CUDA:
-        if "cupy" not in sys.modules:  # importing it here would hold the loop for a second
-            raise TypeError(f'{role} is on a GPU; first call `await open_device("cuda:N")`')
-        return _from_cupy(given, sys.modules["cupy"].from_dlpack(given))
-    if kind not in _DLPACK_HOST:
-        raise TypeError(f"{role} is on a kind of device that is not supported (DLPack's {kind})")
-    try:
-        array = np.from_dlpack(given)
-    except (BufferError, RuntimeError):  # NumPy's DLPack has no bfloat16 or float8
-        if writable or not hasattr(given, "__array__"):
-            raise
-        array = np.asarray(given)
-    return _from_numpy(given, array, role, writable)
+def _from_dlpack(given: object, role: str, writable: bool) -> Operand:
+    span, dtype, may_write = dlpack.export(given, role)
+    if writable and not may_write:
+        raise ValueError(f"{role} is read-only, or its framework does not say that it is writable")
+    return Operand(
+        given, dtype, span.shape[:-1], span, HOST if span.gpu is None else None, None, True
+    )
 
 
 def operand(given: object, role: str, *, writable: bool = False) -> Operand:
@@ -120,9 +112,9 @@ def operand(given: object, role: str, *, writable: bool = False) -> Operand:
     if isinstance(given, np.ndarray):
         result = _from_numpy(given, given, role, writable)
     elif _is_instance(given, "cupy", "ndarray"):
-        result = _from_cupy(given, given)
+        result = _from_cupy(given)
     elif _is_instance(given, "torch", "Tensor"):
-        result = _from_torch(given, role)
+        result = _from_torch(given, role, writable)
     elif isinstance(given, (np.generic, int, float, complex)) and not writable:
         result = _from_numpy(given, np.asarray(given), role, writable)
     elif hasattr(given, "__dlpack__"):
