@@ -1,14 +1,17 @@
 """Copies and allocations for the calls that are built on them."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from .._core.dtypes import Array, native
 from .._core.spans import copy_on_host
 from .._devices.operands import Operand, operand
 from .._formats.base import Layout
+from .._runtime.futures import Future
 from .._streams.base import INLINE_BYTES
 from .._transfer.context import Transfer
-from .._transfer.copy import copy_span
+from .._transfer.copy import copy_span, direct_device
 from .._transfer.placement import Destination, await_producers
 from .._transfer.plan import stored_order
 from .call import Call
@@ -41,6 +44,37 @@ async def copy_values(transfer: Transfer, target: Operand, source: Operand) -> N
         into = stored_order(into, target.dtype, source.dtype, fortran=False)
         out_of = out_of.at(0, into.shape, (*out_of.strides[:-1], into.shape[-1], 1))
     await copy_span(transfer, into, target.backend, out_of, source.backend)
+
+
+def issue_direct(
+    transfer: Transfer, pairs: Iterable[tuple[Operand, Operand]]
+) -> list[Future[None]]:
+    """Put on one device's stream as many of the first copies as it can make by itself.
+
+    The stream keeps them in order, and behind their frameworks' work, so the host waits for none.
+    """
+    issued: list[Future[None]] = []
+    chosen = None
+    followed: list[object] = []
+    for target, source in pairs:
+        assert target.backend is not None
+        assert source.backend is not None
+        device = direct_device(target.span, target.backend, source.span, source.backend)
+        chosen = chosen or device
+        if (
+            device is None
+            or device is not chosen
+            or target.dtype != source.dtype
+            or source.span.gpu not in (None, device.gpu)
+        ):
+            break
+        stream = transfer.stream(device)
+        for each in (target, source):
+            if each.span.gpu is not None and each.producer not in followed:
+                followed.append(each.producer)
+                stream.follow(each.producer)
+        issued.append(stream.copy([(target.span, source.span)]))
+    return issued
 
 
 async def copy_operands(call: Call, target: Operand, source: Operand) -> None:

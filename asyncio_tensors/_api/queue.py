@@ -5,7 +5,8 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterable
 from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
 
 from .._core.dtypes import Array
 from .._devices.base import Backend
@@ -15,9 +16,19 @@ from .._runtime.homes import current_home
 from .._runtime.pacing import Pacer
 from .._runtime.tasks import Task, stop, wait
 from .call import Call
-from .copying import copy_values, matched_operands
+from .copying import copy_values, issue_direct, matched_operands
 from .handle import Handle
 from .pool import ProactorPool
+
+_COPIES_AT_ONCE = 64
+
+
+class _Copy(NamedTuple):
+    target: Operand
+    source: Operand
+
+
+_Step: TypeAlias = _Copy | Callable[[], Awaitable[object]]
 
 
 class _Outcome:
@@ -75,7 +86,7 @@ class Queue(Handle):
         self._call = Call("bytes_copied", _pool, None, None)
         self._call.work_near(_backend)
         self._lock = threading.Lock()
-        self._steps: deque[tuple[Callable[[], Awaitable[object]], Future[None]]] = deque()
+        self._steps: deque[tuple[_Step, Future[None]]] = deque()
         self._runner: Task[None] | None = None
         self._running = False
         self._failure: BaseException | None = None
@@ -96,7 +107,7 @@ class Queue(Handle):
         if error is None and self._failure is not None and not self._outcome.seen:
             raise self._failure
 
-    def _add(self, step: Callable[[], Awaitable[object]]) -> Event:
+    def _add(self, step: _Step) -> Event:
         self._check_usable()
         self._call.pool.check_open()
         done: Future[None] = Future()
@@ -116,15 +127,42 @@ class Queue(Handle):
 
     async def _run(self) -> None:
         pacer = Pacer()
-        while True:
-            await self._steps[0][0]()
-            with self._lock:
-                done = self._steps.popleft()[1]
-                more = self._running = bool(self._steps)
-            done.finish(None)
-            if not more:
-                return
+        while await self._do_next():
             await pacer.step()
+
+    async def _do_next(self) -> bool:
+        """Do one step, or a run of copies. The result is whether more steps are left."""
+        step = self._steps[0][0]
+        if not isinstance(step, _Copy):
+            await step()
+            return self._advance()
+        copies = self._next_copies()
+        await self._call.locate(each for copy in copies for each in copy)
+        async with self._call.transfer() as transfer:
+            issued = issue_direct(transfer, copies)
+            if not issued:
+                await copy_values(transfer, *step)
+            for copy, over in zip(copies, issued or [finished(None)], strict=False):
+                await transfer.device(over)
+                self._call.meter.add(copy.target.span.nbytes)
+                more = self._advance()
+        return more
+
+    def _next_copies(self) -> list[_Copy]:
+        copies = []
+        with self._lock:
+            for step, _ in islice(self._steps, _COPIES_AT_ONCE):
+                if not isinstance(step, _Copy):
+                    break
+                copies.append(step)
+        return copies
+
+    def _advance(self) -> bool:
+        with self._lock:
+            done = self._steps.popleft()[1]
+            more = self._running = bool(self._steps)
+        done.finish(None)
+        return more
 
     def _ended(self, runner: Task[None]) -> None:
         if runner.error is not None:
@@ -136,18 +174,14 @@ class Queue(Handle):
 
     def copy(self, dst: Array, src: Array) -> Event:
         """Copy `src` into `dst`, as `asyncio_tensors.copy` does. They may be on any devices."""
-        return self._add(partial(self._copy, *matched_operands(dst, src)))
-
-    async def _copy(self, target: Operand, source: Operand) -> None:
-        await self._call.locate([source, target])
-        await self._call.with_transfer(copy_values, target, source)
-        self._call.meter.add(target.span.nbytes)
+        return self._add(_Copy(*matched_operands(dst, src)))
 
     def call(self, fn: Callable[[], object]) -> Event:
         """Call `fn()` on a library thread. Its error fails the queue.
 
         On a GPU's queue it runs with that device and a private CuPy stream current, and the
-        kernels that it launches there count as part of it.
+        kernels that it launches there count as part of it. Cancellation does not wait for a
+        function that has begun.
         """
         if not callable(fn) or inspect.iscoroutinefunction(fn):
             raise TypeError(f"fn must be a plain function, not {fn!r}")

@@ -100,6 +100,7 @@ class Backend(ABC):
 
     Attributes:
         staged: Bytes reach its memory only through the ring.
+        pinned: Its memory is on the host, and a GPU can copy straight to and from it.
         instant: Allocating is quick enough for a loop.
         gpu: Its CUDA ordinal.
         node: The NUMA node that it is attached to.
@@ -107,6 +108,7 @@ class Backend(ABC):
 
     name: str
     staged = True
+    pinned = False
     instant = True
     gpu: int | None = None
     node: int | None = None

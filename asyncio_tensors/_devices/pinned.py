@@ -11,7 +11,7 @@ from .._core.spans import Span
 from .._runtime.memory import HUGE_PAGE, mapped_bytes
 from .base import strided_bytes
 from .cuda import Cuda, register
-from .host import Allocation, Host
+from .host import HOST, Allocation, Host
 
 
 def _release(cuda: Cuda, span: Span) -> None:
@@ -23,6 +23,7 @@ def _release(cuda: Cuda, span: Span) -> None:
 
 class Pinned(Host):
     name = "pinned"
+    pinned = True
     instant = False
 
     def __init__(self, cuda: Cuda) -> None:
@@ -36,7 +37,7 @@ class Pinned(Host):
         except DeviceError as error:
             message = f"could not pin memory, so it will be pageable: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-            return super().empty(shape, dtype, consumer, strides)
+            return HOST.empty(shape, dtype, consumer, strides)
         return allocation.array(shape, dtype, strides)
 
     def _allocate(self, nbytes: int) -> Allocation:

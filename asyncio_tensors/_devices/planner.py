@@ -57,7 +57,8 @@ def simplify(target: Span, source: Span) -> tuple[Span, Span]:
 
 def plan_copy(target: Span, source: Span) -> CopyPlan:
     """The spans have one shape, and do not overlap."""
-    target, source = simplify(target, source)
+    if not (target.flat and source.flat):  # most copies are a slot's, and flat already
+        target, source = simplify(target, source)
     if target.flat and source.flat:
         return CopyPlan(Method.FLAT, target, source)
     if len(target.shape) == 1:  # single bytes at a distance are rows of one byte

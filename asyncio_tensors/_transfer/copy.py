@@ -13,7 +13,7 @@ from .._core.spans import Span, copy_on_host
 from .._devices.base import Backend
 from .._devices.host import HOST
 from .._devices.operands import span_of
-from .._devices.planner import simplify
+from .._devices.planner import Method, plan_copy, simplify
 from .._formats.base import Layout
 from .._runtime.pacing import Pacer
 from .._runtime.tasks import join, together
@@ -98,6 +98,25 @@ async def place(
     return results
 
 
+def direct_device(
+    target: Span, into: Backend, source: Span, out_of: Backend, *, pinned: bool = False
+) -> Backend | None:
+    """The device whose stream can make this copy in one step, with no slot and no temporary.
+
+    With `pinned`, the host's side is taken to be page-locked, wherever it came from.
+    """
+    if not target.nbytes or target.may_overlap(source):
+        return None
+    if target.gpu == source.gpu:
+        return into if into.staged and out_of.staged else None
+    method = plan_copy(target, source).method
+    if target.gpu is not None and source.gpu is not None:
+        return into if method is Method.FLAT else None
+    gpu, host = (out_of, into) if target.gpu is None else (into, out_of)
+    # Rearranging takes a twin on the GPU, which the ring keeps down to the size of a slot.
+    return gpu if (pinned or host.pinned) and method is not Method.PACKED else None
+
+
 async def copy_span(
     transfer: Transfer, target: Span, into: Backend, source: Span, out_of: Backend
 ) -> None:
@@ -110,7 +129,7 @@ async def copy_span(
     across_gpus = None not in (target.gpu, source.gpu) and target.gpu != source.gpu
     if target.may_overlap(source) or (across_gpus and not (target.flat and source.flat)):
         # Only flat runs cross between GPUs, so each side packs or unpacks its own.
-        where = into if across_gpus and source.flat else out_of
+        where = into if across_gpus and source.merged().flat else out_of
         [block] = await Destination(where).allocate(
             transfer, [Layout(_BYTE, (target.nbytes,), target.nbytes)]
         )
@@ -119,11 +138,13 @@ async def copy_span(
         await copy_span(transfer, middle, where, source, out_of)
         await copy_span(transfer, target, into, middle, where)
         return
-    if (target.gpu is None) != (source.gpu is None):  # to a GPU, `cpu:N` is host memory
+    device = direct_device(target, into, source, out_of)
+    if device is None and (target.gpu is None) != (source.gpu is None):
+        device = await _if_pinned(transfer, target, into, source, out_of)
+        # To a GPU, `cpu:N` is host memory.
         into, out_of = (HOST, out_of) if target.gpu is None else (into, HOST)
-    device, host = (into, source) if into.staged else (out_of, target)
     plan = Plan()
-    if (into.staged and out_of.staged) or await _is_direct(transfer, device, host):
+    if device is not None:
         transfer.stream(device).copy([(target, source)])
     elif into.staged or (not out_of.staged and not source.flat):
         plan.add(part(0, target, into, ""))
@@ -134,8 +155,12 @@ async def copy_span(
     await transfer.drain()
 
 
-async def _is_direct(transfer: Transfer, device: Backend, host: Span) -> bool:
-    """Whether a GPU can copy straight to or from this host memory."""
-    if device.gpu is None or not host.merged().flat:
-        return False
-    return await join(transfer.proactor.waiters.submit(device.reaches, host))
+async def _if_pinned(
+    transfer: Transfer, target: Span, into: Backend, source: Span, out_of: Backend
+) -> Backend | None:
+    """As `direct_device`, after asking CUDA whether somebody else has pinned the host's side."""
+    gpu = direct_device(target, into, source, out_of, pinned=True)
+    if gpu is None:
+        return None
+    host = target if target.gpu is None else source
+    return gpu if await join(transfer.proactor.waiters.submit(gpu.reaches, host)) else None

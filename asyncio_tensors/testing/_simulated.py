@@ -2,10 +2,13 @@
 
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 
 from .._api.devices import Device
 from .._devices.base import Copies, Stream
 from .._devices.host import CpuDevice, HostStream
+from .._runtime.futures import Future
 from .._runtime.workers import Workers
 
 
@@ -16,10 +19,10 @@ class _Link(CpuDevice):
         self._lock = threading.Lock()
         self._free_at = 0.0
 
-    def book(self, nbytes: int) -> float:
-        """When a copy that is ready now will end. All streams share the link."""
+    def book(self, nbytes: int, queued: float) -> float:
+        """When a copy will end. All streams share the link."""
         with self._lock:
-            self._free_at = max(self._free_at, time.perf_counter()) + nbytes / self._rate
+            self._free_at = max(self._free_at, queued) + nbytes / self._rate
             return self._free_at
 
     def stream(self, threads: Workers) -> Stream:
@@ -29,9 +32,13 @@ class _Link(CpuDevice):
 class _SlowStream(HostStream):
     _backend: _Link
 
-    def _copy(self, copies: Copies) -> None:
-        end = self._backend.book(sum(target.nbytes for target, _ in copies))
-        super()._copy(copies)
+    def copy(self, copies: Copies, then: Callable[[], object] | None = None) -> Future[None]:
+        return self._enqueue(partial(self._copy_slowly, time.perf_counter()), copies, then)
+
+    def _copy_slowly(self, queued: float, copies: Copies) -> None:
+        # As on a copy engine, queued copies follow without a gap, however late this thread wakes.
+        end = self._backend.book(sum(target.nbytes for target, _ in copies), queued)
+        self._copy(copies)
         time.sleep(max(0, end - time.perf_counter()))
 
 
