@@ -1,0 +1,200 @@
+"""torch tensors as inputs and outs, and results handed to torch."""
+
+import gc
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import asyncio_tensors as at
+
+from .rigs import Foreign, npy, same, values
+
+torch = pytest.importorskip("torch")
+safetensors = pytest.importorskip("safetensors.torch")
+
+pytestmark = pytest.mark.anyio
+
+ROOT = Path(__file__).parents[2]
+DTYPES = (
+    "bool", "uint8", "int8", "uint16", "int16", "int32", "int64", "float16", "bfloat16", "float32",
+    "float64", "complex64", "float8_e4m3fn", "float8_e5m2",
+)  # fmt: skip
+GPU = pytest.param(
+    "cuda:0",
+    marks=[
+        pytest.mark.gpu,
+        pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU that torch sees"),
+    ],
+)
+anywhere = pytest.mark.parametrize("device", ["cpu", GPU])
+on_a_gpu = pytest.mark.parametrize("device", [GPU])
+
+
+def tensor_of(host, device="cpu"):
+    raw = torch.frombuffer(bytearray(host.tobytes()), dtype=torch.uint8)
+    return raw.to(device).view(getattr(torch, host.dtype.name)).reshape(host.shape)
+
+
+def bytes_of(tensor):
+    integers = tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
+    return integers.cpu().numpy().tobytes()
+
+
+@anywhere
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, Foreign], ids=["tensor", "dlpack"])
+async def test_every_dtype_as_an_input_and_as_an_out(pool, device, wrap):
+    hosts = {name: values((90, 300), name) for name in DTYPES}
+    tensors = {name: wrap(tensor_of(host, device)[::2].T) for name, host in hosts.items()}
+    file = io.BytesIO()
+    await at.save(file, tensors, pool=pool)
+    for name, tensor in safetensors.load(file.getvalue()).items():
+        assert tensor.dtype == getattr(torch, name)
+        assert bytes_of(tensor) == hosts[name][::2].T.tobytes()
+    outs = {name: tensor_of(np.zeros_like(host), device) for name, host in hosts.items()}
+    views = {name: wrap(out[::2].T) for name, out in outs.items()}
+    await at.load_dict(file.getvalue(), out=views, pool=pool)
+    for name, host in hosts.items():
+        host[1::2] = np.zeros((), host.dtype)
+        assert bytes_of(outs[name]) == host.tobytes()
+
+
+@anywhere
+async def test_big_endian_and_fortran_files_into_a_tensor(pool, device):
+    host = np.asfortranarray(values((300, 200), ">i4"))
+    out = torch.empty(host.shape, dtype=torch.int32, device=device)
+    assert await at.load(npy(host), out=out, pool=pool) is out
+    assert same(out.cpu().numpy(), host)
+
+
+async def test_copies_to_and_from_a_device(rig, pool):
+    row = torch.arange(500.0, requires_grad=True)
+    array = await at.to_device(row.expand(70, 500), rig.name, pool=pool)
+    back = torch.zeros(500, 70)
+    await at.copy(back.T, array, pool=pool)
+    assert torch.equal(back.T, row.expand(70, 500))
+    for odd in (torch.tensor(2.5), torch.empty(0, 3)):
+        assert rig.holds(await at.to_device(odd, rig.name, pool=pool), odd.numpy())
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: torch.zeros(3, device="meta"), TypeError, "on meta"),
+        (lambda: torch.zeros(3).to_sparse(), TypeError, "sparse"),
+        (lambda: torch.zeros(3, dtype=torch.complex64).conj(), ValueError, "resolve_conj"),
+        (lambda: torch.empty(3, dtype=torch.bits8), TypeError, "NumPy does not know"),
+        (lambda: torch.zeros(1).expand(3), ValueError, "broadcast"),
+    ],
+)
+async def test_a_tensor_that_cannot_be_filled(pool, make, error, message):
+    with pytest.raises(error, match=message):
+        await at.load(npy(values(3)), out=make(), pool=pool)
+
+
+async def test_autograd_notices_that_an_out_has_changed(pool):
+    weight = torch.ones(3, requires_grad=True)
+    loss = (weight * weight).sum()
+    await at.load(npy(values(3)), out=weight, pool=pool)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        frozen = torch.ones(3)
+    assert same(await at.load(npy(values(3)), out=frozen, pool=pool), values(3))
+
+
+def network(device, width=40):
+    embedding, head = torch.nn.Embedding(500, 40), torch.nn.Linear(40, 500)
+    head.weight = embedding.weight
+    layers = [embedding, torch.nn.BatchNorm1d(40), torch.nn.Linear(40, width), head]
+    return torch.nn.Sequential(*layers).to(device).eval()
+
+
+@anywhere
+async def test_a_model_with_tied_weights_is_filled_in_place(pool, tmp_path, device):
+    saved, model, path = network(device), network(device), tmp_path / "model.safetensors"
+    saved[1].num_batches_tracked += 5
+    safetensors.save_model(saved, str(path))  # it stores one of the two tied names
+    addresses = [parameter.data_ptr() for parameter in model.parameters()]
+    await at.load_dict(path, out=model.state_dict(), pool=pool)
+    assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+    tokens = torch.arange(8, device=device)
+    torch.testing.assert_close(model(tokens), saved(tokens))
+
+
+@anywhere
+async def test_what_is_missing_or_mismatched_is_named_before_any_write(pool, tmp_path, device):
+    path, model = tmp_path / "model.safetensors", network(device, width=41)
+    await at.save(path, network(device).state_dict(), pool=pool)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    with pytest.raises(ValueError, match=r"'2\.bias'.*'2\.weight'|'2\.weight'.*'2\.bias'"):
+        await at.load_dict(path, out=model.state_dict(), pool=pool)
+    extra = {**model.state_dict(), "extra": torch.zeros(1, device=device)}
+    with pytest.raises(KeyError, match=r"no tensor 'extra'.*'2\.weight' is float32"):
+        await at.load_dict(path, out=extra, pool=pool)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@on_a_gpu
+async def test_torchs_current_stream_is_waited_for(pool, device):
+    tensor = torch.zeros(200_000, dtype=torch.uint8, device=device)
+    await at.to_device(tensor.fill_(1), None, pool=pool)
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        torch.cuda._sleep(400_000_000)
+        assert (await at.to_device(tensor.fill_(7), None, pool=pool) == 7).all()
+
+
+@pytest.mark.parametrize("device", ["cpu", "pinned", "cpu:0", GPU])
+async def test_to_torch_shares_the_memory(pool, device):
+    for name in DTYPES:
+        host = values((6, 10), name)
+        view = (await at.to_device(host, device, pool=pool))[1:, ::2].T
+        tensor = at.to_torch({"x": view})["x"]
+        assert tensor.data_ptr() == (view.data.ptr if device == "cuda:0" else view.ctypes.data)
+        assert (tensor.dtype, tensor.stride()) == (getattr(torch, name), (2, 10))
+        assert at.to_torch(tensor) is tensor
+        del view
+        assert bytes_of(tensor) == host[1:, ::2].T.tobytes()
+
+
+def test_a_tensor_keeps_pinned_memory_pinned(fake):
+    array = at.get_device("pinned").empty((3000, 250), "f4", row_align=512)
+    tensor = torch.from_numpy(array)
+    assert type(array) is np.ndarray
+    assert (tensor.data_ptr(), tensor.stride()) == (array.ctypes.data, (256, 1))
+    del array
+    gc.collect()
+    assert fake.double.pinned == {tensor.data_ptr(): 3000 * 1024}
+
+
+@pytest.mark.parametrize(
+    ("array", "error", "message"),
+    [
+        (np.zeros(3)[::-1], ValueError, "strides"),
+        (np.zeros(3, ">f4"), ValueError, "byte order"),
+        (np.zeros(3, "U2"), TypeError, "torch does not have"),
+        (np.zeros(3, ml_dtypes.float8_e3m4), TypeError, "torch does not have"),
+        ([1.0], TypeError, "not list"),
+    ],
+)
+def test_what_torch_cannot_share(array, error, message):
+    with pytest.raises(error, match=f"'w'.*{message}"):
+        at.to_torch({"w": array})
+
+
+@anywhere
+def test_the_example(device):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    if device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    command = [sys.executable, ROOT / "examples/load_model.py"]
+    output = subprocess.check_output(command, env=environment, text=True)
+    assert f"on {device}." in output
+    assert "outputs match" in output
+    assert "'0.weight' is bfloat16 (5000, 256)" in output
