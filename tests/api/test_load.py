@@ -1,0 +1,182 @@
+import numpy as np
+import pytest
+
+import asyncio_tensors as at
+
+from ..support.arrays import assert_all_same, assert_same, noise, npy, safetensors
+from ..support.children import run_child
+from ..support.endpoints import source_of
+from ..support.peers import Feed, Ranged, on_host_and_device, on_one_loop, open_under
+
+pytestmark = pytest.mark.anyio
+
+A = np.arange(20, dtype="f4").reshape(4, 5)
+NAMED = {"w": A, "b": np.arange(3), "big": noise(300_000)}
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "a.npy").write_bytes(npy(A))
+    yield tmp_path / "a.npy"
+    assert not open_under(tmp_path)
+
+
+@on_host_and_device
+@pytest.mark.parametrize("index", [np.s_[2], np.s_[2, ::-1], np.s_[:, 1]])
+async def test_a_view_is_filled_in_place_and_its_neighbours_are_not(index, device, path, pool):
+    for source in path, npy(A), npy(np.asfortranarray(A)):
+        batch = at.get_device(device).empty((4, 4, 5), "f4")
+        batch[...] = -1
+        expected = batch.copy()
+        expected[index] = A
+        out = batch[index]
+        assert await at.load(source, out=out, pool=pool) is out
+        assert_same(batch, expected)
+
+
+@on_one_loop
+@pytest.mark.parametrize(
+    ("shape", "dtype", "says"),
+    [
+        ((5, 4), "f4", r"\(4, 5\).*\(5, 4\)"),
+        ((20,), "f4", r"\(20,\)"),
+        ((4, 5), "i4", "float32.*int32"),
+        ((4, 5), ">f4", ">f4"),
+        ((4, 5), "f4", "read-only"),
+    ],
+)
+async def test_a_wrong_out_is_refused_before_any_write(shape, dtype, says, path):
+    out = np.zeros(shape, dtype)
+    out.flags.writeable = says != "read-only"
+    for source in path, npy(A), Feed(npy(A)):
+        with pytest.raises(ValueError, match=says):
+            await at.load(source, out=out)
+    assert not out.any()
+
+
+@on_one_loop
+async def test_out_must_be_on_the_device_that_was_named(path):
+    with pytest.raises(ValueError, match=r"cpu:1.*cpu:0"):
+        await at.load(path, out=at.get_device("cpu:1").empty((4, 5), "f4"), device="cpu:0")
+
+
+@pytest.mark.parametrize("kind", ["path", "bytes", "socket"])
+async def test_a_tensor_by_name(kind, tmp_path):
+    for data, name in (safetensors(NAMED), "b"), (npy(*NAMED.values()), "arr_1"):
+        async with source_of(kind, [data], tmp_path) as source:
+            assert_same(await at.load(source, name), NAMED["b"])
+        async with source_of(kind, [data], tmp_path) as source:
+            with pytest.raises(KeyError, match=f"'absent'.*'{name}'"):
+                await at.load(source, "absent")
+
+
+async def test_without_a_name_a_whole_file_must_hold_one_tensor(path):
+    assert_same(await at.load(safetensors({"w": A})), A)
+    for data in npy(A, A), safetensors(NAMED):
+        path.write_bytes(data)
+        for source in path, data:
+            with pytest.raises(ValueError, match="load_dict"):
+                await at.load(source)
+
+
+async def test_safetensors_files_back_to_back_on_a_stream():
+    feed = Feed(safetensors(NAMED) * 3 + npy(A))
+    assert_all_same(await at.load_dict(feed), NAMED)
+    assert_all_same(await at.load_dict(feed, ["w"]), {"w": A})
+    assert_same(await at.load(feed, "w"), A)
+    assert_same(await at.load(feed), A)
+
+
+async def test_tensors_that_were_not_asked_for_are_not_fetched():
+    source = Ranged(safetensors({"w": A, "big": noise(8 << 20), "b": A}))
+    assert_all_same(await at.load_dict(source, ["b", "w"]), {"b": A, "w": A})
+    assert source.given < 1 << 20
+
+
+@pytest.mark.parametrize("data", [safetensors({"arr_0": A, "arr_1": A}), npy(A, A)], ids=len)
+async def test_every_fault_of_out_is_named_before_any_write(data):
+    good = np.zeros_like(A)
+    with pytest.raises(ValueError, match="arr_1"):
+        await at.load_dict(data, out={"arr_0": good, "arr_1": np.zeros(3)})
+    with pytest.raises(KeyError, match=r"absent.*arr_1.*float64"):
+        await at.load_dict(data, out={"arr_0": good, "arr_1": np.zeros(3), "absent": np.zeros(3)})
+    assert not good.any()
+
+
+async def test_tied_weights_need_only_one_stored_copy():
+    shared = np.zeros_like(A)
+    found = await at.load_dict(safetensors({"w": A}), out={"w": shared, "tied": shared[:]})
+    assert_all_same(found, {"w": A, "tied": A})
+
+
+@on_host_and_device
+async def test_results_share_no_memory_with_the_source_or_each_other(device, pool):
+    source = bytearray(npy(A, A, A))
+    found = await at.load_dict(source, device=device, pool=pool)
+    source[:] = bytes(len(source))
+    found["arr_1"][...] = 0
+    assert_all_same(list(found.values()), [A, A * 0, A])
+
+
+@on_host_and_device
+async def test_load_many_keeps_the_order_of_any_mix_of_sources(device, tmp_path, pool):
+    arrays = [noise((5 << 20) if index == 50 else 7 * index, seed=index) for index in range(300)]
+    sources = []
+    for index, array in enumerate(arrays):
+        data = safetensors({"w": array}) if index % 41 == 0 else npy(array)
+        (tmp_path / str(index)).write_bytes(data)
+        sources.append({0: data, 1: Feed(data)}.get(index % 23, tmp_path / str(index)))
+    assert_all_same(await at.load_many(iter(sources), device=device, pool=pool), arrays)
+    assert await at.load_many([], device=device, pool=pool) == []
+
+
+@on_host_and_device
+async def test_load_many_fills_a_batch(device, path, pool):
+    batch = at.get_device(device).empty((3, 4, 5), "f4")
+    found = await at.load_many([path, npy(-A), path], out=batch, pool=pool)
+    assert_same(batch, np.stack([A, -A, A]))
+    assert all(np.shares_memory(array, batch) for array in found)
+    with pytest.raises(ValueError, match=r"2 sources.*3 arrays"):
+        await at.load_many([path, path], out=batch)
+
+
+async def test_a_stream_listed_twice_gives_its_records_in_order():
+    arrays = [noise(300_000), A, -A]
+    for stream in Feed(npy(*arrays), step=1000), at.MemoryStream(npy(*arrays)):
+        assert_all_same(await at.load_many([stream] * 3), arrays)
+
+
+@pytest.mark.parametrize("waiting", [1, 2, 20])
+async def test_the_first_error_of_load_many_stops_the_rest(waiting, path, pool):
+    with pytest.raises(FileNotFoundError, match="absent"):
+        await at.load_many([path.with_name("absent"), *[Feed()] * waiting, path], pool=pool)
+
+
+def test_load_many_works_under_a_low_limit_on_descriptors(path):
+    code = """
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        print(sum(array.sum() for array in at.sync.load_many([sys.argv[1]] * 1000)))
+    """
+    assert float(run_child(code, path)) == 1000 * A.sum()
+
+
+@on_one_loop
+@pytest.mark.parametrize(
+    ("call", "options", "says"),
+    [
+        (at.load, {"name": 0}, "name"),
+        (at.load, {"out": [1]}, "out"),
+        (at.load, {"device": 0}, "device"),
+        (at.load, {"limits": 5}, "Limits"),
+        (at.load, {"pool": 5}, "ProactorPool"),
+        (at.load, {"progress": "yes"}, "progress"),
+        (at.load_dict, {"names": "w"}, r"\['w'\]"),
+        (at.load_dict, {"out": A}, "out"),
+        (at.load_many, {}, "list"),
+    ],
+)
+async def test_an_argument_of_the_wrong_type_is_named(call, options, says, path):
+    with pytest.raises(TypeError, match=says):
+        await call(path, **options)

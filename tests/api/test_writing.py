@@ -1,0 +1,154 @@
+"""`save` and `open_writer`."""
+
+import io
+import os
+
+import anyio
+import numpy as np
+import pytest
+
+import asyncio_tensors as at
+
+from ..support.arrays import assert_all_same, assert_same_bytes, noise, npy
+from ..support.peers import Drain, on_host_and_device, on_one_loop, open_under
+
+pytestmark = pytest.mark.anyio
+
+A = np.arange(6, dtype="f4")
+SPECS = [at.TensorSpec("w", "f4", 6), at.TensorSpec("b", "u1", 300_000)]
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "a").write_bytes(b"old")
+    yield tmp_path / "a"
+    assert os.listdir(tmp_path) == ["a"]
+    assert not open_under(tmp_path)
+
+
+@on_one_loop
+@pytest.mark.parametrize(
+    ("name", "data", "format", "expected"),
+    [
+        ("a", A, None, "npy"),
+        ("a", {"arr_0": A}, None, "safetensors"),
+        ("a.SAFETENSORS", A, None, "safetensors"),
+        ("a.npy", {"arr_0": A}, None, "npy"),
+        ("a.npy", A, "safetensors", "safetensors"),
+    ],
+)
+async def test_the_format_is_the_argument_then_the_suffix_then_by_the_data(
+    name, data, format, expected, tmp_path
+):
+    await at.save(tmp_path / name, data, format=format)
+    assert_all_same(await at.load_dict(tmp_path / name, format=expected), {"arr_0": A})
+
+
+@on_one_loop
+@pytest.mark.parametrize(
+    ("data", "options", "error", "says"),
+    [
+        ({"w": A}, {"format": "npy"}, ValueError, "names"),
+        (A, {"metadata": {"k": "v"}}, ValueError, "metadata"),
+        ({"w": A}, {"metadata": {"k": 1}}, TypeError, "metadata"),
+        ({1: A}, {}, TypeError, "name"),
+        ({"w": [1]}, {}, TypeError, "'w'"),
+        (np.ma.array([1], mask=[True]), {}, TypeError, "mask"),
+    ],
+)
+async def test_what_would_be_lost_is_refused(data, options, error, says, path):
+    with pytest.raises(error, match=says):
+        await at.save(path, data, **options)
+    assert path.read_bytes() == b"old"
+
+
+@on_host_and_device
+async def test_an_array_may_be_changed_once_write_returns(device, path, pool):
+    sizes = [10, 200_000] * 8 + [2 << 20, 10]
+    async with at.open_writer(path, pool=pool) as writer:
+        for index, size in enumerate(sizes):
+            array = at.get_device(device).empty(size, "u1")
+            array[:] = index
+            await writer.write(array)
+            array[:] = 255
+        await writer.flush()
+        assert path.read_bytes() == b"old"
+    expected = npy(*(np.full(size, index, "u1") for index, size in enumerate(sizes)))
+    assert_same_bytes(path.read_bytes(), expected)
+
+
+async def test_a_stream_has_each_tensor_when_write_returns():
+    async with at.open_writer(drain := Drain()) as writer:
+        for count in 1, 2:
+            await writer.write(A)
+            assert drain.data == npy(A) * count
+
+
+async def test_a_failed_body_leaves_the_old_file(path):
+    async def body():
+        async with at.open_writer(path) as writer:
+            await writer.write(noise(3 << 20))
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        await body()
+    assert path.read_bytes() == b"old"
+
+
+async def test_a_refused_write_changes_nothing():
+    async with at.open_writer(drain := Drain(), specs=SPECS) as writer:
+        for array, name, says in [(A, "b", "'w', not 'b'"), (A[:2], "w", r"\(6,\).*\(2,\)")]:
+            with pytest.raises(ValueError, match=says):
+                await writer.write(array, name)
+        await writer.write(A.astype(">f4"), "w")
+        await writer.write(last := noise(300_000))
+        with pytest.raises(ValueError, match="all 2"):
+            await writer.write(A)
+    assert_all_same(await at.load_dict(drain.data), {"w": A, "b": last})
+
+
+async def test_a_declared_tensor_that_is_missing_is_named_and_the_old_file_stays(path):
+    async with at.open_writer(path, specs=SPECS) as writer:
+        await writer.write(A)
+        with pytest.raises(ValueError, match="'b'"):
+            await writer.aclose()
+    assert path.read_bytes() == b"old"
+
+
+@on_one_loop
+async def test_safetensors_needs_distinct_specs():
+    with pytest.raises(ValueError, match="specs="):
+        await at.open_writer(io.BytesIO(), format="safetensors").__aenter__()
+    with pytest.raises(ValueError, match="twice"):
+        at.open_writer(io.BytesIO(), specs=SPECS * 2)
+
+
+async def test_a_file_whose_write_failed_is_never_published(path, monkeypatch):
+    def full(*_):
+        raise OSError("disk full")
+
+    async with at.open_writer(path) as writer:
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "pwritev", full)
+            with pytest.raises(OSError, match="disk full"):
+                await writer.write(noise(1 << 20))
+        for call in lambda: writer.write(A), writer.aclose:
+            with pytest.raises(at.TensorIOError, match="broken"):
+                await call()
+    assert path.read_bytes() == b"old"
+
+
+async def test_tasks_that_share_a_writer_write_whole_records(path, pool):
+    arrays = [np.full(100_000 if index % 3 else 5, index) for index in range(20)]
+    async with at.open_writer(path, pool=pool) as writer, anyio.create_task_group() as group:
+        for array in arrays:
+            group.start_soon(writer.write, array)
+    assert_all_same(sorted((await at.load_dict(path)).values(), key=lambda a: a[0]), arrays)
+
+
+async def test_saves_that_race_for_one_path_leave_one_whole_file(path, pool):
+    async with anyio.create_task_group() as group:
+        for index in range(1, 7):
+            group.start_soon(at.save, path, np.full(100_000 * index, index))
+    array = np.load(path)
+    assert_same_bytes(path.read_bytes(), npy(np.full(100_000 * array[0], array[0])))

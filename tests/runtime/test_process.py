@@ -1,0 +1,141 @@
+"""Import, exit and fork, each in a process of its own."""
+
+import os
+
+import pytest
+
+from ..support.children import run_child
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+
+
+def test_importing_starts_no_thread_and_imports_no_extra():
+    code = """
+        extras = {"cupy", "torch", "h5py", "httpx", "obstore", "ray", "tqdm", "trio"}
+        print(threading.active_count(), extras & set(sys.modules))
+    """
+    assert run_child(code) == "1 set()"
+
+
+def test_neither_open_pools_nor_stuck_work_hold_up_exit():
+    code = """
+        entered = threading.Semaphore(0)
+
+        class Stuck:
+            def read(self, size):
+                entered.release()
+                threading.Event().wait()
+
+        for pool in None, at.ProactorPool():
+            options = {"pool": pool, "device": "cpu:0"}
+            threading.Thread(target=at.sync.load, args=[Stuck()], kwargs=options, daemon=True).start()
+            entered.acquire()
+        print("exiting")
+    """
+    assert run_child(code) == "exiting"
+
+
+def test_a_plain_with_on_a_loop_does_not_wait_for_that_loop():
+    code = """
+        import faulthandler
+        faulthandler.dump_traceback_later(10, exit=True)
+
+        async def pieces():
+            file = io.BytesIO()
+            np.save(file, np.arange(3))
+            yield file.getvalue()
+            await asyncio.Event().wait()
+
+        async def main():
+            with at.ProactorPool() as pool:
+                reader = await at.open_reader(pieces(), pool=pool).__aenter__()
+                print((await reader.read())[1])
+            await reader.aclose()
+
+        asyncio.run(main())
+    """
+    assert run_child(code) == "[0 1 2]"
+
+
+def test_an_exit_handler_may_still_save(tmp_path):
+    code = """
+        import atexit
+
+        at.sync.save(sys.argv[1], np.arange(2))
+        atexit.register(lambda: print(np.load(sys.argv[1])))
+        atexit.register(at.sync.save, sys.argv[1], np.arange(3))
+    """
+    assert run_child(code, tmp_path / "a.npy") == "[0 1 2]"
+
+
+@needs_fork
+def test_forked_workers_load_while_the_parent_is_busy(tmp_path):
+    code = """
+        import multiprocessing, signal
+
+        path, array = sys.argv[1], np.arange(1 << 20)
+        np.save(path, array)
+        own = at.ProactorPool(staging_bytes=1 << 20)
+
+        def load():
+            for pool in None, own:
+                assert (at.sync.load(path, pool=pool) == array).all()
+                assert (asyncio.run(at.load(path, device="cpu:0", pool=pool)) == array).all()
+
+        def keep_busy():
+            while not done:
+                at.sync.load(path, device="cpu:0", pool=own)
+                at.sync.load(path)
+
+        def work(index):
+            signal.alarm(60)
+            kept[:] = -1
+            load()
+            at.sync.save(f"{path}.{index}", array[:index])
+            own.close()
+
+        load()
+        kept, done = at.sync.load(path), False
+        (busy := threading.Thread(target=keep_busy)).start()
+        context = multiprocessing.get_context("fork")
+        workers = [context.Process(target=work, args=[index]) for index in range(4)]
+        for step in context.Process.start, context.Process.join:
+            for worker in workers:
+                step(worker)
+        done = True
+        busy.join()
+        load()
+        assert (kept == array).all()
+        print([(w.exitcode, len(np.load(f"{path}.{i}"))) for i, w in enumerate(workers)])
+    """
+    assert run_child(code, tmp_path / "a.npy") == "[(0, 0), (0, 1), (0, 2), (0, 3)]"
+
+
+@needs_fork
+def test_a_child_forked_from_a_running_loop_loads_but_cannot_use_its_parents_reader(tmp_path):
+    code = """
+        import multiprocessing, signal
+
+        def work(reader):
+            signal.alarm(60)
+            print(asyncio.run(at.load(sys.argv[1], "arr_0")))
+            try:
+                reader.read()
+            except RuntimeError as error:
+                print("process" in str(error))
+
+        async def main():
+            with open(sys.argv[1], "wb") as file:
+                for size in 2, 3:
+                    np.save(file, np.arange(size))
+            await at.load_dict(sys.argv[1])
+            with at.sync.open_reader(sys.argv[1]) as reader:
+                reader.read()
+                child = multiprocessing.get_context("fork").Process(target=work, args=[reader])
+                child.start()
+                child.join()
+                print(reader.read()[1])
+
+        asyncio.run(main())
+    """
+    assert run_child(code, tmp_path / "a.npy").splitlines() == ["[0 1]", "True", "[0 1 2]"]
