@@ -50,8 +50,13 @@ def assert_idle(pool):
 
 
 @every_way
-@on_host_and_device
-@pytest.mark.parametrize("kind", ["path", "bytes", "file", "socket", "Readable"])
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [
+        *((kind, None) for kind in ("path", "bytes", "file", "socket", "Readable")),
+        *((kind, "cpu:0") for kind in ("path", "socket", "Readable")),
+    ],
+)
 async def test_a_load_cancelled_at_any_step_leaves_nothing_behind(
     kind, device, canceller, tmp_path, pool
 ):

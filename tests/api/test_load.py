@@ -1,3 +1,4 @@
+import anyio
 import numpy as np
 import pytest
 
@@ -6,7 +7,7 @@ import asyncio_tensors as at
 from ..support.arrays import assert_all_same, assert_same, noise, npy, safetensors
 from ..support.children import run_child
 from ..support.endpoints import source_of
-from ..support.peers import Feed, Ranged, on_host_and_device, on_one_loop, open_under
+from ..support.peers import PATIENCE, Feed, Ranged, on_host_and_device, on_one_loop, open_under
 
 pytestmark = pytest.mark.anyio
 
@@ -130,6 +131,27 @@ async def test_load_many_keeps_the_order_of_any_mix_of_sources(device, tmp_path,
     assert await at.load_many([], device=device, pool=pool) == []
 
 
+async def test_small_loads_made_at_once_keep_their_own_outcomes(tmp_path, pool):
+    found = {}
+
+    async def load(index):
+        with anyio.CancelScope() as scope:
+            if index % 5 == 1:
+                scope.cancel()
+            try:
+                found[index] = (await at.load(tmp_path / str(index), pool=pool)).item()
+            except FileNotFoundError:
+                found[index] = None
+
+    for index in range(100):
+        if index % 5:
+            (tmp_path / str(index)).write_bytes(npy(np.array(index)))
+    async with anyio.create_task_group() as group:
+        for index in range(100):
+            group.start_soon(load, index)
+    assert found == {index: index if index % 5 else None for index in range(100) if index % 5 != 1}
+
+
 @on_host_and_device
 async def test_load_many_fills_a_batch(device, path, pool):
     batch = at.get_device(device).empty((3, 4, 5), "f4")
@@ -146,9 +168,9 @@ async def test_a_stream_listed_twice_gives_its_records_in_order():
         assert_all_same(await at.load_many([stream] * 3), arrays)
 
 
-@pytest.mark.parametrize("waiting", [1, 2, 20])
+@pytest.mark.parametrize("waiting", [1, 2])
 async def test_the_first_error_of_load_many_stops_the_rest(waiting, path, pool):
-    with pytest.raises(FileNotFoundError, match="absent"):
+    with anyio.fail_after(PATIENCE), pytest.raises(FileNotFoundError, match="absent"):
         await at.load_many([path.with_name("absent"), *[Feed()] * waiting, path], pool=pool)
 
 

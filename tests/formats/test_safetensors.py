@@ -145,7 +145,8 @@ def test_an_unknown_dtype_is_named_and_blocks_no_other_tensor(device):
 )
 def test_values_are_stored_little_endian_in_c_order(array):
     expected = array.astype(array.dtype.newbyteorder("<"), order="C")
-    assert (data := saved({"w": array})).endswith(expected.tobytes())
+    data = saved({"w": array})
+    assert data.endswith(expected.tobytes())
     assert_same(at.sync.load(data), expected)
 
 

@@ -27,8 +27,8 @@ def test_neither_open_pools_nor_stuck_work_hold_up_exit():
                 threading.Event().wait()
 
         for pool in None, at.ProactorPool():
-            options = {"pool": pool, "device": "cpu:0"}
-            threading.Thread(target=at.sync.load, args=[Stuck()], kwargs=options, daemon=True).start()
+            options = {"source": Stuck(), "pool": pool, "device": "cpu:0"}
+            threading.Thread(target=at.sync.load, kwargs=options, daemon=True).start()
             entered.acquire()
         print("exiting")
     """
