@@ -55,16 +55,17 @@ async def open_url(url: str, access: Access, proactor: Proactor) -> RemoteSource
         download = Download(origin, 0, HEAD_BYTES)
         cleanup.push_async_callback(download.aclose)
         reply = await download.begin()
-        size = reply.version.size
-        if reply.ranged and size is not None and (reply.version.tag or size <= HEAD_BYTES):
+        # Without a tag, nothing would show that two ranges are of one version.
+        by_ranges = reply.ranged and reply.version.tag
+        if not by_ranges:
+            await download.take_whole()
+        size = download.version.size
+        if size is None:
+            return StreamedSource(session, download)
+        if by_ranges or size <= HEAD_BYTES:
             head = memoryview(bytearray(min(size, HEAD_BYTES)))
             await download.fill([(0, head)])
-            return RangedSource(session, origin, reply.version, head)
-        if reply.ranged:  # nothing would show that two replies are of one version
-            await download.aclose()
-        await download.take_whole()
-        if download.version.size is None:
-            return StreamedSource(session, download)
+            return RangedSource(session, origin, download.version, head)
         source = SpooledSource(session, download)
         cleanup.push_async_callback(source.discard)
         return source
@@ -80,7 +81,9 @@ async def create_url(url: str, access: Access, proactor: Proactor) -> Sink:
     make = partial(Bucket, url, Options.of(access), writing=True)
 
     async def build(session: Session, cleanup: AsyncExitStack) -> Sink:
-        sink = UploadSink(session, await wait(proactor.waiters.submit(make)))
+        bucket = await wait(proactor.waiters.submit(make))
+        cleanup.callback(bucket.close)
+        sink = UploadSink(session, bucket)
         cleanup.push_async_callback(sink.abort)
         return sink
 
@@ -97,6 +100,7 @@ async def list_url(url: str, access: Access, proactor: Proactor) -> list[str]:
 
     async def build(session: Session, cleanup: AsyncExitStack) -> list[str]:
         bucket = await wait(proactor.waiters.submit(Bucket, url, options))
+        cleanup.callback(bucket.close)
         return await bucket.urls()
 
     session = Session(proactor, label(url))

@@ -1,8 +1,9 @@
 """Objects in S3, Google Cloud Storage and Azure, through obstore."""
 
 import errno
+import os
 import re
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -20,6 +21,17 @@ _UPLOAD_PATIENCE = 10
 
 _STATUS = re.compile(r"status code: (\d{3})\b")
 _CODE = re.compile(r"<Code>([A-Za-z.]{1,64})</Code>")
+
+_first_process: dict[None, int] = {}
+
+
+def _check_process(label: str) -> None:
+    """obstore's threads do not survive `fork`, and a request in the child would wait for ever."""
+    if _first_process.setdefault(None, os.getpid()) != os.getpid():
+        raise RuntimeError(
+            f"{label}: a bucket cannot be reached from a process that was forked after its parent "
+            "had used one; start workers with the 'spawn' or 'forkserver' method"
+        )
 
 
 def _texts(options: object) -> Iterator[str]:
@@ -50,9 +62,14 @@ class Bucket:
         if self.key and {"", ".", ".."} & set(self.key.removesuffix("/").split("/")):
             raise ValueError(f"{self.label}: a key cannot have an empty part, '.' or '..'")
         self.obstore = require("obstore", "cloud", f"reaching {self.label}")
+        _check_process(self.label)
         self.store = self._store(writing=writing)
         if writing:
             self.check_is_file()
+
+    def close(self) -> None:
+        """obstore closes its connections when the store is dropped, and has no other way to."""
+        self.store = None
 
     def check_is_file(self) -> None:
         if not self.key or self.key.endswith("/"):
@@ -142,18 +159,13 @@ def _explained(text: str, error: Exception) -> str:
     return f"the request failed, or its reply was cut short ({type(error).__name__})"
 
 
-async def _nothing() -> None:
-    pass
-
-
 class BucketOrigin(Origin):
     """obstore repeats a request that fails, so only a failure within a body is transient here."""
 
     def __init__(self, url: str, options: Options) -> None:
+        super().__init__(urls.label(url), options)
         self._bucket = Bucket(url, options)
         self._bucket.check_is_file()
-        self.label = self._bucket.label
-        self.options = options
 
     async def get(self, span: tuple[int, int] | None, pinned: Version | None) -> Reply:
         bucket = self._bucket
@@ -171,9 +183,12 @@ class BucketOrigin(Origin):
             return await self.get(None, None)  # it is empty
         version = Version(result.meta["size"], result.meta["e_tag"])
         start, stop = result.range
-        return Reply(version, start, stop, span is not None, self._pieces(result), _nothing)
+        return Reply(version, start, stop, span is not None, self._pieces(result))
 
-    async def _pieces(self, result: Any) -> AsyncIterator[Buffer]:
+    async def aclose(self) -> None:
+        self._bucket.close()
+
+    async def _pieces(self, result: Any) -> AsyncGenerator[Buffer, None]:
         try:
             with self._bucket.translated():
                 async for piece in result.stream(min_chunk_size=_PIECE_BYTES):

@@ -4,7 +4,7 @@ import errno
 import random
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -72,18 +72,29 @@ class Reply:
     start: int
     stop: int | None
     ranged: bool
-    pieces: AsyncIterator[Buffer]
-    aclose: Callable[[], Awaitable[object]]
+    pieces: AsyncGenerator[Buffer, None]
+    release: Callable[[], Awaitable[object]] | None = None
+
+    async def aclose(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await self.pieces.aclose()
+            if self.release is not None:
+                await self.release()
 
 
 class Origin(ABC):
     """Where an object comes from. Its constructor may block, but takes nothing that needs closing.
 
     Its errors, and those of its replies, hold no credential.
+
+    Attributes:
+        pacer: Shared by its downloads, which would each find their own always due.
     """
 
-    label: str
-    options: Options
+    def __init__(self, label: str, options: Options) -> None:
+        self.label = label
+        self.options = options
+        self.pacer = Pacer()
 
     @abstractmethod
     async def get(self, span: tuple[int, int] | None, pinned: Version | None) -> Reply:
@@ -142,7 +153,6 @@ class Download:
         self._crc = self._crc_again = 0
         self._failures = 0
         self._failed_at = position
-        self._pacer = Pacer()
 
     async def begin(self) -> Reply:
         """The reply that the next bytes will come from."""
@@ -155,7 +165,11 @@ class Download:
 
     async def take_whole(self) -> None:
         """Before any byte is taken: go on to the object's end, and ask for no more ranges."""
-        self._whole, self._pinned = True, self._reply is not None
+        reply = await self.begin()
+        self._whole = True
+        if reply.stop != reply.version.size:
+            self._pinned = False
+            await self.aclose()
         self._stop = (await self.begin()).version.size
 
     async def _request(self) -> None:
@@ -173,7 +187,7 @@ class Download:
             self.version, self._pinned = reply.version, True
             if size is not None and self._stop is not None:
                 self._stop = min(self._stop, size)
-        elif tag != self.version.tag or size not in (None, self.version.size):
+        elif tag != self.version.tag or len({size, self.version.size} - {None}) > 1:
             raise changed(label, f"expected {self.version}, found {reply.version}")
         end = reply.stop
         if reply.start > self.position or (reply.ranged and end and end <= self.position):
@@ -201,7 +215,7 @@ class Download:
             try:
                 piece = await anext(reply.pieces, None)
                 if piece is not None:
-                    self._pacer.breathe()
+                    self._origin.pacer.breathe()
                     if fresh := self._unseen(memoryview(piece)):
                         return fresh
                 elif self._stop is None and self._arrived == self.position:
@@ -256,5 +270,4 @@ class Download:
         """Drop the reply. Reading on makes a new request."""
         reply, self._reply = self._reply, None
         if reply is not None:
-            with anyio.CancelScope(shield=True):
-                await reply.aclose()
+            await reply.aclose()

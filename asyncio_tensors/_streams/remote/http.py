@@ -10,7 +10,7 @@ import os
 import re
 import time
 import zlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
@@ -37,6 +37,7 @@ _TRANSIENT = (408, 425, 429, 500, 502, 503, 504)
 _EXPIRED = (400, 401, 403, 404, 410)
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,19})-(\d{1,19})/(\d{1,19}|\*)", re.IGNORECASE)
 _INFLATE_BYTES = 256 << 10
+_READ_BYTES = 1 << 20
 
 _ours = ContextVar("asyncio_tensors_request", default=False)
 
@@ -57,6 +58,14 @@ def _site(url: "httpx.URL") -> tuple[str, str, int | None]:
     return url.scheme, url.host, url.port
 
 
+def _widen_reads(response: "httpx.Response") -> None:
+    """httpcore reads 64 KiB at a time, which doubles a body's cost, and has no setting for it."""
+    stream = response.extensions.get("network_stream")
+    if stream is not None and "read" not in vars(stream):
+        read = stream.read
+        stream.read = lambda max_bytes, timeout=None: read(_READ_BYTES, timeout)
+
+
 def _retry_after(value: str) -> float:
     from email.utils import parsedate_to_datetime  # httpx has imported it
 
@@ -73,8 +82,7 @@ class HttpOrigin(Origin):
     """Headers, and the URL's own user and password, go only to the URL's scheme, host and port."""
 
     def __init__(self, url: str, options: Options, label: str | None = None) -> None:
-        self.label = label or urls.label(url)
-        self.options = options
+        super().__init__(label or urls.label(url), options)
         options.allow(self.label)
         require("httpx", "http", f"reading {self.label}")
         import urllib.request
@@ -173,6 +181,7 @@ class HttpOrigin(Origin):
             if response.status_code not in _REDIRECTS or "location" not in response.headers:
                 if response.is_success:
                     self._latest = url
+                    _widen_reads(response)
                 return response
             await _close(response)
             target = self._parsed(response.headers["location"], url)
@@ -249,22 +258,25 @@ class HttpOrigin(Origin):
             return refused(self.label, why)
         return OSError(f"{self.label}: {why}")
 
-    async def _pieces(self, response: "httpx.Response") -> AsyncIterator[bytes]:
+    async def _pieces(self, response: "httpx.Response") -> AsyncGenerator[bytes, None]:
         with self._translated():
             async for piece in response.stream:  # type: ignore[union-attr]
                 yield piece
 
-    async def _inflated(self, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    async def _inflated(self, pieces: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
         """In pieces of bounded size, however much the body was compressed."""
         inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either gzip's header or zlib's
         async for piece in pieces:
-            while piece:
+            full = False  # output may be pending even when all input has been taken
+            while piece or (full and not inflater.eof):
                 if inflater.eof:  # gzip may have several members
                     inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
                 try:
-                    yield inflater.decompress(piece, _INFLATE_BYTES)
+                    inflated = inflater.decompress(piece, _INFLATE_BYTES)
                 except zlib.error as error:
                     raise OSError(f"{self.label}: cannot inflate the reply: {error}") from None
+                yield inflated
+                full = len(inflated) == _INFLATE_BYTES
                 piece = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
                 await anyio.lowlevel.checkpoint()
         if not inflater.eof:

@@ -47,7 +47,10 @@ def requests(ranges: Ranges) -> Iterator[Ranges]:
 
 
 class RangedSource(RemoteSource):
-    """It keeps the object's first bytes, and one block ahead of a reader that goes straight on."""
+    """It keeps the object's first bytes, and reads ahead of a caller that goes straight on.
+
+    The last two such blocks are kept, since a record may lie across both.
+    """
 
     size: int
 
@@ -58,7 +61,7 @@ class RangedSource(RemoteSource):
         self._origin = origin
         self._connections = anyio.Semaphore(CONNECTIONS)
         self._head = (0, head)
-        self._ahead = (0, head[:0])
+        self._ahead: deque[tuple[int, memoryview]] = deque(maxlen=2)
         self._last = (0, len(head))  # the offsets of the latest request
         self._streak = 0
 
@@ -78,7 +81,7 @@ class RangedSource(RemoteSource):
         wanted = []
         for offset, view in ranges:
             self.check_range(offset, len(view))
-            for start, kept in (self._head, self._ahead):
+            for start, kept in (self._head, *self._ahead):
                 if 0 <= offset - start < len(kept):
                     part = kept[offset - start : offset - start + len(view)]
                     copy_bytes(view[: len(part)], part)
@@ -91,7 +94,7 @@ class RangedSource(RemoteSource):
             block = scratch(len(view) + ahead)
             await self._fetch(deque([[(offset, block)]]))
             copy_bytes(view, block[: len(view)])
-            self._ahead = offset, block
+            self._ahead.append((offset, block))
         elif wanted:
             waiting = deque(requests(wanted))
             await together([lambda: self._fetch(waiting)] * min(len(waiting), CONNECTIONS))

@@ -1,0 +1,325 @@
+"""S3 is moto's server. Reads from the other stores are plain GETs, which `server` answers."""
+
+import base64
+import io
+import json
+import logging
+import threading
+import uuid
+from contextlib import suppress
+from functools import partial
+
+import anyio
+import boto3
+import numpy as np
+import pytest
+import safetensors.numpy
+from moto.server import create_backend_app
+from werkzeug.serving import make_server
+from werkzeug.wrappers import Request, Response
+
+import asyncio_tensors as at
+from asyncio_tensors._runtime.pool import Pool, default_pool
+from asyncio_tensors._runtime.tasks import wait
+from asyncio_tensors._streams.remote import Access, create_url, list_url, upload
+from asyncio_tensors.testing._http import Behaviour
+
+from ...support.children import run_child
+from .support import (
+    MIB,
+    SECRET,
+    assert_same,
+    checkpoint,
+    everything_in,
+    noise,
+    npy,
+    opened,
+    read,
+    until,
+)
+
+pytestmark = pytest.mark.anyio
+
+TENSORS, FILE = checkpoint()
+KEYS = {"aws_access_key_id": "dummy", "aws_secret_access_key": SECRET, "aws_session_token": SECRET}
+
+
+class S3:
+    """One bucket. `script` sees each request, and may answer it in moto's place."""
+
+    def __init__(self, port):
+        endpoint = f"http://127.0.0.1:{port}"
+        self.options = {"endpoint": endpoint, "region": "us-east-1", **KEYS}
+        self.client = boto3.client("s3", "us-east-1", endpoint_url=endpoint, **KEYS)
+        self.bucket = uuid.uuid4().hex
+        self.script = lambda request: None
+        self.parts = 0
+
+    def url(self, key):
+        return f"s3://{self.bucket}/{key}"
+
+    def put(self, key, data):
+        self.client.put_object(Bucket=self.bucket, Key=key, Body=data)
+        return self.url(key)
+
+    def get(self, key):
+        return self.client.get_object(Bucket=self.bucket, Key=key)["Body"].read()
+
+    def uploads(self):
+        return self.client.list_multipart_uploads(Bucket=self.bucket).get("Uploads", [])
+
+
+@pytest.fixture
+def s3(isolated):
+    moto = create_backend_app("s3")
+
+    def app(environ, start_response):
+        request = Request(environ)
+        s3.parts += "partNumber" in request.args
+        answer = s3.script(request)
+        if answer is not None:
+            request.get_data()
+        return (answer or moto)(environ, start_response)
+
+    listener = make_server("127.0.0.1", 0, app, threaded=True)
+    s3 = S3(listener.port)
+    thread = threading.Thread(target=listener.serve_forever, args=(0.01,))
+    thread.start()
+    try:
+        s3.client.create_bucket(Bucket=s3.bucket)
+        yield s3
+    finally:
+        s3.client.close()
+        listener.shutdown()
+        thread.join()
+
+
+def refusal(status, code):
+    return Response(f"<Error><Code>{code}</Code><Token-0>{SECRET}</Token-0></Error>", status)
+
+
+@pytest.fixture(params=["s3", "gs", "az"])
+def store(request, server):
+    """A URL and its options, for the object that `server` has under "box/a"."""
+    endpoint = server.url().rstrip("/")
+    account = {"private_key": "", "private_key_id": "", "client_email": "", "disable_oauth": True}
+    options = {
+        "s3": {"endpoint": endpoint, "region": "us-east-1", **KEYS},
+        "gs": {
+            "service_account_key": json.dumps({**account, "gcs_base_url": endpoint}),
+            "client_options": {"allow_http": True},
+        },
+        "az": {
+            "endpoint": endpoint,
+            "account_name": "dummy",
+            "account_key": base64.b64encode(SECRET.encode()).decode(),
+        },
+    }
+    return f"{request.param}://box/a", options[request.param]
+
+
+async def test_a_checkpoint_goes_both_ways(s3):
+    url = s3.url("models/a.safetensors")
+    await at.save(url, TENSORS, storage_options=s3.options)
+    assert s3.parts == 2
+    assert_same(safetensors.numpy.load(s3.get("models/a.safetensors")), TENSORS)
+    assert_same(await at.load_dict(url, storage_options=s3.options), TENSORS)
+
+
+@pytest.mark.parametrize("key", ["a.npy", "é [1]/100%41 a+b?c#d.npy"])
+def test_a_small_object_is_one_put_and_its_key_is_literal(s3, key):
+    array = noise(100)
+    at.sync.save(s3.url(key), array, storage_options=s3.options)
+    assert (s3.parts, s3.get(key)) == (0, npy(array))
+    assert np.array_equal(at.sync.load(s3.url(key), storage_options=s3.options), array)
+
+
+def test_a_writer_publishes_on_closing(s3):
+    arrays = [noise(size, size) for size in (10, 5 * MIB, 100, 12 * MIB, 7)]
+    s3.put("a.npy", b"old")
+    with at.sync.open_writer(s3.url("a.npy"), storage_options=s3.options) as writer:
+        for array in arrays:
+            writer.write(array)
+            writer.flush()
+        assert s3.get("a.npy") == b"old"
+    assert s3.get("a.npy") == npy(*arrays)
+
+
+def test_empty_and_missing_objects(s3):
+    with at.sync.open_writer(s3.url("empty.npy"), storage_options=s3.options):
+        pass
+    with pytest.raises(at.EndOfTensors):
+        at.sync.load(s3.url("empty.npy"), storage_options=s3.options)
+    with pytest.raises(FileNotFoundError, match=r"/none\.npy'"):
+        at.sync.load(s3.url("none.npy"), storage_options=s3.options)
+    with pytest.raises(FileNotFoundError, match="NoSuchBucket"):
+        at.sync.save("s3://none/a.npy", noise(1), storage_options=s3.options)
+    with pytest.raises(IsADirectoryError):
+        at.sync.save(s3.url("folder/"), noise(1), storage_options=s3.options)
+
+
+@pytest.mark.parametrize("new", [bytes(2 * MIB), b"short"], ids=["same", "short"])
+async def test_a_replaced_object_is_noticed(s3, new):
+    async with opened(s3.put("a", FILE[: 2 * MIB]), **s3.options) as source:
+        s3.put("a", new)
+        with pytest.raises(at.SourceChangedError):
+            await read(source, (MIB, 10))
+
+
+async def test_listing(s3, server):
+    for key in "d/b", "d/a%41 b", "d/", "d/sub/", "d/sub/c", "dd/x":
+        s3.put(key, b"" if key.endswith("/") else b"data")
+    access, proactor = Access(None, s3.options), default_pool().choose()
+    inside = [s3.url(key) for key in ("d/a%41 b", "d/b", "d/sub/c")]
+    assert await list_url(s3.url("d"), access, proactor) == inside
+    assert await list_url(s3.url("d/"), access, proactor) == inside
+    assert await list_url(f"s3://{s3.bucket}", access, proactor) == [*inside, s3.url("dd/x")]
+    with pytest.raises(io.UnsupportedOperation, match="cannot list"):
+        await list_url(server.url("d/"), Access(), proactor)
+
+
+def test_every_store_survives_faults(server, store):
+    url, options = store
+    server.put("box/a", FILE)
+    faults = {0: Behaviour(503), 1: Behaviour(cut_after=100), 3: Behaviour(cut_after=MIB)}
+    server.script = lambda request: faults.get(request.index)
+    assert_same(at.sync.load_dict(url, storage_options=options), TENSORS)
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "kind"),
+    [
+        (Behaviour(403), PermissionError),
+        (Behaviour(404), FileNotFoundError),
+        (Behaviour(503), OSError),
+        (Behaviour(cut_after=0), ConnectionError),
+        (Behaviour(stall_after=0), TimeoutError),
+    ],
+    ids=range(5),
+)
+def test_every_store_gives_up_clearly(server, store, caplog, behaviour, kind):
+    caplog.set_level(logging.DEBUG)
+    url, options = store
+    server.put("box/a", FILE)
+    server.behaviour = behaviour
+    timeout = 0.1 if kind is TimeoutError else 30
+    with pytest.raises(kind, match=url) as caught:
+        at.sync.load_dict(url, storage_options={**options, "retries": 1, "timeout": timeout})
+    assert type(caught.value) is kind
+    assert len(server.requests) <= 4
+    assert SECRET not in everything_in(caught.value) + caplog.text
+
+
+def test_bad_options_are_named_and_not_quoted(s3):
+    for bad, words in ({"secrte": SECRET}, "secrte"), ({"skip_signature": SECRET}, "boolean"):
+        with pytest.raises(ValueError, match=words) as caught:
+            at.sync.load(s3.url("a"), storage_options={**s3.options, **bad})
+        assert SECRET not in everything_in(caught.value)
+    with pytest.raises(ValueError, match="headers are for"):
+        at.sync.load(s3.url("a"), headers={"a": "b"}, storage_options=s3.options)
+
+
+@pytest.mark.parametrize("step", ["first part", "last part", "completion"])
+def test_a_refused_upload_is_aborted(s3, step):
+    def script(request):
+        part = request.args.get("partNumber")
+        completing = request.method == "POST" and "uploadId" in request.args
+        if {"first part": part == "1", "last part": part == "3", "completion": completing}[step]:
+            return refusal(403, "AccessDenied")
+        return None
+
+    s3.put("a.npy", b"old")
+    s3.script = script
+    with pytest.raises(PermissionError, match="403 AccessDenied") as caught:
+        at.sync.save(s3.url("a.npy"), noise(17 * MIB), storage_options=s3.options)
+    assert SECRET not in everything_in(caught.value)
+    assert (s3.get("a.npy"), s3.uploads()) == (b"old", [])
+
+
+def test_a_busy_store_gets_its_part_again(s3):
+    s3.script = lambda request: (
+        refusal(503, "SlowDown") if s3.parts == 1 and "partNumber" in request.args else None
+    )
+    at.sync.save(s3.url("a.safetensors"), TENSORS, storage_options=s3.options)
+    assert_same(safetensors.numpy.load(s3.get("a.safetensors")), TENSORS)
+
+
+@pytest.mark.parametrize("how", ["cancelled", "failed"])
+async def test_an_unfinished_writer_aborts_its_upload(s3, how):
+    s3.put("a.npy", b"old")
+    with anyio.CancelScope() as scope, suppress(ZeroDivisionError):
+        async with at.open_writer(s3.url("a.npy"), storage_options=s3.options) as writer:
+            await writer.write(noise(9 * MIB))
+            assert len(s3.uploads()) == 1
+            if how == "failed":
+                raise ZeroDivisionError
+            scope.cancel()
+            await anyio.sleep_forever()
+    assert (s3.get("a.npy"), s3.uploads()) == (b"old", [])
+
+
+async def test_a_slow_store_slows_a_save_which_can_be_cancelled(s3, monkeypatch):
+    monkeypatch.setattr(upload, "_PARTS_AT_ONCE", 2)
+    full, go_on, done = threading.Event(), threading.Event(), [0]
+
+    def script(request):
+        if "partNumber" in request.args:
+            if s3.parts == 2:
+                full.set()
+            go_on.wait(60)
+
+    s3.script = script
+    save = partial(at.save, storage_options=s3.options, progress=lambda n, total: done.append(n))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(save, s3.url("a.npy"), np.zeros(200 * MIB, np.uint8))
+        await until(full)
+        await anyio.sleep(0.1)
+        assert done[-1] <= 3 * upload.PART_BYTES
+        tasks.cancel_scope.cancel()
+        go_on.set()
+    assert s3.uploads() == []
+    assert "Contents" not in s3.client.list_objects_v2(Bucket=s3.bucket)
+
+
+async def test_a_pool_that_closes_first_aborts_the_upload(s3):
+    pool = Pool()
+    sink = await create_url(s3.url("a"), Access(None, s3.options), pool.choose())
+    await sink.write([memoryview(FILE)])
+    assert len(s3.uploads()) == 1
+    await wait(pool.close())
+    await sink.aclose()
+    assert s3.uploads() == []
+
+
+def test_parts_grow_to_fit_a_known_size_and_an_unknown_one_is_limited(s3, monkeypatch):
+    monkeypatch.setattr(upload, "_MAX_PARTS", 2)
+    array = noise(20 * MIB)
+    at.sync.save(s3.url("a.npy"), array, storage_options=s3.options)
+    assert (s3.parts, s3.get("a.npy") == npy(array)) == (2, True)
+    with at.sync.open_writer(s3.url("b.npy"), storage_options=s3.options) as writer:
+        writer.write(array[: 9 * MIB])
+        with pytest.raises(OSError, match="size was not known"):
+            writer.write(array[: 9 * MIB])
+
+
+def test_a_forked_child_reads_http_and_is_told_why_it_cannot_read_buckets(s3, server):
+    code = """
+        import json
+        web, bucket, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+        arrays = at.sync.load(web), at.sync.load(bucket, storage_options=options)
+        print(*map(len, arrays), flush=True)
+        if not os.fork():
+            try:
+                print(at.sync.load(web).size, flush=True)
+                at.sync.load(bucket, storage_options=options)
+            except RuntimeError as error:
+                print(error, flush=True)
+            finally:
+                os._exit(0)
+        os.wait()
+    """
+    file = npy(noise(5))
+    printed = run_child(code, server.put("a", file), s3.put("a", file), json.dumps(s3.options))
+    parent, child, error = printed.splitlines()
+    assert (parent, child) == ("5 5", "5")
+    assert "'spawn'" in error
