@@ -83,7 +83,10 @@ def press_ctrl_c_once_waiting(condition=lambda: True):
 
     def parked():
         frame = sys._current_frames()[main]
-        return condition() and frame.f_code.co_qualname == "ThreadHome.wait"
+        if not condition() or frame.f_code.co_qualname != "ThreadHome.wait":
+            return False
+        time.sleep(0.05)  # CPython sleeps through a signal that comes just as a lock's wait begins
+        return sys._current_frames()[main] is frame
 
     when(parked, lambda: signal.pthread_kill(main, signal.SIGINT))
 

@@ -150,6 +150,6 @@ def stalled_device():
     """A device whose copies wait for the event that comes with it."""
     gate = threading.Event()
     try:
-        yield at.Device(GatedBackend(lambda: gate.wait(PATIENCE))), gate
+        yield at.Device(GatedBackend(lambda: gate.wait(3 * PATIENCE))), gate
     finally:
         gate.set()

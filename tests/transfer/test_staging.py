@@ -164,7 +164,8 @@ async def test_a_stalled_device_does_not_hold_every_slot(tmp_path):
             for _ in range(3):
                 group.start_soon(load, device)
             await until(lambda: 0 < pool.stats().slots - 1 <= pool.stats().slots_in_use)
-            await load("cpu:0")
+            with anyio.fail_after(PATIENCE):
+                await load("cpu:0")
             assert len(results) == 1
     assert_all_same(results, [array] * 4)
 
