@@ -2,6 +2,7 @@
 
     urls, access       text and options, without I/O
     http, hub, buckets origins: each turns one request into one reply
+    connections        what http and hub send their requests over
     download           the one loop that retries, resumes and holds to a version
     ranged, plain      sources, for origins that offer ranges and for those that do not
     upload             the sink

@@ -2,6 +2,10 @@
 
 import asyncio
 import gc
+import socket
+import threading
+import weakref
+from dataclasses import replace
 
 import anyio
 import numpy as np
@@ -97,3 +101,42 @@ async def test_a_pool_that_closes_first_takes_the_connections_with_it(server, ki
     await source.aclose()
     with pytest.raises(Withdrawn):
         await open_url(server.url("a"), Access(), pool.choose())
+
+
+async def test_cancelling_a_tls_handshake_closes_its_connection():
+    async def hello():
+        connection, _ = await anyio.to_thread.run_sync(listener.accept)
+        connection.settimeout(10)
+        assert await anyio.to_thread.run_sync(connection.recv, MIB)
+        return connection
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(30)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(at.load, f"https://127.0.0.1:{listener.getsockname()[1]}/a")
+            connection = await hello()
+            tasks.cancel_scope.cancel()
+        with connection:
+            while connection.recv(MIB):  # it times out if the client is still there
+                pass
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_dropped_result_is_freed_at_once(server, kind):
+    server.behaviour = Behaviour(**KINDS[kind])
+    server.script = lambda request: (
+        None if request.index else replace(server.behaviour, cut_after=9)
+    )
+    url, out, freed = (
+        server.put("a", npy(noise(9 * MIB))),
+        np.zeros(9 * MIB, np.uint8),
+        threading.Event(),
+    )
+    weakref.finalize(out, freed.set)
+    gc.disable()
+    try:
+        at.sync.load(url, out=out)
+        del out
+        assert freed.wait(10)
+    finally:
+        gc.enable()

@@ -5,6 +5,7 @@ import logging
 import pickle
 import ssl
 
+import httpx
 import numpy as np
 import pytest
 from cryptography import x509
@@ -12,6 +13,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import asyncio_tensors as at
+from asyncio_tensors._streams.remote.access import Access, Options
+from asyncio_tensors._streams.remote.http import HttpOrigin
 from asyncio_tensors.testing._http import Behaviour, HttpServer
 
 from .support import MIB, SECRET, assert_same, checkpoint, everything_in, noise, npy
@@ -150,3 +153,19 @@ def test_https_is_not_left_for_http(tls_server, server, certificate, monkeypatch
     with pytest.raises(OSError, match="from https to plain http"):
         at.sync.load(tls_server.url("a"))
     assert not server.requests
+
+
+@pytest.mark.parametrize(
+    ("given", "target", "trusted"),
+    [
+        ("http://host/a", "http://HOST:80/b", True),
+        ("http://host/a", "https://host/b", True),
+        ("http://host:8/a", "https://host:8/b", False),
+        ("http://host:8/a", "https://host/b", False),
+        ("https://host/a", "http://host/b", False),
+        ("https://host/a", "https://host:8/b", False),
+        ("https://host/a", "https://cdn.host/b", False),
+    ],
+)
+def test_which_redirects_keep_the_headers(given, target, trusted):
+    assert HttpOrigin(given, Options.of(Access()))._trusts(httpx.URL(target)) is trusted
