@@ -1,6 +1,7 @@
 """Move tensors between bytes and arrays in async Python, without blocking the event loop."""
 
 from . import sync
+from ._api.archive import Archive, open_archive
 from ._api.copy import copy, to_device
 from ._api.devices import Device, get_device, open_device, pinned_empty
 from ._api.load import load, load_dict
@@ -29,6 +30,7 @@ from ._streams.seekable import FileStream, MemoryStream, VectoredStream
 __version__ = "0.1.0"
 
 __all__ = [
+    "Archive",
     "ChecksumError",
     "Device",
     "DeviceError",
@@ -57,6 +59,7 @@ __all__ = [
     "load",
     "load_dict",
     "load_many",
+    "open_archive",
     "open_device",
     "open_reader",
     "open_writer",

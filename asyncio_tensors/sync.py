@@ -5,22 +5,26 @@ cleanly as a cancel scope does.
 """
 
 from ._api.blocking import (
+    Archive,
     Reader,
     Writer,
     load,
     load_dict,
     load_many,
+    open_archive,
     open_reader,
     open_writer,
     save,
 )
 
 __all__ = [
+    "Archive",
     "Reader",
     "Writer",
     "load",
     "load_dict",
     "load_many",
+    "open_archive",
     "open_reader",
     "open_writer",
     "save",

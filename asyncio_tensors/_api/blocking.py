@@ -1,17 +1,19 @@
 """The blocking API: the async calls themselves, run on a thread whose waits block."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from functools import wraps
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 from .._core.dtypes import Array
 from .._core.spec import TensorSpec
 from .._runtime.homes import block_on
+from . import archive as _archive
 from . import load as _load
 from . import load_many as _load_many
 from . import reader as _reader
 from . import save as _save
 from . import writer as _writer
+from .devices import DeviceLike
 from .handle import Handle
 
 P = ParamSpec("P")
@@ -87,6 +89,29 @@ class Writer(_Blocking[_writer.Writer]):
         block_on(self._handle.flush())
 
 
+class Archive(_Blocking[_archive.Archive]):
+    """The blocking form of `asyncio_tensors.Archive`."""
+
+    @property
+    def specs(self) -> Mapping[str, TensorSpec]:
+        return self._handle.specs
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        return self._handle.metadata
+
+    def read(
+        self,
+        name: str,
+        *,
+        region: object = None,
+        out: Array | None = None,
+        device: DeviceLike = None,
+    ) -> Array:
+        return block_on(self._handle.read(name, region=region, out=out, device=device))
+
+
+open_archive = _opening(_archive.open_archive, Archive)
 load = _blocking(_load.load)
 load_dict = _blocking(_load.load_dict)
 load_many = _blocking(_load_many.load_many)

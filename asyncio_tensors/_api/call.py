@@ -101,7 +101,12 @@ class Call:
         """Start `work` on the proactor's loop, or on the caller's if it is `tied` to that."""
         home = current_home() if tied else None
         task = Task(work, None if isinstance(home, LoopHome) else Context())
-        self.pool.track(task, self.proactor, background=background)
+        self.pool.track(
+            task,
+            self.proactor,
+            background=background,
+            home=home if isinstance(home, LoopHome) else None,
+        )
         task.on_done(self.signal.fire)
         if isinstance(home, LoopHome):
             task.start(home)

@@ -45,14 +45,14 @@ async def from_source(
 ) -> T:
     """Open a source, `read(records, *args)` from it, and close it."""
     source = await opener.open(transfer.proactor)
+    records = Records(transfer, source, format, frugal=frugal)
     try:
-        records = Records(transfer, source, format, frugal=frugal)
         result = await read(records, *args)
         await transfer.drain()
         source.position = records.boundary
         return result
     finally:
-        await source.aclose()
+        await records.aclose()
 
 
 def suits_one_job(format: Format | None, out: Operand | None) -> bool:
@@ -63,6 +63,7 @@ async def load(
     source: SourceLike,
     name: str | None = None,
     *,
+    region: object = None,
     out: Array | None = None,
     device: DeviceLike = None,
     headers: Mapping[str, str] | None = None,
@@ -78,6 +79,8 @@ async def load(
     must hold exactly one tensor. Once a cancelled call has returned, nothing touches `out`.
 
     Args:
+        region: NumPy's basic indexing, such as `np.s_[:, 256:512]`. Only the bytes that it needs
+            are read, where the source can seek.
         out: An array to fill and return. It must match in shape, dtype and device.
         device: Where the result goes; by default, where `out` is, or else into NumPy.
 
@@ -94,7 +97,7 @@ async def load(
         if target is not None:
             await call.locate([target], destination if choice.given else None)
         path = local_path(source)
-        if path is not None and name is None and suits_one_job(expected, target):
+        if path is not None and name is None and region is None and suits_one_job(expected, target):
             array = await join(read_small_file(call.proactor, (path, target, call.limits)))
             if array is not None:
                 call.meter.total = array.nbytes
@@ -103,7 +106,9 @@ async def load(
                     return array
                 return (await call.run(call.bound(place, destination, [array])))[0]
         opener = resolve_source(source, Access(headers, storage_options))
-        work = call.bound(from_source, opener, expected, True, load_one, name, target, destination)
+        work = call.bound(
+            from_source, opener, expected, True, load_one, name, target, destination, region
+        )
         return await call.run(work, tied=opener.tied, small=opener.small)
 
 

@@ -103,8 +103,9 @@ class _Many:
     async def _start(self, index: int) -> None:
         call, source = self._call, self._sources[index]
         await self._wait_until(_OPEN_SOURCES - 1)
-        if id(source) in self._streams:  # a stream that is listed twice gives its records in order
-            await wait(self._streams[id(source)])
+        # A stream that is listed twice gives its records in order.
+        while self._streams.get(id(source)) in self._tasks:
+            await self._wait_until(len(self._tasks) - 1)
         opener = resolve_source(source, self._access)
         arguments = (None, self._outs[index], self._destination)
         call.proactor = call.pool.choose(self._destination.backend.node)

@@ -121,7 +121,15 @@ class ProactorPool:
 
     def close(self) -> None:
         """The blocking form of `aclose`."""
-        block_on(self._close(cancel=False))
+        self._close_blocking(cancel=False)
+
+    def _close_blocking(self, *, cancel: bool) -> None:
+        if self._pool.has_calls_on_this_loop():
+            raise RuntimeError(
+                "calls on this thread's loop are using the pool, and blocking until they end "
+                "would never return; use `async with` or `await pool.aclose()`"
+            )
+        block_on(self._close(cancel=cancel))
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -134,7 +142,7 @@ class ProactorPool:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        block_on(self._close(cancel=kind is not None))
+        self._close_blocking(cancel=kind is not None)
 
 
 def inner_pool(pool: ProactorPool | None) -> Pool:

@@ -84,7 +84,7 @@ class Reader(Handle):
         self._call.signal.fire()
         async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
             steps.push_async_callback(self._call.finish_report, complete=error is None)
-            steps.push_async_callback(ahead.records.source.aclose)
+            steps.push_async_callback(ahead.records.aclose)
             steps.callback(self._forget)
             steps.push_async_callback(ahead.records.transfer.aclose)
             steps.push_async_callback(self._turns.idle)
@@ -94,7 +94,7 @@ class Reader(Handle):
         ready = self._ahead.ready
         if ready:
             self._position = ready[0].start + ready[0].taken * ready[0].stride
-        self._ahead.records.source.position = self._position
+        self._ahead.records.opened.position = self._position
         ready.clear()
 
     def _start(self, work: Callable[[], Awaitable[None]]) -> Task[None]:

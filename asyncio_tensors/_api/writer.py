@@ -10,27 +10,19 @@ from .._core.limits import Limits
 from .._core.spec import TensorSpec
 from .._core.text import listing, quote
 from .._devices.operands import Operand, operand
-from .._formats.base import Format
+from .._formats.base import Options
 from .._runtime.futures import Withdrawn
 from .._runtime.homes import LoopHome, current_home
 from .._runtime.pacing import Pacer
-from .._runtime.tasks import Task, Turns, join, stop
-from .._streams.base import INLINE_BYTES, Sink
-from .._streams.opener import Opener
-from .._streams.remote import Access
-from .._streams.resolve import resolve_target
+from .._runtime.tasks import Task, Turns, stop
+from .._streams.base import INLINE_BYTES
+from .._streams.file_sinks import Writing
 from .._transfer.context import Transfer
-from .._transfer.placement import await_producers
-from .._transfer.plan import Plan
-from .._transfer.saving import add_bytes, add_tensor
-from .._transfer.write import write_plan
 from .call import Call
 from .handle import Handle
 from .pool import ProactorPool
 from .progress import Progress
-from .save import TargetLike, checked_metadata, chosen_format
-
-_HELD_BYTES = 1 << 20
+from .targets import Target, TargetLike, checked_metadata
 
 
 def _declared(specs: Iterable[TensorSpec] | Mapping[str, TensorSpec]) -> list[TensorSpec]:
@@ -48,29 +40,19 @@ def _declared(specs: Iterable[TensorSpec] | Mapping[str, TensorSpec]) -> list[Te
 class Writer(Handle):
     """Writes tensors one after another. Calls from several tasks take turns.
 
-    A regular file is replaced when the writer closes cleanly, and left as it was otherwise. Any
-    other target is given each tensor by the time `write` returns. A `write` that fails or is
-    cancelled after moving bytes breaks the writer; one that is refused changes nothing.
+    A regular file or an object is replaced when the writer closes cleanly, and left as it was
+    otherwise. Any other target is given each tensor by the time `write` returns. A `write` that
+    fails or is cancelled after moving bytes breaks the writer; one that is refused changes nothing.
     """
 
     _kind = "writer"
 
-    def __init__(
-        self,
-        _call: Call,
-        _opener: Opener[Sink],
-        _format: Format,
-        _specs: list[TensorSpec] | None,
-        _metadata: Mapping[str, str],
-    ) -> None:
+    def __init__(self, _call: Call, _target: Target, _specs: list[TensorSpec] | None) -> None:
         super().__init__()
         self._call = _call
-        self._opener = _opener
-        self._format = _format
+        self._target = _target
         self._specs = _specs
-        self._metadata = _metadata
         self._count = 0
-        self._held = bytearray()
         self._turns = Turns()
         self._pacer = Pacer()
         self._task: Task[None] | None = None
@@ -80,30 +62,28 @@ class Writer(Handle):
     async def _open(self) -> None:
         call, specs = self._call, self._specs
         call.pool.check_open()
-        job = call.proactor.workers.submit(self._format.encoder, specs, specs, self._metadata)
-        self._encoder = await join(job)
-        self._held += self._encoder.start()
+        output = self._output = await self._target.output(call.proactor, specs, any_order=False)
         if specs is not None:
             call.meter.expect(sum(spec.nbytes for spec in specs))
-        opened: list[Sink] = []
 
-        async def open_sink() -> None:  # on a loop even for blocking callers: a FIFO may need one
-            opened.append(await self._opener.open(call.proactor))
+        async def begin(transfer: Transfer) -> None:
+            await output.open(transfer)
+            await output.start(transfer)
 
         try:
-            await call.run(open_sink, small=isinstance(current_home(), LoopHome))
+            await call.run(call.bound(begin), tied=self._target.tied)
         except BaseException:
-            for sink in opened:
-                await sink.aclose()
+            await output.aclose()
             raise
-        [self._sink] = opened
 
     def _check_whole(self) -> None:
         if self._aborted:
             raise ValueError("the writer is closed")
         if self._broken is not None:
             self._told = True
-            raise TensorIOError(f"{self._sink.label}: the writer is broken, because {self._broken}")
+            raise TensorIOError(
+                f"{self._output.label}: the writer is broken, because {self._broken}"
+            )
 
     def _spec(self, source: Operand, name: str | None) -> TensorSpec:
         specs, index = self._specs, self._count
@@ -134,83 +114,54 @@ class Writer(Handle):
             spec = self._spec(source, name)
             await self._call.locate([source])
             await self._pacer.step()
-            plan = Plan()
-            add_tensor(plan, self._encoder, spec, source)
-            small = plan.nbytes <= INLINE_BYTES and not any(p.part.via for p in plan.pieces)
-            if small and self._sink.private and len(self._held) + plan.nbytes <= _HELD_BYTES:
-                for piece in plan.pieces:
-                    self._held += piece.view()
-                self._call.meter.add(spec.nbytes)
-            else:
-                await self._send(plan, [source], f"writing tensor {quote(spec.name)}", small=small)
+            small = spec.nbytes <= INLINE_BYTES and not (source.backend and source.backend.staged)
+            work = self._call.bound(self._output.write, [(spec, source)])
+            await self._run(work, f"writing tensor {quote(spec.name)}", small=small)
             self._count += 1
             self._call.report()
 
-    async def _send(self, plan: Plan, sources: list[Operand], what: str, *, small: bool) -> None:
-        sink, call = self._sink, self._call
-        if self._held:
-            rest, plan = plan, Plan()
-            add_bytes(plan, bytes(self._held))
-            for piece in rest.pieces:
-                plan.add(piece.part)
-
-        async def work(transfer: Transfer) -> None:
-            await sink.reserve(plan.nbytes)
-            await await_producers(transfer, sources)
-            await write_plan(transfer, sink, plan, call.meter.add)
-
-        before = sink.written
-        try:
-            await self._run(call.bound(work), here=small)
-        except BaseException as error:
-            if sink.written != before:
-                self._told = isinstance(error, Exception)
-                self._broken = f"{what} {'failed' if self._told else 'was cancelled'} part-way"
-            raise
-        self._held = bytearray()
-
-    async def _run(self, work: Callable[[], Awaitable[None]], *, here: bool) -> None:
+    async def _run(self, work: Callable[[], Awaitable[None]], what: str, *, small: bool) -> None:
         call, home = self._call, current_home()
-        if self._aborted:
-            raise ValueError("the writer is closed")
+        self._check_whole()
         call.pool.check_open()
         try:
-            if here and isinstance(home, LoopHome):
+            if small and self._output.local:  # it waits for nothing but workers
+                await work()
+            elif small and isinstance(home, LoopHome):
                 task = self._task = Task(work)
                 call.pool.track(task, call.proactor, background=False)
                 await task.run_here(home)
             else:
-                self._task = call.start(work, tied=self._opener.tied)
+                self._task = call.start(work, tied=self._target.tied)
                 await call.join(self._task)
-        except Withdrawn:
-            if self._aborted:
+        except BaseException as error:
+            finished = self._task is not None and self._task.done and self._task.error is None
+            if not self._output.intact or (finished and not small):
+                self._told = isinstance(error, Exception)
+                self._broken = f"{what} {'failed' if self._told else 'was cancelled'} part-way"
+            if isinstance(error, Withdrawn) and self._aborted:
                 raise ValueError("the writer was closed during this call") from None
             raise
-
-    async def _flush(self) -> None:
-        self._check_whole()
-        if self._held:
-            await self._send(Plan(), [], "a flush", small=False)
-        try:
-            await self._run(self._sink.flush, here=True)
-        except OSError:  # after a failed sync, a second one may succeed with the data lost
-            self._broken, self._told = "a flush failed", True
-            raise
+        finally:
+            self._task = None
 
     async def flush(self) -> None:
         """Pass on all that was written; with `durable=True`, wait until it is on the disk."""
         self._check_usable()
         async with self._turns:
-            await self._flush()
+            await self._pacer.step()
+            await self._run(
+                self._output.flush, "a flush", small=isinstance(current_home(), LoopHome)
+            )
 
     async def _close(self, error: BaseException | None) -> None:
         async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
             steps.push_async_callback(self._call.finish_report, complete=False)
-            steps.push_async_callback(self._sink.aclose)
+            steps.push_async_callback(self._output.aclose)
             steps.push_async_callback(self._turns.idle)
             steps.push_async_callback(self._abort)
             # A write that waits for a peer may never end, so closing interrupts it.
-            if error is None and (self._sink.local or not self._turns.line):
+            if error is None and (self._output.local or not self._turns.line):
                 async with self._turns:
                     await self._finish()
 
@@ -219,17 +170,17 @@ class Writer(Handle):
         await stop([self._task] if self._task else [])
 
     async def _finish(self) -> None:
-        if self._broken is not None and self._told and not self._sink.private:
+        if self._broken is not None and self._told and not self._output.private:
             return
         self._check_whole()
         if self._specs is not None and self._count < len(self._specs):
             missing = listing([spec.name for spec in self._specs[self._count :]])
             raise ValueError(
-                f"{self._sink.label}: these declared tensors were not written: {missing}"
+                f"{self._output.label}: these declared tensors were not written: {missing}"
             )
-        await self._flush()
+        await self._run(self._call.bound(self._output.finish), "closing", small=False)
         await current_home().checkpoint()
-        await self._sink.commit()
+        await self._output.commit()
 
 
 def open_writer(
@@ -237,7 +188,13 @@ def open_writer(
     *,
     specs: Iterable[TensorSpec] | Mapping[str, TensorSpec] | None = None,
     metadata: Mapping[str, str] | None = None,
+    append: bool = False,
     durable: bool = False,
+    checksum: bool = False,
+    atomic: bool = True,
+    compress: bool = False,
+    max_shard_bytes: int | None = None,
+    layout: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
     limits: Limits | None = None,
@@ -250,11 +207,16 @@ def open_writer(
     `specs`, else npy.
 
     Args:
-        specs: The tensors that will be written, in order. safetensors needs them.
+        specs: The tensors that will be written, in order. safetensors and HDF5 need them.
+        append: Add npy records to the file at a path. Each is there once `write` has returned. A
+            last record that a killed writer left cut short is removed first, with a warning.
         durable: Closing, and `flush`, wait until the file is on the disk.
+
+    The other arguments are those of `save`.
     """
-    opener = resolve_target(target, Access(None, storage_options), durable=durable)
-    chosen = chosen_format(format, opener, named=specs is not None)
+    options = Options(checked_metadata(metadata), checksum, compress, layout)
+    writing = Writing(durable=durable, atomic=atomic, append=append)
+    named = specs is not None
+    where = Target(target, format, options, writing, max_shard_bytes, storage_options, named=named)
     declared = None if specs is None else _declared(specs)
-    call = Call("bytes_written", pool, limits, progress)
-    return Writer(call, opener, chosen, declared, checked_metadata(metadata))
+    return Writer(Call("bytes_written", pool, limits, progress), where, declared)

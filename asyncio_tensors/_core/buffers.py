@@ -1,7 +1,7 @@
 """Flat buffers of bytes."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -58,3 +58,18 @@ def drop_bytes(views: list[memoryview], count: int) -> None:
     del views[:done]
     if count:
         views[0] = views[0][count:]
+
+
+def regroup(views: Iterable[memoryview], size: int) -> Iterator[list[memoryview]]:
+    """The same bytes in groups of `size`; the last may be smaller."""
+    group, room = [], size
+    for view in views:
+        rest = view
+        while rest:
+            group.append(rest[:room])
+            rest, room = rest[room:], room - len(group[-1])
+            if not room:
+                yield group
+                group, room = [], size
+    if group:
+        yield group

@@ -3,12 +3,17 @@
 from .._core.errors import FormatError
 from .._core.text import quote
 from .base import Format
+from .hdf5 import Hdf5
+from .megengine import MegEngine
 from .npy import Npy
+from .npz import Npz
 from .safetensors import Safetensors
 
 NPY = Npy()
 SAFETENSORS = Safetensors()
-_FORMATS: dict[str, Format] = {each.name: each for each in (NPY, SAFETENSORS)}
+_FORMATS: dict[str, Format] = {
+    each.name: each for each in (NPY, Npz(), SAFETENSORS, Hdf5(), MegEngine())
+}
 
 _LOOKALIKES = {
     b"version ht": "a Git LFS pointer; fetch the real file with `git lfs pull`",
@@ -19,8 +24,6 @@ _LOOKALIKES = {
     b"\x28\xb5\x2f\xfd": "a zstd file; decompress it first",
     b"\xfd7zXZ": "an xz file; decompress it first",
     b"BZh": "a bzip2 file; decompress it first",
-    b"PK": "a zip archive, such as npz or the pickle that torch.save writes",
-    b"\x89HDF": "an HDF5 file",
     b"GGUF": "a GGUF file",
     **{
         bytes([0x80, protocol]): "a pickle, as old torch.save writes; pickles are never loaded"
@@ -39,6 +42,12 @@ def by_suffix(path: str) -> Format | None:
     return next((each for each in _FORMATS.values() if path.lower().endswith(each.suffixes)), None)
 
 
+def supporting(option: str) -> str:
+    return " or ".join(
+        f'format="{name}"' for name, each in _FORMATS.items() if option in each.options
+    )
+
+
 def by_content(head: bytes, expected: Format | None) -> Format:
     """The format of data that starts with `head`, or an error that says what the data is."""
     if expected is not None and expected.recognises(head):
@@ -52,5 +61,5 @@ def by_content(head: bytes, expected: Format | None) -> Format:
     for start, what in _LOOKALIKES.items():
         if head.startswith(start) or text.startswith(start):
             raise FormatError(f"not a tensor file: this is {what}")
-    known = expected.name if expected else " or ".join(_FORMATS)
+    known = expected.name if expected else "one of " + ", ".join(_FORMATS)
     raise FormatError(f"not a tensor file: expected {known}, found the bytes {quote(head)}")

@@ -3,11 +3,11 @@
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
-from .._core.dtypes import DType, Shape
+from .._core.dtypes import DType, HostArray, Shape
 from .._core.errors import FormatError
 from .._core.limits import MAX_RANK, Limits
 from .._core.spec import TensorSpec
@@ -26,6 +26,28 @@ class Layout(NamedTuple):
     fortran: bool = False
 
 
+class Checksum(NamedTuple):
+    """The CRC-32 of the values, continued from `seed`."""
+
+    crc: int
+    seed: int = 0
+
+
+class Deflated(NamedTuple):
+    """`size` bytes at the extent's offset inflate to `skip` bytes and then the values."""
+
+    size: int
+    skip: int
+    crc: int
+
+
+class Decoded(NamedTuple):
+    """Only the format's library can read it, best in multiples of `rows` of its first axis."""
+
+    read: Callable[[tuple[slice, ...]], HostArray]
+    rows: int
+
+
 @dataclass(slots=True)
 class Extent:
     """One tensor in a source.
@@ -39,6 +61,12 @@ class Extent:
     layout: Layout
     offset: int
     refusal: str | None = None
+    coding: Checksum | Deflated | Decoded | None = None
+
+    @property
+    def raw(self) -> bool:
+        """Whether its values lie at its offset as they are."""
+        return not isinstance(self.coding, (Deflated, Decoded))
 
 
 @dataclass(slots=True)
@@ -47,7 +75,8 @@ class Header:
 
     Attributes:
         extents: In the order that the header lists them.
-        stored: The same, in the order of their bytes.
+        stored: The same, in the order that a reader gives them. Where the format needs no
+            seeking, that is the order of their bytes.
         end: The offset just past the last byte that it describes.
     """
 
@@ -57,55 +86,122 @@ class Header:
     metadata: dict[str, str] = field(default_factory=dict)
 
 
-Parser: TypeAlias = Generator[tuple[int, int], memoryview, Header]
-"""Yields an offset and a length, and is sent exactly those bytes, valid until it yields again."""
+Want: TypeAlias = tuple[int, int]
+Parser: TypeAlias = Generator[Want | list[Want], Any, Header]
+"""Yields an offset and a length, and is sent exactly those bytes, valid until it yields again.
+
+A format that needs seeking may yield a list of them in ascending order, and is sent a list.
+"""
+
+
+class Library(Protocol):
+    """A file that the format's own library holds open. Its methods block."""
+
+    def index(self, limits: Limits) -> Header: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """How the caller wants a file written."""
+
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    checksum: bool = False
+    compress: bool = False
+    layout: str | None = None
+
+
+class Record(NamedTuple):
+    """How to write one tensor: `prefix`, then `inner`, then its values.
+
+    Attributes:
+        sealed: `Encoder.seal` must be told of `inner` and the values.
+        deflated: They are compressed.
+        back_at: They belong at this earlier offset, in room that was left for them.
+    """
+
+    prefix: bytes
+    layout: Layout
+    inner: bytes = b""
+    sealed: bool = False
+    deflated: bool = False
+    back_at: int | None = None
 
 
 class Encoder(ABC):
-    """Gives the bytes that go around the tensors of one file."""
+    """Gives the bytes that go around the tensors of one file.
 
-    def start(self) -> bytes:
-        """What comes before the first tensor."""
+    Attributes:
+        order: The tensors as they must be written, where they were declared.
+        rehearses: It can write to a target that cannot seek only after a run without output.
+        shrinks: The file may be smaller than its tensors.
+    """
+
+    order: Sequence[TensorSpec] | None = None
+    rehearses = shrinks = False
+
+    def start(self, *, rewritable: bool) -> bytes:
+        """What comes first. Raises if the format must seek, and the target cannot."""
         return b""
 
     @abstractmethod
-    def record(self, spec: TensorSpec, *, fortran: bool) -> tuple[bytes, Layout]:
-        """What comes before this tensor's values, and how to lay them out.
+    def record(self, spec: TensorSpec, position: int, *, fortran: bool) -> Record:
+        """`fortran` says how the values lie in memory. This changes no state."""
 
-        `fortran` says that they lie in memory in Fortran order.
-        """
+    def seal(self, spec: TensorSpec, record: Record, position: int, crc: int, stored: int) -> bytes:
+        """What follows a tensor whose record began at `position`, and took `stored` bytes."""
+        return b""
+
+    def finish(self, position: int) -> tuple[bytes, list[tuple[int, bytes]]]:
+        """What comes last, and the earlier bytes that are now to be replaced."""
+        return b"", []
 
 
 class Format(ABC):
     name: ClassVar[str]
-    suffixes: ClassVar[tuple[str, ...]]
-    repeats: ClassVar[bool]
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    repeats: ClassVar[bool] = False
     """Whether each header describes one nameless tensor, and another record may follow."""
+    needs_seeking: ClassVar[bool] = False
+    """To be read."""
+    has_library: ClassVar[bool] = False
+    """Whether `library` gives its header, rather than `parse`."""
+    options: ClassVar[tuple[str, ...]] = ()
+    """The fields of `Options` that it honours."""
 
     @abstractmethod
     def recognises(self, head: bytes) -> bool:
         """`head` has `SNIFF_BYTES` bytes, or all that there are."""
 
-    @abstractmethod
-    def parse(self, start: int, limits: Limits) -> Parser:
-        """Read the header at offset `start`, never asking for a byte that follows it."""
+    def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
+        """Read the header of the record at `start`, in a source that ends at `size`."""
+        raise NotImplementedError
+
+    def library(self, file: Any, start: int, size: int) -> Library:
+        """`file` is a blocking file of the source's bytes from `start` to `size`."""
+        raise NotImplementedError
 
     def recall(self, data: memoryview, limits: Limits) -> tuple[int, Layout] | None:
         """The header's length and meaning, if `data` begins with one that needs no parsing."""
         return None
 
-    def arrange(self, specs: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
-        """The best order to store tensors in, where the caller leaves that open."""
-        return specs
-
     @abstractmethod
     def encoder(
-        self,
-        specs: Sequence[TensorSpec] | None,
-        stored: Sequence[TensorSpec] | None,
-        metadata: Mapping[str, str],
+        self, specs: Sequence[TensorSpec] | None, options: Options, *, any_order: bool
     ) -> Encoder:
-        """Begin a file, refusing what it cannot hold. `stored` is `specs` in writing order."""
+        """Begin a file, refusing what it cannot hold. This may block.
+
+        With `any_order`, the tensors are all at hand, and the encoder chooses their order.
+        """
+
+    def declared(self, specs: Sequence[TensorSpec] | None) -> Sequence[TensorSpec]:
+        if specs is None:
+            raise ValueError(
+                f"{self.name} lists every tensor before the first one's values; "
+                "pass specs=[TensorSpec(name, dtype, shape), ...]"
+            )
+        return specs
 
 
 def checked_layout(dtype: DType, shape: object, *, fortran: bool = False) -> Layout:
@@ -121,3 +217,15 @@ def checked_layout(dtype: DType, shape: object, *, fortran: bool = False) -> Lay
     if (nbytes or math.prod(filter(None, shape)) * max(1, dtype.itemsize)) > sys.maxsize:
         raise FormatError(f"the shape {quote(shape)} is too large for any array")
     return Layout(dtype, tuple(shape), nbytes, fortran)
+
+
+def utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{quote(text)} is not valid Unicode") from None
+
+
+def unstorable(format: str, spec: TensorSpec) -> FormatError:
+    dtype = quote(str(spec.dtype))
+    return FormatError(f"{format} cannot store the dtype {dtype} of tensor {quote(spec.name)}")

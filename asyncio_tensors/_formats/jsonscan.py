@@ -19,9 +19,9 @@ _decode = json.JSONDecoder().raw_decode
 
 
 class JsonScanner:
-    def __init__(self, data: memoryview) -> None:
+    def __init__(self, data: memoryview, encoding: str = "utf-8") -> None:
         self._unread = data
-        self._utf8 = codecs.getincrementaldecoder("utf-8")()
+        self._utf8 = codecs.getincrementaldecoder(encoding)()
         self._text = ""
         self._position = 0
         self._pacer = Pacer()
@@ -92,6 +92,14 @@ class JsonScanner:
             self._pacer.breathe()
             if self._take(",}") == "}":
                 return
+
+    def skip(self) -> None:
+        """Pass over the next value, which may be a large object of small ones."""
+        if self.peek() != "{":
+            self.value()
+            return
+        for _ in self.keys():
+            self.value()
 
     def end(self) -> None:
         if self.peek():

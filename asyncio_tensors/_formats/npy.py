@@ -1,7 +1,7 @@
 """NumPy's npy, versions 1.0 to 3.0, with any number of records back to back."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -12,7 +12,7 @@ from .._core.errors import FormatError
 from .._core.limits import Limits, check_header_bytes
 from .._core.spec import TensorSpec
 from .._core.text import quote
-from .base import Encoder, Extent, Format, Header, Layout, Parser, checked_layout
+from .base import Encoder, Extent, Format, Header, Layout, Options, Parser, Record, checked_layout
 from .literal import parse_literal
 
 MAGIC = b"\x93NUMPY"
@@ -80,7 +80,14 @@ def _header(dtype: DType, shape: Shape, fortran: bool) -> bytes:
 _simple_header = lru_cache(maxsize=1024)(_header)
 
 
-def _check_dtype(spec: TensorSpec) -> None:
+def npy_header(spec: TensorSpec, *, fortran: bool) -> bytes:
+    """The header that `np.save` writes."""
+    return (_simple_header if spec.dtype.names is None else _header)(
+        spec.dtype, spec.shape, fortran
+    )
+
+
+def check_dtype(spec: TensorSpec) -> None:
     if spec.dtype.hasobject:
         raise FormatError(f"tensor {quote(spec.name)} holds Python objects, which are never saved")
     if is_extension(spec.dtype):
@@ -91,12 +98,15 @@ def _check_dtype(spec: TensorSpec) -> None:
 
 
 class _NpyEncoder(Encoder):
-    def record(self, spec: TensorSpec, *, fortran: bool) -> tuple[bytes, Layout]:
-        _check_dtype(spec)
-        build = _simple_header if spec.dtype.names is None else _header
-        return build(spec.dtype, spec.shape, fortran), Layout(
-            spec.dtype, spec.shape, spec.nbytes, fortran
-        )
+    def __init__(self, specs: Sequence[TensorSpec] | None) -> None:
+        self.order = specs
+        for spec in specs or ():
+            check_dtype(spec)
+
+    def record(self, spec: TensorSpec, position: int, *, fortran: bool) -> Record:
+        check_dtype(spec)
+        layout = Layout(spec.dtype, spec.shape, spec.nbytes, fortran)
+        return Record(npy_header(spec, fortran=fortran), layout)
 
 
 class Npy(Format):
@@ -117,33 +127,26 @@ class Npy(Format):
         layout = _plain_layout(data[: size + 10].tobytes())
         return None if layout is None else (size + 10, layout)
 
-    def parse(self, start: int, limits: Limits) -> Parser:
+    def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
         head = bytes((yield start, 8))
         if not head.startswith(MAGIC):
             raise FormatError(f"expected an npy record, found {quote(head)}")
         if head[6] not in _VERSIONS or head[7]:
             raise FormatError(f"npy version {head[6]}.{head[7]} is not one of 1.0, 2.0 and 3.0")
         width, encoding = _VERSIONS[head[6]]
-        size = int.from_bytes((yield start + 8, width), "little")
-        check_header_bytes(limits, size, _HEADER_LIMIT)
+        length = int.from_bytes((yield start + 8, width), "little")
+        check_header_bytes(limits, length, _HEADER_LIMIT)
         try:
-            text = bytes((yield start + 8 + width, size))
-            whole = head + size.to_bytes(width, "little") + text
-            plain = _plain_layout(whole) if size <= _PLAIN_BYTES else None
+            text = bytes((yield start + 8 + width, length))
+            whole = head + length.to_bytes(width, "little") + text
+            plain = _plain_layout(whole) if length <= _PLAIN_BYTES else None
             layout = plain or _layout(text.decode(encoding))
         except UnicodeDecodeError as error:
             raise FormatError(f"the header is not UTF-8: {error}") from None
-        extents = [Extent("", layout, start + 8 + width + size)]
+        extents = [Extent("", layout, start + 8 + width + length)]
         return Header(extents, extents, extents[0].offset + layout.nbytes)
 
     def encoder(
-        self,
-        specs: Sequence[TensorSpec] | None,
-        stored: Sequence[TensorSpec] | None,
-        metadata: Mapping[str, str],
+        self, specs: Sequence[TensorSpec] | None, options: Options, *, any_order: bool
     ) -> Encoder:
-        if metadata:
-            raise ValueError('npy cannot store metadata; use format="safetensors"')
-        for spec in specs or ():
-            _check_dtype(spec)
-        return _NpyEncoder()
+        return _NpyEncoder(specs)

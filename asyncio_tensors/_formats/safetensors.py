@@ -1,8 +1,9 @@
 """safetensors: a length, a JSON index, then little-endian values in C order with no gaps."""
 
+import io
 import json
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +14,20 @@ from .._core.limits import Limits, check_header_bytes, check_tensor_count
 from .._core.spec import TensorSpec
 from .._core.text import quote
 from .._runtime.pacing import Pacer
-from .base import SNIFF_BYTES, Encoder, Extent, Format, Header, Layout, Parser, checked_layout
+from .base import (
+    SNIFF_BYTES,
+    Encoder,
+    Extent,
+    Format,
+    Header,
+    Layout,
+    Options,
+    Parser,
+    Record,
+    checked_layout,
+    unstorable,
+    utf8,
+)
 from .jsonscan import JsonScanner
 
 _HEADER_LIMIT = 100_000_000
@@ -105,57 +119,87 @@ def _index(text: memoryview, base: int, limits: Limits) -> Header:
 def _code(spec: TensorSpec) -> str:
     code = _CODES.get(native(spec.dtype))
     if code is None:
-        raise FormatError(
-            f"safetensors cannot store the dtype {quote(str(spec.dtype))} of tensor "
-            f"{quote(spec.name)}"
-        )
+        raise unstorable("safetensors", spec)
     return code
 
 
 def _string(text: str) -> bytes:
-    try:
-        return json.dumps(text, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"{quote(text)} is not valid Unicode") from None
+    return utf8(json.dumps(text, ensure_ascii=False))
+
+
+def _aligned_order(specs: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
+    """Readers that map the file need every tensor aligned, and the format allows no padding."""
+    offset = 0
+    pacer = Pacer()
+    for spec in specs:
+        if spec.nbytes and offset % spec.dtype.itemsize:
+            return sorted(specs, key=lambda spec: -spec.dtype.itemsize)
+        offset += spec.nbytes
+        pacer.breathe()
+    return specs
 
 
 class _SafetensorsEncoder(Encoder):
     def __init__(
-        self, specs: Sequence[TensorSpec], stored: Sequence[TensorSpec], metadata: Mapping[str, str]
+        self, specs: Sequence[TensorSpec], order: Sequence[TensorSpec], options: Options
     ) -> None:
+        self.order = order
+        self.rehearses = options.checksum
+        self._metadata = options.metadata
+        self._crcs: dict[str, int] = {}
         pacer = Pacer()
         begins, offset = {}, 0
-        for spec in stored:
+        for spec in order:
             begins[spec.name] = offset
             offset += spec.nbytes
             pacer.breathe()
         if _METADATA in begins:
             raise ValueError(f"safetensors keeps the name {_METADATA!r} for itself")
-        members = []
-        if metadata:
-            pairs = (_string(key) + b":" + _string(value) for key, value in metadata.items())
-            members.append(b"%b:{%b}" % (_string(_METADATA), b",".join(pairs)))
+        self._entries = []
         for spec in specs:
             begin, shape = begins[spec.name], ",".join(map(str, spec.shape))
             entry = f':{{"dtype":"{_code(spec)}","shape":[{shape}],'
             entry += f'"data_offsets":[{begin},{begin + spec.nbytes}]}}'
-            members.append(_string(spec.name) + entry.encode())
+            self._entries.append(_string(spec.name) + entry.encode())
             pacer.breathe()
+        self._names = list(begins)
+        self._first = self._header()
+
+    def _header(self) -> bytes:
+        """Its length does not depend on the checksums, so it can be replaced where it lies."""
+        metadata, members, pacer = dict(self._metadata), self._entries, Pacer()
+        pairs = []
+        for key, value in metadata.items():
+            pairs.append(_string(key) + b":" + _string(value))
+            pacer.breathe()
+        if pairs:
+            members = [b"%b:{%b}" % (_string(_METADATA), b",".join(pairs)), *members]
         text = b"{%b}" % b",".join(members)
         padding = b" " * (-len(text) % 8)
-        self._header = b"".join([(len(text) + len(padding)).to_bytes(8, "little"), text, padding])
+        return b"".join([(len(text) + len(padding)).to_bytes(8, "little"), text, padding])
 
-    def start(self) -> bytes:
-        return self._header
+    def start(self, *, rewritable: bool) -> bytes:
+        self._summing = self.rehearses and len(self._crcs) < len(self._names)
+        if self._summing and not rewritable:
+            raise io.UnsupportedOperation("safetensors stores checksums before the tensors")
+        return self._header() if self._crcs else self._first
 
-    def record(self, spec: TensorSpec, *, fortran: bool) -> tuple[bytes, Layout]:
-        return b"", Layout(_DTYPES[_code(spec)], spec.shape, spec.nbytes)
+    def record(self, spec: TensorSpec, position: int, *, fortran: bool) -> Record:
+        layout = Layout(_DTYPES[_code(spec)], spec.shape, spec.nbytes)
+        return Record(b"", layout, sealed=self._summing)
+
+    def seal(self, spec: TensorSpec, record: Record, position: int, crc: int, stored: int) -> bytes:
+        self._crcs[spec.name] = crc
+        return b""
+
+    def finish(self, position: int) -> tuple[bytes, list[tuple[int, bytes]]]:
+        return b"", [(0, self._header())] if self._summing else []
 
 
 class Safetensors(Format):
     name = "safetensors"
     suffixes = (".safetensors",)
-    repeats = False
+    options = ("metadata",)
 
     def recognises(self, head: bytes) -> bool:
         # There is no magic number: a length of under a terabyte, then the start of a JSON object.
@@ -163,31 +207,14 @@ class Safetensors(Format):
             return False
         return head[5:8] == bytes(3) and any(head[:5]) and head[8] in b"{ \t\r\n"
 
-    def parse(self, start: int, limits: Limits) -> Parser:
-        size = int.from_bytes((yield start, 8), "little")
-        check_header_bytes(limits, size, _HEADER_LIMIT)
-        return _index((yield start + 8, size), start + 8 + size, limits)
-
-    def arrange(self, specs: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
-        # Readers that map the file need every tensor aligned, and the format allows no padding.
-        offset = 0
-        pacer = Pacer()
-        for spec in specs:
-            if spec.nbytes and offset % spec.dtype.itemsize:
-                return sorted(specs, key=lambda spec: -spec.dtype.itemsize)
-            offset += spec.nbytes
-            pacer.breathe()
-        return specs
+    def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
+        length = int.from_bytes((yield start, 8), "little")
+        check_header_bytes(limits, length, _HEADER_LIMIT)
+        header = _index((yield start + 8, length), start + 8 + length, limits)
+        return header
 
     def encoder(
-        self,
-        specs: Sequence[TensorSpec] | None,
-        stored: Sequence[TensorSpec] | None,
-        metadata: Mapping[str, str],
+        self, specs: Sequence[TensorSpec] | None, options: Options, *, any_order: bool
     ) -> Encoder:
-        if specs is None or stored is None:
-            raise ValueError(
-                "safetensors lists every tensor before the first one's values; "
-                "pass specs=[TensorSpec(name, dtype, shape), ...]"
-            )
-        return _SafetensorsEncoder(specs, stored, metadata)
+        specs = self.declared(specs)
+        return _SafetensorsEncoder(specs, _aligned_order(specs) if any_order else specs, options)

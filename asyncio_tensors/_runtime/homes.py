@@ -26,6 +26,7 @@ T = TypeVar("T")
 Main: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
 
 _POSTS_PER_TURN = 128
+_SIGNAL_SECONDS = 0.2  # a Ctrl-C that comes just before a wait does not interrupt it
 
 with suppress(ImportError):  # anyio would import this on first use, holding the loop for 20 ms
     importlib.import_module("anyio._backends._asyncio")
@@ -156,7 +157,8 @@ class ThreadHome(Home):
         lock = threading.Lock()
         lock.acquire()
         future.on_done(lock.release)
-        lock.acquire()
+        while not lock.acquire(timeout=_SIGNAL_SECONDS):
+            pass
 
     async def settle(self, future: Future[Any]) -> None:
         interruption = None

@@ -3,11 +3,12 @@
 import os
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from . import topology
 from .futures import Future
+from .homes import Home
 from .proactor import Proactor
 from .ring import Ring
 from .tasks import Task
@@ -36,8 +37,8 @@ class Pool:
         self.totals: defaultdict[str, float] = defaultdict(int)
         self.lock = threading.RLock()
         self._idle = threading.Condition(self.lock)
-        self._tasks: dict[Task[Any], bool] = {}
-        self._calls = 0
+        self._tasks: dict[Task[Any], tuple[bool, Home | None]] = {}
+        self._calls: Counter[int] = Counter()
         self._ended = self._closed is not None
 
     def choose(self, node: int | None = None) -> Proactor:
@@ -65,28 +66,37 @@ class Pool:
         if self._closed is not None:
             raise RuntimeError("the pool is closed")
 
+    def has_calls_on_this_loop(self) -> bool:
+        with self.lock:
+            return self._calls[threading.get_ident()] > 0
+
     def enter(self) -> None:
-        """Count a call as in flight. Closing waits for its `leave`."""
+        """Count a call as in flight. Closing waits for its `leave`, on the same thread."""
         with self.lock:
             self.check_open()
-            self._calls += 1
+            self._calls[threading.get_ident()] += 1
 
     def leave(self) -> None:
         with self.lock:
-            self._calls -= 1
+            thread = threading.get_ident()
+            self._calls[thread] -= 1
+            if not self._calls[thread]:
+                del self._calls[thread]
             if self._closed is not None:
                 self._idle.notify_all()
 
-    def track(self, task: Task[Any], proactor: Proactor, *, background: bool) -> None:
+    def track(
+        self, task: Task[Any], proactor: Proactor, *, background: bool, home: Home | None = None
+    ) -> None:
         """Hold the pool open for a task that is about to start.
 
         Closing cancels a `background` task, such as a reader's read-ahead, which may otherwise
-        wait for its peer for ever.
+        wait for its peer for ever. `home` is the caller's loop, if the task runs there.
         """
         with self.lock:
             if self._ended or background:
                 self.check_open()
-            self._tasks[task] = background
+            self._tasks[task] = (background, home)
             proactor.load += 1
 
         def untrack() -> None:
@@ -100,7 +110,7 @@ class Pool:
     @property
     def in_flight(self) -> int:
         with self.lock:
-            return self._calls + sum(self._tasks.values())
+            return self._calls.total() + sum(background for background, _ in self._tasks.values())
 
     def add(self, total: str, amount: float) -> None:
         with self.lock:
@@ -108,7 +118,9 @@ class Pool:
 
     def cancel(self, *, everything: bool) -> None:
         with self.lock:
-            tasks = [task for task, background in self._tasks.items() if background or everything]
+            tasks = [
+                task for task, (background, _) in self._tasks.items() if background or everything
+            ]
         for task in tasks:
             task.cancel()
 
@@ -121,10 +133,16 @@ class Pool:
                 self._closed = closer.submit(self._shut_down)
             return self._closed
 
+    def _is_idle(self) -> bool:
+        # A read-ahead on the caller's loop ends by itself, and that loop may be the one closing.
+        return self._calls.total() <= 0 and all(
+            background and home for background, home in self._tasks.values()
+        )
+
     def _shut_down(self) -> None:
         self.cancel(everything=False)
         with self.lock:
-            self._idle.wait_for(lambda: not self._calls and not self._tasks)
+            self._idle.wait_for(self._is_idle)
             self._ended = True
         for proactor in self.proactors:
             proactor.close()

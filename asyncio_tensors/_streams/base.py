@@ -97,8 +97,11 @@ class Sink(Endpoint, ABC):
     def can_rewrite(self) -> bool:
         return False
 
-    async def rewrite(self, offset: int, views: list[memoryview]) -> None:
-        """Replace bytes that were written. `offset` counts from the first of them."""
+    def whole_record(self) -> None:
+        """What has been written so far ends with a whole tensor."""
+
+    async def rewrite(self, patches: Ranges) -> None:
+        """Replace bytes that were written. Offsets count from the first of them."""
         raise io.UnsupportedOperation(f"{self.label} cannot seek")
 
     async def flush(self) -> None:

@@ -10,10 +10,13 @@ import io
 import os
 import stat
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from .._core.buffers import Ranges, copy_bytes
+from .._core.errors import SourceChangedError
 from .._runtime.proactor import Proactor
 from .._runtime.tasks import complete, join, wait
 from .base import INLINE_BYTES, Sink, Source
@@ -23,9 +26,18 @@ from .sinks import PieceSink
 from .sources import PieceSource, StoreSource
 from .stores import MemoryStore
 
+if sys.platform != "win32":
+    import fcntl
+
 T = TypeVar("T")
 
+_PIECE_BYTES = 4 * INLINE_BYTES
 _STANDARD = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+
+
+def _unwrapped(file: Any) -> Any:
+    """The real file of what `tempfile.NamedTemporaryFile` gives."""
+    return file.file if type(file).__name__ == "_TemporaryFileWrapper" else file
 
 
 def _mode(file: Any) -> int:
@@ -66,6 +78,7 @@ def _seeker(file: Any) -> Callable[[int], None]:
 
 def file_source(file: Any, label: str) -> Source:
     """This blocks."""
+    file = _unwrapped(file)
     if type(file) is io.BytesIO:
         return StoreSource(
             MemoryStore(memoryview(file.getvalue()), label), file.tell(), _seeker(file)
@@ -81,7 +94,7 @@ def file_source(file: Any, label: str) -> Source:
     if stat.S_ISFIFO(mode) and sys.platform != "win32":
         buffered = None if type(file) is io.FileIO else (file, _read_ahead(file))
         return ChannelSource(PipeChannel(io.FileIO(os.dup(file.fileno()))), label, buffered)
-    return blocking_source(_reading_method(file), label)
+    return ForeignSource(_reading_method(file), label, file)
 
 
 def _reading_method(file: Any) -> Callable[[int], Any]:
@@ -96,15 +109,57 @@ def _reading_method(file: Any) -> Callable[[int], Any]:
     return getattr(file, "read", through_readinto)
 
 
-def blocking_source(read: Callable[[int], Any], label: str) -> Source:
-    async def pull(size: int) -> Any:
-        piece = await _abandonable(source.proactor, read, min(size, 4 * INLINE_BYTES))
+class ForeignSource(PieceSource):
+    def __init__(self, read: Callable[[int], Any], label: str, file: Any = None) -> None:
+        super().__init__(self._read_piece, label)
+        self._read = read
+        self._file = file
+
+    async def _read_piece(self, size: int) -> Any:
+        piece = await _abandonable(self.proactor, self._read, min(size, _PIECE_BYTES))
         if piece is None:
-            raise _blocked(label)
+            raise _blocked(self.label)
         return piece or None
 
-    source = PieceSource(pull, label)
-    return source
+    def _bounds(self, consumed: int) -> tuple[int, int] | None:
+        try:
+            start = self._file.tell() - consumed
+            self._file.seek(0, os.SEEK_END)
+            return start, self._file.tell()
+        except (AttributeError, OSError):
+            return None
+
+    async def by_ranges(self, consumed: int) -> Source | None:
+        bounds = await _abandonable(self.proactor, self._bounds, consumed + self.available())
+        return (
+            None if bounds is None else _SeekingSource(self._file, self._read, self.label, *bounds)
+        )
+
+
+class _SeekingSource(Source):
+    def __init__(
+        self, file: Any, read: Callable[[int], Any], label: str, start: int, size: int
+    ) -> None:
+        self.label, self.start, self.size = label, start, size
+        self._file = file
+        self._read = read
+        self._lock = threading.Lock()
+
+    def _piece(self, offset: int, size: int) -> Any:
+        with self._lock:
+            self._file.seek(offset)
+            return self._read(size)
+
+    async def read_ranges(self, ranges: Ranges, lane: int) -> None:
+        for offset, view in ranges:
+            done = 0
+            while done < len(view):
+                size = min(len(view) - done, _PIECE_BYTES)
+                piece = await _abandonable(self.proactor, self._piece, offset + done, size)
+                if not piece:
+                    raise SourceChangedError(f"{self.label} now ends at offset {offset + done:,}")
+                copy_bytes(view[done : done + len(piece)], memoryview(piece))
+                done += len(piece)
 
 
 def _write_all(file: Any, data: bytes | memoryview, label: str) -> None:
@@ -130,19 +185,32 @@ class ForeignSink(PieceSink):
             await _abandonable(self.proactor, self._file.flush)
 
 
+def _rewritable_from(file: Any) -> int | None:
+    """Its position, unless it appends whatever the position is."""
+    if type(file) is not io.BytesIO and (
+        sys.platform == "win32" or fcntl.fcntl(file, fcntl.F_GETFL) & os.O_APPEND
+    ):
+        return None
+    return int(file.tell())
+
+
 class LocalFileSink(Sink):
     """A file object whose writes are sure to return, so it is given the bytes where they lie."""
 
     local = True
 
-    def __init__(self, file: Any, label: str, *, owned: bool = False) -> None:
+    def __init__(
+        self, file: Any, label: str, *, owned: bool = False, durable: bool = False
+    ) -> None:
         self.label = label
+        self._durable = durable
+        self._start = _rewritable_from(file)
         self._file = file
         self._owned = owned
 
     def _write(self, views: list[memoryview]) -> None:
         # BytesIO copies under the GIL.
-        step = 4 * INLINE_BYTES if type(self._file) is io.BytesIO else sys.maxsize
+        step = _PIECE_BYTES if type(self._file) is io.BytesIO else sys.maxsize
         for view in views:
             for start in range(0, len(view), step):
                 self.written += len(view[start : start + step])
@@ -151,18 +219,40 @@ class LocalFileSink(Sink):
     async def write(self, views: list[memoryview]) -> None:
         await join(self.proactor.workers.submit(self._write, views))
 
+    @property
+    def can_rewrite(self) -> bool:
+        return self._start is not None
+
+    def _rewrite(self, patches: Ranges) -> None:
+        assert self._start is not None
+        try:
+            for offset, view in patches:
+                self._file.seek(self._start + offset)
+                _write_all(self._file, view, self.label)
+        finally:
+            self._file.seek(self._start + self.written)
+
+    async def rewrite(self, patches: Ranges) -> None:
+        await join(self.proactor.workers.submit(self._rewrite, patches))
+
+    def _flush(self) -> None:
+        self._file.flush()
+        if self._durable and type(self._file) is not io.BytesIO:
+            os.fsync(self._file.fileno())
+
     async def flush(self) -> None:
-        await join(self.proactor.workers.submit(self._file.flush))
+        await join(self.proactor.workers.submit(self._flush))
 
     async def aclose(self) -> None:
         if self._owned:
             await complete(self.proactor.workers.submit(self._file.close))
 
 
-def file_sink(file: Any, label: str) -> Sink:
+def file_sink(file: Any, label: str, *, durable: bool) -> Sink:
     """This blocks."""
+    file = _unwrapped(file)
     if type(file) is io.BytesIO or stat.S_ISREG(_mode(file)):
         if not file.writable():
             raise io.UnsupportedOperation(f"{label} is not writable")
-        return LocalFileSink(file, label)
+        return LocalFileSink(file, label, durable=durable)
     return ForeignSink(file, label)

@@ -120,6 +120,11 @@ class FileStore(Store):
                 if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                     raise
 
+    def start_writeback(self, offset: int, nbytes: int) -> None:
+        """Have the disk begin on these bytes, so that a later sync has little left to do."""
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.file.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
+
     def close(self) -> None:
         while self._lanes:
             self._lanes.popitem()[1].close()

@@ -14,10 +14,10 @@ from .._runtime.tasks import join
 from .base import Sink, Source
 from .channels import ChannelSink, ChannelSource, PipeChannel, SocketChannel
 from .file_objects import LocalFileSink
+from .file_sinks import AppendSink, InPlaceSink, ReplacementSink, Writing
 from .file_store import FileStore
 from .opener import NoReaderYet, on_worker
 from .paths import expand, open_without_waiting
-from .replacement import ReplacementSink
 from .sources import StoreSource
 
 _DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(?:dev|proc/self)/fd/(\d+)")
@@ -95,22 +95,28 @@ def _file_source(path: str, label: str) -> Source:
     return ChannelSource(PipeChannel(file, eager=not stat.S_ISFIFO(mode)), label)
 
 
-def path_sink(path: str | bytes, label: str, *, durable: bool) -> Sink:
+def _regular_sink(path: str, old: os.stat_result | None, label: str, writing: Writing) -> Sink:
+    if writing.append or not writing.atomic:
+        return (AppendSink if writing.append else InPlaceSink)(path, label, durable=writing.durable)
+    return ReplacementSink(path, old, label, durable=writing.durable)
+
+
+def path_sink(path: str | bytes, label: str, writing: Writing) -> Sink:
     path = expand(path)
     try:
         old = os.stat(path)
     except FileNotFoundError:
         if not os.path.basename(path):
             raise
-        return ReplacementSink(path, None, label, durable=durable)
+        return _regular_sink(path, None, label, writing)
     fd = _own_descriptor(path)
     if fd is not None and stat.S_ISSOCK(old.st_mode):
         return ChannelSink(_socket_channel(fd), label)
     if stat.S_ISREG(old.st_mode):
         if fd is None:
-            return ReplacementSink(path, old, label, durable=durable)
+            return _regular_sink(path, old, label, writing)
         # Output was redirected to a file: keep its position and its append mode.
-        return LocalFileSink(io.FileIO(os.dup(fd), "w"), label, owned=True)
+        return LocalFileSink(io.FileIO(os.dup(fd), "w"), label, owned=True, durable=writing.durable)
     try:
         file = io.FileIO(path, "w", opener=open_without_waiting)
     except OSError as error:

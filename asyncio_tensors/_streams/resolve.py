@@ -21,7 +21,9 @@ from .._runtime.proactor import Proactor
 from . import remote
 from .base import INLINE_BYTES, Sink, Source
 from .channels import ChannelSink, ChannelSource, SocketChannel
-from .file_objects import ForeignSink, blocking_source, file_sink, file_source
+from .file_objects import ForeignSink, ForeignSource, file_sink, file_source
+from .file_sinks import SyncedSink, Writing
+from .file_store import FileStore
 from .named import FOLDER_ENTRIES, path_sink, path_source
 from .opener import Opener, at_once, on_worker
 from .remote import Access
@@ -32,6 +34,7 @@ from .stores import MemoryStore
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _NO_ACCESS = Access()
+_REPLACE = Writing()
 _PULL_BYTES = 4 * INLINE_BYTES
 
 
@@ -86,7 +89,7 @@ def _refuse(given: object, role: str) -> Exception:
 
 
 def _puller(given: Any) -> Callable[[int], Awaitable[Any]] | None:
-    for method in ("receive", "receive_some", "read"):
+    for method in ("receive", "receive_some", "read", "recv"):
         if _is_async(given, method) and _takes_a_size(call := getattr(given, method)):
             return partial(_pull, call)
     if isinstance(given, AsyncIterable):
@@ -160,7 +163,7 @@ def resolve_source(given: Any, access: Access = _NO_ACCESS) -> Opener[Source]:
     if isinstance(given, socket.socket):
         if _is_plain_socket(given):
             return at_once(lambda: ChannelSource(SocketChannel(given), label))
-        return at_once(partial(blocking_source, given.recv, label))
+        return at_once(partial(ForeignSource, given.recv, label))
     # An async file fills a buffer on a thread that outlives cancellation, so it is never lent one.
     if _is_async(given, "readinto") and not (_is_async(given, "read") and hasattr(given, "fileno")):
         return at_once(partial(ReadableSource, given, label), tied=True)
@@ -185,15 +188,19 @@ def _takes_many(method: Callable[..., object]) -> bool:
 
 
 def resolve_target(
-    given: Any, access: Access = _NO_ACCESS, *, durable: bool = False
+    given: Any, access: Access = _NO_ACCESS, writing: Writing = _REPLACE
 ) -> Opener[Sink]:
     if isinstance(given, Opener):
         return given
     path = local_path(given)
     if path is not None:
         name = os.fsdecode(path)
-        make = partial(path_sink, path, quote(name, 4096), durable=durable)
+        make = partial(path_sink, path, quote(name, 4096), writing)
         return on_worker(make, name=name)
+    if writing.append:
+        raise io.UnsupportedOperation(
+            "append=True needs a local path; a stream is written where it is"
+        )
     if isinstance(given, str):
         return Opener(partial(remote.create_url, given, access), name=remote.file_name(given))
     if isinstance(given, io.TextIOBase):
@@ -202,7 +209,8 @@ def resolve_target(
     if _is_ours(given, "write"):
         leave_at = partial(setattr, given, "_position")
         store = given._usable()
-        return at_once(partial(StoreSink, store, given.tell(), leave_at), name=store.name)
+        kind = SyncedSink if writing.durable and isinstance(store, FileStore) else StoreSink
+        return at_once(partial(kind, store, given.tell(), leave_at), name=store.name)
     if (view := _buffer(given)) is not None:
         return at_once(partial(StoreSink, MemoryStore(view, label), owned=True))
     if isinstance(given, socket.socket):
@@ -216,7 +224,12 @@ def resolve_target(
     for method in ("send_all", "send", "write"):
         if _is_async(given, method):
             push = getattr(given, method)
-            return at_once(partial(PieceSink, push, label), tied=True, name=_file_name(given))
+            flush = given.flush if _is_async(given, "flush") else None
+            return at_once(
+                partial(PieceSink, push, label, flush), tied=True, name=_file_name(given)
+            )
     if hasattr(given, "write"):
-        return on_worker(partial(file_sink, given, label), name=_file_name(given))
+        return on_worker(
+            partial(file_sink, given, label, durable=writing.durable), name=_file_name(given)
+        )
     raise _refuse(given, "target")

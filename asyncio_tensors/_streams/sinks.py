@@ -1,8 +1,9 @@
 """Sinks over stores, over functions that take bytes, and over the user's own protocol."""
 
 import errno
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 
+from .._core.buffers import Ranges, regroup
 from .._runtime.pacing import Pacer
 from .._runtime.tasks import join
 from .base import INLINE_BYTES, Sink
@@ -13,7 +14,7 @@ _PIECE_BYTES = 4 * INLINE_BYTES
 
 
 class StoreSink(Sink):
-    """`leave_at` is told the position after each write. An `owned` store is memory, let go on closing."""
+    """`leave_at` is told the position after each write. Closing lets go of `owned` memory."""
 
     local = True
 
@@ -26,43 +27,40 @@ class StoreSink(Sink):
         owned: bool = False,
     ) -> None:
         self.label = store.label
-        self._store = store
+        self.store = store
         self._start = start
         self._leave_at = leave_at
         self._owned = owned
         store.reserve(start, 0)
 
     async def reserve(self, nbytes: int) -> None:
-        self._store.reserve(self._start + self.written, nbytes)
+        self.store.reserve(self._start + self.written, nbytes)
 
     async def write(self, views: list[memoryview]) -> None:
         nbytes = sum(map(len, views))
         offset = self._start + self.written
         self.written += nbytes
-        if self._store.is_quick(nbytes, len(views)):
-            self._store.write(offset, views)
+        if self.store.is_quick(nbytes, len(views)):
+            self.store.write(offset, views)
         else:
-            await join(self.proactor.workers.submit(self._store.write, offset, views))
+            await join(self.proactor.workers.submit(self.store.write, offset, views))
         if self._leave_at is not None:
             self._leave_at(offset + nbytes)
 
+    @property
+    def can_rewrite(self) -> bool:
+        return True
+
+    def _rewrite(self, patches: Ranges) -> None:
+        for offset, view in patches:
+            self.store.write(self._start + offset, [view])
+
+    async def rewrite(self, patches: Ranges) -> None:
+        await join(self.proactor.workers.submit(self._rewrite, patches))
+
     async def aclose(self) -> None:
         if self._owned:
-            self._store.close()
-
-
-def _private_pieces(views: list[memoryview]) -> Iterator[bytes]:
-    parts, room = [], _PIECE_BYTES
-    for view in views:
-        rest = view
-        while rest:
-            parts.append(rest[:room])
-            rest, room = rest[room:], room - len(parts[-1])
-            if not room:
-                yield b"".join(parts)
-                parts, room = [], _PIECE_BYTES
-    if parts:
-        yield b"".join(parts)
+            self.store.close()
 
 
 class PieceSink(Sink):
@@ -72,13 +70,15 @@ class PieceSink(Sink):
         self,
         push: Callable[[bytes], Awaitable[object]],
         label: str,
+        flush: Callable[[], Awaitable[object]] | None = None,
     ) -> None:
         self.label = label
         self._push = push
+        self._flush = flush
         self._pacer = Pacer()
 
     async def write(self, views: list[memoryview]) -> None:
-        for piece in _private_pieces(views):
+        for piece in map(b"".join, regroup(views, _PIECE_BYTES)):
             await self._pacer.step()
             self.written += len(piece)
             rest = piece
@@ -87,6 +87,10 @@ class PieceSink(Sink):
                 if count <= 0:
                     raise BlockingIOError(errno.EAGAIN, f"{self.label} takes no bytes")
                 rest = rest[count:]
+
+    async def flush(self) -> None:
+        if self._flush is not None:
+            await self._flush()
 
 
 class WritableSink(Sink):

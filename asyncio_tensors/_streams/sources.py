@@ -36,17 +36,17 @@ class StoreSource(Source):
         self.size = max(store.size, start)
         self.start = start
         self.whole = leave_at is None
-        self._store = store
+        self.store = store
         self._leave_at = leave_at
         self._owned = owned
 
     @property
     def lanes(self) -> int:
         # More copying threads than cores only take the CPU from the caller's loop.
-        return self.proactor.cores if self._store.in_memory else self.proactor.workers.limit or 1
+        return self.proactor.cores if self.store.in_memory else self.proactor.workers.limit or 1
 
     async def read_ranges(self, ranges: Ranges, lane: int) -> None:
-        store = self._store
+        store = self.store
         if store.is_quick(sum(len(view) for _, view in ranges), len(ranges)):
             store.read(ranges)
         elif not (
@@ -59,14 +59,14 @@ class StoreSource(Source):
             await join(self.proactor.workers.submit(store.read, ranges, lane))
 
     async def aclose(self) -> None:
-        if self._owned and isinstance(self._store, FileStore):
+        if self._owned and isinstance(self.store, FileStore):
             await complete(self.proactor.workers.submit(self._close))
         else:
             self._close()
 
     def _close(self) -> None:
         if self._owned:
-            self._store.close()
+            self.store.close()
         if self._leave_at is not None and self.position is not None:
             self._leave_at(self.position)
 
@@ -112,6 +112,11 @@ class ReadableSource(Source):
         self.label = label
         self._readable = readable
         self._pacer = Pacer()
+
+    async def by_ranges(self, consumed: int) -> Source | None:
+        if not isinstance(self._readable, RangeReadable):
+            return None
+        return RangeReadableSource(self._readable, self.label)
 
     async def readinto(self, view: memoryview) -> int:
         await self._pacer.step()

@@ -5,26 +5,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from .._core.dtypes import Array
 from .._core.errors import EndOfTensors
 from .._core.limits import check_tensor_count
+from .._core.regions import Region
 from .._core.text import listing
 from .._devices.host import HOST
 from .._devices.operands import Operand
 from .._formats.base import Extent
 from .._runtime.pacing import Pacer
-from .cursor import SMALL_BYTES
+from .context import Transfer
+from .cursor import Cursor
+from .headers import blame
 from .placement import Destination, mismatch
-from .records import Records
+from .records import Records, is_small
 from .runs import place_runs
+from .tensors import check_extent, read_tensors, result_layout
 
 _BATCH_TENSORS = 2048
 _UNVERIFIED_BATCH_BYTES = 64 << 20
 """How much is allocated ahead of a source that cannot show that it has the bytes."""
-
-
-async def _begin(records: Records) -> Extent | None:
-    extent = await records.upcoming()
-    if records.format is None:
-        raise EndOfTensors(f"{records.source.label}: there is no data")
-    return extent
 
 
 def _missing(records: Records, names: Iterable[str], present: Sequence[str]) -> str:
@@ -32,7 +29,7 @@ def _missing(records: Records, names: Iterable[str], present: Sequence[str]) -> 
 
 
 async def _only(records: Records) -> Extent:
-    extent = await _begin(records)
+    extent = await records.begin()
     source = records.source
     if extent is None:
         raise EndOfTensors(f"{source.label}: the file holds no tensor")
@@ -53,7 +50,7 @@ async def _only(records: Records) -> Extent:
 
 
 async def _named(records: Records, name: str) -> Extent:
-    extent = await _begin(records)
+    extent = await records.begin()
     passed = []
     while extent is not None and extent.name != name:
         passed.append(records.drop().name)
@@ -63,13 +60,36 @@ async def _named(records: Records, name: str) -> Extent:
     return extent
 
 
-async def load_one(
-    records: Records, name: str | None, out: Operand | None, destination: Destination
+async def read_one(
+    transfer: Transfer,
+    cursor: Cursor,
+    extent: Extent,
+    index: object,
+    out: Operand | None,
+    destination: Destination,
 ) -> Array:
+    """A tensor, or the region `index` of it."""
+    source = cursor.source
+    region = None if index is None or extent.refusal else Region.of(index, extent.layout.shape)
+    backend = destination.backend if out is None else None
+    check_extent(source, transfer.limits, extent, backend, region)
+    layout = result_layout(extent, region)
+    if out is not None and (fault := mismatch(out, extent.name, layout.dtype, layout.shape)):
+        raise ValueError(f"{source.label}: {fault}")
+    transfer.meter.expect(layout.nbytes)
+    return (await read_tensors(transfer, cursor, [extent], [out], destination, region))[0]
+
+
+async def load_one(
+    records: Records,
+    name: str | None,
+    out: Operand | None,
+    destination: Destination,
+    region: object = None,
+) -> Array:
+    records.wanted = None if name is None else [name]
     extent = await (_only(records) if name is None else _named(records, name))
-    _check(records, [extent], {} if out is None else {extent.name: out}, destination)
-    records.transfer.meter.expect(extent.layout.nbytes)
-    [array] = await records.read([extent], [out], destination)
+    array = await read_one(records.transfer, records.cursor, extent, region, out, destination)
     await records.finish_record()
     return array
 
@@ -105,6 +125,7 @@ class _DictLoad:
     ) -> None:
         self._records = records
         self._wanted = None if names is None else dict.fromkeys(names)
+        records.wanted = self._wanted
         self._outs = outs
         self._destination = destination
         self._arrays: dict[str, Array] = {}
@@ -113,7 +134,7 @@ class _DictLoad:
 
     async def run(self) -> dict[str, Array]:
         records = self._records
-        await _begin(records)
+        await records.begin()
         source, header = records.source, records.header
         assert records.format is not None
         if not records.format.repeats or header.end == source.size:
@@ -196,11 +217,11 @@ class _DictLoad:
                 records.drop()
                 continue
             _check(records, [extent], self._outs, self._destination)
-            if wanted is None and not self._outs and extent.layout.nbytes <= SMALL_BYTES:
+            if wanted is None and not self._outs and is_small(extent):
                 await self._read_small(extent)
             else:
                 await self._read([records.drop()])
-            with records.blame():
+            with blame(records.source):
                 check_tensor_count(records.transfer.limits, len(arrays))
         self._finish(self._require(arrays, ()))
 

@@ -11,6 +11,7 @@ from .._devices.base import Backend
 from .._devices.host import HOST
 from .._runtime.memory import HUGE_PAGE
 from .._runtime.ring import Slot
+from .digest import Digest
 
 _PIECES_PER_CHUNK = 128
 _SLOT_ALIGN = 64
@@ -24,12 +25,14 @@ class Part:
         via: The device whose stream copies it to or from the ring, or None if it is one run of
             host memory that I/O uses directly.
         name: The tensor's, or None for bytes that are not payload.
+        digest: Must be shown every byte that is read.
     """
 
     offset: int
     span: Span
     via: Backend | None
     name: str | None
+    digest: Digest | None = None
 
 
 def stored_order(span: Span, held: DType, stored: DType, *, fortran: bool) -> Span:

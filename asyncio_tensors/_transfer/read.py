@@ -6,7 +6,7 @@ from functools import partial
 from .._core.errors import TruncatedError
 from .._core.text import quote
 from .._runtime.pacing import Pacer
-from .._runtime.tasks import together
+from .._runtime.tasks import join, together
 from .context import Route, Transfer
 from .cursor import Cursor, EndOfDataError
 from .plan import Piece, Plan, lay_out, payload_bytes
@@ -54,7 +54,7 @@ async def _read_lane(
                 if shared and cursor.source.local:  # leave some for a lane that finishes early
                     room = min(room, max(LANE_BYTES, plan.nbytes // 2))
                 chunk += plan.chunk(room)
-                await cursor.read_ranges([(piece.offset, piece.view()) for piece in chunk])
+                await _fill(cursor, chunk, [piece.view() for piece in chunk])
             else:
                 route = await transfer.route(via)
                 if not plan.pieces:  # another lane has taken the rest
@@ -78,12 +78,25 @@ async def _read_lane(
         await pacer.step()
 
 
+def _verify(filled: list[tuple[Piece, memoryview]]) -> None:
+    for piece, view in filled:
+        if piece.part.digest is not None:
+            piece.part.digest.add(piece.start, view)
+
+
+async def _fill(cursor: Cursor, chunk: list[Piece], views: list[memoryview]) -> None:
+    filled = list(zip(chunk, views, strict=True))
+    await cursor.read_ranges([(piece.offset, view) for piece, view in filled])
+    if any(piece.part.digest for piece in chunk):
+        await join(cursor.source.proactor.workers.submit(_verify, filled))
+
+
 async def _upload(transfer: Transfer, route: Route, cursor: Cursor, chunk: list[Piece]) -> None:
     route.stream.check()
     slot = await transfer.slot(route)
     try:
         views, copies = lay_out(chunk, slot)
-        await cursor.read_ranges([(p.offset, view) for p, view in zip(chunk, views, strict=True)])
+        await _fill(cursor, chunk, views)
     except BaseException:
         route.ring.release(slot)
         raise

@@ -15,16 +15,16 @@ from .._devices.host import HOST
 from .._devices.operands import Operand
 from .._formats.base import Extent
 from .._runtime.futures import Signal
-from .cursor import SMALL_BYTES
 from .placement import Destination, await_producers
-from .records import Records
+from .records import Records, is_small
 from .runs import Run, place_runs
+from .tensors import fill_tensors
 
 _RUN_OVERHEAD_BYTES = 1024
 
 
 def cost(run: Run) -> int:
-    return run.count * run.stride + _RUN_OVERHEAD_BYTES
+    return run.count * max(run.stride, run.layout.nbytes) + _RUN_OVERHEAD_BYTES
 
 
 class ReadAhead:
@@ -66,7 +66,7 @@ class ReadAhead:
                 return
             self.signal.fire()
             records.check(extent, backend)
-            small = extent.layout.nbytes <= SMALL_BYTES
+            small = is_small(extent)
             if small and self.eager:
                 await self.buffer(extent, extent.layout.nbytes)
             if small and (runs := records.take_buffered(backend)):
@@ -83,8 +83,7 @@ class ReadAhead:
         records = self.records
         header = records.header
         if records.format and (not records.format.repeats or header.end == records.source.size):
-            start = header.stored[0].offset if header.stored else header.end
-            records.transfer.meter.expect(header.end - start)
+            records.transfer.meter.expect(sum(extent.layout.nbytes for extent in header.stored))
 
     @contextmanager
     def guard(self, what: str = "its read-ahead") -> Iterator[None]:
@@ -107,10 +106,11 @@ class ReadAhead:
 
     async def _read_large(self, extent: Extent) -> None:
         records = self.records
-        fresh = await self.destination.allocate(records.transfer, [extent.layout])
+        [array] = await self.destination.allocate(records.transfer, [extent.layout])
         start = records.boundary
         with self.guard():
-            [array] = await records.fill([records.drop()], [None], self.destination, fresh)
+            targets = [self.destination.own(array)]
+            await fill_tensors(records.transfer, records.cursor, [records.drop()], targets)
         self._publish(
             [Run(extent.name, 0, 1, extent.layout, array, start, records.boundary - start)]
         )
@@ -131,7 +131,7 @@ class ReadAhead:
             await await_producers(transfer, [out])
             self.upcoming = None
             with self.guard(f"reading tensor {quote(extent.name)} into an array"):
-                await self.records.fill([self.records.drop()], [out], self.destination, [])
+                await fill_tensors(transfer, self.records.cursor, [self.records.drop()], [out])
                 await transfer.drain()
         finally:
             await transfer.aclose()

@@ -1,44 +1,43 @@
 """Walks through the tensors of a source, in the order of their bytes, in any format."""
 
+import io
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
+from contextlib import AsyncExitStack
 
 from .._core.dtypes import Array
-from .._core.errors import DeviceError, FormatError, LimitError, TruncatedError
-from .._core.limits import check_tensor_bytes, check_tensor_count
-from .._core.text import quote
+from .._core.errors import DeviceError, EndOfTensors, FormatError, LimitError
+from .._core.limits import check_tensor_count
 from .._devices.base import Backend
 from .._devices.operands import Operand
-from .._formats import by_content
-from .._formats.base import SNIFF_BYTES, Extent, Format, Header, Layout, Parser
+from .._formats import SAFETENSORS, by_content
+from .._formats.base import SNIFF_BYTES, Extent, Format, Header, Layout
+from .._formats.shards import looks_like_index
 from .._runtime.pacing import Pacer
-from .._runtime.tasks import wait
 from .._streams.base import Source
 from .context import Transfer
 from .cursor import SMALL_BYTES, Cursor, EndOfDataError
-from .placement import Destination, await_producers, operand_part
-from .plan import Plan
-from .read import cut_short, read_plan
+from .headers import blame, check_fit, library_header, parse_header, truncated
+from .placement import Destination
 from .runs import Run, count_alike, decode_run
+from .sharded import open_sharded
+from .tensors import check_extent, read_tensors
 
-_PARSE_INLINE_BYTES = 8 << 10
 _RUNS_PER_BATCH = 128
 
 
-def _resume(parser: Parser, data: memoryview) -> tuple[int, int] | Header:
-    try:
-        return parser.send(data)
-    except StopIteration as stop:
-        header: Header = stop.value
-        return header
+def is_small(extent: Extent) -> bool:
+    """Whether it is decoded straight from a cursor's buffer."""
+    return extent.layout.nbytes <= SMALL_BYTES and extent.coding is None
 
 
 class Records:
     """With `frugal`, a stream that cannot seek loses no byte beyond the records that were taken.
 
     Attributes:
+        opened: The source as it was given. `source` is what the extents' offsets refer to.
+        wanted: The only names that will be asked for, if that is known.
         pending: The tensors of the current header that have not been taken.
         boundary: Where the first record that has not been taken starts.
     """
@@ -47,7 +46,9 @@ class Records:
         self, transfer: Transfer, source: Source, expected: Format | None, *, frugal: bool
     ) -> None:
         self.transfer = transfer
-        self.source = source
+        self.source = self.opened = source
+        self.wanted: Collection[str] | None = None
+        self._cleanup: AsyncExitStack | None = None
         self.format: Format | None = None
         self.header = Header([], [], source.start)
         self.pending: deque[Extent] = deque()
@@ -58,14 +59,41 @@ class Records:
         self._pacer = Pacer()
         self.cursor = Cursor(source, transfer.pool, horizon=0 if source.size is None else math.inf)
 
-    @contextmanager
-    def blame(self, offset: int | None = None) -> Iterator[None]:
-        """Put the source's name on the errors of code that does not know it."""
-        try:
-            yield
-        except (FormatError, LimitError) as error:
-            at = f" at offset {offset:,}" if offset else ""
-            raise type(error)(f"{self.source.label}{at}: {error}") from None
+    async def aclose(self) -> None:
+        """Close the source, and whatever was opened through it."""
+        if self._cleanup is None:
+            await self.opened.aclose()
+        else:
+            await self._cleanup.aclose()
+
+    def _on_close(self) -> AsyncExitStack:
+        if self._cleanup is None:
+            self._cleanup = AsyncExitStack()
+            self._cleanup.push_async_callback(self.opened.aclose)
+        return self._cleanup
+
+    def _read_from(self, source: Source) -> None:
+        self.source = source
+        self.cursor = Cursor(source, self.transfer.pool, horizon=math.inf)
+
+    async def make_seekable(self, purpose: str) -> None:
+        """Call this before anything is taken."""
+        if self.source.size is None:
+            source = await self.source.by_ranges(len(self.cursor.buffered))
+            if source is None:
+                raise io.UnsupportedOperation(
+                    f"{self.source.label} cannot seek, which {purpose} needs"
+                )
+            source.proactor = self.source.proactor
+            self._read_from(source)
+            self.header, self.boundary = Header([], [], source.start), source.start
+
+    async def begin(self) -> Extent | None:
+        """The first tensor. A source of no bytes is an error, so that it is not taken for empty."""
+        extent = await self.upcoming()
+        if self.format is None:
+            raise EndOfTensors(f"{self.source.label}: there is no data")
+        return extent
 
     async def upcoming(self) -> Extent | None:
         """The next tensor, or None at a clean end."""
@@ -81,57 +109,46 @@ class Records:
         try:
             await self.cursor.advance_to(self.header.end)
         except EndOfDataError as end:
-            raise self._truncated(end.offset) from None
+            raise truncated(self.source, self.header, end.offset) from None
         self.pending.clear()
         self.boundary = self.header.end
 
-    def _truncated(self, end: int) -> TruncatedError:
-        cut = next(e for e in self.header.stored if e.offset + e.layout.nbytes > end)
-        error = cut_short(self.source.label, cut.name, cut.offset, cut.layout.nbytes, end)
-        if self.header.end > cut.offset + cut.layout.nbytes:
-            return TruncatedError(f"{error}; the whole file has {self.header.end:,}")
-        return error
-
     async def _read_header(self) -> None:
-        cursor = self.cursor
-        start = cursor.position
-        head = await cursor.need(SNIFF_BYTES)
+        head = bytes((await self.cursor.need(SNIFF_BYTES))[:SNIFF_BYTES])
         if not head:
             return
-        if self.format is None:
-            with self.blame():
-                self.format = by_content(bytes(head[:SNIFF_BYTES]), self._expected)
-            if self.format.repeats and not self._frugal:
-                cursor.horizon = math.inf
+        if self.format is None and await self._recognise(head):
+            return
+        assert self.format is not None
         if not self._recall():
-            try:
-                with self.blame(start):
-                    self._accept(await self._parse(self.format, start))
-            except EndOfDataError as cut:
-                raise TruncatedError(
-                    f"{self.source.label}: the data ends at offset {cut.offset:,}, inside the "
-                    f"{self.format.name} header that starts at offset {start:,}"
-                ) from None
-        cursor.horizon = max(cursor.horizon, self.header.end)
-        size, end = self.source.size, self.header.end
-        if size is not None and end > size:
-            raise self._truncated(size)
-        if size is not None and end < size and self.source.whole and not self.format.repeats:
-            raise FormatError(
-                f"{self.source.label}: bytes follow the last tensor: expected {end:,} bytes, "
-                f"found {size:,}"
-            )
+            self._accept(await parse_header(self.transfer, self.cursor, self.format))
+        self.cursor.horizon = max(self.cursor.horizon, self.header.end)
+        check_fit(self.source, self.format, self.header)
 
-    async def _parse(self, format: Format, start: int) -> Header:
-        parser = format.parse(start, self.transfer.limits)
-        step: tuple[int, int] | Header = next(parser)
-        while not isinstance(step, Header):
-            data = await self.cursor.take(*step)
-            if len(data) <= _PARSE_INLINE_BYTES:
-                step = _resume(parser, data)
-            else:  # it touches only the cursor's memory, so cancellation need not wait for it
-                step = await wait(self.transfer.proactor.waiters.submit(_resume, parser, data))
-        return step
+    async def _recognise(self, head: bytes) -> bool:
+        """Choose the format. True if that has given the header too."""
+        try:
+            with blame(self.source):
+                format = by_content(head, self._expected)
+        except FormatError:
+            indexed = self.source.beside and self._expected in (None, SAFETENSORS)
+            if not indexed or not looks_like_index(head):
+                raise
+            source, joined = await open_sharded(
+                self.transfer, self.cursor, self.wanted, self._on_close()
+            )
+            self._read_from(source)
+            self.format = SAFETENSORS
+            self._accept(joined)
+            return True
+        if format.needs_seeking:
+            await self.make_seekable(format.name)
+        self.format = format
+        if format.repeats and not self._frugal:
+            self.cursor.horizon = math.inf
+        if format.has_library:
+            self._accept(await library_header(self.transfer, self.source, format, self._on_close()))
+        return format.has_library
 
     def _recall(self) -> bool:
         """Take the next header from the buffer, if it needs no parsing."""
@@ -154,32 +171,45 @@ class Records:
 
     def check(self, extent: Extent, backend: Backend | None = None) -> None:
         """Raise if this tensor may not be loaded. The others are not affected."""
-        label, name = self.source.label, extent.name
-        if extent.refusal is not None:
-            raise FormatError(f"{label}: tensor {quote(name)} {extent.refusal}")
-        try:
-            verified = self.source.size is not None
-            check_tensor_bytes(self.transfer.limits, name, extent.layout.nbytes, verified=verified)
-            if backend is not None:
-                backend.holds(extent.layout.dtype)
-        except LimitError as error:
-            raise LimitError(f"{label}: {error}") from None
-        except DeviceError as error:
-            raise DeviceError(f"{label}: tensor {quote(name)}: {error}") from None
+        check_extent(self.source, self.transfer.limits, extent, backend)
 
     def drop(self) -> Extent:
-        """Count the next tensor as taken. Its bytes are passed over when something else is read."""
+        """Count the next tensor as taken. Its bytes are passed over on the way to another's."""
         extent = self.pending.popleft()
         self._count += 1
-        self.boundary = extent.offset + extent.layout.nbytes
+        self.boundary = extent.offset + extent.layout.nbytes if self.pending else self.header.end
         return extent
 
+    def _alike(self, extent: Extent) -> tuple[int, int]:
+        """How many records like this one lie whole in the buffer, at least 1, and their size."""
+        assert self.format is not None
+        stride = extent.offset + extent.layout.nbytes - self.boundary
+        if not self.format.repeats or extent.layout.nbytes > len(self.cursor.buffered):
+            return 1, stride
+        return count_alike(self.cursor.buffered, extent.layout, stride, self._again), stride
+
+    def _drop_run(self, count: int, stride: int) -> None:
+        self.drop()
+        if count > 1:
+            self._count += count - 1
+            self.boundary += (count - 1) * stride
+            self.header = Header([], [], self.boundary)
+
+    def drop_alike(self) -> None:
+        """`drop` the next tensor, and any buffered ones that have the same header."""
+        self._drop_run(*self._alike(self.pending[0]))
+
     async def index(self) -> list[Extent]:
-        """Take all the remaining tensors without reading them. The source must be able to seek."""
+        """Take all the tensors without reading them, and give them as the file lists them."""
+        await self.begin()
+        assert self.format is not None
+        if not self.format.repeats:
+            self.pending.clear()
+            return self.header.extents
         extents = []
         while await self.upcoming() is not None:
             extents.append(self.drop())
-            with self.blame():
+            with blame(self.source):
                 check_tensor_count(self.transfer.limits, len(extents))
         return extents
 
@@ -189,9 +219,9 @@ class Records:
             await self.cursor.advance_to(extent.offset)
             held = len(await self.cursor.need(nbytes))
         except EndOfDataError as end:
-            raise self._truncated(end.offset) from None
+            raise truncated(self.source, self.header, end.offset) from None
         if held < nbytes:
-            raise self._truncated(extent.offset + held)
+            raise truncated(self.source, self.header, extent.offset + held)
 
     def take_buffered(self, backend: Backend) -> list[Run]:
         """Decode onto the host the small tensors that lie whole in the buffer."""
@@ -201,25 +231,25 @@ class Records:
         while self.pending and len(runs) < _RUNS_PER_BATCH:
             extent = self.pending[0]
             nbytes = extent.layout.nbytes
-            if extent.offset != cursor.position or nbytes > min(SMALL_BYTES, len(cursor.buffered)):
+            if (
+                extent.offset != cursor.position
+                or not is_small(extent)
+                or nbytes > len(cursor.buffered)
+            ):
                 break
             try:
                 self.check(extent, backend)
             except (FormatError, LimitError, DeviceError):
                 break  # it is raised when this tensor's turn comes
-            start, index = self.boundary, self._count
-            stride = extent.offset + nbytes - start
-            count = (
-                count_alike(cursor.buffered, extent.layout, stride, self._again) if repeats else 1
-            )
+            count, stride = self._alike(extent)
             block = decode_run(cursor.buffered, extent.layout, count, stride)
-            runs.append(Run(extent.name, index, count, extent.layout, block, start, stride))
-            self.drop()
+            runs.append(
+                Run(extent.name, self._count, count, extent.layout, block, self.boundary, stride)
+            )
+            self._drop_run(count, stride)
             cursor.consume(nbytes + (count - 1) * stride)
-            self._count, self.boundary = index + count, cursor.position
             self.transfer.meter.add(count * nbytes)
             if repeats:
-                self.header = Header([], [], cursor.position)
                 self._recall_if_whole()
         return runs
 
@@ -236,27 +266,4 @@ class Records:
         self, extents: Sequence[Extent], outs: Sequence[Operand | None], destination: Destination
     ) -> list[Array]:
         """Read checked tensors, given in the order of their bytes, into `outs` or new arrays."""
-        fresh = [e.layout for e, out in zip(extents, outs, strict=True) if out is None]
-        arrays = await destination.allocate(self.transfer, fresh)
-        await await_producers(self.transfer, [out for out in outs if out is not None])
-        return await self.fill(extents, outs, destination, arrays)
-
-    async def fill(
-        self,
-        extents: Sequence[Extent],
-        outs: Sequence[Operand | None],
-        destination: Destination,
-        fresh: Sequence[Array],
-    ) -> list[Array]:
-        """The part of `read` that moves bytes. `fresh` has an array for each None in `outs`."""
-        plan, results, arrays = Plan(), [], iter(fresh)
-        for extent, out in zip(extents, outs, strict=True):
-            if out is None:
-                results.append(next(arrays))
-                plan.add(destination.part(extent.offset, results[-1], extent.layout, extent.name))
-            else:
-                results.append(out.array)
-                plan.add(operand_part(extent.offset, out, extent.layout, extent.name))
-            await self._pacer.step()
-        await read_plan(self.transfer, self.cursor, plan, self.transfer.meter.add)
-        return results
+        return await read_tensors(self.transfer, self.cursor, extents, outs, destination)

@@ -1,0 +1,163 @@
+"""HDF5. h5py gives the index and decodes what is not contiguous; the engine reads the rest."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._core.dtypes import HostArray
+from .._core.errors import FormatError, TensorIOError, TruncatedError
+from .._core.extras import require
+from .._core.limits import Limits, check_tensor_count
+from .._core.spec import TensorSpec
+from .._core.text import quote
+from .._runtime.pacing import Pacer
+from .base import Decoded, Encoder, Extent, Format, Header, Library, Options, checked_layout
+from .hdf5_skeleton import Hdf5Encoder
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_MAX_DEPTH = 256
+
+
+def _text(value: object) -> str | None:
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "replace")
+    return str(value) if isinstance(value, str) else None
+
+
+def _strings(attributes: Any) -> dict[str, str]:
+    strings = {}
+    for key in attributes:
+        found = attributes.get_id(key)
+        if found.shape == () and found.dtype.kind in "SO":
+            text = _text(attributes[key])
+            if text is not None:
+                strings[_text(key) or ""] = text
+    return strings
+
+
+class _File:
+    def __init__(self, file: Any, start: int, size: int) -> None:
+        self._file = file
+        self._start = start
+        self._size = size
+        self._root: Any = None
+        self._offsets: set[int] = set()
+
+    @contextmanager
+    def _blame(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (TensorIOError, MemoryError):
+            raise
+        except Exception as error:  # h5py has no error class of its own
+            if self._file.failure is not None:
+                raise self._file.failure from None
+            kind = TruncatedError if "truncated" in str(error) else FormatError
+            raise kind(f"h5py cannot read {what}: {quote(str(error), 300)}") from None
+
+    def _datasets(self, limits: Limits) -> Iterator[tuple[str, Any]]:
+        """Every dataset under every name, without leaving the file or going round in circles."""
+        h5py, pacer, count = self._h5py, Pacer(), 0
+        path = [("", self._root, iter(self._root))]
+        while path:
+            prefix, group, keys = path[-1]
+            key = next(keys, None)
+            if key is None:
+                path.pop()
+                continue
+            count += 1
+            check_tensor_count(limits, count // 2)  # groups count too: links can multiply them
+            pacer.breathe()
+            raw = key if isinstance(key, bytes) else key.encode()
+            if group.id.links.get_info(raw).type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
+                continue
+            member, name = group.get(key), prefix + (_text(key) or "")
+            if isinstance(member, h5py.Dataset):
+                yield name, member
+            elif isinstance(member, h5py.Group) and all(member != above for _, above, _ in path):
+                if len(path) > _MAX_DEPTH:
+                    raise FormatError(f"groups are nested more than {_MAX_DEPTH} deep")
+                path.append((name + "/", member, iter(member)))
+
+    def _extent(self, name: str, dataset: Any) -> Extent | None:
+        try:
+            dtype = dataset.dtype
+        except (TypeError, ValueError):
+            return None
+        if dataset.shape is None or dtype.hasobject:  # no values, or strings of any length
+            return None
+        layout = checked_layout(dtype.base, dataset.shape + dtype.shape)
+        extent = Extent(name, layout, self._start)
+        if dataset.is_virtual or dataset.external:
+            extent.refusal = "keeps its values in other files, which are never opened"
+            return extent
+        offset = dataset.id.get_offset()
+        if (
+            offset is not None
+            and offset not in self._offsets
+            and dataset.id.get_storage_size() == layout.nbytes
+            and dataset.id.get_type() == self._h5py.h5t.py_create(dtype, logical=True)
+        ):
+            self._offsets.add(offset)
+            extent.offset += offset
+            if extent.offset + layout.nbytes > self._size:
+                raise TruncatedError(f"the values of {quote(name)} lie past the end of the file")
+        elif layout.nbytes:
+            rows = dataset.chunks[0] if dataset.chunks else 1
+            extent.coding = Decoded(partial(self._read, name, dataset.ref), rows)
+        return extent
+
+    def _read(self, name: str, reference: Any, slices: tuple[slice, ...]) -> HostArray:
+        with self._blame(f"tensor {quote(name)}"):
+            dataset = self._root[reference]
+            rank = len(dataset.shape)
+            values = np.asarray(dataset[slices[:rank] or ...], dataset.dtype.base)
+            inner: Any = (..., *slices[rank:])  # the axes of an array dtype
+            return np.asarray(values[inner])
+
+    def _with_names(self, extents: list[Extent]) -> list[Extent]:
+        """Samsung ONE numbers its tensors under /value, and names them in attributes of /name."""
+        keys = [extent.name.removeprefix("value/") for extent in extents]
+        numbered = all(key.isascii() and key.isdigit() and len(key) < 19 for key in keys)
+        if not numbered or not all(extent.name.startswith("value/") for extent in extents):
+            return extents
+        ordered = sorted(zip(keys, extents, strict=True), key=lambda pair: int(pair[0]))
+        names = _strings(self._root["name"].attrs) if "name" in self._root else {}
+        if len({names[key] for key in keys if key in names}) == len(keys):
+            for key, extent in ordered:
+                extent.name = names[key]
+        return [extent for _, extent in ordered]
+
+    def index(self, limits: Limits) -> Header:
+        self._h5py = require("h5py", "hdf5", "HDF5")
+        with self._blame("the file"):
+            self._root = self._h5py.File(self._file, "r")
+            found = (self._extent(*each) for each in self._datasets(limits))
+            extents = self._with_names([extent for extent in found if extent is not None])
+            check_tensor_count(limits, len(extents))
+            return Header(extents, extents, self._size, _strings(self._root.attrs))
+
+    def close(self) -> None:
+        if self._root is not None:
+            self._root.close()
+
+
+class Hdf5(Format):
+    name = "hdf5"
+    suffixes = (".h5", ".hdf5", ".hdf")
+    needs_seeking = has_library = True
+    options = ("metadata", "layout")
+
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith((SIGNATURE, b"MATLAB 7.3"))
+
+    def library(self, file: Any, start: int, size: int) -> Library:
+        return _File(file, start, size)
+
+    def encoder(
+        self, specs: Sequence[TensorSpec] | None, options: Options, *, any_order: bool
+    ) -> Encoder:
+        return Hdf5Encoder(self.declared(specs), options, any_order=any_order)

@@ -1,0 +1,235 @@
+"""NumPy's npz: a zip archive of npy files, stored or deflated."""
+
+import struct
+import zlib
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._core.errors import FormatError, LimitError
+from .._core.limits import Limits
+from .._core.spec import TensorSpec
+from .._core.text import listing, quote
+from .._runtime.pacing import Pacer
+from . import zip_directory as zips
+from .base import (
+    Checksum,
+    Deflated,
+    Encoder,
+    Extent,
+    Format,
+    Header,
+    Layout,
+    Options,
+    Parser,
+    Record,
+    Want,
+    utf8,
+)  # fmt: skip
+from .npy import MAGIC, Npy, check_dtype, npy_header
+from .zip_directory import CENTRAL, END, END64, LOCAL, LOCATOR, MAX32, Member
+
+_PEEK_BYTES = 1024  # nearly always holds a member's own header and its npy header
+_MEMBERS_PER_READ = 128
+_DEFLATE_RATIO = 1032  # the most that deflate can expand
+_NOTHING = Layout(np.dtype(np.uint8), (0,), 0)
+_DATE = 0x21  # 1980-01-01, so that equal tensors give equal files
+
+
+class _Opening:
+    """The first bytes of a member's content, fetched and inflated as they are needed."""
+
+    def __init__(self, member: Member, offset: int, peeked: bytes) -> None:
+        self._next, self._end = offset + len(peeked), offset + member.stored
+        self._inflater = zlib.decompressobj(-15) if member.method == zips.DEFLATED else None
+        self._input = peeked
+        self.data = bytearray()
+
+    def need(self, nbytes: int) -> Generator[Want, Any, None]:
+        while len(self.data) < nbytes and not (self._inflater and self._inflater.eof):
+            size = 0
+            if not self._input:
+                size = min(max(nbytes, 64 * _PEEK_BYTES), self._end - self._next)
+                self._input = bytes((yield self._next, size)) if size else b""
+                self._next += size
+            exhausted = not self._input
+            if self._inflater is None:
+                self.data += self._input
+                self._input = b""
+            else:
+                try:
+                    self.data += self._inflater.decompress(self._input, nbytes - len(self.data))
+                except zlib.error as error:
+                    raise FormatError(f"its deflate stream is broken: {error}") from None
+                self._input = self._inflater.unconsumed_tail
+            if exhausted:
+                return
+
+
+def _inner_header(opening: _Opening, limits: Limits) -> Generator[Want, Any, Extent]:
+    parser = Npy().parse(0, None, limits)
+    data = None
+    while True:
+        try:
+            want = parser.send(data)
+        except StopIteration as stop:
+            extent: Extent = stop.value.extents[0]
+            return extent
+        assert isinstance(want, tuple)
+        yield from opening.need(sum(want))
+        if len(opening.data) < sum(want):
+            raise FormatError("it ends inside its npy header")
+        data = memoryview(opening.data[want[0] : sum(want)])
+
+
+def _array(member: Member, head: bytes, limits: Limits) -> Generator[Want, Any, Extent | None]:
+    """The member as a tensor, or None if it is not an array."""
+    signature, *_, name_bytes, extra_bytes = LOCAL.unpack_from(head)
+    skip = LOCAL.size + name_bytes + extra_bytes
+    offset = member.offset + skip
+    if signature != b"PK\3\4" or offset + member.stored > member.limit:
+        raise FormatError("its zip header is broken")
+    if member.flags & zips.ENCRYPTED:
+        raise FormatError("it is encrypted")
+    if member.method not in (zips.STORED, zips.DEFLATED):
+        raise FormatError(f"its zip method is {member.method}, neither stored nor deflated")
+    opening = _Opening(member, offset, head[skip : skip + member.stored])
+    yield from opening.need(len(MAGIC))
+    if not opening.data.startswith(MAGIC):
+        if member.name.endswith(".npy") and member.size > len(MAGIC) and "/._" not in member.name:
+            raise FormatError(f"expected an npy record, found {quote(bytes(opening.data[:8]))}")
+        return None
+    inner = yield from _inner_header(opening, limits)
+    name, expected = member.name.removesuffix(".npy"), inner.offset + inner.layout.nbytes
+    if member.size != expected or (member.method == zips.STORED and member.stored != expected):
+        raise FormatError(f"its npy header calls for {expected:,} bytes, found {member.size:,}")
+    if member.method == zips.STORED:
+        checksum = Checksum(member.crc, zlib.crc32(opening.data[: inner.offset]))
+        return Extent(name, inner.layout, offset + inner.offset, None, checksum)
+    if member.size > member.stored * _DEFLATE_RATIO:
+        raise FormatError(f"{member.stored:,} bytes cannot inflate to the {member.size:,} declared")
+    return Extent(
+        name, inner.layout, offset, None, Deflated(member.stored, inner.offset, member.crc)
+    )
+
+
+class _NpzEncoder(Encoder):
+    def __init__(self, specs: Sequence[TensorSpec] | None, *, compress: bool) -> None:
+        self.order = specs
+        self.shrinks = compress
+        self._method = zips.DEFLATED if compress else zips.STORED
+        self._directory: list[bytes] = []
+        self._patches: list[tuple[int, bytes]] = []
+        self._names: set[str] = set()
+        for spec in specs or ():
+            self._member_name(spec)
+
+    def _member_name(self, spec: TensorSpec) -> bytes:
+        check_dtype(spec)
+        name = utf8(spec.name + ".npy")
+        if len(name) > 0xFFFF or b"\0" in name:
+            raise ValueError(f"a zip member cannot have the name {quote(spec.name)}")
+        return name
+
+    def start(self, *, rewritable: bool) -> bytes:
+        # Where the header cannot be completed later, the sizes follow the data.
+        self._flags = zips.UTF8 | (0 if rewritable else zips.DESCRIPTOR)
+        return b""
+
+    def _common(self, wide: bool) -> tuple[int, ...]:
+        return (45 if wide else 20), self._flags, self._method, 0, _DATE
+
+    def _local(self, spec: TensorSpec, inner: bytes, crc: int = 0, stored: int = 0) -> bytes:
+        name, size = self._member_name(spec), len(inner) + spec.nbytes
+        wide = _is_wide(size)
+        sizes = (stored, size if stored else 0)
+        extra = struct.pack("<HHQQ", 1, 16, *sizes[::-1]) if wide else b""
+        fields = (crc, *((MAX32, MAX32) if wide else sizes), len(name), len(extra))
+        return LOCAL.pack(b"PK\3\4", *self._common(wide), *fields) + name + extra
+
+    def record(self, spec: TensorSpec, position: int, *, fortran: bool) -> Record:
+        if spec.name in self._names:
+            raise ValueError(f"tensor {quote(spec.name)} has been written already")
+        check_dtype(spec)
+        inner = npy_header(spec, fortran=fortran)
+        layout = Layout(spec.dtype, spec.shape, spec.nbytes, fortran)
+        return Record(self._local(spec, inner), layout, inner, True, self._method == zips.DEFLATED)
+
+    def seal(self, spec: TensorSpec, record: Record, position: int, crc: int, stored: int) -> bytes:
+        self._names.add(spec.name)
+        name, size = self._member_name(spec), len(record.inner) + spec.nbytes
+        wide = _is_wide(size) or position >= MAX32
+        extra = struct.pack("<HHQQQ", 1, 24, size, stored, position) if wide else b""
+        sizes, offset = ((MAX32, MAX32), MAX32) if wide else ((stored, size), position)
+        fields = (crc, *sizes, len(name), len(extra), 0, 0, 0, 0o100644 << 16, offset)
+        made_by = 3 << 8 | 45  # on Unix, for the permissions above
+        self._directory += (
+            CENTRAL.pack(b"PK\1\2", made_by, *self._common(wide), *fields),
+            name,
+            extra,
+        )
+        if self._flags & zips.DESCRIPTOR:
+            return struct.pack(
+                "<4sIQQ" if _is_wide(size) else "<4sIII", b"PK\7\x08", crc, stored, size
+            )
+        self._patches.append((position, self._local(spec, record.inner, crc, stored)))
+        return b""
+
+    def finish(self, position: int) -> tuple[bytes, list[tuple[int, bytes]]]:
+        count, size = len(self._names), sum(map(len, self._directory))
+        end = b""
+        if count >= 0xFFFF or max(size, position) >= MAX32:
+            end = END64.pack(b"PK\6\6", END64.size - 12, 45, 45, 0, 0, count, count, size, position)
+            end += LOCATOR.pack(b"PK\6\7", 0, position + size, 1)
+        short = min(count, 0xFFFF)
+        end += END.pack(b"PK\5\6", 0, 0, short, short, min(size, MAX32), min(position, MAX32), 0)
+        return b"".join([*self._directory, end]), self._patches
+
+
+def _is_wide(size: int) -> bool:
+    """Whether a member needs zip64. It is decided before deflating, which may add a little."""
+    return size + size // 100 + 1024 >= MAX32
+
+
+class Npz(Format):
+    name = "npz"
+    suffixes = (".npz",)
+    needs_seeking = True
+    options = ("checksum", "compress")
+
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith((b"PK\3\4", b"PK\5\6"))
+
+    def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
+        assert size is not None
+        members = yield from zips.read_directory(start, size, limits)
+        if any(member.name.endswith("/data.pkl") for member in members):
+            raise FormatError("this is a pickle, as torch.save writes; pickles are never loaded")
+        extents: dict[str, Extent] = {}
+        pacer = Pacer()
+        for first in range(0, len(members), _MEMBERS_PER_READ):
+            batch = members[first : first + _MEMBERS_PER_READ]
+            heads = yield [(m.offset, min(m.limit - m.offset, _PEEK_BYTES)) for m in batch]
+            for member, head in zip(batch, list(map(bytes, heads)), strict=True):
+                name = member.name.removesuffix(".npy")
+                try:
+                    extent = yield from _array(member, head, limits)
+                except LimitError as error:
+                    raise LimitError(f"member {quote(member.name)}: {error}") from None
+                except FormatError as error:
+                    refused = Extent(name, _NOTHING, member.offset, f"cannot be read: {error}")
+                    extent = refused if name != member.name else None
+                if extent is not None:
+                    extents.pop(name, None)  # of two with one name, zipfile reads the later
+                    extents[name] = extent
+                pacer.breathe()
+        if members and not extents:
+            names = listing([member.name for member in members])
+            raise FormatError(f"this zip archive holds no arrays, only {names}")
+        return Header(list(extents.values()), list(extents.values()), size)
+
+    def encoder(
+        self, specs: Sequence[TensorSpec] | None, options: Options, *, any_order: bool
+    ) -> Encoder:
+        return _NpzEncoder(specs, compress=options.compress)

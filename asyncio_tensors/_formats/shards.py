@@ -1,0 +1,85 @@
+"""The index of a sharded safetensors checkpoint, in Hugging Face's layout."""
+
+import codecs
+import json
+from collections.abc import Mapping, Sequence
+
+from .._core.errors import FormatError
+from .._core.limits import Limits, check_tensor_count
+from .._core.spec import TensorSpec
+from .._core.text import quote
+from .jsonscan import JsonScanner
+
+INDEX_LIMIT = 100_000_000
+
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def _encoding(head: bytes) -> str:
+    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8")
+
+
+def looks_like_index(head: bytes) -> bool:
+    return head.decode(_encoding(head), "ignore").lstrip(" \t\r\n")[:1] in ("{", "")
+
+
+def _checked_path(name: str, file: object) -> str:
+    if not isinstance(file, str):
+        raise FormatError(f"the shard of tensor {quote(name)} is {quote(file)}, not a file name")
+    parts = [part for part in file.replace("\\", "/").split("/") if part != "."]
+    if not parts or "" in parts or ".." in parts or "\0" in file or parts[0][1:2] == ":":
+        raise FormatError(
+            f"the shard {quote(file)} of tensor {quote(name)} is outside the index's folder"
+        )
+    return "/".join(parts)
+
+
+def parse_index(data: memoryview, limits: Limits) -> dict[str, str]:
+    """Each tensor's shard, as a path that stays within the index's folder."""
+    scanner = JsonScanner(data, _encoding(bytes(data[:3])))
+    shards: dict[str, str] | None = None
+    paths: dict[str, str] = {}
+    for key in scanner.keys():  # noqa: SIM118
+        if key != "weight_map":
+            scanner.skip()
+            continue
+        shards = {}
+        for name in scanner.keys():  # noqa: SIM118
+            file = scanner.value()
+            if not isinstance(file, str) or file not in paths:
+                paths[file] = _checked_path(name, file)
+            if shards.setdefault(name, paths[file]) != paths[file]:
+                raise FormatError(f"the index gives two shards for tensor {quote(name)}")
+            check_tensor_count(limits, len(shards))
+    scanner.end()
+    if shards is None:
+        raise FormatError("not a tensor file: this is JSON text, and no shard index")
+    return shards
+
+
+def split(specs: Sequence[TensorSpec], max_bytes: int) -> list[list[TensorSpec]]:
+    """Keeps the order. A tensor that is larger than `max_bytes` has a shard to itself."""
+    groups: list[list[TensorSpec]] = [[]]
+    size = 0
+    for spec in specs:
+        if groups[-1] and size + spec.nbytes > max_bytes:
+            groups.append([])
+            size = 0
+        groups[-1].append(spec)
+        size += spec.nbytes
+    return groups
+
+
+def shard_names(stem: str, count: int, tag: str = "") -> list[str]:
+    return [f"{stem}{tag}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+
+
+def encode_index(shards: Mapping[str, Sequence[TensorSpec]]) -> bytes:
+    total = sum(spec.nbytes for specs in shards.values() for spec in specs)
+    files = {spec.name: file for file, specs in shards.items() for spec in specs}
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    return json.dumps(index, indent=2).encode() + b"\n"

@@ -1,0 +1,112 @@
+"""The records of a zip file, zip64 included."""
+
+import struct
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any
+
+from .._core.errors import FormatError, TruncatedError
+from .._core.limits import Limits, check_header_bytes, check_tensor_count
+from .._runtime.pacing import Pacer
+from .base import Want
+
+STORED, DEFLATED = 0, 8
+ENCRYPTED, DESCRIPTOR, UTF8 = 0x1, 0x8, 0x800
+MAX32 = 0xFFFFFFFF
+
+LOCAL = struct.Struct("<4sHHHHHIIIHH")
+CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
+END = struct.Struct("<4sHHHHIIH")
+END64 = struct.Struct("<4sQHHIIQQQQ")
+LOCATOR = struct.Struct("<4sIQI")
+
+_TAIL_BYTES = END64.size + LOCATOR.size + END.size + 0xFFFF  # with the longest comment
+_DIRECTORY_LIMIT = 256 << 20
+
+
+@dataclass(slots=True)
+class Member:
+    """`offset` is that of its local header, and `limit` that of whatever comes next."""
+
+    name: str
+    flags: int
+    method: int
+    crc: int
+    stored: int
+    size: int
+    offset: int
+    limit: int = 0
+
+
+def _end_record(tail: bytes) -> tuple[int, int, int]:
+    """Where in `tail` the directory ends, its size, and its declared offset."""
+    last = len(tail) - END.size + 4
+    at = first = tail.rfind(b"PK\5\6", 0, max(0, last))
+    while at >= 0 and at + END.size + END.unpack_from(tail, at)[-1] != len(tail):
+        at = tail.rfind(b"PK\5\6", 0, at)  # those bytes were part of the comment
+    at = first if at < 0 else at
+    if at < 0:
+        raise TruncatedError("the zip archive has no directory at its end, so it was cut short")
+    size, offset = END.unpack_from(tail, at)[5:7]
+    before = at - LOCATOR.size - END64.size
+    if before >= 0 and tail.startswith(b"PK\6\7", at - LOCATOR.size):
+        fields = END64.unpack_from(tail, before)
+        if fields[0] != b"PK\6\6":
+            raise FormatError("the zip64 end record is missing")
+        return before, fields[-2], fields[-1]
+    return at, size, offset
+
+
+def _widened(extra: memoryview, values: list[int]) -> list[int]:
+    """Replace the values that overflowed with those of the zip64 extra field."""
+    while len(extra) >= 4:
+        tag, size = struct.unpack_from("<HH", extra)
+        body, extra = extra[4 : 4 + size], extra[4 + size :]
+        if tag == 1:
+            wide = iter(struct.unpack_from(f"<{len(body) // 8}Q", body))
+            return [next(wide, value) if value == MAX32 else value for value in values]
+    return values
+
+
+def _members(directory: memoryview, shift: int, limits: Limits) -> list[Member]:
+    members: list[Member] = []
+    pacer = Pacer()
+    at = 0
+    while at < len(directory):
+        if len(directory) - at < CENTRAL.size or bytes(directory[at : at + 4]) != b"PK\1\2":
+            raise FormatError(f"the zip directory is broken at its entry {len(members):,}")
+        fields = CENTRAL.unpack_from(directory, at)
+        flags, method, _, _, crc, stored, size, name_bytes, extra_bytes, comment_bytes = fields[
+            3:13
+        ]
+        at += CENTRAL.size + name_bytes
+        name = str(directory[at - name_bytes : at], "utf-8" if flags & UTF8 else "cp437", "replace")
+        size, stored, offset = _widened(
+            directory[at : at + extra_bytes], [size, stored, fields[-1]]
+        )
+        at += extra_bytes + comment_bytes
+        members.append(Member(name, flags, method, crc, stored, size, offset + shift))
+        check_tensor_count(limits, len(members))
+        pacer.breathe()
+    return members
+
+
+def read_directory(start: int, size: int, limits: Limits) -> Generator[Want, Any, list[Member]]:
+    """The members, in the order of their bytes. None of them overlaps the next."""
+    tail_at = max(start, size - _TAIL_BYTES)
+    tail = bytes((yield tail_at, size - tail_at))
+    ends_at, nbytes, declared = _end_record(tail)
+    begin = tail_at + ends_at - nbytes
+    if begin < start:
+        raise FormatError(f"the zip directory claims {nbytes:,} bytes, more than the file has")
+    check_header_bytes(limits, nbytes, _DIRECTORY_LIMIT)
+    if begin >= tail_at:
+        directory = memoryview(tail)[begin - tail_at : ends_at]
+    else:
+        directory = yield begin, nbytes
+    members = sorted(_members(directory, begin - declared, limits), key=lambda each: each.offset)
+    for member in reversed(members):
+        member.limit, begin = begin, member.offset
+        if member.offset < start or member.offset + LOCAL.size + member.stored > member.limit:
+            raise FormatError(f"the zip member at offset {member.offset:,} overlaps its neighbours")
+    return members

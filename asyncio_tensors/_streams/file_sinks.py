@@ -1,0 +1,216 @@
+"""The ways to write a regular file: beside the old one and then swapped, in place, or at its end.
+
+Making a sink blocks.
+"""
+
+import errno
+import io
+import os
+import stat
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+
+from .._runtime.tasks import complete, join
+from .file_store import FileStore
+from .paths import open_without_waiting
+from .sinks import StoreSink
+
+if sys.platform != "win32":
+    import fcntl
+
+_PREALLOCATE_FROM = 2 << 20
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Writing:
+    durable: bool = False
+    atomic: bool = True
+    append: bool = False
+
+
+def lock_exclusively(fd: int, path: str) -> None:
+    """Until `fd` is closed. A file system without locks gives no protection."""
+    if sys.platform != "win32":
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BlockingIOError(errno.EAGAIN, "Another writer has this open", path) from None
+        except OSError:
+            pass
+
+
+def _nameless_file(folder: str, mode: int) -> int | None:
+    """Linux can make a file that has no name yet, so even a killed process leaves nothing."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+        with suppress(OSError):  # not every file system can
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
+    return None
+
+
+def sync_folder(folder: str) -> None:
+    if hasattr(os, "O_DIRECTORY"):
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+
+class SyncedSink(StoreSink):
+    """Over a file that the caller holds open."""
+
+    store: FileStore
+
+    async def flush(self) -> None:
+        await join(self.proactor.workers.submit(os.fsync, self.store.file.fileno()))
+
+
+class _FileSink(StoreSink):
+    store: FileStore
+
+    def __init__(self, file: io.FileIO, label: str, folder: str, *, durable: bool) -> None:
+        super().__init__(FileStore(file, label))
+        self._folder = folder
+        self._durable = durable
+        self._committed = False
+
+    @property
+    def chunk_bytes(self) -> int:
+        return 8 << 20 if self._durable else super().chunk_bytes
+
+    async def write(self, views: list[memoryview]) -> None:
+        start = self._start + self.written
+        await super().write(views)
+        nbytes = self._start + self.written - start
+        if self._durable and nbytes >= _PREALLOCATE_FROM:
+            await join(self.proactor.workers.submit(self.store.start_writeback, start, nbytes))
+
+    async def flush(self) -> None:
+        if self._durable:
+            await join(self.proactor.workers.submit(self._sync))
+
+    def _sync(self) -> None:
+        os.fsync(self.store.file.fileno())
+
+    async def commit(self) -> None:
+        await complete(self.proactor.workers.submit(self._commit))
+        self._committed = True
+
+    async def aclose(self) -> None:
+        if not self._committed:
+            await complete(self.proactor.workers.submit(self._discard))
+
+    def _commit(self) -> None:
+        self.store.close()  # a network file system reports failed writes here
+
+    def _discard(self) -> None:
+        with suppress(OSError):
+            self.store.close()
+
+
+class InPlaceSink(_FileSink):
+    _flags = os.O_WRONLY | os.O_TRUNC
+
+    def __init__(self, path: str, label: str, *, durable: bool) -> None:
+        mode = "w" if self._flags & os.O_WRONLY else "r+"
+        file = io.FileIO(open_without_waiting(path, os.O_CREAT | self._flags), mode)
+        super().__init__(file, label, os.path.dirname(os.path.realpath(path)), durable=durable)
+        self._entry_synced = False
+
+    def _sync(self) -> None:
+        super()._sync()
+        if not self._entry_synced:
+            sync_folder(self._folder)
+            self._entry_synced = True
+
+
+class AppendSink(InPlaceSink):
+    """Closing without `commit` takes back a record that was only partly written."""
+
+    _flags = os.O_RDWR
+
+    def __init__(self, path: str, label: str, *, durable: bool) -> None:
+        super().__init__(path, label, durable=durable)
+        self._whole = 0
+        try:
+            lock_exclusively(self.store.file.fileno(), path)
+            self.store.size = os.fstat(self.store.file.fileno()).st_size
+        except BaseException:
+            self.store.close()
+            raise
+
+    async def begin_at(self, offset: int) -> None:
+        self._start = offset
+        if offset < self.store.size:
+            await join(self.proactor.workers.submit(self.store.file.truncate, offset))
+
+    def whole_record(self) -> None:
+        self._whole = self.written
+
+    def _discard(self) -> None:
+        if self._whole < self.written and not self.store.file.closed:
+            with suppress(OSError):
+                self.store.file.truncate(self._start + self._whole)
+        super()._discard()
+
+
+class ReplacementSink(_FileSink):
+    """`old` is the status of the file that is there, if any."""
+
+    private = True
+
+    def __init__(self, path: str, old: os.stat_result | None, label: str, *, durable: bool) -> None:
+        self._path = os.path.realpath(path)  # a symbolic link stays, and its target is replaced
+        self._folder = os.path.dirname(self._path)
+        self._temporary = os.path.join(self._folder, f".tensors-{os.urandom(8).hex()}.tmp")
+        if old is not None and not os.access(self._path, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+        mode = 0o666 if old is None else 0o600
+        fd = _nameless_file(self._folder, mode)
+        self._named = fd is None
+        if fd is None:
+            flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+            try:
+                fd = os.open(self._temporary, flags, mode)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, path) from None
+        if old is not None and hasattr(os, "fchown"):
+            for owner in (-1, old.st_uid):  # only root may give a file away
+                with suppress(OSError):
+                    os.fchown(fd, owner, old.st_gid)
+            with suppress(OSError):  # a mount without permissions
+                os.fchmod(fd, stat.S_IMODE(old.st_mode))
+        super().__init__(io.FileIO(fd, "r+"), label, self._folder, durable=durable)
+        self._reserved = 0
+
+    async def reserve(self, nbytes: int) -> None:
+        if (
+            self.written + nbytes >= self._reserved + _PREALLOCATE_FROM
+            and nbytes >= _PREALLOCATE_FROM
+        ):
+            await join(self.proactor.workers.submit(self.store.preallocate, self.written, nbytes))
+            self._reserved = self.written + nbytes
+
+    def _commit(self) -> None:
+        fd = self.store.file.fileno()
+        if os.fstat(fd).st_size > self.written:  # room that was reserved and never used
+            os.ftruncate(fd, self.written)
+            if self._durable:
+                os.fsync(fd)
+        if not self._named:
+            # Only with a directory argument, which goes unused, does os.link follow the link.
+            os.link(f"/proc/self/fd/{fd}", self._temporary, src_dir_fd=fd, follow_symlinks=True)
+            self._named = True
+        super()._commit()
+        os.replace(self._temporary, self._path)
+        self._named = False
+        if self._durable:
+            sync_folder(self._folder)
+
+    def _discard(self) -> None:
+        super()._discard()
+        if self._named:
+            self._named = False
+            with suppress(FileNotFoundError):
+                os.unlink(self._temporary)

@@ -1,0 +1,164 @@
+"""The folder, local or in a bucket, that a sharded checkpoint is written to."""
+
+import io
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from .._core.text import quote
+from .._runtime.proactor import Proactor
+from .._runtime.tasks import complete, join
+from . import remote
+from .base import Sink
+from .file_sinks import Writing, lock_exclusively, sync_folder
+from .opener import Opener
+from .paths import expand
+from .resolve import local_path, resolve_target
+
+_INDEX_SUFFIX = ".safetensors.index.json"
+
+
+def _stem(name: str) -> str | None:
+    """The start of the shards' names, if `name` is that of a checkpoint's file."""
+    for suffix in (_INDEX_SUFFIX, ".safetensors"):
+        if name.lower().endswith(suffix):
+            return name[: -len(suffix)] or "model"
+    return None
+
+
+class Folder:
+    """In a bucket, where files can only be created. A local folder does more."""
+
+    local = False
+    proactor: Proactor
+
+    def __init__(self, url: str, access: remote.Access) -> None:
+        stem = _stem(remote.file_name(url).rpartition("/")[2])
+        self.stem = stem or "model"
+        self.label = remote.label(url)
+        self._url_of = partial(remote.child if stem is None else remote.sibling, url)
+        self._access = access
+
+    @property
+    def index_name(self) -> str:
+        return self.stem + _INDEX_SUFFIX
+
+    async def prepare(self, proactor: Proactor, names: Sequence[str]) -> bool:
+        """Make it ready, and say whether a checkpoint may be using any of `names`."""
+        self.proactor = proactor
+        try:
+            index = await remote.open_url(self._url_of(self.index_name), self._access, proactor)
+        except FileNotFoundError:
+            return False
+        except PermissionError:  # it may be allowed to write only
+            return True
+        await index.aclose()
+        return True
+
+    def create(self, name: str) -> Opener[Sink]:
+        return resolve_target(self._url_of(name), self._access)
+
+    def keep(self, names: Iterable[str]) -> None:
+        """An index may now refer to these files."""
+
+    async def link(self, names: Sequence[str], aliases: Sequence[str]) -> bool:
+        """Give files second names, if that is possible here."""
+        return False
+
+    async def remove_others(self, names: Sequence[str]) -> None:
+        """Remove the checkpoint's other files."""
+
+    async def aclose(self) -> None:
+        """Remove the files that were created and not kept."""
+
+
+class LocalFolder(Folder):
+    local = True
+
+    def __init__(self, path: str, writing: Writing) -> None:
+        stem = _stem(os.path.basename(path))
+        self.stem = stem or "model"
+        self.label = quote(path, 4096)
+        self._path = path if stem is None else os.path.dirname(path) or os.curdir
+        self._writing = writing
+        self._created: set[str] = set()
+        self._lock: int | None = None
+
+    def _full(self, name: str) -> str:
+        return os.path.join(self._path, name)
+
+    def _prepare(self, names: Sequence[str]) -> bool:
+        self._path = os.path.realpath(expand(self._path))
+        if not os.path.isdir(self._path):
+            os.makedirs(self._path, exist_ok=True)
+            if self._writing.durable:
+                sync_folder(os.path.dirname(self._path))
+        if hasattr(os, "O_DIRECTORY"):  # two saves at once would remove each other's shards
+            self._lock = os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
+            lock_exclusively(self._lock, self._path)
+        return any(os.path.lexists(self._full(name)) for name in names)
+
+    async def prepare(self, proactor: Proactor, names: Sequence[str]) -> bool:
+        self.proactor = proactor
+        return await join(proactor.workers.submit(self._prepare, names))
+
+    def create(self, name: str) -> Opener[Sink]:
+        if name != self.index_name:
+            self._created.add(name)
+        return resolve_target(Path(self._full(name)), writing=self._writing)
+
+    def keep(self, names: Iterable[str]) -> None:
+        self._created.difference_update(names)
+
+    def _link(self, names: Sequence[str], aliases: Sequence[str]) -> bool:
+        try:
+            for name, alias in zip(names, aliases, strict=True):
+                self._remove([alias])
+                self._created.add(alias)
+                os.link(self._full(name), self._full(alias))
+        except OSError:
+            return False
+        if self._writing.durable:
+            sync_folder(self._path)
+        return True
+
+    async def link(self, names: Sequence[str], aliases: Sequence[str]) -> bool:
+        return await join(self.proactor.workers.submit(self._link, names, aliases))
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with suppress(OSError):
+                os.unlink(self._full(name))
+
+    def _remove_others(self, names: Sequence[str]) -> None:
+        # Hugging Face's loaders would prefer an unsharded file to the index.
+        ours = re.compile(
+            re.escape(self.stem) + r"((\.[0-9a-f]{8})?-\d{5,}-of-\d{5,})?\.safetensors"
+        )
+        self._remove(set(filter(ours.fullmatch, os.listdir(self._path))) - set(names))
+
+    async def remove_others(self, names: Sequence[str]) -> None:
+        await join(self.proactor.workers.submit(self._remove_others, names))
+
+    def _close(self) -> None:
+        self._remove(self._created)
+        self._created.clear()
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    async def aclose(self) -> None:
+        if self._created or self._lock is not None:
+            await complete(self.proactor.workers.submit(self._close))
+
+
+def resolve_folder(given: object, access: remote.Access, writing: Writing) -> Folder:
+    path = local_path(given)
+    if path is not None:
+        return LocalFolder(os.fsdecode(path), writing)
+    if isinstance(given, str):
+        return Folder(given, access)
+    raise io.UnsupportedOperation(f"shards need a path or a URL, not {type(given).__name__}")
