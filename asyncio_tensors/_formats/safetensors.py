@@ -14,6 +14,7 @@ from .._core.limits import Limits, check_header_bytes, check_tensor_count
 from .._core.spec import TensorSpec
 from .._core.text import quote
 from .._runtime.pacing import Pacer
+from . import checksums
 from .base import (
     SNIFF_BYTES,
     Encoder,
@@ -143,6 +144,7 @@ class _SafetensorsEncoder(Encoder):
     def __init__(
         self, specs: Sequence[TensorSpec], order: Sequence[TensorSpec], options: Options
     ) -> None:
+        checksums.check_free(options.metadata)
         self.order = order
         self.rehearses = options.checksum
         self._metadata = options.metadata
@@ -168,6 +170,10 @@ class _SafetensorsEncoder(Encoder):
     def _header(self) -> bytes:
         """Its length does not depend on the checksums, so it can be replaced where it lies."""
         metadata, members, pacer = dict(self._metadata), self._entries, Pacer()
+        if self.rehearses:
+            metadata |= checksums.as_metadata(
+                {name: self._crcs.get(name, 0) for name in self._names}
+            )
         pairs = []
         for key, value in metadata.items():
             pairs.append(_string(key) + b":" + _string(value))
@@ -199,7 +205,7 @@ class _SafetensorsEncoder(Encoder):
 class Safetensors(Format):
     name = "safetensors"
     suffixes = (".safetensors",)
-    options = ("metadata",)
+    options = ("metadata", "checksum")
 
     def recognises(self, head: bytes) -> bool:
         # There is no magic number: a length of under a terabyte, then the start of a JSON object.
@@ -211,6 +217,7 @@ class Safetensors(Format):
         length = int.from_bytes((yield start, 8), "little")
         check_header_bytes(limits, length, _HEADER_LIMIT)
         header = _index((yield start + 8, length), start + 8 + length, limits)
+        checksums.attach(header)
         return header
 
     def encoder(
