@@ -8,10 +8,19 @@ from pathlib import Path
 
 from .harness import Bench, describe_machine
 
-SUITES = ("large_file", "checkpoint", "small_files", "small_records", "overlap")
+SUITES = (
+    "large_file",
+    "checkpoint",
+    "small_files",
+    "small_records",
+    "overlap",
+    "saving",
+    "npz",
+    "remote",
+)
 PACKAGES = (
     "numpy", "anyio", "uvloop", "safetensors", "torch", "tensorstore", "tensorizer",
-    "fastsafetensors", "runai-model-streamer", "isal",
+    "fastsafetensors", "runai-model-streamer", "isal", "httpx",
 )  # fmt: skip
 
 
