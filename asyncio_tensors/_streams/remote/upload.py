@@ -43,8 +43,8 @@ class UploadSink(PieceSink):
 
     async def reserve(self, nbytes: int) -> None:
         if self._upload is None:
-            least = -(-(self.written + nbytes) // _MAX_PARTS)
-            self._part_bytes = max(self._part_bytes, least)
+            most = (self.written + nbytes) * 9 // 8  # headers may not have been counted
+            self._part_bytes = max(self._part_bytes, most // _MAX_PARTS)
         elif self.written + nbytes > self._part_bytes * _MAX_PARTS:
             raise OSError(
                 f"{self.label}: an upload whose size was not known at its start can hold "

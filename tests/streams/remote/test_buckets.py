@@ -323,3 +323,14 @@ def test_a_forked_child_reads_http_and_is_told_why_it_cannot_read_buckets(s3, se
     parent, child, error = printed.splitlines()
     assert (parent, child) == ("5 5", "5")
     assert "'spawn'" in error
+
+
+def test_declared_specs_size_the_parts(s3, monkeypatch):
+    monkeypatch.setattr(upload, "_MAX_PARTS", 2)
+    tensors = {name: noise(7 * MIB, seed) for seed, name in enumerate("abc")}
+    specs = [at.TensorSpec(name, array.dtype, array.shape) for name, array in tensors.items()]
+    with at.sync.open_writer(s3.url("a.npz"), specs=specs, storage_options=s3.options) as writer:
+        for name, array in tensors.items():
+            writer.write(array, name)
+    assert s3.parts == 2
+    assert_same(dict(np.load(io.BytesIO(s3.get("a.npz")))), tensors)
