@@ -146,9 +146,13 @@ async def stop(futures: Iterable[Future[Any]]) -> None:
 
 
 async def together(calls: Sequence[Callable[[], Awaitable[object]]]) -> None:
-    """Run `calls` concurrently on this loop. The first error stops the rest and is raised bare."""
-    if len(calls) == 1:
-        await calls[0]()
+    """Run `calls` concurrently on this loop. The first error stops the rest and is raised bare.
+
+    A blocking caller, who does only small work itself, runs them in turn.
+    """
+    if len(calls) == 1 or not isinstance(current_home(), LoopHome):
+        for call in calls:
+            await call()
         return
     signal = Signal()
     tasks = [spawn(call) for call in calls]

@@ -1,0 +1,237 @@
+"""Writing without losing a file: appends, syncs, full disks and killed processes."""
+
+import errno
+import os
+import stat
+import sys
+
+import anyio
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import asyncio_tensors as at
+from asyncio_tensors._streams import file_sinks
+
+from ..support.arrays import assert_all_same, assert_same, noise, npy
+from ..support.cancelling import every_way
+from ..support.children import PRELUDE, python, run_child
+from ..support.peers import Drain, open_under
+
+pytestmark = [pytest.mark.anyio, pytest.mark.skipif(os.name != "posix", reason="POSIX files")]
+
+
+@pytest.fixture(params=["nameless", "named"])
+def either_temporary(request, monkeypatch):
+    if request.param == "named":
+        monkeypatch.setattr(file_sinks, "_nameless_file", lambda *_: None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_declared_tensors_go_to_a_pipe_one_at_a_time():
+    script = """
+def peak():
+    return int(next(l for l in open("/proc/self/status") if "VmHWM" in l).split()[1]) >> 10
+before = peak()
+specs = [at.TensorSpec(f"t{i}", "u1", 8 << 20) for i in range(32)]
+with at.sync.open_writer("/dev/stdout", specs=specs) as writer:
+    for i in range(32):
+        writer.write(np.full(8 << 20, i, "u1"))
+print(peak() - before, file=sys.stderr)
+"""
+    result = python("-c", PRELUDE + script)
+    assert int(result.stderr) < 3 * 8
+    tensors = safetensors.numpy.load(result.stdout)
+    assert [(tensors[f"t{i}"] == i).sum() for i in range(32)] == [8 << 20] * 32
+
+
+async def test_a_declared_tensor_that_is_missing_is_an_error(tmp_path):
+    specs = [at.TensorSpec(name, "f8", 2) for name in "ab"]
+    for target in (Drain(), tmp_path / "a"):
+        with pytest.raises(ValueError, match="not written: 'b'"):
+            async with at.open_writer(target, specs=specs) as writer:
+                await writer.write(np.zeros(2))
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.usefixtures("either_temporary")
+async def test_permissions_and_links_are_kept(tmp_path):
+    path, link = tmp_path / "a.npy", tmp_path / "link.npy"
+    umask = os.umask(0o022)
+    try:
+        await at.save(path, np.zeros(1))
+    finally:
+        os.umask(umask)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o644
+    path.chmod(0o640)
+    link.symlink_to("a.npy")
+    await at.save(link, np.ones(1))
+    assert (link.is_symlink(), stat.S_IMODE(path.stat().st_mode)) == (True, 0o640)
+    assert_same(np.load(path), np.ones(1))
+
+
+async def test_a_fifo_and_redirected_output_are_written_in_place(tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    async with anyio.create_task_group() as group:
+        group.start_soon(at.save, fifo, noise(1 << 20))
+        assert await anyio.Path(fifo).read_bytes() == npy(noise(1 << 20))
+    assert fifo.is_fifo()
+    with (tmp_path / "log").open("ab", buffering=0) as log:
+        log.write(b"before")
+        await at.save(f"/dev/fd/{log.fileno()}", np.arange(3))
+    assert (tmp_path / "log").read_bytes() == b"before" + npy(np.arange(3))
+
+
+@pytest.mark.usefixtures("either_temporary")
+@pytest.mark.parametrize("failing", ["posix_fallocate", "pwritev", "fsync", "replace"])
+async def test_a_full_disk_leaves_the_old_file(failing, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    np.save(path := tmp_path / "a.npy", np.arange(3))
+    monkeypatch.setattr(os, failing, full, raising=False)
+    with pytest.raises(OSError, match="No space"):
+        await at.save(path, noise(3 << 20), durable=True)
+    assert (os.listdir(tmp_path), open_under(tmp_path)) == (["a.npy"], [])
+    assert_same(np.load(path), np.arange(3))
+
+
+def test_a_real_limit_on_file_size_leaves_the_old_file(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.arange(3))
+    script = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        for options in ({}, {"append": True}):
+            try:
+                with at.sync.open_writer(sys.argv[1], **options) as writer:
+                    writer.write(np.zeros(1_500_000, "u1"))
+            except OSError as error:
+                print(error.errno)
+    """
+    assert run_child(script, path).split() == [str(errno.EFBIG)] * 2
+    assert (os.listdir(tmp_path), path.read_bytes()) == (["a.npy"], npy(np.arange(3)))
+
+
+async def test_durable_syncs_the_file_then_renames_then_syncs_the_folder(tmp_path, monkeypatch):
+    steps, fsync, replace = [], os.fsync, os.replace
+
+    def synced(fd):
+        status = os.fstat(fd)
+        steps.append("folder" if stat.S_ISDIR(status.st_mode) else status.st_size)
+        fsync(fd)
+
+    monkeypatch.setattr(os, "fsync", synced)
+    monkeypatch.setattr(os, "replace", lambda *paths: (steps.append("rename"), replace(*paths)))
+    for size in (10, 20 << 20):
+        await at.save(tmp_path / "a.npy", noise(size), durable=True)
+        assert steps == [128 + size, "rename", "folder"]
+        assert_same(np.load(tmp_path / "a.npy"), noise(size))
+        steps.clear()
+    await at.save(tmp_path / "a.npy", noise(10), durable=True, atomic=False)
+    assert steps == [138, "folder"]
+
+
+async def test_without_atomic_the_file_is_written_in_place(tmp_path, monkeypatch):
+    np.save(path := tmp_path / "a.npy", np.zeros(1000))
+    inode = path.stat().st_ino
+    monkeypatch.setattr(os, "replace", None)
+    await at.save(path, np.arange(3), atomic=False)
+    assert (path.stat().st_ino, path.read_bytes()) == (inode, npy(np.arange(3)))
+
+
+async def append(path, *arrays):
+    async with at.open_writer(path, append=True) as writer:
+        for array in arrays:
+            await writer.write(array)
+            assert path.read_bytes().endswith(npy(array))
+
+
+async def test_appends_follow_what_is_there(tmp_path):
+    arrays = [*noise((300, 4), "f4"), noise(1 << 20), np.arange(2)]
+    await append(tmp_path / "log", *arrays[:-1])
+    await append(tmp_path / "log", arrays[-1])
+    assert_all_same(list((await at.load_dict(tmp_path / "log")).values()), arrays)
+
+
+@pytest.mark.parametrize("before", [0, 1, 50])
+@pytest.mark.parametrize("kept", [1, 7, 100, 128, 151])
+def test_an_append_removes_a_cut_last_record(before, kept, tmp_path):
+    whole = npy(*[np.arange(3)] * before)
+    (path := tmp_path / "log").write_bytes(whole + npy(np.arange(3))[:kept])
+    with pytest.warns(RuntimeWarning, match=f"removing its {kept} bytes"):
+        with at.sync.open_writer(path, append=True) as writer:
+            writer.write(np.ones(1, "u1"))
+    assert path.read_bytes() == whole + npy(np.ones(1, "u1"))
+
+
+@pytest.mark.parametrize(
+    "content", [b"my notes", npy(1) + b"junk, not a record", b"\2" + bytes(7) + b"{}"]
+)
+async def test_an_append_leaves_other_content_alone(content, tmp_path):
+    (path := tmp_path / "log").write_bytes(content)
+    with pytest.raises(at.FormatError):
+        await append(path, np.ones(1))
+    assert (path.read_bytes(), open_under(tmp_path)) == (content, [])
+
+
+async def test_one_appender_at_a_time_and_only_for_npy(tmp_path):
+    async with at.open_writer(tmp_path / "log", append=True):
+        with pytest.raises(BlockingIOError, match="Another writer"):
+            await append(tmp_path / "log")
+    with pytest.raises(ValueError, match="only npy"):
+        at.open_writer(tmp_path / "a.npz", append=True)
+
+
+@every_way
+async def test_a_cancelled_append_leaves_whole_records(canceller, tmp_path):
+    path, array = tmp_path / "log", noise(300_000)
+    for step in canceller.steps():
+        path.write_bytes(npy(array))
+        await canceller.cancels(step, lambda: append(path, array, array))
+        assert path.read_bytes() in [npy(*[array] * count) for count in (1, 2, 3)]
+
+
+def test_200_saves_killed_at_random_moments_leave_whole_files(tmp_path):
+    script = """
+        import random, signal, time
+        import safetensors.numpy, json
+        random.seed(0)
+        kinds = [("a.safetensors", {}), ("a.npz", {}), ("shards", {"max_shard_bytes": 1})]
+
+        def save(name, options, value):
+            tensors = {key: np.full(1 << 18, value, "i4") for key in "xyz"}
+            at.sync.save(os.path.join(sys.argv[1], name), tensors, **options)
+
+        def stock_load(path):
+            if os.path.isdir(path):
+                with open(path + "/model.safetensors.index.json") as index:
+                    files = json.load(index)["weight_map"]
+                return {k: safetensors.numpy.load_file(f"{path}/{f}")[k] for k, f in files.items()}
+            if path.endswith("npz"):
+                with np.load(path) as file:
+                    return dict(file)
+            return safetensors.numpy.load_file(path)
+
+        for trial in range(200):
+            name, options = kinds[trial % 3]
+            saved, tell = os.pipe()
+            if (child := os.fork()) == 0:
+                try:
+                    save(name, options, 0)
+                    os.write(tell, b"!")
+                    for value in range(1, 10_000):
+                        save(name, options, value)
+                finally:
+                    os._exit(1)
+            os.close(tell)
+            assert os.read(saved, 1)
+            time.sleep(random.uniform(0, 0.03))
+            os.kill(child, signal.SIGKILL)
+            assert os.waitpid(child, 0)[1] == signal.SIGKILL
+            os.close(saved)
+            tensors = stock_load(os.path.join(sys.argv[1], name))
+            values = np.stack([tensors[key] for key in "xyz"])
+            assert values.shape == (3, 1 << 18) and (values == values[0, 0]).all()
+        print("whole")
+    """
+    assert run_child(script, tmp_path) == "whole"

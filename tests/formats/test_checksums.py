@@ -1,0 +1,98 @@
+import io
+import zlib
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import asyncio_tensors as at
+from asyncio_tensors._core.crc import combine
+
+from ..support.arrays import assert_all_same, assert_same, entry, noise, raw_safetensors
+from ..support.endpoints import cut, iterate
+from ..support.peers import Drain, read_all
+
+pytestmark = pytest.mark.anyio
+
+ARRAYS = {"large": noise((1200, 1000), "f8"), "empty": np.zeros(0, "f4"), "small": noise(5, "u1")}
+SPECS = [at.TensorSpec(name, array.dtype, array.shape) for name, array in ARRAYS.items()]
+
+
+@pytest.fixture(scope="module")
+def summed():
+    at.sync.save(file := io.BytesIO(), ARRAYS, checksum=True, metadata={"note": "kept"})
+    return file.getvalue()
+
+
+async def test_stock_safetensors_reads_it(summed):
+    got = safetensors.numpy.load(summed)
+    assert_all_same({name: got[name] for name in ARRAYS}, ARRAYS)
+    async with at.open_archive(summed) as archive:
+        assert archive.metadata == {"note": "kept"}
+    assert_all_same(await at.load_dict(summed), ARRAYS)
+
+
+async def test_every_way_of_writing_gives_the_same_file(summed, tmp_path):
+    options = {"checksum": True, "metadata": {"note": "kept"}}
+    await at.save(stream := Drain(), ARRAYS, **options)
+    async with at.open_writer(tmp_path / "a", specs=SPECS, **options) as writer:
+        for array in ARRAYS.values():
+            await writer.write(await at.to_device(array, "cpu:0"))
+    assert [bytes(stream.data) == summed, (tmp_path / "a").read_bytes() == summed] == [True, True]
+    with pytest.raises(io.UnsupportedOperation, match="cannot seek"):
+        async with at.open_writer(Drain(), specs=SPECS, checksum=True):
+            pass
+
+
+@pytest.mark.parametrize("device", [None, "cpu:0"])
+@pytest.mark.parametrize(("position", "name"), [(1000, "large"), (-6, "large"), (-1, "small")])
+async def test_a_flipped_bit_is_found_whenever_a_tensor_is_read_whole(
+    summed, position, name, device, pool
+):
+    data = bytearray(summed)
+    data[position] ^= 1
+    options = {"device": device, "pool": pool}
+
+    async def through_reader():
+        async with at.open_reader(data, **options) as reader:
+            await read_all(reader)
+
+    for read in (
+        through_reader,
+        lambda: at.load_dict(data, **options),
+        lambda: at.load_dict(iterate(cut(data, 100_000)), **options),
+        lambda: at.load(data, name, region=np.s_[::-1], **options),
+    ):
+        with pytest.raises(at.ChecksumError, match=f"'{name}'"):
+            await read()
+    other = "small" if name == "large" else "large"
+    assert_same(await at.load(data, other, **options), ARRAYS[other])
+
+
+def version_one(version="1", crc="b63cfbcd"):
+    metadata = {"asyncio_tensors.checksums": version, "asyncio_tensors.crc32.x": crc}
+    return raw_safetensors({"__metadata__": metadata, "x": entry("U8", [4], 0, 4)}, b"\1\2\3\4")
+
+
+async def test_version_one_stays_readable():
+    assert_same(await at.load(version_one()), np.array([1, 2, 3, 4], "u1"))
+    with pytest.raises(at.ChecksumError, match=r"expected the CRC-32 00000000, found b63cfbcd"):
+        await at.load(version_one(crc="00000000"))
+
+
+async def test_a_later_version_is_read_with_a_warning():
+    with pytest.warns(RuntimeWarning, match="version '2'"):
+        assert (await at.load(version_one("2", "?"))).size == 4
+
+
+async def test_formats_without_checksums_say_so():
+    with pytest.raises(ValueError, match=r"npy does not support checksum.*safetensors"):
+        await at.save(io.BytesIO(), np.zeros(1), checksum=True)
+
+
+@pytest.mark.parametrize("split", [0, 1, 2, 777, 5000])
+def test_crcs_combine(split):
+    data = noise(5000).tobytes()
+    assert combine(zlib.crc32(data[:split]), zlib.crc32(data[split:]), 5000 - split) == zlib.crc32(
+        data
+    )

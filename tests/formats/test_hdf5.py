@@ -1,0 +1,178 @@
+import io
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import asyncio_tensors as at
+from asyncio_tensors._transfer import tensors
+
+from ..support.arrays import NUMBERS, assert_all_same, assert_same, noise, random_array
+from ..support.peers import Drain, Ranged, cancel_when, open_under
+
+h5py = pytest.importorskip("h5py")
+pytestmark = pytest.mark.anyio
+
+ARRAYS = {
+    "small": noise(3, "i2"),
+    "group/large": noise((700, 1000), "f8"),
+    "group/inner/é": noise((4, 5), ">i4"),
+    "tiny": noise(5, "u1"),
+    "flags": noise(7, "?"),
+    "scalar": np.array(1.5),
+    "empty": np.zeros((0, 2), "f4"),
+    "record": noise(3, [("a", "i2"), ("b", "c8")]),
+}
+
+
+def h5py_reads(file):
+    found = {}
+    with h5py.File(file) as root:
+        root.visititems(
+            lambda name, item: found.update({name: item[...]} if hasattr(item, "shape") else {})
+        )
+    return found
+
+
+def by_name(arrays):
+    return dict(sorted(arrays.items()))
+
+
+@pytest.mark.parametrize("device", [None, "cpu:0"])
+@pytest.mark.parametrize(
+    "storage", [{}, {"chunks": True}, {"compression": "gzip", "shuffle": True}]
+)
+async def test_h5pys_files_are_read(storage, device, pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(tensors, "_SLAB_BYTES", 1 << 20)
+    with h5py.File(tmp_path / "a", "w") as root:
+        for name, array in ARRAYS.items():
+            root.create_dataset(name, data=array, **(storage if array.size > 1 else {}))
+    for source in (tmp_path / "a", Ranged((tmp_path / "a").read_bytes())):
+        got = await at.load_dict(source, device=device, pool=pool)
+        assert_all_same(by_name(got), by_name(ARRAYS))
+    assert open_under(tmp_path) == []
+
+
+async def test_contiguous_datasets_go_through_the_engine(tmp_path, monkeypatch):
+    with h5py.File(tmp_path / "a.h5", "w", userblock_size=512) as root:
+        root["x"] = ARRAYS["group/large"]
+    with (tmp_path / "a.h5").open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file")
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", None)
+    assert_same(await at.load(tmp_path / "a.h5"), ARRAYS["group/large"])
+
+
+async def test_links_strings_and_unwritten_datasets(tmp_path):
+    with h5py.File(tmp_path / "other.h5", "w") as root:
+        root["secret"] = np.arange(2)
+    with h5py.File(tmp_path / "a.h5", "w") as root:
+        root["g/x"] = np.arange(3)
+        root["hard"] = root["g/x"]
+        root["soft"] = h5py.SoftLink("/g/x")
+        root["g/loop"] = root
+        root["dangling"] = h5py.SoftLink("/nothing")
+        root["outside"] = h5py.ExternalLink(tmp_path / "other.h5", "secret")
+        root["text"] = "of any length"
+        root.create_dataset("unwritten", (2,), "i4", fillvalue=7)
+        root.create_dataset("vectors", (2,), ("i2", (3,)))[...] = [[1, 2, 3], [4, 5, 6]]
+        root.attrs.update(author="é", number=3)
+    async with at.open_archive(tmp_path / "a.h5") as archive:
+        assert list(archive.specs) == ["g/x", "hard", "soft", "unwritten", "vectors"]
+        assert archive.metadata == {"author": "é"}
+        for name in ("g/x", "hard", "soft"):
+            assert_same(await archive.read(name), np.arange(3))
+        assert_same(await archive.read("unwritten"), np.full(2, 7, "i4"))
+        assert_same(await archive.read("vectors", region=np.s_[:, 1]), np.array([2, 5], "i2"))
+
+
+async def test_values_kept_in_other_files_are_refused(tmp_path):
+    (tmp_path / "raw").write_bytes(bytes(8))
+    with h5py.File(tmp_path / "a.h5", "w") as root:
+        root.create_dataset("x", (8,), "u1", external=str(tmp_path / "raw"))
+    with pytest.raises(at.FormatError, match="other files"):
+        await at.load(tmp_path / "a.h5")
+
+
+async def test_h5py_reads_ours(tmp_path):
+    await at.save(tmp_path / "a.h5", ARRAYS, metadata={"note": "é"})
+    async with at.open_writer(
+        tmp_path / "b.hdf5", specs=[at.TensorSpec(n, a.dtype, a.shape) for n, a in ARRAYS.items()]
+    ) as writer:
+        for array in ARRAYS.values():
+            await writer.write(array)
+    stream = Drain()
+    await at.save(stream, ARRAYS, format="hdf5")
+    for file in (tmp_path / "a.h5", tmp_path / "b.hdf5", io.BytesIO(stream.data)):
+        assert_all_same(by_name(h5py_reads(file)), by_name(ARRAYS))
+    assert_all_same(await at.load_dict(tmp_path / "a.h5"), ARRAYS)
+    with h5py.File(tmp_path / "a.h5") as root:
+        assert dict(root.attrs) == {"note": "é"}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_arrays_are_written(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    arrays = {f"t{index}": random_array(rng, [*NUMBERS, ">f4"]) for index in range(30)}
+    specs = [at.TensorSpec(name, array.dtype, array.shape) for name, array in arrays.items()]
+    with at.sync.open_writer(tmp_path / "a.h5", specs=specs) as writer:
+        for array in arrays.values():
+            writer.write(array)
+    assert_all_same(by_name(h5py_reads(tmp_path / "a.h5")), by_name(arrays))
+
+
+async def test_the_name_and_value_layout_goes_both_ways(tmp_path):
+    arrays = {f"input{11 - index}": np.full(2, index, "f4") for index in range(11)}
+    arrays["op:1"] = np.arange(3)
+    await at.save(tmp_path / "a.h5", arrays, layout="one")
+    names = [name if ":" in name else name + ":0" for name in arrays]
+    with h5py.File(tmp_path / "a.h5") as root:
+        assert list(root) == ["name", "value"]
+        for index, (name, array) in enumerate(zip(names, arrays.values(), strict=True)):
+            assert_same(root[f"value/{index}"][...], array)
+            attribute = root["name"].attrs.get_id(str(index))
+            kind, stored = attribute.get_type(), np.empty((), f"S{len(name)}")
+            assert (kind.get_strpad(), kind.get_size()) == (h5py.h5t.STR_NULLTERM, len(name))
+            attribute.read(stored, mtype=kind)
+            assert stored == name.encode()
+    got = await at.load_dict(tmp_path / "a.h5")
+    assert_all_same(got, dict(zip(names, arrays.values(), strict=True)))
+    with h5py.File(tmp_path / "a.h5", "r+") as root:
+        del root["name"]
+    assert list(await at.load_dict(tmp_path / "a.h5")) == [f"value/{index}" for index in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"x": np.zeros(1, ml_dtypes.bfloat16)}, "bfloat16"),
+        ({"x": np.zeros(1, "U2")}, "U2"),
+        ({"/x": np.zeros(1)}, "path"),
+        ({"a": np.zeros(1), "a/b": np.zeros(1)}, "hold 'a/b'"),
+    ],
+)
+async def test_what_it_cannot_hold_is_refused(arrays, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        await at.save(tmp_path / "a.h5", arrays)
+    assert list(tmp_path.iterdir()) == []
+
+
+def compressed():
+    with h5py.File(file := io.BytesIO(), "w") as root:
+        root.create_dataset("x", data=noise(1 << 20), compression="gzip", chunks=(1 << 18,))
+    return bytearray(file.getvalue())
+
+
+async def test_damage_is_a_format_error():
+    with pytest.raises(at.TruncatedError):
+        await at.load(compressed()[:-1])
+    data = compressed()
+    data[-1000] ^= 1
+    with pytest.raises(at.FormatError, match=r"bytearray.*'x'"):
+        await at.load(data)
+
+
+@pytest.mark.parametrize("limit", [20_000, 600_000])
+async def test_cancelling_frees_h5py_from_a_stalled_source(limit):
+    source = Ranged(compressed(), limit)
+    await cancel_when(lambda: source.stalled, at.load, source)
+    assert_same(await at.load(compressed()), noise(1 << 20))

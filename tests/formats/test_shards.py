@@ -1,0 +1,169 @@
+import json
+import os
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import asyncio_tensors as at
+from asyncio_tensors._transfer import sharded
+
+from ..support.arrays import assert_all_same, assert_same, noise
+from ..support.cancelling import every_way
+from ..support.peers import open_under
+
+pytestmark = pytest.mark.anyio
+
+INDEX = "model.safetensors.index.json"
+USUAL = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
+
+
+def weights(seed):
+    return {f"w{index}": noise(size, "f4", seed) for index, size in enumerate([10, 15, 100, 20])}
+
+
+def write_index(folder, weight_map, encoding="utf-8"):
+    index = {"metadata": {"total_size": 0}, "weight_map": weight_map}
+    (folder / INDEX).write_text(json.dumps(index, indent=1), encoding)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    safetensors.numpy.save_file({"w": np.ones(3)}, tmp_path / "A")
+    safetensors.numpy.save_file({"w": np.zeros(3), "x": np.arange(4)}, tmp_path / "B")
+    write_index(tmp_path, {"x": "B", "w": "A"})
+    return tmp_path
+
+
+EXPECTED = {"x": np.arange(4), "w": np.ones(3)}
+
+
+async def test_the_index_decides_which_shard_gives_a_tensor(folder):
+    for source in (folder, folder / INDEX):
+        assert_all_same(await at.load_dict(source), EXPECTED)
+        assert_same(await at.load(source, "w", region=np.s_[1:]), np.ones(2))
+        async with at.open_archive(source) as archive:
+            assert list(archive.specs) == ["x", "w"]
+        async with at.open_reader(source) as reader:
+            assert [name async for name, _ in reader] == ["w", "x"]
+    assert open_under(folder) == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_an_index_saved_by_windows(folder, encoding):
+    write_index(folder, {"x": "./B", "w": ".\\A"}, encoding)
+    assert_all_same(await at.load_dict(folder), EXPECTED)
+
+
+async def test_a_missing_shard_is_named_and_blocks_no_other(folder):
+    (folder / "A").unlink()
+    with pytest.raises(FileNotFoundError, match="shard 'A'"):
+        await at.load_dict(folder)
+    assert_same(await at.load(folder, "x"), np.arange(4))
+    assert open_under(folder) == []
+
+
+@pytest.mark.parametrize("shard", ["../A", "sub/../../A", "..\\A", "{}/A", "C:\\A", "", 3, ["A"]])
+async def test_an_index_cannot_point_outside_its_folder(folder, shard):
+    (folder / "inner").mkdir()
+    write_index(folder / "inner", {"w": shard.format(folder) if isinstance(shard, str) else shard})
+    with pytest.raises(at.FormatError, match=r"outside|not a file name"):
+        await at.load_dict(folder / "inner")
+
+
+async def test_a_cache_of_symbolic_links_is_read(folder):
+    (snapshot := folder / "snapshot").mkdir()
+    for name in ("A", "B", INDEX):
+        (folder / name).rename(folder / f"blob-{name}")
+        (snapshot / name).symlink_to(f"../blob-{name}")
+    assert_all_same(await at.load_dict(snapshot), EXPECTED)
+
+
+async def test_other_faults_are_named(folder):
+    write_index(folder, {"x": "A"})
+    with pytest.raises(at.FormatError, match="'x' in 'A', which lacks it"):
+        await at.load_dict(folder)
+    (folder / "A").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(at.FormatError, match=r"/A'.*Git LFS"):
+        await at.load_dict(folder)
+    (folder / INDEX).write_text('{"architectures": ["GPT2"]}')
+    with pytest.raises(at.FormatError, match="no shard index"):
+        await at.load_dict(folder)
+
+
+async def test_a_folder_with_one_file_or_only_some_shards(tmp_path):
+    await at.save(tmp_path / USUAL[0], EXPECTED)
+    with pytest.raises(IsADirectoryError, match=USUAL[0]):
+        await at.load_dict(tmp_path)
+    (tmp_path / USUAL[0]).rename(tmp_path / "adapter.safetensors")
+    assert_all_same(await at.load_dict(tmp_path), EXPECTED)
+
+
+def stock_reads(folder):
+    index = json.loads((folder / INDEX).read_text())
+    files = index["weight_map"]
+    found = {name: safetensors.numpy.load_file(folder / file)[name] for name, file in files.items()}
+    assert index["metadata"]["total_size"] == sum(array.nbytes for array in found.values())
+    return found
+
+
+async def test_shards_are_written_in_hugging_faces_layout(tmp_path):
+    folder = tmp_path / "new" / "model"
+    await at.save(folder, weights(1), max_shard_bytes=100, checksum=True, durable=True)
+    assert sorted(os.listdir(folder)) == [*USUAL, INDEX]
+    assert_all_same(stock_reads(folder), weights(1))
+    assert_all_same(await at.load_dict(folder), weights(1))
+    with safetensors.safe_open(folder / USUAL[0], "numpy") as file:
+        assert (file.keys(), file.metadata()["format"]) == (["w0", "w1"], "pt")
+
+
+def test_hugging_faces_own_loader_reads_them(tmp_path):
+    torch, hub = pytest.importorskip("torch"), pytest.importorskip("huggingface_hub")
+    saved, loaded = torch.nn.Linear(8, 4), torch.nn.Linear(8, 4)
+    at.sync.save(tmp_path, saved.state_dict(), max_shard_bytes=100)
+    hub.load_torch_model(loaded, tmp_path, strict=True)
+    assert torch.equal(loaded.weight, saved.weight)
+
+
+async def test_saving_again_replaces_the_checkpoint_and_nothing_else(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    await at.save(tmp_path / "model.safetensors", weights(0))
+    await at.save(tmp_path, weights(1), max_shard_bytes=1)
+    await at.save(tmp_path, weights(2), max_shard_bytes=100)
+    specs = [at.TensorSpec(name, array.dtype, array.shape) for name, array in weights(3).items()]
+    async with at.open_writer(tmp_path / INDEX, specs=specs, max_shard_bytes=100) as writer:
+        for array in weights(3).values():
+            await writer.write(array)
+            assert_all_same(stock_reads(tmp_path), weights(2))
+        with pytest.raises(BlockingIOError, match="Another writer"):
+            await at.save(tmp_path, weights(4), max_shard_bytes=100)
+    assert sorted(os.listdir(tmp_path)) == ["config.json", *USUAL, INDEX]
+    assert_all_same(stock_reads(tmp_path), weights(3))
+
+
+@every_way
+async def test_a_cancelled_save_leaves_one_whole_version(canceller, tmp_path):
+    await at.save(tmp_path, weights(0), max_shard_bytes=100)
+    old = 0
+    for step in canceller.steps():
+        new = weights(step + 1)
+        await canceller.cancels(step, lambda new=new: at.save(tmp_path, new, max_shard_bytes=100))
+        found = stock_reads(tmp_path)
+        old = step + 1 if found["w0"].tobytes() == new["w0"].tobytes() else old
+        assert_all_same(found, weights(old))
+        assert (sorted(os.listdir(tmp_path)), open_under(tmp_path)) == ([*USUAL, INDEX], [])
+
+
+async def test_a_checkpoint_replaced_between_its_shards_is_not_mixed(tmp_path, monkeypatch):
+    await at.save(tmp_path, weights(0), max_shard_bytes=100)
+    open_shard = sharded._open_shard
+
+    async def replace_after_the_first(transfer, index, file, cleanup):
+        if file == USUAL[1]:
+            await at.save(tmp_path, weights(1), max_shard_bytes=100)
+        return await open_shard(transfer, index, file, cleanup)
+
+    monkeypatch.setattr(sharded, "_OPEN_AT_ONCE", 1)
+    monkeypatch.setattr(sharded, "_open_shard", replace_after_the_first)
+    with pytest.raises(at.SourceChangedError):
+        await at.load_dict(tmp_path)
