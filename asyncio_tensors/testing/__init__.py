@@ -1,5 +1,22 @@
 """Tools for testing code that moves tensors."""
 
+from ._backends import Backend
+from ._compare import assert_close
+from ._conformance import check_range_readable, check_readable, check_writable
+from ._faulty import FaultyStream
+from ._models import Case, check_model
+from ._random import random_tensor
 from ._simulated import SimulatedDevice
 
-__all__ = ["SimulatedDevice"]
+__all__ = [
+    "Backend",
+    "Case",
+    "FaultyStream",
+    "SimulatedDevice",
+    "assert_close",
+    "check_model",
+    "check_range_readable",
+    "check_readable",
+    "check_writable",
+    "random_tensor",
+]

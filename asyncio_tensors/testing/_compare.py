@@ -1,0 +1,204 @@
+"""`assert_close`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from .._api.copy import to_device
+from .._core.dtypes import HostArray, native
+from .._core.text import listing, quote
+from .._devices.operands import operand
+from .._runtime.homes import block_on
+from ._numbers import kind_of
+
+_CHUNK = 1 << 16
+_MOST_SHOWN = 20
+_DEFAULTS = {  # rtol and atol, as in torch, which compares the narrower floats exactly
+    **dict.fromkeys(["float16", "complex32"], (1e-3, 1e-5)),
+    **dict.fromkeys(["bfloat16", "bcomplex32"], (1.6e-2, 1e-5)),
+    **dict.fromkeys(["float32", "complex64"], (1.3e-6, 1e-5)),
+    **dict.fromkeys(["float64", "float128", "complex128", "complex256"], (1e-7, 1e-7)),
+}
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """None stands for the dtype's default."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    equal_nan: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if value is not None and not value >= 0:
+                raise ValueError(f"{name} must be at least 0, not {value!r}")
+
+    def limits(self, array: HostArray) -> tuple[float, float]:
+        rtol, atol = _DEFAULTS.get(array.dtype.name, (0, 0))
+        return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
+
+
+def _on_host(given: object, role: str) -> HostArray:
+    if operand(given, role).dtype.hasobject:
+        raise TypeError(f"{role} holds Python objects, which a tensor cannot")
+    if isinstance(given, (np.ndarray, np.generic, int, float, complex)):
+        return np.asarray(given)
+    array: HostArray = block_on(to_device(given, None))
+    return array
+
+
+def _truth(array: HostArray) -> HostArray:
+    return array.view(np.uint8).astype(bool) if array.dtype.kind == "b" else array
+
+
+def _float_gaps(
+    actual: HostArray, expected: HostArray, tolerance: Tolerance
+) -> tuple[HostArray, HostArray]:
+    rtol, atol = tolerance.limits(expected)
+    wide: Any = np.complex128 if kind_of(expected.dtype) == "c" else np.float64
+    if expected.dtype.char in "gG":
+        wide = native(expected.dtype)
+    with np.errstate(all="ignore"):
+        one, other = actual.astype(wide), expected.astype(wide)
+        gaps = np.abs(one - other)
+        close = np.isfinite(one) & np.isfinite(other) & (gaps <= atol + np.abs(rtol * other))
+        close |= one == other
+        if tolerance.equal_nan:
+            close |= np.isnan(one) & np.isnan(other)
+        return ~close, np.where(np.isnan(gaps), np.inf, gaps)
+
+
+def _gaps(
+    actual: HostArray, expected: HostArray, tolerance: Tolerance
+) -> tuple[HostArray, HostArray]:
+    """Which elements differ, and by how much."""
+    kind = kind_of(expected.dtype)
+    if kind in "fc":
+        return _float_gaps(actual, expected, tolerance)
+    if kind in "iu":
+        one, other = actual.astype(f"{kind}8"), expected.astype(f"{kind}8")
+        gaps = np.maximum(one, other).view(np.uint64) - np.minimum(one, other).view(np.uint64)
+        return gaps != 0, gaps
+    wrong = _truth(actual) != _truth(expected)
+    if kind in "mM" and tolerance.equal_nan:
+        wrong &= ~(np.isnat(actual) & np.isnat(expected))
+    return wrong, wrong
+
+
+def _show(value: Any) -> str:
+    kind = kind_of(value.dtype)
+    if kind in "SUV":
+        return quote(value.item())
+    # ml_dtypes prints too few digits to tell all neighbours apart.
+    return str(value.item() if kind in "fc" and value.dtype.itemsize <= 2 else value)
+
+
+def _element_difference(actual: HostArray, expected: HostArray, tolerance: Tolerance) -> str | None:
+    ones, others = actual.reshape(-1), expected.reshape(-1)
+    count, worst, widest = 0, 0, -1
+    for start in range(0, ones.size, _CHUNK):
+        wrong, gaps = _gaps(ones[start : start + _CHUNK], others[start : start + _CHUNK], tolerance)
+        places = np.flatnonzero(wrong)
+        if places.size:
+            count += places.size
+            place = places[gaps[places].argmax()]
+            if gaps[place].item() > widest:
+                worst, widest = start + int(place), gaps[place].item()
+    if not count:
+        return None
+    index = [int(each) for each in np.unravel_index(worst, expected.shape)]
+    one, other = ones[worst], others[worst]
+    text = (
+        f"{count:,} of {ones.size:,} {expected.dtype.name} elements differ; "
+        f"the worst, at {index}, is {_show(one)}, expected {_show(other)}"
+    )
+    if kind_of(expected.dtype) not in "fc":
+        return text
+    if one != one and other != other:
+        return text + " (NaN equals NaN only with equal_nan=True)"
+    return text + " (rtol={:g}, atol={:g})".format(*tolerance.limits(expected))
+
+
+def _array_differences(
+    actual: HostArray, expected: HostArray, tolerance: Tolerance, name: str
+) -> Iterator[str]:
+    if native(actual.dtype) != native(expected.dtype):
+        yield f"{name}: the dtype is {actual.dtype}, expected {expected.dtype}"
+    elif actual.shape != expected.shape:
+        yield f"{name}: the shape is {actual.shape}, expected {expected.shape}"
+    elif expected.dtype.names is not None:
+        for field in expected.dtype.names:
+            inner = f"{name}[{quote(field)}]"
+            yield from _array_differences(actual[field], expected[field], tolerance, inner)
+    elif (text := _element_difference(actual, expected, tolerance)) is not None:
+        yield f"{name}: {text}"
+
+
+def _form(value: object) -> str:
+    if isinstance(value, Mapping):
+        return "a mapping"
+    if isinstance(value, (list, tuple)):
+        return "a list"
+    if value is None:
+        return "None"
+    return "a string" if isinstance(value, str) else "an array"
+
+
+def differences(actual: Any, expected: Any, tolerance: Tolerance, name: str) -> Iterator[str]:
+    """One line for each tensor that differs. This blocks."""
+    if _form(actual) != _form(expected):
+        yield f"{name}: found {_form(actual)}, expected {_form(expected)}"
+    elif isinstance(expected, Mapping):
+        if missing := [key for key in expected if key not in actual]:
+            yield f"{name}: missing {listing(missing)}"
+        if extra := [key for key in actual if key not in expected]:
+            yield f"{name}: unexpected {listing(extra)}"
+        for key, value in expected.items():
+            if key in actual:
+                yield from differences(actual[key], value, tolerance, f"{name}[{quote(key)}]")
+    elif isinstance(expected, (list, tuple)):
+        if len(actual) != len(expected):
+            yield f"{name}: the count is {len(actual):,}, expected {len(expected):,}"
+            return
+        for index, (one, other) in enumerate(zip(actual, expected, strict=True)):
+            yield from differences(one, other, tolerance, f"{name}[{index}]")
+    elif expected is None or isinstance(expected, str):
+        if actual != expected:
+            yield f"{name}: found {quote(actual)}, expected {quote(expected)}"
+    else:
+        arrays = _on_host(actual, name), _on_host(expected, f"what {name} is compared with")
+        yield from _array_differences(*arrays, tolerance, name)
+
+
+def report(lines: Iterator[str]) -> str:
+    """The first lines, and how many more there are."""
+    shown = list(islice(lines, _MOST_SHOWN))
+    more = sum(1 for _ in lines)
+    return "\n".join([*shown, f"and {more:,} more"] if more else shown)
+
+
+def assert_close(
+    actual: object,
+    expected: object,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+) -> None:
+    """Raise `AssertionError` unless two arrays, or lists or mappings of them, agree.
+
+    Dtypes and shapes must match; devices, strides and byte orders need not. Integers are exact
+    whatever the tolerances, and bools compare by truth. Floats agree where
+    `abs(actual - expected) <= atol + rtol * abs(expected)`. This blocks while it compares.
+
+    Args:
+        rtol, atol: Each is by default that of `torch.testing.assert_close` for the dtype.
+        equal_nan: Let NaN equal NaN.
+    """
+    __tracebackhide__ = True
+    if text := report(differences(actual, expected, Tolerance(rtol, atol, equal_nan), "actual")):
+        raise AssertionError(text)

@@ -1,0 +1,66 @@
+"""What the `tensor_pool` fixture checks."""
+
+import threading
+from collections.abc import Awaitable, Callable
+from functools import wraps
+from typing import Any
+
+from .._api.pool import ProactorPool, inner_pool
+from .._runtime.homes import current_home
+from .._runtime.tasks import Task, spawn
+
+_CLOSE_SECONDS = 2.0
+
+
+class LeakWatch:
+    """Finds what a test has left in a pool.
+
+    An event loop that shuts down cancels its tasks, which would hide them. So if the pool is busy
+    when the test's body ends, a task watches it until the fixtures have cleaned up; if that task
+    is cancelled first, what it last saw was leaked.
+    """
+
+    def __init__(self, pool: ProactorPool) -> None:
+        self._pool = pool
+        self._seen = ""
+        self._watcher: Task[None] | None = None
+
+    def _leaks(self) -> str:
+        stats = self._pool.stats()
+        counts = {"calls or readers running": stats.in_flight, "slots in use": stats.slots_in_use}
+        return ", ".join(f"{what}: {count}" for what, count in counts.items() if count)
+
+    async def _watch(self) -> None:
+        while self._seen:
+            await current_home().checkpoint()
+            self._seen = self._leaks()
+
+    def watched(self, test: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+        @wraps(test)
+        async def run(*args: object, **kwargs: object) -> Any:
+            __tracebackhide__ = True
+            try:
+                return await test(*args, **kwargs)
+            finally:
+                self._seen = self._leaks()
+                if self._seen:
+                    self._watcher = spawn(self._watch)
+
+        return run
+
+    def finish(self) -> str:
+        """Close the pool, and say what was leaked, if anything."""
+        watcher = self._watcher
+        leaks = self._seen if watcher is not None and watcher.done else ""
+        leaks = leaks or self._leaks()
+        if watcher is not None:
+            watcher.cancel()
+        if not leaks:
+            self._pool.close()
+            return ""
+        # A call on a loop that no longer runs never ends, so the wait has a limit.
+        pool, closed = inner_pool(self._pool), threading.Event()
+        pool.close().on_done(closed.set)
+        pool.cancel(everything=True)
+        closed.wait(_CLOSE_SECONDS)
+        return leaks

@@ -1,0 +1,191 @@
+"""The real runtimes, behind one interface. They run only in a child process."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.dtypes import HostArray
+from .._core.extras import require
+from .._core.text import quote
+from ._flatbuffer import ports
+
+
+class Input(NamedTuple):
+    """In `dims`, -1 is dynamic. None leaves the shape for the runtime to check."""
+
+    name: str
+    dtype: str
+    dims: list[int] | None
+
+
+def model_suffix(head: bytes, name: str = "") -> str:
+    """The kind of a model: by its first bytes, else by its name. ONNX has no magic."""
+    suffix = {b"TFL3": ".tflite", b"CIR0": ".circle"}.get(head[4:8], os.path.splitext(name)[1])
+    return suffix if suffix in (".tflite", ".circle") else ".onnx"
+
+
+class Runtime(ABC):
+    """Making one imports it. `folder` is for its temporary files."""
+
+    inputs: list[Input]
+    output_names: list[str]
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @abstractmethod
+    def load(self, path: Path) -> None: ...
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Also set `inputs` and `output_names`."""
+
+    @abstractmethod
+    def _run(self, arrays: list[HostArray]) -> list[Any]: ...
+
+    def run(self, arrays: list[HostArray]) -> list[Any]:
+        """Left alone, some runtimes would cast an input, or resize one of fixed shape."""
+        if len(arrays) != len(self.inputs):
+            raise ValueError(f"the count of inputs is {len(arrays)}, expected {len(self.inputs)}")
+        for index, (array, (name, dtype, dims)) in enumerate(zip(arrays, self.inputs, strict=True)):
+            label = f"input {index} ({quote(name)})"
+            if ("str" if array.dtype.kind in "SU" else array.dtype.name) != dtype:
+                raise TypeError(f"{label}: the dtype is {array.dtype}, expected {dtype}")
+            if dims is not None and (
+                len(dims) != array.ndim
+                or any(dim not in (-1, size) for dim, size in zip(dims, array.shape, strict=True))
+            ):
+                raise ValueError(f"{label}: the shape is {array.shape}, expected {tuple(dims)}")
+        return self._run(arrays)
+
+    def specs(self) -> list[Input]:
+        """The inputs, with a size of 1 where it is dynamic."""
+        return [each._replace(dims=[abs(dim) for dim in each.dims or ()]) for each in self.inputs]
+
+
+def _onnx_dtype(kind: str) -> str:
+    found = re.fullmatch(r"(?:optional\()?tensor\((\w+)\)+", kind)
+    if found is None:
+        raise TypeError(f"the model has an input of the type {kind}, which is not a tensor")
+    return {"float": "float32", "double": "float64", "string": "str"}.get(found[1], found[1])
+
+
+class OnnxRuntime(Runtime):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._module = require("onnxruntime", "onnx", "An ONNX model")
+        self._unprepared: Exception | None = None
+
+    def load(self, path: Path) -> None:
+        try:
+            self._session = self._module.InferenceSession(path, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            # One call does both stages, and only its message tells which failed.
+            if "Load model from" in str(error):
+                raise
+            self._unprepared = error
+
+    def prepare(self) -> None:
+        if self._unprepared is not None:
+            raise self._unprepared
+        self._given = self._session.get_inputs()
+        self.inputs = [Input(each.name, _onnx_dtype(each.type), None) for each in self._given]
+        self.output_names = [each.name for each in self._session.get_outputs()]
+
+    def specs(self) -> list[Input]:
+        return [
+            each._replace(dims=[dim if isinstance(dim, int) else 1 for dim in given.shape or ()])
+            for each, given in zip(self.inputs, self._given, strict=True)
+        ]
+
+    def _run(self, arrays: list[HostArray]) -> list[Any]:
+        feed = {
+            given.name: array
+            for given, array in zip(self._given, arrays, strict=True)
+            if array.size or not given.type.startswith("optional")
+        }
+        return list(self._session.run(None, feed))
+
+
+class LiteRt(Runtime):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._module = require("ai_edge_litert.interpreter", "litert", "LiteRT")
+
+    def load(self, path: Path) -> None:
+        self._interpreter = self._module.Interpreter(model_path=str(path))
+
+    def prepare(self) -> None:
+        self._interpreter.allocate_tensors()
+        self.inputs = [
+            Input(
+                each["name"],
+                np.dtype(each["dtype"]).name.replace("bytes", "str"),
+                each["shape_signature"].tolist(),
+            )
+            for each in self._interpreter.get_input_details()
+        ]
+        self.output_names = [each["name"] for each in self._interpreter.get_output_details()]
+
+    def _run(self, arrays: list[HostArray]) -> list[Any]:
+        interpreter = self._interpreter
+        given = list(zip(interpreter.get_input_details(), arrays, strict=True))
+        for each, array in given:
+            if tuple(each["shape"]) != array.shape:
+                interpreter.resize_tensor_input(each["index"], array.shape)
+        interpreter.allocate_tensors()
+        for each, array in given:
+            if array.size:
+                interpreter.set_tensor(each["index"], array)
+        interpreter.invoke()
+        return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
+
+
+class Onert(Runtime):
+    """It uses the native session, since `onert.infer` prepares only within its first run."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._module = require("onert.native.libnnfw_api_pybind", "onert", "onert")
+
+    def load(self, path: Path) -> None:
+        data = path.read_bytes()
+        suffix = model_suffix(data, path.name).replace(".onnx", ".circle")
+        if path.suffix != suffix:  # onert goes by it
+            path = self._folder / f"renamed{suffix}"
+            path.write_bytes(data)
+        self._session = self._module.infer.nnfw_session(str(path), "cpu")
+        self._ports = ports(data)
+
+    def _resize(self, index: int, shape: list[int]) -> None:
+        info = self._session.input_tensorinfo(index)
+        if list(info.dims) != shape:
+            info.dims = shape
+            self._session.set_input_tensorinfo(index, info)
+
+    def prepare(self) -> None:
+        session, (inputs, outputs) = self._session, self._ports
+        self.output_names = [port.name for port in outputs]
+        self.inputs = [
+            Input(port.name, str(session.input_tensorinfo(index).dtype), port.dims)
+            for index, port in enumerate(inputs)
+        ]
+        for index, each in enumerate(self.specs()):
+            self._resize(index, each.dims or [])
+        session.set_prepare_config(self._module.prepare_config.ENABLE_INTERNAL_OUTPUT_ALLOC)
+        session.prepare()
+
+    def _run(self, arrays: list[HostArray]) -> list[Any]:
+        for index, array in enumerate(arrays):
+            self._resize(index, list(array.shape))
+            self._session.set_input(index, array)
+        self._session.run()
+        return [self._session.get_output(index) for index in range(len(self.output_names))]
+
+
+RUNTIMES: dict[str, type[Runtime]] = {"onnxruntime": OnnxRuntime, "litert": LiteRt, "onert": Onert}
+SUITED = {".onnx": ["onnxruntime"], ".tflite": ["litert", "onert"], ".circle": ["onert"]}
