@@ -2,6 +2,7 @@ import importlib.util
 
 import pytest
 
+import _asyncio_tensors_pytest
 import asyncio_tensors as at
 
 from .support.cancelling import Canceller
@@ -12,6 +13,11 @@ LOOPS = {
     "uvloop": ("asyncio", {"use_uvloop": True}),
     "trio": ("trio", {}),
 }
+
+
+def pytest_addoption(pluginmanager):
+    if not pluginmanager.is_registered(_asyncio_tensors_pytest):  # the package is not installed
+        pluginmanager.register(_asyncio_tensors_pytest)
 
 
 @pytest.fixture(autouse=True)

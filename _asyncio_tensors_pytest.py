@@ -1,0 +1,143 @@
+"""The pytest plugin of asyncio_tensors.
+
+pytest loads it in every run, so it stands outside the package and imports that only when a test
+asks for a fixture. The fixtures are plain functions, which suits every async plugin.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from functools import cache
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    import asyncio_tensors as at
+    from asyncio_tensors.testing._server import TensorServer
+    from asyncio_tensors.testing._snapshots import Snapshots
+
+_DEVICE = "_tensor_device_name"
+# Parameters that say where a test runs, not what it tests.
+_PLACES = {"anyio_backend", "event_loop_policy", "_asyncio_loop_factory", "tensor_device", _DEVICE}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("asyncio_tensors").addoption(
+        "--update-tensors",
+        action="store_true",
+        help="write the files of tensor_golden instead of comparing with them",
+    )
+
+
+def _marked_parameters(node: pytest.Item) -> list[list[str]]:
+    """The names in each `parametrize` mark."""
+    groups = []
+    for mark in node.iter_markers("parametrize"):
+        names = mark.args[0] if mark.args else mark.kwargs["argnames"]
+        groups.append(names.replace(",", " ").split() if isinstance(names, str) else list(names))
+    return groups
+
+
+def _test_name(node: pytest.Item) -> str:
+    """Its classes, name and parameter ids, less the ids of loops and devices."""
+    classes = [each.name for each in node.listchain() if isinstance(each, pytest.Class)]
+    name = ".".join([*classes, getattr(node, "originalname", node.name)])
+    callspec = getattr(node, "callspec", None)
+    if callspec is None:
+        return name
+    # There is one id for each parametrization, which may have several names.
+    followers = {each for group in _marked_parameters(node) for each in group[1:]}
+    leaders = [each for each in callspec.params if each not in followers]
+    ids = getattr(callspec, "_idlist", ())
+    if len(ids) < len(leaders):  # pytest-asyncio gives a lone loop factory no id
+        leaders = [each for each in leaders if each != "_asyncio_loop_factory"]
+    if len(ids) == len(leaders):
+        ids = [text for each, text in zip(leaders, ids, strict=True) if each not in _PLACES]
+    else:
+        ids = [callspec.id]
+    return f"{name}[{'-'.join(ids)}]" if ids else name
+
+
+@cache
+def _device_names() -> list[str]:
+    from asyncio_tensors import DeviceError
+    from asyncio_tensors._devices.cuda import device_count
+
+    try:
+        gpus = [f"cuda:{index}" for index in range(device_count())]
+    except DeviceError:
+        gpus = []
+    return ["cpu", "cpu:0", *(["pinned", *gpus] if gpus else [])]
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if _DEVICE in metafunc.fixturenames and not any(
+        "tensor_device" in group for group in _marked_parameters(metafunc.definition)
+    ):
+        metafunc.parametrize(_DEVICE, _device_names())
+
+
+@pytest.fixture
+def _tensor_device_name() -> None:
+    """Parametrized in place of `tensor_device`, so that a suite may override that."""
+
+
+@pytest.fixture
+def tensor_device(request: pytest.FixtureRequest, _tensor_device_name: str | None) -> at.Device:
+    """Each device present: "cpu", "cpu:0", and with CUDA, "pinned" and every GPU."""
+    from asyncio_tensors import get_device
+
+    if _tensor_device_name is None and not hasattr(request, "param"):
+        pytest.fail("tensor_device must be an argument of the test or of a fixture", pytrace=False)
+    return get_device(getattr(request, "param", _tensor_device_name))
+
+
+@pytest.fixture
+def tensor_pool(request: pytest.FixtureRequest) -> Iterator[at.ProactorPool]:
+    """A new ProactorPool. A test that leaks a slot or leaves work running in it fails."""
+    from asyncio_tensors import ProactorPool
+    from asyncio_tensors.testing._leaks import LeakWatch
+
+    pool = ProactorPool(**getattr(request, "param", {}))
+    watch = LeakWatch(pool)
+    with pytest.MonkeyPatch.context() as patch:
+        if inspect.iscoroutinefunction(test := getattr(request.node, "obj", None)):
+            patch.setattr(request.node, "obj", watch.watched(test))
+        yield pool
+    if leaks := watch.finish():
+        pytest.fail(f"the test left work in tensor_pool ({leaks})", pytrace=False)
+
+
+@pytest.fixture
+def tensor_rng(request: pytest.FixtureRequest) -> np.random.Generator:
+    """A NumPy generator seeded by the test's name: the same on every worker, loop and device."""
+    import hashlib
+
+    import numpy as np
+
+    name = f"{request.path.stem}::{_test_name(request.node)}"
+    return np.random.default_rng(list(hashlib.sha256(name.encode()).digest()))
+
+
+@pytest.fixture
+def tensor_server() -> Iterator[TensorServer]:
+    """An HTTP server on loopback, which can refuse, cut, stall or swap what is `put` on it."""
+    from asyncio_tensors.testing._http import HttpServer
+    from asyncio_tensors.testing._server import TensorServer
+
+    with HttpServer() as server:
+        yield TensorServer(server)
+
+
+@pytest.fixture
+def tensor_golden(request: pytest.FixtureRequest) -> Snapshots:
+    """Call it with tensors to compare them with a stored file, which --update-tensors writes."""
+    from asyncio_tensors.testing._snapshots import Snapshots
+
+    folder = request.path.parent / "golden" / request.path.stem
+    update = request.config.getoption("update_tensors")
+    return Snapshots(folder, _test_name(request.node), update=update)
