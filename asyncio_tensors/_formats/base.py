@@ -179,7 +179,10 @@ class Format(ABC):
         raise NotImplementedError
 
     def library(self, file: Any, start: int, size: int) -> Library:
-        """`file` is a blocking file of the source's bytes from `start` to `size`."""
+        """`file` is a blocking file of the source's bytes from `start` to `size`.
+
+        Its `stop()` makes reads fail, and its `failure` is the source's own latest error.
+        """
         raise NotImplementedError
 
     def recall(self, data: memoryview, limits: Limits) -> tuple[int, Layout] | None:

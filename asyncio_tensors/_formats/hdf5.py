@@ -1,5 +1,7 @@
 """HDF5. h5py gives the index and decodes what is not contiguous; the engine reads the rest."""
 
+import traceback
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -38,6 +40,11 @@ def _strings(attributes: Any) -> dict[str, str]:
     return strings
 
 
+def _close(file: Any, root: Any) -> None:
+    file.stop()
+    root.close()
+
+
 class _File:
     def __init__(self, file: Any, start: int, size: int) -> None:
         self._file = file
@@ -50,9 +57,11 @@ class _File:
     def _blame(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (TensorIOError, MemoryError):
-            raise
         except Exception as error:  # h5py has no error class of its own
+            # If h5py's handles to a Python file outlive the interpreter, HDF5 crashes at exit.
+            traceback.clear_frames(error.__traceback__)
+            if isinstance(error, (TensorIOError, MemoryError)):
+                raise
             if self._file.failure is not None:
                 raise self._file.failure from None
             kind = TruncatedError if "truncated" in str(error) else FormatError
@@ -135,6 +144,7 @@ class _File:
         self._h5py = require("h5py", "hdf5", "HDF5")
         with self._blame("the file"):
             self._root = self._h5py.File(self._file, "r")
+            self._close = weakref.finalize(self, _close, self._file, self._root)  # at exit too
             found = (self._extent(*each) for each in self._datasets(limits))
             extents = self._with_names([extent for extent in found if extent is not None])
             check_tensor_count(limits, len(extents))
@@ -142,7 +152,7 @@ class _File:
 
     def close(self) -> None:
         if self._root is not None:
-            self._root.close()
+            self._close()
 
 
 class Hdf5(Format):

@@ -110,7 +110,9 @@ class Pool:
     @property
     def in_flight(self) -> int:
         with self.lock:
-            return self._calls.total() + sum(background for background, _ in self._tasks.values())
+            return self._calls.total() + sum(
+                background and not task.done for task, (background, _) in self._tasks.items()
+            )
 
     def add(self, total: str, amount: float) -> None:
         with self.lock:

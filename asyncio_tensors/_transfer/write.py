@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .._core.buffers import gather_bytes
 from .._runtime.futures import Future
-from .._runtime.memory import scratch
+from .._runtime.memory import HUGE_PAGE, scratch
 from .._runtime.pacing import Pacer
 from .._runtime.ring import Ring, Slot
 from .._runtime.tasks import complete, join, spawn, stop
@@ -51,12 +51,18 @@ async def _download_into(
 
 
 async def _next_chunk(
-    transfer: Transfer, sink: Sink, plan: Plan, *, patient: bool
+    transfer: Transfer, sink: Sink, plan: Plan, origin: int, *, patient: bool
 ) -> _Chunk | None:
-    """Only a `patient` caller, who holds no slot, may wait for one."""
+    """Only a `patient` caller, who holds no slot, may wait for one.
+
+    `origin` is where the plan's offset 0 lies in the sink.
+    """
     via = plan.pieces[0].part.via
     if via is None:
-        pieces = plan.chunk(sink.chunk_bytes)
+        # The page cache fills faster, in huge pages, if no write ends inside one.
+        end = plan.pieces[0].offset + sink.chunk_bytes
+        end -= (origin + end) % min(HUGE_PAGE, sink.chunk_bytes)
+        pieces = plan.chunk(2 * sink.chunk_bytes, end)
         return _Chunk(payload_bytes(pieces), [piece.view() for piece in pieces])
     route = await transfer.route(via)
     if not sink.local:  # a slot must not wait for a peer, so its bytes move on to private memory
@@ -74,11 +80,12 @@ async def write_plan(
     """Write every piece, in order. While one chunk is written, the next ones download."""
     ahead: deque[_Chunk] = deque()
     pacer = Pacer()
+    origin = sink.written - plan.pieces[0].offset if plan.pieces else 0
     try:
         while plan.pieces or ahead:
             while plan.pieces and len(ahead) < _CHUNKS_AHEAD:
                 patient = not any(chunk.held for chunk in ahead)
-                chunk = await _next_chunk(transfer, sink, plan, patient=patient)
+                chunk = await _next_chunk(transfer, sink, plan, origin, patient=patient)
                 if chunk is None:
                     break
                 ahead.append(chunk)

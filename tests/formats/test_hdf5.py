@@ -8,6 +8,7 @@ import asyncio_tensors as at
 from asyncio_tensors._transfer import tensors
 
 from ..support.arrays import NUMBERS, assert_all_same, assert_same, noise, random_array
+from ..support.children import run_child
 from ..support.peers import Drain, Ranged, cancel_when, open_under
 
 h5py = pytest.importorskip("h5py")
@@ -176,3 +177,17 @@ async def test_cancelling_frees_h5py_from_a_stalled_source(limit):
     source = Ranged(compressed(), limit)
     await cancel_when(lambda: source.stalled, at.load, source)
     assert_same(await at.load(compressed()), noise(1 << 20))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "archive = at.sync.open_archive(data).__enter__()",
+        "try: at.sync.load(data[:-1])\nexcept at.TruncatedError as error: kept = error",
+    ],
+)
+def test_the_process_exits_cleanly_whatever_is_left(ending, tmp_path):
+    (tmp_path / "a").write_bytes(compressed())
+    script = "import ctypes, pathlib\ndata = pathlib.Path(sys.argv[1]).read_bytes()\n" + ending
+    never_freed = "\nctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars())))\nprint('end')"
+    assert run_child(script + never_freed, tmp_path / "a") == "end"
