@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import anyio
@@ -57,6 +58,10 @@ BackendLike: TypeAlias = str | Backend | type[Backend] | Callable[..., object]
 
 async def off_loop(function: Callable[..., T], *args: object) -> T:
     return await join(default_pool().choose().workers.submit(function, *args))
+
+
+def said(error: Exception) -> str:
+    return str(error) if type(error) is RuntimeError else f"{type(error).__name__}: {error}"
 
 
 def _is_backend(given: object) -> bool:
@@ -127,7 +132,7 @@ class Driver:
     async def __aenter__(self) -> Self:
         return self
 
-    async def start(self) -> None:
+    async def _start(self) -> None:
         if isinstance(self._given, str):
             self._backend = ChildBackend(self._given)
             await self._call(self._backend.start)
@@ -135,13 +140,15 @@ class Driver:
             is_class = isinstance(self._given, type)
             self._backend = await self._call(self._given) if is_class else self._given
 
-    async def load(self, model: object) -> None:
-        if not self.is_function:
-            await self._call(self._backend.load, model)
+    def stages(self, model: object) -> list[tuple[str, Callable[[], Awaitable[None]]]]:
+        """What to await before the first run, by name."""
 
-    async def prepare(self) -> None:
-        if not self.is_function:
-            await self._call(self._backend.prepare)
+        async def step(method: str, *args: object) -> None:
+            if not self.is_function:
+                await self._call(getattr(self._backend, method), *args)
+
+        load, prepare = partial(step, "load", model), partial(step, "prepare")
+        return [("start", self._start), ("load", load), ("prepare", prepare)]
 
     async def input_specs(self) -> list[TensorSpec]:
         return list(await self._call(getattr, self._backend, "input_specs"))

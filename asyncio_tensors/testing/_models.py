@@ -1,6 +1,6 @@
 """`Case` and `check_model`."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -10,7 +10,7 @@ from .._core.dtypes import Array
 from .._core.text import quote
 from .._devices.operands import operand
 from .._runtime.tasks import together
-from ._backends import BackendLike, Driver, Model, drivers, named_outputs, off_loop
+from ._backends import BackendLike, Driver, Model, drivers, named_outputs, off_loop, said
 from ._compare import Tolerance, differences, report
 
 _ATOL = 0.001
@@ -40,10 +40,6 @@ class Case:
         object.__setattr__(self, "fails", fails)
 
 
-def _said(error: Exception) -> str:
-    return str(error) if type(error) is RuntimeError else f"{type(error).__name__}: {error}"
-
-
 class _Trial:
     """What one back end makes of the model and its cases."""
 
@@ -58,7 +54,7 @@ class _Trial:
     def _note(self, problem: str, error: Exception | None = None) -> None:
         if error is not None:
             self.errors.append(error)
-            problem += f": {_said(error)}"
+            problem += f": {said(error)}"
         self.problems.append(f"{self.driver.name}: {problem}")
 
     async def run(self, model: object, cases: list[Case]) -> None:
@@ -71,13 +67,8 @@ class _Trial:
             self._note("the back end broke", error)
 
     async def _set_up(self, model: object) -> bool:
-        driver, expected = self.driver, self._fails_at
-        stages: dict[str, Callable[[], Awaitable[None]]] = {
-            "start": driver.start,
-            "load": partial(driver.load, model),
-            "prepare": driver.prepare,
-        }
-        for stage, call in stages.items():
+        expected = self._fails_at
+        for stage, call in self.driver.stages(model):
             try:
                 await call()
             except Exception as error:
