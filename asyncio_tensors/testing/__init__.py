@@ -4,6 +4,7 @@ from ._backends import Backend
 from ._compare import assert_close
 from ._conformance import check_range_readable, check_readable, check_writable
 from ._faulty import FaultyStream
+from ._golden import read_golden, write_golden
 from ._models import Case, check_model
 from ._random import random_tensor
 from ._simulated import SimulatedDevice
@@ -19,4 +20,6 @@ __all__ = [
     "check_readable",
     "check_writable",
     "random_tensor",
+    "read_golden",
+    "write_golden",
 ]

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from asyncio_tensors.testing import Case, check_model
+from asyncio_tensors.testing import Case, assert_close, check_model, read_golden, write_golden
 from asyncio_tensors.testing._child import ChildBackend
 
+from ..support.children import python
 from ..support.peers import cancel_when, on_one_loop, open_files
 from .models import MODULES, adder, build, need, onnx_model
 
@@ -180,3 +181,44 @@ async def test_cancelling_ends_a_stuck_runtime(signalled, tmp_path, monkeypatch)
     await cancel_when(lambda: children, check_model, model, [GOOD])
     assert children[0].returncode == -signal.SIGKILL
     assert (open_files(), os.listdir(tmp_path)) == (before, [])
+
+
+@on_one_loop
+async def test_golden_files(runtime, tmp_path):
+    need("h5py")
+    import h5py
+
+    inputs = [("a", "f4", (None, 50)), ("b:1", "f4", (None, 50)), ("count", "i4", (None,))]
+    outputs = [
+        ("sum", "f4", (None, 50), "Add", ["a", "b:1"]),
+        ("less", "?", (None, 50), "Less", ["a", "b:1"]),
+        ("square", "i4", (None,), "Mul", ["count", "count"]),
+    ]
+    model = tmp_path / f"net.v2{runtime.suffix}"
+    model.write_bytes(build(runtime.suffix, inputs, outputs))
+    written = await write_golden(model, seed=7, shapes={"a": (40, 50), "b:1": (40, 50)})
+    a, b, count = written.inputs
+    assert (a.shape, count.shape) == ((40, 50), (1,))
+    assert (a != b).all()
+    assert (a.mean(), a.std()) == pytest.approx((0, 2), abs=0.15)
+    for suffix, names, values in [
+        ("input", [b"a:0", b"b:1", b"count:0"], [a, b, count]),
+        ("expected", [b"sum:0", b"less:0", b"square:0"], [a + b, (a < b).astype("u1"), count**2]),
+    ]:
+        with h5py.File(tmp_path / f"net.v2.{suffix}.h5") as file:
+            assert list(file["name"].attrs.values()) == names
+            assert_close([dataset[()] for dataset in file["value"].values()], values)
+    await runtime.check(model, [await read_golden(tmp_path / "net.v2")])
+
+
+def test_no_golden_files_for_a_model_that_does_not_load(runtime, tmp_path):
+    model = tmp_path / f"cut{runtime.suffix}"
+    model.write_bytes(adder(runtime.suffix)[:40])
+    code = (
+        "import asyncio, sys; from asyncio_tensors.testing import write_golden; "
+        "asyncio.run(write_golden(sys.argv[1]))"
+    )
+    result = python("-c", code, model, text=True)
+    assert result.returncode == 1
+    assert f"RuntimeError: {runtime.name} could not load {str(model)!r}: " in result.stderr
+    assert os.listdir(tmp_path) == [model.name]
