@@ -3,6 +3,7 @@
 from . import sync
 from ._api.archive import Archive, open_archive
 from ._api.copy import copy, to_device
+from ._api.dataset import Batches, Dataset
 from ._api.devices import Device, get_device, open_device, pinned_empty
 from ._api.load import load, load_dict
 from ._api.load_many import load_many
@@ -31,7 +32,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Archive",
+    "Batches",
     "ChecksumError",
+    "Dataset",
     "Device",
     "DeviceError",
     "EndOfTensors",

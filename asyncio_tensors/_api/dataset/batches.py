@@ -1,0 +1,267 @@
+"""One epoch: reads run ahead on the pool, a few batches to each, and are handed out in order."""
+
+import operator
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from ..._core.dtypes import Array
+from ..._core.errors import DeviceError
+from ..._core.text import listing, quote
+from ..._devices.operands import Operand, operand
+from ..._runtime.futures import Withdrawn
+from ..._runtime.homes import block_on
+from ..._runtime.pacing import Pacer
+from ..._runtime.tasks import Task, Turns, join, stop, wait
+from ..._streams.remote import Access
+from ..._transfer.context import Meter, Transfer
+from ..._transfer.placement import ON_HOST, await_producers, mismatch
+from ..._transfer.rows.gather import Epoch, Gatherer, deliver
+from ..._transfer.rows.picks import Rows
+from ..._transfer.rows.table import Column
+from ..blocking import _Blocking
+from ..call import Call
+from ..copying import copy_values
+from ..devices import DeviceChoice
+from ..handle import Handle
+
+Batch: TypeAlias = dict[str, Array]
+
+_READ_BYTES = 8 << 20
+"""Enough that a read takes much longer than handing it to a worker."""
+_READ_BATCHES = 64
+_READ_ROWS = 8192
+_LEAST_READS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The checked arguments of `Dataset.batches`. `numbers` are the batches to go through."""
+
+    size: int
+    key: tuple[int, int] | None
+    numbers: range
+    read_ahead: int
+    cache_bytes: int
+    mmap: bool
+
+
+class Batches(Handle):
+    """One epoch of a dataset. Calls from several tasks take turns.
+
+    A cancelled step loses nothing: the next goes on with that batch.
+    """
+
+    _kind = "batch reader"
+
+    def __init__(
+        self,
+        _columns: Sequence[Column],
+        _settings: Settings,
+        _access: Access,
+        _choice: DeviceChoice,
+        _call: Call,
+    ) -> None:
+        super().__init__()
+        self._columns = _columns
+        self._settings = _settings
+        self._access = _access
+        self._choice = _choice
+        self._call = _call
+        self._row_bytes = sum(column.width for column in _columns)
+        self._next = _settings.numbers.start
+        self._reads: deque[Task[list[Batch]]] = deque()
+        self._gets: set[Task[Any]] = set()
+        self._ready: deque[Batch] = deque()
+        self._turns = Turns()
+        self._pacer = Pacer()
+        self._stride = 1
+
+    def __len__(self) -> int:
+        """How many batches the epoch has, with those before `start_batch`."""
+        return self._settings.numbers.stop
+
+    async def _open(self) -> None:
+        call, settings = self._call, self._settings
+        call.pool.check_open()
+        self._destination = await self._choice.open(call)
+        for column in self._columns:
+            try:
+                self._destination.backend.holds(column.spec.dtype)
+            except DeviceError as error:
+                raise DeviceError(f"column {quote(column.spec.name)}: {error}") from None
+        size, budget = settings.size, settings.read_ahead
+        nbytes = max(1, min(size, len(self._columns[0])) * self._row_bytes)
+        room = min(_READ_BYTES, budget // _LEAST_READS) // nbytes
+        self._widest = max(1, min(room, _READ_BATCHES, _READ_ROWS // size))
+        most = max(_LEAST_READS, call.proactor.cores)
+        self._depth = max(1, min(budget // (self._widest * nbytes), most))
+        self._epoch = Epoch(
+            self._columns,
+            size,
+            settings.key,
+            settings.mmap,
+            settings.cache_bytes,
+            self._widest * self._depth,
+            self._depth,
+        )
+        make = call.proactor.waiters.submit(Gatherer, self._epoch, self._access, call.proactor)
+        self._gatherer = await wait(make)
+        call.meter.total = len(self._epoch.positions(settings.numbers)) * self._row_bytes
+
+    async def _close(self, error: BaseException | None) -> None:
+        async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
+            steps.push_async_callback(self._call.finish_report, complete=error is None)
+            steps.push_async_callback(self._gatherer.aclose)
+            steps.callback(self._ready.clear)
+            steps.callback(self._reads.clear)
+            await stop([*self._reads, *self._gets])
+
+    async def _read(self, numbers: range, outs: Mapping[Column, Operand]) -> list[Batch]:
+        call = self._call
+        given = {
+            column: rows
+            for column, out in outs.items()
+            if (rows := _rows_of(column, out)) is not None
+        }
+        # Only rows are counted, not what was decoded to reach them.
+        async with Transfer(
+            call.pool, call.proactor, call.limits, Meter(call.pool, "bytes_decoded")
+        ) as transfer:
+            await await_producers(transfer, list(outs.values()))
+            batches = await self._gatherer.read(transfer, numbers, given)
+            call.pool.add("bytes_read", len(self._epoch.positions(numbers)) * self._row_bytes)
+            for column, out in outs.items():
+                values = batches[0].pop(column.spec.name)
+                if column not in given:
+                    await copy_values(transfer, out, ON_HOST.own(values))
+            return await deliver(transfer, self._destination, batches)
+
+    def _start(self, numbers: range, outs: Mapping[Column, Operand]) -> Task[list[Batch]]:
+        return self._call.start(lambda: self._read(numbers, outs), background=True)
+
+    def _read_ahead(self) -> None:
+        """The first reads are short, so that the first batches come soon."""
+        while self._next < len(self) and len(self._reads) + bool(self._ready) < self._depth:
+            numbers = range(self._next, min(self._next + self._stride, len(self)))
+            self._reads.append(self._start(numbers, {}))
+            self._next, self._stride = numbers.stop, min(2 * self._stride, self._widest)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Batch:
+        self._check_usable()
+        async with self._turns:
+            await self._pacer.step()
+            self._check_usable()
+            if not self._ready:
+                self._read_ahead()
+                if not self._reads:
+                    raise StopAsyncIteration
+                try:
+                    batches = await wait(self._reads[0])
+                finally:
+                    if self._closed is not None:
+                        self._check_usable()
+                self._reads.popleft()
+                self._ready.extend(batches)
+                batches.clear()
+            batch = self._ready.popleft()
+            if self._settings.read_ahead and not self._ready:
+                with suppress(RuntimeError):  # a closed pool is reported when its work is needed
+                    self._read_ahead()
+            if self._call.reporter is not None:
+                self._call.meter.done += sum(array.nbytes for array in batch.values())
+                self._call.report()
+            return batch
+
+    def _targets(self, out: Mapping[str, Array], rows: int) -> dict[Column, Operand]:
+        if not isinstance(out, Mapping):
+            raise TypeError(f"out must map names to arrays, not be a {type(out).__name__}")
+        columns = {column.spec.name: column for column in self._columns}
+        targets = {}
+        for name, array in out.items():
+            if name not in columns:
+                raise KeyError(f"there is no column {quote(name)}; there are {listing(columns)}")
+            spec, role = columns[name].spec, f"out[{quote(name)}]"
+            target = operand(array, role, writable=True)
+            if rows < self._settings.size and target.shape[:1] == (self._settings.size,):
+                target = operand(array[:rows], role, writable=True)
+            if fault := mismatch(target, name, spec.dtype, (rows, *spec.shape)):
+                raise ValueError(fault)
+            targets[columns[name]] = target
+        return targets
+
+    async def get(self, k: int, out: Mapping[str, Array] | None = None) -> Batch:
+        """Batch `k` of the epoch. This does not move the iteration.
+
+        Once a cancelled call has returned, nothing touches `out`.
+
+        Args:
+            out: Arrays to fill and return, by column; other columns get new arrays. A short last
+                batch may be given arrays of the full size, and returns their first rows.
+        """
+        self._check_usable()
+        if not -len(self) <= operator.index(k) < len(self):
+            raise IndexError(f"there is no batch {k:,} among {len(self):,}")
+        numbers = range(len(self))[k:][:1]
+        outs = {} if out is None else self._targets(out, len(self._epoch.positions(numbers)))
+        proactor = self._call.proactor
+        try:
+            await self._call.locate(
+                outs.values(), self._destination if self._choice.given else None
+            )
+        finally:
+            self._call.proactor = proactor  # the open files belong to its loop
+        self._check_usable()
+        task = self._start(numbers, outs)
+        self._gets.add(task)
+        try:
+            [batch] = await join(task)
+        except Withdrawn:
+            self._check_usable()
+            raise
+        finally:
+            self._gets.discard(task)
+        return {
+            column.spec.name: outs[column].array if column in outs else batch[column.spec.name]
+            for column in self._columns
+        }
+
+
+def _rows_of(column: Column, out: Operand) -> Rows | None:
+    """The memory of `out`, if rows can be read straight into it."""
+    assert out.backend is not None
+    span = out.span.merged()
+    if out.backend.staged or not span.flat or not span.nbytes or out.dtype != column.spec.dtype:
+        return None
+    return np.frombuffer(span.view(), np.uint8).reshape(-1, column.width)
+
+
+class BlockingBatches(_Blocking[Batches]):
+    """The blocking form of `Batches`. Without `with`, a `for` loop opens and closes it."""
+
+    def __len__(self) -> int:
+        return len(self._handle)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self if self._handle._home is not None else self._once()
+
+    def _once(self) -> Iterator[Batch]:
+        with self:
+            while (batch := next(self, None)) is not None:
+                yield batch
+
+    def __next__(self) -> Batch:
+        try:
+            return block_on(self._handle.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def get(self, k: int, out: Mapping[str, Array] | None = None) -> Batch:
+        return block_on(self._handle.get(k, out))

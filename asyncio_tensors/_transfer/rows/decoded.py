@@ -1,0 +1,153 @@
+"""Rows that are compressed, chunked or in Fortran order: decoded in blocks, which are cached."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from ..._core.dtypes import HostArray
+from ..._core.errors import LimitError
+from ..._core.text import quote
+from ..._formats.base import Deflated, Extent
+from ..._runtime.pacing import Pacer
+from ..._runtime.tasks import join
+from ..._streams.base import Source
+from ..context import Transfer
+from ..cursor import Cursor
+from ..inflate import InflateSource
+from ..loading import read_one
+from ..placement import ON_HOST
+from ..records import Records
+from .files import Opened, OpenFiles
+from .picks import Pick, Rows
+from .table import Column, Segment
+
+_BLOCK_BYTES = 4 << 20
+_SMALL_CHUNK_BYTES = 1 << 20
+"""The most that is worth decoding for the sake of one row."""
+
+
+def _as_rows(values: HostArray) -> Rows:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(len(values), -1)
+
+
+class Decoder:
+    """One gather at a time may use it, though for several files at once."""
+
+    def __init__(
+        self, columns: Sequence[Column], files: OpenFiles, budget: int, *, shuffled: bool
+    ) -> None:
+        self._files = files
+        self._budget = budget
+        self._shuffled = shuffled
+        self._least_blocks = len(columns)
+        self._cache: dict[tuple[Segment, int], Rows] = {}
+        self._held = 0
+        coded = [each for column in columns for each in column.segments if each.coded]
+        self.needed = bool(coded)
+        nbytes = sum(each.rows * each.stride for each in coded)
+        self._fits = nbytes <= budget
+        if shuffled and not self._fits:
+            for segment in coded:
+                self._check_shuffle(segment, nbytes)
+
+    def _check_shuffle(self, segment: Segment, nbytes: int) -> None:
+        assert segment.coded is not None
+        extent, chunk_rows = segment.coded
+        if chunk_rows == 1 or 0 < chunk_rows * segment.stride <= _SMALL_CHUNK_BYTES:
+            return
+        how = "in Fortran order" if extent.raw else "compressed"
+        raise LimitError(
+            f"{segment.file.label}: tensor {quote(extent.name)} is "
+            f"{f'in chunks of {chunk_rows:,} rows' if chunk_rows else how}, so one row cannot be "
+            f"read without many others, and such tensors have {nbytes:,} bytes here, past the "
+            f"limit cache_bytes={self._budget:,}; to shuffle them, pass cache_bytes={nbytes}, or "
+            "save them uncompressed and in C order"
+        )
+
+    def _block_rows(self, segment: Segment) -> int:
+        """Blocks begin at multiples of this, in their tensor."""
+        assert segment.coded is not None
+        extent, chunk_rows = segment.coded
+        if self._shuffled:
+            return segment.first + segment.rows if self._fits else chunk_rows
+        nbytes = self._budget // self._least_blocks
+        if extent.raw or not extent.layout.fortran:  # else every block inflates the whole tensor
+            nbytes = min(nbytes, _BLOCK_BYTES)
+        unit = chunk_rows or 1
+        return max(1, nbytes // (segment.stride * unit)) * unit
+
+    async def read(self, transfer: Transfer, pick: Pick) -> None:
+        segment, step, pacer = pick.segment, self._block_rows(pick.segment), Pacer()
+        numbers = pick.rows // step
+        cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
+        for low, high in pairwise(cuts):
+            edge = int(numbers[low]) * step
+            start, stop = max(edge, segment.first), min(edge + step, segment.first + segment.rows)
+            block = self._cache.pop((segment, start), None)
+            if block is None:
+                self._make_room((stop - start) * segment.stride)
+                block = await self._decode(transfer, segment, start, stop)
+                self._held += block.nbytes
+            self._cache[segment, start] = block
+            put = pick.target.put, pick.places[low:high], block, pick.rows[low:high] - start
+            await join(transfer.proactor.workers.submit(*put))
+            await pacer.step()
+
+    def _make_room(self, nbytes: int) -> None:
+        # In order, a block is not wanted again once each column has gone on to another.
+        most = math.inf if self._shuffled else 2 * self._least_blocks
+        while len(self._cache) >= self._least_blocks and (
+            self._held + nbytes > self._budget or len(self._cache) >= most
+        ):
+            self._held -= self._cache.pop(next(iter(self._cache))).nbytes
+
+    async def _decode(self, transfer: Transfer, segment: Segment, start: int, stop: int) -> Rows:
+        assert segment.coded is not None
+        extent, chunk_rows = segment.coded
+        async with self._files.use(segment.file) as (source, opened):
+            if isinstance(extent.coding, Deflated) and not extent.layout.fortran:
+                values = await _inflate(transfer, source, opened, extent, start, stop)
+            else:
+                if chunk_rows:
+                    extent = (await _extents(transfer, source, opened))[extent.name]
+                cursor = Cursor(source, transfer.pool)
+                values = await read_one(transfer, cursor, extent, slice(start, stop), None, ON_HOST)
+        if values.flags.c_contiguous:
+            return _as_rows(values)
+        return await join(transfer.proactor.workers.submit(_as_rows, values))
+
+    def forget(self) -> None:
+        self._cache.clear()
+
+
+async def _extents(transfer: Transfer, source: Source, opened: Opened) -> dict[str, Extent]:
+    async with opened.turns:
+        if not opened.extents:
+            records = Records(transfer, source, None, frugal=False)
+            opened.cleanup.push_async_callback(records.aclose)
+            opened.extents = {extent.name: extent for extent in await records.index()}
+    return opened.extents
+
+
+async def _inflate(
+    transfer: Transfer, source: Source, opened: Opened, extent: Extent, start: int, stop: int
+) -> HostArray:
+    """Go on from the last block of this tensor if possible, and else from its beginning."""
+    coding, layout = extent.coding, extent.layout
+    assert isinstance(coding, Deflated)
+    width = layout.nbytes // layout.shape[0]
+    part = layout._replace(shape=(stop - start, *layout.shape[1:]), nbytes=(stop - start) * width)
+    block = Extent(extent.name, part, coding.skip + start * width)
+    cursor = opened.inflating.pop(extent.offset, None)  # it stays out if this is interrupted
+    if cursor is None or cursor.position > block.offset:
+        inflated = InflateSource(Cursor(source, transfer.pool), extent, coding)
+        cursor = Cursor(inflated, transfer.pool, horizon=math.inf)
+    values: HostArray = await read_one(transfer, cursor, block, None, None, ON_HOST)
+    assert isinstance(cursor.source, InflateSource)
+    if stop == layout.shape[0]:
+        await cursor.source.verify()
+    else:
+        opened.inflating[extent.offset] = cursor
+    return values

@@ -1,0 +1,175 @@
+"""Fills batches with their rows, each segment by the way that suits it."""
+
+import errno
+import threading
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ..._core.dtypes import Array, HostArray
+from ..._runtime.proactor import Proactor
+from ..._runtime.tasks import Turns, complete, join, together
+from ..._streams.remote import Access
+from ..._streams.remote.ranged import CONNECTIONS
+from ..context import Transfer
+from ..copy import place
+from ..placement import ON_HOST, Destination
+from .decoded import Decoder
+from .files import OpenFiles, file_allowance
+from .local import Weather, read_local
+from .mapped import MappedColumns
+from .order import Shuffle
+from .picks import Pick, Rows, Target, picks
+from .recycling import Recycler
+from .table import Column, File
+
+_CANNOT_MAP = (errno.ENODEV, errno.ENOMEM, errno.EINVAL)
+
+
+@dataclass(frozen=True, slots=True)
+class Epoch:
+    """Which rows each batch has, and how they may be read.
+
+    Attributes:
+        key: The seed and the epoch's number, or None for the rows' own order.
+        ahead: How many batches may be on their way at once.
+        reads: How many reads may be.
+    """
+
+    columns: Sequence[Column]
+    size: int
+    key: tuple[int, int] | None
+    mmap: bool
+    cache_bytes: int
+    ahead: int
+    reads: int
+
+    def positions(self, batches: range) -> range:
+        return range(batches.start * self.size, min(batches.stop * self.size, len(self.columns[0])))
+
+
+class Gatherer:
+    """Making one blocks, but opens nothing. Its reads run on the loop of `proactor`."""
+
+    def __init__(self, epoch: Epoch, access: Access, proactor: Proactor) -> None:
+        self._epoch = epoch
+        self._workers = proactor.workers
+        self._filled = [column for column in epoch.columns if column.width]
+        self._shuffle = epoch.key and Shuffle(len(epoch.columns[0]), *epoch.key)
+        self._recyclers = {
+            column: Recycler(epoch.size, column.width, epoch.ahead + 2) for column in epoch.columns
+        }
+        allowance = file_allowance()
+        self._local_at_once = max(1, allowance // epoch.reads)
+        self._files = OpenFiles(access, proactor, max(2, 2 * allowance // CONNECTIONS))
+        self._decoder = Decoder(
+            self._filled, self._files, epoch.cache_bytes, shuffled=epoch.key is not None
+        )
+        self._in_order = Turns() if self._decoder.needed else nullcontext()
+        self._weather = Weather()
+        self._lock = threading.Lock()
+        self._mapped: MappedColumns | None = None
+        self._to_map = [
+            column
+            for column in self._filled
+            if epoch.mmap
+            and epoch.key
+            and all(each.file.local and not each.coded for each in column.segments)
+        ]
+        if len({each.file for column in self._to_map for each in column.segments}) > allowance:
+            self._to_map = []
+
+    def _mappings(self) -> MappedColumns:
+        with self._lock:
+            if self._mapped is None:
+                try:
+                    self._mapped = MappedColumns(self._to_map)
+                except OSError as error:
+                    if error.errno not in _CANNOT_MAP:
+                        raise
+                    self._mapped = MappedColumns([])
+            return self._mapped
+
+    def _begin(
+        self, positions: range, given: Mapping[Column, Rows]
+    ) -> tuple[list[dict[str, HostArray]], dict[File, list[Pick]]]:
+        """Make the batches, and read what lies plainly on this machine. The rest is returned."""
+        size = self._epoch.size
+        if self._shuffle is None:
+            rows = np.arange(positions.start, positions.stop, dtype=np.int64)
+        else:
+            rows = self._shuffle.rows(positions.start, positions.stop)
+        counts = [min(size, positions.stop - start) for start in positions[::size]]
+        batches: list[dict[str, HostArray]] = [{} for _ in counts]
+        targets = {}
+        for column in self._epoch.columns:
+            spec, take = column.spec, self._recyclers[column].take
+            blocks = [given[column]] if column in given else [take(count) for count in counts]
+            for batch, block in zip(batches, blocks, strict=True):
+                batch[spec.name] = np.ndarray((len(block), *spec.shape), spec.dtype, block)
+            if column.width:
+                targets[column] = Target(blocks)
+        mapped = self._mappings()
+        here: dict[File, list[Pick]] = defaultdict(list)
+        later: dict[File, list[Pick]] = defaultdict(list)
+        for column, target in targets.items():
+            if column not in mapped:
+                for pick in picks(column, rows, target):
+                    file = pick.segment.file
+                    (here if file.local and not pick.segment.coded else later)[file].append(pick)
+        with self._weather.watch() as cold:
+            mapped.read(rows, targets, cold=cold)
+            read_local(here, self._local_at_once, cold=cold)
+        return batches, later
+
+    async def _read_pick(self, transfer: Transfer, pick: Pick) -> None:
+        if pick.segment.coded:
+            await self._decoder.read(transfer, pick)
+            return
+        async with self._files.use(pick.segment.file) as (source, _):
+            await source.read_ranges(await join(self._workers.submit(pick.ranges)), 0)
+        await join(self._workers.submit(pick.finish))
+
+    async def _read_picks(self, transfer: Transfer, waiting: deque[Pick]) -> None:
+        while waiting:
+            await self._read_pick(transfer, waiting.popleft())
+
+    async def read(
+        self, transfer: Transfer, numbers: range, given: Mapping[Column, Rows]
+    ) -> list[dict[str, HostArray]]:
+        """These batches, on the host. A single batch may be `given` memory for some columns."""
+        positions = self._epoch.positions(numbers)
+        async with self._in_order:  # a deflate stream cannot go back
+            batches, later = await join(self._workers.submit(self._begin, positions, given))
+            if later:
+                waiting = deque(pick for each in later.values() for pick in each)
+                lanes = min(len(waiting), self._files.most, CONNECTIONS)
+                await together([partial(self._read_picks, transfer, waiting)] * lanes)
+        return batches
+
+    async def aclose(self) -> None:
+        """Call this once no read is running."""
+        async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
+            steps.push_async_callback(self._files.aclose)
+            await complete(self._workers.submit(self._release))
+
+    def _release(self) -> None:
+        self._decoder.forget()
+        for recycler in self._recyclers.values():
+            recycler.close()
+        if self._mapped is not None:
+            self._mapped.close()
+
+
+async def deliver(
+    transfer: Transfer, destination: Destination, batches: list[dict[str, HostArray]]
+) -> list[dict[str, Array]]:
+    """The same batches on a device. They are complete when the transfer is."""
+    if destination.backend is ON_HOST.backend:
+        return batches
+    arrays = iter(await place(transfer, destination, [a for b in batches for a in b.values()]))
+    return [{name: next(arrays) for name in batch} for batch in batches]

@@ -1,0 +1,109 @@
+"""The rows that one read wants of one segment, and where they go."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from ..._core.buffers import Ranges
+from ..._runtime.memory import host_empty
+from ..._runtime.pacing import Pacer
+from .table import Column, Indices, Segment
+
+Rows: TypeAlias = npt.NDArray[np.uint8]
+"""Bytes, with one row of the dataset to each row of the array."""
+
+_NEAR_BYTES = 2048
+"""Rows that begin this close together cost less to read in one piece than one by one."""
+
+
+class Target:
+    """One column of some batches. Only the last may be shorter than the first."""
+
+    def __init__(self, batches: Sequence[Rows]) -> None:
+        self.batches = batches
+        self.size, self.width = batches[0].shape
+        self.views = [batch.reshape(-1).data for batch in batches]
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Cut places where batches end: each part's batch, first row in that, and length."""
+        while start < stop:
+            batch, row = divmod(start, self.size)
+            count = min(self.size - row, stop - start)
+            yield batch, row, count
+            start += count
+
+    def put(self, places: Indices, block: Rows, rows: Indices) -> None:
+        if _consecutive(places) and _consecutive(rows):
+            at = int(rows[0])
+            for batch, row, count in self.runs(int(places[0]), int(places[-1]) + 1):
+                self.batches[batch][row : row + count] = block[at : at + count]
+                at += count
+            return
+        order = np.argsort(places)
+        places, rows = places[order], rows[order]
+        cuts = np.searchsorted(places, np.arange(len(self.batches) + 1) * self.size).tolist()
+        for batch, (low, high) in enumerate(pairwise(cuts)):
+            if low < high:
+                self.batches[batch][places[low:high] - batch * self.size] = block[rows[low:high]]
+
+
+def _consecutive(numbers: Indices) -> bool:
+    if numbers[-1] - numbers[0] != len(numbers) - 1:
+        return False
+    return len(numbers) < 3 or bool((np.diff(numbers) == 1).all())
+
+
+class Pick:
+    """`rows` of the segment's tensor, ascending, go to `places` in `target`."""
+
+    def __init__(self, segment: Segment, rows: Indices, places: Indices, target: Target) -> None:
+        self.segment = segment
+        self.rows = rows
+        self.places = places
+        self.target = target
+        self._block: Rows | None = None
+
+    def ranges(self) -> Ranges:
+        """What to read, for a segment that is not coded. Call `finish` afterwards."""
+        target, stride, width = self.target, self.segment.stride, self.target.width
+        count, low, high = len(self.rows), int(self.rows[0]), int(self.rows[-1]) + 1
+        offset = self.segment.offset + low * stride
+        ranges = []
+        if stride == width and high - low == count and _consecutive(self.places):
+            start = int(self.places[0])
+            for batch, row, run in target.runs(start, start + count):
+                ranges.append((offset, target.views[batch][row * width : (row + run) * width]))
+                offset += run * width
+        elif count > 4 and (high - low) * stride <= count * _NEAR_BYTES:
+            span = host_empty(((high - low - 1) * stride + width,))
+            self._block = np.ndarray((high - low, width), np.uint8, span, strides=(stride, 1))
+            ranges.append((offset, span.data))
+        else:
+            pacer = Pacer()
+            for number, place in zip(self.rows.tolist(), self.places.tolist(), strict=True):
+                batch, row = divmod(place, target.size)
+                view = target.views[batch][row * width : (row + 1) * width]
+                ranges.append((offset + (number - low) * stride, view))
+                pacer.breathe()
+        return ranges
+
+    def finish(self) -> None:
+        block, self._block = self._block, None
+        if block is not None:
+            self.target.put(self.places, block, self.rows - self.rows[0])
+
+
+def picks(column: Column, rows: Indices, target: Target) -> Iterator[Pick]:
+    places = np.argsort(rows)
+    rows = rows[places]
+    cuts = np.searchsorted(rows, column.starts)
+    pacer = Pacer()
+    for index in np.flatnonzero(np.diff(cuts)).tolist():
+        segment, part = column.segments[index], slice(cuts[index], cuts[index + 1])
+        yield Pick(
+            segment, rows[part] + (segment.first - column.starts[index]), places[part], target
+        )
+        pacer.breathe()

@@ -1,0 +1,107 @@
+"""Where a dataset's rows lie. All of it is plain data, and can be pickled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from ..._core.spec import TensorSpec
+from ..._core.text import quote
+from ..._formats.base import Extent
+from ..._streams import remote
+from ..._streams.remote.urls import split
+
+Indices: TypeAlias = npt.NDArray[np.int64]
+
+
+class Stamp(NamedTuple):
+    """What a local file was like when it was scanned.
+
+    Attributes:
+        mtime: None for a file that may grow past `size`.
+        sample: A checksum of the first and last of the bytes from `start` to `size`. It stands in
+            for the inode, which another machine or a later mount may number otherwise.
+    """
+
+    inode: int
+    start: int
+    size: int
+    mtime: int | None
+    sample: int
+
+
+def without_secrets(url: str) -> str:
+    root, path, _ = split(url)
+    scheme, _, authority = root.partition("://")
+    return f"{scheme}://{authority.rpartition('@')[2]}{path}"
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class File:
+    """An absolute path or a URL, and the version of it that was scanned."""
+
+    where: str
+    version: Stamp | remote.Version
+
+    @property
+    def local(self) -> bool:
+        return isinstance(self.version, Stamp)
+
+    @property
+    def label(self) -> str:
+        return quote(self.where, 4096) if self.local else remote.label(self.where)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return File, (self.where if self.local else without_secrets(self.where), self.version)
+
+
+class Coded(NamedTuple):
+    """A tensor whose rows do not lie in its file as they are.
+
+    Attributes:
+        chunk_rows: If only the format's library can read it, how many rows that decodes at once.
+            The extent then has no coding, which belongs to an open file.
+    """
+
+    extent: Extent
+    chunk_rows: int = 0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Segment:
+    """Rows `first` to `first + rows` of a tensor whose row i begins at `offset + i * stride`."""
+
+    file: File
+    offset: int
+    stride: int
+    rows: int
+    first: int = 0
+    coded: Coded | None = None
+
+
+class Column:
+    """Attributes:
+    spec: That of one row.
+    starts: The number of each segment's first row, and then the number of rows.
+    """
+
+    def __init__(self, spec: TensorSpec, segments: Sequence[Segment]) -> None:
+        self.spec = spec
+        self.width = spec.nbytes
+        self.segments = [segment for segment in segments if segment.rows]
+        self.starts: Indices = np.cumsum([0, *(s.rows for s in self.segments)], dtype=np.int64)
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def cut(self, start: int, stop: int) -> "Column":
+        if start >= stop:
+            return Column(self.spec, [])
+        low, high = (np.searchsorted(self.starts, [start, stop - 1], "right") - 1).tolist()
+        kept = self.segments[low : high + 1]
+        kept[-1] = replace(kept[-1], rows=stop - int(self.starts[high]))
+        skip = start - int(self.starts[low])
+        kept[0] = replace(kept[0], first=kept[0].first + skip, rows=kept[0].rows - skip)
+        return Column(self.spec, kept)
