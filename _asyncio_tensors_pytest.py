@@ -96,13 +96,11 @@ def tensor_device(request: pytest.FixtureRequest, _tensor_device_name: str | Non
     return get_device(getattr(request, "param", _tensor_device_name))
 
 
-@pytest.fixture
-def tensor_pool(request: pytest.FixtureRequest) -> Iterator[at.ProactorPool]:
-    """A new ProactorPool. A test that leaks a slot or leaves work running in it fails."""
+def _watched_pool(request: pytest.FixtureRequest, **options: int) -> Iterator[at.ProactorPool]:
     from asyncio_tensors import ProactorPool
     from asyncio_tensors.testing._leaks import LeakWatch
 
-    pool = ProactorPool(**getattr(request, "param", {}))
+    pool = ProactorPool(**options)
     watch = LeakWatch(pool)
     with pytest.MonkeyPatch.context() as patch:
         if inspect.iscoroutinefunction(test := getattr(request.node, "obj", None)):
@@ -110,6 +108,12 @@ def tensor_pool(request: pytest.FixtureRequest) -> Iterator[at.ProactorPool]:
         yield pool
     if leaks := watch.finish():
         pytest.fail(f"the test left work in tensor_pool ({leaks})", pytrace=False)
+
+
+@pytest.fixture
+def tensor_pool(request: pytest.FixtureRequest) -> Iterator[at.ProactorPool]:
+    """A new ProactorPool. A test that leaks a slot or leaves work running in it fails."""
+    yield from _watched_pool(request, **getattr(request, "param", {}))
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ import asyncio_tensors as at
 from .support.cancelling import Canceller
 from .support.detector import watch
 
+pytest_plugins = ["pytester"]
+
 LOOPS = {
     "asyncio": ("asyncio", {}),
     "uvloop": ("asyncio", {"use_uvloop": True}),

@@ -1,0 +1,258 @@
+"""The plugin as users run it: in a pytest of its own."""
+
+import os
+import shutil
+from importlib.metadata import entry_points
+
+import numpy as np
+import pytest
+
+import asyncio_tensors as at
+from asyncio_tensors.testing import assert_close
+
+from ..support.children import ROOT
+
+INSTALLED = bool(entry_points(group="pytest11", name="asyncio_tensors"))
+PRELUDE = """
+import asyncio, os, sys
+import anyio, numpy as np, pytest
+import asyncio_tensors as at
+from asyncio_tensors import testing
+"""
+PLUGINS = {
+    "anyio": "pytestmark, async_fixture = pytest.mark.anyio, pytest.fixture",
+    "asyncio": "from pytest_asyncio import fixture as async_fixture",
+}
+LOOPS = """
+import pytest
+
+@pytest.fixture(params=["asyncio", pytest.param(("asyncio", {"use_uvloop": True}), id="a-uv"), "trio"])
+def anyio_backend(request):
+    return request.param
+"""
+
+
+@pytest.fixture
+def run(pytester, monkeypatch):
+    """Where the package is installed, only its entry point brings the plugin."""
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    if not INSTALLED:
+        monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    plugin = [] if INSTALLED else ["-p", "_asyncio_tensors_pytest"]
+    pytester.makeini("[pytest]\nasyncio_default_fixture_loop_scope = function")
+    return lambda *args: pytester.runpytest_subprocess(*plugin, "-rfE", *args, timeout=100)
+
+
+@pytest.fixture(params=PLUGINS)
+def plugin(request, pytester):
+    """Writes a module of async tests. Gives the options to run it with, and the number of loops."""
+    for module in ("xdist", "pytest_asyncio", "trio", "uvloop"):
+        pytest.importorskip(module)
+
+    def write(source):
+        pytester.makepyfile(test_suite=PRELUDE + PLUGINS[request.param] + "\n" + source)
+        if request.param == "asyncio":
+            return ["-p", "no:anyio", "--asyncio-mode=auto"], 1
+        pytester.makeconftest(LOOPS)
+        return ["-p", "no:asyncio"], 3
+
+    return write
+
+
+def test_tox_has_installed_the_entry_point():
+    if "TOX_ENV_NAME" not in os.environ:
+        pytest.skip("only tox is sure to install the package")
+    assert INSTALLED
+
+
+def test_it_costs_nothing_until_a_fixture_is_used(pytester, run):
+    pytester.makepyfile("""
+        import sys
+
+        def test_before(request):
+            assert request.config.getoption("--update-tensors") is False
+            assert not {"asyncio_tensors", "numpy", "cupy", "ml_dtypes"} & set(sys.modules)
+
+        def test_after(tensor_pool):
+            assert "asyncio_tensors" in sys.modules
+            assert not {"cupy", "httpx", "h5py", "onnxruntime"} & set(sys.modules)
+    """)
+    run().assert_outcomes(passed=2)
+
+
+def test_all_fixtures_on_two_workers(pytester, run, plugin):
+    pytest.importorskip("httpx")
+    options, loops = plugin("""
+@pytest.mark.parametrize(("rows", "dtype"), [(3, "f4"), (4, "i8")])
+@pytest.mark.parametrize("trial", [0, 1])
+async def test_all(
+    tensor_pool, tensor_device, tensor_rng, tensor_server, tensor_golden, trial, rows, dtype
+):
+    array = testing.random_tensor(at.TensorSpec("", dtype, (rows, 8)), seed=tensor_rng)
+    url = tensor_server.put("a.npy", array)
+    tensor_golden(await at.load(url, device=tensor_device, pool=tensor_pool))
+    with open(f"seen-{os.environ.get('PYTEST_XDIST_WORKER')}", "a") as file:
+        print(tensor_device.name, file=file)
+""")
+    # Written by one process, the files match on other workers, and on each loop and device.
+    run(*options, "--update-tensors", "-k", "cpu:0 and not trio and not uv")
+    folder = pytester.path / "golden" / "test_suite"
+    names = [f"test_all[{i}-{case}].safetensors" for i in (0, 1) for case in ("3-f4", "4-i8")]
+    assert sorted(os.listdir(folder)) == names
+    assert len({(folder / name).read_bytes() for name in names}) == 4
+    result = run(*options, "-n", "2")
+    seen = [name for n in (0, 1) for name in (pytester.path / f"seen-gw{n}").read_text().split()]
+    assert {"cpu", "cpu:0"} <= set(seen)
+    result.assert_outcomes(passed=4 * loops * len(set(seen)))
+
+
+def test_a_leak_fails_its_test_and_no_other(run, plugin):
+    options, loops = plugin("""
+import threading
+from asyncio_tensors._api.pool import inner_pool
+
+def stalled(pool):
+    return at.open_reader(testing.FaultyStream(b"", stall_at=0), pool=pool)
+
+async def begin(reader):
+    with anyio.move_on_after(0.01):
+        await reader.read()
+
+@async_fixture
+async def reader(tensor_pool):
+    async with stalled(tensor_pool) as reader:
+        yield reader
+        await anyio.sleep(0.01)
+
+async def test_clean_since_a_fixture_closes_it(reader, tensor_pool):
+    await begin(reader)
+    assert tensor_pool.stats().in_flight
+
+async def test_leaks_a_reader(tensor_pool):
+    await begin(await stalled(tensor_pool).__aenter__())
+
+class TestInAClass:
+    async def test_leaks_beside_a_fixture(self, reader, tensor_pool):
+        await begin(await stalled(tensor_pool).__aenter__())
+
+async def test_leaks_a_task(tensor_pool):
+    work = lambda: tensor_pool.run(anyio.sleep_forever)
+    try:
+        sys.kept = asyncio.get_running_loop().create_task(work())
+    except RuntimeError:
+        sys.modules["trio"].lowlevel.spawn_system_task(work)
+    await anyio.wait_all_tasks_blocked()
+
+async def test_leaks_a_slot(tensor_pool):
+    await inner_pool(tensor_pool).ring(None).acquire(None)
+
+@pytest.mark.parametrize("tensor_pool", [{"loops": 3}], indirect=True)
+async def test_clean_afterwards(tensor_pool):
+    assert tensor_pool.stats().loops == 3
+    await tensor_pool.run(anyio.sleep, 0)
+""")
+    result = run(*options, "-n", "2")
+    result.assert_outcomes(passed=6 * loops, errors=4 * loops)
+    assert all("leaks" in line for line in result.outlines if line.startswith("ERROR"))
+    message = "the test left work in tensor_pool (%s: 1)"
+    assert result.outlines.count(message % "calls or readers running") == 3 * loops
+    assert result.outlines.count(message % "slots in use") == loops
+
+
+def test_a_leak_on_a_loop_that_outlives_the_test(pytester, run):
+    pytest.importorskip("pytest_asyncio")
+    pytester.makepyfile(f"""{PRELUDE}
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+async def test_leaks(tensor_pool):
+    sys.kept = asyncio.create_task(at.load(testing.FaultyStream(b"", stall_at=0), pool=tensor_pool))
+    await asyncio.sleep(0)
+
+async def test_next(tensor_pool):
+    with pytest.raises(RuntimeError, match="stopped"):
+        await sys.kept
+""")
+    result = run()
+    result.assert_outcomes(passed=2, errors=1)
+    result.stdout.fnmatch_lines(["ERROR *::test_leaks*"])
+
+
+def test_golden_files(pytester, run):
+    source = f"""{PRELUDE}
+A = np.arange(6, dtype="f4").reshape(2, 3)
+CHANGED = bool(os.path.exists("changed"))
+
+@pytest.mark.parametrize("change", ["value", "dtype", "shape", "count", "nothing"])
+def test_it(tensor_golden, change):
+    changes = dict(value=[A + (A == 4)], dtype=[A.astype("f8")], shape=[A.T], count=[A, A])
+    tensor_golden(changes.get(change, [A + 1e-6]) if CHANGED else A)
+
+class TestNames:
+    @pytest.mark.parametrize("text", ["../../up", "../..?up"])
+    def test_names(self, tensor_golden, text):
+        tensor_golden({{text: A.astype("bfloat16")}}, "one")
+        tensor_golden(A * np.nan, "two", equal_nan=True)
+        with pytest.raises(ValueError, match="its own name"):
+            tensor_golden(A, "two")
+
+def test_nan(tensor_golden):
+    with pytest.raises(AssertionError, match="--update-tensors|was not written"):
+        tensor_golden(A * np.nan)
+"""
+    pytester.makepyfile(test_suite=source)
+    result = run()
+    result.assert_outcomes(failed=7, passed=1)
+    result.stdout.fnmatch_lines(["*does not exist; to write it, run pytest --update-tensors"])
+    assert not (pytester.path / "golden").exists()
+    run("--update-tensors").assert_outcomes(passed=8)
+    folder = pytester.path / "golden" / "test_suite"
+    stored = {path: path.read_bytes() for path in pytester.path.rglob("*.safetensors")}
+    assert sorted(stored) == sorted(folder.iterdir())
+    assert len(stored) == 9
+    assert_close(
+        at.sync.load_dict(folder / "test_it[value].safetensors", format="safetensors"),
+        {"arr_0": np.arange(6, dtype="f4").reshape(2, 3)},
+    )
+    (pytester.path / "changed").touch()
+    result = run()
+    result.assert_outcomes(failed=4, passed=4)
+    for text in (
+        "is 5.0, expected 4.0",
+        "dtype is float64",
+        "shape is (3, 2)",
+        "unexpected 'arr_1'",
+    ):
+        assert text in result.stdout.str()
+    assert {path: path.read_bytes() for path in folder.iterdir()} == stored
+
+
+def test_a_suite_may_choose_its_devices(pytester, run):
+    pytester.makepyfile(f"""{PRELUDE}
+@pytest.mark.parametrize("tensor_device", ["cpu:7"], indirect=True)
+def test_named(tensor_device):
+    assert tensor_device.name == "cpu:7"
+
+class TestOverridden:
+    @pytest.fixture
+    def tensor_device(self):
+        return "mine"
+
+    def test_it(self, tensor_device):
+        assert tensor_device == "mine"
+
+def test_too_late(request):
+    with pytest.raises(pytest.fail.Exception, match="must be an argument"):
+        request.getfixturevalue("tensor_device")
+""")
+    run().assert_outcomes(passed=3)
+
+
+def test_the_example_suite(pytester, run):
+    for module in ("httpx", "xdist"):
+        pytest.importorskip(module)
+    shutil.copytree(ROOT / "examples" / "test_suite", pytester.path / "suite")
+    outcomes = run("suite", "-n", "2").parseoutcomes()
+    assert outcomes.keys() - {"warnings"} == {"passed"}
+    assert outcomes["passed"] >= 7
