@@ -26,7 +26,9 @@ PLUGINS = {
 LOOPS = """
 import pytest
 
-@pytest.fixture(params=["asyncio", pytest.param(("asyncio", {"use_uvloop": True}), id="a-uv"), "trio"])
+uvloop = pytest.param(("asyncio", {"use_uvloop": True}), id="a-uv")
+
+@pytest.fixture(params=["asyncio", uvloop, "trio"])
 def anyio_backend(request):
     return request.param
 """
