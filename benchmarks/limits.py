@@ -5,6 +5,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 from .harness import MIB
 
 
@@ -25,3 +27,27 @@ def parallel_read(path: Path) -> mmap.mmap:
     with ThreadPoolExecutor(cores) as threads:
         list(threads.map(read, range(0, size, share)))
     return memory
+
+
+def direct_write(path: Path, array: np.ndarray) -> None:
+    """An array's bytes on the disk, past the page cache where that is allowed, four at a time."""
+    data, block = array.reshape(-1).view(np.uint8), 4 * MIB
+    try:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    except OSError:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT)
+
+    def write(first: int) -> None:
+        aligned = np.frombuffer(mmap.mmap(-1, block, access=mmap.ACCESS_COPY), np.uint8)
+        for start in range(first, len(data), 4 * block):
+            piece = data[start : start + block]
+            aligned[: len(piece)] = piece
+            os.pwrite(fd, aligned, start)
+
+    try:
+        os.posix_fallocate(fd, 0, len(data) + block)
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(write, range(0, 4 * block, block)))
+        os.fsync(fd)
+    finally:
+        os.close(fd)

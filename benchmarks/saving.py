@@ -6,7 +6,8 @@ import numpy as np
 
 import asyncio_tensors as at
 
-from .harness import GIB, OURS, Bench
+from .harness import GIB, LIMIT, OURS, Bench
+from .limits import direct_write
 
 
 async def run(bench: Bench) -> None:
@@ -25,6 +26,7 @@ async def run(bench: Bench) -> None:
 
     plain = {OURS: lambda: at.save(path, array), "np.save": lambda: np.save(path, array)}
     synced = {OURS: lambda: at.save(path, array, durable=True), "np.save + fsync": numpy_synced}
+    synced[LIMIT + "direct write"] = lambda: direct_write(path, array)
     for title, target, contenders in (("plain", 1.0, plain), ("durable", 1.4, synced)):
         await bench.compare(
             f"Save 1 GiB, {title}",

@@ -10,6 +10,7 @@ import stat
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from time import perf_counter
 
 from .._runtime.tasks import complete, join
 from .file_store import FileStore
@@ -20,6 +21,9 @@ if sys.platform != "win32":
     import fcntl
 
 _PREALLOCATE_FROM = 2 << 20
+_LEAST_CHUNK, _MOST_CHUNK = 8 << 20, 256 << 20
+_JOB_SECONDS = 0.05
+"""A file idles between two jobs, so each is as long as a cancelled call may wait."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,15 +78,19 @@ class _FileSink(StoreSink):
         self._folder = folder
         self._durable = durable
         self._committed = False
+        self._chunk = 4 * _LEAST_CHUNK
 
     @property
     def chunk_bytes(self) -> int:
-        return 8 << 20 if self._durable else super().chunk_bytes
+        return _LEAST_CHUNK if self._durable else self._chunk
 
     async def write(self, views: list[memoryview]) -> None:
-        start = self._start + self.written
+        start, began = self._start + self.written, perf_counter()
         await super().write(views)
         nbytes = self._start + self.written - start
+        if nbytes >= _LEAST_CHUNK // 2:
+            fitting = int(nbytes * _JOB_SECONDS / (perf_counter() - began))
+            self._chunk = min(max(_LEAST_CHUNK, fitting), _MOST_CHUNK)
         if self._durable and nbytes >= _PREALLOCATE_FROM:
             await join(self.proactor.workers.submit(self.store.start_writeback, start, nbytes))
 
