@@ -1,0 +1,332 @@
+"""`Batcher`.
+
+A batch is filled by its submitters, one at a time, and has a task that seals it, uploads it, and
+calls the sink once the batch before it is done. So there are three at most: one fills, one uploads
+or waits, and one is with the sink.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextvars import copy_context
+from functools import partial
+from time import monotonic
+from typing import Any, TypeAlias
+
+import anyio
+import anyio.lowlevel
+import numpy as np
+
+from .._api.call import Call
+from .._api.copying import allocate, copy_operands
+from .._api.devices import DeviceChoice, DeviceLike
+from .._api.handle import Handle
+from .._api.pool import ProactorPool
+from .._core.arguments import whole_number
+from .._core.dtypes import Array
+from .._core.spec import TensorSpec
+from .._core.text import quote
+from .._devices.operands import Operand, operand
+from .._formats.base import Layout
+from .._runtime.futures import Future, Signal
+from .._runtime.homes import current_loop
+from .._runtime.pacing import Pacer
+from .._runtime.tasks import Task, Turns, all_done, join, stop, wait
+from .._streams.base import INLINE_BYTES
+from .._transfer.placement import ON_HOST, Destination
+from ._bounds import seconds
+from ._faults import MismatchError, log_failure
+from ._rows import SpecsLike, Tensors, by_name, check_names, common_count, count_rows
+from ._stats import Counters, Stats
+
+BatchSink: TypeAlias = Callable[[Tensors], Awaitable[Any]]
+
+_MOST_BATCHES = 3
+
+
+class _Batch:
+    """Arrays of `max_rows` rows, and who has filled them.
+
+    Attributes:
+        shares: For each submission, its index into the rows, and where its result goes.
+        due: It takes no more rows, other than those of a copy that has begun.
+    """
+
+    def __init__(self, arrays: Tensors) -> None:
+        self.arrays = arrays
+        self.rows = 0
+        self.shares: list[tuple[int | slice, Future[Any]]] = []
+        self.due = self.copying = False
+        self.signal = Signal()
+
+    def close(self) -> None:
+        self.due = True
+        self.signal.fire()
+
+
+def _layout(spec: TensorSpec, rows: int) -> Layout:
+    return Layout(spec.dtype, (rows, *spec.shape), rows * spec.nbytes)
+
+
+def _check_result(result: Any, rows: int) -> None:
+    if isinstance(result, (Mapping, tuple)):
+        for each in result.values() if isinstance(result, Mapping) else result:
+            _check_result(each, rows)
+    elif result is not None:
+        shape = (len(result),) if isinstance(result, list) else getattr(result, "shape", None)
+        if shape is None or tuple(shape[:1]) != (rows,):
+            found = type(result).__name__ if shape is None else f"the shape {tuple(shape)}"
+            raise ValueError(f"the sink must return None or {rows} rows, but returned {found}")
+
+
+class Batcher(Handle):
+    """Gathers rows from many tasks, and awaits `sink(batch)` for one batch at a time, in order.
+
+    Use it with `async with`. Leaving it passes on the rows that it still has, unless the block was
+    cancelled. A batch maps names to new arrays, which the sink may keep. The sink returns None, an
+    array or list with an entry for each row, or a mapping or tuple of those.
+
+    Args:
+        specs: Those of one row.
+        max_rows: A batch goes as soon as it has this many rows.
+        max_delay: Or this many seconds after its first row; while the sink is busy, it fills on.
+        device: Where batches are. Each is built in pinned memory, and uploads as the next fills.
+    """
+
+    _kind = "batcher"
+
+    def __init__(
+        self,
+        sink: BatchSink,
+        specs: SpecsLike,
+        *,
+        max_rows: int,
+        max_delay: float,
+        device: DeviceLike = None,
+        pool: ProactorPool | None = None,
+    ) -> None:
+        super().__init__()
+        if not callable(sink):
+            raise TypeError(f"sink must be an async function, not {type(sink).__name__}")
+        self._sink = sink
+        self._specs = by_name(specs)
+        for spec in self._specs.values():
+            if spec.dtype.hasobject:
+                raise TypeError(f"tensor {quote(spec.name)} cannot hold Python objects")
+        self._row_bytes = sum(spec.nbytes for spec in self._specs.values())
+        self._max_rows = whole_number("max_rows", max_rows, least=1)
+        self._max_delay = seconds("max_delay", max_delay, zero=True)
+        self._choice = DeviceChoice(device)
+        self._call = Call("bytes_copied", pool, None, None)
+        self._turns = Turns()
+        self._filling: _Batch | None = None
+        self._tasks: list[Task[None]] = []
+        self._spare: list[Tensors] = []
+        self._counters = Counters()
+        self._queued = 0
+        self._stopped = False
+
+    def stats(self) -> Stats:
+        """A snapshot; safe from any thread."""
+        batches = len(self._tasks)
+        return self._counters.snapshot(
+            active=batches,
+            queue_depth=self._queued,
+            buffered_bytes=batches * self._max_rows * self._row_bytes,
+        )
+
+    async def _open(self) -> None:
+        call = self._call
+        call.pool.check_open()
+        self._context = copy_context()  # the sink must not see that of some submitter
+        self._destination = self._gathering = await self._choice.open(call)
+        backend = self._destination.backend
+        for spec in self._specs.values():
+            if backend.holds(spec.dtype) != spec.dtype:
+                raise ValueError(f"{backend.name} cannot hold the byte order of {spec.dtype}")
+        if backend.gpu is not None:
+            self._gathering = Destination(await call.backend("pinned"))
+        elif backend.staged:
+            self._gathering = ON_HOST
+
+    async def _close(self, error: BaseException | None) -> None:
+        try:
+            if error is None or isinstance(error, Exception):
+                async with self._turns:  # after those who were in line
+                    if self._filling is not None:
+                        self._filling.close()
+                    await wait(all_done(self._tasks))
+        finally:
+            self._spare.clear()
+            self._stopped = True
+            try:
+                await stop(list(self._tasks))
+            finally:
+                await self._turns.idle()
+
+    def _checked(self, tensors: Mapping[str, Array]) -> tuple[dict[str, Any], int | None]:
+        check_names(self._specs, tensors)
+        sources: dict[str, Any] = {}
+        counts = {}
+        for name, spec in self._specs.items():
+            source = tensors[name]
+            if type(source) is not np.ndarray or source.nbytes > INLINE_BYTES:
+                source = operand(source, f"tensors[{quote(name)}]")
+            sources[name] = source
+            counts[name] = count_rows(spec, source.dtype, source.shape)
+        count = common_count(counts)
+        if count is not None and not 0 < count <= self._max_rows:
+            raise MismatchError(f"expected 1 to max_rows={self._max_rows} rows, found {count}")
+        return sources, count
+
+    async def submit(self, tensors: Mapping[str, Array]) -> Any:
+        """Copy rows into a batch; once the sink is done with that, return their part of its result.
+
+        The arrays hold up to `max_rows` rows, which stay together in one batch; or they are one row
+        with no batch axis, and then so is the result. Cancelling before the rows are copied
+        withdraws them, and cancelling afterwards does not.
+
+        Raises:
+            ValueError: The names, dtypes or shapes are wrong. Other submissions are not affected.
+            Exception: Whatever the sink raised for this batch.
+        """
+        self._check_usable()
+        if not isinstance(tensors, Mapping):
+            raise TypeError(f"tensors must map names to arrays, not be a {type(tensors).__name__}")
+        try:
+            sources, count = self._checked(tensors)
+        except (TypeError, ValueError):
+            self._counters.add(refusals=1)
+            raise
+        rows = count or 1
+        result: Future[Any] = Future()
+        self._queued += rows
+        try:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            async with self._turns:
+                batch = await self._room_for(rows)
+                index = batch.rows if count is None else slice(batch.rows, batch.rows + rows)
+                await self._copy_in(batch, index, sources)
+                batch.rows += rows
+                batch.shares.append((index, result))
+                if batch.rows == self._max_rows:
+                    batch.close()
+        except BaseException:
+            self._queued -= rows
+            raise
+        self._counters.add(tensors=len(sources), bytes=rows * self._row_bytes)
+        del sources, batch
+        return await wait(result)
+
+    def _check_running(self) -> None:
+        if self._stopped:
+            raise ValueError("the batcher is closed")
+
+    async def _room_for(self, rows: int) -> _Batch:
+        self._check_running()
+        batch = self._filling
+        if batch is not None:
+            if not batch.due and batch.rows + rows <= self._max_rows:
+                return batch
+            batch.close()
+        while len(self._tasks) >= _MOST_BATCHES:
+            await wait(all_done(self._tasks[:1]))
+        if self._spare:
+            arrays = self._spare.pop()
+        else:
+            layouts = [_layout(spec, self._max_rows) for spec in self._specs.values()]
+            made = await self._call.with_transfer(self._gathering.allocate, layouts)
+            arrays = dict(zip(self._specs, made, strict=True))
+        self._check_running()
+        batch = self._filling = _Batch(arrays)
+        task = Task(partial(self._run, batch, self._tasks[:]), self._context.copy())
+        self._tasks.append(task)
+        task.on_done(partial(self._ended, task, batch))
+        task.start(current_loop())
+        return batch
+
+    async def _copy_in(self, batch: _Batch, index: int | slice, sources: dict[str, Any]) -> None:
+        for name, source in sources.items():
+            if not isinstance(source, Operand):
+                batch.arrays[name][index] = source
+                continue
+            batch.copying = True
+            try:
+                await self._call.locate([source])
+                target = self._gathering.own(batch.arrays[name][index, ...])
+                await copy_operands(self._call, target, source)
+                self._check_running()
+            finally:
+                batch.copying = False
+                batch.signal.fire()
+
+    async def _run(self, batch: _Batch, earlier: list[Task[None]]) -> None:
+        before = all_done(earlier)
+        before.on_done(batch.signal.fire)
+        deadline = monotonic() + self._max_delay
+        while batch.copying or not batch.due:
+            left = deadline - monotonic()
+            if left <= 0 and before.done and not batch.due:
+                batch.due = True
+                continue
+            with anyio.move_on_after(left if left > 0 else None):
+                await wait(batch.signal.arm())
+        if not batch.rows:
+            return
+        try:
+            arrays = await self._deliverable(batch)
+            await wait(before)
+            self._queued -= batch.rows
+            rows, batch.rows = batch.rows, 0
+            result = await self._sink(arrays)
+            _check_result(result, rows)
+            pacer = Pacer()
+            for index, future in batch.shares:
+                future.finish(None if result is None else await self._share(result, index))
+                await pacer.step()
+        except Exception as error:
+            self._counters.add(failures=1)
+            await log_failure(self._call.proactor, "a batch failed", error)
+            for _, future in batch.shares:
+                if not future.done:
+                    future.fail(error)
+
+    def _ended(self, task: Task[None], batch: _Batch) -> None:
+        self._tasks.remove(task)
+        self._queued -= batch.rows
+        batch.due, batch.arrays = True, {}
+        if self._filling is batch:
+            self._filling = None
+        for _, future in batch.shares:
+            if not future.done:
+                future.fail(RuntimeError("the batch was cancelled before the sink was done"))
+
+    async def _deliverable(self, batch: _Batch) -> Tensors:
+        gathered = {name: array[: batch.rows] for name, array in batch.arrays.items()}
+        call, destination = self._call, self._destination
+        if destination is self._gathering:
+            return gathered
+        arrays = {}
+        for name, spec in self._specs.items():
+            arrays[name] = await allocate(call, destination, _layout(spec, batch.rows))
+            source = self._gathering.own(gathered[name])
+            await copy_operands(call, destination.own(arrays[name]), source)
+        self._spare.append(batch.arrays)
+        return arrays
+
+    async def _share(self, result: Any, index: int | slice) -> Any:
+        """A copy, since the sink may use its arrays again, and a view would keep them all alive."""
+        if isinstance(result, Mapping):
+            return {name: await self._share(each, index) for name, each in result.items()}
+        if isinstance(result, tuple):
+            return tuple([await self._share(each, index) for each in result])
+        if result is None or isinstance(result, list):
+            return result and result[index]
+        rows = result[index, ...]
+        copy = rows.clone if hasattr(rows, "clone") else rows.copy
+        if isinstance(rows, np.ndarray) and rows.nbytes <= INLINE_BYTES:
+            return copy()
+        await self._call.locate([source := operand(rows, "the sink's result")])
+        if (
+            source.span.gpu is not None
+        ):  # it must follow the sink's kernels, on this thread's stream
+            return copy()
+        return await join(self._call.proactor.workers.submit(copy))

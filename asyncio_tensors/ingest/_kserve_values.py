@@ -1,0 +1,136 @@
+"""Tensors' values in the KServe v2 protocol: datatypes, JSON lists, and BYTES. These block."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .._core.dtypes import DType, HostArray, Shape, native
+from .._core.errors import FormatError
+from .._core.limits import MAX_RANK
+from .._core.text import quote
+from .._formats.jsonscan import JsonScanner
+from .._runtime.pacing import Pacer
+
+BYTES = np.dtype(object)
+DTYPES: dict[str, DType] = {
+    "BOOL": np.dtype("?"),
+    **{f"INT{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"UINT{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+    **{f"FP{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BYTES": BYTES,
+}
+_NAMES = {native(dtype): name for name, dtype in DTYPES.items()}
+_KINDS: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}
+_RUN_CHARS = 32 << 10
+_PLAIN = re.compile(r'[^][{"]{0,%d}' % _RUN_CHARS)  # noqa: UP031
+_VALUES_PER_SLICE = 2048
+
+
+def datatype(dtype: DType) -> str | None:
+    return "BYTES" if dtype.kind in "SU" else _NAMES.get(native(dtype))
+
+
+class RequestScanner(JsonScanner):
+    def elements(self) -> Iterator[None]:
+        """Stops before each element of the next list."""
+        self._take("[")
+        if self.peek() == "]":
+            self._take("]")
+            return
+        while True:
+            yield
+            self._pacer.breathe()
+            if self._take(",]") == "]":
+                return
+
+    def data(self, depth: int = 0) -> Iterator[str]:
+        """The values of a list, however nested, as short runs of JSON separated by commas.
+
+        They stay text until the datatype is known, which may come later in the request.
+        """
+        if depth > MAX_RANK:
+            raise FormatError("the data is nested too deeply")
+        for _ in self.elements():
+            if self.peek() == "[":
+                yield from self.data(depth + 1)
+                continue
+            if len(self._text) - self._position < _RUN_CHARS:  # or a number might be cut in two
+                self._extend()
+            plain = _PLAIN.match(self._text, self._position)
+            assert plain is not None
+            run = (
+                plain[0] if self._text.startswith("]", plain.end()) else plain[0].rpartition(",")[0]
+            )
+            self._position += len(run)
+            yield run or json.dumps(self.value())
+
+
+def from_json(name: str, runs: list[str], dtype: DType, shape: Shape) -> HostArray:
+    parts, pacer = [np.empty(0, dtype)], Pacer()
+    left = math.prod(shape)
+    for run in runs:
+        try:
+            values = json.loads(f"[{run}]")
+            if not values or set(map(type, values)) - _KINDS.get(dtype.kind, {int, float}):
+                raise ValueError(f"found {quote(run, 40)}")
+            if dtype == BYTES:
+                values = [value.encode() for value in values]
+            with np.errstate(over="ignore"):
+                parts.append(np.array(values, dtype))
+        except (ValueError, OverflowError, TypeError, RecursionError) as error:
+            message = f"the data of input {quote(name)} is not all {datatype(dtype)}: {error}"
+            raise FormatError(message) from None
+        if (left := left - len(values)) < 0:
+            break
+        pacer.breathe()
+    if left:
+        found = "more" if left < 0 else f"{math.prod(shape) - left:,}"
+        raise FormatError(f"input {quote(name)} has the shape {shape}, but {found} values")
+    return np.concatenate(parts).reshape(shape)
+
+
+def _as_bytes(value: Any) -> bytes:
+    if not isinstance(value, (bytes, str)):
+        raise TypeError(f"a BYTES tensor holds bytes or str, not {type(value).__name__}")
+    return value.encode() if isinstance(value, str) else value
+
+
+def to_json(array: HostArray) -> bytes:
+    flat, runs, pacer = array.reshape(-1), [], Pacer()
+    for start in range(0, flat.size, _VALUES_PER_SLICE):
+        values = flat[start : start + _VALUES_PER_SLICE].tolist()
+        if datatype(array.dtype) == "BYTES":
+            values = [_as_bytes(value).decode() for value in values]
+        runs.append(json.dumps(values, separators=(",", ":"))[1:-1].encode())
+        pacer.breathe()
+    return b"[%b]" % b",".join(runs)
+
+
+def unpack_bytes(name: str, packed: HostArray, shape: Shape) -> HostArray:
+    data, offset, pacer = packed.data, 0, Pacer()
+    values = np.empty(math.prod(shape), BYTES)
+    for index in range(values.size):
+        start = offset + 4
+        offset = start + int.from_bytes(data[offset:start], "little")
+        values[index] = bytes(data[start:offset])
+        if offset > len(data):
+            break
+        pacer.breathe()
+    if offset != len(data):
+        raise FormatError(f"the bytes of input {quote(name)} are not {values.size:,} strings")
+    return values.reshape(shape)
+
+
+def pack_bytes(array: HostArray) -> bytearray:
+    packed, pacer = bytearray(), Pacer()
+    for value in map(_as_bytes, array.flat):
+        packed += len(value).to_bytes(4, "little")
+        packed += value
+        pacer.breathe()
+    return packed

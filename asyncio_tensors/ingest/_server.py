@@ -1,0 +1,271 @@
+"""`serve`. Each connection has a task on the caller's loop, and its bytes move on a proactor."""
+
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from ssl import SSLContext
+from typing import Any, TypeAlias
+
+import anyio
+
+from .._api.call import Call
+from .._api.devices import DeviceChoice, DeviceLike
+from .._api.handle import Handle
+from .._api.pool import ProactorPool
+from .._api.reader import Reader
+from .._api.writer import Writer, open_writer
+from .._core.arguments import whole_number
+from .._core.errors import EndOfTensors, TensorIOError
+from .._core.limits import Limits
+from .._runtime.pacing import Pacer
+from .._runtime.tasks import Task, all_done, complete, join, spawn, stop, wait
+from .._streams.opener import at_once
+from .._transfer.cursor import BUFFER_BYTES
+from ._bounds import (
+    BUFFERED_BYTES,
+    IDLE_SECONDS,
+    MIN_BYTES_PER_SECOND,
+    TENSOR_BYTES,
+    Budget,
+    Patience,
+    server_limits,
+)
+from ._faults import BusyError, refuse, report
+from ._readers import WINDOWS_PER_CONNECTION, ServerReader, error_line
+from ._sockets import Address, Listener
+from ._stats import Counters, Stats, log
+from ._tls import TlsWire, check_context
+from ._wire import Wire, WireSink
+
+Handler: TypeAlias = Callable[[Reader, Writer], Awaitable[object]]
+
+_HEADER_BYTES = 64 << 10
+_LEAST_WINDOW = 16 << 10
+_ACCEPTS_PER_TURN = 8
+_ACCEPT_PAUSE_SECONDS = 0.1
+_REFUSAL_SECONDS = 1.0
+"""How long a client that is still sending gets to finish, so that it goes on to read the reason."""
+
+
+class Server(Handle):
+    """What `serve` gives."""
+
+    _kind = "server"
+
+    def __init__(
+        self,
+        _handler: Handler,
+        _address: Address,
+        _ssl: SSLContext | None,
+        _device: DeviceLike,
+        _max_connections: int,
+        _memory: Budget,
+        _patience: Patience,
+        _limits: Limits,
+        _pool: ProactorPool | None,
+    ) -> None:
+        super().__init__()
+        self._handler = _handler
+        self._address = _address
+        self._ssl = _ssl
+        self._device = _device
+        self._max_connections = _max_connections
+        self._memory = _memory
+        self._patience = _patience
+        self._pool = _pool
+        self._new_call = partial(Call, "bytes_read", _pool, _limits, None)
+        self._call = self._new_call()
+        self._choice = DeviceChoice(_device)
+        # At most half of the budget is for the connections' own buffers.
+        share = _memory.limit // (2 * WINDOWS_PER_CONNECTION * _max_connections)
+        self._window = min(max(_LEAST_WINDOW, share), BUFFER_BYTES)
+        self._counters = Counters()
+        self._connections: dict[Task[Any], Wire] = {}
+
+    @property
+    def port(self) -> int:
+        """The port that it listens on; 0 for a Unix socket."""
+        if self._home is None:
+            raise RuntimeError("the server is not open; enter it with `async with`")
+        return self._listener.port
+
+    def stats(self) -> Stats:
+        """A snapshot; safe from any thread."""
+        memory = self._memory
+        return self._counters.snapshot(
+            active=len(self._connections),
+            queue_depth=len(memory.line),
+            buffered_bytes=memory.lent + memory.standing,
+        )
+
+    async def _open(self) -> None:
+        call = self._call
+        call.pool.check_open()
+        await self._choice.open(call)  # a missing device fails here, not at each connection
+        job = call.proactor.waiters.submit(Listener, self._address)
+        try:
+            self._listener = await join(job)
+        except BaseException:
+            if job.error is None:
+                await complete(call.proactor.waiters.submit(job.result().close))
+            raise
+        self._acceptor = spawn(self._accept_for_ever)
+        address = self._address
+        log.info("listening on %s", Address(address.host, self._listener.port, address.path))
+
+    async def _accept_for_ever(self) -> None:
+        while True:
+            await anyio.wait_readable(self._listener.socket.fileno())
+            try:
+                for _ in range(_ACCEPTS_PER_TURN):  # each brings work for the next turns
+                    self._accept()
+            except BlockingIOError:
+                pass
+            except Exception as error:  # out of descriptors, as a rule
+                log.error("cannot accept a connection: %s", error)
+                await anyio.sleep(_ACCEPT_PAUSE_SECONDS)
+
+    def _accept(self) -> None:
+        try:
+            sock, peer = self._listener.socket.accept()
+        except ConnectionError:
+            return
+        try:
+            sock.setblocking(False)
+            label = f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else "a local client"
+            if len(self._connections) < self._max_connections:
+                self._admit(sock, label)
+                return
+            busy = BusyError(f"the server is at its limit max_connections={self._max_connections}")
+            reason = refuse(busy, label, self._counters)
+            if self._ssl is None:
+                with suppress(OSError):
+                    sock.send(error_line(reason))
+        except BaseException:
+            sock.close()
+            raise
+        sock.close()
+
+    def _admit(self, sock: socket.socket, label: str) -> None:
+        if self._ssl is None:
+            wire = Wire(sock, label, self._patience)
+        else:
+            wire = TlsWire(sock, label, self._patience, self._ssl, None)
+        call = self._new_call()  # on the least busy proactor, where the task counts as load
+        task = call.start(partial(self._converse, call, wire), tied=True, background=True)
+        standing = WINDOWS_PER_CONNECTION * self._window
+        self._connections[task] = wire
+        self._memory.change(standing=standing)
+
+        def forget() -> None:
+            wire.close()
+            del self._connections[task]
+            self._memory.change(standing=-standing)
+            log.debug("%s is disconnected", label)
+
+        task.on_done(forget)
+        log.debug("%s is connected", label)
+
+    async def _converse(self, call: Call, wire: Wire) -> None:
+        writer = open_writer(at_once(partial(WireSink, wire)), format="npy", pool=self._pool)
+        reader = ServerReader(call, wire, self._device, self._window, self._memory, self._counters)
+        failed = False
+        try:
+            if self._ssl is not None:
+                await call.run(wire.start)
+            async with writer:
+                try:
+                    async with reader:
+                        await self._handler(reader, writer)
+                except Exception as error:
+                    # That is how a loop of `reader.read()` ends.
+                    failed = not (isinstance(error, EndOfTensors) and reader._ahead.ended)
+                    if failed:
+                        _, reason = await report(call.proactor, error, wire.label, self._counters)
+                        await self._tell(wire, writer, reason)
+        except Exception as error:
+            if not failed:
+                await report(call.proactor, error, wire.label, self._counters)
+        else:
+            await wire.linger(_REFUSAL_SECONDS * failed)
+
+    async def _tell(self, wire: Wire, writer: Writer, reason: str) -> None:
+        with suppress(OSError, TensorIOError, ValueError):
+            # This raises if a record was cut short, which the text could otherwise complete.
+            await writer.flush()
+            await wire.send([memoryview(error_line(reason))])
+
+    async def _close(self, error: BaseException | None) -> None:
+        try:
+            try:
+                await stop([self._acceptor])
+                if error is None:  # these clients are connected too, and may have sent everything
+                    pacer = Pacer()
+                    with suppress(OSError, RuntimeError):
+                        for _ in range(self._max_connections):
+                            self._accept()
+                            await pacer.step()
+            finally:
+                await complete(self._call.proactor.waiters.submit(self._listener.close))
+            if error is None:
+                await self._drain()
+        finally:
+            await stop(list(self._connections))
+
+    async def _drain(self) -> None:
+        for wire in self._connections.values():
+            wire.drain()
+        with anyio.move_on_after(self._patience.timeout) as scope:
+            await wait(all_done(self._connections))
+        if scope.cancelled_caught:
+            log.warning("closing: cancelling %d handlers that still run", len(self._connections))
+
+
+def serve(
+    handler: Handler,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    *,
+    path: str | os.PathLike[str] | None = None,
+    ssl: SSLContext | None = None,
+    device: DeviceLike = None,
+    max_connections: int = 1024,
+    max_buffered_bytes: int = BUFFERED_BYTES,
+    idle_timeout: float | None = IDLE_SECONDS,
+    min_bytes_per_second: int = MIN_BYTES_PER_SECOND,
+    limits: Limits | None = None,
+    pool: ProactorPool | None = None,
+) -> Server:
+    """A server of npy records, to use with `async with`.
+
+    It awaits `handler(reader, writer)` on this loop for each connection. An error there ends only
+    that connection. Leaving the block ends each reader after the tensors that are on their way, and
+    waits up to `idle_timeout` for the handlers; leaving by an error cancels them.
+
+    Args:
+        path: Listen on this Unix socket, in place of a port.
+        ssl: Use TLS.
+        max_connections: Further clients are turned away.
+        max_buffered_bytes: The memory for the tensors of all connections. A tensor waits, and so
+            does its sender, until there is room for it.
+        idle_timeout: How many seconds a client may keep its handler waiting; None for no limit.
+        min_bytes_per_second: Inside a tensor, a client may fall `idle_timeout` behind this rate.
+        limits: By default, a tensor may have 256 MiB.
+    """
+    if not callable(handler):
+        raise TypeError(f"handler must be an async function, not {type(handler).__name__}")
+    check_context(ssl)
+    memory = Budget(max_buffered_bytes)
+    return Server(
+        handler,
+        Address.checked(host, port, path),
+        ssl,
+        device,
+        whole_number("max_connections", max_connections, least=1),
+        memory,
+        Patience.checked(idle_timeout, min_bytes_per_second),
+        server_limits(limits, memory.limit, tensor=TENSOR_BYTES, header=_HEADER_BYTES),
+        pool,
+    )
