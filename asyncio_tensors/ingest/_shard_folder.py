@@ -1,0 +1,244 @@
+"""The folder that a `ShardWriter` keeps, in version 1 of its format. Everything here blocks.
+
+A shard is one npy array with an element for each row and a field for each column. Its header's
+count is the commit record: rows are synced before it covers them, and it is synced before they are
+acknowledged. It lies in the file's first 64 bytes, so the disk writes it whole or not at all.
+"""
+
+import errno
+import io
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from .._core.dtypes import DType, HostArray, is_extension
+from .._core.errors import FormatError, TensorIOError, TruncatedError
+from .._core.spec import TensorSpec
+from .._core.text import quote
+from .._formats.literal import parse_literal
+from .._streams.file_sinks import sync_folder
+from .._streams.vectored_io import write_at
+from ._faults import MismatchError
+from ._stats import log
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
+VERSION = 1
+_FORMAT = "asyncio_tensors.shards"
+_MARKER, _LOCK, _UNFINISHED = ".shards.json", ".lock", ".unfinished"
+_SHARD = re.compile(r"([0-9]{8,})\.rows\.npy")
+_MAGIC = b"\x93NUMPY\x01\x00"
+_OPENING = b"{'shape': ("
+_COUNT_AT = len(_MAGIC) + 2 + len(_OPENING)
+_COUNT_WIDTH = 20
+_MOST_HEADER_BYTES = 10_000  # np.load refuses more by default
+
+
+def _stored(spec: TensorSpec) -> DType:
+    """npy has no name for a dtype such as bfloat16, so a field of that name holds its bits."""
+    dtype = spec.dtype
+    if not spec.name or dtype.hasobject or dtype.names is not None or not dtype.itemsize:
+        raise MismatchError(f"a shard cannot hold the column {quote(spec.name)} of dtype {dtype}")
+    return np.dtype([(dtype.name, f"u{dtype.itemsize}")]) if is_extension(dtype) else dtype
+
+
+def row_dtype(specs: Iterable[TensorSpec]) -> DType:
+    dtype = np.dtype([(spec.name, _stored(spec), spec.shape) for spec in specs])
+    if len(_header(dtype)) > _MOST_HEADER_BYTES:
+        raise MismatchError("a shard cannot hold so many columns, or such long names")
+    return dtype
+
+
+def columns(row: DType) -> dict[str, TensorSpec]:
+    specs = {}
+    for name in row.names or ():
+        base = row[name].base
+        specs[name] = TensorSpec(name, base.names[0] if base.names else base, row[name].shape)
+    return specs
+
+
+def _count(rows: int) -> bytes:
+    return b"%*d" % (_COUNT_WIDTH, rows)
+
+
+def _header(row: DType) -> bytes:
+    rest = f",), 'fortran_order': False, 'descr': {dtype_to_descr(row)!a}, }}"
+    text = _OPENING + _count(0) + rest.encode()
+    text += b" " * (-(len(_MAGIC) + 2 + len(text) + 1) % 64) + b"\n"
+    return _MAGIC + min(len(text), 0xFFFF).to_bytes(2, "little") + text
+
+
+def _sync(file: io.FileIO) -> None:
+    if sys.platform == "darwin":  # its fsync stops at the drive's cache
+        fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+    else:
+        getattr(os, "fdatasync", os.fsync)(file.fileno())
+
+
+def _make_folder(path: str) -> None:
+    if not os.path.isdir(path):
+        _make_folder(os.path.dirname(path))
+        os.makedirs(path, exist_ok=True)
+        sync_folder(os.path.dirname(path))
+
+
+class ShardFolder:
+    """Holds the folder's lock, and appends to its newest shard.
+
+    Attributes:
+        row: The dtype of a row, if the folder had any when it was opened.
+        size: The committed size of the shard that is open, or 0 if none is.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.row: DType | None = None
+        self.size = 0
+        self._path = os.path.abspath(path)
+        self._file: io.FileIO | None = None
+        self._rows = self._number = 0
+        self._doubt: OSError | None = None
+        _make_folder(self._path)
+        self._lock = io.FileIO(self._at(_LOCK), "a")
+        try:
+            self._take_lock()
+            self._recover()
+        except BaseException:
+            self._lock.close()
+            raise
+
+    def _at(self, name: str) -> str:
+        return os.path.join(self._path, name)
+
+    def _take_lock(self) -> None:
+        try:
+            if sys.platform == "win32":
+                msvcrt.locking(self._lock.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            message = "Another ShardWriter is writing to the folder"
+            raise BlockingIOError(errno.EAGAIN, message, self._path) from None
+
+    def _check_version(self) -> None:
+        marker = self._at(_MARKER)
+        try:
+            with open(marker, "rb") as file:
+                found = json.loads(file.read(4096))
+        except FileNotFoundError:
+            with io.FileIO(self._at(_UNFINISHED), "w") as file:
+                text = json.dumps({"format": _FORMAT, "version": VERSION}) + "\n"
+                write_at(file.fileno(), [memoryview(text.encode())], 0)
+                _sync(file)
+            os.replace(self._at(_UNFINISHED), marker)
+            sync_folder(self._path)
+            return
+        except ValueError:
+            found = None
+        if not isinstance(found, dict) or found.get("format") != _FORMAT:
+            raise FormatError(f"{quote(marker, 4096)} is not the marker of a folder of shards")
+        if found.get("version") != VERSION:
+            raise FormatError(
+                f"{quote(marker, 4096)}: the folder has version {quote(found.get('version'))} of "
+                f"the format, but this release knows only version {VERSION}"
+            )
+
+    def _recover(self) -> None:
+        self._check_version()
+        with suppress(FileNotFoundError):
+            os.unlink(self._at(_UNFINISHED))
+        shards = [m for name in os.listdir(self._path) if (m := _SHARD.fullmatch(name))]
+        if not shards:
+            return
+        last = max(shards, key=lambda match: int(match[1]))
+        self._number = int(last[1]) + 1
+        label = quote(self._at(last[0]), 4096)
+        with io.FileIO(self._at(last[0]), "r+") as file:
+            head = file.read(_MOST_HEADER_BYTES)
+            start = 10 + int.from_bytes(head[8:10], "little")
+            try:
+                match parse_literal(head[10:start].decode()):
+                    case {"shape": (int(rows),), "descr": list(descr)} if rows >= 0:
+                        self.row = descr_to_dtype(descr)
+                        columns(self.row)
+                    case _:
+                        raise ValueError("it is not an array of rows")
+            except (TypeError, ValueError) as error:
+                raise FormatError(f"{label} is not a shard: {error}") from None
+            end, size = start + rows * self.row.itemsize, os.fstat(file.fileno()).st_size
+            if size < end:
+                raise TruncatedError(f"{label}: expected {end:,} bytes, found {size:,}")
+            if size > end:
+                log.warning("%s: removing %d bytes that were never committed", label, size - end)
+                file.truncate(end)
+            _sync(file)
+
+    def commit(self, rows: HostArray) -> None:
+        """Append to the open shard, or to a new one. If this raises, the rows are not committed."""
+        if self._doubt is not None:
+            raise TensorIOError(
+                f"{quote(self._path, 4096)}: the writer is broken, because the disk failed during "
+                f"a commit ({self._doubt}); open a new one"
+            )
+        views = [rows.view(np.uint8).data] if rows.nbytes else []
+        if self._file is None:
+            views.insert(0, memoryview(_header(rows.dtype)))
+            self._file = io.FileIO(self._at(_UNFINISHED), "w")
+        file, count = self._file, self._rows + len(rows)
+        try:
+            write_at(file.fileno(), views, self.size)
+            if self.size:  # a new shard is hidden, and needs no order between rows and count
+                _sync(file)
+            else:
+                self._write_count(count)
+                os.rename(self._at(_UNFINISHED), self._at(f"{self._number:08}.rows.npy"))
+        except OSError:
+            self._roll_back()
+            raise
+        try:
+            if self.size:
+                self._write_count(count)
+            else:
+                self._number += 1
+                sync_folder(self._path)
+        except OSError as error:  # readers may have seen the rows, so they cannot be taken back
+            self._doubt = error
+            raise
+        self._rows = count
+        self.size += sum(map(len, views))
+
+    def _write_count(self, rows: int) -> None:
+        assert self._file is not None
+        write_at(self._file.fileno(), [memoryview(_count(rows))], _COUNT_AT)
+        _sync(self._file)
+
+    def _roll_back(self) -> None:
+        assert self._file is not None
+        try:
+            if self.size:
+                self._file.truncate(self.size)
+            else:
+                self.finish_shard()
+                os.unlink(self._at(_UNFINISHED))
+        except OSError as error:
+            self._doubt = error
+
+    def finish_shard(self) -> None:
+        file, self._file = self._file, None
+        self._rows = self.size = 0
+        if file is not None:
+            file.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self.finish_shard()
+            if sys.platform != "win32":  # a forked child would otherwise keep it locked
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
