@@ -1,0 +1,260 @@
+import errno
+import json
+import os
+import threading
+
+import anyio
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import asyncio_tensors as at
+from asyncio_tensors import ingest
+from asyncio_tensors.ingest import _shard_folder
+
+from ..support.cancelling import every_way
+from .tools import child, stored, until
+
+pytestmark = pytest.mark.anyio
+FIRST = "00000000.rows.npy"
+
+
+def rows(*ids):
+    ids = np.array(ids, np.int64)
+    return {"x": np.repeat(ids.astype("f4")[:, None], 3, 1), "id": ids}
+
+
+async def scanned(data):
+    async with data.batches(len(data)) as batches:
+        return await batches.get(0)
+
+
+async def test_numpy_sees_each_row_once_it_is_acknowledged(tmp_path):
+    folder = tmp_path / "new" / "folder"
+    async with ingest.ShardWriter(folder, max_shard_bytes=1000) as sink:
+        for first in range(0, 120, 3):
+            await sink(rows(first, first + 1, first + 2))
+            assert stored(folder)["id"].tolist() == list(range(first + 3))
+    assert_array_equal(stored(folder)["x"], rows(*range(120))["x"], strict=True)
+    sizes = [path.stat().st_size for path in sorted(folder.glob("*.npy"))]
+    assert len(sizes) == 3
+    assert all(900 < size <= 1000 for size in sizes[:-1])
+    assert sink.stats() == ingest.Stats(tensors=80, bytes=120 * 20)
+    assert len(await at.load(folder / FIRST)) == len(np.load(folder / FIRST))
+
+
+async def test_a_dataset_reads_the_folder_while_it_is_written(tmp_path):
+    async def write():
+        for each in range(1, 150):
+            await sink(rows(each))
+
+    async with ingest.ShardWriter(tmp_path, max_shard_bytes=1000) as sink:
+        await sink(rows(0))
+        early = await at.Dataset.scan(tmp_path)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(write)
+            while (acknowledged := sink.stats().bytes // 20) < 150:
+                batch = await scanned(await at.Dataset.scan(tmp_path))
+                assert len(batch["id"]) >= acknowledged
+                for name, expected in rows(*range(len(batch["id"]))).items():
+                    assert_array_equal(batch[name], expected, strict=True)
+        assert (await scanned(early))["id"].tolist() == [0]
+
+
+async def test_a_dataset_reads_bfloat16_and_ignores_what_was_not_committed(tmp_path):
+    batch = {"é": np.arange(6).astype(ml_dtypes.bfloat16).reshape(2, 3), "b": np.ones(2, "?")}
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink(batch)
+    with (tmp_path / FIRST).open("ab") as file:
+        file.write(b"half a row")
+    found = await scanned(await at.Dataset.scan(tmp_path))
+    for name, expected in batch.items():
+        assert_array_equal(found[name], expected, strict=True)
+
+
+async def test_version_1_is_written_and_opened_byte_for_byte(tmp_path):
+    """These bytes are the stored format. Later releases must always open them."""
+    text = b"{'shape': (                   2,), 'fortran_order': False, 'descr': "
+    text += b"[('n', '<i2'), ('h', [('bfloat16', '<u2')], (1,))], }"
+    files = {
+        ".shards.json": b'{"format": "asyncio_tensors.shards", "version": 1}\n',
+        ".lock": b"",
+        FIRST: b"\x93NUMPY\1\0\xb6\0" + text.ljust(181) + b"\n\1\0\x80\x3f\2\0\0\x40",
+    }
+    batch = {"n": np.array([1, 2], "<i2"), "h": np.array([[1], [2]], ml_dtypes.bfloat16)}
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink(batch)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink(dict(reversed(batch.items())))
+    assert (tmp_path / "00000001.rows.npy").read_bytes() == files[FIRST]
+
+
+async def test_any_layout_and_plain_dtype_is_stored(tmp_path):
+    batch = {
+        "strided": np.arange(24.0).reshape(2, 3, 4).transpose(0, 2, 1)[:, ::-2],
+        "big": np.array([1, 2], ">u4"),
+        "名": np.array(["a", "bc"]),
+        "when": np.array([1, 2], "M8[s]"),
+        "none": np.zeros((2, 0)),
+        "device": await at.to_device(np.ones((2, 2), "c8"), "cpu:0"),
+    }
+    for _ in range(2):
+        async with ingest.ShardWriter(tmp_path) as sink:
+            await sink(batch)
+    for name, expected in batch.items():
+        assert_array_equal(np.load(tmp_path / "00000001.rows.npy")[name], expected, strict=True)
+
+
+async def test_batches_that_wait_share_one_commit(tmp_path, monkeypatch):
+    sync, counts, go = _shard_folder._sync, [], threading.Event()
+
+    def held(file):
+        counts.append(len(np.load(tmp_path / FIRST)))
+        go.wait(30)
+        sync(file)
+
+    async with ingest.ShardWriter(tmp_path) as sink, anyio.create_task_group() as tasks:
+        await sink(rows(0))
+        monkeypatch.setattr(_shard_folder, "_sync", held)
+        tasks.start_soon(sink, rows(1))
+        await until(lambda: counts)
+        for each in range(2, 50):
+            tasks.start_soon(sink, rows(each))
+        await until(lambda: sink.stats().queue_depth == 49)
+        go.set()
+        await until(lambda: not sink.stats().queue_depth)
+    assert counts == [1, 2, 2, 50]  # rows are synced before the count has them, then it is
+    assert sorted(stored(tmp_path)["id"]) == list(range(50))
+
+
+async def test_opening_repairs_what_a_crash_left(tmp_path, caplog):
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink(rows(1, 2))
+    whole = (tmp_path / FIRST).read_bytes()
+    (tmp_path / FIRST).write_bytes(whole + bytes(33))
+    (tmp_path / ".unfinished").write_bytes(whole[:50])
+    async with ingest.ShardWriter(tmp_path) as sink:
+        assert not (tmp_path / ".unfinished").exists()
+        await sink(rows(3))
+    assert (tmp_path / FIRST).read_bytes() == whole
+    assert stored(tmp_path)["id"].tolist() == [1, 2, 3]
+    assert "removing 33 bytes" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (FIRST, lambda old: old[:-1], "expected .* bytes"),
+        (FIRST, lambda old: b"rubbish" * 9, "not a shard"),
+        (
+            ".shards.json",
+            lambda old: json.dumps({**json.loads(old), "version": 2}).encode(),
+            "version 2",
+        ),
+        (".shards.json", lambda old: b"[", "not the marker"),
+    ],
+)
+async def test_a_damaged_or_newer_folder_is_refused_untouched(tmp_path, name, change, message):
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink(rows(1, 2))
+    (tmp_path / name).write_bytes(changed := change((tmp_path / name).read_bytes()))
+    for _ in range(2):  # a refusal does not keep the lock
+        with pytest.raises(at.FormatError, match=message):
+            await ingest.ShardWriter(tmp_path).__aenter__()
+    assert (tmp_path / name).read_bytes() == changed
+
+
+async def test_a_second_writer_is_refused(tmp_path):
+    async with ingest.ShardWriter(tmp_path):
+        with pytest.raises(BlockingIOError, match="Another ShardWriter"):
+            await ingest.ShardWriter(tmp_path).__aenter__()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
+async def test_another_process_holds_the_folder_until_it_dies(tmp_path):
+    code = """
+    async def main():
+        async with ingest.ShardWriter(sys.argv[1]):
+            print(flush=True)
+            input()
+    asyncio.run(main())
+    """
+    with child(code, tmp_path) as process:
+        process.stdout.readline()
+        with pytest.raises(BlockingIOError):
+            await ingest.ShardWriter(tmp_path).__aenter__()
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink(rows(1))
+
+
+async def test_other_columns_are_refused_also_after_reopening(tmp_path):
+    async with ingest.ShardWriter(tmp_path) as sink:
+        for bad in ({}, {"": np.ones(1)}, {"a": np.array([None])}, {"a": np.array(1)}):
+            with pytest.raises(ValueError, match=r"tensor|column"):
+                await sink(bad)
+        await sink(rows())
+        assert not list(tmp_path.glob("*.npy"))
+        await sink(rows(1))
+    async with ingest.ShardWriter(tmp_path) as sink:
+        for bad in (
+            {"x": rows(1)["x"]},
+            {**rows(1), "id": np.ones(1)},
+            {**rows(1), "id": np.arange(2)},
+        ):
+            with pytest.raises(ValueError, match="tensor"):
+                await sink(bad)
+    assert len(stored(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("existing", [0, 1])
+@pytest.mark.parametrize("failing", ["write_at", "_sync"])
+async def test_a_full_disk_stores_nothing_and_is_survived(tmp_path, monkeypatch, failing, existing):
+    real = getattr(_shard_folder, failing)
+
+    def full(*args):
+        real(*args)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink(rows(*range(existing)))
+        before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+        with monkeypatch.context() as patch:
+            patch.setattr(_shard_folder, failing, full)
+            with pytest.raises(OSError, match="No space"):
+                await sink(rows(7, 8))
+        assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+        await sink(rows(9))
+    assert stored(tmp_path)["id"].tolist() == [*range(existing), 9]
+
+
+async def test_a_failure_while_committing_the_count_breaks_the_writer(tmp_path, monkeypatch):
+    outcomes = [None, OSError(errno.EIO, "failed")]
+
+    def sync(file):
+        if error := outcomes.pop(0):
+            raise error
+
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink(rows(1))
+        monkeypatch.setattr(_shard_folder, "_sync", sync)
+        with pytest.raises(OSError, match="failed"):
+            await sink(rows(2))
+        with pytest.raises(at.TensorIOError, match="broken"):
+            await sink(rows(3))
+
+
+@every_way
+async def test_a_cancelled_batch_is_whole_or_absent(canceller, tmp_path):
+    async def call():
+        async with ingest.ShardWriter(tmp_path) as sink:
+            await sink(batch)
+
+    for step in canceller.steps():
+        batch = rows(step + 1, step + 1)
+        await canceller.cancels(step, call)
+        batch["id"][...] = 0
+    found = stored(tmp_path)
+    assert_array_equal(found["id"], found["x"][:, 0])
+    assert_array_equal(found["id"][::2], found["id"][1::2])
