@@ -33,13 +33,17 @@ class Writing:
     append: bool = False
 
 
+def in_use(path: str) -> BlockingIOError:
+    return BlockingIOError(errno.EAGAIN, "Another writer has this open", path)
+
+
 def lock_exclusively(fd: int, path: str) -> None:
-    """Until `fd` is closed. A file system without locks gives no protection."""
+    """Until every copy of `fd` is closed. A file system without locks gives no protection."""
     if sys.platform != "win32":
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise BlockingIOError(errno.EAGAIN, "Another writer has this open", path) from None
+            raise in_use(path) from None
         except OSError:
             pass
 
@@ -156,10 +160,22 @@ class AppendSink(InPlaceSink):
     def whole_record(self) -> None:
         self._whole = self.written
 
-    def _discard(self) -> None:
-        if self._whole < self.written and not self.store.file.closed:
+    def _unlock(self) -> None:
+        """Closing is not enough: a child that was forked meanwhile would keep the lock."""
+        if sys.platform != "win32":
             with suppress(OSError):
-                self.store.file.truncate(self._start + self._whole)
+                fcntl.flock(self.store.file, fcntl.LOCK_UN)
+
+    def _commit(self) -> None:
+        self._unlock()
+        super()._commit()
+
+    def _discard(self) -> None:
+        if not self.store.file.closed:
+            if self._whole < self.written:
+                with suppress(OSError):
+                    self.store.file.truncate(self._start + self._whole)
+            self._unlock()
         super()._discard()
 
 

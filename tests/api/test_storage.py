@@ -165,7 +165,15 @@ def test_an_append_removes_a_cut_last_record(before, kept, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", [b"my notes", npy(1) + b"junk, not a record", b"\2" + bytes(7) + b"{}"]
+    "content",
+    [
+        b"my notes",
+        npy(1) + b"junk, not a record",
+        b"\2" + bytes(7) + b"{}",
+        npy(1, np.zeros(100), 2, 3).replace(b"(100,)", b"(900,)"),
+        npy(np.zeros(1 << 20))[: (256 << 10) - 20] + npy(np.arange(3)),
+    ],
+    ids=["text", "junk", "safetensors", "a damaged shape", "a record after a cut one"],
 )
 async def test_an_append_leaves_other_content_alone(content, tmp_path):
     (path := tmp_path / "log").write_bytes(content)
@@ -180,6 +188,22 @@ async def test_one_appender_at_a_time_and_only_for_npy(tmp_path):
             await append(tmp_path / "log")
     with pytest.raises(ValueError, match="only npy"):
         at.open_writer(tmp_path / "a.npz", append=True)
+
+
+def test_a_child_forked_during_a_write_keeps_no_lock(tmp_path):
+    script = """
+        ended, end = os.pipe()
+        specs = [at.TensorSpec("x", "f8", 1)]
+        for name, options in [("log", {"append": True}), ("shards", {"max_shard_bytes": 1})] * 2:
+            with at.sync.open_writer(f"{sys.argv[1]}/{name}", specs=specs, **options) as writer:
+                writer.write(np.ones(1))
+                if os.fork() == 0:
+                    os.close(end)
+                    os.read(ended, 1)
+                    os._exit(0)
+        print(len(at.sync.load_dict(sys.argv[1] + "/log")))
+    """
+    assert run_child(script, tmp_path) == "2"
 
 
 @every_way
