@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,12 +14,13 @@ from .._runtime.proactor import Proactor
 from .._runtime.tasks import complete, join
 from . import remote
 from .base import Sink
-from .file_sinks import Writing, lock_exclusively, sync_folder
+from .file_sinks import Writing, in_use, lock_exclusively, sync_folder
 from .opener import Opener
 from .paths import expand
 from .resolve import local_path, resolve_target
 
 _INDEX_SUFFIX = ".safetensors.index.json"
+_TAG = ".random-"
 
 
 def _stem(name: str) -> str | None:
@@ -27,6 +29,20 @@ def _stem(name: str) -> str | None:
         if name.lower().endswith(suffix):
             return name[: -len(suffix)] or "model"
     return None
+
+
+def _lock_file(path: str) -> int:
+    """Make and lock a file that its holder removes before letting go."""
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        lock_exclusively(fd, path)
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(fd), os.stat(path)):
+                return fd
+        raise in_use(path)
+    except BaseException:
+        os.close(fd)
+        raise
 
 
 class Folder:
@@ -45,6 +61,10 @@ class Folder:
     @property
     def index_name(self) -> str:
         return self.stem + _INDEX_SUFFIX
+
+    def new_tag(self) -> str:
+        """It must not look like the date or step in another checkpoint's name."""
+        return _TAG + os.urandom(4).hex()
 
     async def prepare(self, proactor: Proactor, names: Sequence[str]) -> bool:
         """Make it ready, and say whether a checkpoint may be using any of `names`."""
@@ -85,6 +105,7 @@ class LocalFolder(Folder):
         self._path = path if stem is None else os.path.dirname(path) or os.curdir
         self._writing = writing
         self._created: set[str] = set()
+        self._lock_name = f".{self.stem}.lock"
         self._lock: int | None = None
 
     def _full(self, name: str) -> str:
@@ -96,9 +117,8 @@ class LocalFolder(Folder):
             os.makedirs(self._path, exist_ok=True)
             if self._writing.durable:
                 sync_folder(os.path.dirname(self._path))
-        if hasattr(os, "O_DIRECTORY"):  # two saves at once would remove each other's shards
-            self._lock = os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
-            lock_exclusively(self._lock, self._path)
+        if sys.platform != "win32":  # two saves at once would remove each other's shards
+            self._lock = _lock_file(self._full(self._lock_name))
         return any(os.path.lexists(self._full(name)) for name in names)
 
     async def prepare(self, proactor: Proactor, names: Sequence[str]) -> bool:
@@ -135,9 +155,8 @@ class LocalFolder(Folder):
 
     def _remove_others(self, names: Sequence[str]) -> None:
         # Hugging Face's loaders would prefer an unsharded file to the index.
-        ours = re.compile(
-            re.escape(self.stem) + r"((\.[0-9a-f]{8})?-\d{5,}-of-\d{5,})?\.safetensors"
-        )
+        tag = re.escape(_TAG) + "[0-9a-f]{8}"
+        ours = re.compile(re.escape(self.stem) + rf"(({tag})?-\d{{5,}}-of-\d{{5,}})?\.safetensors")
         self._remove(set(filter(ours.fullmatch, os.listdir(self._path))) - set(names))
 
     async def remove_others(self, names: Sequence[str]) -> None:
@@ -147,6 +166,7 @@ class LocalFolder(Folder):
         self._remove(self._created)
         self._created.clear()
         if self._lock is not None:
+            self._remove([self._lock_name])
             os.close(self._lock)
             self._lock = None
 

@@ -4,7 +4,6 @@ The index decides which files are the checkpoint. Shards never overwrite files t
 they get other names until the new index is in place, and only then take the usual ones.
 """
 
-import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
@@ -56,7 +55,7 @@ class ShardedOutput:
         folder = self._folder
         self._usual = self._names = shard_names(folder.stem, len(self._groups))
         if await folder.prepare(transfer.proactor, self._usual):
-            self._names = shard_names(folder.stem, len(self._groups), "." + os.urandom(4).hex())
+            self._names = shard_names(folder.stem, len(self._groups), folder.new_tag())
         self.local = folder.local
 
     async def start(self, transfer: Transfer, items: Items | None = None) -> None:

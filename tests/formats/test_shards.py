@@ -141,6 +141,24 @@ async def test_saving_again_replaces_the_checkpoint_and_nothing_else(tmp_path):
     assert_all_same(stock_reads(tmp_path), weights(3))
 
 
+async def test_a_save_keeps_a_checkpoint_with_a_date_in_its_name(tmp_path):
+    await at.save(tmp_path / "model.20240101.safetensors", weights(0), max_shard_bytes=100)
+    await at.save(tmp_path, weights(1), max_shard_bytes=100)
+    dated = await at.load_dict(tmp_path / "model.20240101.safetensors.index.json")
+    assert_all_same(dated, weights(0))
+
+
+async def test_two_checkpoints_are_saved_to_one_folder_at_once(tmp_path):
+    specs = [at.TensorSpec("x", "f8", 1)]
+    async with at.open_writer(
+        tmp_path / "adam.safetensors", specs=specs, max_shard_bytes=1
+    ) as adam:
+        await adam.write(np.ones(1))
+        await at.save(tmp_path, weights(0), max_shard_bytes=100)
+    assert_all_same(stock_reads(tmp_path), weights(0))
+    assert_same(await at.load(tmp_path / "adam.safetensors.index.json"), np.ones(1))
+
+
 @every_way
 async def test_a_cancelled_save_leaves_one_whole_version(canceller, tmp_path):
     await at.save(tmp_path, weights(0), max_shard_bytes=100)
