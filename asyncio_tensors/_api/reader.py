@@ -87,8 +87,12 @@ class Reader(Handle):
             steps.push_async_callback(ahead.records.aclose)
             steps.callback(self._forget)
             steps.push_async_callback(ahead.records.transfer.aclose)
+            steps.push_async_callback(self._stop_task)  # one that a blocking caller just started
             steps.push_async_callback(self._turns.idle)
-            steps.push_async_callback(stop, [self._task] if self._task else [])
+            steps.push_async_callback(self._stop_task)
+
+    async def _stop_task(self) -> None:
+        await stop([self._task] if self._task else [])
 
     def _forget(self) -> None:
         ready = self._ahead.ready
@@ -100,6 +104,8 @@ class Reader(Handle):
     def _start(self, work: Callable[[], Awaitable[None]]) -> Task[None]:
         self._check_usable()
         task = self._task = self._call.start(work, tied=self._opener.tied, background=True)
+        if self._closed is not None:  # by another thread, since the check
+            task.cancel()
         return task
 
     async def _front(
