@@ -195,7 +195,7 @@ async def _durable(bench: Bench, *, tcp: bool) -> None:
     peers = {"a synced file each, on threads": True, "a synced file each, on the loop": False}
     try:
         await bench.compare(
-            f"{CLIENTS * each:,} durable acknowledgements to {CLIENTS} {'sockets' if tcp else 'tasks'}",
+            f"{CLIENTS * each:,} durable rows from {CLIENTS} {'sockets' if tcp else 'tasks'}",
             {OURS: ours, **{name: partial(file_each, name, how) for name, how in peers.items()}},
             check=lambda folder: (
                 sum(np.load(path).nbytes for path in folder.glob("*.npy"))

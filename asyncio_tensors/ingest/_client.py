@@ -11,14 +11,14 @@ from .._api.call import Call
 from .._api.devices import DeviceLike
 from .._api.pool import ProactorPool
 from .._api.reader import Reader
-from .._api.writer import Writer, open_writer
+from .._api.writer import Writer
 from .._core.limits import Limits
-from .._streams.opener import at_once
 from ._bounds import Patience
 from ._readers import ClientReader
 from ._sockets import Address, dial
 from ._tls import TlsWire, check_context
-from ._wire import Wire, WireSink
+from ._wire import Wire
+from ._writer import WireWriter
 
 
 @asynccontextmanager
@@ -39,7 +39,7 @@ async def _connection(
             await call.run(wire.start)
         async with (
             ClientReader(call, wire, device) as reader,
-            open_writer(at_once(partial(WireSink, wire)), format="npy", pool=pool) as writer,
+            WireWriter(wire, pool) as writer,
         ):
             yield reader, writer
         await wire.linger(0)

@@ -17,6 +17,7 @@ from .._devices.host import HOST
 from .._devices.operands import Operand
 from .._formats.base import SNIFF_BYTES, Extent, Layout
 from .._runtime.memory import HUGE_PAGE, mapped_bytes
+from .._runtime.pacing import Pacer
 from .._streams.opener import at_once
 from .._transfer.cursor import SMALL_BYTES, Cursor
 from .._transfer.placement import Destination
@@ -174,7 +175,7 @@ class ServerReader(Reader):
         plain = self._ahead
         transfer, source = plain.records.transfer, plain.records.source
         records = _ServerRecords(transfer, source, self._format, frugal=False)
-        records.wire = self._wire
+        records.wire, records._pacer = self._wire, self._wire.pacer
         cursor = records.cursor = _NarrowCursor(source, transfer.pool, horizon=math.inf)
         cursor.widest = self._budget
         destination = plain.destination
@@ -186,6 +187,8 @@ class ServerReader(Reader):
     async def _front(self, **how: Any) -> Run | Extent | None:
         self._ahead.repay(self._ahead.consumed)
         self._wire.wanted_since = monotonic()
+        if not self._ahead.ready and not self._ahead.ended and self._ahead.failure is None:
+            self._pacer = Pacer()  # the wait that follows gives way
         try:
             return await super()._front(**how)
         finally:

@@ -15,13 +15,12 @@ from .._api.devices import DeviceChoice, DeviceLike
 from .._api.handle import Handle
 from .._api.pool import ProactorPool
 from .._api.reader import Reader
-from .._api.writer import Writer, open_writer
+from .._api.writer import Writer
 from .._core.arguments import whole_number
 from .._core.errors import EndOfTensors, TensorIOError
 from .._core.limits import Limits
 from .._runtime.pacing import Pacer
 from .._runtime.tasks import Task, all_done, complete, join, spawn, stop, wait
-from .._streams.opener import at_once
 from .._transfer.cursor import BUFFER_BYTES
 from ._bounds import (
     BUFFERED_BYTES,
@@ -37,7 +36,8 @@ from ._readers import WINDOWS_PER_CONNECTION, ServerReader, error_line
 from ._sockets import Address, Listener
 from ._stats import Counters, Stats, log
 from ._tls import TlsWire, check_context
-from ._wire import Wire, WireSink
+from ._wire import Wire
+from ._writer import WireWriter
 
 Handler: TypeAlias = Callable[[Reader, Writer], Awaitable[object]]
 
@@ -169,7 +169,7 @@ class Server(Handle):
         log.debug("%s is connected", label)
 
     async def _converse(self, call: Call, wire: Wire) -> None:
-        writer = open_writer(at_once(partial(WireSink, wire)), format="npy", pool=self._pool)
+        writer = WireWriter(wire, self._pool)
         reader = ServerReader(call, wire, self._device, self._window, self._memory, self._counters)
         failed = False
         try:

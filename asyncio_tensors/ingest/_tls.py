@@ -96,6 +96,9 @@ class TlsWire(Wire):
                 done += count
         return done
 
+    def send_now(self, data: bytes) -> int:
+        return 0  # what is encrypted cannot be taken back if the socket has no room
+
     async def send(self, views: list[memoryview]) -> None:
         pacer = Pacer()
         for view in views:

@@ -10,16 +10,15 @@ import sys
 from array import array
 from contextlib import suppress
 from functools import partial
-from time import monotonic
+from time import monotonic, perf_counter
 
 import anyio
 
 from .._core.buffers import drop_bytes
 from .._runtime.homes import current_loop
-from .._runtime.pacing import Pacer
+from .._runtime.pacing import SLICE_SECONDS, Pacer
 from .._streams.base import Sink, Source
 from .._streams.channels import Channel, ChannelSink
-from .._streams.vectored_io import IOV_MAX
 from ._bounds import Allowance, Patience
 from ._faults import PeerGoneError, TooSlowError
 
@@ -58,12 +57,14 @@ class Wire:
         wanted_since: When the consumer began to wait for a tensor, if it does. Only then is a
             silent peer idle: otherwise, it may well be waiting for us.
         draining: Silence between records now counts as the end.
+        pacer: For all who decode its input. A wait renews it, since that has given way already.
     """
 
     def __init__(self, sock: socket.socket, label: str, patience: Patience) -> None:
         self.label = label
         self.between = self.draining = False
         self.wanted_since: float | None = None
+        self.pacer = Pacer()
         self.incoming = Allowance(patience)
         self._outgoing = Allowance(patience)
         self._timeout = patience.timeout
@@ -126,18 +127,25 @@ class Wire:
                 if self.draining and self.between:
                     return 0
                 await anyio.wait_readable(self._socket.fileno())
+            self.pacer.deadline = perf_counter() + SLICE_SECONDS
             if not self.between:
                 self.incoming.left -= monotonic() - began
 
     def _gone(self, error: OSError) -> PeerGoneError:
         return PeerGoneError(error.errno, f"{self.label}: {error.strerror}")
 
+    def send_now(self, data: bytes) -> int:
+        """Send what needs no waiting, and return how much that was. `send` reports any error."""
+        try:
+            count = self._socket.send(data)
+        except OSError:
+            return 0
+        self._sent_at = monotonic()
+        return count
+
     async def send(self, views: list[memoryview]) -> None:
         views, self._sent_at = list(views), math.inf
         try:
-            if sum(map(len, views)) <= _BYTES_PER_CALL and len(views) <= IOV_MAX:
-                with suppress(BlockingIOError):  # most replies fit, and need no deadline
-                    drop_bytes(views, self._channel.send(views))
             while views:
                 self._outgoing.check(self.label, "read")
                 began, before = monotonic(), self._sink.written
@@ -186,13 +194,12 @@ class WireSource(Source):
     def __init__(self, wire: Wire) -> None:
         self.label = wire.label
         self._wire = wire
-        self._pacer = Pacer()
 
     def available(self) -> int:
         return self._wire.available()
 
     async def readinto(self, view: memoryview) -> int:
-        await self._pacer.step()
+        await self._wire.pacer.step()
         return await self._wire.receive(view)
 
 

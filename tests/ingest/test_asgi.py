@@ -4,6 +4,7 @@ import io
 import json
 import socket
 import zlib
+from contextlib import aclosing
 
 import anyio
 import ml_dtypes
@@ -59,12 +60,28 @@ async def identity(tensors):
 
 
 async def post(app, content, path="/", method="POST", **headers):
-    """Through httpx, but on the test's own loop, which the detector watches."""
-    headers = {name.replace("_", "-"): value for name, value in headers.items()}
-    async with httpx.AsyncClient(
-        transport=httpx.ASGITransport(app), base_url="http://test"
-    ) as client:
-        return await client.request(method, path, content=content, headers=headers)
+    """Call the application on the test's own loop, which the detector watches."""
+    if isinstance(content, bytes):
+        headers.setdefault("content_length", str(len(content)))
+        content = pieces(content, len(content) or 1)
+    fields = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]
+    sent = []
+
+    async def receive():
+        piece = await anext(content, None)
+        return {"type": "http.request", "body": piece or b"", "more_body": piece is not None}
+
+    async def send(message):
+        sent.append(message)
+
+    async with aclosing(content):
+        await app(
+            {"type": "http", "method": method, "path": path, "headers": fields}, receive, send
+        )
+    start, *rest = sent
+    assert not rest[-1]["more_body"]
+    body = b"".join(message["body"] for message in rest)
+    return httpx.Response(start["status"], headers=start["headers"], content=body)
 
 
 async def pieces(data, size):
@@ -248,7 +265,7 @@ async def test_json_data_of_any_length_and_nesting():
         entry("BF16", [], data=[1.5], name="half"),
         entry("BOOL", [0], data=[], name="none"),
     ]
-    response = await post(ingest.asgi_app(identity), json.dumps({"inputs": inputs}), INFER)
+    response = await post(ingest.asgi_app(identity), json.dumps({"inputs": inputs}).encode(), INFER)
     flat = values.ravel().tolist()
     found = [output["data"] for output in response.json()["outputs"]]
     assert found == [flat, flat, ["a,]", "é"], [1.5], []]
@@ -269,8 +286,8 @@ async def test_the_bearer_token_guards_all_but_health():
 
 async def test_a_trickling_body_times_out():
     async def trickle():
-        async for piece in pieces(npy(np.ones(300)), 1):
-            yield piece
+        for byte in npy(np.ones(300)):
+            yield bytes([byte])
             await anyio.sleep(0.01)
 
     app = ingest.asgi_app(identity, idle_timeout=0.1)

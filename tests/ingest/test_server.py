@@ -460,3 +460,19 @@ async def test_a_stale_unix_socket_is_replaced_but_no_other_file(tmp_path):
 def test_wrong_arguments_are_named(arguments, error):
     with pytest.raises(error, match=next(iter(arguments))):
         ingest.serve(echo, **arguments)
+
+
+async def test_small_replies_stay_whole_when_the_socket_is_full():
+    arrays = [np.full(7001, number) for number in range(300)]
+    written = []
+
+    async def handler(reader, writer):
+        for array in arrays:
+            await writer.write(array)
+            written.append(array)
+
+    async with ingest.serve(handler) as server:
+        async with await anyio.connect_tcp(LOOPBACK, server.port) as stream:
+            await until(lambda: any(w._sent_at == np.inf for w in server._connections.values()))
+            assert len(written) < len(arrays)
+            assert await rest_of(stream) == npy(*arrays)
