@@ -1,11 +1,9 @@
 """HDF5. h5py gives the index and decodes what is not contiguous; the engine reads the rest."""
 
-import traceback
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,7 +15,9 @@ from .._core.spec import TensorSpec
 from .._core.text import quote
 from .._runtime.pacing import Pacer
 from .base import Decoded, Encoder, Extent, Format, Header, Library, Options, checked_layout
-from .hdf5_skeleton import Hdf5Encoder
+from .hdf5_skeleton import Hdf5Encoder, without_handles
+
+T = TypeVar("T")
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _MAX_DEPTH = 256
@@ -53,13 +53,10 @@ class _File:
         self._root: Any = None
         self._offsets: set[int] = set()
 
-    @contextmanager
-    def _blame(self, what: str) -> Iterator[None]:
+    def _blamed(self, what: str, call: Callable[..., T], *args: object) -> T:
         try:
-            yield
+            return without_handles(call, *args)
         except Exception as error:  # h5py has no error class of its own
-            # If h5py's handles to a Python file outlive the interpreter, HDF5 crashes at exit.
-            traceback.clear_frames(error.__traceback__)
             if isinstance(error, (TensorIOError, MemoryError)):
                 raise
             if self._file.failure is not None:
@@ -116,16 +113,16 @@ class _File:
                 raise TruncatedError(f"the values of {quote(name)} lie past the end of the file")
         elif layout.nbytes:
             rows = dataset.chunks[0] if dataset.chunks else 1
-            extent.coding = Decoded(partial(self._read, name, dataset.ref), rows)
+            read = partial(self._blamed, f"tensor {quote(name)}", self._read, dataset.ref)
+            extent.coding = Decoded(read, rows)
         return extent
 
-    def _read(self, name: str, reference: Any, slices: tuple[slice, ...]) -> HostArray:
-        with self._blame(f"tensor {quote(name)}"):
-            dataset = self._root[reference]
-            rank = len(dataset.shape)
-            values = np.asarray(dataset[slices[:rank] or ...], dataset.dtype.base)
-            inner: Any = (..., *slices[rank:])  # the axes of an array dtype
-            return np.asarray(values[inner])
+    def _read(self, reference: Any, slices: tuple[slice, ...]) -> HostArray:
+        dataset = self._root[reference]
+        rank = len(dataset.shape)
+        values = np.asarray(dataset[slices[:rank] or ...], dataset.dtype.base)
+        inner: Any = (..., *slices[rank:])  # the axes of an array dtype
+        return np.asarray(values[inner])
 
     def _with_names(self, extents: list[Extent]) -> list[Extent]:
         """Samsung ONE numbers its tensors under /value, and names them in attributes of /name."""
@@ -140,18 +137,21 @@ class _File:
                 extent.name = names[key]
         return [extent for _, extent in ordered]
 
+    def _index(self, limits: Limits) -> Header:
+        self._root = self._h5py.File(self._file, "r")
+        self._close = weakref.finalize(self, _close, self._file, self._root)  # at exit too
+        found = (self._extent(*each) for each in self._datasets(limits))
+        extents = self._with_names([extent for extent in found if extent is not None])
+        check_tensor_count(limits, len(extents))
+        return Header(extents, extents, self._size, _strings(self._root.attrs))
+
     def index(self, limits: Limits) -> Header:
         self._h5py = require("h5py", "hdf5", "HDF5")
-        with self._blame("the file"):
-            self._root = self._h5py.File(self._file, "r")
-            self._close = weakref.finalize(self, _close, self._file, self._root)  # at exit too
-            found = (self._extent(*each) for each in self._datasets(limits))
-            extents = self._with_names([extent for extent in found if extent is not None])
-            check_tensor_count(limits, len(extents))
-            return Header(extents, extents, self._size, _strings(self._root.attrs))
+        return self._blamed("the file", self._index, limits)
 
     def close(self) -> None:
         if self._root is not None:
+            self._root = None  # the handle must be dropped on this thread
             self._close()
 
 
@@ -170,4 +170,5 @@ class Hdf5(Format):
     def encoder(
         self, specs: Sequence[TensorSpec] | None, options: Options, *, any_order: bool
     ) -> Encoder:
-        return Hdf5Encoder(self.declared(specs), options, any_order=any_order)
+        make = partial(Hdf5Encoder, any_order=any_order)
+        return without_handles(make, self.declared(specs), options)

@@ -1,10 +1,11 @@
 """Writes HDF5: h5py lays out a file of empty datasets in memory, and the engine fills them."""
 
 import io
+import traceback
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,7 +16,22 @@ from .._core.text import quote
 from .._runtime.pacing import Pacer
 from .base import Encoder, Layout, Options, Record, unstorable, utf8
 
+T = TypeVar("T")
+
 _PAGE = 4096
+
+
+def without_handles(call: Callable[..., T], *args: object) -> T:
+    """`call(*args)`, whose error carries none of h5py's handles away from this thread.
+
+    Dropping one takes h5py's lock, whose holder may be waiting for the loop that drops it. And if
+    a handle to a Python file outlives the interpreter, HDF5 crashes at exit.
+    """
+    try:
+        return call(*args)
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 class _SparseFile(io.RawIOBase):

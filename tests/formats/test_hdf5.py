@@ -1,3 +1,4 @@
+import gc
 import io
 
 import ml_dtypes
@@ -177,6 +178,40 @@ async def test_cancelling_frees_h5py_from_a_stalled_source(limit):
     source = Ranged(compressed(), limit)
     await cancel_when(lambda: source.stalled, at.load, source)
     assert_same(await at.load(compressed()), noise(1 << 20))
+
+
+def test_many_files_are_read_at_once_from_sources_that_need_a_loop(tmp_path):
+    (tmp_path / "a").write_bytes(compressed())
+    script = """
+        import faulthandler, pathlib
+        faulthandler.dump_traceback_later(60, exit=True)
+        data = pathlib.Path(sys.argv[1]).read_bytes()
+
+        class Foreign(io.BytesIO):
+            pass
+
+        async def main():
+            print(len(await asyncio.gather(*[at.load(Foreign(data)) for _ in range(24)])))
+
+        asyncio.run(main())
+    """
+    assert run_child(script, tmp_path / "a") == "24"
+
+
+async def test_no_handle_of_h5pys_is_left_for_a_loop_to_drop():
+    def handles():
+        gc.collect()
+        return sum(issubclass(type(each), h5py.HLObject) for each in gc.get_objects())
+
+    data = compressed()
+    data[-1000] ^= 1
+    before = handles()
+    async with at.open_archive(data) as archive:
+        with pytest.raises(at.FormatError) as reading:
+            await archive.read("x")
+    with pytest.raises(at.FormatError) as writing:
+        await at.save(io.BytesIO(), {"g/x": np.zeros(1, "U2")}, format="hdf5")
+    assert handles() == before, (archive, reading, writing)
 
 
 @pytest.mark.parametrize(
