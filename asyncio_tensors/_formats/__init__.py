@@ -61,5 +61,7 @@ def by_content(head: bytes, expected: Format | None) -> Format:
     for start, what in _LOOKALIKES.items():
         if head.startswith(start) or text.startswith(start):
             raise FormatError(f"not a tensor file: this is {what}")
+    if expected is not None and expected.has_library:  # a block of the user's own may come first
+        return expected
     known = expected.name if expected else "one of " + ", ".join(_FORMATS)
     raise FormatError(f"not a tensor file: expected {known}, found the bytes {quote(head)}")

@@ -7,6 +7,8 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
 from .._core.dtypes import DType, HostArray, Shape
 from .._core.errors import FormatError
 from .._core.limits import MAX_RANK, Limits
@@ -24,6 +26,10 @@ class Layout(NamedTuple):
     shape: Shape
     nbytes: int
     fortran: bool = False
+
+
+NOTHING = Layout(np.dtype(np.uint8), (0,), 0)
+"""For a tensor whose own description cannot be read."""
 
 
 class Checksum(NamedTuple):

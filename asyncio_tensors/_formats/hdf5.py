@@ -14,7 +14,17 @@ from .._core.limits import Limits, check_tensor_count
 from .._core.spec import TensorSpec
 from .._core.text import quote
 from .._runtime.pacing import Pacer
-from .base import Decoded, Encoder, Extent, Format, Header, Library, Options, checked_layout
+from .base import (
+    NOTHING,
+    Decoded,
+    Encoder,
+    Extent,
+    Format,
+    Header,
+    Library,
+    Options,
+    checked_layout,
+)
 from .hdf5_skeleton import Hdf5Encoder, without_handles
 
 T = TypeVar("T")
@@ -65,7 +75,10 @@ class _File:
             raise kind(f"h5py cannot read {what}: {quote(str(error), 300)}") from None
 
     def _datasets(self, limits: Limits) -> Iterator[tuple[str, Any]]:
-        """Every dataset under every name, without leaving the file or going round in circles."""
+        """Every dataset under every name, without leaving the file or going round in circles.
+
+        An object that cannot be opened is given as the reason why.
+        """
         h5py, pacer, count = self._h5py, Pacer(), 0
         path = [("", self._root, iter(self._root))]
         while path:
@@ -78,9 +91,17 @@ class _File:
             check_tensor_count(limits, count // 2)  # groups count too: links can multiply them
             pacer.breathe()
             raw = key if isinstance(key, bytes) else key.encode()
-            if group.id.links.get_info(raw).type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
+            link, name = group.id.links.get_info(raw).type, prefix + (_text(key) or "")
+            if link not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
                 continue
-            member, name = group.get(key), prefix + (_text(key) or "")
+            try:
+                member = group[key]
+            except (KeyError, RuntimeError) as error:
+                if self._file.failure is not None:
+                    raise
+                if link == h5py.h5l.TYPE_HARD:  # a soft link may lead nowhere
+                    yield name, str(error)
+                continue
             if isinstance(member, h5py.Dataset):
                 yield name, member
             elif isinstance(member, h5py.Group) and all(member != above for _, above, _ in path):
@@ -89,6 +110,8 @@ class _File:
                 path.append((name + "/", member, iter(member)))
 
     def _extent(self, name: str, dataset: Any) -> Extent | None:
+        if isinstance(dataset, str):
+            return Extent(name, NOTHING, self._start, f"cannot be read: {quote(dataset, 300)}")
         try:
             dtype = dataset.dtype
         except (TypeError, ValueError):

@@ -127,6 +127,9 @@ class Hdf5Encoder(Encoder):
         h5py = require("h5py", "hdf5", "HDF5")
         if options.layout not in (None, "one"):
             raise ValueError(f'layout must be None or "one", not {quote(options.layout)}')
+        for key in options.metadata:
+            if not key or b"\0" in utf8(key):
+                raise ValueError(f"{quote(key)} cannot be the name of an HDF5 attribute")
         one = options.layout == "one"
         names = _one_names(specs) if one else []
         if not one:

@@ -5,8 +5,6 @@ import zlib
 from collections.abc import Generator, Sequence
 from typing import Any
 
-import numpy as np
-
 from .._core.errors import FormatError, LimitError
 from .._core.limits import Limits
 from .._core.spec import TensorSpec
@@ -14,6 +12,7 @@ from .._core.text import listing, quote
 from .._runtime.pacing import Pacer
 from . import zip_directory as zips
 from .base import (
+    NOTHING,
     Checksum,
     Deflated,
     Encoder,
@@ -33,7 +32,6 @@ from .zip_directory import CENTRAL, END, END64, LOCAL, LOCATOR, MAX32, Member
 _PEEK_BYTES = 1024  # nearly always holds a member's own header and its npy header
 _MEMBERS_PER_READ = 128
 _DEFLATE_RATIO = 1032  # the most that deflate can expand
-_NOTHING = Layout(np.dtype(np.uint8), (0,), 0)
 _DATE = 0x21  # 1980-01-01, so that equal tensors give equal files
 
 
@@ -218,7 +216,7 @@ class Npz(Format):
                 except LimitError as error:
                     raise LimitError(f"member {quote(member.name)}: {error}") from None
                 except FormatError as error:
-                    refused = Extent(name, _NOTHING, member.offset, f"cannot be read: {error}")
+                    refused = Extent(name, NOTHING, member.offset, f"cannot be read: {error}")
                     extent = refused if name != member.name else None
                 if extent is not None:
                     extents.pop(name, None)  # of two with one name, zipfile reads the later

@@ -73,6 +73,7 @@ async def test_links_strings_and_unwritten_datasets(tmp_path):
         root["soft"] = h5py.SoftLink("/g/x")
         root["g/loop"] = root
         root["dangling"] = h5py.SoftLink("/nothing")
+        root["circular"] = h5py.SoftLink("/circular")
         root["outside"] = h5py.ExternalLink(tmp_path / "other.h5", "secret")
         root["text"] = "of any length"
         root.create_dataset("unwritten", (2,), "i4", fillvalue=7)
@@ -171,6 +172,31 @@ async def test_damage_is_a_format_error():
     data[-1000] ^= 1
     with pytest.raises(at.FormatError, match=r"bytearray.*'x'"):
         await at.load(data)
+
+
+async def test_a_dataset_with_a_damaged_header_is_not_passed_over():
+    with h5py.File(file := io.BytesIO(), "w") as root:
+        root["x"], root["y"] = np.arange(2), np.arange(3)
+        address = h5py.h5o.get_info(root["y"].id).addr
+    data = bytearray(file.getvalue())
+    data[address] ^= 0xFF
+    with pytest.raises(at.FormatError, match="'y' cannot be read"):
+        await at.load_dict(data)
+    assert_same(await at.load(data, "x"), np.arange(2))
+
+
+async def test_a_file_with_a_user_block_is_read_if_the_format_is_given():
+    with h5py.File(file := io.BytesIO(), "w", userblock_size=512) as root:
+        root["x"] = np.arange(3)
+    assert_same(await at.load(file.getvalue(), format="hdf5"), np.arange(3))
+    with pytest.raises(at.FormatError, match="signature"):
+        await at.load(bytes(1000), format="hdf5")
+
+
+@pytest.mark.parametrize("key", ["", "a\0b"])
+async def test_a_metadata_key_that_it_cannot_hold_is_refused(key):
+    with pytest.raises(ValueError, match="attribute"):
+        await at.save(io.BytesIO(), np.zeros(1), format="hdf5", metadata={key: "x"})
 
 
 @pytest.mark.parametrize("limit", [20_000, 600_000])
