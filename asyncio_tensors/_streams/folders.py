@@ -158,6 +158,8 @@ class LocalFolder(Folder):
         tag = re.escape(_TAG) + "[0-9a-f]{8}"
         ours = re.compile(re.escape(self.stem) + rf"(({tag})?-\d{{5,}}-of-\d{{5,}})?\.safetensors")
         self._remove(set(filter(ours.fullmatch, os.listdir(self._path))) - set(names))
+        if self._writing.durable:
+            sync_folder(self._path)
 
     async def remove_others(self, names: Sequence[str]) -> None:
         await join(self.proactor.workers.submit(self._remove_others, names))

@@ -21,7 +21,7 @@ from .paths import expand, open_without_waiting
 from .sources import StoreSource
 
 _DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(?:dev|proc/self)/fd/(\d+)")
-
+_INDEX_BYTES = 100_000_000
 
 FOLDER_ENTRIES = ("model.safetensors.index.json", "model.safetensors")
 """What a checkpoint's folder is read through, in order of preference."""
@@ -45,8 +45,19 @@ async def _open_in(folder: str, name: str, proactor: Proactor) -> Source:
     return await on_worker(partial(_file_source, path, quote(path, 4096))).open(proactor)
 
 
+def _lists(index: str, name: str) -> bool:
+    with open(index, "rb", opener=open_without_waiting) as file:
+        return (
+            re.search(rb'["/]%b"' % re.escape(name.encode()), file.read(_INDEX_BYTES)) is not None
+        )
+
+
 def _entry_of(folder: str) -> str:
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    index, single = FOLDER_ENTRIES
+    # Saving one file leaves an earlier checkpoint's index in place.
+    if index in names and single in names and not _lists(os.path.join(folder, index), single):
+        return os.path.join(folder, single)
     for usual in FOLDER_ENTRIES:
         found = [name for name in names if name.lower().endswith(usual.removeprefix("model"))]
         if usual in found or (len(found) == 1 and not re.search(r"-of-\d+", found[0])):

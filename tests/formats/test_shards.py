@@ -99,6 +99,14 @@ async def test_a_folder_with_one_file_or_only_some_shards(tmp_path):
     assert_all_same(await at.load_dict(tmp_path), EXPECTED)
 
 
+async def test_one_file_saved_over_shards_is_what_the_folder_gives(tmp_path):
+    await at.save(tmp_path, weights(0), max_shard_bytes=100)
+    await at.save(tmp_path / "model.safetensors", weights(1))
+    assert_all_same(await at.load_dict(tmp_path), weights(1))
+    write_index(tmp_path, {"w0": "model.safetensors", "w2": USUAL[1]})
+    assert_all_same(await at.load_dict(tmp_path), {"w0": weights(1)["w0"], "w2": weights(0)["w2"]})
+
+
 def stock_reads(folder):
     index = json.loads((folder / INDEX).read_text())
     files = index["weight_map"]
