@@ -82,6 +82,7 @@ class Server(Handle):
         share = _memory.limit // (2 * WINDOWS_PER_CONNECTION * _max_connections)
         self._window = min(max(_LEAST_WINDOW, share), BUFFER_BYTES)
         self._counters = Counters()
+        self._handling: set[int] = set()
         self._connections: dict[Task[Any], Wire] = {}
 
     @property
@@ -99,6 +100,12 @@ class Server(Handle):
             queue_depth=len(memory.line),
             buffered_bytes=memory.lent + memory.standing,
         )
+
+    async def aclose(self) -> None:
+        """Drain and close it, from any task of its loop other than a handler's."""
+        if anyio.get_current_task().id in self._handling:
+            raise RuntimeError("closing waits for the handlers, so one of them cannot do it")
+        await super().aclose()
 
     async def _open(self) -> None:
         call = self._call
@@ -172,6 +179,7 @@ class Server(Handle):
         writer = WireWriter(wire, self._pool)
         reader = ServerReader(call, wire, self._device, self._window, self._memory, self._counters)
         failed = False
+        self._handling.add(task_id := anyio.get_current_task().id)
         try:
             if self._ssl is not None:
                 await call.run(wire.start)
@@ -190,6 +198,8 @@ class Server(Handle):
                 await report(call.proactor, error, wire.label, self._counters)
         else:
             await wire.linger(_REFUSAL_SECONDS * failed)
+        finally:
+            self._handling.discard(task_id)
 
     async def _tell(self, wire: Wire, writer: Writer, reason: str) -> None:
         with suppress(OSError, TensorIOError, ValueError):

@@ -4,6 +4,7 @@ The two directions are used from different threads: the reader's on a proactor, 
 a proactor or the caller's loop.
 """
 
+import asyncio
 import math
 import socket
 import sys
@@ -62,7 +63,7 @@ class Wire:
 
     def __init__(self, sock: socket.socket, label: str, patience: Patience) -> None:
         self.label = label
-        self.between = self.draining = False
+        self.between = self.draining = self._emptied = False
         self.wanted_since: float | None = None
         self.pacer = Pacer()
         self.incoming = Allowance(patience)
@@ -100,15 +101,35 @@ class Wire:
         since, sent = self.wanted_since, self._sent_at
         if since is None or sent == math.inf:
             return self._timeout
-        left = max(since, sent) + self._timeout - monotonic()
-        if left <= 0:
-            raise TooSlowError(
-                f"{self.label}: the client sent nothing within idle_timeout={self._timeout:g}"
-            )
-        return left
+        return max(0, max(since, sent) + self._timeout - monotonic())
+
+    async def _await_input(self, timeout: float) -> None:
+        """Or a timeout, or `drain`. On a proactor, asyncio's own calls are the cheapest."""
+        loop, fd = asyncio.get_running_loop(), self._socket.fileno()
+        woken = loop.create_future()
+
+        def wake() -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        self._interrupt = partial(current_loop().post, wake)
+        if self.draining and self.between:
+            return
+        timer = None if timeout == math.inf else loop.call_later(timeout, wake)
+        loop.add_reader(fd, wake)
+        try:
+            await woken
+        finally:
+            loop.remove_reader(fd)
+            if timer is not None:
+                timer.cancel()
+        self.pacer.deadline = perf_counter() + SLICE_SECONDS
 
     async def receive(self, view: memoryview) -> int:
+        if self.between and self._emptied:  # the peer is likely to wait for a reply first
+            await self._await_input(self._idle_left())
         while True:
+            draining = self.draining
             try:
                 count = self._channel.receive(view)
             except BlockingIOError:
@@ -117,19 +138,21 @@ class Wire:
                 raise self._gone(error) from None
             else:
                 self.incoming.earn(count)
+                self._emptied = count < len(view)
                 return count
-            self.incoming.check(self.label, "sent")
-            began = monotonic()
-            with anyio.move_on_after(
-                self._idle_left() if self.between else self.incoming.left
-            ) as scope:
-                self._interrupt = partial(current_loop().post, scope.cancel)
-                if self.draining and self.between:
-                    return 0
-                await anyio.wait_readable(self._socket.fileno())
-            self.pacer.deadline = perf_counter() + SLICE_SECONDS
             if not self.between:
+                self.incoming.check(self.label, "sent")
+                began = monotonic()
+                await self._await_input(self.incoming.left)
                 self.incoming.left -= monotonic() - began
+            elif draining:
+                return 0
+            elif left := self._idle_left():
+                await self._await_input(left)
+            else:
+                raise TooSlowError(
+                    f"{self.label}: the client sent nothing within idle_timeout={self._timeout:g}"
+                )
 
     def _gone(self, error: OSError) -> PeerGoneError:
         return PeerGoneError(error.errno, f"{self.label}: {error.strerror}")

@@ -476,3 +476,13 @@ async def test_small_replies_stay_whole_when_the_socket_is_full():
             await until(lambda: any(w._sent_at == np.inf for w in server._connections.values()))
             assert len(written) < len(arrays)
             assert await rest_of(stream) == npy(*arrays)
+
+
+async def test_a_handler_cannot_wait_for_itself_by_closing_the_server(caplog):
+    async def handler(reader, writer):
+        await server.aclose()
+
+    async with ingest.serve(handler) as server, ingest.connect(port=server.port) as (reader, _):
+        with pytest.raises(ConnectionAbortedError, match="RuntimeError"):
+            await reader.read()
+    assert "closing waits for the handlers" in caplog.text
