@@ -1,10 +1,9 @@
 """Runs a real runtime in a child process.
 
 A broken model can crash a runtime, a load can hold the GIL for seconds, and only a process can be
-stopped half way. A message is a line of JSON, then the bytes of the arrays that it lists.
+stopped half way.
 """
 
-import json
 import os
 import signal
 import subprocess
@@ -13,77 +12,25 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
-
-from .._core.dtypes import HostArray, native
+from .._core.dtypes import HostArray
 from .._core.spec import TensorSpec
-from ._runtimes import RUNTIMES, Runtime
+from ._serving import receive, send
 
-_MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+# The packages are entered without running their `__init__`, which would take most of the start.
+_MAIN = """
+import sys
+_, testing, *sys.path[:] = sys.argv
+import os, types
+folders = {"asyncio_tensors": os.path.dirname(testing), "asyncio_tensors.testing": testing}
+for name, path in folders.items():
+    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name].__path__ = [path]
+from asyncio_tensors.testing._serving import serve
+serve()
+"""
 _LOG_BYTES = 2000
-
-
-def _send(pipe: IO[bytes], message: dict[str, Any], arrays: Sequence[HostArray] = ()) -> None:
-    arrays = [array.astype(native(array.dtype), copy=False) for array in arrays]
-    layouts = [(str(array.dtype), array.shape) for array in arrays]
-    pipe.write(json.dumps([message, layouts]).encode() + b"\n")
-    for array in arrays:
-        pipe.write(array.tobytes())
-    pipe.flush()
-
-
-def _receive(pipe: IO[bytes]) -> tuple[dict[str, Any], list[HostArray]]:
-    line = pipe.readline()
-    if not line.endswith(b"\n"):
-        raise EOFError
-    message, layouts = json.loads(line)
-    arrays = []
-    for dtype, shape in layouts:
-        spec = TensorSpec("", dtype, shape)
-        if len(data := pipe.read(spec.nbytes)) < spec.nbytes:
-            raise EOFError
-        arrays.append(np.frombuffer(data, spec.dtype).reshape(shape).copy())
-    return message, arrays
-
-
-def _plain(output: object) -> HostArray:
-    if not isinstance(output, np.ndarray):
-        raise TypeError(f"the model gave {type(output).__name__}, which is not a tensor")
-    return np.array(output.tolist()) if output.dtype.hasobject else output  # strings
-
-
-def serve() -> None:
-    """The child: answers until its parent goes."""
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # what a runtime prints belongs in the log
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    runtime: Runtime
-    with suppress(EOFError):
-        while True:
-            request, arrays = _receive(sys.stdin.buffer)
-            reply: dict[str, Any] = {}
-            outputs = []
-            try:
-                match request["do"]:
-                    case "start":
-                        runtime = RUNTIMES[request["name"]](Path(request["folder"]))
-                    case "load":
-                        runtime.load(Path(request["path"]))
-                    case "prepare":
-                        runtime.prepare()
-                        reply = {"inputs": runtime.specs(), "outputs": runtime.output_names}
-                    case "run":
-                        outputs = [_plain(output) for output in runtime.run(arrays)]
-            except ModuleNotFoundError as error:
-                reply = {"missing": str(error)}
-            except Exception as error:
-                reply = {"error": str(error).strip() or repr(error)}
-            _send(replies, reply, outputs)
 
 
 def _distinct(names: list[str], stem: str) -> list[str]:
@@ -106,7 +53,7 @@ class ChildBackend:
         self._log = Path(self._folder, "log")
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _MAIN, *map(str, sys.path)],
+                [sys.executable, "-c", _MAIN, os.path.dirname(__file__), *map(str, sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -123,8 +70,8 @@ class ChildBackend:
         assert process and process.stdin and process.stdout  # noqa: PT018
         logged = self._log.stat().st_size
         try:
-            _send(process.stdin, request, arrays)
-            reply, outputs = _receive(process.stdout)
+            send(process.stdin, request, arrays)
+            reply, outputs = receive(process.stdout)
         except (EOFError, BrokenPipeError):
             code = process.wait()
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"

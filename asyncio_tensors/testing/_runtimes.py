@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
-from .._core.dtypes import HostArray
 from .._core.extras import require
 from .._core.text import quote
 from ._flatbuffer import ports
@@ -45,9 +45,9 @@ class Runtime(ABC):
         """Also set `inputs` and `output_names`."""
 
     @abstractmethod
-    def _run(self, arrays: list[HostArray]) -> list[Any]: ...
+    def _run(self, arrays: list[npt.NDArray[Any]]) -> list[Any]: ...
 
-    def run(self, arrays: list[HostArray]) -> list[Any]:
+    def run(self, arrays: list[npt.NDArray[Any]]) -> list[Any]:
         """Left alone, some runtimes would cast an input, or resize one of fixed shape."""
         if len(arrays) != len(self.inputs):
             raise ValueError(f"the count of inputs is {len(arrays)}, expected {len(self.inputs)}")
@@ -102,7 +102,7 @@ class OnnxRuntime(Runtime):
             for each, given in zip(self.inputs, self._given, strict=True)
         ]
 
-    def _run(self, arrays: list[HostArray]) -> list[Any]:
+    def _run(self, arrays: list[npt.NDArray[Any]]) -> list[Any]:
         feed = {
             given.name: array
             for given, array in zip(self._given, arrays, strict=True)
@@ -131,7 +131,7 @@ class LiteRt(Runtime):
         ]
         self.output_names = [each["name"] for each in self._interpreter.get_output_details()]
 
-    def _run(self, arrays: list[HostArray]) -> list[Any]:
+    def _run(self, arrays: list[npt.NDArray[Any]]) -> list[Any]:
         interpreter = self._interpreter
         given = list(zip(interpreter.get_input_details(), arrays, strict=True))
         for each, array in given:
@@ -179,7 +179,7 @@ class Onert(Runtime):
         session.set_prepare_config(self._module.prepare_config.ENABLE_INTERNAL_OUTPUT_ALLOC)
         session.prepare()
 
-    def _run(self, arrays: list[HostArray]) -> list[Any]:
+    def _run(self, arrays: list[npt.NDArray[Any]]) -> list[Any]:
         for index, array in enumerate(arrays):
             self._resize(index, list(array.shape))
             self._session.set_input(index, array)

@@ -85,6 +85,7 @@ async def test_each_check_of_a_case_can_fail(runtime):
         Case([X, X], [X * 2, X]): "the count of outputs is 1, expected 2",
         Case([X], [X * 2]): "the count of inputs is 1, expected 2",
         Case([X, X.astype("f8")], [X * 2]): "input 1 ('b'): the dtype is float64",
+        Case([X.astype("bfloat16"), X], [X * 2]): "input 0 ('a'): the dtype is bfloat16",
         Case([X[:1], X[:1]], [X[:1] * 2]): "the run failed",
         Case([X, X], [], fails=True): "the run succeeded, but was expected to fail",
     }
