@@ -3,7 +3,6 @@ import importlib.util
 import pytest
 
 import _asyncio_tensors_pytest
-import asyncio_tensors as at
 
 from .support.cancelling import Canceller
 from .support.detector import watch
@@ -39,12 +38,9 @@ def anyio_backend(request):
 
 
 @pytest.fixture
-def pool():
-    """A pool with a small ring, which the test must leave idle."""
-    with at.ProactorPool(staging_bytes=4 << 20) as pool:
-        yield pool
-        stats = pool.stats()
-        assert (stats.slots_in_use, stats.in_flight) == (0, 0)
+def pool(request):
+    """`tensor_pool`, with a small ring."""
+    yield from _asyncio_tensors_pytest._watched_pool(request, staging_bytes=4 << 20)
 
 
 @pytest.fixture

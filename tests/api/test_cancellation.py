@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
+from _asyncio_tensors_pytest import _watched_pool
 
 from ..support.arrays import (
     assert_all_same,
@@ -38,10 +39,9 @@ A = noise(300_000)
 
 
 @pytest.fixture
-def pool():
+def pool(request):
     """Slots so small that a modest tensor takes several."""
-    with at.ProactorPool(staging_bytes=256 << 10) as pool:
-        yield pool
+    yield from _watched_pool(request, staging_bytes=256 << 10)
 
 
 def assert_idle(pool):

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
+from asyncio_tensors.testing import FaultyStream
 
 from ..support.arrays import assert_all_same, assert_same, noise, npy, safetensors
 from ..support.children import run_child
@@ -164,14 +165,16 @@ async def test_load_many_fills_a_batch(device, path, pool):
 
 async def test_a_stream_listed_twice_gives_its_records_in_order():
     arrays = [noise(300_000), A, -A]
-    for stream in Feed(npy(*arrays), step=1000), at.MemoryStream(npy(*arrays)):
+    for stream in FaultyStream(npy(*arrays), max_read=1000), at.MemoryStream(npy(*arrays)):
         assert_all_same(await at.load_many([stream] * 3), arrays)
 
 
 @pytest.mark.parametrize("waiting", [1, 2])
 async def test_the_first_error_of_load_many_stops_the_rest(waiting, path, pool):
     with anyio.fail_after(PATIENCE), pytest.raises(FileNotFoundError, match="absent"):
-        await at.load_many([path.with_name("absent"), *[Feed()] * waiting, path], pool=pool)
+        await at.load_many(
+            [path.with_name("absent"), *[FaultyStream(b"", stall_at=0)] * waiting, path], pool=pool
+        )
 
 
 def test_load_many_works_under_a_low_limit_on_descriptors(path):

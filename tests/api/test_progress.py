@@ -4,9 +4,10 @@ from functools import partial
 import pytest
 
 import asyncio_tensors as at
+from asyncio_tensors.testing import FaultyStream
 
 from ..support.arrays import noise, npy, safetensors
-from ..support.peers import Feed, cancel_when, on_host_and_device, open_under, read_all
+from ..support.peers import cancel_when, on_host_and_device, open_under, read_all
 
 pytestmark = pytest.mark.anyio
 
@@ -35,7 +36,7 @@ def calls(tmp_path, pool):
         "small file": (partial(at.load, tmp_path / "small"), 10, 10),
         "load": (partial(at.load, path, "large"), 5 << 20, 5 << 20),
         "load_dict": (partial(at.load_dict, path, device="cpu:0"), TOTAL, TOTAL),
-        "stream": (partial(at.load_dict, Feed(npy(*ARRAYS.values()), ended=True)), TOTAL, None),
+        "stream": (partial(at.load_dict, FaultyStream(npy(*ARRAYS.values()))), TOTAL, None),
         "load_many": (partial(at.load_many, [tmp_path / name for name in ARRAYS]), TOTAL, None),
         "save": (partial(at.save, path, ARRAYS), TOTAL, TOTAL),
         "reader": (read, TOTAL, TOTAL),
@@ -71,7 +72,7 @@ async def test_a_callbacks_error_stops_the_call_cleanly(name, calls, pool, tmp_p
 @on_host_and_device
 async def test_progress_is_reported_while_the_source_stalls(device, pool):
     reports = []
-    feed = Feed(npy(noise(12 << 20))[: 9 << 20])
+    feed = FaultyStream(npy(noise(12 << 20)), stall_at=9 << 20)
     load = partial(at.load, feed, device=device, pool=pool, progress=lambda *r: reports.append(r))
     await cancel_when(lambda: reports and reports[-1][0] >= 8 << 20, load)
     assert {total for _, total in reports} == {12 << 20}

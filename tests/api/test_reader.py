@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
+from asyncio_tensors.testing import FaultyStream
 
 from ..support.arrays import (
     assert_all_same,
@@ -136,14 +137,14 @@ async def test_read_stack_gives_what_came_before_a_failure(error):
 @pytest.mark.parametrize("size", [10, 300_000])
 async def test_a_mismatched_out_leaves_the_tensor_next(size):
     array = noise(size)
-    async with at.open_reader(Feed(npy(array), ended=True)) as reader:
+    async with at.open_reader(FaultyStream(npy(array))) as reader:
         with pytest.raises(ValueError, match=rf"uint8 \({size},\).*int8"):
             await reader.read(np.empty(size, "i1"))
         assert_same((await reader.read())[1], array)
 
 
 async def test_a_tensor_past_a_limit_can_be_skipped():
-    feed = Feed(npy(ROWS[0], noise(1000), ROWS[1]), ended=True)
+    feed = FaultyStream(npy(ROWS[0], noise(1000), ROWS[1]))
     async with at.open_reader(feed, limits=at.Limits(max_tensor_bytes=100)) as reader:
         assert_same((await reader.read())[1], ROWS[0])
         for _ in range(2):
@@ -185,14 +186,14 @@ async def test_a_seekable_stream_is_left_at_the_first_record_not_handed_out(kind
 @pytest.mark.parametrize("size", [1000, 200_000])
 async def test_a_slow_consumer_slows_the_source(size, device, pool):
     record, budget = npy(noise(size)), 1 << 20
-    feed = Feed(record * ((12 << 20) // size), ended=True)
+    feed = FaultyStream(record * ((12 << 20) // size))
     taken = 0
     async with at.open_reader(feed, read_ahead=budget, device=device, pool=pool) as reader:
         for _ in range(4):
             taken += len(await reader.read_stack((1 << 20) // size))
             await until(lambda: not pool.stats().in_flight)
             # Beyond the budget: the last batch that was decoded, and the bytes buffered after it.
-            assert feed.given - taken * len(record) <= budget + (2 << 20)
+            assert feed.tell() - taken * len(record) <= budget + (2 << 20)
 
 
 async def test_the_next_tensors_are_read_while_the_consumer_is_busy():

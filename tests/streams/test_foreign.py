@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
+from asyncio_tensors.testing import FaultyStream
 
 from ..support.arrays import assert_all_same, assert_same, assert_same_bytes, noise, npy
 from ..support.endpoints import (
@@ -93,7 +94,7 @@ async def test_records_through_a_pipe_a_byte_at_a_time(device, tmp_path, pool):
 @on_host_and_device
 async def test_sources_and_targets_that_move_seven_bytes_a_call(device, pool):
     array = noise(1001)
-    for source in ForeignReader(cut(npy(array), 7)), Feed(npy(array), step=7):
+    for source in ForeignReader(cut(npy(array), 7)), FaultyStream(npy(array), max_read=7):
         assert_same(loaded := await at.load(source, device=device, pool=pool), array)
     await at.save(target := ShortWriter(7), loaded, pool=pool)
     assert target.data == npy(array)

@@ -34,13 +34,6 @@ def checkpoint(seed=0):
     return tensors, safetensors.numpy.save(tensors)
 
 
-def assert_same(actual, expected):
-    assert actual.keys() == expected.keys()
-    for name, array in expected.items():
-        assert actual[name].dtype == array.dtype
-        assert np.array_equal(actual[name], array), name
-
-
 @asynccontextmanager
 async def opened(url, **storage_options):
     source = await open_url(url, Access(None, storage_options), default_pool().choose())

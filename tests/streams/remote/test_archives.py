@@ -9,9 +9,10 @@ import pytest
 import safetensors.numpy
 
 import asyncio_tensors as at
+from asyncio_tensors.testing import assert_close
 from asyncio_tensors.testing._http import Behaviour
 
-from .support import MIB, SECRET, assert_same, checkpoint, noise
+from .support import MIB, SECRET, checkpoint, noise
 
 ROWS = COLUMNS = 16384
 TENSORS, FILE = checkpoint()
@@ -39,7 +40,7 @@ def test_one_row_of_a_gibibyte_costs_three_requests_and_a_mebibyte(server, tmp_p
         file.truncate(start + ROWS * row.nbytes)
         file.seek(start + index * row.nbytes)
         file.write(row)
-    assert np.array_equal(at.sync.load(server.put("a", path), region=index), row)
+    assert_close(at.sync.load(server.put("a", path), region=index), row, rtol=0, atol=0)
     assert len(server.requests) <= 3
     assert server.bytes_sent <= MIB
 
@@ -47,14 +48,14 @@ def test_one_row_of_a_gibibyte_costs_three_requests_and_a_mebibyte(server, tmp_p
 def test_one_row_of_an_npz_costs_no_more(server):
     file, table = io.BytesIO(), noise(16 * MIB).reshape(1024, -1)
     np.savez(file, table=table)
-    assert np.array_equal(at.sync.load(server.put("a", file.getvalue()), region=500), table[500])
+    assert_close(at.sync.load(server.put("a", file.getvalue()), region=500), table[500])
     assert len(server.requests) <= 3
     assert server.bytes_sent <= MIB
 
 
 def test_a_slice_of_columns_is_not_a_request_for_each_row(server):
     part = at.sync.load(server.put("a", FILE), "big", region=np.s_[:, 128:256])
-    assert np.array_equal(part, TENSORS["big"][:, 128:256])
+    assert_close(part, TENSORS["big"][:, 128:256])
     assert len(server.requests) < len(part) / 100
 
 
@@ -63,12 +64,12 @@ def test_a_slice_of_columns_is_not_a_request_for_each_row(server):
 def test_an_npz_is_read_with_or_without_ranges(server, save, ranges):
     save(file := io.BytesIO(), **TENSORS)
     server.behaviour = Behaviour(ranges=ranges)
-    assert_same(at.sync.load_dict(server.put("a", file.getvalue())), TENSORS)
+    assert_close(at.sync.load_dict(server.put("a", file.getvalue())), TENSORS)
 
 
 def test_an_archive_keeps_to_the_version_that_it_opened(server):
     with at.sync.open_archive(server.put("a", FILE)) as archive:
-        assert np.array_equal(archive.read("big", region=1000), TENSORS["big"][1000])
+        assert_close(archive.read("big", region=1000), TENSORS["big"][1000])
         server.put("a", checkpoint(seed=100)[1])
         with pytest.raises(at.SourceChangedError):
             archive.read("big", region=2000)
@@ -84,7 +85,7 @@ def test_shards_are_found_beside_their_index(server, entry, compressed):
     server.put("model/model.safetensors.index.json", json.dumps({"weight_map": shards}).encode())
     server.script = lambda request: Behaviour(gzip=compressed and request.name.endswith(".json"))
     url = f"{server.url(entry)}?sig={SECRET}"
-    assert_same(at.sync.load_dict(url, headers={"X-Key": SECRET}), tensors)
+    assert_close(at.sync.load_dict(url, headers={"X-Key": SECRET}), tensors)
     for request in server.requests:
         assert request.target.endswith(f"?sig={SECRET}")
         assert request.headers["x-key"] == SECRET

@@ -22,13 +22,13 @@ import asyncio_tensors as at
 from asyncio_tensors._runtime.pool import Pool, default_pool
 from asyncio_tensors._runtime.tasks import wait
 from asyncio_tensors._streams.remote import Access, create_url, list_url, upload
+from asyncio_tensors.testing import assert_close
 from asyncio_tensors.testing._http import Behaviour
 
 from ...support.children import run_child
 from .support import (
     MIB,
     SECRET,
-    assert_same,
     checkpoint,
     everything_in,
     noise,
@@ -122,8 +122,8 @@ async def test_a_checkpoint_goes_both_ways(s3):
     url = s3.url("models/a.safetensors")
     await at.save(url, TENSORS, storage_options=s3.options)
     assert s3.parts == 2
-    assert_same(safetensors.numpy.load(s3.get("models/a.safetensors")), TENSORS)
-    assert_same(await at.load_dict(url, storage_options=s3.options), TENSORS)
+    assert_close(safetensors.numpy.load(s3.get("models/a.safetensors")), TENSORS)
+    assert_close(await at.load_dict(url, storage_options=s3.options), TENSORS)
 
 
 @pytest.mark.parametrize("key", ["a.npy", "é [1]/100%41 a+b?c#d.npy"])
@@ -131,7 +131,7 @@ def test_a_small_object_is_one_put_and_its_key_is_literal(s3, key):
     array = noise(100)
     at.sync.save(s3.url(key), array, storage_options=s3.options)
     assert (s3.parts, s3.get(key)) == (0, npy(array))
-    assert np.array_equal(at.sync.load(s3.url(key), storage_options=s3.options), array)
+    assert_close(at.sync.load(s3.url(key), storage_options=s3.options), array)
 
 
 def test_a_writer_publishes_on_closing(s3):
@@ -183,7 +183,7 @@ def test_every_store_survives_faults(server, store):
     server.put("box/a", FILE)
     faults = {0: Behaviour(503), 1: Behaviour(cut_after=100), 3: Behaviour(cut_after=MIB)}
     server.script = lambda request: faults.get(request.index)
-    assert_same(at.sync.load_dict(url, storage_options=options), TENSORS)
+    assert_close(at.sync.load_dict(url, storage_options=options), TENSORS)
 
 
 @pytest.mark.parametrize(
@@ -241,7 +241,7 @@ def test_a_busy_store_gets_its_part_again(s3):
         refusal(503, "SlowDown") if s3.parts == 1 and "partNumber" in request.args else None
     )
     at.sync.save(s3.url("a.safetensors"), TENSORS, storage_options=s3.options)
-    assert_same(safetensors.numpy.load(s3.get("a.safetensors")), TENSORS)
+    assert_close(safetensors.numpy.load(s3.get("a.safetensors")), TENSORS)
 
 
 @pytest.mark.parametrize("how", ["cancelled", "failed"])
@@ -333,4 +333,4 @@ def test_declared_specs_size_the_parts(s3, monkeypatch):
         for name, array in tensors.items():
             writer.write(array, name)
     assert s3.parts == 2
-    assert_same(dict(np.load(io.BytesIO(s3.get("a.npz")))), tensors)
+    assert_close(dict(np.load(io.BytesIO(s3.get("a.npz")))), tensors)

@@ -6,7 +6,6 @@ import pickle
 import ssl
 
 import httpx
-import numpy as np
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -15,9 +14,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import asyncio_tensors as at
 from asyncio_tensors._streams.remote.access import Access, Options
 from asyncio_tensors._streams.remote.http import HttpOrigin
+from asyncio_tensors.testing import assert_close
 from asyncio_tensors.testing._http import Behaviour, HttpServer
 
-from .support import MIB, SECRET, assert_same, checkpoint, everything_in, noise, npy
+from .support import MIB, SECRET, checkpoint, everything_in, noise, npy
 
 ARRAY = noise(MIB)
 HEADERS = {"Authorization": f"Bearer {SECRET}", "X-Api-Key": SECRET, "Cookie": f"id={SECRET}"}
@@ -34,7 +34,7 @@ def with_password(url):
 def test_headers_go_with_every_request_to_their_own_server(server):
     server.put("b", npy(ARRAY))
     server.script = lambda request: redirect("b", 307) if request.name == "a" else None
-    assert np.array_equal(at.sync.load(server.url("a"), headers=HEADERS), ARRAY)
+    assert_close(at.sync.load(server.url("a"), headers=HEADERS), ARRAY)
     assert [request.name for request in server.requests] == ["a", "b", "b"]
     for request in server.requests:
         assert {name: request.headers[name.lower()] for name in HEADERS} == HEADERS
@@ -51,7 +51,7 @@ def test_a_password_in_the_url_becomes_basic_authentication(server):
 def test_nothing_secret_follows_a_redirect_elsewhere(server, other_server, headers):
     tensors, file = checkpoint()
     server.behaviour = redirect(other_server.put("b", file))
-    assert_same(at.sync.load_dict(with_password(server.url("a")), headers=headers), tensors)
+    assert_close(at.sync.load_dict(with_password(server.url("a")), headers=headers), tensors)
     assert len(server.requests) == 1
     assert SECRET not in repr(other_server.requests)
     assert not any("authorization" in request.headers for request in other_server.requests)
@@ -63,7 +63,7 @@ def test_an_expired_redirect_is_renewed(server, other_server):
     other_server.script = lambda request: (
         Behaviour(403) if request.index and request.target.endswith("=0") else None
     )
-    assert np.array_equal(at.sync.load(server.url("a")), ARRAY)
+    assert_close(at.sync.load(server.url("a")), ARRAY)
     assert len(server.requests) == 2
 
 
@@ -105,9 +105,9 @@ def test_the_environments_proxy_is_used_unless_excepted(server, other_server, mo
     url = server.put("a", npy(ARRAY))
     other_server.put(url, npy(ARRAY + 1))  # a proxy is asked for the whole URL
     monkeypatch.setenv("http_proxy", other_server.url())
-    assert np.array_equal(at.sync.load(url), ARRAY + 1)
+    assert_close(at.sync.load(url), ARRAY + 1)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    assert np.array_equal(at.sync.load(url), ARRAY)
+    assert_close(at.sync.load(url), ARRAY)
 
 
 @pytest.fixture
@@ -143,7 +143,7 @@ def test_https_is_verified_and_resumed(tls_server, certificate, monkeypatch):
     assert (tls_server.connections, tls_server.requests) == (1, [])
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     tls_server.behaviour = Behaviour(cut_after=MIB)
-    assert_same(at.sync.load_dict(url), tensors)
+    assert_close(at.sync.load_dict(url), tensors)
     assert tls_server.wait_idle(30)
 
 

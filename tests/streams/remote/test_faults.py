@@ -11,9 +11,10 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors._streams.remote import download
+from asyncio_tensors.testing import assert_close
 from asyncio_tensors.testing._http import Behaviour
 
-from .support import KIB, MIB, assert_same, checkpoint, noise, npy, opened, read
+from .support import KIB, MIB, checkpoint, noise, npy, opened, read
 
 pytestmark = pytest.mark.anyio
 
@@ -45,7 +46,7 @@ def any_server(request, server):
 @pytest.mark.parametrize("device", [None, "cpu:0"])
 async def test_every_kind_of_server_is_read(any_server, pool, device):
     url = any_server.put("a", FILE)
-    assert_same(await at.load_dict(url, device=device, pool=pool), TENSORS)
+    assert_close(await at.load_dict(url, device=device, pool=pool), TENSORS)
     assert any_server.bytes_sent < len(FILE) + MIB
 
 
@@ -60,22 +61,22 @@ async def test_a_server_without_ranges_is_asked_once_and_can_seek(server):
 async def test_a_server_may_stop_honouring_ranges_or_give_short_ones(server):
     url = server.put("a", FILE)
     server.script = lambda request: Behaviour(ranges=request.index == 0)
-    assert_same(await at.load_dict(url), TENSORS)
+    assert_close(await at.load_dict(url), TENSORS)
     server.script = lambda request: Behaviour(max_range=200 * KIB)
-    assert_same(await at.load_dict(url), TENSORS)
+    assert_close(await at.load_dict(url), TENSORS)
 
 
 @pytest.mark.parametrize("cut_after", [0, 1, 100 * KIB])
 async def test_cut_bodies_are_resumed(any_server, cut_after):
     cut = replace(any_server.behaviour, cut_after=cut_after)
     any_server.script = lambda request: cut if request.index in (0, 1, 3, 4) else None
-    assert_same(await at.load_dict(any_server.put("a", FILE)), TENSORS)
+    assert_close(await at.load_dict(any_server.put("a", FILE)), TENSORS)
     assert len(any_server.requests) > 2
 
 
 async def test_cuts_without_end_are_survived_while_they_make_headway(server):
     server.behaviour = Behaviour(cut_after=200 * KIB)
-    assert_same(await at.load_dict(server.put("a", FILE), storage_options={"retries": 1}), TENSORS)
+    assert_close(await at.load_dict(server.put("a", FILE), storage_options={"retries": 1}), TENSORS)
     assert server.bytes_sent < len(FILE) + 100 * KIB
 
 
@@ -90,7 +91,7 @@ async def test_cuts_that_lead_nowhere_are_given_up_on(server, cut):
 @pytest.mark.parametrize("status", [429, 500, 503])
 async def test_a_busy_server_is_asked_again(server, status):
     server.script = lambda request: Behaviour(status=status) if request.index in (0, 1, 3) else None
-    assert_same(await at.load_dict(server.put("a", FILE)), TENSORS)
+    assert_close(await at.load_dict(server.put("a", FILE)), TENSORS)
 
 
 async def test_retries_back_off_obey_retry_after_and_end(server, monkeypatch):
@@ -139,7 +140,7 @@ async def test_a_stalled_body_is_resumed(server):
     server.script = lambda request: Behaviour(stall_after=MIB) if request.index == 1 else None
     array = noise(2 * MIB)
     loaded = await at.load(server.put("a", npy(array)), storage_options={"timeout": 0.5})
-    assert np.array_equal(loaded, array)
+    assert_close(loaded, array)
     assert server.stalled.is_set()
 
 
@@ -176,7 +177,7 @@ async def test_a_compressed_reply_is_inflated_and_resumed(server):
     server.script = lambda request: Behaviour(
         gzip=True, cut_after=MIB if request.index == 1 else None
     )
-    assert np.array_equal(await at.load(server.put("a", npy(array))), array)
+    assert_close(await at.load(server.put("a", npy(array))), array)
     assert len(server.requests) == 3
 
 
@@ -191,7 +192,7 @@ async def test_a_compressed_reply_is_inflated_and_resumed(server):
 async def test_content_encodings(server, coding, compress, size):
     array = np.zeros(size, np.uint8)
     server.behaviour = Behaviour(headers={"Content-Encoding": coding})
-    assert np.array_equal(await at.load(server.put("a", compress(npy(array)))), array)
+    assert_close(await at.load(server.put("a", compress(npy(array)))), array)
 
 
 @pytest.mark.parametrize(("coding", "words"), [("br", "cannot decode"), ("gzip", "cannot inflate")])
@@ -206,9 +207,9 @@ async def test_records_arrive_before_a_reply_of_unknown_length_ends(server):
     server.behaviour = Behaviour(ranges=False, chunked=True, stall_after=len(npy(first)))
     async with at.open_reader(server.put("a", npy(first, second))) as reader:
         with anyio.fail_after(20):
-            assert np.array_equal((await reader.read())[1], first)
+            assert_close((await reader.read())[1], first)
         server.release()
-        assert np.array_equal([array async for _, array in reader], [second])
+        assert_close([array async for _, array in reader], [second])
 
 
 @pytest.mark.parametrize(
@@ -232,7 +233,7 @@ async def test_an_unknown_option_is_refused(server):
 async def test_a_small_file_without_a_tag_is_one_request_and_never_mixed(server):
     server.behaviour = SERVERS["no tag"]
     url = server.put("a", npy(noise(1000)))
-    assert np.array_equal(await at.load(url), noise(1000))
+    assert_close(await at.load(url), noise(1000))
     assert len(server.requests) == 1
 
     def script(request):

@@ -1,11 +1,11 @@
 import io
 import sys
 
-import numpy as np
 import pytest
 from huggingface_hub import constants
 
 import asyncio_tensors as at
+from asyncio_tensors.testing import assert_close
 from asyncio_tensors.testing._http import Behaviour
 
 from .support import MIB, SECRET, everything_in, noise, npy
@@ -33,7 +33,7 @@ def hub(server, monkeypatch):
 )
 def test_the_token_goes_to_the_hub_and_not_to_its_storage(server, other_server, hub, url, target):
     server.behaviour = Behaviour(302, {"Location": other_server.put("blob", npy(ARRAY))})
-    assert np.array_equal(at.sync.load(f"hf://{url}", storage_options=hub), ARRAY)
+    assert_close(at.sync.load(f"hf://{url}", storage_options=hub), ARRAY)
     [request] = server.requests
     assert (request.target, request.headers["authorization"]) == (target, f"Bearer {SECRET}")
     assert SECRET not in repr(other_server.requests)

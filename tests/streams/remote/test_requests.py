@@ -4,7 +4,6 @@ import pickle
 import threading
 
 import anyio
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,9 +11,10 @@ from hypothesis import strategies as st
 import asyncio_tensors as at
 from asyncio_tensors._runtime.homes import block_on
 from asyncio_tensors._streams.remote import ranged
+from asyncio_tensors.testing import assert_close
 from asyncio_tensors.testing._http import Behaviour, HttpServer
 
-from .support import KIB, MIB, assert_same, checkpoint, noise, npy, opened, read
+from .support import KIB, MIB, checkpoint, noise, npy, opened, read
 
 pytestmark = pytest.mark.anyio
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.anyio
 @pytest.mark.parametrize("device", [None, "cpu:0"])
 async def test_a_checkpoint_loads(server, pool, device):
     tensors, file = checkpoint()
-    assert_same(await at.load_dict(server.put("é 1", file), device=device, pool=pool), tensors)
+    assert_close(await at.load_dict(server.put("é 1", file), device=device, pool=pool), tensors)
     assert server.bytes_sent < len(file) + 100 * KIB
     assert all(request.headers["accept-encoding"] == "identity" for request in server.requests)
 
@@ -30,15 +30,15 @@ async def test_a_checkpoint_loads(server, pool, device):
 def test_the_blocking_api_reads_urls(server):
     tensors, file = checkpoint()
     url = server.put("model", file)
-    assert_same(at.sync.load_dict(url), tensors)
+    assert_close(at.sync.load_dict(url), tensors)
     with at.sync.open_reader(url) as reader:
-        assert_same(dict(reader), tensors)
+        assert_close(dict(reader), tensors)
 
 
 async def test_a_small_file_is_one_request(server):
     arrays = [noise(1000, seed) for seed in range(5)]
     urls = [server.put(f"{i}.npy", npy(array)) for i, array in enumerate(arrays)]
-    np.testing.assert_array_equal(await at.load_many(urls), arrays)
+    assert_close(await at.load_many(urls), arrays)
     assert len(server.requests) == 5
 
 
@@ -83,7 +83,7 @@ async def test_a_stream_of_records_is_not_a_request_each(server):
     arrays = [noise(100 * KIB, seed) for seed in range(150)]
     file = npy(*arrays)
     async with at.open_reader(server.put("a", file)) as reader:
-        assert np.array_equal([array async for _, array in reader], arrays)
+        assert_close([array async for _, array in reader], arrays)
     assert len(server.requests) < 15
     assert server.bytes_sent < 1.05 * len(file)
 
