@@ -47,9 +47,24 @@ def cut_anywhere(data, rng):
     return [data[start:stop] for start, stop in pairwise(edges)]
 
 
-async def iterate(pieces):
+async def _generate(pieces):
     for piece in pieces:
         yield piece
+
+
+class iterate:  # noqa: N801
+    """Unlike a generator, which trio warns of, it may be left half read."""
+
+    def __init__(self, pieces):
+        self._pieces = deque(pieces)
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        if not self._pieces:
+            raise StopAsyncIteration
+        return self._pieces.popleft()
 
 
 class _Pieces:
@@ -181,7 +196,7 @@ async def source_of(kind, pieces, folder):
             case "Readable":
                 yield PieceReadable(pieces)
             case "iterable":
-                yield await stack.enter_async_context(aclosing(iterate([b"", *pieces, b""])))
+                yield await stack.enter_async_context(aclosing(_generate([b"", *pieces, b""])))
             case "channel":
                 send, receive = anyio.create_memory_object_stream(len(pieces))
                 with send:
