@@ -16,6 +16,7 @@ SUITES = (
     "overlap",
     "saving",
     "npz",
+    "datasets",
     "remote",
 )
 PACKAGES = (

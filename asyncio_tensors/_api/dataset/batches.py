@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -12,11 +14,12 @@ import numpy as np
 from ..._core.dtypes import Array
 from ..._core.errors import DeviceError
 from ..._core.text import listing, quote
+from ..._devices.host import HOST
 from ..._devices.operands import Operand, operand
-from ..._runtime.futures import Withdrawn
+from ..._runtime.futures import Future, Withdrawn
 from ..._runtime.homes import block_on
 from ..._runtime.pacing import Pacer
-from ..._runtime.tasks import Task, Turns, join, stop, wait
+from ..._runtime.tasks import Turns, join, wait
 from ..._streams.remote import Access
 from ..._transfer.context import Meter, Transfer
 from ..._transfer.placement import ON_HOST, await_producers, mismatch
@@ -74,8 +77,8 @@ class Batches(Handle):
         self._call = _call
         self._row_bytes = sum(column.width for column in _columns)
         self._next = _settings.numbers.start
-        self._reads: deque[Task[list[Batch]]] = deque()
-        self._gets: set[Task[Any]] = set()
+        self._reads: deque[Future[list[Batch]]] = deque()
+        self._gets: set[Future[Any]] = set()
         self._ready: deque[Batch] = deque()
         self._turns = Turns()
         self._pacer = Pacer()
@@ -98,87 +101,90 @@ class Batches(Handle):
         nbytes = max(1, min(size, len(self._columns[0])) * self._row_bytes)
         room = min(_READ_BYTES, budget // _LEAST_READS) // nbytes
         self._widest = max(1, min(room, _READ_BATCHES, _READ_ROWS // size))
-        most = max(_LEAST_READS, call.proactor.cores)
+        most = max(_LEAST_READS, 2 * call.proactor.cores)
         self._depth = max(1, min(budget // (self._widest * nbytes), most))
+        ahead = self._widest * self._depth
         self._epoch = Epoch(
-            self._columns,
-            size,
-            settings.key,
-            settings.mmap,
-            settings.cache_bytes,
-            self._widest * self._depth,
-            self._depth,
+            self._columns, size, settings.key, settings.mmap, settings.cache_bytes, ahead
         )
-        make = call.proactor.waiters.submit(Gatherer, self._epoch, self._access, call.proactor)
+        make = call.proactor.waiters.submit(
+            Gatherer, self._epoch, self._access, call.pool, call.proactor
+        )
         self._gatherer = await wait(make)
         call.meter.total = len(self._epoch.positions(settings.numbers)) * self._row_bytes
 
     async def _close(self, error: BaseException | None) -> None:
         async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
             steps.push_async_callback(self._call.finish_report, complete=error is None)
-            steps.push_async_callback(self._gatherer.aclose)
             steps.callback(self._ready.clear)
             steps.callback(self._reads.clear)
-            await stop([*self._reads, *self._gets])
+            await self._gatherer.aclose([*self._reads, *self._gets])
 
-    async def _read(self, numbers: range, outs: Mapping[Column, Operand]) -> list[Batch]:
-        call = self._call
-        given = {
-            column: rows
-            for column, out in outs.items()
-            if (rows := _rows_of(column, out)) is not None
-        }
-        # Only rows are counted, not what was decoded to reach them.
-        async with Transfer(
-            call.pool, call.proactor, call.limits, Meter(call.pool, "bytes_decoded")
-        ) as transfer:
-            await await_producers(transfer, list(outs.values()))
-            batches = await self._gatherer.read(transfer, numbers, given)
-            call.pool.add("bytes_read", len(self._epoch.positions(numbers)) * self._row_bytes)
-            for column, out in outs.items():
+    async def _read(self, numbers: range, outs: Mapping[Column, Operand] | None) -> list[Batch]:
+        """`outs` is None on the way through the epoch."""
+        call, targets = self._call, outs or {}
+        direct = {column: _rows_of(column, out) for column, out in targets.items()}
+        given = {column: rows for column, rows in direct.items() if rows is not None}
+        meter = Meter(call.pool, "bytes_decoded")  # progress counts rows, not what is around them
+        async with Transfer(call.pool, call.proactor, call.limits, meter) as transfer:
+            await await_producers(transfer, list(targets.values()))
+            batches = await self._gatherer.read(transfer, numbers, None if outs is None else given)
+            for column, out in targets.items():
                 values = batches[0].pop(column.spec.name)
                 if column not in given:
                     await copy_values(transfer, out, ON_HOST.own(values))
             return await deliver(transfer, self._destination, batches)
 
-    def _start(self, numbers: range, outs: Mapping[Column, Operand]) -> Task[list[Batch]]:
-        return self._call.start(lambda: self._read(numbers, outs), background=True)
+    def _start(self, numbers: range, outs: Mapping[Column, Operand] | None) -> Future[list[Batch]]:
+        if outs is None and self._gatherer.simple and self._destination.backend is HOST:
+            self._call.pool.check_open()
+            return self._gatherer.submit(numbers)
+        return self._call.start(partial(self._read, numbers, outs), background=True)
 
     def _read_ahead(self) -> None:
         """The first reads are short, so that the first batches come soon."""
-        while self._next < len(self) and len(self._reads) + bool(self._ready) < self._depth:
+        while self._next < len(self) and len(self._reads) < self._depth:
             numbers = range(self._next, min(self._next + self._stride, len(self)))
-            self._reads.append(self._start(numbers, {}))
+            self._reads.append(self._start(numbers, None))
             self._next, self._stride = numbers.stop, min(2 * self._stride, self._widest)
+
+    async def _refill(self) -> None:
+        self._read_ahead()
+        if not self._reads:
+            raise StopAsyncIteration
+        try:
+            batches = await wait(self._reads[0])
+        except Withdrawn:
+            self._check_usable()
+            raise
+        self._check_usable()
+        self._reads.popleft()
+        self._ready.extend(batches)
+        batches.clear()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Batch:
         self._check_usable()
-        async with self._turns:
-            await self._pacer.step()
-            self._check_usable()
-            if not self._ready:
+        if not self._ready or self._turns.line or perf_counter() > self._pacer.deadline:
+            async with self._turns:
+                await self._pacer.step()
+                self._check_usable()
+                if not self._ready:
+                    await self._refill()
+                return self._hand_out()
+        return self._hand_out()
+
+    def _hand_out(self) -> Batch:
+        if self._call.reporter is not None:
+            self._call.meter.done += sum(array.nbytes for array in self._ready[0].values())
+            self._call.report()
+        batch = self._ready.popleft()
+        if self._settings.read_ahead and not self._ready:
+            with suppress(RuntimeError):  # a closed pool is reported when its work is needed
                 self._read_ahead()
-                if not self._reads:
-                    raise StopAsyncIteration
-                try:
-                    batches = await wait(self._reads[0])
-                finally:
-                    if self._closed is not None:
-                        self._check_usable()
-                self._reads.popleft()
-                self._ready.extend(batches)
-                batches.clear()
-            batch = self._ready.popleft()
-            if self._settings.read_ahead and not self._ready:
-                with suppress(RuntimeError):  # a closed pool is reported when its work is needed
-                    self._read_ahead()
-            if self._call.reporter is not None:
-                self._call.meter.done += sum(array.nbytes for array in batch.values())
-                self._call.report()
-            return batch
+        return batch
 
     def _targets(self, out: Mapping[str, Array], rows: int) -> dict[Column, Operand]:
         if not isinstance(out, Mapping):

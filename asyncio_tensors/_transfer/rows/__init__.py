@@ -3,6 +3,9 @@
 table, order    where each row lies, and which rows a batch has; no I/O
 files           opens a file again, and sees that it is the one that was scanned
 picks           the rows that one read wants of one segment
-mapped, decoded the ways to rows that plain reads would be slow for, or cannot reach
-gather          chooses among them
+local, mapped   plain rows on this machine, by system calls or from a mapping
+cold            hurries those that are not in the page cache
+decoded         rows that are compressed, chunked or in Fortran order
+recycling       memory for batches
+gather          chooses among all these
 """

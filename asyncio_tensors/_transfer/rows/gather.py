@@ -3,24 +3,30 @@
 import errno
 import threading
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
+from typing import Any
 
 import numpy as np
 
 from ..._core.dtypes import Array, HostArray
+from ..._runtime.futures import Future
+from ..._runtime.pool import Pool
 from ..._runtime.proactor import Proactor
-from ..._runtime.tasks import Turns, complete, join, together
+from ..._runtime.tasks import Turns, all_done, complete, join, stop, together
+from ..._runtime.workers import Lane
 from ..._streams.remote import Access
 from ..._streams.remote.ranged import CONNECTIONS
 from ..context import Transfer
 from ..copy import place
 from ..placement import ON_HOST, Destination
+from .cold import Sweep, Weather
 from .decoded import Decoder
 from .files import OpenFiles, file_allowance
-from .local import Weather, read_local
+from .local import read_local
 from .mapped import MappedColumns
 from .order import Shuffle
 from .picks import Pick, Rows, Target, picks
@@ -37,7 +43,6 @@ class Epoch:
     Attributes:
         key: The seed and the epoch's number, or None for the rows' own order.
         ahead: How many batches may be on their way at once.
-        reads: How many reads may be.
     """
 
     columns: Sequence[Column]
@@ -46,16 +51,19 @@ class Epoch:
     mmap: bool
     cache_bytes: int
     ahead: int
-    reads: int
 
     def positions(self, batches: range) -> range:
         return range(batches.start * self.size, min(batches.stop * self.size, len(self.columns[0])))
 
 
 class Gatherer:
-    """Making one blocks, but opens nothing. Its reads run on the loop of `proactor`."""
+    """Making one blocks, but opens nothing. Its reads run on the loop of `proactor`.
 
-    def __init__(self, epoch: Epoch, access: Access, proactor: Proactor) -> None:
+    Attributes:
+        simple: Every row lies plainly on this machine, so a read is one job that needs no loop.
+    """
+
+    def __init__(self, epoch: Epoch, access: Access, pool: Pool, proactor: Proactor) -> None:
         self._epoch = epoch
         self._workers = proactor.workers
         self._filled = [column for column in epoch.columns if column.width]
@@ -64,7 +72,14 @@ class Gatherer:
             column: Recycler(epoch.size, column.width, epoch.ahead + 2) for column in epoch.columns
         }
         allowance = file_allowance()
-        self._local_at_once = max(1, allowance // epoch.reads)
+        self._local_at_once = max(1, allowance // proactor.cores)
+        # More copying threads than cores would only take turns, and spoil each other's caches.
+        self._lanes = cycle([Lane(proactor.workers) for _ in range(proactor.cores)])
+        self._sweep = Sweep(self._filled if epoch.key else [], proactor.waiters)
+        self._pool = pool
+        self.simple = all(
+            each.file.local and not each.coded for c in self._filled for each in c.segments
+        )
         self._files = OpenFiles(access, proactor, max(2, 2 * allowance // CONNECTIONS))
         self._decoder = Decoder(
             self._filled, self._files, epoch.cache_bytes, shuffled=epoch.key is not None
@@ -95,20 +110,23 @@ class Gatherer:
             return self._mapped
 
     def _begin(
-        self, positions: range, given: Mapping[Column, Rows]
+        self, numbers: range, given: Mapping[Column, Rows] | None
     ) -> tuple[list[dict[str, HostArray]], dict[File, list[Pick]]]:
         """Make the batches, and read what lies plainly on this machine. The rest is returned."""
-        size = self._epoch.size
+        size, positions = self._epoch.size, self._epoch.positions(numbers)
         if self._shuffle is None:
             rows = np.arange(positions.start, positions.stop, dtype=np.int64)
         else:
-            rows = self._shuffle.rows(positions.start, positions.stop)
+            look_up = self._shuffle.onward if given is None else self._shuffle.rows
+            rows = look_up(positions.start, positions.stop)
         counts = [min(size, positions.stop - start) for start in positions[::size]]
         batches: list[dict[str, HostArray]] = [{} for _ in counts]
         targets = {}
         for column in self._epoch.columns:
             spec, take = column.spec, self._recyclers[column].take
-            blocks = [given[column]] if column in given else [take(count) for count in counts]
+            blocks = (
+                [given[column]] if given and column in given else [take(count) for count in counts]
+            )
             for batch, block in zip(batches, blocks, strict=True):
                 batch[spec.name] = np.ndarray((len(block), *spec.shape), spec.dtype, block)
             if column.width:
@@ -121,10 +139,19 @@ class Gatherer:
                 for pick in picks(column, rows, target):
                     file = pick.segment.file
                     (here if file.local and not pick.segment.coded else later)[file].append(pick)
+        if given is None and self._sweep.give_way(self._weather.seconds):
+            self._weather.cold = False
         with self._weather.watch() as cold:
             mapped.read(rows, targets, cold=cold)
             read_local(here, self._local_at_once, cold=cold)
+        if self._weather.cold and given is None:
+            self._sweep.start()
+        self._pool.add("bytes_read", len(rows) * sum(column.width for column in targets))
         return batches, later
+
+    def submit(self, numbers: range) -> Future[list[dict[str, HostArray]]]:
+        """As `read`, for a `simple` epoch, from any thread."""
+        return next(self._lanes).submit(lambda: self._begin(numbers, None)[0])
 
     async def _read_pick(self, transfer: Transfer, pick: Pick) -> None:
         if pick.segment.coded:
@@ -139,23 +166,31 @@ class Gatherer:
             await self._read_pick(transfer, waiting.popleft())
 
     async def read(
-        self, transfer: Transfer, numbers: range, given: Mapping[Column, Rows]
+        self, transfer: Transfer, numbers: range, given: Mapping[Column, Rows] | None
     ) -> list[dict[str, HostArray]]:
-        """These batches, on the host. A single batch may be `given` memory for some columns."""
-        positions = self._epoch.positions(numbers)
+        """These batches, on the host.
+
+        `given` is None on the way through the epoch. For one batch out of turn, it has the
+        caller's memory for any of the columns.
+        """
         async with self._in_order:  # a deflate stream cannot go back
-            batches, later = await join(self._workers.submit(self._begin, positions, given))
+            batches, later = await join(next(self._lanes).submit(self._begin, numbers, given))
             if later:
                 waiting = deque(pick for each in later.values() for pick in each)
                 lanes = min(len(waiting), self._files.most, CONNECTIONS)
                 await together([partial(self._read_picks, transfer, waiting)] * lanes)
         return batches
 
-    async def aclose(self) -> None:
-        """Call this once no read is running."""
+    async def aclose(self, reads: Iterable[Future[Any]]) -> None:
+        """Stop `reads`, which are all that may be running, and release everything."""
+        self._sweep.stop()
         async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
             steps.push_async_callback(self._files.aclose)
-            await complete(self._workers.submit(self._release))
+            steps.push_async_callback(self._let_go)
+            await stop(reads)
+
+    async def _let_go(self) -> None:
+        await complete(all_done([self._workers.submit(self._release), *self._sweep.jobs]))
 
     def _release(self) -> None:
         self._decoder.forget()

@@ -13,8 +13,8 @@ from itertools import repeat
 import numpy as np
 
 from ..._core.spans import Exposed, address_of
+from .cold import announce
 from .files import changed, check_unchanged, reopen_store
-from .local import announce
 from .picks import Rows, Target
 from .table import Column, File, Indices
 

@@ -7,12 +7,14 @@ up by itself, memory goes with the square root of the row count, and NumPy only 
 
 import hashlib
 import math
+import threading
 
 import numpy as np
 
 from .table import Indices
 
 _ROUNDS = 8
+_WINDOW = 1 << 15
 
 
 class Shuffle:
@@ -25,6 +27,8 @@ class Shuffle:
         words = np.frombuffer(hashlib.shake_256(key).digest(8 * side * _ROUNDS), "<u8")
         self._tables = (words % np.uint64(side)).astype(np.int64).reshape(_ROUNDS, side)
         self._wrapped = np.arange(2 * side, dtype=np.int64) % side  # faster than `%`
+        self._lock = threading.Lock()
+        self._windows: dict[int, Indices] = {}
 
     def _mix(self, cells: Indices) -> Indices:
         left = cells // self._side
@@ -41,3 +45,15 @@ class Shuffle:
             rows[spare] = self._mix(rows[spare])
             spare = spare[rows[spare] >= self._count]
         return rows
+
+    def onward(self, start: int, stop: int) -> Indices:
+        """As `rows`, for callers that go through the epoch: it looks up many positions at once."""
+        parts = []
+        with self._lock:
+            for edge in range(start - start % _WINDOW, stop, _WINDOW):
+                if edge not in self._windows:
+                    self._windows[edge] = self.rows(edge, min(edge + _WINDOW, self._count))
+                parts.append(self._windows[edge][max(0, start - edge) : stop - edge])
+            while len(self._windows) > 4:
+                del self._windows[next(iter(self._windows))]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -1,0 +1,140 @@
+"""Gets rows that are not in the page cache on their way early. All of this blocks."""
+
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from time import perf_counter
+
+from ..._core.errors import TensorIOError
+from ..._runtime.futures import Future
+from ..._runtime.memory import scratch
+from ..._runtime.pacing import Pacer
+from ..._runtime.tasks import all_done
+from ..._runtime.workers import Workers
+from .files import reopen_store
+from .table import Column, File
+
+_ADVICE_BYTES = 128 << 10  # Linux ignores what one call asks for beyond the disk's read-ahead
+_SWEEP_THREADS = 4
+_SWEEP_RUN_BYTES = 64 << 20
+_SWEEP_STEP_BYTES = 1 << 20
+_SWEEP_TURNS = 7
+_LONGEST_TURN_SECONDS = 1.0
+
+
+def _disk_reads() -> int:
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return usage.ru_inblock + usage.ru_majflt
+
+
+class Weather:
+    """Whether rows have lately come from the disk, rather than from the page cache.
+
+    Announcing cold rows lets the disk work on all of them at once. For warm rows it would take
+    longer than copying them.
+
+    Attributes:
+        cold: None until a read has shown it.
+        seconds: How long the last read took, if it was cold.
+    """
+
+    def __init__(self) -> None:
+        self.cold: bool | None = None
+        self.seconds = 0.0
+
+    @contextmanager
+    def watch(self) -> Iterator[bool]:
+        """Gives whether to announce the rows that this thread is about to read."""
+        before, began = _disk_reads(), perf_counter()
+        yield self.cold is not False
+        self.cold = _disk_reads() > before
+        self.seconds = perf_counter() - began if self.cold else 0
+
+
+def announce(fd: int, spans: Iterable[tuple[int, int]]) -> None:
+    """Have the disk begin on each offset and length."""
+    if sys.platform == "linux":
+        pacer = Pacer()
+        for offset, nbytes in spans:
+            for at in range(offset, offset + nbytes, _ADVICE_BYTES):
+                length = min(_ADVICE_BYTES, offset + nbytes - at)
+                os.posix_fadvise(fd, at, length, os.POSIX_FADV_WILLNEED)
+            pacer.breathe()
+
+
+def _runs(columns: Sequence[Column]) -> Iterator[tuple[File, int, int]]:
+    """The local bytes that hold these columns' plain rows, each once."""
+    spans: dict[File, list[tuple[int, int]]] = {}
+    pacer = Pacer()
+    for column in columns:
+        for each in column.segments:
+            if each.file.local and not each.coded:
+                start = each.offset + each.first * each.stride
+                stop = start + (each.rows - 1) * each.stride + column.width
+                spans.setdefault(each.file, []).append((start, stop))
+            pacer.breathe()
+    for file, own in spans.items():
+        done = 0
+        for start, stop in sorted(own):
+            for at in range(max(start, done), stop, _SWEEP_RUN_BYTES):
+                yield file, at, min(stop, at + _SWEEP_RUN_BYTES)
+            done = max(done, stop)
+        pacer.breathe()
+
+
+class Sweep:
+    """Reads an epoch's files front to back, if they fit the page cache with room to spare.
+
+    A shuffled epoch needs every byte, and a disk gives them many times faster in order.
+    """
+
+    def __init__(self, columns: Sequence[Column], threads: Workers) -> None:
+        self._columns = columns
+        self._threads = threads
+        self._lock = threading.Lock()
+        self._over = threading.Event()
+        self.jobs: list[Future[None]] = []
+
+    def start(self) -> None:
+        """Only the first call does anything."""
+        with self._lock:
+            columns, self._columns = self._columns, []
+        if not columns or self._over.is_set():
+            return
+        runs = deque(_runs(columns))
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if runs and sum(stop - start for _, start, stop in runs) <= memory // 4:
+            self.jobs = [self._threads.submit(self._read, runs) for _ in range(_SWEEP_THREADS)]
+            all_done(self.jobs).on_done(self.stop)
+
+    def give_way(self, seconds: float) -> bool:
+        """Leave the disk to the sweep for several times the `seconds` that the last read took.
+
+        True if it ended meanwhile.
+        """
+        running = bool(self.jobs) and not self._over.is_set()
+        return running and self._over.wait(min(_SWEEP_TURNS * seconds, _LONGEST_TURN_SECONDS))
+
+    def _read(self, runs: deque[tuple[File, int, int]]) -> None:
+        view, pacer = scratch(_SWEEP_STEP_BYTES), Pacer()
+        # Whatever is wrong with a file is reported by the read that needs its rows.
+        with suppress(IndexError, OSError, TensorIOError):
+            while not self._over.is_set():
+                file, start, stop = runs.popleft()
+                with closing(reopen_store(file)) as store:
+                    for at in range(start, stop, len(view)):
+                        if self._over.is_set():
+                            return
+                        store.read([(at, view[: stop - at])])
+                        pacer.breathe()
+
+    def stop(self) -> None:
+        """This does not block. The `jobs` end soon after."""
+        self._over.set()
