@@ -1,6 +1,6 @@
 """Move tensors between bytes and arrays in async Python, without blocking the event loop."""
 
-from . import sync
+from . import ray, sync
 from ._api.archive import Archive, open_archive
 from ._api.copy import copy, to_device
 from ._api.dataset import Batches, Dataset
@@ -67,6 +67,7 @@ __all__ = [
     "open_reader",
     "open_writer",
     "pinned_empty",
+    "ray",
     "save",
     "sync",
     "to_device",

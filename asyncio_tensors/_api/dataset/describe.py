@@ -23,8 +23,8 @@ from ..._runtime.tasks import join
 from ..._streams import remote
 from ..._streams.base import Source
 from ..._streams.file_store import FileStore
-from ..._streams.named import path_source
 from ..._streams.opener import on_worker
+from ..._streams.resolve import resolve_source
 from ..._streams.sources import StoreSource
 from ..._transfer.context import Transfer
 from ..._transfer.cursor import Cursor
@@ -68,13 +68,12 @@ async def opened(
 ) -> AsyncIterator[Source]:
     """A `plain` file may change while it is open, and is never a checkpoint's index."""
     source: Source
-    if is_url(where):
+    if not plain:
+        source = await resolve_source(where, access).open(transfer.proactor)
+    elif is_url(where):
         source = await remote.open_url(where, access, transfer.proactor)
     else:
-        make = partial(path_source, where, quote(where, 4096))
-        source = await on_worker(partial(_plain_source, where) if plain else make).open(
-            transfer.proactor
-        )
+        source = await on_worker(partial(_plain_source, where)).open(transfer.proactor)
     try:
         if source.size is None:
             raise io.UnsupportedOperation(f"{source.label} cannot seek, which a dataset needs")

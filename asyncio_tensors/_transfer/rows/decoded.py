@@ -89,18 +89,18 @@ class Decoder:
             if block is None:
                 self._make_room((stop - start) * segment.stride)
                 block = await self._decode(transfer, segment, start, stop)
+            else:
+                self._held -= block.nbytes
+            if self._shuffled or pick.rows[high - 1] < stop - 1:  # else all of it has been used
+                self._cache[segment, start] = block
                 self._held += block.nbytes
-            self._cache[segment, start] = block
             put = pick.target.put, pick.places[low:high], block, pick.rows[low:high] - start
             await join(transfer.proactor.workers.submit(*put))
             await pacer.step()
 
     def _make_room(self, nbytes: int) -> None:
-        # In order, a block is not wanted again once each column has gone on to another.
-        most = math.inf if self._shuffled else 2 * self._least_blocks
-        while len(self._cache) >= self._least_blocks and (
-            self._held + nbytes > self._budget or len(self._cache) >= most
-        ):
+        """A block for each column is kept in any case, so that none is decoded for each batch."""
+        while len(self._cache) >= self._least_blocks and self._held + nbytes > self._budget:
             self._held -= self._cache.pop(next(iter(self._cache))).nbytes
 
     async def _decode(self, transfer: Transfer, segment: Segment, start: int, stop: int) -> Rows:

@@ -1,0 +1,105 @@
+"""Each cluster is started by a child process, on loopback, as the example starts its own."""
+
+import asyncio
+import json
+import os
+from importlib.util import find_spec
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import asyncio_tensors as at
+
+from ..support.children import ROOT, python
+
+needs_ray = pytest.mark.skipif(
+    not find_spec("ray") and not os.environ.get("TENSORS_NEED_RAY"), reason="Ray is not installed"
+)
+
+ON_A_CLUSTER = """
+import asyncio, json, os, pathlib, sys, time
+import numpy as np
+import asyncio_tensors as at
+from examples.ray_statistics import start_local_cluster
+
+folder = pathlib.Path(sys.argv[1])
+data = asyncio.run(at.Dataset.scan(folder / "*.npz"))
+start_local_cluster(folder)
+import ray
+
+def note(batch):
+    (folder / f"worker-{os.getpid()}").touch()
+    deadline = time.monotonic() + 60
+    while len(list(folder.glob("worker-*"))) < 2 and time.monotonic() < deadline:
+        time.sleep(0.05)  # so that one worker cannot take every task
+    return {**batch, "pid": np.full(len(batch["y"]), os.getpid())}
+
+try:
+    rows = at.ray.read(data, override_num_blocks=4)
+    found = {"types": [str(kind) for kind in rows.schema().types], "count": rows.count()}
+    batches = list(rows.map_batches(note, batch_size=None).iter_batches(batch_size=None))
+    found["address"] = ray.util.get_node_ip_address()
+    found["empty"] = at.ray.read(data.split(0)[1]).take_all()
+finally:
+    ray.shutdown()
+found["sizes"] = [len(batch["y"]) for batch in batches]
+columns = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+np.savez(folder / "result", **columns | {"name": columns["name"].astype(str)})
+(folder / "found.json").write_text(json.dumps(found))
+"""
+
+
+@needs_ray
+def test_two_workers_read_every_row_exactly_once(tmp_path):
+    rng = np.random.default_rng(0)
+    whole = {
+        "x": rng.random((1000, 4, 3), np.float32),
+        "y": np.arange(1000),
+        "big": rng.integers(99, size=(1000, 1)).astype(">i2"),
+        "mask": rng.random((1000, 3)) < 0.5,
+        "half": rng.random(1000).astype(np.float16),
+        "name": np.arange(1000).astype("U3"),
+    }
+    for index, rows in enumerate([slice(900), slice(900, 901), slice(901, None)]):
+        np.savez(tmp_path / f"{index}.npz", **{name: whole[name][rows] for name in whole})
+    result = python("-c", ON_A_CLUSTER, tmp_path, text=True)
+    assert result.returncode == 0, result.stderr
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert (found["count"], found["sizes"], found["empty"]) == (1000, [250] * 4, [])
+    assert found["address"] == "127.0.0.1"
+    assert "Tensor" in found["types"][0]
+    assert "shape=(4, 3)" in found["types"][0]
+    assert found["types"][1] == "int64"
+    with np.load(tmp_path / "result.npz") as got:
+        order = np.argsort(got["y"])
+        for name, values in whole.items():
+            assert got[name].dtype == values.dtype.newbyteorder("=")
+            assert np.array_equal(got[name][order], values)
+        assert len(set(got["pid"])) >= 2
+
+
+@needs_ray
+def test_the_example():
+    result = python(ROOT / "examples" / "ray_statistics.py", text=True)
+    assert result.returncode == 0, result.stderr
+    assert "4,000 images: red 31.5, green 63.5, blue 127.5" in result.stdout
+
+
+def test_what_ray_cannot_hold_is_refused(tmp_path):
+    for dtype in (ml_dtypes.bfloat16, np.complex64):
+        np.zeros((4, 2), dtype).tofile(tmp_path / "h")
+        data = asyncio.run(at.Dataset.raw({tmp_path / "h": [at.TensorSpec("h", dtype, 2)]}))
+        with pytest.raises(TypeError, match=f"column 'h', whose rows are {np.dtype(dtype)}"):
+            at.ray.read(data)
+
+
+def test_without_ray_the_error_gives_the_install_command(tmp_path, monkeypatch):
+    def missing(name):
+        raise ModuleNotFoundError(name="ray")
+
+    np.save(tmp_path / "a.npy", np.arange(3))
+    data = asyncio.run(at.Dataset.scan(tmp_path))
+    monkeypatch.setattr("importlib.import_module", missing)
+    with pytest.raises(ModuleNotFoundError, match=r"pip install .*\[ray\]"):
+        at.ray.read(data)
