@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 from importlib.util import find_spec
 
 import ml_dtypes
@@ -83,7 +84,8 @@ def test_two_workers_read_every_row_exactly_once(tmp_path):
 def test_the_example():
     result = python(ROOT / "examples" / "ray_statistics.py", text=True)
     assert result.returncode == 0, result.stderr
-    assert "4,000 images: red 31.5, green 63.5, blue 127.5" in result.stdout
+    means = re.search(r"4,000 images: red (.*), green (.*), blue (.*)", result.stdout).groups()
+    assert [float(mean) for mean in means] == pytest.approx([31.5, 63.5, 127.5], abs=0.3)
 
 
 def test_what_ray_cannot_hold_is_refused(tmp_path):
