@@ -1,10 +1,7 @@
-"""`open_reader`: the consumer's side of a `ReadAhead`."""
+"""`open_reader`."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Mapping
 from functools import partial
-from threading import get_ident
-from time import perf_counter
 from typing import Any, Self
 
 from .._core.arguments import whole_number
@@ -16,22 +13,17 @@ from .._core.text import quote
 from .._devices.operands import Operand, operand
 from .._formats.base import Extent, Layout
 from .._runtime.futures import Withdrawn
-from .._runtime.homes import current_home
-from .._runtime.pacing import Pacer
-from .._runtime.tasks import Task, Turns, stop, wait
-from .._streams.base import Source
-from .._streams.opener import Opener
+from .._runtime.tasks import wait
 from .._streams.remote import Access
 from .._streams.resolve import resolve_source
 from .._transfer.placement import mismatch
-from .._transfer.read_ahead import ReadAhead, cost
-from .._transfer.records import Records
+from .._transfer.read_ahead import cost
 from .._transfer.runs import Run
 from .call import Call
+from .consumer import Consumer
 from .copying import allocate, copy_operands
-from .devices import DeviceChoice, DeviceLike
-from .handle import Handle
-from .load import SourceLike, expected_format
+from .devices import DeviceLike
+from .load import SourceLike
 from .pool import ProactorPool
 from .progress import Progress
 from .stacking import Stack
@@ -39,165 +31,13 @@ from .stacking import Stack
 READ_AHEAD_BYTES = 16 << 20
 
 
-class Reader(Handle):
+class Reader(Consumer):
     """Gives a source's tensors front to back. Calls from several tasks take turns.
 
     A cancelled call loses nothing: the next goes on with that tensor. The exception is a
     `read(out=...)` that had begun to move values, which breaks the reader. A tensor that is
     refused, for its dtype or a limit, stays next until `skip` passes over it.
     """
-
-    _kind = "reader"
-
-    def __init__(
-        self,
-        _call: Call,
-        _opener: Opener[Source],
-        _device: DeviceLike,
-        _format: str | None,
-        _budget: int,
-    ) -> None:
-        super().__init__()
-        self._call = _call
-        self._opener = _opener
-        self._choice = DeviceChoice(_device)
-        self._format = expected_format(_format)
-        self._budget = _budget
-        self._turns = Turns()
-        self._pacer = Pacer()
-        self._thread: int | None = None
-        self._task: Task[Any] | None = None
-
-    async def _open(self) -> None:
-        call = self._call
-        call.pool.check_open()
-        await current_home().checkpoint()
-        destination = await self._choice.open(call)
-        source = await self._opener.open(call.proactor)
-        records = Records(call.transfer(), source, self._format, frugal=False)
-        self._ahead = ReadAhead(records, destination, self._budget, call.signal)
-        self._position = source.start
-
-    async def _close(self, error: BaseException | None) -> None:
-        self._thread = None
-        ahead = self._ahead
-        self._call.signal.fire()
-        async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
-            steps.push_async_callback(self._call.finish_report, complete=error is None)
-            steps.push_async_callback(ahead.records.aclose)
-            steps.callback(self._forget)
-            steps.push_async_callback(ahead.records.transfer.aclose)
-            steps.push_async_callback(self._stop_task)  # one that a blocking caller just started
-            steps.push_async_callback(self._turns.idle)
-            steps.push_async_callback(self._stop_task)
-
-    async def _stop_task(self) -> None:
-        await stop([self._task] if self._task else [])
-
-    def _forget(self) -> None:
-        ready = self._ahead.ready
-        if ready:
-            self._position = ready[0].start + ready[0].taken * ready[0].stride
-        self._ahead.records.opened.position = self._position
-        ready.clear()
-
-    def _start(self, work: Callable[[], Awaitable[None]]) -> Task[None]:
-        self._check_usable()
-        task = self._task = self._call.start(work, tied=self._opener.tied, background=True)
-        if self._closed is not None:  # by another thread, since the check
-            task.cancel()
-        return task
-
-    async def _front(
-        self, *, eager: bool, glance: bool = False, alike: Layout | None = None
-    ) -> Run | Extent | None:
-        """The next tensor, or None at the end.
-
-        It is a complete run if `eager`. Else it may be just an extent, and then no task is
-        running, unless a `glance` at it was all that was asked for. With `alike`, a header of
-        another dtype or shape counts as the end.
-        """
-        ahead, call = self._ahead, self._call
-        ahead.eager = eager
-        await self._pacer.step()
-        mine = None
-        while True:
-            woken = call.signal.arm()
-            self._check_usable()
-            self._thread = get_ident()
-            # Read in this order, these are consistent whatever the task does meanwhile.
-            idle = self._task is None or self._task.done
-            upcoming = ahead.upcoming
-            if call.meter.done:
-                call.report()
-            if ahead.ready:
-                run = ahead.ready[0]
-                if run.ready is not None and not glance:
-                    await self._await_device(run)
-                return run
-            if idle and ahead.failure is not None:
-                call.pool.check_open()
-                raise ahead.failure
-            if upcoming is not None and not eager and (idle or glance):
-                return upcoming
-            if upcoming and alike and upcoming.layout[:2] != alike[:2]:
-                return None
-            if idle and ahead.ended:
-                return None
-            if idle:
-                if mine is not None:
-                    mine.result()
-                mine = self._start(ahead.fill)
-            await wait(woken)
-
-    async def _await_device(self, run: Run) -> None:
-        assert run.ready is not None
-        try:
-            await self._ahead.records.transfer.device(run.ready)
-        finally:
-            if run.ready.done:
-                self._check_usable()
-        run.ready = None
-
-    async def _next(self, *, eager: bool, glance: bool = False) -> Run | Extent:
-        front = await self._front(eager=eager, glance=glance)
-        if front is None:
-            raise EndOfTensors(f"{self._ahead.records.source.label}: there are no more tensors")
-        return front
-
-    def _advance(self, run: Run, count: int) -> None:
-        run.taken += count
-        if run.taken < run.count:
-            return
-        ahead = self._ahead
-        ahead.ready.popleft()
-        ahead.consumed += cost(run)
-        self._position = run.start + run.count * run.stride
-        task = self._task
-        if (
-            ahead.eager
-            and ahead.produced - ahead.consumed <= ahead.budget // 2
-            and ahead.budget
-            and task is not None
-            and task.done
-            and task.error is None
-            and not ahead.ended
-            and ahead.failure is None
-            and self._closed is None
-        ):
-            with suppress(RuntimeError):  # a closed pool is reported when its work is needed
-                self._start(ahead.fill)
-
-    def _take_if_ready(self) -> tuple[str, Array] | None:
-        """The way of most small records: no wait, no lock, and a checkpoint only when it is due."""
-        if get_ident() != self._thread or self._turns.line or perf_counter() > self._pacer.deadline:
-            return None
-        ready = self._ahead.ready
-        if not ready or (run := ready[0]).ready is not None or run.borrowed:
-            return None
-        item = run.item(run.taken)
-        self._advance(run, 1)
-        return item
 
     async def _read_new(self) -> tuple[str, Array] | None:
         self._check_usable()
