@@ -125,7 +125,7 @@ async def _durable(bench: Bench, *, tcp: bool) -> None:
     latencies: dict[str, list] = {}
 
     def new_folder() -> Path:
-        (folder := bench.folder / str(next(numbers))).mkdir()
+        (folder := bench.folder / f"{tcp}-{next(numbers)}").mkdir()
         return folder
 
     async def from_tasks(store: Callable[[np.ndarray], Awaitable[object]]) -> list:
