@@ -18,6 +18,7 @@ SUITES = (
     "npz",
     "datasets",
     "remote",
+    "ingest",
 )
 PACKAGES = (
     "numpy", "anyio", "uvloop", "safetensors", "torch", "tensorstore", "tensorizer",

@@ -160,7 +160,7 @@ async def _durable(bench: Bench, *, tcp: bool) -> None:
             latencies.setdefault(OURS, []).append(await load)
         return folder
 
-    async def file_each(name: str, threads: bool) -> Path:
+    async def file_each(name: str, threads: bool | None) -> Path:
         folder, reply = new_folder(), npy(ack)
         entries = os.open(folder, os.O_RDONLY)
 
@@ -174,7 +174,7 @@ async def _durable(bench: Bench, *, tcp: bool) -> None:
         async def acknowledged(array: np.ndarray) -> None:
             if threads:
                 await anyio.to_thread.run_sync(store, array)
-            else:
+            elif threads is not None:
                 await asyncio.sleep(0)
                 store(array)
 
@@ -192,7 +192,9 @@ async def _durable(bench: Bench, *, tcp: bool) -> None:
         os.close(entries)
         return folder
 
-    peers = {"a synced file each, on threads": True, "a synced file each, on the loop": False}
+    peers: dict = {"a synced file each, on threads": True, "a synced file each, on the loop": False}
+    if tcp:
+        peers[LIMIT + "streams, storing nothing"] = None
     try:
         await bench.compare(
             f"{CLIENTS * each:,} durable rows from {CLIENTS} {'sockets' if tcp else 'tasks'}",
