@@ -15,13 +15,11 @@ from .._streams.file_sinks import Writing
 from .._streams.folders import resolve_folder
 from .._streams.remote import Access
 from .._streams.resolve import resolve_target
-from .._transfer.output import FileOutput, Output
+from .._transfer.output import INLINE_TENSORS, FileOutput, Output
 from .._transfer.sharded_output import ShardedOutput
 
 TargetLike: TypeAlias = object
 """A path, a bucket's URL, a writable buffer, a binary file, a socket, or a byte stream."""
-
-_INLINE_TENSORS = 32
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
@@ -82,6 +80,6 @@ class Target:
         self, proactor: Proactor, specs: Sequence[TensorSpec] | None, *, any_order: bool
     ) -> Output:
         """An output that is not open yet. What the format cannot hold is refused here."""
-        if len(specs or ()) <= _INLINE_TENSORS and not self.format.needs_seeking:
+        if len(specs or ()) <= INLINE_TENSORS and not self.format.needs_seeking:
             return self._make(specs, any_order)
         return await wait(proactor.waiters.submit(self._make, specs, any_order))

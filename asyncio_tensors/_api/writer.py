@@ -18,6 +18,7 @@ from .._runtime.tasks import Task, Turns, stop
 from .._streams.base import INLINE_BYTES
 from .._streams.file_sinks import Writing
 from .._transfer.context import Transfer
+from .._transfer.output import total_bytes
 from .call import Call
 from .handle import Handle
 from .pool import ProactorPool
@@ -64,7 +65,7 @@ class Writer(Handle):
         call.pool.check_open()
         output = self._output = await self._target.output(call.proactor, specs, any_order=False)
         if specs is not None:
-            call.meter.expect(sum(spec.nbytes for spec in specs))
+            call.meter.expect(await total_bytes(specs))
 
         async def begin(transfer: Transfer) -> None:
             await output.open(transfer)

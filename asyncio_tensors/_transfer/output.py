@@ -1,7 +1,8 @@
 """One file that is being written: its encoder, its sink, and the bytes held back between them."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Protocol, TypeAlias
 
 from .._core.spans import Span
@@ -23,6 +24,9 @@ from .sealing import SealedSink
 from .write import write_plan
 
 Items: TypeAlias = Sequence[tuple[TensorSpec, Operand]]
+
+INLINE_TENSORS = 32
+"""A header that lists no more than this is made on a loop."""
 
 
 class Output(Protocol):
@@ -47,6 +51,14 @@ class Output(Protocol):
     async def finish(self, transfer: Transfer) -> None: ...
     async def commit(self) -> None: ...
     async def aclose(self) -> None: ...
+
+
+async def total_bytes(specs: Iterable[TensorSpec]) -> int:
+    total, pacer = 0, Pacer()
+    for spec in specs:
+        total += spec.nbytes
+        await pacer.step()
+    return total
 
 
 def _add_bytes(plan: Plan, data: bytes) -> None:
@@ -82,13 +94,15 @@ class FileOutput:
         sink, encoder = self._opened, self._encoder
         if items is not None and encoder.rehearses and not sink.can_rewrite:
             await _rehearse(transfer, encoder, items)
+        begin = partial(encoder.start, rewritable=sink.can_rewrite)
+        few = len(encoder.order or ()) <= INLINE_TENSORS
         try:
-            head = encoder.start(rewritable=sink.can_rewrite)
+            head = begin() if few else await join(sink.proactor.workers.submit(begin))
         except io.UnsupportedOperation as error:
             raise io.UnsupportedOperation(f"{sink.label} cannot seek, but {error}") from None
         sink.hold(head)
         if encoder.order and not encoder.shrinks and items is None:
-            await sink.reserve(sum(spec.nbytes for spec in encoder.order))
+            await sink.reserve(await total_bytes(encoder.order))
 
     @property
     def _opened(self) -> BufferedSink:
@@ -120,7 +134,7 @@ class FileOutput:
                 await pacer.step()
                 continue
             if index == 0 and not encoder.shrinks:
-                await sink.reserve(sum(spec.nbytes for spec, _ in items))
+                await sink.reserve(await total_bytes(spec for spec, _ in items))
             await write_plan(transfer, sink, plan, moved)
             _add_tensor(plan, record, spec, operand)
             if record.back_at is not None:
