@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _MAX_DEPTH = 256
+_STRING_CLASS = 3  # H5T_STRING
 
 
 def _text(value: object) -> str | None:
@@ -43,7 +44,8 @@ def _strings(attributes: Any) -> dict[str, str]:
     strings = {}
     for key in attributes:
         found = attributes.get_id(key)
-        if found.shape == () and found.dtype.kind in "SO":
+        # HDF5 can crash on reading other values of variable length, if they are damaged.
+        if found.shape == () and found.get_type().get_class() == _STRING_CLASS:
             text = _text(attributes[key])
             if text is not None:
                 strings[_text(key) or ""] = text

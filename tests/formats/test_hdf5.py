@@ -185,6 +185,15 @@ async def test_a_dataset_with_a_damaged_header_is_not_passed_over():
     assert_same(await at.load(data, "x"), np.arange(2))
 
 
+def test_a_damaged_attribute_does_not_end_the_process(tmp_path):
+    with h5py.File(file := io.BytesIO(), "w") as root:
+        root["x"], root.attrs["note"] = np.arange(2), "text"
+    string_type = b"\x19\x01\x01\0\x10"
+    assert file.getvalue().count(string_type) == 1
+    (tmp_path / "a").write_bytes(file.getvalue().replace(string_type, b"\x19\x0f\0\0\x10"))
+    assert run_child("print(at.sync.load(sys.argv[1]))", tmp_path / "a") == "[0 1]"
+
+
 async def test_a_file_with_a_user_block_is_read_if_the_format_is_given():
     with h5py.File(file := io.BytesIO(), "w", userblock_size=512) as root:
         root["x"] = np.arange(3)
