@@ -1,5 +1,6 @@
 """One HTTP request and its response, as bytes: deadlines, sizes, inflating and borrowed memory."""
 
+import math
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from time import monotonic
@@ -103,13 +104,14 @@ class Body:
         while not self._raw and self._more:
             self._allowance.check(LABEL, "sent")
             began = monotonic()
-            with anyio.move_on_after(self._allowance.left):
+            with anyio.move_on_after(self._allowance.left) as scope:
                 message = await self._receive()
                 if message["type"] != "http.request":
                     raise PeerGoneError("the client left before the end of its request")
                 self._raw = memoryview(message.get("body", b""))
                 self._more = message.get("more_body", False)
-            self._allowance.left -= monotonic() - began
+            # A timer may fire early, and a `receive` that was cancelled may have lost bytes.
+            self._allowance.left -= math.inf if scope.cancelled_caught else monotonic() - began
             self._allowance.earn(len(self._raw))
             self._received += len(self._raw)
             self.check_size(self._received)
