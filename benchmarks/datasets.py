@@ -129,10 +129,10 @@ async def run(bench: Bench) -> None:
                 f"Shuffled batches of {size} x {width >> 10} KiB, {'cold' if cold else 'warm'}",
                 contenders,
                 check=partial(distinct_rows, count * size),
-                nbytes=count * size * width,
+                nbytes=rows * width if cold else None,  # warm, it needs no fresh memory
                 target=4 if cold else 1.3,
                 before=partial(evict, [path]) if cold else None,
-                rounds=3 if cold else 5,
+                rounds=2 if cold else 5,
             )
         path.read_bytes()
         for device in (None, "cpu:0"):

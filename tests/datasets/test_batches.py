@@ -153,6 +153,16 @@ async def test_reading_runs_ahead_but_only_so_far(tmp_path, pool, read_ahead, de
             assert 680 <= ahead <= max(read_ahead, 680) if read_ahead else ahead == 0
 
 
+async def test_a_kept_batch_holds_little_other_memory(tmp_path):
+    data = await at.Dataset.scan(write(tmp_path / "a.npz", table(1001, shape=(4096,))))
+    for size in (10, 50, 500):
+        for batch in await epoch(data, size):
+            base = batch["x"]
+            while isinstance(base, np.ndarray) and base.base is not None:
+                base = base.base
+            assert getattr(base, "owner", base).nbytes <= batch["x"].nbytes + (2 << 20)
+
+
 async def test_progress_counts_what_was_handed_out(data):
     seen = []
     await epoch(data, 50, start_batch=1, progress=lambda *now: seen.append(now))

@@ -103,10 +103,8 @@ class Batches(Handle):
         self._widest = max(1, min(room, _READ_BATCHES, _READ_ROWS // size))
         most = max(_LEAST_READS, 2 * call.proactor.cores)
         self._depth = max(1, min(budget // (self._widest * nbytes), most))
-        ahead = self._widest * self._depth
-        self._epoch = Epoch(
-            self._columns, size, settings.key, settings.mmap, settings.cache_bytes, ahead
-        )
+        ways = settings.key, settings.mmap, settings.cache_bytes
+        self._epoch = Epoch(self._columns, size, *ways, self._widest, self._depth)
         make = call.proactor.waiters.submit(
             Gatherer, self._epoch, self._access, call.pool, call.proactor
         )

@@ -42,7 +42,8 @@ class Epoch:
 
     Attributes:
         key: The seed and the epoch's number, or None for the rows' own order.
-        ahead: How many batches may be on their way at once.
+        widest: The most batches in one read.
+        depth: The most reads that are on their way at once.
     """
 
     columns: Sequence[Column]
@@ -50,7 +51,8 @@ class Epoch:
     key: tuple[int, int] | None
     mmap: bool
     cache_bytes: int
-    ahead: int
+    widest: int
+    depth: int
 
     def positions(self, batches: range) -> range:
         return range(batches.start * self.size, min(batches.stop * self.size, len(self.columns[0])))
@@ -69,7 +71,8 @@ class Gatherer:
         self._filled = [column for column in epoch.columns if column.width]
         self._shuffle = epoch.key and Shuffle(len(epoch.columns[0]), *epoch.key)
         self._recyclers = {
-            column: Recycler(epoch.size, column.width, epoch.ahead + 2) for column in epoch.columns
+            column: Recycler(epoch.size, column.width, epoch.widest, epoch.depth)
+            for column in epoch.columns
         }
         allowance = file_allowance()
         self._local_at_once = max(1, allowance // proactor.cores)
@@ -119,16 +122,18 @@ class Gatherer:
         else:
             look_up = self._shuffle.onward if given is None else self._shuffle.rows
             rows = look_up(positions.start, positions.stop)
-        counts = [min(size, positions.stop - start) for start in positions[::size]]
-        batches: list[dict[str, HostArray]] = [{} for _ in counts]
+        batches: list[dict[str, HostArray]] = [{} for _ in numbers]
         targets = {}
         for column in self._epoch.columns:
-            spec, take = column.spec, self._recyclers[column].take
-            blocks = (
-                [given[column]] if given and column in given else [take(count) for count in counts]
-            )
-            for batch, block in zip(batches, blocks, strict=True):
-                batch[spec.name] = np.ndarray((len(block), *spec.shape), spec.dtype, block)
+            spec = column.spec
+            if given and column in given:
+                blocks = [given[column]]
+            else:
+                blocks = self._recyclers[column].blocks(len(rows))
+            typed = (np.ndarray((len(block), *spec.shape), spec.dtype, block) for block in blocks)
+            parts = (each[at : at + size] for each in typed for at in range(0, len(each), size))
+            for batch, values in zip(batches, parts, strict=True):
+                batch[spec.name] = values
             if column.width:
                 targets[column] = Target(blocks)
         mapped = self._mappings()

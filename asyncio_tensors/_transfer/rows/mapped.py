@@ -77,8 +77,8 @@ class _MappedColumn:
             table: Rows = np.frombuffer(
                 memory, np.uint8, shape[0] * shape[1], int(self._offsets[0])
             ).reshape(shape)
-            for index, batch in enumerate(target.batches):  # any other mode copies twice
-                table.take(rows[index * size : (index + 1) * size], 0, batch, "clip")
+            for index, block in enumerate(target.blocks):  # any other mode copies twice
+                table.take(rows[index * size : (index + 1) * size], 0, block, "clip")
             return
         # One view of all the mappings, in which a row may begin at any byte. Only the addresses
         # of real rows are ever looked up in it.
@@ -90,10 +90,10 @@ class _MappedColumn:
         step = max(1, _PIECE_BYTES // column.width)
         everything = np.asarray(Exposed(self._mappings, lowest, shape, (1, 1), "|u1"))
         try:
-            for index, batch in enumerate(target.batches):
+            for index, block in enumerate(target.blocks):
                 wanted = addresses[index * size : (index + 1) * size]
-                for row in range(0, len(batch), step):
-                    batch[row : row + step] = everything[wanted[row : row + step]]
+                for row in range(0, len(block), step):
+                    block[row : row + step] = everything[wanted[row : row + step]]
         finally:
             del everything  # whatever prints a traceback's variables must not read it
 

@@ -20,34 +20,34 @@ _NEAR_BYTES = 2048
 
 
 class Target:
-    """One column of some batches. Only the last may be shorter than the first."""
+    """One column of a read, in blocks. Only the last may be shorter than the first."""
 
-    def __init__(self, batches: Sequence[Rows]) -> None:
-        self.batches = batches
-        self.size, self.width = batches[0].shape
-        self.views = [batch.reshape(-1).data for batch in batches]
+    def __init__(self, blocks: Sequence[Rows]) -> None:
+        self.blocks = blocks
+        self.size, self.width = blocks[0].shape
+        self.views = [block.reshape(-1).data for block in blocks]
 
     def runs(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Cut places where batches end: each part's batch, first row in that, and length."""
+        """Cut places where blocks end: each part's block, first row in that, and length."""
         while start < stop:
-            batch, row = divmod(start, self.size)
+            block, row = divmod(start, self.size)
             count = min(self.size - row, stop - start)
-            yield batch, row, count
+            yield block, row, count
             start += count
 
-    def put(self, places: Indices, block: Rows, rows: Indices) -> None:
+    def put(self, places: Indices, source: Rows, rows: Indices) -> None:
         if _consecutive(places) and _consecutive(rows):
             at = int(rows[0])
-            for batch, row, count in self.runs(int(places[0]), int(places[-1]) + 1):
-                self.batches[batch][row : row + count] = block[at : at + count]
+            for block, row, count in self.runs(int(places[0]), int(places[-1]) + 1):
+                self.blocks[block][row : row + count] = source[at : at + count]
                 at += count
             return
         order = np.argsort(places)
         places, rows = places[order], rows[order]
-        cuts = np.searchsorted(places, np.arange(len(self.batches) + 1) * self.size).tolist()
-        for batch, (low, high) in enumerate(pairwise(cuts)):
+        cuts = np.searchsorted(places, np.arange(len(self.blocks) + 1) * self.size).tolist()
+        for block, (low, high) in enumerate(pairwise(cuts)):
             if low < high:
-                self.batches[batch][places[low:high] - batch * self.size] = block[rows[low:high]]
+                self.blocks[block][places[low:high] - block * self.size] = source[rows[low:high]]
 
 
 def _consecutive(numbers: Indices) -> bool:
@@ -74,8 +74,8 @@ class Pick:
         ranges = []
         if stride == width and high - low == count and _consecutive(self.places):
             start = int(self.places[0])
-            for batch, row, run in target.runs(start, start + count):
-                ranges.append((offset, target.views[batch][row * width : (row + run) * width]))
+            for block, row, run in target.runs(start, start + count):
+                ranges.append((offset, target.views[block][row * width : (row + run) * width]))
                 offset += run * width
         elif count > 4 and (high - low) * stride <= count * _NEAR_BYTES:
             span = host_empty(((high - low - 1) * stride + width,))
@@ -84,8 +84,8 @@ class Pick:
         else:
             pacer = Pacer()
             for number, place in zip(self.rows.tolist(), self.places.tolist(), strict=True):
-                batch, row = divmod(place, target.size)
-                view = target.views[batch][row * width : (row + 1) * width]
+                block, row = divmod(place, target.size)
+                view = target.views[block][row * width : (row + 1) * width]
                 ranges.append((offset + (number - low) * stride, view))
                 pacer.breathe()
         return ranges

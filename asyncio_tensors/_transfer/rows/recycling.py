@@ -10,6 +10,8 @@ from ..._runtime.memory import host_empty
 from .picks import Rows
 
 _WORTH_BYTES = 32 << 10
+_SHARED_BYTES = 2 << 20
+"""The most other memory that a batch may keep alive."""
 
 
 class _Lease(Exposed):
@@ -25,22 +27,31 @@ class _Lease(Exposed):
 
 
 class Recycler:
-    """Gives arrays of up to `rows` rows, and keeps no more than `spare` that nobody uses."""
+    """Memory for one column, in reads of up to `widest` batches, of which `depth` run at once.
 
-    def __init__(self, rows: int, width: int, spare: int) -> None:
-        self._shape = (rows, width)
-        self._shelf: deque[tuple[Rows, int]] = deque(maxlen=spare)
+    Small batches share a block, so that one call fills several.
+    """
 
-    def take(self, rows: int) -> Rows:
-        shape = (rows, self._shape[1])
-        if shape != self._shape or rows * shape[1] < _WORTH_BYTES:
-            return host_empty(shape)
+    def __init__(self, size: int, width: int, widest: int, depth: int) -> None:
+        sharing = max(1, min(widest, _SHARED_BYTES // max(1, size * width)))
+        self._shape = (sharing * size, width)
+        self._shelf: deque[tuple[Rows, int]] = deque(maxlen=-(-widest // sharing) * depth + 2)
+
+    def blocks(self, rows: int) -> list[Rows]:
+        """Room for this many rows. Each block but the last has the same number of batches."""
+        step = self._shape[0]
+        return [self._take(min(step, rows - start)) for start in range(0, rows, step)]
+
+    def _take(self, rows: int) -> Rows:
+        full, width = self._shape
+        if rows * width < _WORTH_BYTES or (full - rows) * width > _SHARED_BYTES:
+            return host_empty((rows, width))
         try:
             item = self._shelf.pop()
         except IndexError:
-            memory = host_empty(shape)
+            memory = host_empty(self._shape)
             item = memory, address_of(memory)
-        lease = _Lease(*item, shape, None, "|u1")
+        lease = _Lease(*item, (rows, width), None, "|u1")
         lease.shelf, lease.item = weakref.ref(self._shelf), item
         return np.asarray(lease)
 
