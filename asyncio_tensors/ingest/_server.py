@@ -78,7 +78,7 @@ class Server(Handle):
         self._new_call = partial(Call, "bytes_read", _pool, _limits, None)
         self._call = self._new_call()
         self._choice = DeviceChoice(_device)
-        # At most half of the budget is for the connections' own buffers.
+        # About half of the budget at most is for the connections' own buffers.
         share = _memory.limit // (2 * WINDOWS_PER_CONNECTION * _max_connections)
         self._window = min(max(_LEAST_WINDOW, share), BUFFER_BYTES)
         self._counters = Counters()
@@ -161,8 +161,14 @@ class Server(Handle):
         else:
             wire = TlsWire(sock, label, self._patience, self._ssl, None)
         call = self._new_call()  # on the least busy proactor, where the task counts as load
-        task = call.start(partial(self._converse, call, wire), tied=True, background=True)
-        standing = WINDOWS_PER_CONNECTION * self._window
+        # While there are few, they get the widest window, which decodes small records fastest.
+        few = (
+            16 * (self._memory.standing + WINDOWS_PER_CONNECTION * BUFFER_BYTES)
+            <= self._memory.limit
+        )
+        window = BUFFER_BYTES if few else self._window
+        task = call.start(partial(self._converse, call, wire, window), tied=True, background=True)
+        standing = WINDOWS_PER_CONNECTION * window
         self._connections[task] = wire
         self._memory.change(standing=standing)
 
@@ -175,9 +181,9 @@ class Server(Handle):
         task.on_done(forget)
         log.debug("%s is connected", label)
 
-    async def _converse(self, call: Call, wire: Wire) -> None:
+    async def _converse(self, call: Call, wire: Wire, window: int) -> None:
         writer = WireWriter(wire, self._pool)
-        reader = ServerReader(call, wire, self._device, self._window, self._memory, self._counters)
+        reader = ServerReader(call, wire, self._device, window, self._memory, self._counters)
         failed = False
         self._handling.add(task_id := anyio.get_current_task().id)
         try:

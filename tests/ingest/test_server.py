@@ -180,7 +180,8 @@ async def test_a_slow_handler_holds_back_the_sender(size):
 
             await push(48 * len(record))
             assert sent < 48 * len(record)
-            assert server.stats().bytes <= 2 * MIB
+            assert server.stats().buffered_bytes <= 7 * MIB  # four windows and three tensors
+            assert server.stats().bytes <= 4 * MIB
             go.set()
             await push(48 * len(record))
         await until(lambda: len(seen) == 48 * (MIB // size))
