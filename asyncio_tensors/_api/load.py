@@ -117,10 +117,10 @@ async def named_operands(
 ) -> dict[str, Operand]:
     operands = {}
     pacer = Pacer()
-    for name, array in list(arrays.items()):
+    for name in list(arrays):
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be a str, not {type(name).__name__}")
-        operands[name] = operand(array, f"{role}[{quote(name)}]", writable=writable)
+        operands[name] = operand(arrays[name], f"{role}[{quote(name)}]", writable=writable)
         if operands[name].span.gpu is None:  # another task may change the current CUDA stream
             await pacer.step()
     return operands

@@ -35,6 +35,7 @@ from .stores import MemoryStore
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _NO_ACCESS = Access()
 _REPLACE = Writing()
+_FILE_SUFFIX = re.compile(r"\.(np[yz]|safetensors|json|h5|hdf5?|bin)$", re.IGNORECASE)
 _PULL_BYTES = 4 * INLINE_BYTES
 
 
@@ -122,8 +123,7 @@ async def _open_url(url: str, access: Access, proactor: Proactor) -> Source:
     try:
         source = await remote.open_url(url, access, proactor)
     except (IsADirectoryError, FileNotFoundError) as error:
-        last = remote.file_name(url).rpartition("/")[2]
-        if isinstance(error, FileNotFoundError) and "." in last:
+        if isinstance(error, FileNotFoundError) and _FILE_SUFFIX.search(remote.file_name(url)):
             raise
         for name in FOLDER_ENTRIES:  # it may be a checkpoint's folder
             inside = remote.child(url, name)

@@ -89,3 +89,8 @@ def test_shards_are_found_beside_their_index(server, entry, compressed):
     for request in server.requests:
         assert request.target.endswith(f"?sig={SECRET}")
         assert request.headers["x-key"] == SECRET
+
+
+def test_a_folder_may_have_a_dot_in_its_name(server):
+    server.put("Llama-3.1-8B/model.safetensors", FILE)
+    assert_close(at.sync.load_dict(server.url("Llama-3.1-8B")), TENSORS)
