@@ -21,6 +21,7 @@ from .progress import Progress, Reporter
 T = TypeVar("T")
 
 _DEFAULT_LIMITS = Limits()
+_OPERANDS_PER_TURN = 2048
 
 
 class Call:
@@ -81,7 +82,9 @@ class Call:
 
     async def locate(self, operands: Iterable[Operand], within: Destination | None = None) -> None:
         """Give each array its back end. With `within`, the arrays must be on that device."""
-        for operand in operands:
+        for count, operand in enumerate(operands, 1):
+            if not count % _OPERANDS_PER_TURN:
+                await current_home().checkpoint()
             if operand.backend is None:
                 operand.backend = await self.backend(f"cuda:{operand.span.gpu}")
                 self.work_near(operand.backend)
