@@ -21,7 +21,7 @@ _ADVICE_BYTES = 128 << 10  # Linux ignores what one call asks for beyond the dis
 _SWEEP_THREADS = 4
 _SWEEP_RUN_BYTES = 64 << 20
 _SWEEP_STEP_BYTES = 1 << 20
-_SWEEP_TURNS = 7
+_SWEEP_TURNS = 30
 _LONGEST_TURN_SECONDS = 1.0
 
 
@@ -115,7 +115,7 @@ class Sweep:
             all_done(self.jobs).on_done(self.stop)
 
     def give_way(self, seconds: float) -> bool:
-        """Leave the disk to the sweep for several times the `seconds` that the last read took.
+        """Leave the disk to the sweep for many times the `seconds` that the last read took.
 
         True if it ended meanwhile.
         """

@@ -6,6 +6,7 @@ All of this blocks.
 
 import mmap
 import os
+import threading
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from itertools import repeat
@@ -103,6 +104,8 @@ class MappedColumns:
 
     def __init__(self, columns: Collection[Column]) -> None:
         files = dict.fromkeys(each.file for column in columns for each in column.segments)
+        # Two threads of quick system calls would pass the GIL between them, and starve the loop.
+        self._announcing = threading.Lock()
         with ExitStack() as cleanup:
             mappings = {file: _Mapping(file, cleanup) for file in files}
             self._columns = {
@@ -119,8 +122,9 @@ class MappedColumns:
         for mapping in touched:
             mapping.check()
         if cold:
-            for mapped in self._columns.values():
-                mapped.announce(rows)
+            with self._announcing:
+                for mapped in self._columns.values():
+                    mapped.announce(rows)
         for column, mapped in self._columns.items():
             mapped.copy(rows, targets[column])
         for mapping in touched:
