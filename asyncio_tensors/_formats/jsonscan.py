@@ -73,7 +73,8 @@ class JsonScanner:
                 if large or not self._extend():
                     raise self._unexpected("a value") from None
             else:
-                if end < len(self._text) or not self._extend():  # a number may go on
+                # A number may go on, even after "1." or "1e-", of which only the 1 was taken.
+                if len(self._text) - end > 2 or not self._extend():
                     self._position = end
                     return value
 

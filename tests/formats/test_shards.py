@@ -6,6 +6,7 @@ import pytest
 import safetensors.numpy
 
 import asyncio_tensors as at
+from asyncio_tensors._formats import jsonscan
 from asyncio_tensors._transfer import sharded
 
 from ..support.arrays import assert_all_same, assert_same, noise
@@ -53,6 +54,13 @@ async def test_the_index_decides_which_shard_gives_a_tensor(folder):
 async def test_an_index_saved_by_windows(folder, encoding):
     write_index(folder, {"x": "./B", "w": ".\\A"}, encoding)
     assert_all_same(await at.load_dict(folder), EXPECTED)
+
+
+@pytest.mark.parametrize("kept", range(1, 7))
+def test_a_number_at_the_edge_of_the_parsers_window(folder, kept):
+    opening = '{"metadata": {"scale":'.ljust(jsonscan._WINDOW - kept)
+    (folder / INDEX).write_text(opening + '1.5e-3}, "weight_map": {"x": "B", "w": "A"}}')
+    assert_all_same(at.sync.load_dict(folder), EXPECTED)
 
 
 async def test_a_missing_shard_is_named_and_blocks_no_other(folder):
