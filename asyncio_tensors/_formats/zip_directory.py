@@ -7,6 +7,7 @@ from typing import Any
 
 from .._core.errors import FormatError, TruncatedError
 from .._core.limits import Limits, check_header_bytes, check_tensor_count
+from .._core.text import quote
 from .._runtime.pacing import Pacer
 from .base import Want
 
@@ -81,6 +82,8 @@ def _members(directory: memoryview, shift: int, limits: Limits) -> list[Member]:
         ]
         at += CENTRAL.size + name_bytes
         name = str(directory[at - name_bytes : at], "utf-8" if flags & UTF8 else "cp437", "replace")
+        if "\0" in name:
+            raise FormatError(f"the name of the zip member {quote(name)} is damaged")
         size, stored, offset = _widened(
             directory[at : at + extra_bytes], [size, stored, fields[-1]]
         )

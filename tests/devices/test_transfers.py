@@ -249,7 +249,8 @@ async def test_results_outlive_the_ring(rig, make_pool, source):
 
 async def test_a_save_holds_no_whole_tensor_on_the_host(rig, make_pool, tmp_path, monkeypatch):
     monkeypatch.setattr("asyncio_tensors._runtime.memory._MAX_MAPPINGS", 0)  # so it is traced
-    pool, array = make_pool(1 << 20), rig.put(values((2048, 2048)))
+    # Large enough that the interpreter growing one of its own tables does not count.
+    pool, array = make_pool(1 << 20), rig.put(values((4096, 4096)))
     await at.open_device(rig.name, pool=pool)
     tracemalloc.start()
     try:

@@ -192,6 +192,11 @@ async def test_a_member_that_inflates_short_is_refused():
         await at.load(redeclared(data, len(header) + 2000))
 
 
+async def test_a_name_that_no_zip_file_can_have_is_damage():
+    with pytest.raises(at.FormatError, match=r"x\.n\\x00y.*damaged"):
+        await at.load_dict(zipped({"x.npy": npy(1)}).replace(b"x.npy", b"x.n\0y"))
+
+
 async def test_overlapping_members_are_refused():
     data = bytearray(zipped({"a.npy": npy(np.arange(3)), "b.npy": npy(np.arange(3))}))
     struct.pack_into("<I", data, data.rindex(b"PK\1\2") + 42, 0)

@@ -178,7 +178,9 @@ async def test_calls_leave_nothing_behind(tmp_path, pool):
     tracemalloc.start()
     try:
         await calls()
-        assert tracemalloc.get_traced_memory()[0] < 3 * 800_000
+        arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        traces = tracemalloc.take_snapshot().filter_traces([arrays]).traces
+        assert sum(trace.size for trace in traces) < 3 * 800_000
     finally:
         tracemalloc.stop()
         gc.enable()
