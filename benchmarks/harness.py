@@ -1,6 +1,7 @@
 """Times contenders fairly: interleaved, checked, and with the spread in view."""
 
 import asyncio
+import ctypes
 import gc
 import importlib.metadata
 import inspect
@@ -80,6 +81,9 @@ def _settle(working_set: int, before: Callable[[], object] | None) -> None:
     if before is not None:
         before()
     gc.collect()
+    # Else a contender may be handed pages that an earlier one faulted in and left on the heap.
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
     # Memory that a virtual machine has not touched lately is erratically slow to get.
     np.ones(2 * working_set, np.uint8)
 
