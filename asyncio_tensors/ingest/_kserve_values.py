@@ -106,7 +106,10 @@ def to_json(array: HostArray) -> bytes:
     for start in range(0, flat.size, _VALUES_PER_SLICE):
         values = flat[start : start + _VALUES_PER_SLICE].tolist()
         if datatype(array.dtype) == "BYTES":
-            values = [_as_bytes(value).decode() for value in values]
+            try:
+                values = [_as_bytes(value).decode() for value in values]
+            except UnicodeDecodeError:
+                raise FormatError("an output is not UTF-8 text; ask for binary_data") from None
         runs.append(json.dumps(values, separators=(",", ":"))[1:-1].encode())
         pacer.breathe()
     return b"[%b]" % b",".join(runs)

@@ -228,6 +228,7 @@ BAD = {
     "cast": (kserve([entry("INT8", data=[1, 2.5])]), 400, "not all INT8"),
     "range": (kserve([entry("INT8", data=[1, 300])]), 400, "not all INT8"),
     "strings": (kserve([entry("BYTES", size=8)], b"\xff" * 8), 400, "not 2 strings"),
+    "not text": (kserve([entry("BYTES", [1], 5)], b"\1\0\0\0\xff"), 400, "binary_data"),
     "output": (kserve([entry(data=[1, 2])], outputs=[{"name": "z"}]), 400, "no output 'z'"),
     "length": ({**kserve([]), "inference_header_content_length": "-1"}, 400, "not a size"),
     "past the end": ({**kserve([]), "inference_header_content_length": "99"}, 400, "there are"),
