@@ -13,7 +13,7 @@ from .._streams.base import INLINE_BYTES
 from .._transfer.context import Transfer
 from .._transfer.copy import copy_span, direct_device
 from .._transfer.placement import Destination, await_producers
-from .._transfer.plan import stored_order
+from .._transfer.plan import matched_order
 from .call import Call
 
 
@@ -39,10 +39,7 @@ async def copy_values(transfer: Transfer, target: Operand, source: Operand) -> N
     assert target.backend is not None
     assert source.backend is not None
     await await_producers(transfer, [target, source])
-    into, out_of = target.span, source.span
-    if target.dtype != source.dtype:
-        into = stored_order(into, target.dtype, source.dtype, fortran=False)
-        out_of = out_of.at(0, into.shape, (*out_of.strides[:-1], into.shape[-1], 1))
+    into, out_of = matched_order(target.span, target.dtype, source.span, source.dtype)
     await copy_span(transfer, into, target.backend, out_of, source.backend)
 
 

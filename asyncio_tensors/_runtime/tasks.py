@@ -113,6 +113,16 @@ async def join(future: Future[T]) -> T:
     return future.result()
 
 
+async def acquire(future: Future[T], release: Callable[[T], Awaitable[object]]) -> T:
+    """As `join`, for work that opens something. If cancellation comes too late, release that."""
+    try:
+        return await join(future)
+    except BaseException:
+        if future.error is None:
+            await release(future.result())
+        raise
+
+
 async def complete(future: Future[T]) -> T:
     """The result of `future`. Cancellation waits for it: this is for cleaning up."""
     if not future.done:

@@ -13,7 +13,7 @@ from array import array
 
 import anyio
 
-from .._core.buffers import drop_bytes
+from .._core.buffers import drop_bytes, regroup
 from .._runtime.pacing import Pacer
 from .base import Sink, Source
 from .vectored_io import IOV_MAX
@@ -137,12 +137,7 @@ class ChannelSink(Sink):
     async def write(self, views: list[memoryview]) -> None:
         views = [view for view in views if view]
         while views:
-            batch, room = [], _BYTES_PER_CALL
-            for view in views[:IOV_MAX]:
-                batch.append(view[:room])
-                room -= len(batch[-1])
-                if not room:
-                    break
+            batch = next(regroup(views[:IOV_MAX], _BYTES_PER_CALL))
             try:
                 count = self._channel.send(batch)
             except BlockingIOError:

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import anyio
 
 from .._runtime.proactor import Proactor
-from .._runtime.tasks import join
+from .._runtime.tasks import acquire
 from .base import Endpoint
 
 E = TypeVar("E", bound=Endpoint)
@@ -36,10 +36,14 @@ class Opener(Generic[E]):
     name: str = ""
 
 
-async def _make(make: Callable[[], E], proactor: Proactor) -> E:
+def _attached(make: Callable[[], E], proactor: Proactor) -> E:
     endpoint = make()
     endpoint.proactor = proactor
     return endpoint
+
+
+async def _make(make: Callable[[], E], proactor: Proactor) -> E:
+    return _attached(make, proactor)
 
 
 def at_once(
@@ -51,19 +55,11 @@ def at_once(
 
 async def _make_on_worker(make: Callable[[], E], proactor: Proactor) -> E:
     while True:
-        job = proactor.workers.submit(make)
         try:
-            endpoint = await join(job)
+            job = proactor.workers.submit(lambda: _attached(make, proactor))
+            return await acquire(job, lambda made: made.aclose())
         except NoReaderYet:
             await anyio.sleep(_FIFO_POLL_SECONDS)
-        except BaseException:
-            if job.error is None:
-                job.result().proactor = proactor
-                await job.result().aclose()
-            raise
-        else:
-            endpoint.proactor = proactor
-            return endpoint
 
 
 def on_worker(make: Callable[[], E], *, name: str = "") -> Opener[E]:

@@ -13,7 +13,7 @@ from .._core.errors import TruncatedError
 from .._core.text import quote
 from .._runtime.homes import current_home
 from .._runtime.pool import default_pool
-from .._runtime.tasks import Turns, complete, join
+from .._runtime.tasks import Turns, acquire, complete, join
 from .file_store import FileStore
 from .paths import PathLike, expand, open_without_waiting
 from .stores import BlockStore, MemoryStore, Store
@@ -198,12 +198,7 @@ class FileStream(SeekableStream):
         if mode.replace("b", "", 1) not in {kind + plus for kind in "rwxa" for plus in ("", "+")}:
             raise ValueError(f"mode must be r, w, x or a, with or without +, not {quote(mode)}")
         job = default_pool().choose().workers.submit(_open_store, os.fspath(path), mode)
-        try:
-            stream = cls(await join(job))
-        except BaseException:
-            if job.error is None:
-                await _close(job.result())
-            raise
+        stream = cls(await acquire(job, _close))
         stream._position = stream.size if "a" in mode else 0
         return stream
 

@@ -42,6 +42,14 @@ def stored_order(span: Span, held: DType, stored: DType, *, fortran: bool) -> Sp
     return span if held == stored else span.swapped(swap_unit(held))
 
 
+def matched_order(target: Span, held: DType, source: Span, given: DType) -> tuple[Span, Span]:
+    """Spans of one shape that pair up the bytes of dtypes which differ in byte order at most."""
+    if held == given:
+        return target, source
+    target = target.swapped(swap_unit(held))
+    return target, source.at(0, target.shape, (*source.strides[:-1], target.shape[-1], 1))
+
+
 def part(offset: int, span: Span, backend: Backend, name: str | None) -> Part:
     span = span.merged()
     return Part(offset, span, backend if backend.staged else None if span.flat else HOST, name)

@@ -27,7 +27,7 @@ from .cursor import Cursor
 from .digest import Digest
 from .inflate import InflateSource
 from .placement import Destination, await_producers
-from .plan import Part, Plan, part, stored_order
+from .plan import Part, Plan, matched_order, part, stored_order
 from .read import read_plan
 from .region_source import RegionSource
 
@@ -198,9 +198,7 @@ async def _decode(
             raise type(error)(f"{cursor.source.label}: {error}") from None
         slab = Span.of(values)
         into = span.at(done * span.strides[0], slab.shape, span.strides)
-        if target.dtype != layout.dtype:
-            into = stored_order(into, target.dtype, layout.dtype, fortran=False)
-            slab = slab.at(0, into.shape, (*slab.strides[:-1], into.shape[-1], 1))
+        into, slab = matched_order(into, target.dtype, slab, layout.dtype)
         await copy_span(transfer, into, target.backend, slab, HOST)
         transfer.meter.add(slab.nbytes)
         done += len(values) if picks else 1

@@ -20,7 +20,7 @@ from .._core.arguments import whole_number
 from .._core.errors import EndOfTensors, TensorIOError
 from .._core.limits import Limits
 from .._runtime.pacing import Pacer
-from .._runtime.tasks import Task, all_done, complete, join, spawn, stop, wait
+from .._runtime.tasks import Task, acquire, all_done, complete, spawn, stop, wait
 from .._transfer.cursor import BUFFER_BYTES
 from ._bounds import (
     BUFFERED_BYTES,
@@ -111,13 +111,9 @@ class Server(Handle):
         call = self._call
         call.pool.check_open()
         await self._choice.open(call)  # a missing device fails here, not at each connection
-        job = call.proactor.waiters.submit(Listener, self._address)
-        try:
-            self._listener = await join(job)
-        except BaseException:
-            if job.error is None:
-                await complete(call.proactor.waiters.submit(job.result().close))
-            raise
+        submit = call.proactor.waiters.submit
+        job = submit(Listener, self._address)
+        self._listener = await acquire(job, lambda listener: complete(submit(listener.close)))
         self._acceptor = spawn(self._accept_for_ever)
         address = self._address
         log.info("listening on %s", Address(address.host, self._listener.port, address.path))

@@ -18,7 +18,7 @@ from .._runtime.futures import Future, Withdrawn
 from .._runtime.homes import current_loop
 from .._runtime.memory import host_empty
 from .._runtime.pacing import Pacer
-from .._runtime.tasks import complete, join
+from .._runtime.tasks import acquire, complete, join
 from .._runtime.workers import Lane
 from ._faults import MismatchError
 from ._rows import Tensors, check_names, common_count, count_rows
@@ -90,12 +90,7 @@ class ShardWriter(Handle):
     async def _open(self) -> None:
         inner_pool(self._pool).check_open()
         job = self._lane.submit(lambda: ShardFolder(os.path.expanduser(self._path)))
-        try:
-            self._folder = await join(job)
-        except BaseException:
-            if job.error is None:
-                await complete(self._lane.submit(job.result().close))
-            raise
+        self._folder = await acquire(job, lambda folder: complete(self._lane.submit(folder.close)))
         if self._folder.row is not None:
             self._row, self._specs = self._folder.row, columns(self._folder.row)
 
