@@ -6,6 +6,7 @@ import importlib
 import tempfile
 from pathlib import Path
 
+from . import report
 from .harness import Bench, describe_machine
 
 SUITES = (
@@ -31,17 +32,23 @@ async def main() -> None:
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default, all")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", help="where to put the data; it should be on a real disk")
-    parser.add_argument("--dry-run", action="store_true", help="tiny data; figures mean nothing")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--dry-run", action="store_true", help="tiny data; figures mean nothing")
+    mode.add_argument("--record", action="store_true", help="put the figures in the docs")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suites: {', '.join(sorted(unknown))}")
-    describe_machine(PACKAGES)
-    bench = Bench(Path(), 1, 0.005) if arguments.dry_run else Bench(Path(), arguments.rounds)
+    print(machine := describe_machine(PACKAGES), flush=True)
+    rounds, scale = (1, 0.005) if arguments.dry_run else (arguments.rounds, 1)
+    figures = {}
     for suite in arguments.suites or SUITES:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            bench.folder = Path(folder)
+            bench = Bench(Path(folder), rounds, scale)
             await importlib.import_module(f"{__package__}.{suite}").run(bench)
-    bench.summary()
+        figures[suite] = {"machine": machine, **bench.figures()}
+    print("", report.comparisons(figures), "", report.notes(figures), sep="\n")
+    if arguments.record:
+        report.record(figures)
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ async def growth(bench: Bench) -> None:
             rounds.append(time.perf_counter() - began)
         times.append(statistics.median(rounds))
         print(f"  an epoch of {rows:,} rows of 64 bytes: {times[-1] * 1e3:,.0f} ms")
-    print(f"  ten times the rows take {times[1] / times[0]:.1f} times as long", flush=True)
+    bench.note("Time for ten times the rows", times[1] / times[0], "x", most=10)
 
 
 async def run(bench: Bench) -> None:
@@ -137,5 +137,6 @@ async def run(bench: Bench) -> None:
         path.read_bytes()
         for device in (None, "cpu:0"):
             share = await waiting_share(path, size, device)
-            print(f"  a consumer as slow as the loading waits {share:.1%} (device {device})")
+            title = f"Waiting of a consumer as slow as the loading, {size} x {width >> 10} KiB"
+            bench.note(f"{title}, on {device or 'the host'}", 100 * share, "%", most=10)
     await growth(bench)

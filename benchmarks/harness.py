@@ -37,14 +37,17 @@ class Result:
     def median(self, name: str) -> float:
         return statistics.median(self.seconds[name])
 
-    @property
-    def best_peer(self) -> str:
-        peers = [name for name in self.seconds if name != OURS and not name.startswith(LIMIT)]
-        return min(peers, key=self.median)
-
-    @property
-    def ratio(self) -> float:
-        return self.median(self.best_peer) / self.median(OURS)
+    def figures(self) -> dict:
+        summaries = {"median": statistics.median, "least": min, "most": max}
+        return {
+            "title": self.title,
+            "ms": {
+                name: {key: round(of(times) * 1e3, 2) for key, of in summaries.items()}
+                for name, times in self.seconds.items()
+            },
+            "target": self.target,
+            "delay_ms": round(statistics.median(self.delays) * 1e3, 2) if self.delays else None,
+        }
 
     def show(self) -> None:
         print(f"\n{self.title}")
@@ -57,13 +60,8 @@ class Result:
                 f"  {name:<36}{median * 1e3:9.1f} ms {spread:<20}{rate} {ratio:6.2f}x", flush=True
             )
         if self.delays:
-            print(f"  worst delay of a 1 ms ticker: {self.delay_text}")
-
-    @property
-    def delay_text(self) -> str:
-        if not self.delays:
-            return ""
-        return f"{statistics.median(self.delays) * 1e3:.1f} ms (max {max(self.delays) * 1e3:.1f})"
+            delay, most = statistics.median(self.delays) * 1e3, max(self.delays) * 1e3
+            print(f"  worst delay of a 1 ms ticker: {delay:.1f} ms (max {most:.1f})")
 
 
 def evict(paths: Iterable[Path | str]) -> None:
@@ -121,6 +119,7 @@ class Bench:
     rounds: int = 7
     scale: float = 1.0
     results: list[Result] = field(default_factory=list)
+    notes: list[dict] = field(default_factory=list)
 
     def scaled(self, amount: int) -> int:
         return max(1, int(amount * self.scale))
@@ -162,24 +161,22 @@ class Bench:
         self.results.append(result)
         return result
 
-    def summary(self) -> None:
-        print("\n| Work | Ours | Best peer | Ratio | Target | Loop delay |\n|" + "---|" * 6)
-        for result in self.results:
-            ours, peer = result.median(OURS) * 1e3, result.median(result.best_peer) * 1e3
-            print(
-                f"| {result.title} | {ours:,.0f} ms | {result.best_peer}, {peer:,.0f} ms "
-                f"| {result.ratio:.2f} | {result.target or ''} | {result.delay_text} |"
-            )
+    def note(self, title: str, value: float, unit: str, most: float | None = None) -> None:
+        """A figure that compares no times. `most` is its target, and `unit` follows it directly."""
+        print(f"  {title}: {value:.3g}{unit}", flush=True)
+        self.notes.append({"title": title, "value": round(value, 3), "unit": unit, "most": most})
+
+    def figures(self) -> dict:
+        return {"results": [result.figures() for result in self.results], "notes": self.notes}
 
 
-def describe_machine(packages: Iterable[str]) -> None:
+def describe_machine(packages: Iterable[str]) -> str:
     processor = platform.processor() or platform.machine()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         processor = next(line for line in lines if "model name" in line).split(":")[1].strip()
-    print(f"{processor}, {os.cpu_count()} cores, Python {platform.python_version()}")
-    versions = []
+    facts = [processor, f"{os.cpu_count()} cores", f"Python {platform.python_version()}"]
     for package in packages:
         with suppress(importlib.metadata.PackageNotFoundError):
-            versions.append(f"{package} {importlib.metadata.version(package)}")
-    print(", ".join(versions), flush=True)
+            facts.append(f"{package} {importlib.metadata.version(package)}")
+    return ", ".join(facts)

@@ -79,7 +79,7 @@ async def main() -> int | str:
     except at.DeviceError as error:
         return f"{error}\nWithout a GPU, try --dry-run."
     target = Gpu() if on_gpu else Cpu()
-    describe_machine(PACKAGES)
+    print(describe_machine(PACKAGES), flush=True)
     bench = Bench(Path(), 1, 0.005) if arguments.dry_run else Bench(Path())
     rows, failed = [], False
     for name in arguments.parts or PARTS:
