@@ -60,8 +60,11 @@ class Result:
                 f"  {name:<36}{median * 1e3:9.1f} ms {spread:<20}{rate} {ratio:6.2f}x", flush=True
             )
         if self.delays:
-            delay, most = statistics.median(self.delays) * 1e3, max(self.delays) * 1e3
-            print(f"  worst delay of a 1 ms ticker: {delay:.1f} ms (max {most:.1f})")
+            print(f"  worst delay of a 1 ms ticker: {self.delay_text}")
+
+    @property
+    def delay_text(self) -> str:
+        return f"{statistics.median(self.delays) * 1e3:.1f} ms (max {max(self.delays) * 1e3:.1f})"
 
 
 def evict(paths: Iterable[Path | str]) -> None:

@@ -95,3 +95,22 @@ def test_the_example_learns():
     lines = result.stdout.splitlines()
     assert float(lines[1].split()[-1]) < 0.4
     assert float(lines[-1].split()[-1]) > 0.9
+
+
+async def test_limits_apply_to_one_sample_of_a_tensor_and_to_the_columns(files):
+    await at.Dataset.raw(files, limits=at.Limits(max_tensor_bytes=32, max_tensors=3))
+    with pytest.raises(at.LimitError, match=r"input\.bin.*'a' has 32 bytes"):
+        await at.Dataset.raw(files, limits=at.Limits(max_tensor_bytes=31))
+    with pytest.raises(at.LimitError, match="max_tensors=2"):
+        await at.Dataset.raw(files, limits=at.Limits(max_tensors=2))
+
+
+async def test_progress_counts_the_files_that_have_been_scanned(files, tmp_path):
+    calls = []
+    await at.Dataset.raw(files, progress=lambda *call: calls.append(call))
+    assert calls[-1] == (sum(path.stat().st_size for path in files), None)
+    shards = [tmp_path / f"{index}.npy" for index in range(3)]
+    for path in shards:
+        np.save(path, VALUES["b"])
+    await at.Dataset.scan(shards, progress=lambda *call: calls.append(call))
+    assert calls[-1] == (3 * shards[0].stat().st_size, None)

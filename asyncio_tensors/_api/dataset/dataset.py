@@ -87,6 +87,7 @@ class Dataset:
         format: str | None = None,
         limits: Limits | None = None,
         pool: ProactorPool | None = None,
+        progress: Progress = None,
     ) -> Self:
         """Read the headers of some files. Each tensor is a column, with rows along its first axis.
 
@@ -94,6 +95,7 @@ class Dataset:
             source: A file; a folder or glob of shards, which are taken in natural order; a list
                 of those, in its own order; or a mapping from column names to any of them. Each
                 name takes the tensor of that name, or else the only one.
+            progress: Counts the bytes of the files that have been scanned; it is given no total.
 
         Raises:
             FormatError: Columns differ in length, or shards in their columns' dtypes or shapes.
@@ -108,7 +110,7 @@ class Dataset:
         else:
             sources = await _places(source)
         access, expected = _own(headers, storage_options), expected_format(format)
-        async with Call("bytes_read", pool, limits, None) as call:
+        async with Call("bytes_scanned", pool, limits, progress) as call:
             return cls(
                 await call.run(call.bound(scan, sources, access, expected)), access, call.limits
             )
@@ -120,12 +122,15 @@ class Dataset:
         *,
         headers: Mapping[str, str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        limits: Limits | None = None,
         pool: ProactorPool | None = None,
+        progress: Progress = None,
     ) -> Self:
         """Headerless files, as Samsung ONE trains from: all samples of one tensor, then the next.
 
         Args:
             files: For each path or URL, its tensors, with the shapes of one sample.
+            progress: As for `scan`.
 
         Raises:
             FormatError: A file is no whole number of samples, or two differ in that number.
@@ -139,7 +144,7 @@ class Dataset:
         seen: set[str] = set()
         listed = [(checked_place(at), _sample_specs(specs, seen)) for at, specs in files.items()]
         access = _own(headers, storage_options)
-        async with Call("bytes_read", pool, None, None) as call:
+        async with Call("bytes_scanned", pool, limits, progress) as call:
             return cls(await call.run(call.bound(scan_raw, listed, access)), access, call.limits)
 
     def __len__(self) -> int:

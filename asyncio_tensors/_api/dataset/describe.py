@@ -82,7 +82,11 @@ async def opened(
         await source.aclose()
 
 
-async def identify(where: str, source: Source, settled: range | None = None) -> File:
+async def identify(
+    transfer: Transfer, where: str, source: Source, settled: range | None = None
+) -> File:
+    """Note the file's version, and count it as scanned."""
+    transfer.meter.add(source.size or 0)
     if isinstance(source, remote.RemoteSource):
         return File(where, source.version)
     assert isinstance(source, StoreSource)
@@ -196,7 +200,7 @@ async def _describe_growing(transfer: Transfer, where: str, source: Source) -> S
     size = await join(transfer.proactor.workers.submit(_current_size, source))
     if size < header.end:
         raise TruncatedError(f"{source.label}: expected {header.end:,} bytes, found {size:,}")
-    file = await identify(where, source, range(extent.offset, header.end))
+    file = await identify(transfer, where, source, range(extent.offset, header.end))
     shard = Shard(source.label)
     for name in dtype.names:
         stored, at = dtype.fields[name][:2]
@@ -214,7 +218,7 @@ async def describe(
             if shard := await _describe_growing(transfer, where, source):
                 return shard
     async with opened(transfer, where, access) as source:
-        file, shard = await identify(where, source), Shard(source.label)
+        file, shard = await identify(transfer, where, source), Shard(source.label)
         records, pacer = Records(transfer, source, format, frugal=False), Pacer()
         try:
             await records.begin()

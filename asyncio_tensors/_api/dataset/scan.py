@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from ..._core.errors import FormatError
+from ..._core.limits import check_tensor_bytes, check_tensor_count
 from ..._core.spec import TensorSpec
 from ..._core.text import listing, quote
 from ..._formats.base import Format
@@ -11,6 +12,7 @@ from ..._runtime.pacing import Pacer
 from ..._runtime.tasks import together, wait
 from ..._streams.remote import Access
 from ..._transfer.context import Transfer
+from ..._transfer.headers import blame
 from ..._transfer.rows.table import Column, Segment
 from .describe import NAMELESS, Shard, describe, identify, opened
 from .listing import absolute, find_files, is_url
@@ -128,7 +130,7 @@ async def scan_raw(
         if not is_url(where):
             where = await wait(transfer.proactor.waiters.submit(absolute, where))
         async with opened(transfer, where, access, plain=True) as source:
-            file, size = await identify(where, source), source.size or 0
+            file, size = await identify(transfer, where, source), source.size or 0
         sample = sum(spec.nbytes for spec in specs)
         count, rest = divmod(size, sample)
         if rest:
@@ -144,6 +146,9 @@ async def scan_raw(
             )
         offset = 0
         for spec in specs:
+            with blame(source):
+                check_tensor_count(transfer.limits, len(columns) + 1)
+                check_tensor_bytes(transfer.limits, spec.name, spec.nbytes, verified=True)
             columns.append(Column(spec, [Segment(file, offset, spec.nbytes, count)]))
             offset += count * spec.nbytes
     return columns
