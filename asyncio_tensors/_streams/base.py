@@ -93,6 +93,10 @@ class Sink(Endpoint, ABC):
     @abstractmethod
     async def write(self, views: list[memoryview]) -> None: ...
 
+    def write_now(self, data: bytes) -> int:
+        """Write what needs no waiting, and return how much that was. `write` reports any error."""
+        return 0
+
     @property
     def can_rewrite(self) -> bool:
         return False

@@ -148,5 +148,13 @@ class ChannelSink(Sink):
                 if views:
                     await self._pacer.step()
 
+    def write_now(self, data: bytes) -> int:
+        try:
+            count = self._channel.send([memoryview(data)])
+        except OSError:
+            return 0
+        self.written += count
+        return count
+
     async def aclose(self) -> None:
         self._channel.close()

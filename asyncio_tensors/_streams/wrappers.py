@@ -52,6 +52,14 @@ class BufferedSink(Sink):
             await self._pass_on(views)
             self.written += nbytes
 
+    def write_now(self, data: bytes) -> int:
+        if self.private and self._held_bytes + len(data) <= _HELD_BYTES:
+            self.hold(data)
+            return len(data)
+        count = 0 if self._held_bytes else self.inner.write_now(data)
+        self.written += count
+        return count
+
     async def _pass_on(self, views: list[memoryview]) -> None:
         held = [memoryview(b"".join(self._held))] if self._held_bytes else []
         await self.inner.write(held + views)
