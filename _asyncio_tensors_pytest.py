@@ -112,7 +112,10 @@ def _watched_pool(request: pytest.FixtureRequest, **options: int) -> Iterator[at
 
 @pytest.fixture
 def tensor_pool(request: pytest.FixtureRequest) -> Iterator[at.ProactorPool]:
-    """A new ProactorPool. A test that leaks a slot or leaves work running in it fails."""
+    """A new ProactorPool. A test that leaks a slot or leaves work running in it fails.
+
+    Parametrize it indirectly with a dict to give the pool's arguments.
+    """
     yield from _watched_pool(request, **getattr(request, "param", {}))
 
 

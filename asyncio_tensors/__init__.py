@@ -24,6 +24,7 @@ from ._core.errors import (
     TruncatedError,
 )
 from ._core.limits import Limits
+from ._core.public import publish as _publish
 from ._core.spec import TensorSpec
 from ._streams.protocols import RangeReadable, Readable, Writable
 from ._streams.seekable import FileStream, MemoryStream, VectoredStream
@@ -74,7 +75,4 @@ __all__ = [
     "to_torch",
 ]
 
-for _name in __all__:
-    if isinstance(globals()[_name], type) and issubclass(globals()[_name], TensorIOError):
-        globals()[_name].__module__ = __name__  # tracebacks then show the name to catch
-del _name
+_publish(globals())

@@ -16,9 +16,12 @@ from ._api.blocking import (
     open_writer,
     save,
 )
+from ._api.dataset import BlockingBatches as Batches
+from ._core.public import publish as _publish
 
 __all__ = [
     "Archive",
+    "Batches",
     "Reader",
     "Writer",
     "load",
@@ -29,3 +32,5 @@ __all__ = [
     "open_writer",
     "save",
 ]
+
+_publish(globals())

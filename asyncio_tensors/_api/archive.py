@@ -31,7 +31,7 @@ from .progress import Progress
 
 
 class Archive(Handle):
-    """Random access to a source's tensors. Any number of tasks may read at once.
+    """Random access to a source's tensors, from `open_archive`. Many tasks may read at once.
 
     It holds the version of a file or object that it opened. Unless its source is tied to a loop,
     it may be used from any loop or thread. Closing it stops the reads in flight.
@@ -70,7 +70,7 @@ class Archive(Handle):
 
     def _opened(self) -> Records:
         if self._records is None:
-            raise RuntimeError("the archive is not open; enter it with `async with`")
+            raise self._not_open()
         return self._records
 
     def _check_home(self) -> None:
@@ -120,6 +120,11 @@ class Archive(Handle):
         Args:
             region: NumPy's basic indexing, such as `np.s_[:, 256:512]`. Only the bytes that it
                 needs are read, and the result has its shape.
+            out: An array to fill and return. It must match in shape, dtype and device.
+            device: Where the result goes; by default, where `out` is, or else into NumPy.
+
+        Raises:
+            KeyError: There is no tensor of that name.
         """
         self._check_usable()
         source, choice = self._opened().source, DeviceChoice(device)
@@ -161,7 +166,8 @@ def open_archive(
 ) -> Archive:
     """An archive of `source`, to use with `async with`. Opening reads the headers only.
 
-    The source must be able to seek. `progress` follows each `read` by itself.
+    The source must be able to seek. `progress` follows each `read` by itself. The other arguments
+    are those of `load`.
     """
     opener = resolve_source(source, Access(headers, storage_options))
     return Archive((pool, limits, progress), opener, expected_format(format))

@@ -1,5 +1,6 @@
 """The blocking API: the async calls themselves, run on a thread whose waits block."""
 
+import inspect
 from collections.abc import Callable, Coroutine, Mapping
 from functools import wraps
 from typing import Any, Generic, ParamSpec, Self, TypeVar
@@ -35,12 +36,17 @@ def _opening(function: Callable[P, H], wrap: Callable[[H], T]) -> Callable[P, T]
         return wrap(function(*args, **kwargs))
 
     call.__doc__ = (function.__doc__ or "").replace("async with", "with")
+    vars(call)["__signature__"] = inspect.signature(function).replace(return_annotation=wrap)
     return call
 
 
 class _Blocking(Generic[H]):
     def __init__(self, _handle: H) -> None:
         self._handle = _handle
+        _handle._statement = "with"
+
+    def __repr__(self) -> str:
+        return self._handle._describe(type(self))
 
     def __enter__(self) -> Self:
         block_on(self._handle.__aenter__())
@@ -55,7 +61,7 @@ class _Blocking(Generic[H]):
 
 
 class Reader(_Blocking[_reader.Reader]):
-    """The blocking form of `asyncio_tensors.Reader`."""
+    """The blocking form of `asyncio_tensors.Reader`, from `sync.open_reader`."""
 
     def __iter__(self) -> Self:
         return self
@@ -67,37 +73,45 @@ class Reader(_Blocking[_reader.Reader]):
             raise StopIteration from None
 
     def read(self, out: Array | None = None) -> tuple[str, Array]:
+        """The next tensor's name and values. Raises `EndOfTensors` at a clean end."""
         return block_on(self._handle.read(out))
 
     def peek(self) -> TensorSpec:
+        """The next tensor's spec. The tensor stays next."""
         return block_on(self._handle.peek())
 
     def skip(self) -> None:
+        """Pass over the next tensor."""
         block_on(self._handle.skip())
 
     def read_stack(self, n: int) -> Array:
+        """Up to `n` tensors of one dtype and shape, along a new first axis."""
         return block_on(self._handle.read_stack(n))
 
 
 class Writer(_Blocking[_writer.Writer]):
-    """The blocking form of `asyncio_tensors.Writer`."""
+    """The blocking form of `asyncio_tensors.Writer`, from `sync.open_writer`."""
 
     def write(self, array: Array, name: str | None = None) -> None:
+        """Write the next tensor. The array may be changed once this returns."""
         block_on(self._handle.write(array, name))
 
     def flush(self) -> None:
+        """Pass on all that was written; with `durable=True`, wait until it is on the disk."""
         block_on(self._handle.flush())
 
 
 class Archive(_Blocking[_archive.Archive]):
-    """The blocking form of `asyncio_tensors.Archive`."""
+    """The blocking form of `asyncio_tensors.Archive`, from `sync.open_archive`."""
 
     @property
     def specs(self) -> Mapping[str, TensorSpec]:
+        """The tensors that can be read, by name, in the file's order."""
         return self._handle.specs
 
     @property
     def metadata(self) -> Mapping[str, str]:
+        """The file's own strings."""
         return self._handle.metadata
 
     def read(
@@ -108,6 +122,7 @@ class Archive(_Blocking[_archive.Archive]):
         out: Array | None = None,
         device: DeviceLike = None,
     ) -> Array:
+        """Read a tensor, or a `region` of it, as `load` does."""
         return block_on(self._handle.read(name, region=region, out=out, device=device))
 
 

@@ -43,7 +43,10 @@ async def to_device(
     after: Iterable[Event] = (),
     pool: ProactorPool | None = None,
 ) -> Array:
-    """A new C-order copy of `array` on `device`, made once the events `after` are done."""
+    """A new C-order copy of `array` on `device`, made once the events `after` are done.
+
+    It is a copy even if the array is on that device already. `device=None` gives a NumPy array.
+    """
     source, choice, events = operand(array, "array"), DeviceChoice(device), checked_events(after)
     check_copyable(source)
     async with Call("bytes_copied", pool, None, None) as call:

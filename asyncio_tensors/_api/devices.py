@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from typing import SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -26,9 +26,11 @@ ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
 
 class Device:
-    """A place for arrays. Get one from `get_device` or `open_device`."""
+    """A place for arrays. Get one from `get_device` or `open_device`. It is pickled by name."""
 
     def __init__(self, _backend: Backend) -> None:
+        if not isinstance(_backend, Backend):
+            raise TypeError('a Device is not made directly; use get_device("cuda:0")')
         self._backend = _backend
 
     @property
@@ -37,7 +39,10 @@ class Device:
         return self._backend.name
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name}>"
+        return f"<{type(self).__module__}.{type(self).__name__} {self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return get_device, (self.name,)
 
     def __str__(self) -> str:
         return self.name
@@ -113,7 +118,17 @@ def _name(device: object) -> str:
 
 
 def get_device(device: DeviceLike = None) -> Device:
-    """The device of that name. For a GPU this may block for seconds, to start CUDA."""
+    """The device of that name. For a GPU this may block for seconds, to start CUDA.
+
+    Args:
+        device: None or "cpu" for NumPy; "pinned" for NumPy in page-locked memory, which is "cpu"
+            without CUDA; "cuda:N" for CuPy; "cpu:N" for an asynchronous device made of threads;
+            or "auto" for "cuda:0" if there is one, else "cpu". "cuda" is "cuda:0". A `Device` or
+            a `torch.device` will also do.
+
+    Raises:
+        DeviceError: There is no such device.
+    """
     return device if isinstance(device, Device) else Device(registry.open_backend(_name(device)))
 
 

@@ -12,6 +12,7 @@ class Handle(ABC):
     """It holds no task group, so it may be opened and closed in different tasks."""
 
     _kind: ClassVar[str]
+    _statement = "async with"
 
     def __init__(self) -> None:
         self._home: Home | None = None
@@ -24,9 +25,20 @@ class Handle(ABC):
     async def _close(self, error: BaseException | None) -> None:
         """Release everything, even if cancelled. `error` is what ended the body."""
 
+    def _describe(self, kind: type) -> str:
+        public = next(each for each in kind.__mro__ if "._" not in each.__module__)
+        state = "closed" if self._closed else "open" if self._home else "not yet open"
+        return f"<{public.__module__}.{public.__qualname__}, {state}>"
+
+    def __repr__(self) -> str:
+        return self._describe(type(self))
+
+    def _not_open(self) -> RuntimeError:
+        return RuntimeError(f"the {self._kind} is not open; enter it with `{self._statement}`")
+
     def _check_home(self) -> None:
         if self._home is None:
-            raise RuntimeError(f"the {self._kind} is not open; enter it with `async with`")
+            raise self._not_open()
         if self._home.key is not current_home().key:
             raise RuntimeError(
                 f"the {self._kind} belongs to the event loop and process that opened it, "

@@ -1,4 +1,4 @@
-"""`load`, `load_dict` and `load_many`."""
+"""`load` and `load_dict`."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
@@ -28,7 +28,7 @@ from .progress import Progress
 
 T = TypeVar("T")
 SourceLike: TypeAlias = object
-"""A path, a buffer, a binary file, a socket, a byte stream, or an async iterable of bytes."""
+"""A path, a URL, a buffer, a binary file, a socket, a byte stream, or an async iterable."""
 
 
 def expected_format(name: str | None) -> Format | None:
@@ -79,14 +79,28 @@ async def load(
     must hold exactly one tensor. Once a cancelled call has returned, nothing touches `out`.
 
     Args:
+        source: A path, a URL, a bytes-like object, a binary file object, a socket, an
+            `asyncio.StreamReader`, an anyio or trio byte stream, an async iterable of bytes, a
+            `Readable` or a `RangeReadable`. What the caller opened stays open.
+        name: Which tensor. Records without names are called `arr_0`, `arr_1` and so on.
         region: NumPy's basic indexing, such as `np.s_[:, 256:512]`. Only the bytes that it needs
             are read, where the source can seek.
         out: An array to fill and return. It must match in shape, dtype and device.
-        device: Where the result goes; by default, where `out` is, or else into NumPy.
+        device: Where the result goes; by default, where `out` is, or else into NumPy. See
+            `get_device` for the names.
+        headers: HTTP headers, for an http(s) or hf URL. They go to that URL's host alone.
+        storage_options: For a URL: `timeout`, `retries`, and the settings of its store.
+        format: Refuse any other than this: "npy", "npz", "safetensors", "hdf5" or "megengine".
+            The format is told by content, never by suffix.
+        limits: Bounds on what the source's headers may ask for.
+        pool: By default, one that all calls share.
+        progress: True for a bar, or a function that is called on the caller's loop with the bytes
+            done and the bytes in all, which is None while unknown.
 
     Raises:
         EndOfTensors: The source has no more bytes.
         KeyError: It has no tensor of that name.
+        FormatError: It is not a tensor file, or is damaged.
     """
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a str, not {type(name).__name__}")
@@ -139,13 +153,17 @@ async def load_dict(
     pool: ProactorPool | None = None,
     progress: Progress = None,
 ) -> dict[str, Array]:
-    """Read the tensors called `names`, or all of them.
+    """Read the tensors called `names`, in that order; or all of them, in the file's.
+
+    The source may also be a sharded checkpoint's folder or index. The arguments that are not
+    listed here are those of `load`.
 
     Args:
         out: Arrays to fill, by name; other tensors get new arrays on `device`. Whatever is
             missing or mismatched is named before anything is written, unless the source is a
             stream of npy records that cannot seek. A name that is missing is allowed if its array
-            is the very memory of one that is there, as tied weights are.
+            is the very memory of one that is there, as tied weights are. With `names`, arrays
+            for other tensors are left alone.
 
     Raises:
         EndOfTensors: The source has no bytes.

@@ -160,6 +160,9 @@ async def load_many(
 ) -> list[Array]:
     """`load` each source, and return the tensors in order. The first error stops the rest.
 
+    This is much faster than a `load` for each, if the files are small. The arguments that are not
+    listed here are those of `load`.
+
     Args:
         out: An array to fill for each source, or one array whose first axis runs over them.
     """

@@ -21,6 +21,7 @@ class PoolStats:
     """A pool's totals since it was made, and its state now.
 
     Attributes:
+        loops: How many proactors it has, started or not.
         bytes_read, bytes_written, bytes_copied: Tensors' values loaded, saved, and copied between
             arrays.
         in_flight: Calls and read-aheads that are running.

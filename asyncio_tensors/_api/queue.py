@@ -71,7 +71,7 @@ def checked_events(events: Event | Iterable[Event]) -> list[Event]:
 
 
 class Queue(Handle):
-    """Work that is done in order. No method waits, and each returns an `Event`.
+    """Work that is done in order, from `Device.queue`. No method waits; each gives an `Event`.
 
     A queue keeps its operands until it has used them. After a failure the rest is skipped, and
     every later event fails too. Leaving the `async with` waits for all the work, and raises a

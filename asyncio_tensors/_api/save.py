@@ -67,12 +67,22 @@ async def save(
     whatever fails, it is the old one or the new one. Do not change the arrays until this returns.
 
     Args:
+        target: A path, a bucket's URL, a writable buffer, a binary file object, a socket, an
+            `asyncio.StreamWriter`, an anyio or trio byte stream, or a `Writable`.
+        data: Arrays of NumPy, CuPy, torch or DLPack, with any strides.
+        metadata: Strings to store beside the tensors, in safetensors or HDF5.
         durable: Also wait until the file and its folder entry are on the disk.
         checksum: Store one for each tensor, which is verified whenever that is read whole.
         atomic: If false, write the file in place, for mounts that cannot rename.
         compress: Deflate the members of an npz file.
         max_shard_bytes: Write a folder of safetensors shards with an index, as Hugging Face does.
         layout: "one" for Samsung ONE's layout of an HDF5 file.
+        format: "npy", "npz", "safetensors", "hdf5" or "megengine".
+        storage_options, pool, progress: As for `load`.
+
+    Raises:
+        FormatError: The format cannot hold a dtype. Nothing is ever cast.
+        io.UnsupportedOperation: The target cannot seek where the format must.
     """
     named = isinstance(data, Mapping)
     options = Options(checked_metadata(metadata), checksum, compress, layout)

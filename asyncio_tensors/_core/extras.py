@@ -1,7 +1,28 @@
 """Optional dependencies, imported on first use."""
 
 import importlib
+import re
 from typing import Any
+
+
+def _requirements(extra: str) -> list[str]:
+    from importlib import metadata
+
+    try:
+        lines = metadata.requires("asyncio_tensors") or []
+    except metadata.PackageNotFoundError:
+        return []
+    marker = re.compile(rf"extra == ['\"]{extra}['\"]")
+    return [line.partition(";")[0].strip() for line in lines if marker.search(line)]
+
+
+def install_command(extra: str) -> str:
+    """It names what the extra needs: the package's own name is not ours on any index."""
+    in_checkout = f'pip install ".[{extra}]"'
+    wanted = " ".join(f'"{each}"' for each in _requirements(extra))
+    if not wanted:
+        return f"{in_checkout} in a checkout of asyncio_tensors"
+    return f"pip install {wanted} (or in a checkout of asyncio_tensors: {in_checkout})"
 
 
 def require(module: str, extra: str, purpose: str) -> Any:
@@ -12,7 +33,5 @@ def require(module: str, extra: str, purpose: str) -> Any:
         if error.name != module.partition(".")[0]:
             raise
         raise ModuleNotFoundError(
-            f"{purpose} needs {module}; in a checkout of asyncio_tensors, "
-            f'run: pip install ".[{extra}]"',
-            name=module,
+            f"{purpose} needs {module}; run: {install_command(extra)}", name=module
         ) from None

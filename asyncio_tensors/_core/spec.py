@@ -19,7 +19,13 @@ def as_shape(shape: SupportsIndex | Iterable[SupportsIndex]) -> Shape:
 
 @dataclass(frozen=True, slots=True, init=False)
 class TensorSpec:
-    """A tensor's name, dtype and shape. `dtype` is anything that `numpy.dtype` takes."""
+    """A tensor's name, dtype and shape. It is immutable and hashable.
+
+    Attributes:
+        name: Any text.
+        dtype: A `numpy.dtype`, given as anything that makes one, such as "bfloat16".
+        shape: A tuple of sizes, given as any iterable of them or as one.
+    """
 
     name: str
     dtype: DType

@@ -17,7 +17,7 @@ from typing import Any
 
 from .._core.dtypes import Array, DType, Shape, is_extension, native
 from .._core.errors import DeviceError
-from .._core.extras import require
+from .._core.extras import install_command, require
 from .._core.spans import Span
 from .._runtime.ring import Ring
 from .._runtime.workers import Lane, Workers
@@ -34,7 +34,7 @@ def import_cupy() -> Any:
     try:
         return require("cupy", "cuda13", "a CUDA device")
     except ImportError as error:
-        raise DeviceError(f'{error} (for CUDA 12, ".[cuda12]")') from None
+        raise DeviceError(f"{error}; for CUDA 12: {install_command('cuda12')}") from None
 
 
 def device_count() -> int:

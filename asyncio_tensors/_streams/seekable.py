@@ -22,14 +22,12 @@ T = TypeVar("T")
 
 
 class SeekableStream:
-    """A `Readable`, `Writable` and `RangeReadable` with a position.
+    """What the three share. A cancelled call leaves the position where it was."""
 
-    Calls from several tasks take turns. A cancelled call leaves the position where it was; a
-    cancelled `write` may have written.
-    """
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, _store: Store) -> None:
+        if not isinstance(_store, Store):
+            raise TypeError("a FileStream is not made directly; use `await FileStream.open(path)`")
+        self._store = _store
         self._position = 0
         self._closed = False
         self._turns = Turns()
@@ -100,7 +98,7 @@ class SeekableStream:
             await self._do(sum(len(view) for _, view in views), len(views), store.read, views)
 
     async def write(self, *buffers: Buffer) -> None:
-        """Write all of `buffers` at the position."""
+        """Write all of `buffers` at the position. A cancelled call may have written some."""
         views = [byte_view(buffer) for buffer in buffers]
         nbytes = sum(map(len, views))
         async with self._turns:
@@ -159,6 +157,10 @@ class MemoryStream(SeekableStream):
     """A stream of fixed size over the caller's memory, writable if that is.
 
     Writing or seeking past the end raises `ValueError` and changes nothing.
+
+    It is a `Readable`, a `Writable` and a `RangeReadable`, and any call takes it as a source or a
+    target, from its position on. Its own methods may be called from several tasks, and take turns;
+    a cancelled one leaves the position where it was. Give it to one load or save at a time.
     """
 
     def __init__(self, buffer: Buffer) -> None:
@@ -169,7 +171,7 @@ class VectoredStream(SeekableStream):
     """A stream over a list of blocks, which grows by `block_size` bytes at a time.
 
     `blocks` are its first content, and are not copied. Seeking past the end fills the gap with
-    zeros.
+    zeros. Otherwise it is like a `MemoryStream`.
     """
 
     _store: BlockStore
@@ -190,7 +192,10 @@ class VectoredStream(SeekableStream):
 
 
 class FileStream(SeekableStream):
-    """A regular file, read and written in place. Make one with `await FileStream.open(...)`."""
+    """A regular file, read and written in place. Make one with `await FileStream.open(...)`.
+
+    It grows as it is written to. Otherwise it is like a `MemoryStream`.
+    """
 
     @classmethod
     async def open(cls, path: PathLike, mode: str = "r") -> Self:

@@ -136,8 +136,13 @@ class HttpServer:
         return sum(request.sent for request in self.requests)
 
     def release(self) -> None:
-        """Let stalled replies go on, now and from now on."""
+        """Let stalled replies go on, now and until `hold`."""
         self._released.set()
+
+    def hold(self) -> None:
+        """Undo `release`, and forget that any reply has stalled."""
+        self._released.clear()
+        self.stalled.clear()
 
     def wait_idle(self, timeout: float | None = None) -> bool:
         """Block until every connection has ended. False if the time ran out first."""

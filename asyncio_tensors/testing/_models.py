@@ -20,7 +20,9 @@ _ATOL = 0.001
 class Case:
     """A model's inputs and the outputs expected of it, each in the model's order.
 
-    With `fails`, the run must fail instead, and `outputs` is not looked at.
+    Attributes:
+        inputs, outputs: Lists of arrays.
+        fails: The run must fail instead, and `outputs` is not looked at.
     """
 
     inputs: list[Array]

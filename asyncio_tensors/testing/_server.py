@@ -59,7 +59,10 @@ class TensorServer:
             self._faults[name].append(repeat(behaviour, *count))
 
     def put(self, name: str, data: Array | Mapping[str, Array] | bytes) -> str:
-        """Serve bytes, or what `save` would write to a file of that name, and return the URL."""
+        """Serve bytes, or what `save` would write to a file of that name, and return the URL.
+
+        This blocks while it encodes.
+        """
         return self._server.put(name, _encoded(name, data))
 
     def requests(self, name: str) -> int:
@@ -77,8 +80,7 @@ class TensorServer:
 
     def stall(self, name: str, *, after: int = 0, times: int | None = 1) -> None:
         """Fall silent after that many bytes of the reply's body, until `release`."""
-        self._server._released.clear()
-        self._server.stalled.clear()
+        self._server.hold()
         self._add(name, Behaviour(stall_after=whole_number("after", after, least=0)), times)
 
     async def wait_stalled(self) -> None:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from .._api.devices import Device
 from .._devices.base import Copies, Stream
@@ -48,7 +49,11 @@ class SimulatedDevice(Device):
     It shows whether a pipeline overlaps its transfers. Its timings say nothing about a GPU.
     """
 
-    def __init__(self, bytes_per_second: float = 10e9) -> None:
+    def __init__(self, *, bytes_per_second: float = 10e9) -> None:
         if not bytes_per_second > 0:
             raise ValueError(f"bytes_per_second must be positive, not {bytes_per_second!r}")
         super().__init__(_Link(bytes_per_second))
+        self._rate = bytes_per_second
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), bytes_per_second=self._rate), ()

@@ -82,7 +82,9 @@ async def test_lanes_that_finish_early_take_over_without_losing_a_byte(
 async def test_a_slot_is_not_reused_before_a_slow_device_has_copied_it():
     arrays = {str(seed): noise(size, seed=seed) for seed, size in enumerate([5, 400_000, 7] * 3)}
     async with at.ProactorPool(staging_bytes=128 << 10) as pool:
-        found = await at.load_dict(safetensors(arrays), device=SimulatedDevice(20e6), pool=pool)
+        found = await at.load_dict(
+            safetensors(arrays), device=SimulatedDevice(bytes_per_second=20e6), pool=pool
+        )
         assert_all_same(found, arrays)
         assert pool.stats().device_wait > 0
 
