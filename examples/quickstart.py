@@ -68,7 +68,7 @@ async def main(source: str | None = None) -> None:
         path = source or Path(folder, "model.safetensors")
         expected = None if source else await make_checkpoint(Path(path))
         began = time.perf_counter()
-        tensors = await at.load_dict(path, device=device, progress=True)
+        tensors = await at.load_dict(path, device=device, progress=sys.stderr.isatty())
         report(f"Checkpoint to {device}", list(tensors.values()), began)
         expected = expected or await at.load_dict(path)  # on the host, which bypasses the ring
         await check(list(tensors.values()), list(expected.values()))

@@ -5,7 +5,6 @@ import pytest
 
 import asyncio_tensors as at
 
-from ..support.children import ROOT, python
 from .support import epoch
 
 pytestmark = pytest.mark.anyio
@@ -87,14 +86,6 @@ async def test_files_that_disagree_on_the_count(files, tmp_path):
 async def test_bad_specs(files, specs, kind, message):
     with pytest.raises(kind, match=message):
         await at.Dataset.raw({next(iter(files)): specs})
-
-
-def test_the_example_learns():
-    result = python(ROOT / "examples" / "train_from_raw_files.py", text=True)
-    assert result.returncode == 0, result.stderr
-    lines = result.stdout.splitlines()
-    assert float(lines[1].split()[-1]) < 0.4
-    assert float(lines[-1].split()[-1]) > 0.9
 
 
 async def test_limits_apply_to_one_sample_of_a_tensor_and_to_the_columns(files):

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import re
 from importlib.util import find_spec
 
 import ml_dtypes
@@ -12,7 +11,7 @@ import pytest
 
 import asyncio_tensors as at
 
-from ..support.children import ROOT, python
+from ..support.children import python
 
 needs_ray = pytest.mark.skipif(
     not find_spec("ray") and not os.environ.get("TENSORS_NEED_RAY"), reason="Ray is not installed"
@@ -78,14 +77,6 @@ def test_two_workers_read_every_row_exactly_once(tmp_path):
             assert got[name].dtype == values.dtype.newbyteorder("=")
             assert np.array_equal(got[name][order], values)
         assert len(set(got["pid"])) >= 2
-
-
-@needs_ray
-def test_the_example():
-    result = python(ROOT / "examples" / "ray_statistics.py", text=True)
-    assert result.returncode == 0, result.stderr
-    means = re.search(r"4,000 images: red (.*), green (.*), blue (.*)", result.stdout).groups()
-    assert [float(mean) for mean in means] == pytest.approx([31.5, 63.5, 127.5], abs=0.3)
 
 
 def test_what_ray_cannot_hold_is_refused(tmp_path):

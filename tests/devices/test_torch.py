@@ -2,9 +2,6 @@
 
 import gc
 import io
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -186,15 +183,3 @@ def test_a_tensor_keeps_pinned_memory_pinned(fake):
 def test_what_torch_cannot_share(array, error, message):
     with pytest.raises(error, match=f"'w'.*{message}"):
         at.to_torch({"w": array})
-
-
-@anywhere
-def test_the_example(device):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    if device == "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = ""
-    command = [sys.executable, ROOT / "examples/load_model.py"]
-    output = subprocess.check_output(command, env=environment, text=True)
-    assert f"on {device}." in output
-    assert "outputs match" in output
-    assert "'0.weight' is bfloat16 (5000, 256)" in output

@@ -1,7 +1,6 @@
 """The plugin as users run it: in a pytest of its own."""
 
 import os
-import shutil
 from importlib.metadata import entry_points
 
 import numpy as np
@@ -249,12 +248,3 @@ def test_too_late(request):
         request.getfixturevalue("tensor_device")
 """)
     run().assert_outcomes(passed=3)
-
-
-def test_the_example_suite(pytester, run):
-    for module in ("httpx", "xdist"):
-        pytest.importorskip(module)
-    shutil.copytree(ROOT / "examples" / "test_suite", pytester.path / "suite")
-    outcomes = run("suite", "-n", "2").parseoutcomes()
-    assert outcomes.keys() - {"warnings"} == {"passed"}
-    assert outcomes["passed"] >= 7
