@@ -22,9 +22,13 @@ def environment(*requirements: str) -> str:
     folder = ROOT / ".venv"
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
-        venv.create(folder, with_pip=True)
+        venv.create(folder, symlinks=os.name != "nt")
     print("Installing", *requirements, "into", folder, flush=True)
-    subprocess.run([python, "-m", "pip", "install", "-qq", *requirements], cwd=ROOT, check=True)
+    lacks_pip = subprocess.call([python, "-c", "import pip"], stderr=subprocess.DEVNULL)
+    if lacks_pip and subprocess.call([python, "-m", "ensurepip"], stdout=subprocess.DEVNULL):
+        sys.exit("error: this Python cannot set up pip; on Debian, install python3-venv")
+    if subprocess.call([python, "-m", "pip", "install", "-qq", *requirements], cwd=ROOT):
+        sys.exit("error: the installation failed, as pip says above")
     return str(python)
 
 
@@ -49,7 +53,7 @@ def main(command: str = "", *arguments: str) -> "int | str":
         tox = [environment("tox>=4.22"), "-m", "tox"]
         return subprocess.call([*tox, "-e", "bench", "--", *arguments], cwd=ROOT)
     print(__doc__)
-    return 2
+    return 0 if command in ("-h", "--help") else 2
 
 
 if __name__ == "__main__":
