@@ -1,0 +1,109 @@
+"""Installs the project as users do, into new environments, and follows the README.
+
+It needs git and a package index, so pytest takes this file only when it is named.
+"""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tarfile
+import venv
+import zipfile
+
+import numpy as np
+import pytest
+
+from .pages import README, ROOT, fences
+
+pytestmark = pytest.mark.timeout(1200)
+
+
+def run(*command, cwd, env=None, fails=False):
+    result = subprocess.run(
+        command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    assert (result.returncode != 0) == fails, f"{command}\n{result.stdout}"
+    return result.stdout
+
+
+def new_shell(folder, cwd):
+    """A function that runs a command line in `cwd`, with a new environment activated."""
+    venv.create(folder, with_pip=True, symlinks=True)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    outside = [path for path in os.get_exec_path() if not path.startswith(sys.prefix + os.sep)]
+    env.update(VIRTUAL_ENV=str(folder), PATH=os.pathsep.join([str(folder / "bin"), *outside]))
+    return lambda line, fails=False: run("sh", "-ec", line, cwd=cwd, env=env, fails=fails)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A repository of its own, with what is in the working tree now."""
+    folder = tmp_path_factory.mktemp("repository")
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    env.update(GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_SYSTEM=os.devnull)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    run(*git, "init", cwd=folder, env=env)
+    run(*git, f"--work-tree={ROOT}", "add", "--all", cwd=folder, env=env)
+    run(*git, "commit", "-m", "Copy the working tree", cwd=folder, env=env)
+    run(*git, "reset", "--hard", cwd=folder, env=env)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def built(repository, tmp_path_factory):
+    """The sdist, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, repository, cwd=folder)
+    (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*-py3-none-any.whl")
+    return sdist, wheel
+
+
+def test_the_archives_hold_the_right_files(repository, built):
+    tracked = set(run("git", "ls-files", "-z", cwd=repository).split("\0")[:-1])
+    with tarfile.open(built[0]) as sdist:
+        assert {name.partition("/")[2] for name in sdist.getnames()} == tracked | {"PKG-INFO"}
+    with zipfile.ZipFile(built[1]) as wheel:
+        names = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    package = {name for name in tracked if name.startswith("asyncio_tensors/")}
+    assert names == package | {"asyncio_tensors/py.typed", "_asyncio_tensors_pytest.py"}
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_a_bare_install_works_outside_the_checkout(origin, repository, request, tmp_path):
+    shell = new_shell(tmp_path / "env", tmp_path)
+    wheel = origin == "wheel"
+    what = request.getfixturevalue("built")[1] if wheel else f"git+{repository.as_uri()}"
+    shell(f"pip install {shlex.quote(str(what))}")
+    shell("pip check")
+
+    np.savez(tmp_path / "weights.npz", w=np.ones((512, 512)), b=np.arange(9))
+    (tmp_path / "job.py").write_bytes((ROOT / "examples" / "quickstart.py").read_bytes())
+    assert shell("python job.py weights.npz").count("The values on the device are right") == 2
+    shell("python -c 'import asyncio_tensors.ingest, asyncio_tensors.testing'")
+    for program in ("asyncio-tensors", "python -m asyncio_tensors"):
+        assert "convert" in shell(f"{program} --help")
+
+    if wheel:
+        save = """python -c 'import asyncio_tensors as at; at.sync.save("x.h5", {"x": 1.0})'"""
+        message = shell(save, fails=True).splitlines()[-1]
+        shell(re.search(r'pip install( "[^"]+")+', message)[0])
+        shell(save)
+
+
+def test_the_readme(repository, tmp_path):
+    """Its blocks run in order, in a clone. Only the command that CI itself is gets left out."""
+    run("git", "clone", repository, "clone", cwd=tmp_path)
+    shell = new_shell(tmp_path / "env", tmp_path / "clone")
+    ci = (ROOT / ".ci" / "run").read_text().splitlines()[-1]
+    blocks = fences(README)
+    assert {language for language, _ in blocks} == {"python", "sh"}
+    for language, text in blocks:
+        if language == "python":
+            (tmp_path / "snippet.py").write_text(text, "utf-8")
+            shell("python -W error ../snippet.py")
+            continue
+        for line in text.strip().splitlines():
+            if shlex.split(line, comments=True) != shlex.split(ci):
+                shell(line)
