@@ -1,7 +1,9 @@
 """The consumer's side of a `ReadAhead`: it starts the task, and waits for what that gives."""
 
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -9,11 +11,12 @@ from typing import Any
 from .._core.dtypes import Array
 from .._core.errors import EndOfTensors
 from .._formats.base import Extent, Layout
-from .._runtime.homes import current_home
-from .._runtime.pacing import Pacer
-from .._runtime.tasks import Task, Turns, stop, wait
+from .._runtime.homes import current_home, current_loop
+from .._runtime.pacing import SLICE_SECONDS, Pacer
+from .._runtime.tasks import Task, Turns, stop
 from .._streams.base import Source
 from .._streams.opener import Opener
+from .._transfer.gate import Gate
 from .._transfer.read_ahead import ReadAhead, cost
 from .._transfer.records import Records
 from .._transfer.runs import Run
@@ -35,6 +38,7 @@ class Consumer(Handle):
         _device: DeviceLike,
         _format: str | None,
         _budget: int,
+        _gate: Gate,
     ) -> None:
         super().__init__()
         self._call = _call
@@ -42,6 +46,7 @@ class Consumer(Handle):
         self._choice = DeviceChoice(_device)
         self._format = expected_format(_format)
         self._budget = _budget
+        self._gate = _gate
         self._turns = Turns()
         self._pacer = Pacer()
         self._thread: int | None = None
@@ -54,7 +59,7 @@ class Consumer(Handle):
         destination = await self._choice.open(call)
         source = await self._opener.open(call.proactor)
         records = Records(call.transfer(), source, self._format, frugal=False)
-        self._ahead = ReadAhead(records, destination, self._budget, call.signal)
+        self._ahead = ReadAhead(records, destination, self._budget, call.signal, self._gate)
         self._position = source.start
 
     async def _close(self, error: BaseException | None) -> None:
@@ -79,12 +84,21 @@ class Consumer(Handle):
             self._position = ready[0].start + ready[0].taken * ready[0].stride
         self._ahead.records.opened.position = self._position
         ready.clear()
+        self._gate.release(math.inf)
 
-    def _start(self, work: Callable[[], Awaitable[None]]) -> Task[None]:
+    def _start(self, work: Callable[[], Awaitable[None]], *, here: bool = False) -> Task[None]:
         self._check_usable()
-        task = self._task = self._call.start(work, tied=self._opener.tied, background=True)
+        tied = here or self._opener.tied
+        task = self._task = self._call.start(work, tied=tied, background=True)
         if self._closed is not None:  # by another thread, since the check
             task.cancel()
+        return task
+
+    def _start_decoding(self) -> Task[None]:
+        ahead = self._ahead
+        task = self._start(ahead.follow, here=True) if ahead.following else self._start(ahead.fill)
+        if self._gate.watchable:  # each of the two ends so that the other may go on
+            task.on_done(partial(current_loop().post, self._resume))
         return task
 
     async def _front(
@@ -96,38 +110,47 @@ class Consumer(Handle):
         running, unless a `glance` at it was all that was asked for. With `alike`, a header of
         another dtype or shape counts as the end.
         """
-        ahead, call = self._ahead, self._call
+        ahead, call, gate = self._ahead, self._call, self._gate
         ahead.eager = eager
-        await self._pacer.step()
+        gate.release(ahead.consumed)
+        if ahead.ready or ahead.upcoming or ahead.ended or ahead.failure is not None:
+            await self._pacer.step()  # otherwise there is a wait, which gives way
         mine = None
-        while True:
-            woken = call.signal.arm()
-            self._check_usable()
-            self._thread = get_ident()
-            # Read in this order, these are consistent whatever the task does meanwhile.
-            idle = self._task is None or self._task.done
-            upcoming = ahead.upcoming
-            if call.meter.done:
-                call.report()
-            if ahead.ready:
-                run = ahead.ready[0]
-                if run.ready is not None and not glance:
-                    await self._await_device(run)
-                return run
-            if idle and ahead.failure is not None:
-                call.pool.check_open()
-                raise ahead.failure
-            if upcoming is not None and not eager and (idle or glance):
-                return upcoming
-            if upcoming and alike and upcoming.layout[:2] != alike[:2]:
-                return None
-            if idle and ahead.ended:
-                return None
-            if idle:
-                if mine is not None:
-                    mine.result()
-                mine = self._start(ahead.fill)
-            await wait(woken)
+        gate.set_wanted(True)
+        try:
+            while True:
+                woken = call.signal.arm()
+                self._check_usable()
+                self._thread = get_ident()
+                # Read in this order, these are consistent whatever the task does meanwhile.
+                idle = self._task is None or self._task.done
+                upcoming = ahead.upcoming
+                if call.meter.done:
+                    call.report()
+                if ahead.ready:
+                    run = ahead.ready[0]
+                    if run.ready is not None and not glance:
+                        await self._await_device(run)
+                    return run
+                if idle and ahead.failure is not None:
+                    call.pool.check_open()
+                    raise ahead.failure
+                if upcoming is not None and not eager and (idle or glance):
+                    return upcoming
+                if upcoming and alike and upcoming.layout[:2] != alike[:2]:
+                    return None
+                if idle and ahead.ended:
+                    return None
+                if idle:
+                    call.pool.check_open()
+                    if mine is not None:
+                        mine.result()
+                    mine = self._start_decoding()
+                if not woken.done:
+                    await current_home().wait(woken)
+                    self._pacer.deadline = perf_counter() + SLICE_SECONDS
+        finally:
+            gate.set_wanted(False)
 
     async def _await_device(self, run: Run) -> None:
         assert run.ready is not None
@@ -152,20 +175,24 @@ class Consumer(Handle):
         ahead.ready.popleft()
         ahead.consumed += cost(run)
         self._position = run.start + run.count * run.stride
-        task = self._task
+        self._resume()
+
+    def _resume(self) -> None:
+        """Go on reading ahead, if that has stopped and there is room."""
+        ahead, task = self._ahead, self._task
         if (
-            ahead.eager
-            and ahead.produced - ahead.consumed <= ahead.budget // 2
-            and ahead.budget
-            and task is not None
+            task is not None
             and task.done
             and task.error is None
+            and ahead.eager
+            and ahead.produced - ahead.consumed <= ahead.budget // 2
+            and ahead.budget
             and not ahead.ended
             and ahead.failure is None
             and self._closed is None
         ):
             with suppress(RuntimeError):  # a closed pool is reported when its work is needed
-                self._start(ahead.fill)
+                self._start_decoding()
 
     def _take_if_ready(self) -> tuple[str, Array] | None:
         """The way of most small records: no wait, no lock, and a checkpoint only when it is due."""

@@ -9,15 +9,15 @@ from .._core.dtypes import Array
 from .._core.errors import EndOfTensors, TensorIOError
 from .._core.limits import Limits
 from .._core.spec import TensorSpec
-from .._core.text import quote
 from .._devices.operands import Operand, operand
 from .._formats.base import Extent, Layout
 from .._runtime.futures import Withdrawn
 from .._runtime.tasks import wait
 from .._streams.remote import Access
 from .._streams.resolve import resolve_source
+from .._transfer.gate import Gate
 from .._transfer.placement import mismatch
-from .._transfer.read_ahead import cost
+from .._transfer.read_ahead import cost, reading_into
 from .._transfer.runs import Run
 from .call import Call
 from .consumer import Consumer
@@ -107,10 +107,7 @@ class Reader(Consumer):
             await self._call.join(self._start(partial(ahead.read_into, extent, out)))
         except BaseException as error:
             if ahead.upcoming is None and ahead.failure is None:
-                ahead.failure = TensorIOError(
-                    f"{ahead.records.source.label}: the reader is broken, because reading tensor "
-                    f"{quote(extent.name)} into an array was cancelled part-way"
-                )
+                ahead.interrupted(reading_into(extent))
             if isinstance(error, Withdrawn):
                 self._check_usable()
             raise
@@ -206,4 +203,5 @@ def open_reader(
         device,
         format,
         budget,
+        Gate(),
     )

@@ -47,7 +47,7 @@ class Target:
     ) -> None:
         access = Access(None, storage_options)
         self._opener = resolve_target(target, access, writing)
-        self.tied = self._opener.tied
+        self.tied, self.small = self._opener.tied, self._opener.small
         sharded = max_shard_bytes is not None
         usual = SAFETENSORS if sharded or (named and not writing.append) else NPY
         self.format = (

@@ -2,13 +2,17 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
-from .._core.dtypes import Array, native
+import numpy as np
+
+from .._core.dtypes import Array, HostArray, native
 from .._core.errors import TensorIOError
 from .._core.limits import Limits
 from .._core.spec import TensorSpec
 from .._core.text import listing, quote
+from .._devices.host import backend_of
 from .._devices.operands import Operand, operand
 from .._formats.base import Options
 from .._runtime.futures import Withdrawn
@@ -18,7 +22,8 @@ from .._runtime.tasks import Task, Turns, stop
 from .._streams.base import INLINE_BYTES
 from .._streams.file_sinks import Writing
 from .._transfer.context import Transfer
-from .._transfer.output import total_bytes
+from .._transfer.cursor import SMALL_BYTES
+from .._transfer.output import FileOutput, total_bytes
 from .call import Call
 from .handle import Handle
 from .pool import ProactorPool
@@ -36,6 +41,16 @@ def _declared(specs: Iterable[TensorSpec] | Mapping[str, TensorSpec]) -> list[Te
             raise ValueError(f"specs has the name {quote(spec.name)} twice")
         names.add(spec.name)
     return declared
+
+
+def _is_plain(array: Array) -> bool:
+    """Whether copying its bytes out costs less than a plan for them would."""
+    return (
+        type(array) is np.ndarray
+        and array.nbytes <= SMALL_BYTES
+        and array.flags.c_contiguous
+        and not backend_of(array).staged
+    )
 
 
 class Writer(Handle):
@@ -72,7 +87,7 @@ class Writer(Handle):
             await output.start(transfer)
 
         try:
-            await call.run(call.bound(begin), tied=self._target.tied)
+            await call.run(call.bound(begin), tied=self._target.tied, small=self._target.small)
         except BaseException:
             await output.aclose()
             raise
@@ -86,7 +101,7 @@ class Writer(Handle):
                 f"{self._output.label}: the writer is broken, because {self._broken}"
             )
 
-    def _spec(self, source: Operand, name: str | None) -> TensorSpec:
+    def _spec(self, source: Operand | HostArray, name: str | None) -> TensorSpec:
         specs, index = self._specs, self._count
         if specs is None:
             return TensorSpec(f"arr_{index}" if name is None else name, source.dtype, source.shape)
@@ -109,23 +124,42 @@ class Writer(Handle):
             name: With `specs`, it must be the next one's. npy does not store it.
         """
         self._check_usable()
-        source = operand(array, "array")
+        source = array if _is_plain(array) else operand(array, "array")
         async with self._turns:
-            self._check_whole()
-            spec = self._spec(source, name)
-            await self._call.locate([source])
             await self._pacer.step()
-            small = spec.nbytes <= INLINE_BYTES and not (source.backend and source.backend.staged)
-            work = self._call.bound(self._output.write, [(spec, source)])
-            await self._run(work, f"writing tensor {quote(spec.name)}", small=small)
+            self._check_whole()
+            self._call.pool.check_open()
+            spec, output = self._spec(source, name), self._output
+            if isinstance(source, Operand):
+                await self._write_planned(spec, source)
+            elif not isinstance(output, FileOutput) or (data := output.encode(spec, array)) is None:
+                await self._write_planned(spec, operand(array, "array"))
+            else:
+                if (count := output.write_now(data)) < len(data):
+                    rest = partial(output.write_rest, data, count)
+                    await self._run(rest, spec, small=True, begun=count > 0)
+                self._call.meter.add(array.nbytes)
             self._count += 1
             self._call.report()
 
-    async def _run(self, work: Callable[[], Awaitable[None]], what: str, *, small: bool) -> None:
+    async def _write_planned(self, spec: TensorSpec, source: Operand) -> None:
+        await self._call.locate([source])
+        small = spec.nbytes <= INLINE_BYTES and not (source.backend and source.backend.staged)
+        await self._run(self._call.bound(self._output.write, [(spec, source)]), spec, small=small)
+
+    async def _run(
+        self,
+        work: Callable[[], Awaitable[None]],
+        what: str | TensorSpec,
+        *,
+        small: bool,
+        begun: bool = False,
+    ) -> None:
+        """`begun` says that bytes have moved already, so that any failure breaks the writer."""
         call, home = self._call, current_home()
         self._check_whole()
-        call.pool.check_open()
         try:
+            call.pool.check_open()
             if small and self._output.local:  # it waits for nothing but workers
                 await work()
             elif small and isinstance(home, LoopHome):
@@ -137,7 +171,8 @@ class Writer(Handle):
                 await call.join(self._task)
         except BaseException as error:
             finished = self._task is not None and self._task.done and self._task.error is None
-            if not self._output.intact or (finished and not small):
+            if begun or not self._output.intact or (finished and not small):
+                what = what if isinstance(what, str) else f"writing tensor {quote(what.name)}"
                 self._told = isinstance(error, Exception)
                 self._broken = f"{what} {'failed' if self._told else 'was cancelled'} part-way"
             if isinstance(error, Withdrawn) and self._aborted:
@@ -179,7 +214,7 @@ class Writer(Handle):
             raise ValueError(
                 f"{self._output.label}: these declared tensors were not written: {missing}"
             )
-        await self._run(self._call.bound(self._output.finish), "closing", small=False)
+        await self._run(self._call.bound(self._output.finish), "closing", small=self._target.small)
         await current_home().checkpoint()
         await self._output.commit()
 

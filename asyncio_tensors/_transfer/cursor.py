@@ -4,7 +4,7 @@ Large payloads bypass the buffer. Its reads grow while they are all that happens
 after a direct read, so a stream of large tensors has almost nothing copied twice.
 """
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from time import perf_counter
 from typing import TypeVar
 
@@ -31,12 +31,18 @@ class EndOfDataError(Exception):
 
 
 class Cursor:
-    """`horizon` is the offset up to which it may read more than it was asked for."""
+    """Reads a source from front to back.
+
+    Attributes:
+        horizon: The offset up to which it may read more than it was asked for.
+        widest: The most that it reads at once, unless it is asked for more.
+    """
 
     def __init__(self, source: Source, pool: Pool, *, horizon: float = 0, lane: int = 0) -> None:
         self.source = source
         self.position = source.start
         self.horizon = horizon
+        self.widest = BUFFER_BYTES
         self.buffered = memoryview(b"")
         self._pool = pool
         self._lane = lane
@@ -91,8 +97,17 @@ class Cursor:
             self._end += count
             self.buffered = self._buffer[self._end - count - held : self._end]
         if 2 * len(self.buffered) >= self._window:
-            self._window = min(4 * self._window, BUFFER_BYTES)
+            self._window = min(4 * self._window, self.widest)
         return self.buffered
+
+    def refill(self, receive: Callable[[memoryview], int]) -> bool:
+        """Fill the empty buffer with one call. True if there may be more than it had room for."""
+        room = min(self._window, 2 * SMALL_BYTES)
+        if room > len(self._buffer):
+            self._buffer = scratch(room)
+        self._end = receive(self._buffer[:room])
+        self.buffered = self._buffer[: self._end]
+        return self._end == room
 
     async def advance_to(self, offset: int) -> None:
         """Move to `offset`. Only a source of known size can go back."""

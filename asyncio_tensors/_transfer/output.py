@@ -1,10 +1,11 @@
 """One file that is being written: its encoder, its sink, and the bytes held back between them."""
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from functools import partial
 from typing import Protocol, TypeAlias
 
+from .._core.dtypes import HostArray
 from .._core.spans import Span
 from .._core.spec import TensorSpec
 from .._devices.host import HOST
@@ -110,10 +111,39 @@ class FileOutput:
         return self._sink
 
     async def write(self, transfer: Transfer, items: Items) -> None:
+        await self._all_or_nothing(self._write(transfer, items))
+
+    def encode(self, spec: TensorSpec, array: HostArray) -> bytes | None:
+        """The record of a small array in C order, if its values are stored as they are."""
+        record = self._encoder.record(spec, self._opened.written, fortran=False)
+        layout = record.layout
+        if record.sealed or record.back_at is not None or layout.fortran:
+            return None
+        return (
+            record.prefix + record.inner + array.tobytes() if layout.dtype == array.dtype else None
+        )
+
+    def write_now(self, record: bytes) -> int:
+        """Write what needs no waiting of the result of `encode`, and say how much that was."""
+        sink = self._opened
+        count = sink.write_now(record)
+        if count == len(record):
+            sink.inner.whole_record()
+        return count
+
+    async def write_rest(self, record: bytes, start: int) -> None:
+        await self._all_or_nothing(self._write_bytes(memoryview(record)[start:]))
+
+    async def _write_bytes(self, view: memoryview) -> None:
+        await self._opened.reserve(len(view))
+        await self._opened.write([view])
+
+    async def _all_or_nothing(self, writing: Awaitable[None]) -> None:
+        """If `writing` fails, take back its bytes. Where that is too late, the file is broken."""
         sink = self._opened
         mark, self._sealed = sink.mark(), False
         try:
-            await self._write(transfer, items)
+            await writing
             if not sink.private:
                 await sink.drain()
         except BaseException:

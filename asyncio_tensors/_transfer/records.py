@@ -40,6 +40,7 @@ class Records:
         wanted: The only names that will be asked for, if that is known.
         pending: The tensors of the current header that have not been taken.
         boundary: Where the first record that has not been taken starts.
+        recalled: The current header needed no parsing.
     """
 
     def __init__(
@@ -56,7 +57,8 @@ class Records:
         self._expected = expected
         self._frugal = frugal
         self._count = 0
-        self._pacer = Pacer()
+        self.recalled = False
+        self.pacer = Pacer()
         self.cursor = Cursor(source, transfer.pool, horizon=0 if source.size is None else math.inf)
 
     async def aclose(self) -> None:
@@ -97,7 +99,7 @@ class Records:
 
     async def upcoming(self) -> Extent | None:
         """The next tensor, or None at a clean end."""
-        await self._pacer.step()
+        await self.pacer.step()
         if not self.pending:
             await self.finish_record()
             if self.format is None or self.format.repeats:
@@ -120,7 +122,8 @@ class Records:
         if self.format is None and await self._recognise(head):
             return
         assert self.format is not None
-        if not self._recall():
+        self.recalled = self._recall(whole=False)
+        if not self.recalled:
             self._accept(await parse_header(self.transfer, self.cursor, self.format))
         self.cursor.horizon = max(self.cursor.horizon, self.header.end)
         check_fit(self.source, self.format, self.header)
@@ -143,19 +146,24 @@ class Records:
             return True
         if format.needs_seeking:
             await self.make_seekable(format.name)
-        self.format = format
-        if format.repeats and not self._frugal:
-            self.cursor.horizon = math.inf
+        self._begin(format)
         if format.has_library:
             self._accept(await library_header(self.transfer, self.source, format, self._on_close()))
         return format.has_library
 
-    def _recall(self) -> bool:
-        """Take the next header from the buffer, if it needs no parsing."""
-        assert self.format is not None
+    def _begin(self, format: Format) -> None:
+        self.format = format
+        if format.repeats and not self._frugal:
+            self.cursor.horizon = math.inf
+
+    def _recall(self, *, whole: bool) -> bool:
+        """Take the next header from the buffer, if it needs no parsing.
+
+        With `whole`, its values must be there too.
+        """
         cursor = self.cursor
-        known = self.format.recall(cursor.buffered, self.transfer.limits)
-        if known is None:
+        known = self._again(cursor.buffered)
+        if known is None or (whole and known[0] + known[1].nbytes > len(cursor.buffered)):
             return False
         cursor.consume(known[0])
         extents = [Extent("", known[1], cursor.position)]
@@ -184,7 +192,7 @@ class Records:
         """How many records like this one lie whole in the buffer, at least 1, and their size."""
         assert self.format is not None
         stride = extent.offset + extent.layout.nbytes - self.boundary
-        if not self.format.repeats or extent.layout.nbytes > len(self.cursor.buffered):
+        if not self.format.repeats or extent.layout.nbytes + stride > len(self.cursor.buffered):
             return 1, stride
         return count_alike(self.cursor.buffered, extent.layout, stride, self._again), stride
 
@@ -249,18 +257,22 @@ class Records:
             self._drop_run(count, stride)
             cursor.consume(nbytes + (count - 1) * stride)
             self.transfer.meter.add(count * nbytes)
-            if repeats:
-                self._recall_if_whole()
+            if repeats and cursor.buffered:
+                self._recall(whole=True)
         return runs
+
+    def take_arrived(self, backend: Backend) -> list[Run]:
+        """As `take_buffered`, where the buffer begins with a header that has not been read."""
+        if self.format is None:
+            expected = self._expected
+            if expected is None or not expected.recall(self.cursor.buffered, self.transfer.limits):
+                return []
+            self._begin(expected)
+        return self.take_buffered(backend) if self._recall(whole=True) else []
 
     def _again(self, data: memoryview) -> tuple[int, Layout] | None:
         assert self.format is not None
         return self.format.recall(data, self.transfer.limits)
-
-    def _recall_if_whole(self) -> None:
-        known = self._again(self.cursor.buffered)
-        if known is not None and known[0] + known[1].nbytes <= len(self.cursor.buffered):
-            self._recall()
 
     async def read(
         self, extents: Sequence[Extent], outs: Sequence[Operand | None], destination: Destination

@@ -10,15 +10,15 @@ from ssl import SSLContext
 from .._api.call import Call
 from .._api.devices import DeviceLike
 from .._api.pool import ProactorPool
-from .._api.reader import Reader
+from .._api.reader import READ_AHEAD_BYTES, Reader
 from .._api.writer import Writer
 from .._core.limits import Limits
 from ._bounds import Patience
-from ._readers import ClientReader
+from ._ends import reader_of, writer_of
+from ._gates import ClientGate
 from ._sockets import Address, dial
 from ._tls import TlsWire, check_context
 from ._wire import Wire
-from ._writer import WireWriter
 
 
 @asynccontextmanager
@@ -38,8 +38,8 @@ async def _connection(
             wire = TlsWire(opened[0], str(address), Patience(), context, address.host)
             await call.run(wire.start)
         async with (
-            ClientReader(call, wire, device) as reader,
-            WireWriter(wire, pool) as writer,
+            reader_of(ClientGate(wire), call, device, READ_AHEAD_BYTES) as reader,
+            writer_of(wire, pool) as writer,
         ):
             yield reader, writer
         await wire.linger(0)

@@ -31,18 +31,24 @@ from ._bounds import (
     Patience,
     server_limits,
 )
+from ._ends import reader_of, writer_of
 from ._faults import BusyError, refuse, report
-from ._readers import WINDOWS_PER_CONNECTION, ServerReader, error_line
+from ._gates import ServerGate, error_line
 from ._sockets import Address, Listener
 from ._stats import Counters, Stats, log
 from ._tls import TlsWire, check_context
 from ._wire import Wire
-from ._writer import WireWriter
 
 Handler: TypeAlias = Callable[[Reader, Writer], Awaitable[object]]
 
 _HEADER_BYTES = 64 << 10
 _LEAST_WINDOW = 16 << 10
+_WINDOWS_PER_CONNECTION = 4
+"""The buffer, two that are decoded and waiting, and the one that the handler is taking from."""
+
+_MOST_WATCHED = 256
+"""Connections whose small records are decoded on the caller's loop. All may fall in one turn."""
+
 _ACCEPTS_PER_TURN = 8
 _ACCEPT_PAUSE_SECONDS = 0.1
 _REFUSAL_SECONDS = 1.0
@@ -79,7 +85,7 @@ class Server(Handle):
         self._call = self._new_call()
         self._choice = DeviceChoice(_device)
         # About half of the budget at most is for the connections' own buffers.
-        share = _memory.limit // (2 * WINDOWS_PER_CONNECTION * _max_connections)
+        share = _memory.limit // (2 * _WINDOWS_PER_CONNECTION * _max_connections)
         self._window = min(max(_LEAST_WINDOW, share), BUFFER_BYTES)
         self._counters = Counters()
         self._handling: set[int] = set()
@@ -159,12 +165,14 @@ class Server(Handle):
         call = self._new_call()  # on the least busy proactor, where the task counts as load
         # While there are few, they get the widest window, which decodes small records fastest.
         few = (
-            16 * (self._memory.standing + WINDOWS_PER_CONNECTION * BUFFER_BYTES)
+            16 * (self._memory.standing + _WINDOWS_PER_CONNECTION * BUFFER_BYTES)
             <= self._memory.limit
         )
         window = BUFFER_BYTES if few else self._window
-        task = call.start(partial(self._converse, call, wire, window), tied=True, background=True)
-        standing = WINDOWS_PER_CONNECTION * window
+        watch = len(self._connections) < _MOST_WATCHED
+        gate = ServerGate(wire, window, self._memory, self._counters, watch=watch)
+        task = call.start(partial(self._converse, call, gate), tied=True, background=True)
+        standing = _WINDOWS_PER_CONNECTION * window
         self._connections[task] = wire
         self._memory.change(standing=standing)
 
@@ -177,9 +185,10 @@ class Server(Handle):
         task.on_done(forget)
         log.debug("%s is connected", label)
 
-    async def _converse(self, call: Call, wire: Wire, window: int) -> None:
-        writer = WireWriter(wire, self._pool)
-        reader = ServerReader(call, wire, self._device, window, self._memory, self._counters)
+    async def _converse(self, call: Call, gate: ServerGate) -> None:
+        wire = gate.wire
+        writer = writer_of(wire, self._pool)
+        reader = reader_of(gate, call, self._device, 2 * gate.window)
         failed = False
         self._handling.add(task_id := anyio.get_current_task().id)
         try:
@@ -191,7 +200,7 @@ class Server(Handle):
                         await self._handler(reader, writer)
                 except Exception as error:
                     # That is how a loop of `reader.read()` ends.
-                    failed = not (isinstance(error, EndOfTensors) and reader._ahead.ended)
+                    failed = not (isinstance(error, EndOfTensors) and gate.ended)
                     if failed:
                         _, reason = await report(call.proactor, error, wire.label, self._counters)
                         await self._tell(wire, writer, reason)

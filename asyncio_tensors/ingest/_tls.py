@@ -23,6 +23,8 @@ def check_context(context: object) -> None:
 class TlsWire(Wire):
     """It is the server's side if there is no `hostname`."""
 
+    watchable = False  # input may lie in the TLS state
+
     def __init__(
         self,
         sock: socket.socket,

@@ -1,27 +1,24 @@
 """One connection's bytes, with its deadlines.
 
-The two directions are used from different threads: the reader's on a proactor, and the writer's on
-a proactor or the caller's loop.
+Each direction is used by one thread at a time: a proactor's, or for small records the caller's.
 """
 
-import asyncio
 import math
 import socket
 import sys
 from array import array
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from time import monotonic, perf_counter
 
 import anyio
 
 from .._core.buffers import drop_bytes
-from .._runtime.homes import current_loop
 from .._runtime.pacing import SLICE_SECONDS, Pacer
-from .._streams.base import Sink, Source
 from .._streams.channels import Channel, ChannelSink
 from ._bounds import Allowance, Patience
 from ._faults import PeerGoneError, TooSlowError
+from ._readiness import Readiness
 
 if sys.platform != "win32":
     import fcntl
@@ -59,7 +56,10 @@ class Wire:
             silent peer idle: otherwise, it may well be waiting for us.
         draining: Silence between records now counts as the end.
         pacer: For all who decode its input. A wait renews it, since that has given way already.
+        watchable: The socket is readable whenever `receive_now` has something to give.
     """
+
+    watchable = True
 
     def __init__(self, sock: socket.socket, label: str, patience: Patience) -> None:
         self.label = label
@@ -73,7 +73,7 @@ class Wire:
         self._channel = _OwnSocket(sock)
         self._sink = ChannelSink(self._channel, label)
         self._sent_at = -math.inf
-        self._interrupt: partial[None] | None = None
+        self._readiness = Readiness()
         if sock.family in (socket.AF_INET, socket.AF_INET6):
             with suppress(OSError):  # the peer may be gone already
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -84,8 +84,7 @@ class Wire:
     def drain(self) -> None:
         """From any thread."""
         self.draining = True
-        if (interrupt := self._interrupt) is not None:
-            interrupt()
+        self._readiness.interrupt()
 
     def _queued(self, request: str) -> int:
         count = array("i", [0])
@@ -103,27 +102,26 @@ class Wire:
             return self._timeout
         return max(0, max(since, sent) + self._timeout - monotonic())
 
+    async def watch(self, arrived: Callable[[], bool]) -> None:
+        """Between records. It leaves an idle peer and `drain` for `receive` to deal with."""
+        fd = self._socket.fileno()
+        await self._readiness.watch(fd, self._timeout, arrived, lambda: self.draining)
+
     async def _await_input(self, timeout: float) -> None:
-        """Or a timeout, or `drain`. On a proactor, asyncio's own calls are the cheapest."""
-        loop, fd = asyncio.get_running_loop(), self._socket.fileno()
-        woken = loop.create_future()
-
-        def wake() -> None:
-            if not woken.done():
-                woken.set_result(None)
-
-        self._interrupt = partial(current_loop().post, wake)
-        if self.draining and self.between:
-            return
-        timer = None if timeout == math.inf else loop.call_later(timeout, wake)
-        loop.add_reader(fd, wake)
-        try:
-            await woken
-        finally:
-            loop.remove_reader(fd)
-            if timer is not None:
-                timer.cancel()
+        """Or a timeout, or `drain`."""
+        await self._readiness.watch(
+            self._socket.fileno(), timeout, lambda: False, lambda: self.draining and self.between
+        )
         self.pacer.deadline = perf_counter() + SLICE_SECONDS
+
+    def receive_now(self, view: memoryview) -> int:
+        """Raises `BlockingIOError` if there is no input."""
+        try:
+            count = self._channel.receive(view)
+        except ConnectionError as error:
+            raise self._gone(error) from None
+        self._emptied = count < len(view)
+        return count
 
     async def receive(self, view: memoryview) -> int:
         if self.between and self._emptied:  # the peer is likely to wait for a reply first
@@ -131,14 +129,11 @@ class Wire:
         while True:
             draining = self.draining
             try:
-                count = self._channel.receive(view)
+                count = self.receive_now(view)
             except BlockingIOError:
                 pass
-            except ConnectionError as error:
-                raise self._gone(error) from None
             else:
                 self.incoming.earn(count)
-                self._emptied = count < len(view)
                 return count
             if not self.between:
                 self.incoming.check(self.label, "sent")
@@ -211,31 +206,3 @@ class Wire:
 
     def close(self) -> None:
         self._channel.close()
-
-
-class WireSource(Source):
-    def __init__(self, wire: Wire) -> None:
-        self.label = wire.label
-        self._wire = wire
-
-    def available(self) -> int:
-        return self._wire.available()
-
-    async def readinto(self, view: memoryview) -> int:
-        await self._wire.pacer.step()
-        return await self._wire.receive(view)
-
-
-class WireSink(Sink):
-    """Closing its writer tells the peer that nothing more will come."""
-
-    def __init__(self, wire: Wire) -> None:
-        self.label = wire.label
-        self._wire = wire
-
-    async def write(self, views: list[memoryview]) -> None:
-        self.written += sum(map(len, views))
-        await self._wire.send(views)
-
-    async def commit(self) -> None:
-        await self._wire.send_end()

@@ -91,7 +91,7 @@ async def test_np_save_to_a_plain_socket_is_a_client(request, secure):
     assert_same(seen, ARRAYS)
 
 
-async def test_handlers_stay_home_and_bytes_move_on_every_loop(monkeypatch):
+async def test_handlers_stay_home_and_large_tensors_move_on_every_loop(monkeypatch):
     variable, homes, movers = contextvars.ContextVar("v"), set(), set()
     receive = _wire.Wire.receive
 
@@ -101,7 +101,8 @@ async def test_handlers_stay_home_and_bytes_move_on_every_loop(monkeypatch):
 
     async def handler(reader, writer):
         homes.add((threading.get_ident(), variable.get()))
-        await echo(reader, writer)
+        async for _ in reader:
+            await writer.write(np.array(1))
 
     monkeypatch.setattr(_wire.Wire, "receive", noting)
     variable.set("the opener's")
@@ -109,7 +110,7 @@ async def test_handlers_stay_home_and_bytes_move_on_every_loop(monkeypatch):
         assert server._listener.socket.getsockname()[0] == LOOPBACK
         streams = [await anyio.connect_tcp(LOOPBACK, server.port) for _ in range(9)]
         for stream in streams:
-            await stream.send(npy(np.ones(1)))
+            await stream.send(npy(np.ones(10_000)))
             await stream.receive()
         for stream in streams:
             await stream.aclose()
