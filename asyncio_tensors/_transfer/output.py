@@ -1,9 +1,10 @@
 """One file that is being written: its encoder, its sink, and the bytes held back between them."""
 
 import io
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from contextlib import aclosing
 from functools import partial
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from .._core.dtypes import HostArray
 from .._core.spans import Span
@@ -19,12 +20,25 @@ from .._streams.opener import Opener, at_once
 from .._streams.wrappers import BufferedSink, NullSink, RewriteSink
 from .appending import find_end
 from .context import Meter, Transfer
-from .placement import await_producers, operand_part
+from .placement import ON_HOST, await_producers, operand_part
 from .plan import Plan, part
 from .sealing import SealedSink
 from .write import write_plan
 
-Items: TypeAlias = Sequence[tuple[TensorSpec, Operand]]
+
+class Pieces(NamedTuple):
+    """Values that are never all in memory.
+
+    Attributes:
+        fortran: The order that they come in most cheaply.
+        read: Gives them as flat arrays; in Fortran order, if its argument is true.
+    """
+
+    fortran: bool
+    read: Callable[[bool], AsyncGenerator[HostArray, None]]
+
+
+Items: TypeAlias = Sequence[tuple[TensorSpec, Operand | Pieces]]
 
 INLINE_TENSORS = 32
 """A header that lists no more than this is made on a loop."""
@@ -67,9 +81,19 @@ def _add_bytes(plan: Plan, data: bytes) -> None:
         plan.add(part(plan.nbytes, Span.of_bytes(data), HOST, None))
 
 
-def _add_tensor(plan: Plan, record: Record, spec: TensorSpec, operand: Operand) -> None:
+async def _add_tensor(
+    transfer: Transfer, sink: Sink, plan: Plan, record: Record, name: str, values: Operand | Pieces
+) -> None:
+    """An array joins the plan. Pieces cannot wait there, so they are written now."""
+    layout = record.layout
     _add_bytes(plan, record.inner)
-    plan.add(operand_part(plan.nbytes, operand, record.layout, spec.name))
+    if isinstance(values, Operand):
+        plan.add(operand_part(plan.nbytes, values, layout, name))
+        return
+    async with aclosing(values.read(layout.fortran)) as pieces:
+        async for piece in pieces:
+            plan.add(ON_HOST.part(plan.nbytes, piece, layout, name))
+            await write_plan(transfer, sink, plan, transfer.meter.add)
 
 
 class FileOutput:
@@ -153,24 +177,26 @@ class FileOutput:
 
     async def _write(self, transfer: Transfer, items: Items) -> None:
         sink, encoder, moved = self._opened, self._encoder, transfer.meter.add
-        await await_producers(transfer, [operand for _, operand in items])
+        await await_producers(transfer, [each for _, each in items if isinstance(each, Operand)])
         plan, pacer = Plan(), Pacer()
         for index, (spec, operand) in enumerate(items):
             position = sink.written + plan.nbytes
             record = encoder.record(spec, position, fortran=operand.fortran)
             _add_bytes(plan, record.prefix)
             if not record.sealed and record.back_at is None:
-                _add_tensor(plan, record, spec, operand)
+                await _add_tensor(transfer, sink, plan, record, spec.name, operand)
                 await pacer.step()
                 continue
             if index == 0 and not encoder.shrinks:
                 await sink.reserve(await total_bytes(spec for spec, _ in items))
             await write_plan(transfer, sink, plan, moved)
-            _add_tensor(plan, record, spec, operand)
             if record.back_at is not None:
-                await write_plan(transfer, RewriteSink(sink, record.back_at), plan, moved)
+                earlier = RewriteSink(sink, record.back_at)
+                await _add_tensor(transfer, earlier, plan, record, spec.name, operand)
+                await write_plan(transfer, earlier, plan, moved)
                 continue
             member = SealedSink(sink, deflate=record.deflated)
+            await _add_tensor(transfer, member, plan, record, spec.name, operand)
             await write_plan(transfer, member, plan, moved)
             await member.flush()
             self._sealed = True
