@@ -164,8 +164,11 @@ class Consumer(Handle):
     async def _next(self, *, eager: bool, glance: bool = False) -> Run | Extent:
         front = await self._front(eager=eager, glance=glance)
         if front is None:
-            raise EndOfTensors(f"{self._ahead.records.source.label}: there are no more tensors")
+            raise self._no_more()
         return front
+
+    def _no_more(self) -> EndOfTensors:
+        return EndOfTensors(f"{self._ahead.records.source.label}: there are no more tensors")
 
     def _advance(self, run: Run, count: int) -> None:
         run.taken += count

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from .._core.arguments import whole_number
 from .._core.dtypes import Array
-from .._core.errors import EndOfTensors, TensorIOError
+from .._core.errors import TensorIOError
 from .._core.limits import Limits
 from .._core.spec import TensorSpec
 from .._devices.operands import Operand, operand
@@ -32,7 +32,9 @@ READ_AHEAD_BYTES = 16 << 20
 
 
 class Reader(Consumer):
-    """Gives a source's tensors front to back. Calls from several tasks take turns.
+    """Gives a source's tensors front to back; get one from `open_reader`.
+
+    `async for name, array in reader` reads them all. Calls from several tasks take turns.
 
     A cancelled call loses nothing: the next goes on with that tensor. The exception is a
     `read(out=...)` that had begun to move values, which breaks the reader. A tensor that is
@@ -76,7 +78,7 @@ class Reader(Consumer):
         if out is None:
             item = self._take_if_ready() or await self._read_new()
             if item is None:
-                raise EndOfTensors(f"{self._ahead.records.source.label}: there are no more tensors")
+                raise self._no_more()
             return item
         self._check_usable()
         target = operand(out, "out", writable=True)
@@ -114,7 +116,10 @@ class Reader(Consumer):
         self._position = ahead.records.boundary
 
     async def peek(self) -> TensorSpec:
-        """The next tensor's spec, as soon as its header is here. The tensor stays next."""
+        """The next tensor's spec, as soon as its header is here. The tensor stays next.
+
+        Raises `EndOfTensors` at a clean end.
+        """
         self._check_usable()
         async with self._turns:
             front = await self._next(eager=False, glance=True)
@@ -125,7 +130,7 @@ class Reader(Consumer):
             return TensorSpec(front.name, *front.layout[:2])
 
     async def skip(self) -> None:
-        """Pass over the next tensor."""
+        """Pass over the next tensor. Raises `EndOfTensors` if there is none."""
         self._check_usable()
         async with self._turns:
             front = await self._next(eager=False)
@@ -191,7 +196,8 @@ def open_reader(
 ) -> Reader:
     """A reader of `source`, to use with `async with`. It needs no seeking.
 
-    On closing, a stream that can seek is left at the first record that was not handed out.
+    On closing, a stream that can seek is left at the first record that was not handed out. The
+    arguments that are not listed here are those of `load`.
 
     Args:
         read_ahead: Decoding runs ahead of the consumer until this many bytes are waiting.

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._core.dtypes import Array, HostArray, native
 from .._core.errors import TensorIOError
-from .._core.limits import Limits
+from .._core.limits import Limits, check_tensor_bytes, check_tensor_count
 from .._core.spec import TensorSpec
 from .._core.text import listing, quote
 from .._devices.host import backend_of
@@ -54,7 +54,9 @@ def _is_plain(array: Array) -> bool:
 
 
 class Writer(Handle):
-    """Writes tensors one after another. Calls from several tasks take turns.
+    """Writes tensors one after another; get one from `open_writer`.
+
+    Calls from several tasks take turns.
 
     A regular file or an object is replaced when the writer closes cleanly, and left as it was
     otherwise. Any other target is given each tensor by the time `write` returns. A `write` that
@@ -78,6 +80,7 @@ class Writer(Handle):
     async def _open(self) -> None:
         call, specs = self._call, self._specs
         call.pool.check_open()
+        check_tensor_count(call.limits, len(specs or ()))
         output = self._output = await self._target.output(call.proactor, specs, any_order=False)
         if specs is not None:
             call.meter.expect(await total_bytes(specs))
@@ -121,7 +124,12 @@ class Writer(Handle):
         """Write the next tensor. The array may be changed once this returns.
 
         Args:
+            array: Of NumPy, CuPy, torch or DLPack, with any strides.
             name: With `specs`, it must be the next one's. npy does not store it.
+
+        Raises:
+            ValueError: The array is not the next in `specs`, or the format cannot hold it.
+            TensorIOError: An earlier call broke the writer.
         """
         self._check_usable()
         source = array if _is_plain(array) else operand(array, "array")
@@ -130,6 +138,8 @@ class Writer(Handle):
             self._check_whole()
             self._call.pool.check_open()
             spec, output = self._spec(source, name), self._output
+            if (limits := self._call.limits).max_tensor_bytes is not None:
+                check_tensor_bytes(limits, spec.name, spec.nbytes, verified=True)
             if isinstance(source, Operand):
                 await self._write_planned(spec, source)
             elif not isinstance(output, FileOutput) or (data := output.encode(spec, array)) is None:
@@ -240,15 +250,13 @@ def open_writer(
     """A writer to `target`, to use with `async with`.
 
     The format is `format`, else that of the target's suffix, else safetensors if there are
-    `specs`, else npy.
+    `specs`, else npy. The arguments that are not listed here are those of `save`.
 
     Args:
         specs: The tensors that will be written, in order. safetensors and HDF5 need them.
         append: Add npy records to the file at a path. Each is there once `write` has returned. A
             last record that a killed writer left cut short is removed first, with a warning.
         durable: Closing, and `flush`, wait until the file is on the disk.
-
-    The other arguments are those of `save`.
     """
     options = Options(checked_metadata(metadata), checksum, compress, layout)
     writing = Writing(durable=durable, atomic=atomic, append=append)

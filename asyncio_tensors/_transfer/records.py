@@ -94,7 +94,9 @@ class Records:
         """The first tensor. A source of no bytes is an error, so that it is not taken for empty."""
         extent = await self.upcoming()
         if self.format is None:
-            raise EndOfTensors(f"{self.source.label}: there is no data")
+            start = self.source.start
+            hint = f" from its position, {start:,}; to read from its start, seek(0) first"
+            raise EndOfTensors(f"{self.source.label}: there is no data{hint if start else ''}")
         return extent
 
     async def upcoming(self) -> Extent | None:

@@ -69,7 +69,7 @@ async def _reply(response: Response, value: object, status: int = 200, **headers
 
 
 class App:
-    """What `asgi_app` gives: an ASGI 3 application."""
+    """An ASGI 3 application that hands tensors to a handler; get one from `asgi_app`."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class App:
         self._counters = Counters()
 
     def stats(self) -> Stats:
-        """A snapshot; safe from any thread."""
+        """Its counters as they are now. Any thread may call this."""
         memory = self._memory
         return self._counters.snapshot(queue_depth=len(memory.line), buffered_bytes=memory.lent)
 
@@ -242,9 +242,13 @@ def asgi_app(
         specs: The tensors that a request must have, each as given or with a first axis of rows.
             They also name the records of an npy body, in order.
         token: Requests must bear it in `Authorization: Bearer`.
+        device: Where the handler's tensors are.
         max_request_bytes: Bounds a body, also once inflated, and its tensors. By default 256 MiB.
         max_buffered_bytes: The memory for all requests. One waits up to `idle_timeout` for room.
-        idle_timeout: How many seconds a client may fall behind `min_bytes_per_second`.
+        idle_timeout: How many seconds a client may fall behind `min_bytes_per_second`; None for no
+            limit.
+        limits: By default, a request may have 10,000 tensors, and a header of 1 MiB.
+        pool: As for `load`.
     """
     if not callable(handler):
         raise TypeError(f"handler must be an async function, not {type(handler).__name__}")

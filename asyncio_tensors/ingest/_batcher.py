@@ -89,6 +89,7 @@ class Batcher(Handle):
         max_rows: A batch goes as soon as it has this many rows.
         max_delay: Or this many seconds after its first row; while the sink is busy, it fills on.
         device: Where batches are. Each is built in pinned memory, and uploads as the next fills.
+        pool: As for `load`.
     """
 
     _kind = "batcher"
@@ -125,7 +126,7 @@ class Batcher(Handle):
         self._stopped = False
 
     def stats(self) -> Stats:
-        """A snapshot; safe from any thread."""
+        """Its counters as they are now. Any thread may call this."""
         batches = len(self._tasks)
         return self._counters.snapshot(
             active=batches,

@@ -67,6 +67,8 @@ def connect(
         path: A Unix socket, in place of a port.
         ssl: Use TLS. The server's certificate must be for `host`.
         device: Where replies go.
+        limits: For replies.
+        pool: As for `load`.
     """
     address = Address.checked(host, port, path)
     if path is None and not address.port:

@@ -56,7 +56,7 @@ _REFUSAL_SECONDS = 1.0
 
 
 class Server(Handle):
-    """What `serve` gives."""
+    """Listens, and runs a handler for each connection; get one from `serve`."""
 
     _kind = "server"
 
@@ -95,11 +95,11 @@ class Server(Handle):
     def port(self) -> int:
         """The port that it listens on; 0 for a Unix socket."""
         if self._home is None:
-            raise RuntimeError("the server is not open; enter it with `async with`")
+            raise self._not_open()
         return self._listener.port
 
     def stats(self) -> Stats:
-        """A snapshot; safe from any thread."""
+        """Its counters as they are now. Any thread may call this."""
         memory = self._memory
         return self._counters.snapshot(
             active=len(self._connections),
@@ -266,14 +266,18 @@ def serve(
     waits up to `idle_timeout` for the handlers; leaving by an error cancels them.
 
     Args:
+        host: For every interface, "0.0.0.0" or "::". Only TLS can then keep strangers out.
+        port: With 0, the system picks one, which is then `server.port`.
         path: Listen on this Unix socket, in place of a port.
         ssl: Use TLS.
+        device: Where the handlers' readers put tensors.
         max_connections: Further clients are turned away.
         max_buffered_bytes: The memory for the tensors of all connections. A tensor waits, and so
             does its sender, until there is room for it.
         idle_timeout: How many seconds a client may keep its handler waiting; None for no limit.
         min_bytes_per_second: Inside a tensor, a client may fall `idle_timeout` behind this rate.
-        limits: By default, a tensor may have 256 MiB.
+        limits: By default, a tensor may have 256 MiB, and a header 64 KiB.
+        pool: As for `load`.
     """
     if not callable(handler):
         raise TypeError(f"handler must be an async function, not {type(handler).__name__}")

@@ -59,6 +59,7 @@ class ShardWriter(Handle):
 
     Args:
         max_shard_bytes: A batch that would take a file past this size begins the next one.
+        pool: As for `load`.
     """
 
     _kind = "shard writer"
@@ -84,7 +85,7 @@ class ShardWriter(Handle):
         self._row: DType = np.dtype([])
 
     def stats(self) -> Stats:
-        """A snapshot; safe from any thread."""
+        """Its counters as they are now. Any thread may call this."""
         return self._counters.snapshot()
 
     async def _open(self) -> None:
