@@ -8,8 +8,8 @@ from typing import Any
 
 from .._core.dtypes import Array
 from .._core.limits import Limits
-from .._core.spec import TensorSpec
-from .._core.text import listing, quote
+from .._core.spec import TensorSpec, check_name
+from .._core.text import no_tensor
 from .._devices.operands import operand
 from .._formats.base import Extent, Format
 from .._runtime.futures import Withdrawn
@@ -128,9 +128,9 @@ class Archive(Handle):
         """
         self._check_usable()
         source, choice = self._opened().source, DeviceChoice(device)
+        check_name(name)
         if name not in self._extents:
-            has = listing(self._extents)
-            raise KeyError(f"{source.label} has no tensor {quote(name)}; it has {has}")
+            raise KeyError(no_tensor(source.label, [name], self._extents))
         target = None if out is None else operand(out, "out", writable=True)
         async with Call("bytes_read", *self._options) as call:
             destination = await choice.open(call)

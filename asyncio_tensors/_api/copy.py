@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from .._core.dtypes import Array
-from .._devices.operands import operand
+from .._devices.operands import check_plain, operand
 from .._formats.base import Layout
 from .._runtime.homes import current_home
 from .call import Call
-from .copying import allocate, check_copyable, copy_operands, matched_operands
+from .copying import allocate, copy_operands, matched_operands
 from .devices import DeviceChoice, DeviceLike
 from .pool import ProactorPool
 from .queue import Event, checked_events
@@ -48,7 +48,7 @@ async def to_device(
     It is a copy even if the array is on that device already. `device=None` gives a NumPy array.
     """
     source, choice, events = operand(array, "array"), DeviceChoice(device), checked_events(after)
-    check_copyable(source)
+    check_plain(source.dtype, "array")
     async with Call("bytes_copied", pool, None, None) as call:
         await call.locate([source])
         destination = await choice.open(call)

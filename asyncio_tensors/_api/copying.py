@@ -6,7 +6,7 @@ import numpy as np
 
 from .._core.dtypes import Array, native
 from .._core.spans import copy_on_host
-from .._devices.operands import Operand, operand
+from .._devices.operands import Operand, check_plain, operand
 from .._formats.base import Layout
 from .._runtime.futures import Future
 from .._streams.base import INLINE_BYTES
@@ -17,14 +17,9 @@ from .._transfer.plan import matched_order
 from .call import Call
 
 
-def check_copyable(source: Operand) -> None:
-    if source.dtype.hasobject:
-        raise TypeError("a tensor cannot hold Python objects")
-
-
 def matched_operands(dst: Array, src: Array) -> tuple[Operand, Operand]:
     target, source = operand(dst, "dst", writable=True), operand(src, "src")
-    check_copyable(source)
+    check_plain(source.dtype, "src")
     # Where one side has native byte order only, the order is a matter of storage, not a cast.
     order = native if target.any_order or source.any_order else np.dtype
     if (order(target.dtype), target.shape) != (order(source.dtype), source.shape):

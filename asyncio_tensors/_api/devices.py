@@ -15,6 +15,7 @@ from .._core.spec import TensorSpec
 from .._devices import registry
 from .._devices.base import Backend
 from .._devices.cuda import current_stream
+from .._devices.operands import check_plain
 from .._runtime.pool import default_pool
 from .._runtime.tasks import block, wait
 from .._transfer.placement import ON_HOST, Destination
@@ -68,8 +69,7 @@ class Device:
         """
         spec = TensorSpec("", dtype, shape)
         backend = self._backend
-        if spec.dtype.hasobject:
-            raise TypeError("a tensor cannot hold Python objects")
+        check_plain(spec.dtype, "the dtype")
         if backend.holds(spec.dtype) != spec.dtype:
             raise DeviceError(f"{self.name} cannot hold the byte order of the dtype {spec.dtype}")
         strides = None

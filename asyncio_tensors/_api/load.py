@@ -5,6 +5,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from .._core.dtypes import Array
 from .._core.limits import Limits
+from .._core.spec import check_name
 from .._core.text import listing, quote
 from .._devices.host import HOST
 from .._devices.operands import Operand, operand
@@ -102,8 +103,8 @@ async def load(
         KeyError: It has no tensor of that name.
         FormatError: It is not a tensor file, or is damaged.
     """
-    if name is not None and not isinstance(name, str):
-        raise TypeError(f"name must be a str, not {type(name).__name__}")
+    if name is not None:
+        check_name(name)
     expected, choice = expected_format(format), DeviceChoice(device)
     target = None if out is None else operand(out, "out", writable=True)
     async with Call("bytes_read", pool, limits, progress) as call:
@@ -132,8 +133,7 @@ async def named_operands(
     operands = {}
     pacer = Pacer()
     for name in list(arrays):
-        if not isinstance(name, str):
-            raise TypeError(f"a tensor's name must be a str, not {type(name).__name__}")
+        check_name(name)
         operands[name] = operand(arrays[name], f"{role}[{quote(name)}]", writable=writable)
         if operands[name].span.gpu is None:  # another task may change the current CUDA stream
             await pacer.step()

@@ -1,5 +1,6 @@
 """Reports a call's progress to the caller."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -47,6 +48,8 @@ class Reporter:
     def __init__(self, progress: Progress, meter: Meter, threads: Workers) -> None:
         if progress is not True and not callable(progress):
             raise TypeError(f"progress must be a bool or a callable, not {type(progress).__name__}")
+        if inspect.iscoroutinefunction(progress):
+            raise TypeError("progress must be a plain function: it is called, and not awaited")
         self._meter = meter
         self._threads = threads
         self._callback = progress if callable(progress) else None

@@ -1,10 +1,11 @@
 """`save`."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from .._core.dtypes import Array
-from .._core.limits import Limits
+from .._core.limits import Limits, check_tensor_bytes, check_tensor_count
 from .._core.spec import TensorSpec
 from .._devices.operands import Operand, operand
 from .._formats.base import Options
@@ -27,10 +28,12 @@ async def _write_file(
 ) -> None:
     specs: list[TensorSpec] = []
     total, pacer = 0, Pacer()
+    check_tensor_count(transfer.limits, len(operands))
     for name, source in operands.items():
         if target.format.repeats and name != f"arr_{len(specs)}":
             raise ValueError(_NO_NAMES)
         specs.append(TensorSpec(name, source.dtype, source.shape))
+        check_tensor_bytes(transfer.limits, name, source.span.nbytes, verified=True)
         total += source.span.nbytes
         await pacer.step()
     output = await target.output(transfer.proactor, specs, any_order=True)
@@ -78,12 +81,19 @@ async def save(
         max_shard_bytes: Write a folder of safetensors shards with an index, as Hugging Face does.
         layout: "one" for Samsung ONE's layout of an HDF5 file.
         format: "npy", "npz", "safetensors", "hdf5" or "megengine".
+        limits: Its `max_tensor_bytes` and `max_tensors` are checked before anything is written.
         storage_options, pool, progress: As for `load`.
 
     Raises:
         FormatError: The format cannot hold a dtype. Nothing is ever cast.
-        io.UnsupportedOperation: The target cannot seek where the format must.
+        io.UnsupportedOperation: The target cannot seek where the format must, or cannot be
+            synced for `durable`.
     """
+    if isinstance(data, (str, os.PathLike, list, tuple)):
+        hint = "give each a name" if isinstance(data, (list, tuple)) else "the target comes first"
+        raise TypeError(
+            f"data must be an array or a mapping of arrays, not {type(data).__name__}; {hint}"
+        )
     named = isinstance(data, Mapping)
     options = Options(checked_metadata(metadata), checksum, compress, layout)
     writing = Writing(durable=durable, atomic=atomic)

@@ -32,10 +32,10 @@ def _tensor(torch: Any, array: Array, role: str) -> Any:
 
 
 def to_torch(array_or_mapping: Array | Mapping[str, Array]) -> Any:
-    """A torch tensor over the same memory, or a dict of them. bfloat16 and float8 keep their dtype.
+    """A torch tensor over the same memory, or a dict or a list of them. It needs the extra `torch`.
 
-    A GPU array's memory stays with the CuPy stream that it was allocated on. If torch uses it on
-    another stream, keep the tensor until that work is done.
+    bfloat16 and float8 keep their dtype. A GPU array's memory stays with the CuPy stream that it
+    was allocated on. If torch uses it on another stream, keep the tensor until that work is done.
     """
     torch = require("torch", "torch", "to_torch")
     if isinstance(array_or_mapping, Mapping):
@@ -43,4 +43,6 @@ def to_torch(array_or_mapping: Array | Mapping[str, Array]) -> Any:
             name: _tensor(torch, array, f"tensor {quote(name)}")
             for name, array in array_or_mapping.items()
         }
+    if isinstance(array_or_mapping, (list, tuple)):
+        return [_tensor(torch, array, f"item {i}") for i, array in enumerate(array_or_mapping)]
     return _tensor(torch, array_or_mapping, "the array")

@@ -1,5 +1,6 @@
 """Flat buffers of bytes."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeAlias
@@ -17,6 +18,7 @@ Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
 """Offsets in a source, each with the buffer that the bytes there belong in."""
 
 _HOLD_GIL_BYTES = 64 << 10
+_FIELD_NAMES = re.compile(r":[^:]*:")
 
 
 def byte_view(buffer: Buffer, *, writable: bool = False) -> memoryview:
@@ -26,7 +28,7 @@ def byte_view(buffer: Buffer, *, writable: bool = False) -> memoryview:
     view = memoryview(buffer)
     if not view.c_contiguous:
         raise ValueError("the buffer is not contiguous")
-    if "O" in view.format and not view.format.startswith("T"):
+    if "O" in view.format and "O" in _FIELD_NAMES.sub("", view.format):
         raise TypeError("the buffer holds Python objects")
     if writable and view.readonly:
         raise TypeError("the buffer is read-only")

@@ -12,7 +12,12 @@ from .arguments import whole_number
 from .dtypes import DType, Shape
 
 
-def as_shape(shape: SupportsIndex | Iterable[SupportsIndex]) -> Shape:
+def check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a tensor's name must be a str, not {type(name).__name__}")
+
+
+def _as_shape(shape: SupportsIndex | Iterable[SupportsIndex]) -> Shape:
     sizes = shape if isinstance(shape, Iterable) else (shape,)
     return tuple(whole_number("a dimension", size, least=0) for size in sizes)
 
@@ -34,12 +39,11 @@ class TensorSpec:
     def __init__(
         self, name: str, dtype: npt.DTypeLike, shape: SupportsIndex | Iterable[SupportsIndex]
     ) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f"a tensor's name must be a str, not {type(name).__name__}")
+        check_name(name)
         full = np.dtype(dtype)
         object.__setattr__(self, "name", name)
         object.__setattr__(self, "dtype", full.base)
-        object.__setattr__(self, "shape", as_shape(shape) + full.shape)
+        object.__setattr__(self, "shape", _as_shape(shape) + full.shape)
 
     @property
     def nbytes(self) -> int:

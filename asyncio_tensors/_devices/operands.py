@@ -107,6 +107,11 @@ def _from_dlpack(given: object, role: str, writable: bool) -> Operand:
     )
 
 
+def check_plain(dtype: DType, role: str) -> None:
+    if dtype.hasobject:
+        raise TypeError(f"{role} holds Python objects, which a tensor cannot")
+
+
 def operand(given: object, role: str, *, writable: bool = False) -> Operand:
     """Describe `given` without copying it. `role` is what errors call it."""
     if isinstance(given, np.ndarray):

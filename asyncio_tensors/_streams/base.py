@@ -10,6 +10,18 @@ from .._runtime.proactor import Proactor
 INLINE_BYTES = 256 << 10
 """A copy of up to this many bytes takes less time than handing it to a worker."""
 
+PIECE_BYTES = 4 * INLINE_BYTES
+"""The most that is passed at once to or from an object that does not work in our buffers."""
+
+
+def refuse_durable(label: str, durable: bool) -> None:
+    """For a target that cannot be synced."""
+    if durable:
+        raise io.UnsupportedOperation(
+            f"{label} cannot be synced to a disk; durable=True needs a regular file's path, "
+            "a plain file object of one, or a bucket's URL"
+        )
+
 
 class Endpoint:
     """An open source or sink.

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from .._core.text import quote
+from .._core.text import quote_path
 from .._runtime.proactor import Proactor
 from .._runtime.tasks import complete, join
 from . import remote
@@ -101,7 +101,7 @@ class LocalFolder(Folder):
     def __init__(self, path: str, writing: Writing) -> None:
         stem = _stem(os.path.basename(path))
         self.stem = stem or "model"
-        self.label = quote(path, 4096)
+        self.label = quote_path(path)
         self._path = path if stem is None else os.path.dirname(path) or os.curdir
         self._writing = writing
         self._created: set[str] = set()

@@ -8,19 +8,20 @@ import socket
 import stat
 from functools import partial
 
-from .._core.text import listing, quote
+from .._core.text import listing, quote_path
 from .._runtime.proactor import Proactor
 from .._runtime.tasks import join
-from .base import Sink, Source
+from .base import Sink, Source, refuse_durable
 from .channels import ChannelSink, ChannelSource, PipeChannel, SocketChannel
-from .file_objects import LocalFileSink
 from .file_sinks import AppendSink, InPlaceSink, ReplacementSink, Writing
 from .file_store import FileStore
+from .object_sinks import LocalFileSink
 from .opener import NoReaderYet, on_worker
 from .paths import expand, open_without_waiting
 from .sources import StoreSource
 
 _DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(?:dev|proc/self)/fd/(\d+)")
+_SHARD = re.compile(r"-of-\d+")
 _INDEX_BYTES = 100_000_000
 
 FOLDER_ENTRIES = ("model.safetensors.index.json", "model.safetensors")
@@ -42,7 +43,7 @@ class _PathSource(StoreSource):
 
 async def _open_in(folder: str, name: str, proactor: Proactor) -> Source:
     path = os.path.join(folder, name)
-    return await on_worker(partial(_file_source, path, quote(path, 4096))).open(proactor)
+    return await on_worker(partial(_file_source, path, quote_path(path))).open(proactor)
 
 
 def _lists(index: str, name: str) -> bool:
@@ -60,11 +61,15 @@ def _entry_of(folder: str) -> str:
         return os.path.join(folder, single)
     for usual in FOLDER_ENTRIES:
         found = [name for name in names if name.lower().endswith(usual.removeprefix("model"))]
-        if usual in found or (len(found) == 1 and not re.search(r"-of-\d+", found[0])):
+        if usual in found or (len(found) == 1 and not _SHARD.search(found[0])):
             return os.path.join(folder, usual if usual in found else found[0])
         if found:
             break
-    what = f"give one of {listing(found)}" if found else "it has no safetensors checkpoint"
+    what = "it has no safetensors checkpoint"
+    if found and all(_SHARD.search(name) for name in found):
+        what = f"it has the shards {listing(found)}, but not their index"
+    elif found:
+        what = f"give one of {listing(found)}"
     raise IsADirectoryError(errno.EISDIR, f"This is a folder, or directory; {what}", folder)
 
 
@@ -91,7 +96,7 @@ def path_source(path: str | bytes, label: str) -> Source:
         if not os.path.isdir(path):
             raise
     path = _entry_of(path)
-    return _file_source(path, quote(path, 4096))
+    return _file_source(path, quote_path(path))
 
 
 def _file_source(path: str, label: str) -> Source:
@@ -120,6 +125,8 @@ def path_sink(path: str | bytes, label: str, writing: Writing) -> Sink:
         if not os.path.basename(path):
             raise
         return _regular_sink(path, None, label, writing)
+    if stat.S_IFMT(old.st_mode) in (stat.S_IFSOCK, stat.S_IFIFO, stat.S_IFCHR):
+        refuse_durable(label, writing.durable)
     fd = _own_descriptor(path)
     if fd is not None and stat.S_ISSOCK(old.st_mode):
         return ChannelSink(_socket_channel(fd), label)
@@ -135,5 +142,5 @@ def path_sink(path: str | bytes, label: str, writing: Writing) -> Sink:
             raise NoReaderYet from None
         raise
     if stat.S_ISBLK(old.st_mode):
-        return LocalFileSink(file, label, owned=True)
+        return LocalFileSink(file, label, owned=True, durable=writing.durable)
     return ChannelSink(PipeChannel(file), label)

@@ -1,42 +1,39 @@
 """Decides what kind of source or target the caller has given, without touching it."""
 
-import asyncio
-import inspect
 import io
 import os
 import re
 import socket
 import sys
-from collections.abc import AsyncIterable, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import anyio
-
 from .._core.buffers import byte_view
-from .._core.text import quote
+from .._core.text import quote_path
 from .._runtime.proactor import Proactor
 from . import remote
-from .base import INLINE_BYTES, Sink, Source
+from .async_objects import async_sink, async_source
+from .base import INLINE_BYTES, Sink, Source, refuse_durable
 from .channels import ChannelSink, ChannelSource, SocketChannel
-from .file_objects import ForeignSink, ForeignSource, file_sink, file_source
+from .file_objects import blocking_form
 from .file_sinks import SyncedSink, Writing
 from .file_store import FileStore
 from .named import FOLDER_ENTRIES, path_sink, path_source
+from .object_sinks import ForeignSink, file_sink
+from .object_sources import ForeignSource, file_source
 from .opener import Opener, at_once, on_worker
 from .remote import Access
 from .seekable import SeekableStream
-from .sinks import PieceSink, StoreSink, WritableSink
-from .sources import PieceSource, RangeReadableSource, ReadableSource, StoreSource
+from .sinks import StoreSink
+from .sources import StoreSource
 from .stores import MemoryStore
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _NO_ACCESS = Access()
 _REPLACE = Writing()
 _FILE_SUFFIX = re.compile(r"\.(np[yz]|safetensors|json|h5|hdf5?|bin)$", re.IGNORECASE)
-_PULL_BYTES = 4 * INLINE_BYTES
 
 
 def local_path(given: object) -> str | bytes | None:
@@ -53,11 +50,7 @@ def _file_name(given: object) -> str:
 
 def _label(given: object) -> str:
     name = _file_name(given)
-    return quote(name, 4096) if name else f"<{type(given).__name__}>"
-
-
-def _is_async(given: object, method: str) -> bool:
-    return inspect.iscoroutinefunction(getattr(given, method, None))
+    return quote_path(name) if name else f"<{type(given).__name__}>"
 
 
 def _is_ours(given: object, method: str) -> bool:
@@ -89,36 +82,6 @@ def _refuse(given: object, role: str) -> Exception:
     )
 
 
-def _puller(given: Any) -> Callable[[int], Awaitable[Any]] | None:
-    for method in ("receive", "receive_some", "read", "recv"):
-        if _is_async(given, method) and _takes_a_size(call := getattr(given, method)):
-            return partial(_pull, call)
-    if isinstance(given, AsyncIterable):
-        return partial(_next_piece, aiter(given))
-    return None
-
-
-def _takes_a_size(method: Callable[..., object]) -> bool:
-    return bool(inspect.signature(method).parameters)
-
-
-async def _pull(call: Callable[[int], Awaitable[Any]], size: int) -> Any:
-    try:
-        return await call(min(size, _PULL_BYTES)) or None
-    except anyio.EndOfStream:
-        return None
-
-
-async def _next_piece(pieces: Any, size: int) -> Any:
-    try:
-        piece = await anext(pieces)
-    except StopAsyncIteration:
-        return None
-    if piece is None:
-        raise TypeError(f"{_label(pieces)} gave None, not bytes")
-    return piece
-
-
 async def _open_url(url: str, access: Access, proactor: Proactor) -> Source:
     try:
         source = await remote.open_url(url, access, proactor)
@@ -146,12 +109,12 @@ def resolve_source(given: Any, access: Access = _NO_ACCESS) -> Opener[Source]:
     path = local_path(given)
     if path is not None:
         name = os.fsdecode(path)
-        return on_worker(partial(path_source, path, quote(name, 4096)), name=name)
+        return on_worker(partial(path_source, path, quote_path(name)), name=name)
     if isinstance(given, str):
         return Opener(partial(_open_url, given, access), name=remote.file_name(given))
+    label, given = _label(given), blocking_form(given)
     if isinstance(given, io.TextIOBase):
         raise _refuse(given, "source")
-    label = _label(given)
     if _is_ours(given, "readinto"):
         store, start = given._usable(reading=True), given.tell()
         small = store.is_quick(store.size - start, 1)
@@ -164,27 +127,22 @@ def resolve_source(given: Any, access: Access = _NO_ACCESS) -> Opener[Source]:
         if _is_plain_socket(given):
             return at_once(lambda: ChannelSource(SocketChannel(given), label))
         return at_once(partial(ForeignSource, given.recv, label))
-    # An async file fills a buffer on a thread that outlives cancellation, so it is never lent one.
-    if _is_async(given, "readinto") and not (_is_async(given, "read") and hasattr(given, "fileno")):
-        return at_once(partial(ReadableSource, given, label), tied=True)
-    if _is_async(given, "read_ranges"):
-        return at_once(partial(RangeReadableSource, given, label), tied=True)
-    if (pull := _puller(given)) is not None:
-        return at_once(partial(PieceSource, pull, label), tied=True)
+    if (make := async_source(given, label)) is not None:
+        return at_once(make, tied=True)
     if hasattr(given, "read") or hasattr(given, "readinto"):
         return on_worker(partial(file_source, given, label))
     raise _refuse(given, "source")
 
 
-async def _write_and_drain(writer: asyncio.StreamWriter, piece: bytes) -> None:
-    writer.write(piece)
-    await writer.drain()
-
-
-def _takes_many(method: Callable[..., object]) -> bool:
-    """True for `write(*buffers)`, and false for a wrapper's `write(*args, **kwargs)`."""
-    kinds = {parameter.kind for parameter in inspect.signature(method).parameters.values()}
-    return inspect.Parameter.VAR_POSITIONAL in kinds and inspect.Parameter.VAR_KEYWORD not in kinds
+def _diskless_target(given: Any, label: str, name: str) -> Opener[Sink] | None:
+    if (view := _buffer(given)) is not None:
+        return at_once(partial(StoreSink, MemoryStore(view, label), owned=True))
+    if isinstance(given, socket.socket):
+        if _is_plain_socket(given):
+            return at_once(lambda: ChannelSink(SocketChannel(given), label))
+        return at_once(partial(ForeignSink, SimpleNamespace(write=given.send), label))
+    make = async_sink(given, label)
+    return None if make is None else at_once(make, tied=True, name=name)
 
 
 def resolve_target(
@@ -195,7 +153,7 @@ def resolve_target(
     path = local_path(given)
     if path is not None:
         name = os.fsdecode(path)
-        make = partial(path_sink, path, quote(name, 4096), writing)
+        make = partial(path_sink, path, quote_path(name), writing)
         return on_worker(make, name=name)
     if writing.append:
         raise io.UnsupportedOperation(
@@ -203,33 +161,17 @@ def resolve_target(
         )
     if isinstance(given, str):
         return Opener(partial(remote.create_url, given, access), name=remote.file_name(given))
+    label, name, given = _label(given), _file_name(given), blocking_form(given)
     if isinstance(given, io.TextIOBase):
         raise _refuse(given, "target")
-    label = _label(given)
     if _is_ours(given, "write"):
-        leave_at = partial(setattr, given, "_position")
-        store = given._usable()
-        kind = SyncedSink if writing.durable and isinstance(store, FileStore) else StoreSink
+        store, leave_at = given._usable(), partial(setattr, given, "_position")
+        refuse_durable(label, writing.durable and not isinstance(store, FileStore))
+        kind = SyncedSink if writing.durable else StoreSink
         return at_once(partial(kind, store, given.tell(), leave_at), name=store.name)
-    if (view := _buffer(given)) is not None:
-        return at_once(partial(StoreSink, MemoryStore(view, label), owned=True))
-    if isinstance(given, socket.socket):
-        if _is_plain_socket(given):
-            return at_once(lambda: ChannelSink(SocketChannel(given), label))
-        return at_once(partial(ForeignSink, SimpleNamespace(write=given.send), label))
-    if isinstance(given, asyncio.StreamWriter):
-        return at_once(partial(PieceSink, partial(_write_and_drain, given), label), tied=True)
-    if _is_async(given, "write") and _takes_many(given.write):
-        return at_once(partial(WritableSink, given, label), tied=True)
-    for method in ("send_all", "send", "write"):
-        if _is_async(given, method):
-            push = getattr(given, method)
-            flush = given.flush if _is_async(given, "flush") else None
-            return at_once(
-                partial(PieceSink, push, label, flush), tied=True, name=_file_name(given)
-            )
+    if (opener := _diskless_target(given, label, name)) is not None:
+        refuse_durable(label, writing.durable)
+        return opener
     if hasattr(given, "write"):
-        return on_worker(
-            partial(file_sink, given, label, durable=writing.durable), name=_file_name(given)
-        )
+        return on_worker(partial(file_sink, given, label, durable=writing.durable), name=name)
     raise _refuse(given, "target")

@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 from .._core.arguments import whole_number
 from .._core.buffers import Buffer, byte_view
 from .._core.errors import TruncatedError
-from .._core.text import quote
+from .._core.text import quote, quote_path
 from .._runtime.homes import current_home
 from .._runtime.pool import default_pool
 from .._runtime.tasks import Turns, acquire, complete, join
@@ -216,6 +216,6 @@ def _open_store(path: str | bytes, mode: str) -> FileStore:
     if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
         raise io.UnsupportedOperation(f"{quote(path)} is not a regular file")
-    store = FileStore(file, quote(os.fsdecode(path), 4096))
+    store = FileStore(file, quote_path(os.fsdecode(path)))
     store.name = os.fsdecode(path)
     return store

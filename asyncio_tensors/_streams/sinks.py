@@ -6,11 +6,9 @@ from collections.abc import Awaitable, Callable
 from .._core.buffers import Ranges, regroup
 from .._runtime.pacing import Pacer
 from .._runtime.tasks import join
-from .base import INLINE_BYTES, Sink
+from .base import PIECE_BYTES, Sink
 from .protocols import Writable
 from .stores import Store
-
-_PIECE_BYTES = 4 * INLINE_BYTES
 
 
 class StoreSink(Sink):
@@ -78,7 +76,7 @@ class PieceSink(Sink):
         self._pacer = Pacer()
 
     async def write(self, views: list[memoryview]) -> None:
-        for piece in map(b"".join, regroup(views, _PIECE_BYTES)):
+        for piece in map(b"".join, regroup(views, PIECE_BYTES)):
             await self._pacer.step()
             self.written += len(piece)
             rest = piece

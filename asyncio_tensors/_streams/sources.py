@@ -2,12 +2,14 @@
 
 import operator
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from .._core.buffers import Buffer, Ranges, byte_view, copy_bytes
+from .._core.errors import SourceChangedError
 from .._runtime.homes import on_library_thread
 from .._runtime.pacing import Pacer
 from .._runtime.tasks import complete, join
-from .base import INLINE_BYTES, Source
+from .base import PIECE_BYTES, Source
 from .file_store import FileStore
 from .protocols import RangeReadable, Readable
 from .stores import Store
@@ -99,12 +101,32 @@ class PieceSource(Source):
             if not self._piece:
                 await self._pacer.step()
         count = min(len(view), len(self._piece))
-        if count <= 4 * INLINE_BYTES:
+        if count <= PIECE_BYTES:
             copy_bytes(view[:count], self._piece[:count])
         else:
             await join(self.proactor.workers.submit(copy_bytes, view[:count], self._piece[:count]))
         self._piece = self._piece[count:] if count < len(self._piece) else memoryview(b"")
         return count
+
+
+class SeekingSource(Source):
+    """Ranges from `piece_at(offset, n)`, which gives up to n bytes as an object."""
+
+    def __init__(
+        self, piece_at: Callable[[int, int], Awaitable[Any]], label: str, start: int, size: int
+    ) -> None:
+        self.label, self.start, self.size = label, start, size
+        self._piece_at = piece_at
+
+    async def read_ranges(self, ranges: Ranges, lane: int) -> None:
+        for offset, view in ranges:
+            done = 0
+            while done < len(view):
+                piece = await self._piece_at(offset + done, min(len(view) - done, PIECE_BYTES))
+                if not piece:
+                    raise SourceChangedError(f"{self.label} now ends at offset {offset + done:,}")
+                copy_bytes(view[done : done + len(piece)], memoryview(piece))
+                done += len(piece)
 
 
 class ReadableSource(Source):

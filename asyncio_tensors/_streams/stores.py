@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from .._core.buffers import Ranges, copy_bytes, gather_bytes
 from .._runtime.pacing import Pacer
-from .base import INLINE_BYTES
+from .base import INLINE_BYTES, PIECE_BYTES
 
 _INLINE_PIECES = 128
 
@@ -97,7 +97,7 @@ class BlockStore(Store):
     def is_quick(self, nbytes: int, pieces: int) -> bool:
         typical = self._starts[-1] // len(self._blocks) if self._blocks else self._block_size
         crossed = nbytes // min(typical, self._block_size)
-        return self._block_size <= 4 * INLINE_BYTES and super().is_quick(nbytes, pieces + crossed)
+        return self._block_size <= PIECE_BYTES and super().is_quick(nbytes, pieces + crossed)
 
     def pieces(self, offset: int, nbytes: int) -> Iterator[memoryview]:
         pacer = Pacer()

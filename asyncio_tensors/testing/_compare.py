@@ -10,7 +10,7 @@ import numpy as np
 from .._api.copy import to_device
 from .._core.dtypes import HostArray, native
 from .._core.text import listing, quote
-from .._devices.operands import operand
+from .._devices.operands import check_plain, operand
 from .._runtime.homes import block_on
 from ._numbers import kind_of
 
@@ -43,8 +43,7 @@ class Tolerance:
 
 
 def _on_host(given: object, role: str) -> HostArray:
-    if operand(given, role).dtype.hasobject:
-        raise TypeError(f"{role} holds Python objects, which a tensor cannot")
+    check_plain(operand(given, role).dtype, role)
     if isinstance(given, (np.ndarray, np.generic, int, float, complex)):
         return np.asarray(given)
     array: HostArray = block_on(to_device(given, None))

@@ -12,7 +12,7 @@ from .._api.save import save
 from .._core.dtypes import HostArray, native
 from .._core.errors import FormatError
 from .._core.spec import TensorSpec
-from .._core.text import listing, quote
+from .._core.text import listing, quote_path
 from .._runtime.pool import default_pool
 from .._runtime.tasks import complete
 from ._backends import BackendLike, Driver, Model, drivers, named_outputs, off_loop, said
@@ -38,7 +38,7 @@ def _random_inputs(specs: list[TensorSpec], shapes: Shapes, seed: Seed) -> Named
 async def _record(driver: Driver, model: object, shapes: Shapes, seed: Seed) -> list[Named]:
     def failure(stage: str, error: Exception) -> RuntimeError:
         is_path = isinstance(model, (str, os.PathLike))
-        label = quote(str(model), 4096) if is_path else "the model"
+        label = quote_path(str(model)) if is_path else "the model"
         return RuntimeError(f"{driver.name} could not {stage} {label}: {said(error)}")
 
     for stage, call in driver.stages(model):
@@ -146,7 +146,7 @@ async def _read(path: str) -> list[HostArray]:
         numbers = [str(index) for index in range(len(archive.specs))]
         bools = set(filter(None, archive.metadata.get(_BOOLS, "").split(",")))
         if not bools.issubset(numbers):
-            raise FormatError(f"{quote(path, 4096)} lists as bool a tensor that it does not hold")
+            raise FormatError(f"{quote_path(path)} lists as bool a tensor that it does not hold")
         return [
             await off_loop(_restored, await archive.read(name), number in bools)
             for number, name in zip(numbers, archive.specs, strict=True)

@@ -8,7 +8,7 @@ from typing import Literal
 from .._api.copy import to_device
 from .._core.dtypes import Array
 from .._core.text import quote
-from .._devices.operands import operand
+from .._devices.operands import check_plain, operand
 from .._runtime.tasks import together
 from ._backends import BackendLike, Driver, Model, drivers, named_outputs, off_loop, said
 from ._compare import Tolerance, differences, report
@@ -36,8 +36,7 @@ class Case:
             if not isinstance(arrays, (list, tuple)):
                 raise TypeError(f"{role} must be a list of arrays, not {type(arrays).__name__}")
             for index, array in enumerate(arrays):
-                if operand(array, f"{role}[{index}]").dtype.hasobject:
-                    raise TypeError(f"{role}[{index}] holds Python objects, which a tensor cannot")
+                check_plain(operand(array, f"{role}[{index}]").dtype, f"{role}[{index}]")
             object.__setattr__(self, role, list(arrays))
         object.__setattr__(self, "fails", fails)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .._api.blocking import load_dict, save
 from .._core.dtypes import Array
-from .._core.text import quote
+from .._core.text import quote_path
 from ._compare import Tolerance, differences, report
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.,=+\[\]-]")
@@ -50,7 +50,7 @@ class Snapshots:
             actual = {f"arr_{index}": array for index, array in enumerate(arrays)}
         stem = _file_part(self._test) + ("" if name is None else f"@{_file_part(name)}")
         path = self._folder / f"{stem}.safetensors"
-        label = quote(str(path), 4096)
+        label = quote_path(str(path))
         if self._update:
             if text := report(differences(actual, actual, tolerance, "actual")):
                 raise AssertionError(f"{text}\n{label} was not written: nothing could match it")

@@ -156,6 +156,7 @@ async def test_to_torch_shares_the_memory(pool, device):
         assert tensor.data_ptr() == (view.data.ptr if device == "cuda:0" else view.ctypes.data)
         assert (tensor.dtype, tensor.stride()) == (getattr(torch, name), (2, 10))
         assert at.to_torch(tensor) is tensor
+        assert [each.data_ptr() for each in at.to_torch([view])] == [tensor.data_ptr()]
         del view
         assert bytes_of(tensor) == host[1:, ::2].T.tobytes()
 

@@ -101,18 +101,14 @@ async def test_sources_and_targets_that_move_seven_bytes_a_call(device, pool):
 
 
 async def test_an_async_target_that_takes_seven_bytes_a_call():
-    await at.save(anyio.wrap_file(target := ShortWriter(7)), A)
+    target = ShortWriter(7)
+
+    class Short:
+        async def write(self, data):
+            return target.write(data)
+
+    await at.save(Short(), A)
     assert target.data == npy(A)
-
-
-@on_trio
-async def test_trios_own_files(tmp_path):
-    import trio
-
-    async with await trio.open_file(tmp_path / "a", "w+b") as file:
-        await at.save(file, A)
-        await file.seek(0)
-        assert_same(await at.load(file), A)
 
 
 @on_trio

@@ -24,6 +24,11 @@ class Access:
         given = (f"{name}=..." for name, value in vars(self).items() if value)
         return f"Access({', '.join(given)})"
 
+    def copy(self) -> Self:
+        """The caller may go on to change theirs."""
+        headers = _copied(self.headers, "headers")
+        return type(self)(headers, _copied(self.storage_options, "storage_options"))
+
     def __reduce__(self) -> tuple[type[Self], tuple[()]]:
         if self.headers or self.storage_options:
             raise TypeError("headers and storage_options may hold credentials, and are not pickled")

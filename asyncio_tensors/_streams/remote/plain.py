@@ -6,11 +6,11 @@ under way goes on, in private memory, until the source is closed.
 
 import io
 import tempfile
-import threading
 
 from ..._core.buffers import Ranges
 from ..._runtime.tasks import Task, complete, join, wait
 from ..sources import PieceSource
+from ..vectored_io import read_at, write_at
 from .download import Download, RemoteSource
 from .session import Session
 
@@ -45,8 +45,7 @@ class SpooledSource(RemoteSource):
         self._download = download
         self._step: Task[None] | None = None
         self._stored = 0
-        self._lock = threading.Lock()
-        self._file: io.BufferedRandom | None = None
+        self._file: io.FileIO | None = None
 
     async def read_ranges(self, ranges: Ranges, lane: int) -> None:
         await self._session.run(self._read, ranges)
@@ -73,18 +72,13 @@ class SpooledSource(RemoteSource):
         self._stored = download.position
 
     def _store(self, pieces: list[memoryview]) -> None:
-        with self._lock:
-            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-            self._file.seek(self._stored)
-            self._file.writelines(pieces)
-            self._file.flush()
+        self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        write_at(self._file.fileno(), pieces, self._stored)
 
     def _load(self, ranges: Ranges) -> None:
-        with self._lock:
-            assert self._file is not None
-            for offset, view in ranges:
-                self._file.seek(offset)
-                self._file.readinto(view)
+        assert self._file is not None
+        for offset, view in ranges:
+            read_at(self._file.fileno(), [view], offset)
 
     async def discard(self) -> None:
         if self._file is not None:

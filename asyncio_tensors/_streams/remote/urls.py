@@ -8,7 +8,7 @@ import re
 from urllib.parse import quote as escape
 from urllib.parse import unquote
 
-from ..._core.text import quote
+from ..._core.text import quote, quote_path
 
 WEB = ("http", "https")
 HUB = "hf"
@@ -37,7 +37,7 @@ def label(url: str) -> str:
     host = root.partition("://")[2].rpartition("@")[2]
     if not _HOST.fullmatch(host):  # a password with a bare slash in it looks like this
         host, path = "...", ""
-    return quote(f"{scheme(url)}://{host}{path}", 4096)
+    return quote_path(f"{scheme(url)}://{host}{path}")
 
 
 def file_name(url: str) -> str:
