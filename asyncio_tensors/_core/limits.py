@@ -9,15 +9,20 @@ from .text import quote
 MAX_RANK = 64
 MAX_NESTING = 32
 _UNVERIFIED_TENSOR_BYTES = 16 << 30
+_METADATA_ENTRIES = 100_000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
     """Bounds that are checked before any memory is taken.
 
+    On writing, `max_tensor_bytes` and `max_tensors` refuse what could not be read back with the
+    same limits.
+
     Attributes:
-        max_header_bytes: The size of one header. By default 1 MiB for npy and 100 MB for
-            safetensors.
+        max_header_bytes: The size of one header. By default 1 MiB for npy, 100 MB for
+            safetensors and a shard index, and 256 MiB for a zip directory. Where it is set, the
+            npy headers of an npz share it, beyond the first KiB of each.
         max_tensor_bytes: The size of one tensor. By default a tensor must fit its source, or
             16 GiB where the source's size cannot vouch for it.
         max_tensors: The number of tensors in one header or one returned dict.
@@ -41,10 +46,12 @@ def _past(what: str, limit: str, allowed: int, needed: int) -> LimitError:
     )
 
 
-def check_header_bytes(limits: Limits, nbytes: int, default: int) -> None:
+def check_header_bytes(
+    limits: Limits, nbytes: int, default: int, whose: str = "the header has"
+) -> None:
     allowed = default if limits.max_header_bytes is None else limits.max_header_bytes
     if nbytes > allowed:
-        raise _past(f"the header has {nbytes:,} bytes", "max_header_bytes", allowed, nbytes)
+        raise _past(f"{whose} {nbytes:,} bytes", "max_header_bytes", allowed, nbytes)
 
 
 def check_tensor_bytes(limits: Limits, name: str, nbytes: int, *, verified: bool) -> None:
@@ -62,3 +69,10 @@ def check_tensor_count(limits: Limits, count: int) -> None:
         raise _past(
             f"there are {count:,} tensors or more", "max_tensors", limits.max_tensors, count
         )
+
+
+def check_metadata_count(limits: Limits, count: int) -> None:
+    """Beyond a generous number, there is room for one entry for each tensor, as checksums need."""
+    if (needed := count - _METADATA_ENTRIES) > limits.max_tensors:
+        what = f"the metadata has {count:,} entries or more"
+        raise _past(what, "max_tensors", limits.max_tensors, needed)

@@ -84,12 +84,14 @@ class Header:
         stored: The same, in the order that a reader gives them. Where the format needs no
             seeking, that is the order of their bytes.
         end: The offset just past the last byte that it describes.
+        passed_over: What else the file holds, in words, for a caller that must lose nothing.
     """
 
     extents: list[Extent]
     stored: list[Extent]
     end: int
     metadata: dict[str, str] = field(default_factory=dict)
+    passed_over: list[str] = field(default_factory=list)
 
 
 Want: TypeAlias = tuple[int, int]

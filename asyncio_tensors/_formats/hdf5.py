@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -64,6 +65,7 @@ class _File:
         self._size = size
         self._root: Any = None
         self._offsets: set[int] = set()
+        self._passed_over: list[str] = []
 
     def _blamed(self, what: str, call: Callable[..., T], *args: object) -> T:
         try:
@@ -76,6 +78,20 @@ class _File:
             kind = TruncatedError if "truncated" in str(error) else FormatError
             raise kind(f"h5py cannot read {what}: {quote(str(error), 300)}") from None
 
+    def _reach(self, group: Any, known: dict[Any, int], depth: int = 0) -> int:
+        """No more than the names under a group. Each group is listed once, however often linked."""
+        if group.id not in known and depth < _MAX_DEPTH:
+            known[group.id] = count = 0
+            for key in group:
+                count += 1
+                link = group.id.links.get_info(key if isinstance(key, bytes) else key.encode()).type
+                if link in (self._h5py.h5l.TYPE_HARD, self._h5py.h5l.TYPE_SOFT):
+                    with suppress(KeyError, RuntimeError):
+                        if isinstance(member := group[key], self._h5py.Group):
+                            count += self._reach(member, known, depth + 1)
+            known[group.id] = count
+        return known.get(group.id, 0)
+
     def _datasets(self, limits: Limits) -> Iterator[tuple[str, Any]]:
         """Every dataset under every name, without leaving the file or going round in circles.
 
@@ -83,6 +99,7 @@ class _File:
         """
         h5py, pacer, count = self._h5py, Pacer(), 0
         path = [("", self._root, iter(self._root))]
+        seen: set[int] | None = set()
         while path:
             prefix, group, keys = path[-1]
             key = next(keys, None)
@@ -95,6 +112,7 @@ class _File:
             raw = key if isinstance(key, bytes) else key.encode()
             link, name = group.id.links.get_info(raw).type, prefix + (_text(key) or "")
             if link not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
+                self._passed_over.append(f"the external link {quote(name)}")
                 continue
             try:
                 member = group[key]
@@ -104,11 +122,20 @@ class _File:
                 if link == h5py.h5l.TYPE_HARD:  # a soft link may lead nowhere
                     yield name, str(error)
                 continue
+            if name != "name" and member != self._root and len(member.attrs):  # /name is ONE's
+                self._passed_over.append(f"the attributes of {quote(name)}")
             if isinstance(member, h5py.Dataset):
                 yield name, member
             elif isinstance(member, h5py.Group) and all(member != above for _, above, _ in path):
                 if len(path) > _MAX_DEPTH:
                     raise FormatError(f"groups are nested more than {_MAX_DEPTH} deep")
+                if (
+                    seen is not None and hash(member) in seen
+                ):  # a few links can give countless names
+                    check_tensor_count(limits, self._reach(self._root, {}) // 2)
+                    seen = None
+                elif seen is not None:
+                    seen.add(hash(member))
                 path.append((name + "/", member, iter(member)))
 
     def _extent(self, name: str, dataset: Any) -> Extent | None:
@@ -165,10 +192,17 @@ class _File:
     def _index(self, limits: Limits) -> Header:
         self._root = self._h5py.File(self._file, "r")
         self._close = weakref.finalize(self, _close, self._file, self._root)  # at exit too
-        found = (self._extent(*each) for each in self._datasets(limits))
-        extents = self._with_names([extent for extent in found if extent is not None])
-        check_tensor_count(limits, len(extents))
-        return Header(extents, extents, self._size, _strings(self._root.attrs))
+        extents = []
+        for name, dataset in self._datasets(limits):
+            if (extent := self._extent(name, dataset)) is None:
+                self._passed_over.append(f"dataset {quote(name)}")
+            else:
+                extents.append(extent)
+                check_tensor_count(limits, len(extents))
+        extents, metadata = self._with_names(extents), _strings(self._root.attrs)
+        others = (key for key in map(_text, self._root.attrs) if key not in metadata)
+        self._passed_over += (f"attribute {quote(key)}" for key in others)
+        return Header(extents, extents, self._size, metadata, self._passed_over)
 
     def index(self, limits: Limits) -> Header:
         self._h5py = require("h5py", "hdf5", "HDF5")

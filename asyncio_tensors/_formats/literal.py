@@ -8,13 +8,14 @@ import ast
 import re
 
 from .._core.errors import FormatError
-from .._core.limits import MAX_NESTING
+from .._core.limits import MAX_NESTING, MAX_RANK
 from .._core.text import quote
 from .._runtime.pacing import Pacer
 
 _TOKEN = re.compile(
     r"""\s*+(?:
-        (?P<mark>[][(){}:,])
+        (?P<field>\('(?P<name>[^'\\\n]*+)',\ ?'(?P<dtype>[^'\\\n]*+)'\))
+      | (?P<mark>[][(){}:,])
       | (?P<string>[uUbB]?(?:'(?:[^'\\\n]++|\\.)*+'|"(?:[^"\\\n]++|\\.)*+"))
       | (?P<number>[-+]?[0-9]{1,30})[lL]?
       | (?P<word>True|False|None)
@@ -39,7 +40,7 @@ class _Reader:
         if match is None or match.lastgroup is None:
             raise self.unexpected()
         self.kind, self._token = match.lastgroup, match[match.lastgroup]
-        self._position = match.end()
+        self._match, self._position = match, match.end()
 
     def unexpected(self) -> FormatError:
         found = quote(self._text[self._start : self._start + 24])
@@ -52,9 +53,14 @@ class _Reader:
         return True
 
     def value(self, depth: int = 0) -> object:
-        if depth > _MAX_DEPTH:
+        field = self.kind == "field"  # nearly all of a large header, so it is one token
+        if depth + field > _MAX_DEPTH:
             raise FormatError(f"the header's dtype is nested more than {MAX_NESTING} deep")
         self._pacer.breathe()
+        if field:
+            pair = self._match.group("name", "dtype")
+            self.advance()
+            return pair
         if self._take("["):
             return self._items("]", depth)[0]
         if self._take("("):
@@ -93,6 +99,8 @@ class _Reader:
                 if not isinstance(items[-1], str) or not self._take(":"):
                     raise self.unexpected()
                 items.append(self.value(depth + 1))
+            elif len(items) > MAX_RANK and type(items[-1]) is int:
+                raise FormatError(f"a shape has too many axes; an array has at most {MAX_RANK}")
             comma = self._take(",")
         return items, comma
 

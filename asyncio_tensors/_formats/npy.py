@@ -17,6 +17,7 @@ from .literal import parse_literal
 
 MAGIC = b"\x93NUMPY"
 _HEADER_LIMIT = 1 << 20
+_ORDINARY_BYTES = 1024
 _ALIGN = 64
 _GROWTH_DIGITS = 21  # NumPy leaves room for the outermost axis to grow in place
 _VERSIONS = {1: (2, "latin1"), 2: (4, "latin1"), 3: (4, "utf8")}
@@ -60,6 +61,24 @@ def _layout(text: str) -> Layout:
     if dtype.subdtype is not None:
         raise FormatError(f"the dtype {quote(fields['descr'])} is itself an array")
     return checked_layout(dtype, shape, fortran=fortran)
+
+
+class LongHeaders:
+    """Holds the npy headers of one archive or request to one limit, but for the start of each.
+
+    A structured dtype takes some twenty times the memory of its text, for as long as its array.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._nbytes = 0
+
+    def add(self, nbytes: int) -> None:
+        if nbytes > _ORDINARY_BYTES:
+            self._nbytes += nbytes - _ORDINARY_BYTES
+            check_header_bytes(
+                self._limits, self._nbytes, self._nbytes, "the headers together have"
+            )
 
 
 def _header(dtype: DType, shape: Shape, fortran: bool) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from .._core.errors import FormatError, LimitError
-from .._core.limits import Limits
+from .._core.limits import Limits, check_header_bytes
 from .._core.spec import TensorSpec
 from .._core.text import listing, quote
 from .._runtime.pacing import Pacer
@@ -26,12 +26,13 @@ from .base import (
     Want,
     utf8,
 )  # fmt: skip
-from .npy import MAGIC, Npy, check_dtype, npy_header
+from .npy import MAGIC, LongHeaders, Npy, check_dtype, npy_header
 from .zip_directory import CENTRAL, END, END64, LOCAL, LOCATOR, MAX32, Member
 
 _PEEK_BYTES = 1024  # nearly always holds a member's own header and its npy header
 _MEMBERS_PER_READ = 128
 _DEFLATE_RATIO = 1032  # the most that deflate can expand
+_HEADER_RATIO = 128  # parsing is slow, so by default a small member may not unfold a huge header
 _DATE = 0x21  # 1980-01-01, so that equal tensors give equal files
 
 
@@ -42,6 +43,7 @@ class _Opening:
         self._next, self._end = offset + len(peeked), offset + member.stored
         self._inflater = zlib.decompressobj(-15) if member.method == zips.DEFLATED else None
         self._input = peeked
+        self.stored = member.stored
         self.data = bytearray()
 
     def need(self, nbytes: int) -> Generator[Want, Any, None]:
@@ -65,7 +67,9 @@ class _Opening:
                 return
 
 
-def _inner_header(opening: _Opening, limits: Limits) -> Generator[Want, Any, Extent]:
+def _inner_header(
+    opening: _Opening, limits: Limits, long: LongHeaders
+) -> Generator[Want, Any, Extent]:
     parser = Npy().parse(0, None, limits)
     data = None
     while True:
@@ -75,13 +79,17 @@ def _inner_header(opening: _Opening, limits: Limits) -> Generator[Want, Any, Ext
             extent: Extent = stop.value.extents[0]
             return extent
         assert isinstance(want, tuple)
+        check_header_bytes(limits, want[1], _HEADER_RATIO * opening.stored)
+        long.add(want[1])
         yield from opening.need(sum(want))
         if len(opening.data) < sum(want):
             raise FormatError("it ends inside its npy header")
         data = memoryview(opening.data[want[0] : sum(want)])
 
 
-def _array(member: Member, head: bytes, limits: Limits) -> Generator[Want, Any, Extent | None]:
+def _array(
+    member: Member, head: bytes, limits: Limits, long: LongHeaders
+) -> Generator[Want, Any, Extent | None]:
     """The member as a tensor, or None if it is not an array."""
     signature, *_, name_bytes, extra_bytes = LOCAL.unpack_from(head)
     skip = LOCAL.size + name_bytes + extra_bytes
@@ -98,7 +106,7 @@ def _array(member: Member, head: bytes, limits: Limits) -> Generator[Want, Any, 
         if member.name.endswith(".npy") and member.size > len(MAGIC) and "/._" not in member.name:
             raise FormatError(f"expected an npy record, found {quote(bytes(opening.data[:8]))}")
         return None
-    inner = yield from _inner_header(opening, limits)
+    inner = yield from _inner_header(opening, limits, long)
     name, expected = member.name.removesuffix(".npy"), inner.offset + inner.layout.nbytes
     if member.size != expected or (member.method == zips.STORED and member.stored != expected):
         raise FormatError(f"its npy header calls for {expected:,} bytes, found {member.size:,}")
@@ -205,14 +213,15 @@ class Npz(Format):
         if any(member.name.endswith("/data.pkl") for member in members):
             raise FormatError("this is a pickle, as torch.save writes; pickles are never loaded")
         extents: dict[str, Extent] = {}
-        pacer = Pacer()
+        others = []
+        pacer, long = Pacer(), LongHeaders(limits)
         for first in range(0, len(members), _MEMBERS_PER_READ):
             batch = members[first : first + _MEMBERS_PER_READ]
             heads = yield [(m.offset, min(m.limit - m.offset, _PEEK_BYTES)) for m in batch]
             for member, head in zip(batch, list(map(bytes, heads)), strict=True):
                 name = member.name.removesuffix(".npy")
                 try:
-                    extent = yield from _array(member, head, limits)
+                    extent = yield from _array(member, head, limits, long)
                 except LimitError as error:
                     raise LimitError(f"member {quote(member.name)}: {error}") from None
                 except FormatError as error:
@@ -221,11 +230,13 @@ class Npz(Format):
                 if extent is not None:
                     extents.pop(name, None)  # of two with one name, zipfile reads the later
                     extents[name] = extent
+                elif not member.name.endswith("/") and not member.name.startswith("__MACOSX/"):
+                    others.append(f"member {quote(member.name)}")
                 pacer.breathe()
         if members and not extents:
             names = listing([member.name for member in members])
             raise FormatError(f"this zip archive holds no arrays, only {names}")
-        return Header(list(extents.values()), list(extents.values()), size)
+        return Header(list(extents.values()), list(extents.values()), size, {}, others)
 
     def encoder(
         self, specs: Sequence[TensorSpec] | None, options: Options, *, any_order: bool

@@ -4,13 +4,14 @@ import io
 import json
 from array import array
 from collections.abc import Sequence
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 
 from .._core.dtypes import DType, native
 from .._core.errors import FormatError
-from .._core.limits import Limits, check_header_bytes, check_tensor_count
+from .._core.limits import Limits, check_header_bytes, check_metadata_count, check_tensor_count
 from .._core.spec import TensorSpec
 from .._core.text import quote
 from .._runtime.pacing import Pacer
@@ -70,15 +71,10 @@ def _extent(name: str, entry: object, base: int) -> Extent:
     return Extent(name, layout, base + begin)
 
 
-def _metadata(scanner: JsonScanner) -> dict[str, str]:
+def _metadata(scanner: JsonScanner, limits: Limits) -> dict[str, str]:
     if scanner.peek() == "n" and scanner.value() is None:
         return {}
-    metadata = {}
-    for key in scanner.keys():  # noqa: SIM118
-        metadata[key] = scanner.value()
-        if not isinstance(metadata[key], str):
-            raise FormatError(f"the metadata {quote(key)} is {quote(metadata[key])}, not a string")
-    return metadata
+    return dict(scanner.strings("the metadata", partial(check_metadata_count, limits)))
 
 
 def _index(text: memoryview, base: int, limits: Limits) -> Header:
@@ -91,7 +87,7 @@ def _index(text: memoryview, base: int, limits: Limits) -> Header:
             raise FormatError(f"the header lists {quote(name)} twice")
         names.add(name)
         if name == _METADATA:
-            header.metadata = _metadata(scanner)
+            header.metadata = _metadata(scanner, limits)
             continue
         check_tensor_count(limits, len(header.extents) + 1)
         try:

@@ -3,6 +3,7 @@
 import codecs
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from .._core.errors import FormatError
 from .._core.limits import Limits, check_tensor_count
@@ -27,14 +28,18 @@ def looks_like_index(head: bytes) -> bool:
     return head.decode(_encoding(head), "ignore").lstrip(" \t\r\n")[:1] in ("{", "")
 
 
-def _checked_path(name: str, file: object) -> str:
-    if not isinstance(file, str):
-        raise FormatError(f"the shard of tensor {quote(name)} is {quote(file)}, not a file name")
+def _checked_path(name: str, file: str) -> str:
     parts = [part for part in file.replace("\\", "/").split("/") if part != "."]
     if not parts or "" in parts or ".." in parts or "\0" in file or parts[0][1:2] == ":":
         raise FormatError(
             f"the shard {quote(file)} of tensor {quote(name)} is outside the index's folder"
         )
+    try:
+        file.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:
+        raise FormatError(
+            f"the shard {quote(file)} of tensor {quote(name)} is not valid Unicode"
+        ) from None
     return "/".join(parts)
 
 
@@ -48,13 +53,12 @@ def parse_index(data: memoryview, limits: Limits) -> dict[str, str]:
             scanner.skip()
             continue
         shards = {}
-        for name in scanner.keys():  # noqa: SIM118
-            file = scanner.value()
-            if not isinstance(file, str) or file not in paths:
+        counted = partial(check_tensor_count, limits)
+        for name, file in scanner.strings("the shard of tensor", counted):
+            if file not in paths:
                 paths[file] = _checked_path(name, file)
             if shards.setdefault(name, paths[file]) != paths[file]:
                 raise FormatError(f"the index gives two shards for tensor {quote(name)}")
-            check_tensor_count(limits, len(shards))
     scanner.end()
     if shards is None:
         raise FormatError("not a tensor file: this is JSON text, and no shard index")

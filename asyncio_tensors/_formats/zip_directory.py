@@ -23,6 +23,7 @@ LOCATOR = struct.Struct("<4sIQI")
 
 _TAIL_BYTES = END64.size + LOCATOR.size + END.size + 0xFFFF  # with the longest comment
 _DIRECTORY_LIMIT = 256 << 20
+_COUNT_BYTES = 256 << 10
 
 
 @dataclass(slots=True)
@@ -69,7 +70,16 @@ def _widened(extra: memoryview, values: list[int]) -> list[int]:
     return values
 
 
-def _members(directory: memoryview, shift: int, limits: Limits) -> list[Member]:
+def _count(directory: memoryview) -> int:
+    """No fewer than there are entries, at once. The end record's count cannot be trusted."""
+    count, pacer = 0, Pacer()
+    for at in range(0, len(directory), _COUNT_BYTES):
+        count += bytes(directory[at : at + _COUNT_BYTES + 3]).count(b"PK\1\2")
+        pacer.breathe()
+    return count
+
+
+def _members(directory: memoryview, shift: int) -> list[Member]:
     members: list[Member] = []
     pacer = Pacer()
     at = 0
@@ -89,7 +99,6 @@ def _members(directory: memoryview, shift: int, limits: Limits) -> list[Member]:
         )
         at += extra_bytes + comment_bytes
         members.append(Member(name, flags, method, crc, stored, size, offset + shift))
-        check_tensor_count(limits, len(members))
         pacer.breathe()
     return members
 
@@ -107,7 +116,8 @@ def read_directory(start: int, size: int, limits: Limits) -> Generator[Want, Any
         directory = memoryview(tail)[begin - tail_at : ends_at]
     else:
         directory = yield begin, nbytes
-    members = sorted(_members(directory, begin - declared, limits), key=lambda each: each.offset)
+    check_tensor_count(limits, _count(directory))
+    members = sorted(_members(directory, begin - declared), key=lambda each: each.offset)
     for member in reversed(members):
         member.limit, begin = begin, member.offset
         if member.offset < start or member.offset + LOCAL.size + member.stored > member.limit:

@@ -14,6 +14,7 @@ from .._core.spec import TensorSpec
 from .._core.text import listing, quote
 from .._formats import by_content
 from .._formats.base import SNIFF_BYTES, Format
+from .._formats.npy import LongHeaders
 from .._runtime.pacing import Pacer
 from .._runtime.proactor import Proactor
 from .._runtime.tasks import join
@@ -107,10 +108,13 @@ class Decoding:
     async def _read_file(self, records: Records) -> Tensors:
         tensors: Tensors = {}
         unused, pacer = iter(self._specs or ()), Pacer()
+        long = LongHeaders(self.call.limits)
         while await records.upcoming() is not None:
             assert records.format is not None
             if records.format.repeats:  # npy has no names, so the specs give theirs in order
-                records.pending[0].name = next(unused, records.pending[0].name)
+                record = records.pending[0]
+                record.name = next(unused, record.name)
+                long.add(record.offset - records.boundary)
             for extent in records.header.extents:
                 self.declare(extent.name, *extent.layout[:3])
                 records.check(extent, self.destination.backend)

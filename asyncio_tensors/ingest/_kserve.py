@@ -51,7 +51,7 @@ class _Input:
 
     name: str
     layout: Layout
-    runs: list[str] | None
+    runs: list[bytearray] | None
     size: int
 
 
@@ -77,7 +77,7 @@ def _parameters(entry: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _input(scanner: RequestScanner) -> _Input:
     entry = {
-        key: list(scanner.data()) if key == "data" else scanner.value()
+        key: scanner.data() if key == "data" else scanner.value()
         for key in scanner.keys()  # noqa: SIM118
     }
     name, code = entry.get("name"), entry.get("datatype")
@@ -102,7 +102,7 @@ def _input(scanner: RequestScanner) -> _Input:
 
 
 def _parse(text: bytearray, limits: Limits) -> Request:
-    scanner, request = RequestScanner(memoryview(text)), Request()
+    scanner, request = RequestScanner(memoryview(text), limits), Request()
     for key in scanner.keys():  # noqa: SIM118
         if key == "inputs":
             for _ in scanner.elements():

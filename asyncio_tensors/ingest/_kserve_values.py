@@ -11,7 +11,7 @@ import numpy as np
 
 from .._core.dtypes import DType, HostArray, Shape, native
 from .._core.errors import FormatError
-from .._core.limits import MAX_RANK
+from .._core.limits import MAX_RANK, Limits, check_header_bytes
 from .._core.text import quote
 from .._formats.jsonscan import JsonScanner
 from .._runtime.pacing import Pacer
@@ -30,6 +30,7 @@ _KINDS: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}
 _RUN_CHARS = 32 << 10
 _PLAIN = re.compile(r'[^][{"]{0,%d}' % _RUN_CHARS)  # noqa: UP031
 _VALUES_PER_SLICE = 2048
+_as_text = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def datatype(dtype: DType) -> str | None:
@@ -37,28 +38,44 @@ def datatype(dtype: DType) -> str | None:
 
 
 class RequestScanner(JsonScanner):
-    def elements(self) -> Iterator[None]:
-        """Stops before each element of the next list."""
-        self._take("[")
-        if self.peek() == "]":
-            self._take("]")
-            return
-        while True:
-            yield
-            self._pacer.breathe()
-            if self._take(",]") == "]":
-                return
+    """All that is not `data` is the request's header, and is held to that limit."""
 
-    def data(self, depth: int = 0) -> Iterator[str]:
-        """The values of a list, however nested, as short runs of JSON separated by commas.
+    def __init__(self, text: memoryview, limits: Limits) -> None:
+        super().__init__(text)
+        self._limits = limits
+        self._data_chars = 0
+        self._in_data = False
+
+    def _extend(self) -> bool:
+        if not self._in_data:
+            header_chars = self._passed + self._position - self._data_chars
+            check_header_bytes(self._limits, header_chars, header_chars)
+        return super()._extend()
+
+    def data(self) -> list[bytearray]:
+        """The values of a list, however nested, as runs of JSON separated by commas.
 
         They stay text until the datatype is known, which may come later in the request.
         """
+        self._in_data = True
+        self._data_chars -= self._passed + self._position
+        runs: list[bytearray] = []
+        for text in self._texts(0):
+            if runs and len(runs[-1]) < _RUN_CHARS:  # an object for each would outweigh short rows
+                runs[-1] += b","
+            else:
+                runs.append(bytearray())
+            runs[-1] += text.encode("utf-8", "surrogatepass")
+        self._data_chars += self._passed + self._position
+        self._in_data = False
+        return runs
+
+    def _texts(self, depth: int) -> Iterator[str]:
         if depth > MAX_RANK:
             raise FormatError("the data is nested too deeply")
         for _ in self.elements():
             if self.peek() == "[":
-                yield from self.data(depth + 1)
+                yield from self._texts(depth + 1)
                 continue
             if len(self._text) - self._position < _RUN_CHARS:  # or a number might be cut in two
                 self._extend()
@@ -68,14 +85,15 @@ class RequestScanner(JsonScanner):
                 plain[0] if self._text.startswith("]", plain.end()) else plain[0].rpartition(",")[0]
             )
             self._position += len(run)
-            yield run or json.dumps(self.value())
+            yield run or _as_text(self.value())
 
 
-def from_json(name: str, runs: list[str], dtype: DType, shape: Shape) -> HostArray:
+def from_json(name: str, runs: list[bytearray], dtype: DType, shape: Shape) -> HostArray:
     parts, pacer = [np.empty(0, dtype)], Pacer()
     left = math.prod(shape)
-    for run in runs:
+    for text in runs:
         try:
+            run = text.decode()
             values = json.loads(f"[{run}]")
             if not values or set(map(type, values)) - _KINDS.get(dtype.kind, {int, float}):
                 raise ValueError(f"found {quote(run, 40)}")

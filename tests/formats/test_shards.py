@@ -75,7 +75,7 @@ async def test_a_missing_shard_is_named_and_blocks_no_other(folder):
 async def test_an_index_cannot_point_outside_its_folder(folder, shard):
     (folder / "inner").mkdir()
     write_index(folder / "inner", {"w": shard.format(folder) if isinstance(shard, str) else shard})
-    with pytest.raises(at.FormatError, match=r"outside|not a file name"):
+    with pytest.raises(at.FormatError, match=r"outside|not a string"):
         await at.load_dict(folder / "inner")
 
 

@@ -1,0 +1,48 @@
+"""The harnesses run without atheris, so that they cannot rot."""
+
+import importlib
+import random
+
+import pytest
+
+import asyncio_tensors as at
+from fuzz import PARSERS, common
+
+pytest.importorskip("safetensors")
+
+
+@pytest.fixture(params=PARSERS)
+def harness(request):
+    return importlib.import_module(f"fuzz.{request.param}")
+
+
+@pytest.fixture
+def loop_is_never_blocked():
+    """The harnesses block on purpose."""
+
+
+def test_every_seed_is_accepted(harness):
+    assert {harness.check(seed) for seed in harness.seeds()} == {True}
+
+
+def test_mutants_are_read_rightly_or_refused(harness):
+    choice, seeds = random.Random(0), harness.seeds()
+
+    def bytewise(part):
+        start = choice.randrange(len(part) + 1)
+        return part[:start] + choice.randbytes(1) + part[start + 1 :]
+
+    mutants = [harness.mutate(choice.choice(seeds), bytewise, choice) for _ in range(150)]
+    assert set(map(harness.check, mutants)) == {True, False}
+
+
+@pytest.mark.parametrize("parser", [each for each in PARSERS if each != "kserve"])
+def test_a_harness_notices_wrong_values(parser, monkeypatch):
+    def reversing(*args, **kwargs):
+        return {name: array[::-1] for name, array in load_dict(*args, **kwargs).items()}
+
+    harness, load_dict = importlib.import_module(f"fuzz.{parser}"), at.sync.load_dict
+    seed = harness.seeds()[0]
+    monkeypatch.setattr(common.at.sync, "load_dict", reversing)
+    with pytest.raises(AssertionError):
+        harness.check(seed)

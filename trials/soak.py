@@ -1,0 +1,5 @@
+def add_options(o):
+    pass
+
+
+run = None
