@@ -1,0 +1,180 @@
+"""What can be typed."""
+
+import argparse
+import math
+import re
+from decimal import Decimal
+from typing import NoReturn
+
+from .. import __version__
+from .._core.spec import TensorSpec
+from .._core.text import quote
+from .terminal import PROGRAM
+
+TOKEN_VARIABLE = "ASYNCIO_TENSORS_TOKEN"
+
+_SOURCE = "a file, a checkpoint's folder or index, a URL, or - for standard input"
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_COLUMN = re.compile(r"(.+):([^\d:][^:]*)(?::(\d+(?:[x,]\d+)*))?", re.DOTALL)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}; see {self.prog} --help")
+
+
+def _expected(what: str, text: str) -> argparse.ArgumentTypeError:
+    return argparse.ArgumentTypeError(f"expected {what}, found {quote(text)}")
+
+
+def _size(text: str) -> int:
+    if match := _SIZE.fullmatch(text):
+        power = " kmgt".index((match[2] or " ").lower())
+        if nbytes := int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power):
+            return nbytes
+    raise _expected("a size such as 500MB or 2GiB", text)
+
+
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise _expected("a whole number", text)
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if _whole(text) > 0xFFFF:
+        raise _expected("a port up to 65535", text)
+    return int(text)
+
+
+def _tolerance(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise _expected("a number of 0 or more", text)
+    return value
+
+
+def _sizes(text: str | None) -> tuple[int, ...]:
+    return tuple(map(_whole, re.split("[x,]", text))) if text else ()
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition(":")
+    if not name:
+        raise _expected("NAME:SHAPE, such as image:1x3x224x224", text)
+    return name, _sizes(sizes)
+
+
+def _column(text: str) -> TensorSpec:
+    if (match := _COLUMN.fullmatch(text)) is None:
+        raise _expected("NAME:DTYPE[:SHAPE], such as image:uint8:28x28", text)
+    try:
+        return TensorSpec(match[1], match[2], _sizes(match[3]))
+    except (TypeError, ValueError, SyntaxError):
+        raise _expected("a dtype such as float32", match[2]) from None
+
+
+def _reading(command: argparse.ArgumentParser, *sources: str, choose: bool = False) -> None:
+    add = command.add_argument
+    for source in sources:
+        add(source.lower(), metavar=source, help=_SOURCE)
+    add("--no-limits", action="store_true", help="read headers of any size and tensor count")
+    if choose:
+        for flag, verb in (("--only", "take only"), ("--exclude", "leave out")):
+            about = (
+                f"{verb} the tensor of this name, or those that match *, ? and [...]; repeatable"
+            )
+            add(flag, action="append", default=[], metavar="PATTERN", help=about)
+
+
+def _convert(command: argparse.ArgumentParser) -> None:
+    _reading(command, "SOURCE", choose=True)
+    add = command.add_argument
+    add("target", metavar="TARGET", help="a file, a folder for shards, a bucket's URL, or -")
+    add("--format", help="npy, npz, safetensors, hdf5 or megengine (default: by TARGET's suffix)")
+    add("--shard-size", type=_size, metavar="SIZE", help="write shards of this size, such as 5GB")
+    add("--compress", action="store_true", help="deflate an npz file")
+    add(
+        "--checksum",
+        action=argparse.BooleanOptionalAction,
+        help="store checksums in safetensors (default: if SOURCE is safetensors with checksums)",
+    )
+
+
+def _diff(command: argparse.ArgumentParser) -> None:
+    _reading(command, "A", "B", choose=True)
+    add = command.add_argument
+    add("--rtol", type=_tolerance, help="let numbers differ by ATOL + RTOL * |B|")
+    add("--atol", type=_tolerance, help="with only one of the two, the other is 0")
+    add("--ignore-names", action="store_true", help="pair the tensors by their order")
+
+
+def _golden(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a .onnx, .tflite or .circle file")
+    add("--seed", type=_whole, metavar="N", help="of the inputs (default: a new one, printed)")
+    add("--prefix", help="write PREFIX.input.h5 and PREFIX.expected.h5 (default: beside MODEL)")
+    add("--backend", help="onnxruntime, litert or onert (default: the first that suits)")
+    add(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="NAME:SHAPE",
+        help="an input's shape, such as image:8x3x224x224 (default: 1 for a dynamic size)",
+    )
+
+
+def _serve(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("folder", metavar="FOLDER", help="where the shards go")
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    add("--port", type=_port, default=8000, help="0 for any free one (default: 8000)")
+    add(
+        "--column",
+        type=_column,
+        action="append",
+        default=[],
+        metavar="NAME:DTYPE[:SHAPE]",
+        help="one row's tensor, such as image:uint8:28x28 (default: as in the first request)",
+    )
+    add("--shard-size", type=_size, default="1GiB", metavar="SIZE", help="default: 1GiB")
+    add = command.add_mutually_exclusive_group().add_argument
+    add("--token-file", metavar="FILE", help=f"holds the bearer token (default: ${TOKEN_VARIABLE})")
+    add("--no-token", action="store_true", help="let in anyone who can connect, also off loopback")
+
+
+def _bench(command: argparse.ArgumentParser) -> None:
+    _reading(command, "SOURCE")
+    add = command.add_argument
+    add("--device", metavar="D", default="cpu", help="cpu, pinned, cuda:N, cpu:N or auto")
+    add("--cold", action="store_true", help="drop a local file from the page cache before each run")
+    add("--sample", type=_size, default="1GiB", metavar="SIZE", help="load at most this (1GiB)")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
+        PROGRAM,
+        description="Inspect, convert, check and receive tensor files.",
+        epilog="The exit status is 1 for a difference or for damage, and 2 for an error.",
+        allow_abbrev=False,
+    )
+    top.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, about: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+
+    info = command("info", "list names, dtypes, shapes and sizes, from the headers alone")
+    _reading(info, "SOURCE")
+    info.add_argument("--json", action="store_true", help="print one JSON object")
+    _convert(command("convert", "copy tensors into any format, in bounded memory"))
+    _reading(command("verify", "read every tensor, and check the stored checksums"), "SOURCE")
+    _diff(command("diff", "compare two sources' tensors, bit for bit or with tolerances"))
+    _golden(command("golden", "run a model on random inputs, and record them and its outputs"))
+    _serve(command("serve", "take rows over HTTP, and store them before acknowledging them"))
+    _bench(command("bench", "time the loading of a source beside this machine's limits"))
+    return top

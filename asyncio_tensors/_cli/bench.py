@@ -1,0 +1,214 @@
+"""`bench`: each stage of a load by itself, and then the load."""
+
+import math
+import mmap
+import os
+from argparse import Namespace
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+
+from .._api.copy import copy
+from .._api.devices import Device, open_device, pinned_empty
+from .._api.load import load, load_dict
+from .._core.dtypes import Array
+from .._formats.base import Decoded, Deflated, Extent
+from .._runtime.memory import host_empty, scratch
+from .._runtime.tasks import join, together
+from .._streams.base import Source
+from .._streams.file_store import FileStore
+from .._transfer.context import Transfer
+from . import terminal
+from .contents import Contents, open_contents, run_transfer
+from .values import Box, boxes
+
+_ROUNDS = 3
+_READ_BYTES = 16 << 20
+_LINK_BYTES = 64 << 20
+_TELLING_BYTES = 32 << 20
+
+
+@dataclass
+class _Sample:
+    """The first tensors; or, if the very first is too large, its `region`."""
+
+    extents: list[Extent]
+    region: Box | None
+    nbytes: int
+
+
+def _sample(contents: Contents, most: int) -> _Sample:
+    readable = [each for each in contents.stored if each.refusal is None and each.layout.nbytes]
+    if not readable:
+        raise ValueError(f"{contents.label} has no values to load")
+    sample = _Sample([], None, 0)
+    for extent in readable:
+        dtype, shape, nbytes, fortran = extent.layout
+        if sample.nbytes + nbytes > most and shape:
+            if sample.nbytes >= most // 2:
+                break
+            box = next(boxes(shape[::-1] if fortran else shape, dtype.itemsize, most))
+            nbytes = math.prod(each.stop for each in box) * dtype.itemsize
+            return _Sample([extent], box[::-1] if fortran else box, nbytes)
+        sample.extents.append(extent)
+        sample.nbytes += nbytes
+    return sample
+
+
+def _stored_bytes(contents: Contents, sample: _Sample) -> tuple[int, int]:
+    """About where the sample's bytes begin and end."""
+    size = contents.records.source.size or 0
+    total = sum(extent.layout.nbytes for extent in contents.stored)
+    if any(isinstance(extent.coding, Decoded) for extent in sample.extents):
+        return 0, max(1, size * sample.nbytes // total)
+    stored = sum(
+        each.coding.size if isinstance(each.coding, Deflated) else each.layout.nbytes
+        for each in sample.extents
+    )
+    stored = stored * sample.nbytes // sum(each.layout.nbytes for each in sample.extents)
+    start = min(extent.offset for extent in sample.extents)
+    return start, min(size, start + max(1, stored))
+
+
+def _descriptors(source: Source) -> list[int]:
+    stores = [getattr(each, "store", None) for each in getattr(source, "shards", [source])]
+    return [store.file.fileno() for store in stores if isinstance(store, FileStore)]
+
+
+def _evict(descriptors: list[int]) -> None:
+    for fd in descriptors:
+        os.fsync(fd)  # pages that are yet to be written would stay
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+class _Bench:
+    def __init__(self, transfer: Transfer, contents: Contents, options: Namespace) -> None:
+        self._transfer = transfer
+        self._proactor = transfer.proactor
+        self._source = contents.records.source
+        self._given = "/dev/stdin" if options.source == "-" else options.source
+        self._cold = _descriptors(self._source) if options.cold else []
+        if options.cold and not (self._cold and hasattr(os, "posix_fadvise")):
+            raise ValueError("--cold needs a local file, and a system that can drop it from memory")
+        self.sample = _sample(contents, options.sample)
+        self._every = len(self.sample.extents) == len(contents.stored)
+        self._start, self._stop = _stored_bytes(contents, self.sample)
+
+    async def best(self, work: Callable[[], Awaitable[object]]) -> float:
+        times = []
+        for _ in range(_ROUNDS):
+            await join(self._proactor.workers.submit(_evict, self._cold))
+            began = perf_counter()
+            result = await work()
+            times.append(perf_counter() - began)
+            del result  # freeing it is no part of the work
+        return min(times)
+
+    async def read(self) -> float:
+        """The stored bytes, with no format, into buffers that are used again and again."""
+        lanes = self._source.lanes if self._cold or not self._source.local else self._proactor.cores
+        share = max(_READ_BYTES, -(-(self._stop - self._start) // lanes))
+        starts = range(self._start, self._stop, share)
+        buffers = [scratch(min(_READ_BYTES, self._stop - start)) for start in starts]
+
+        async def lane(number: int) -> None:
+            stop = min(starts[number] + share, self._stop)
+            for offset in range(starts[number], stop, _READ_BYTES):
+                await self._source.read_ranges([(offset, buffers[number][: stop - offset])], number)
+
+        return await self.best(partial(together, [partial(lane, n) for n in range(len(starts))]))
+
+    async def memory(self) -> float:
+        """New arrays, each page of which the system must find and clear."""
+
+        def touch(sizes: deque[int], kept: list[Array]) -> None:
+            while sizes:
+                try:
+                    array = host_empty((sizes.pop(),))
+                except IndexError:  # another thread was first
+                    return
+                array[:: mmap.PAGESIZE] = 0
+                kept.append(array)
+
+        async def work() -> list[Array]:
+            kept: list[Array] = []
+            whole, rest = divmod(self.sample.nbytes, _READ_BYTES)
+            job = partial(
+                self._proactor.workers.submit, touch, deque([_READ_BYTES] * whole + [rest]), kept
+            )
+            await together([partial(join, job()) for _ in range(self._proactor.cores)])
+            return kept
+
+        return await self.best(work)
+
+    async def link(self, device: Device) -> float:
+        """From page-locked memory to the device."""
+        nbytes, submit = min(_LINK_BYTES, self.sample.nbytes), self._proactor.waiters.submit
+        block = await join(submit(pinned_empty, nbytes, "u1"))
+        block.fill(1)
+        target = await join(submit(device.empty, nbytes, "u1"))
+        return await self.best(partial(copy, target, block)) * self.sample.nbytes / nbytes
+
+    async def load(self, device: Device | None, out: Array = None) -> Array:
+        """The public call, from opening the source to closing it."""
+        names, limits = [extent.name for extent in self.sample.extents], self._transfer.limits
+        if (region := self.sample.region) is not None:
+            call = partial(load, self._given, names[0], region=region)
+            return await call(out=out, device=device, limits=limits)
+        wanted = None if self._every else names
+        return await load_dict(self._given, wanted, out=out, device=device, limits=limits)
+
+
+def _describe(device: Device) -> str:
+    backend = device._backend
+    if backend.staged and backend.gpu is None:
+        return f"{device.name} (threads and host memory, simulating a device)"
+    return device.name
+
+
+async def _measure(transfer: Transfer, options: Namespace, source: object) -> list[str]:
+    device = await open_device(options.device)
+    async with open_contents(transfer, source) as contents:
+        if contents.records.opened.size is None:
+            raise ValueError(f"{contents.label} can be read only once, and bench reads it again")
+        bench = _Bench(transfer, contents, options)
+        local, read = contents.records.source.local, await bench.read()
+        origin = "the network" if not local else "the disk" if options.cold else "the page cache"
+        stages = {"read": (read, f"the stored bytes from {origin}")}
+        # What a load into used memory takes beyond the reading is the work of the format.
+        into_used = await bench.best(partial(bench.load, None, await bench.load(None)))
+        stages["decode"] = (
+            max(0, into_used - read),
+            "headers, checksums, inflating; by difference",
+        )
+        if device._backend.gpu is None:
+            stages["memory"] = (await bench.memory(), "new pages for the results")
+        if device._backend.staged:
+            stages["upload"] = (await bench.link(device), f"copies to {device.name}")
+        reached = await bench.best(partial(bench.load, device))
+        total = sum(extent.layout.nbytes for extent in contents.stored)
+    nbytes = bench.sample.nbytes
+    share = terminal.size(nbytes) + (f" of {terminal.size(total)}" if nbytes < total else "")
+    title = f"{contents.format.name}, {share}, to {_describe(device)}"
+    cores = terminal.counted(transfer.proactor.cores, "core")
+    return [f"{title}; {cores}, best of {_ROUNDS}", *_report(stages, reached, nbytes)]
+
+
+def _report(stages: dict[str, tuple[float, str]], reached: float, nbytes: int) -> Iterator[str]:
+    rows = [("stage", "time", "rate", "")]
+    for name, (seconds, about) in {**stages, "load": (reached, "what the library reaches")}.items():
+        rate = f"{terminal.size(nbytes / seconds)}/s" if seconds > reached / 20 else "-"
+        rows.append((name, f"{seconds * 1000:,.1f} ms", rate, about))
+    yield from terminal.table(rows)
+    slowest = max(stages, key=lambda name: stages[name][0])
+    yield f"bottleneck: {slowest}; the load reaches {stages[slowest][0] / reached:.0%} of its rate"
+    if nbytes < _TELLING_BYTES:
+        yield "so small a sample shows fixed costs more than rates"
+
+
+def run(options: Namespace) -> int:
+    source = terminal.endpoint(options.source, writing=False)
+    terminal.show(run_transfer(options, _measure, options, source, progress=False))
+    return 0

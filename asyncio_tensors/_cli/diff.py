@@ -1,0 +1,123 @@
+"""`diff`."""
+
+from argparse import Namespace
+from contextlib import aclosing
+from itertools import zip_longest
+from typing import TypeAlias
+
+from .._core.dtypes import DType, native
+from .._formats.base import Extent
+from .._runtime.tasks import join
+from .._transfer.context import Transfer
+from ..testing._compare import Tolerance
+from . import terminal
+from .comparison import Comparison
+from .contents import open_contents, run_transfer
+from .selection import chosen_names
+from .values import Pieces, Values
+
+Pair: TypeAlias = tuple[Extent | None, Extent | None]
+
+_INLINE_BYTES = 64 << 10
+
+
+def _pairs(options: Namespace, a: list[Extent], b: list[Extent]) -> list[Pair]:
+    names = chosen_names(options, (extent.name for extent in (*a, *b)))
+    left, right = ({each.name: each for each in side if each.name in names} for side in (a, b))
+    if options.ignore_names:
+        return list(zip_longest(left.values(), right.values()))
+    return [(left.get(name), right.get(name)) for name in left | right]
+
+
+def _essence(dtype: DType) -> object:
+    """A dtype without its byte order and its padding."""
+    if dtype.subdtype is not None:
+        return _essence(dtype.base), dtype.shape
+    if dtype.names is not None:
+        return tuple((name, _essence(dtype[name])) for name in dtype.names)
+    return str(native(dtype))
+
+
+def _mismatch(a: Extent | None, b: Extent | None) -> str | None:
+    """What the headers already show."""
+    if a is None or b is None:
+        return f"only in {'B' if a is None else 'A'}"
+    found = []
+    if a.layout.dtype != b.layout.dtype and _essence(a.layout.dtype) != _essence(b.layout.dtype):
+        found.append(f"the dtypes are {a.layout.dtype} and {b.layout.dtype}")
+    if a.layout.shape != b.layout.shape:
+        found.append(f"the shapes are {list(a.layout.shape)} and {list(b.layout.shape)}")
+    return "; ".join(found) or None
+
+
+async def _compare(transfer: Transfer, comparison: Comparison, left: Pieces, right: Pieces) -> None:
+    """The two may be cut at different places. Both are read to the end, where damage shows."""
+    async with aclosing(left), aclosing(right):
+        a, b = await anext(left, None), await anext(right, None)
+        while a is not None and b is not None:
+            count = min(len(a), len(b))
+            if count * a.itemsize <= _INLINE_BYTES:
+                comparison.add(a[:count], b[:count])
+            else:
+                await join(transfer.proactor.workers.submit(comparison.add, a[:count], b[:count]))
+            a = a[count:] if count < len(a) else await anext(left, None)
+            b = b[count:] if count < len(b) else await anext(right, None)
+
+
+async def _diff(
+    transfer: Transfer, options: Namespace, sources: list[object], tolerance: Tolerance | None
+) -> tuple[list[str], int, int]:
+    """The lines, how many tensors differ, and how many there are."""
+    async with (
+        open_contents(transfer, sources[0]) as left,
+        open_contents(transfer, sources[1]) as right,
+    ):
+        pairs = _pairs(options, await left.index(), await right.index())
+        # One pipe can set the order of reading.
+        side = 1 if left.seekable and not right.seekable else 0
+        await (right, left)[side].make_seekable()
+        found: dict[int, list[tuple[str, str]]] = {}
+        alike: list[tuple[int, Extent, Extent]] = []
+        for place, (a, b) in enumerate(pairs):
+            if a is not None and b is not None:
+                left.records.check(a)
+                right.records.check(b)
+            if (mismatch := _mismatch(a, b)) is not None:
+                found[place] = [("", mismatch)]
+            elif a is not None and b is not None:
+                alike.append((place, a, b))
+        alike.sort(key=lambda each: (each[2] if side else each[1]).offset)
+        transfer.meter.expect(sum(a.layout.nbytes + b.layout.nbytes for _, a, b in alike))
+        ours = Values(left, [a for _, a, _ in alike])
+        theirs = Values(right, [b for _, _, b in alike])
+        for place, a, b in alike:
+            fortran = a.layout.fortran and b.layout.fortran
+            comparison = Comparison(a.layout.shape, tolerance, fortran=fortran)
+            await _compare(transfer, comparison, ours.pieces(a, fortran), theirs.pieces(b, fortran))
+            if differences := comparison.differences():
+                found[place] = differences
+        for contents in (left, right):
+            await contents.check_end()
+            if contents.passed_over:
+                terminal.tell("warning", f"{contents.label}: not compared: {contents.left_out()}")
+    lines = []
+    for place in sorted(found):
+        name = next(terminal.name(each.name) for each in pairs[place] if each is not None)
+        lines += [f"{name}{path}: {text}" for path, text in found[place]]
+    return lines, len(found), len(pairs)
+
+
+def run(options: Namespace) -> int:
+    if options.a == options.b == "-":
+        raise ValueError("only one of A and B can be standard input")
+    tolerance = None
+    if options.rtol is not None or options.atol is not None:
+        tolerance = Tolerance(options.rtol or 0, options.atol or 0, equal_nan=True)
+    sources = [terminal.endpoint(given, writing=False) for given in (options.a, options.b)]
+    lines, different, count = run_transfer(options, _diff, options, sources, tolerance)
+    tensors = terminal.counted(count, "tensor")
+    if different:
+        terminal.show([*lines, f"different: {different:,} of {tensors}"])
+    else:
+        terminal.show([f"{'identical' if tolerance is None else 'within tolerance'}: {tensors}"])
+    return 1 if different else 0

@@ -1,0 +1,37 @@
+"""`golden`."""
+
+import os
+import secrets
+from argparse import Namespace
+from functools import partial
+
+from .._api.call import Call
+from .._runtime.homes import block_on
+from ..testing import Case, write_golden
+from . import terminal
+
+
+async def _record(model: str | bytes, prefix: str, seed: int, options: Namespace) -> Case:
+    shapes = dict(options.shape)
+    work = partial(write_golden, model, prefix, seed=seed, shapes=shapes, backend=options.backend)
+    async with Call("bytes_written", None, None, None) as call:
+        return await call.run(work)
+
+
+def run(options: Namespace) -> int:
+    model, prefix = options.model, options.prefix
+    if prefix == "-":
+        raise ValueError("golden writes two files, so --prefix cannot be standard output")
+    if model == "-":
+        if prefix is None:
+            raise ValueError("a model on standard input needs --prefix")
+        model = terminal.endpoint(model, writing=False).read()
+    elif prefix is None:
+        prefix = os.path.splitext(model)[0]
+    seed = secrets.randbits(32) if options.seed is None else options.seed
+    case = block_on(_record(model, prefix, seed, options))
+    files = [("input", "input", case.inputs), ("expected", "output", case.outputs)]
+    for kind, noun, arrays in files:
+        path = terminal.name(f"{prefix}.{kind}.h5")
+        terminal.show([f"{path}: {terminal.counted(len(arrays), noun)}, seed {seed}"])
+    return 0

@@ -1,0 +1,117 @@
+"""Runs one command: its signals, its warnings and errors, and its exit status."""
+
+import importlib
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from .._core.errors import TensorIOError
+from .._core.text import quote
+from .arguments import parser
+from .terminal import show, tell
+
+_FAILED = 2
+_BROKEN_PIPE = 141  # as if by SIGPIPE
+_UNDO_SECONDS = 3
+"""For this long, a second signal does not cut short the undoing of the work."""
+_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+_EXPECTED = (TensorIOError, OSError, ValueError, RuntimeError, ImportError, MemoryError)
+_ADVICE = {  # the library's messages speak of its own arguments
+    r"pass limits=Limits\(\w+=\d+\)": "pass --no-limits",
+    r'use format="(\w+)"': r"use \1",
+}
+
+
+class _Signalled(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _die_of(number: int) -> None:
+    """A shell stops its script only if the signal itself has ended the command."""
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Each signal that asks for the end acts as Ctrl-C, so that the work is undone first."""
+
+    first: float | None = None
+
+    def interrupt(number: int, _: object) -> None:
+        nonlocal first
+        if first is None:
+            first = time.monotonic()
+            raise _Signalled(number)
+        if time.monotonic() - first > _UNDO_SECONDS:
+            _die_of(number)
+
+    handled = _SIGNALS if threading.current_thread() is threading.main_thread() else []
+    before = {n: old for n in handled if (old := signal.getsignal(n)) not in (signal.SIG_IGN, None)}
+    try:
+        for number in before:
+            signal.signal(number, interrupt)
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old)
+
+
+def explain(error: BaseException) -> str:
+    """An error as one line."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    text = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        path = error.filename
+        text = error.strerror if path is None else f"{quote(path, 4096)}: {error.strerror}"
+    for pattern, advice in _ADVICE.items():
+        text = re.sub(pattern, advice, text)
+    if not text or not isinstance(error, _EXPECTED):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    return "; ".join(line.strip() for line in text.split("\n") if line.strip())
+
+
+def _drop_output() -> None:
+    """Python would try again at exit, and complain."""
+    try:
+        show([])
+    except OSError:
+        with suppress(OSError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    try:
+        try:
+            options = parser().parse_args(argv)
+        except SystemExit:  # --help or --version
+            show([])
+            return 0
+        command = importlib.import_module(f".{options.command}", __package__)
+        return int(command.run(options))
+    except BrokenPipeError:
+        _drop_output()
+        return _BROKEN_PIPE
+    except Exception as error:
+        tell("error", explain(error))
+        _drop_output()
+        return _FAILED
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    try:
+        with _interruptible(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: tell("warning", str(message))
+            return _run(argv)
+    except _Signalled as stop:
+        _die_of(stop.number)
+        return 128 + stop.number

@@ -1,0 +1,35 @@
+"""`--only` and `--exclude`."""
+
+import re
+from argparse import Namespace
+from collections.abc import Iterable
+from fnmatch import translate
+
+from .._core.text import listing, quote
+
+
+def _matches(flag: str, patterns: list[str], names: dict[str, None]) -> set[str]:
+    found = set()
+    for pattern in patterns:
+        # A name such as "x[0]" means itself before it is a pattern.
+        own = (
+            [pattern]
+            if pattern in names
+            else [*filter(re.compile(translate(pattern)).match, names)]
+        )
+        if not own:
+            raise ValueError(
+                f"{flag} {quote(pattern)} matches none of the tensors {listing(names)}"
+            )
+        found.update(own)
+    return found
+
+
+def chosen_names(options: Namespace, names: Iterable[str]) -> set[str]:
+    """A pattern that matches nothing is more likely a slip than a wish."""
+    known = dict.fromkeys(names)
+    chosen = _matches("--only", options.only, known) if options.only else set(known)
+    chosen -= _matches("--exclude", options.exclude, known)
+    if known and not chosen:
+        raise ValueError("--exclude leaves no tensor")
+    return chosen

@@ -1,0 +1,237 @@
+import io
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import safetensors
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import asyncio_tensors as at
+from asyncio_tensors._cli import spool
+from asyncio_tensors._cli.values import boxes
+
+from .files import assert_same, damage, listed, read, records, sample, write
+
+pytestmark = pytest.mark.usefixtures("tiny_pieces")
+TARGETS = ["npy", "npz", "safetensors", "h5"]
+
+
+@pytest.mark.parametrize("piped", [False, True])
+@pytest.mark.parametrize("kind", ["npy", "npz", "deflated.npz", "safetensors", "h5", "chunked.h5"])
+def test_any_format_to_any(cli, kind, piped):
+    source = write(kind, sample())
+    expected = read(source)
+    order = [each["name"] for each in json.loads(cli("info", source, "--json").out)["tensors"]]
+    for suffix in TARGETS:
+        result = cli(
+            "convert", "-" if piped else source, f"out.{suffix}", stdin=source.read_bytes()
+        )
+        if suffix == "npy" and kind != "npy":
+            assert result.status == 0
+            assert "warning: npy cannot hold names" in result.err
+            assert_same(read("out.npy"), {f"arr_{i}": expected[n] for i, n in enumerate(order)})
+        else:
+            result.succeeded()
+            assert_same(read(f"out.{suffix}"), expected)
+
+
+@pytest.mark.parametrize("kind", ["npy", "npz", "deflated.npz"])
+def test_fortran_order_and_byte_order(cli, kind):
+    shapes = [(9, 8, 7), (3, 400), (400, 3), (2, 2)]
+    arrays = [np.arange(np.prod(each)).reshape(each).astype(">f4", order="F") for each in shapes]
+    source = write(kind, {f"arr_{index}": array for index, array in enumerate(arrays)})
+    cli("convert", source, "out.safetensors").succeeded()
+    assert_same(read("out.safetensors"), {n: a.astype("<f4") for n, a in read(source).items()})
+    assert cli("convert", source, "-", "--format", "npy").succeeded().data == records(*arrays)
+
+
+def test_structured_and_string_dtypes(cli):
+    row = np.dtype([("id", "u1"), ("at", ">f8", (2,)), ("tag", "S3")], align=True)
+    rows = np.zeros((30, 2), row, order="F")
+    rows["at"] = np.arange(120).reshape(30, 2, 2)
+    tensors = {"rows": rows, "text": np.array(["é" * 90, "b"]), "when": np.arange(99).view("M8[s]")}
+    cli("convert", write("npz", tensors), "out.npz", "--compress").succeeded()
+    assert_same(read("out.npz"), tensors)
+    cli("convert", "in.npz", "out.h5", "--only", "rows").succeeded()
+    assert_same(read("out.h5"), {"rows": rows})
+
+
+def test_megengine(cli):
+    source = write("npz", sample())
+    cli("convert", source, "x.bin", "--format", "megengine").failed("one tensor, not 5")
+    cli("convert", source, "x.bin", "--format", "megengine", "--only", "wide").succeeded()
+    cli("convert", "-", "out.npz", stdin=Path("x.bin").read_bytes()).succeeded()
+    assert_same(read("out.npz"), {"wide": sample()["wide"]})
+
+
+@settings(derandomize=True, max_examples=50, deadline=None, database=None)
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.integers(1, 99), st.integers(1, 4))
+def test_boxes_are_bounded_runs_that_cover_the_array(shape, most, rows):
+    array = np.arange(np.prod(shape), dtype="i4").reshape(shape)
+    parts = [array[box].ravel() for box in boxes(tuple(shape), 4, most, rows)]
+    assert np.concatenate(parts).tolist() == array.ravel().tolist()
+    assert max(part.nbytes for part in parts) <= max(4, most)
+
+
+def test_pipes_are_not_copied_without_need(cli, monkeypatch):
+    monkeypatch.setattr(spool.Spool, "__init__", None)
+    data = write("safetensors", sample()).read_bytes()
+    cli("convert", "-", "out.npz", stdin=data).succeeded()
+    assert_same(safetensors.numpy.load(cli("convert", "-", "-", stdin=data).data), sample())
+    data = records(*sample().values())
+    assert cli("convert", "-", "-", stdin=data).succeeded().data == data
+
+
+def test_a_pipe_whose_tensors_must_be_reordered_for_alignment(cli):
+    with at.sync.open_writer(
+        "in.safetensors", specs=[at.TensorSpec(n, a.dtype, a.shape) for n, a in sample().items()]
+    ) as writer:
+        for array in sample().values():
+            writer.write(array)
+    cli("convert", "-", "out.safetensors", stdin=Path("in.safetensors").read_bytes()).succeeded()
+    assert_same(read("out.safetensors"), sample())
+
+
+@pytest.mark.parametrize("format", ["npz", "safetensors", "hdf5"])
+def test_into_a_target_that_cannot_seek(cli, format):
+    class Pipe(io.BytesIO):
+        """Only a plain BytesIO is known to seek."""
+
+    at.sync.save("in.safetensors", sample(), checksum=True)
+    pipe = io.TextIOWrapper(Pipe())
+    data = Path("in.safetensors").read_bytes()
+    cli("convert", "-", "-", "--format", format, stdin=data, stdout=pipe).succeeded()
+    assert_same(at.sync.load_dict(pipe.buffer.getvalue()), sample())
+    assert (b"crc32" in pipe.buffer.getvalue()) == (format == "safetensors")
+
+
+def test_metadata_is_kept_or_its_loss_is_told(cli):
+    at.sync.save("in.safetensors", sample(), metadata={"step": "7"})
+    cli("convert", "in.safetensors", "out.h5").succeeded()
+    cli("convert", "out.h5", "out.safetensors").succeeded()
+    with h5py.File("out.h5") as file, safetensors.safe_open("out.safetensors", "np") as back:
+        assert dict(file.attrs) == back.metadata() == {"step": "7"}
+    status, _, err = cli("convert", "in.safetensors", "out.npz")
+    assert (status, err) == (0, "asyncio-tensors: warning: npz cannot hold the metadata 'step'\n")
+
+
+def test_what_is_no_tensor_is_told_of(cli):
+    with h5py.File(write("h5", sample()), "a") as file:
+        file["labels"] = ["cat", "dog"]
+        file["wide"].attrs["unit"] = "m"
+    with zipfile.ZipFile(write("npz", sample()), "a") as file:
+        file.writestr("notes.txt", "a note")
+    for source, names in [("in.h5", ["'labels'", "attributes of 'wide'"]), ("in.npz", ["notes"])]:
+        for command in (
+            ["convert", source, "out.h5"],
+            ["verify", source],
+            ["diff", source, source],
+        ):
+            status, _, err = cli(*command)
+            assert status == 0
+            assert all(name in err for name in names)
+        assert names[0] in cli("info", source).out
+        cli("convert", source, source).failed("the target is the source")
+
+
+def test_checksums_are_kept_unless_declined(cli):
+    at.sync.save("in.safetensors", sample(), checksum=True)
+    for arguments, expected in [
+        (["in.safetensors"], "every checksum matches"),
+        (["in.safetensors", "--no-checksum"], "no checksums"),
+        ([write("npz", sample())], "no checksums"),
+        (["in.npz", "--checksum"], "every checksum matches"),
+    ]:
+        cli("convert", *arguments, "out.safetensors").succeeded()
+        assert expected in cli("verify", "out.safetensors").out
+
+
+def test_bfloat16_is_kept_or_refused(cli):
+    tensors = {"w": np.arange(300).astype("bfloat16")}
+    at.sync.save("in.safetensors", tensors)
+    for suffix in ("npy", "npz", "h5"):
+        cli("convert", "in.safetensors", f"out.{suffix}").failed("cannot store", "bfloat16", "'w'")
+    assert listed() == ["in.safetensors"]
+    cli("convert", "in.safetensors", "out.safetensors").succeeded()
+    assert_same(at.sync.load_dict("out.safetensors"), tensors)
+
+
+def test_a_tensor_that_cannot_be_read_must_be_excluded(cli):
+    np.savez("in.npz", x=np.ones(2), objects=np.array([{}]))
+    cli("convert", "in.npz", "out.npz").failed("'objects'", "pickled", "--exclude")
+    cli("convert", "in.npz", "out.npz", "--exclude", "objects").succeeded()
+    assert_same(read("out.npz"), {"x": np.ones(2)})
+
+
+def test_choosing_tensors(cli):
+    tensors = {name: np.ones(2) for name in ["a[0]", "a0", "h.0.w", "h.0.b", "h.1.w"]}
+    source = write("npz", tensors)
+    flags = ["--only", "h.*", "--only", "a[0]", "--exclude", "*.b"]
+    cli("convert", source, "out.npz", *flags).succeeded()
+    assert list(read("out.npz")) == ["a[0]", "h.0.w", "h.1.w"]
+    cli("convert", source, "x.npz", *flags, "--only", "H.*").failed("'H.*' matches none", "'a0'")
+    cli("convert", source, "x.npz", "--exclude", "b").failed("'b' matches none")
+    cli("convert", source, "x.npz", "--exclude", "*").failed("leaves no tensor")
+    assert listed() == ["in.npz", "out.npz"]
+    data = records(np.ones(2), np.zeros(3))
+    assert cli("convert", "-", "-", "--only", "arr_1", stdin=data).data == records(np.zeros(3))
+
+
+def test_shards_in_and_out_and_in_place(cli):
+    cli("convert", write("npz", sample()), "model", "--shard-size", "2KB", "--checksum").succeeded()
+    assert len(os.listdir("model")) == 3
+    cli("convert", "model", "model", "--shard-size", "0.5 KiB").succeeded()
+    index = json.loads(Path("model/model.safetensors.index.json").read_text())["weight_map"]
+    assert len(os.listdir("model")) == len(set(index.values())) + 1 == 5
+    assert_same({name: read(f"model/{file}")[name] for name, file in index.items()}, sample())
+    assert "every checksum matches" in cli("verify", "model").out
+    cli("convert", "model", "out.h5").succeeded()
+    assert_same(read("out.h5"), sample())
+
+
+def test_in_place_only_if_nothing_is_lost(cli):
+    source = write("npz", sample())
+    cli("convert", source, source, "--compress").succeeded()
+    cli("convert", source, source, "--format", "npy").failed("the target is the source", "names")
+    assert_same(read(source), sample())
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_damaged_source_leaves_the_old_target(cli, order):
+    wide = np.asarray(sample()["wide"], order=order)
+    damage(write("npz", {"wide": wide}), wide)
+    Path("out.safetensors").write_bytes(b"old")
+    cli("convert", "in.npz", "out.safetensors").failed("'wide' is damaged")
+    assert Path("out.safetensors").read_bytes() == b"old"
+    assert listed() == ["in.npz", "out.safetensors"]
+
+
+def test_a_pipe_that_ends_early_or_late(cli):
+    data = write("safetensors", sample()).read_bytes()
+    cli("convert", "-", "out.npz", stdin=data[:-900]).failed("'wide' takes 1,540 bytes")
+    cli("convert", "-", "out.npz", "--only", "long", stdin=data[:-1]).failed("the data ends")
+    cli("convert", "-", "out.npz", stdin=data * 2).failed("bytes follow")
+    cli("convert", "-", "out.npz").failed("no data")
+    assert listed() == ["in.safetensors"]
+
+
+def test_wrong_targets(cli):
+    source = write("npz", {})
+    for arguments, reason in [
+        (["out.pt"], "--format"),
+        (["out.npy"], "has no tensors"),
+        (["."], "is a folder"),
+        (["missing/out.npz"], "'missing/out.npz': No such file"),
+        (["out.npz", "--format", "csv"], "unknown format 'csv'"),
+        (["out.npz", "--shard-size", "1G"], "--shard-size does not apply to npz"),
+        (["-", "--shard-size", "1G"], "needs a folder"),
+        (["out", "--shard-size", "0"], "such as 500MB"),
+        (["out.h5", "--compress"], "--compress does not apply"),
+    ]:
+        cli("convert", source, *arguments).failed(reason)
+    assert listed() == ["in.npz"]
