@@ -8,11 +8,8 @@ cancellation abandons.
 import errno
 import io
 import os
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
-
-import anyio
 
 from .._runtime.proactor import Proactor
 from .._runtime.tasks import wait
@@ -20,12 +17,13 @@ from .._runtime.tasks import wait
 T = TypeVar("T")
 
 _STANDARD = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+_ASYNC = (("anyio", "AsyncFile"), ("trio", "AsyncIOWrapper"))
 
 
 def blocking_form(given: Any) -> Any:
     """The file in an async file of anyio or trio, which can be read faster, and seek and sync."""
-    trios = getattr(sys.modules.get("trio._file_io"), "AsyncIOWrapper", None)
-    return given.wrapped if type(given) in (anyio.AsyncFile, trios) else given
+    kind = type(given)  # by name, since anyio would import its class here, on the caller's loop
+    return given.wrapped if (kind.__module__.partition(".")[0], kind.__name__) in _ASYNC else given
 
 
 def unwrapped(file: Any) -> Any:

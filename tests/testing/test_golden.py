@@ -143,4 +143,5 @@ def test_with_no_runtime_the_error_says_how_to_install_each(tmp_path):
             print(error)
     """
     lines = run_child(code, tmp_path).splitlines()
-    assert [line.split()[-1] for line in lines] == ['".[litert]"', '".[onert]"']
+    for line, extra in zip(lines, ("litert", "onert"), strict=True):
+        assert f'pip install ".[{extra}]"' in line
