@@ -115,12 +115,14 @@ class Consumer(Handle):
         gate.release(ahead.consumed)
         if ahead.ready or ahead.upcoming or ahead.ended or ahead.failure is not None:
             await self._pacer.step()  # otherwise there is a wait, which gives way
-        mine = None
+        mine, home = None, self._home
+        assert home is not None
         gate.set_wanted(True)
         try:
             while True:
                 woken = call.signal.arm()
-                self._check_usable()
+                if self._closed is not None:
+                    self._check_usable()
                 self._thread = get_ident()
                 # Read in this order, these are consistent whatever the task does meanwhile.
                 idle = self._task is None or self._task.done
@@ -147,7 +149,7 @@ class Consumer(Handle):
                         mine.result()
                     mine = self._start_decoding()
                 if not woken.done:
-                    await current_home().wait(woken)
+                    await home.wait(woken)
                     self._pacer.deadline = perf_counter() + SLICE_SECONDS
         finally:
             gate.set_wanted(False)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.dtypes import Array, HostArray, native
+from .._core.dtypes import Array, DType, HostArray, Shape, native
 from .._core.errors import TensorIOError
 from .._core.limits import Limits, check_tensor_bytes, check_tensor_count
 from .._core.spec import TensorSpec
@@ -23,7 +23,7 @@ from .._streams.base import INLINE_BYTES
 from .._streams.file_sinks import Writing
 from .._transfer.context import Transfer
 from .._transfer.cursor import SMALL_BYTES
-from .._transfer.output import FileOutput, total_bytes
+from .._transfer.output import total_bytes
 from .call import Call
 from .handle import Handle
 from .pool import ProactorPool
@@ -71,6 +71,7 @@ class Writer(Handle):
         self._target = _target
         self._specs = _specs
         self._count = 0
+        self._last: tuple[DType, Shape, bytes] | None = None
         self._turns = Turns()
         self._pacer = Pacer()
         self._task: Task[None] | None = None
@@ -105,6 +106,12 @@ class Writer(Handle):
             )
 
     def _spec(self, source: Operand | HostArray, name: str | None) -> TensorSpec:
+        spec, limits = self._next_spec(source, name), self._call.limits
+        if limits.max_tensor_bytes is not None:
+            check_tensor_bytes(limits, spec.name, spec.nbytes, verified=True)
+        return spec
+
+    def _next_spec(self, source: Operand | HostArray, name: str | None) -> TensorSpec:
         specs, index = self._specs, self._count
         if specs is None:
             return TensorSpec(f"arr_{index}" if name is None else name, source.dtype, source.shape)
@@ -137,22 +144,31 @@ class Writer(Handle):
             await self._pacer.step()
             self._check_whole()
             self._call.pool.check_open()
-            spec, output = self._spec(source, name), self._output
-            if (limits := self._call.limits).max_tensor_bytes is not None:
-                check_tensor_bytes(limits, spec.name, spec.nbytes, verified=True)
             if isinstance(source, Operand):
-                await self._write_planned(spec, source)
-            elif not isinstance(output, FileOutput) or (data := output.encode(spec, array)) is None:
-                await self._write_planned(spec, operand(array, "array"))
+                await self._write_planned(source, name)
+            elif (head := self._head(source, name)) is None:
+                await self._write_planned(operand(source, "array"), name)
             else:
-                if (count := output.write_now(data)) < len(data):
-                    rest = partial(output.write_rest, data, count)
-                    await self._run(rest, spec, small=True, begun=count > 0)
-                self._call.meter.add(array.nbytes)
+                record = head + source.tobytes()
+                if (count := self._output.write_now(record)) < len(record):
+                    rest = partial(self._output.write_rest, record, count)
+                    await self._run(rest, self._spec(source, name), small=True, begun=count > 0)
+                self._call.meter.add(source.nbytes)
             self._count += 1
             self._call.report()
 
-    async def _write_planned(self, spec: TensorSpec, source: Operand) -> None:
+    def _head(self, array: HostArray, name: str | None) -> bytes | None:
+        """As `Output.head`. Nameless records of one dtype and shape have the same."""
+        last = self._last
+        if last and name is None and array.dtype is last[0] and array.shape == last[1]:
+            return last[2]
+        head = self._output.head(self._spec(array, name))
+        if head is not None and self._specs is None and self._target.format.repeats:
+            self._last = array.dtype, array.shape, head
+        return head
+
+    async def _write_planned(self, source: Operand, name: str | None) -> None:
+        spec = self._spec(source, name)
         await self._call.locate([source])
         small = spec.nbytes <= INLINE_BYTES and not (source.backend and source.backend.staged)
         await self._run(self._call.bound(self._output.write, [(spec, source)]), spec, small=small)

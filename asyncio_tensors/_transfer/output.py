@@ -62,6 +62,9 @@ class Output(Protocol):
     async def open(self, transfer: Transfer) -> None: ...
     async def start(self, transfer: Transfer, items: Items | None = None) -> None: ...
     async def write(self, transfer: Transfer, items: Items) -> None: ...
+    def head(self, spec: TensorSpec) -> bytes | None: ...
+    def write_now(self, record: bytes) -> int: ...
+    async def write_rest(self, record: bytes, start: int) -> None: ...
     async def flush(self) -> None: ...
     async def finish(self, transfer: Transfer) -> None: ...
     async def commit(self) -> None: ...
@@ -137,18 +140,15 @@ class FileOutput:
     async def write(self, transfer: Transfer, items: Items) -> None:
         await self._all_or_nothing(self._write(transfer, items))
 
-    def encode(self, spec: TensorSpec, array: HostArray) -> bytes | None:
-        """The record of a small array in C order, if its values are stored as they are."""
+    def head(self, spec: TensorSpec) -> bytes | None:
+        """What goes before the next tensor's values, if they then follow as they lie in C order."""
         record = self._encoder.record(spec, self._opened.written, fortran=False)
         layout = record.layout
-        if record.sealed or record.back_at is not None or layout.fortran:
-            return None
-        return (
-            record.prefix + record.inner + array.tobytes() if layout.dtype == array.dtype else None
-        )
+        plain = not (record.sealed or layout.fortran) and record.back_at is None
+        return record.prefix + record.inner if plain and layout.dtype == spec.dtype else None
 
     def write_now(self, record: bytes) -> int:
-        """Write what needs no waiting of the result of `encode`, and say how much that was."""
+        """Write what needs no waiting of a `head` and its values, and say how much that was."""
         sink = self._opened
         count = sink.write_now(record)
         if count == len(record):

@@ -88,6 +88,22 @@ class ShardedOutput:
             self.intact = False
             raise
 
+    def head(self, spec: TensorSpec) -> bytes | None:
+        if self._current is None or self._shard_of[spec.name] != self._number:
+            return None
+        return self._current.head(spec)
+
+    def write_now(self, record: bytes) -> int:
+        assert self._current is not None
+        return self._current.write_now(record)
+
+    async def write_rest(self, record: bytes, start: int) -> None:
+        assert self._current is not None
+        try:
+            await self._current.write_rest(record, start)
+        finally:
+            self.intact = self.intact and self._current.intact
+
     async def flush(self) -> None:
         if self._current is not None:
             try:

@@ -175,7 +175,7 @@ class App:
                 else:
                     json_bytes = size_header(headers, kserve.HEADER_LENGTH)
                     request, tensors = await kserve.decode(decoding, json_bytes)
-            self._counters.add(tensors=len(tensors), bytes=decoding.nbytes)
+            self._counters.took(len(tensors), decoding.nbytes)
             result = await self._handler(tensors)
             del tensors
             if result is not None and not isinstance(result, Mapping):

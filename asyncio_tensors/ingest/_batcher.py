@@ -213,7 +213,7 @@ class Batcher(Handle):
         except BaseException:
             self._queued -= rows
             raise
-        self._counters.add(tensors=len(sources), bytes=rows * self._row_bytes)
+        self._counters.took(len(sources), rows * self._row_bytes)
         del sources, batch
         return await wait(result)
 

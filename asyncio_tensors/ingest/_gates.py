@@ -129,7 +129,7 @@ class ServerGate(WireGate):
         self._loans.append((nbytes, mark))
 
     def count(self, tensors: int, nbytes: int) -> None:
-        self._counters.add(tensors=tensors, bytes=nbytes)
+        self._counters.took(tensors, nbytes)
 
     def release(self, mark: float) -> None:
         while self._loans and self._loans[0][1] <= mark:

@@ -26,7 +26,7 @@ def by_name(specs: SpecsLike) -> dict[str, TensorSpec]:
 
 
 def check_names(specs: Mapping[str, TensorSpec], names: Collection[str]) -> None:
-    if len(names) != len(specs) or any(name not in specs for name in names):
+    if len(names) != len(specs) or specs.keys() != set(names):
         raise MismatchError(f"expected the tensors {listing(specs)}, found {listing(names)}")
 
 
@@ -45,7 +45,7 @@ def count_rows(spec: TensorSpec, dtype: DType, shape: Shape) -> int | None:
 
 def common_count(counts: Mapping[str, int | None]) -> int | None:
     first, *others = counts.values()
-    if any(count != first for count in others):
+    if others.count(first) < len(others):
         found = (f"{quote(n)} has {'no batch axis' if c is None else c}" for n, c in counts.items())
         raise MismatchError(f"the tensors differ in their number of rows: {', '.join(found)}")
     return first

@@ -186,7 +186,7 @@ class ShardWriter(Handle):
             self._counters.add(failures=1)
             log.error("cannot commit to %s: %s", quote(self._path, 4096), error)
         else:
-            self._counters.add(tensors=len(group) * len(self._specs), bytes=nbytes)
+            self._counters.took(len(group) * len(self._specs), nbytes)
         self._counters.add(active=-1, buffered_bytes=-nbytes)
         for entry, _ in group:
             if failure is None:

@@ -2,8 +2,7 @@
 
 import logging
 import threading
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 log = logging.getLogger("asyncio_tensors.ingest")
 
@@ -36,13 +35,18 @@ class Counters:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._values: Counter[str] = Counter()
+        self._values = {field.name: 0 for field in fields(Stats)}
 
     def add(self, **amounts: int) -> None:
         with self._lock:
             for name, amount in amounts.items():
                 self._values[name] += amount
 
+    def took(self, tensors: int, nbytes: int) -> None:
+        with self._lock:
+            self._values["tensors"] += tensors
+            self._values["bytes"] += nbytes
+
     def snapshot(self, **gauges: int) -> Stats:
         with self._lock:
-            return Stats(**self._values, **gauges)
+            return Stats(**self._values | gauges)
