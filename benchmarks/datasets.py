@@ -17,7 +17,8 @@ import numpy as np
 
 import asyncio_tensors as at
 
-from .harness import GIB, OURS, Bench, evict
+from .harness import GIB, LIMIT, OURS, Bench, evict
+from .limits import parallel_read, parallel_take
 
 CASES = ((256, 3 << 10), (64, 150 << 10))
 
@@ -123,6 +124,10 @@ async def run(bench: Bench) -> None:
                 for workers in (0, 2) if cold else (0,):  # warm, workers only slow it
                     name = f"DataLoader, {workers} workers"
                     contenders[name] = partial(data_loader, path, size, count, workers)
+            if cold:
+                contenders[LIMIT + "parallel read"] = partial(parallel_read, path)
+            else:
+                contenders[LIMIT + "parallel take"] = partial(parallel_take, path, size)
             evict([path])
             path.read_bytes()
             await bench.compare(

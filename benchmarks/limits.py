@@ -29,6 +29,20 @@ def parallel_read(path: Path) -> mmap.mmap:
     return memory
 
 
+def parallel_take(path: Path, size: int) -> None:
+    """All rows of a mapped npy file, shuffled. A thread for each core reuses one batch for them."""
+    table, cores = np.asarray(np.load(path, mmap_mode="r")), len(os.sched_getaffinity(0))
+    order = np.random.default_rng(0).permutation(len(table)).reshape(-1, size)
+
+    def take(first: int) -> None:
+        batch = np.empty_like(table[:size])
+        for rows in order[first::cores]:
+            table.take(rows, 0, batch, "clip")
+
+    with ThreadPoolExecutor(cores) as threads:
+        list(threads.map(take, range(cores)))
+
+
 def direct_write(path: Path, array: np.ndarray) -> None:
     """An array's bytes on the disk, past the page cache where that is allowed, four at a time."""
     data, block = array.reshape(-1).view(np.uint8), 4 * MIB

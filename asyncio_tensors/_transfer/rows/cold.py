@@ -10,17 +10,17 @@ from time import perf_counter
 
 from ..._core.errors import TensorIOError
 from ..._runtime.futures import Future
-from ..._runtime.memory import scratch
 from ..._runtime.pacing import Pacer
 from ..._runtime.tasks import all_done
 from ..._runtime.workers import Workers
 from .files import reopen_store
-from .table import Column, File
+from .table import Column, File, Indices
 
 _ADVICE_BYTES = 128 << 10  # Linux ignores what one call asks for beyond the disk's read-ahead
+_PROBES = 4
 _SWEEP_THREADS = 4
 _SWEEP_RUN_BYTES = 64 << 20
-_SWEEP_STEP_BYTES = 1 << 20
+_SWEEP_STEP_BYTES = 8 << 20
 _SWEEP_TURNS = 30
 _LONGEST_TURN_SECONDS = 1.0
 
@@ -89,16 +89,42 @@ def _runs(columns: Sequence[Column]) -> Iterator[tuple[File, int, int]]:
         pacer.breathe()
 
 
-class Sweep:
-    """Reads an epoch's files front to back, if they fit the page cache with room to spare.
+def _cache(file: File, start: int, stop: int, over: threading.Event) -> None:
+    """Bring these bytes into the page cache. Sending them nowhere copies none of them."""
+    with closing(reopen_store(file)) as store, open(os.devnull, "wb", buffering=0) as nowhere:
+        fd = store.file.fileno()
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+        for at in range(start, stop, _SWEEP_STEP_BYTES):
+            if over.is_set():
+                return
+            os.sendfile(nowhere.fileno(), fd, at, min(_SWEEP_STEP_BYTES, stop - at))
 
-    A shuffled epoch needs every byte, and a disk gives them many times faster in order.
+
+def _on_disk(columns: Sequence[Column], rows: Indices) -> bool:
+    """Whether reading the first byte of these rows takes the disk."""
+    before = _disk_reads()
+    for column in columns:
+        for row in rows.tolist():
+            [each] = column.cut(row, row + 1).segments
+            if each.file.local and not each.coded:
+                with closing(reopen_store(each.file)) as store:
+                    os.pread(store.file.fileno(), 1, each.offset + each.first * each.stride)
+    return _disk_reads() > before
+
+
+class Sweep:
+    """Reads an epoch's files front to back, if they are cold and fit the page cache with ease.
+
+    A shuffled epoch needs every byte, and a disk gives them many times faster in order. Rows that
+    are read before the sweep comes to them leave small pages, which break up its reads and slow
+    every later copy, so the epoch's own reads give way to it.
     """
 
     def __init__(self, columns: Sequence[Column], threads: Workers) -> None:
-        self._columns = columns
+        self._columns = columns if sys.platform == "linux" else []
         self._threads = threads
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._probed = False
         self._over = threading.Event()
         self.jobs: list[Future[None]] = []
 
@@ -114,26 +140,29 @@ class Sweep:
             self.jobs = [self._threads.submit(self._read, runs) for _ in range(_SWEEP_THREADS)]
             all_done(self.jobs).on_done(self.stop)
 
-    def give_way(self, seconds: float) -> bool:
-        """Leave the disk to the sweep for many times the `seconds` that the last read took.
+    def give_way(self, rows: Indices, seconds: float) -> bool:
+        """Before reading `rows`, leave the disk to the sweep. True if it ended meanwhile.
 
-        True if it ended meanwhile.
+        The first call starts it if these rows are cold, and gives it a whole turn. The others
+        wait for many times the `seconds` that the last read took.
         """
-        running = bool(self.jobs) and not self._over.is_set()
-        return running and self._over.wait(min(_SWEEP_TURNS * seconds, _LONGEST_TURN_SECONDS))
+        with self._lock:
+            first, self._probed = not self._probed, True
+            if first and _on_disk(self._columns[:_PROBES], rows[:_PROBES]):
+                self.start()
+                return self._wait(_LONGEST_TURN_SECONDS)
+        return self._wait(min(_SWEEP_TURNS * seconds, _LONGEST_TURN_SECONDS))
+
+    def _wait(self, seconds: float) -> bool:
+        return bool(self.jobs) and not self._over.is_set() and self._over.wait(seconds)
 
     def _read(self, runs: deque[tuple[File, int, int]]) -> None:
-        view, pacer = scratch(_SWEEP_STEP_BYTES), Pacer()
+        pacer = Pacer()
         # Whatever is wrong with a file is reported by the read that needs its rows.
         with suppress(IndexError, OSError, TensorIOError):
             while not self._over.is_set():
-                file, start, stop = runs.popleft()
-                with closing(reopen_store(file)) as store:
-                    for at in range(start, stop, len(view)):
-                        if self._over.is_set():
-                            return
-                        store.read([(at, view[: stop - at])])
-                        pacer.breathe()
+                _cache(*runs.popleft(), self._over)
+                pacer.breathe()
 
     def stop(self) -> None:
         """This does not block. The `jobs` end soon after."""

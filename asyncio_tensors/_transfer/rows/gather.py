@@ -144,7 +144,7 @@ class Gatherer:
                 for pick in picks(column, rows, target):
                     file = pick.segment.file
                     (here if file.local and not pick.segment.coded else later)[file].append(pick)
-        if given is None and self._sweep.give_way(self._weather.seconds):
+        if given is None and self._sweep.give_way(rows, self._weather.seconds):
             self._weather.cold = False
         with self._weather.watch() as cold:
             mapped.read(rows, targets, cold=cold)
