@@ -44,7 +44,7 @@ class FileStore(Store):
         self.size = status.st_size
         self._lanes = {0: file}
         self._version = (status.st_size, status.st_mtime_ns) if guard else None
-        self._sample = self._ends() if guard else b""
+        self._sample = self.ends(0, self.size) if guard else b""
         self.in_memory = guard and self.size >= _PROBE_FROM and self._seems_cached()
 
     def _seems_cached(self) -> bool:
@@ -88,11 +88,12 @@ class FileStore(Store):
         status = os.fstat(self.file.fileno())
         return (status.st_size, status.st_mtime_ns) == self._version
 
-    def _ends(self) -> bytearray:
-        size = min(self.size, _SAMPLE_BYTES)
+    def ends(self, start: int, stop: int) -> bytearray:
+        """The first and the last page of these bytes, to tell later whether they have changed."""
+        size = min(stop - start, _SAMPLE_BYTES)
         sample = bytearray(2 * size)
-        read_at(self.file.fileno(), [memoryview(sample)[:size]], 0)
-        read_at(self.file.fileno(), [memoryview(sample)[size:]], self.size - size)
+        read_at(self.file.fileno(), [memoryview(sample)[:size]], start)
+        read_at(self.file.fileno(), [memoryview(sample)[size:]], stop - size)
         return sample
 
     def _check_unchanged(self) -> None:
@@ -102,7 +103,7 @@ class FileStore(Store):
         if (status.st_size, status.st_mtime_ns) == self._version:
             return
         # A file that has grown, with the old first and last pages intact, is being appended to.
-        if status.st_size <= self.size or self._ends() != self._sample:
+        if status.st_size <= self.size or self.ends(0, self.size) != self._sample:
             raise SourceChangedError(f"{self.label}: the file was modified while it was being read")
 
     def write(self, offset: int, views: Sequence[memoryview]) -> None:

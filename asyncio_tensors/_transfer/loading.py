@@ -6,7 +6,7 @@ from .._core.dtypes import Array
 from .._core.errors import EndOfTensors
 from .._core.limits import check_tensor_count
 from .._core.regions import Region
-from .._core.text import listing
+from .._core.text import listing, no_tensor
 from .._devices.host import HOST
 from .._devices.operands import Operand
 from .._formats.base import Extent
@@ -22,10 +22,6 @@ from .tensors import check_extent, read_tensors, result_layout
 _BATCH_TENSORS = 2048
 _UNVERIFIED_BATCH_BYTES = 64 << 20
 """How much is allocated ahead of a source that cannot show that it has the bytes."""
-
-
-def _missing(records: Records, names: Iterable[str], present: Sequence[str]) -> str:
-    return f"{records.source.label} has no tensor {listing(list(names))}; it has {listing(present)}"
 
 
 async def _only(records: Records) -> Extent:
@@ -56,7 +52,7 @@ async def _named(records: Records, name: str) -> Extent:
         passed.append(records.drop().name)
         extent = await records.upcoming()
     if extent is None:
-        raise KeyError(_missing(records, [name], passed))
+        raise KeyError(no_tensor(records.source.label, [name], passed))
     return extent
 
 
@@ -162,7 +158,8 @@ class _DictLoad:
         absent = [name for name in self._wanted or outs if name not in present]
         tied = [name for name in absent if name in outs and _memory(outs[name]) in filled]
         if len(tied) < len(absent):
-            message = _missing(self._records, (n for n in absent if n not in tied), self._seen)
+            lost = [name for name in absent if name not in tied]
+            message = no_tensor(self._records.source.label, lost, self._seen)
             try:
                 _check(
                     self._records, (e for e in extents if e.name in outs), outs, self._destination

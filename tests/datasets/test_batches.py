@@ -1,16 +1,19 @@
 import hashlib
+import inspect
 import io
 import math
 import os
 import zipfile
 from collections import Counter
 
+import anyio
 import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._runtime.tasks import wait
+from asyncio_tensors._runtime.tasks import all_done, wait
 from asyncio_tensors._transfer.inflate import InflateSource
+from asyncio_tensors._transfer.rows import cold
 from asyncio_tensors._transfer.rows.order import Shuffle
 
 from .support import epoch, held, numbers, table, values_of, write, write_shards
@@ -196,14 +199,51 @@ async def test_a_deflated_tensor_is_inflated_once_in_order_and_checked(tmp_path,
         await epoch(await at.Dataset.scan(path), 7, cache_bytes=20_000)
 
 
+def evict(paths):
+    for path in paths:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def takes_the_disk(paths):
+    before = cold._disk_reads()
+    for path in paths:
+        path.read_bytes()
+    return cold._disk_reads() > before
+
+
+async def test_only_cold_files_are_swept_and_all_of_them(tmp_path):
+    paths = write_shards(tmp_path, [1500, 1500], shape=(1500,))
+    data = await at.Dataset.scan(paths)
+    evict(paths)
+    if not takes_the_disk(paths):
+        pytest.skip("this file system has no disk")
+    for warm in (True, False):
+        async with data.batches(1, shuffle=True, read_ahead=0) as batches:
+            await anext(batches)
+            jobs = batches._gatherer._sweep.jobs
+            await wait(all_done(jobs))
+        assert bool(jobs) != warm
+        assert not takes_the_disk(paths)
+        evict(paths)
+
+
+def test_each_epoch_needs_its_own_call(tmp_path):
+    data = anyio.run(at.Dataset.scan, write_shards(tmp_path, [4]))
+    batches = data.iter_batches(2)
+    assert len(list(batches)) == 2
+    with pytest.raises(ValueError, match="epoch=n"):
+        list(batches)
+    parameters = [inspect.signature(call).parameters for call in (data.batches, data.iter_batches)]
+    assert parameters[0] == parameters[1]
+
+
 async def test_cold_files_give_the_same_rows(tmp_path):
     paths = write_shards(tmp_path, [300, 300], shape=(1500,))
     data = await at.Dataset.scan(paths)
     for mmap in (True, False):
-        for path in paths:
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        evict(paths)
         assert numbers(await epoch(data, 8, shuffle=True, mmap=mmap)) == documented_order(600, 0, 0)
         assert held(tmp_path) == []
 

@@ -34,8 +34,8 @@ from ..handle import Handle
 
 Batch: TypeAlias = dict[str, Array]
 
-_READ_BYTES = 8 << 20
-"""Enough that a read takes much longer than handing it to a worker."""
+_READ_BYTES = 5 << 20
+"""A read takes much longer than handing it to a worker, and a few still fit the CPU's cache."""
 _READ_BATCHES = 64
 _READ_ROWS = 8192
 _LEAST_READS = 4
@@ -251,9 +251,12 @@ class BlockingBatches(_Blocking[Batches]):
     """The blocking form of `Batches`. Without `with`, a `for` loop opens and closes it."""
 
     def __len__(self) -> int:
+        """How many batches the epoch has, with those before `start_batch`."""
         return len(self._handle)
 
     def __iter__(self) -> Iterator[Batch]:
+        if self._handle._closed is not None:
+            raise ValueError("this epoch is closed; call iter_batches(..., epoch=n) for each one")
         return self if self._handle._home is not None else self._once()
 
     def _once(self) -> Iterator[Batch]:
@@ -268,4 +271,5 @@ class BlockingBatches(_Blocking[Batches]):
             raise StopIteration from None
 
     def get(self, k: int, out: Mapping[str, Array] | None = None) -> Batch:
+        """Batch `k` of the epoch. This does not move the iteration."""
         return block_on(self._handle.get(k, out))

@@ -55,14 +55,6 @@ def _sample_specs(specs: object, seen: set[str]) -> list[TensorSpec]:
     return list(specs)
 
 
-def _own(headers: Mapping[str, str] | None, options: Mapping[str, Any] | None) -> Access:
-    """A copy, since the caller may go on to change theirs."""
-    for what, given in (("headers", headers), ("storage_options", options)):
-        if given is not None and not isinstance(given, Mapping):
-            raise TypeError(f"{what} must be a mapping, not {type(given).__name__}")
-    return Access(dict(headers or {}), dict(options or {}))
-
-
 class Dataset:
     """Rows with named columns, in files. Get one from `scan` or `raw`.
 
@@ -109,7 +101,7 @@ class Dataset:
             sources = {name: await _places(each) for name, each in dict(source).items()}
         else:
             sources = await _places(source)
-        access, expected = _own(headers, storage_options), expected_format(format)
+        access, expected = Access(headers, storage_options).copy(), expected_format(format)
         async with Call("bytes_scanned", pool, limits, progress) as call:
             return cls(
                 await call.run(call.bound(scan, sources, access, expected)), access, call.limits
@@ -143,7 +135,7 @@ class Dataset:
             raise ValueError("a dataset needs at least one file")
         seen: set[str] = set()
         listed = [(checked_place(at), _sample_specs(specs, seen)) for at, specs in files.items()]
-        access = _own(headers, storage_options)
+        access = Access(headers, storage_options).copy()
         async with Call("bytes_scanned", pool, limits, progress) as call:
             return cls(await call.run(call.bound(scan_raw, listed, access)), access, call.limits)
 
@@ -254,7 +246,7 @@ class Dataset:
             whole_number("cache_bytes", cache_bytes, least=0),
             bool(mmap),
         )
-        old, new = self._access, _own(headers, storage_options)
+        old, new = self._access, Access(headers, storage_options).copy()
         access = Access(
             {**(old.headers or {}), **(new.headers or {})},
             {**(old.storage_options or {}), **(new.storage_options or {})},
@@ -262,6 +254,39 @@ class Dataset:
         call = Call("bytes_read", pool, self._limits, progress)
         return Batches(self._columns, settings, access, DeviceChoice(device), call)
 
-    def iter_batches(self, size: int, **options: Any) -> BlockingBatches:
-        """The blocking form of `batches`, with its arguments. Use it with `with`, or in a `for`."""
-        return BlockingBatches(self.batches(size, **options))
+    def iter_batches(
+        self,
+        size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        epoch: int = 0,
+        start_batch: int = 0,
+        drop_last: bool = False,
+        device: DeviceLike = None,
+        read_ahead: int = READ_AHEAD_BYTES,
+        cache_bytes: int = CACHE_BYTES,
+        mmap: bool = True,
+        headers: Mapping[str, str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        pool: ProactorPool | None = None,
+        progress: Progress = None,
+    ) -> BlockingBatches:
+        """The blocking form of `batches`. Use it with `with`, or in a `for`."""
+        batches = self.batches(
+            size,
+            shuffle=shuffle,
+            seed=seed,
+            epoch=epoch,
+            start_batch=start_batch,
+            drop_last=drop_last,
+            device=device,
+            read_ahead=read_ahead,
+            cache_bytes=cache_bytes,
+            mmap=mmap,
+            headers=headers,
+            storage_options=storage_options,
+            pool=pool,
+            progress=progress,
+        )
+        return BlockingBatches(batches)

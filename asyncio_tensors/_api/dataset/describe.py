@@ -44,11 +44,13 @@ NAMELESS = "arr_0"
 
 @dataclass
 class Shard:
-    """Attributes:
-    columns: Each one's row, and its segments.
-    refusals: Why other tensors cannot be columns.
-    stacked: Its rows are npy records.
-    record: Its only npy record, as one row.
+    """One file, or one checkpoint, of a dataset.
+
+    Attributes:
+        columns: Each one's row, and its segments.
+        refusals: Why other tensors cannot be columns.
+        stacked: Its rows are npy records.
+        record: Its only npy record, as one row.
     """
 
     label: str

@@ -1,6 +1,5 @@
 """The files that a path, URL, folder or glob stands for."""
 
-import errno
 import glob
 import os
 import re
@@ -8,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from ..._core.text import quote
+from ..._core.text import quote_path
 from ..._formats import by_suffix
 from ..._runtime.pacing import Pacer
 from ..._runtime.proactor import Proactor
@@ -16,6 +15,7 @@ from ..._runtime.tasks import wait
 from ..._streams import remote
 from ..._streams.named import FOLDER_ENTRIES
 from ..._streams.paths import expand
+from ..._streams.remote.download import missing
 from ..._streams.remote.urls import BUCKETS, scheme
 from ..._streams.resolve import local_path
 
@@ -64,17 +64,13 @@ def _shards_among(names: Sequence[str]) -> list[str]:
     )
 
 
-def _nothing(label: str, why: str) -> OSError:
-    return FileNotFoundError(errno.ENOENT, f"{label}: {why}")
-
-
 def _local_files(given: str) -> list[str]:
     path = absolute(given)
     if os.path.isdir(path):
         with os.scandir(path) as entries:
             names = _shards_among([entry.name for entry in entries if not entry.is_dir()])
         if not names:
-            raise _nothing(quote(path, 4096), "the folder has no tensor files")
+            raise missing(quote_path(path), "the folder has no tensor files")
         return [os.path.join(path, name) for name in names]
     if os.path.lexists(path) or not _MAGIC.search(given):
         return [path]
@@ -85,7 +81,7 @@ def _local_files(given: str) -> list[str]:
     found = (os.path.join(folder, n) for n in glob.iglob(pattern, root_dir=folder, recursive=True))
     files = natural_order({name for name in found if not os.path.isdir(name)})
     if not files:
-        raise _nothing(quote(path, 4096), "no file has that name or matches it")
+        raise missing(quote_path(path), "no file has that name or matches it")
     return files
 
 
@@ -128,7 +124,7 @@ async def _remote_files(url: str, access: remote.Access, proactor: Proactor) -> 
                 if await _exists(remote.child(url, name), access, proactor):
                     return [remote.child(url, name)]
         why = "there is no such file, and only buckets can be listed; give the URL of each file"
-        raise _nothing(remote.label(url), why)
+        raise missing(remote.label(url), why)
     readings = [(url.rstrip("/") + "/", "")]
     if magic:
         cut = url.rfind("/", 0, magic.start()) + 1
@@ -137,7 +133,7 @@ async def _remote_files(url: str, access: remote.Access, proactor: Proactor) -> 
         urls = await remote.list_url(folder, access, proactor)
         if files := await wait(proactor.waiters.submit(_choose_keys, urls, folder, pattern)):
             return files
-    raise _nothing(remote.label(url), "no tensor file is there")
+    raise missing(remote.label(url), "no tensor file is there")
 
 
 def _all_local(places: Sequence[str]) -> list[list[str] | None]:

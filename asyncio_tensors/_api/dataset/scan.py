@@ -67,7 +67,7 @@ def _all_columns(shards: Sequence[Shard]) -> list[Column]:
             if rows != count:
                 raise FormatError(
                     f"{shard.label}: column {quote(name)} has {rows:,} rows, "
-                    f"but {quote(first)} has {count:,}"
+                    f"but {quote(first)} has {count:,}; to choose columns, pass {{name: file, ...}}"
                 )
         pacer.breathe()
     return [_join(name, shards, [name] * len(shards)) for name in names]

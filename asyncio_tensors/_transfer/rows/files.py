@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ..._core.errors import SourceChangedError
-from ..._core.text import quote
+from ..._core.text import quote_path
 from ..._formats.base import Extent
 from ..._runtime.futures import Future
 from ..._runtime.proactor import Proactor
@@ -22,11 +22,9 @@ from ..._streams.file_store import FileStore
 from ..._streams.opener import on_worker
 from ..._streams.paths import open_without_waiting
 from ..._streams.sources import StoreSource
-from ..._streams.vectored_io import read_at
 from ..cursor import Cursor
 from .table import File, Stamp
 
-_SAMPLE_BYTES = 4096
 _MOST_FILES = 512
 
 
@@ -41,7 +39,7 @@ def file_allowance() -> int:
 
 
 def open_store(path: str, *, guard: bool = False) -> FileStore:
-    label = quote(path, 4096)
+    label = quote_path(path)
     file = io.FileIO(path, opener=open_without_waiting)
     try:
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
@@ -52,14 +50,6 @@ def open_store(path: str, *, guard: bool = False) -> FileStore:
         raise
 
 
-def _sample(store: FileStore, start: int, size: int) -> int:
-    ends = memoryview(bytearray(2 * min(size - start, _SAMPLE_BYTES)))
-    half = len(ends) // 2
-    read_at(store.file.fileno(), [ends[:half]], start)
-    read_at(store.file.fileno(), [ends[half:]], size - half)
-    return zlib.crc32(ends)
-
-
 def stamp(store: FileStore, settled: range | None = None) -> Stamp:
     """With `settled`, only those bytes are expected to stay as they are. This blocks."""
     status = os.fstat(store.file.fileno())
@@ -67,7 +57,7 @@ def stamp(store: FileStore, settled: range | None = None) -> Stamp:
         start, size, mtime = 0, store.size, status.st_mtime_ns
     else:
         start, size, mtime = settled.start, settled.stop, None
-    return Stamp(status.st_ino, start, size, mtime, _sample(store, start, size))
+    return Stamp(status.st_ino, start, size, mtime, zlib.crc32(store.ends(start, size)))
 
 
 def changed(file: File, how: str) -> SourceChangedError:
@@ -94,7 +84,7 @@ def reopen_store(file: File, *, guard: bool = False) -> FileStore:
         raise changed(file, "it is gone, or is not on this machine") from None
     try:
         doubtful = check_unchanged(file, store).st_ino != old.inode or old.mtime is None
-        if doubtful and _sample(store, old.start, old.size) != old.sample:
+        if doubtful and zlib.crc32(store.ends(old.start, old.size)) != old.sample:
             raise changed(file, "another file has taken its place")
     except BaseException:
         store.close()

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..._core.spec import TensorSpec
-from ..._core.text import quote
+from ..._core.text import quote_path
 from ..._formats.base import Extent
 from ..._streams import remote
 from ..._streams.remote.urls import split
@@ -51,7 +51,7 @@ class File:
 
     @property
     def label(self) -> str:
-        return quote(self.where, 4096) if self.local else remote.label(self.where)
+        return quote_path(self.where) if self.local else remote.label(self.where)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return File, (self.where if self.local else without_secrets(self.where), self.version)
@@ -82,9 +82,11 @@ class Segment:
 
 
 class Column:
-    """Attributes:
-    spec: That of one row.
-    starts: The number of each segment's first row, and then the number of rows.
+    """Rows of one dtype and shape, across segments.
+
+    Attributes:
+        spec: That of one row.
+        starts: The number of each segment's first row, and then the number of rows.
     """
 
     def __init__(self, spec: TensorSpec, segments: Sequence[Segment]) -> None:
