@@ -43,7 +43,7 @@ class _Opening:
         self._next, self._end = offset + len(peeked), offset + member.stored
         self._inflater = zlib.decompressobj(-15) if member.method == zips.DEFLATED else None
         self._input = peeked
-        self.stored = member.stored
+        self.offset, self.stored = offset, member.stored
         self.data = bytearray()
 
     def need(self, nbytes: int) -> Generator[Want, Any, None]:
@@ -87,10 +87,8 @@ def _inner_header(
         data = memoryview(opening.data[want[0] : sum(want)])
 
 
-def _array(
-    member: Member, head: bytes, limits: Limits, long: LongHeaders
-) -> Generator[Want, Any, Extent | None]:
-    """The member as a tensor, or None if it is not an array."""
+def _open(member: Member, head: bytes) -> Generator[Want, Any, _Opening | None]:
+    """The start of the member, or None if it is not an array."""
     signature, *_, name_bytes, extra_bytes = LOCAL.unpack_from(head)
     skip = LOCAL.size + name_bytes + extra_bytes
     offset = member.offset + skip
@@ -106,7 +104,14 @@ def _array(
         if member.name.endswith(".npy") and member.size > len(MAGIC) and "/._" not in member.name:
             raise FormatError(f"expected an npy record, found {quote(bytes(opening.data[:8]))}")
         return None
+    return opening
+
+
+def _array(
+    member: Member, opening: _Opening, limits: Limits, long: LongHeaders
+) -> Generator[Want, Any, Extent]:
     inner = yield from _inner_header(opening, limits, long)
+    offset = opening.offset
     name, expected = member.name.removesuffix(".npy"), inner.offset + inner.layout.nbytes
     if member.size != expected or (member.method == zips.STORED and member.stored != expected):
         raise FormatError(f"its npy header calls for {expected:,} bytes, found {member.size:,}")
@@ -219,14 +224,15 @@ class Npz(Format):
             batch = members[first : first + _MEMBERS_PER_READ]
             heads = yield [(m.offset, min(m.limit - m.offset, _PEEK_BYTES)) for m in batch]
             for member, head in zip(batch, list(map(bytes, heads)), strict=True):
-                name = member.name.removesuffix(".npy")
+                name, opening, extent = member.name.removesuffix(".npy"), None, None
                 try:
-                    extent = yield from _array(member, head, limits, long)
+                    if opening := (yield from _open(member, head)):
+                        extent = yield from _array(member, opening, limits, long)
                 except LimitError as error:
                     raise LimitError(f"member {quote(member.name)}: {error}") from None
                 except FormatError as error:
-                    refused = Extent(name, NOTHING, member.offset, f"cannot be read: {error}")
-                    extent = refused if name != member.name else None
+                    if opening or name != member.name:  # an array, by its content or its name
+                        extent = Extent(name, NOTHING, member.offset, f"cannot be read: {error}")
                 if extent is not None:
                     extents.pop(name, None)  # of two with one name, zipfile reads the later
                     extents[name] = extent
