@@ -36,6 +36,7 @@ def main():
     options = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
     options.add_argument("parser", choices=PARSERS)
     options.add_argument("--seconds", type=int, default=600)
+    options.add_argument("--hang", type=int, default=10, help="seconds that make an input a find")
     options.add_argument(
         "--folder",
         type=Path,
@@ -72,7 +73,7 @@ def main():
     flags = {
         "max_total_time": args.seconds,
         "max_len": 4096,
-        "timeout": 10,
+        "timeout": args.hang,
         "rss_limit_mb": 1024,
         "dict": tokens,
         "artifact_prefix": args.folder / f"{args.parser}-",

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import asyncio_tensors as at
 from asyncio_tensors import ingest
 
+from .asgi import request
 from .inputs import (
     deflated_zeros,
     nested_descr,
@@ -89,25 +90,16 @@ def hdf5(depth, links):
 def post(make, route="/", repeat=b"", times=0, end=b"", **headers):
     """A request with no length, whose body is `make()`, then `repeat` so many times, then `end`."""
 
-    async def request(start):
-        pieces, sent = itertools.chain([start], itertools.repeat(repeat, times), [end]), []
+    async def ignore(tensors):
+        pass
 
-        async def receive():
-            piece = next(pieces, None)
-            return {"type": "http.request", "body": piece or b"", "more_body": piece is not None}
-
-        async def send(message):
-            sent.append(message)
-
-        async def ignore(tensors):
-            pass
-
+    def send(start):
+        pieces = itertools.chain([start], itertools.repeat(repeat, times), [end])
         named = [(k.replace("_", "-").encode(), str(v).encode()) for k, v in headers.items()]
-        scope = {"type": "http", "method": "POST", "path": route, "headers": named}
-        await ingest.asgi_app(ignore)(scope, receive, send)
-        raise Refused(f"{sent[0]['status']} {sent[1]['body'].decode()}")
+        status, body = asyncio.run(request(ingest.asgi_app(ignore), route, pieces, named))
+        raise Refused(f"{status} {body.decode()}")
 
-    return lambda path: partial(lambda start: asyncio.run(request(start)), make())
+    return lambda path: partial(send, make())
 
 
 def socket(start, **options):
