@@ -55,7 +55,14 @@ class Stock:
     def __init__(self, folder, server, pool):
         generator, replies = np.random.default_rng(0), itertools.count()
         self.folder, self.server = folder, server
-        self.devices = [None, None, "pinned", "cpu:0", "cpu:1", testing.SimulatedDevice(bytes_per_second=2e9)]
+        self.devices = [
+            None,
+            None,
+            "pinned",
+            "cpu:0",
+            "cpu:1",
+            testing.SimulatedDevice(bytes_per_second=2e9),
+        ]
         self.tables = {
             rows: {"x": generator.random((rows, 8), "f4"), "id": np.arange(rows)} for rows in ROWS
         }

@@ -42,5 +42,14 @@ def test_the_soak_passes_a_clean_job_and_names_each_kind_of_leak():
     """
     assert run_child(code).splitlines() == [
         "[]",
-        str(["resident_bytes", "python_blocks", "descriptors", "threads", "descriptors:", "threads:"]),
+        str(
+            [
+                "resident_bytes",
+                "python_blocks",
+                "descriptors",
+                "threads",
+                "descriptors:",
+                "threads:",
+            ]
+        ),
     ]
