@@ -24,6 +24,7 @@ from .._runtime.tasks import together
 _SMALL, _LARGE = 300, (1 << 20) + 4321
 _FILLER = b"\xa5"
 _STRAGGLER_SECONDS = 0.02
+_STRAGGLER_STEPS = 32
 _CANCEL_AFTER_STEPS = (0, 1, 3)
 
 
@@ -99,6 +100,8 @@ class _Lender:
 
     async def check(self) -> None:
         await anyio.sleep(_STRAGGLER_SECONDS)
+        for _ in range(_STRAGGLER_STEPS):  # on a busy machine, the time may have passed in one
+            await anyio.lowlevel.checkpoint()
         for buffer in self._returned:
             _demand(buffer == _FILLER * len(buffer), "it wrote to a buffer after the call ended")
 

@@ -42,8 +42,9 @@ def run(pytester, monkeypatch):
     if not INSTALLED:
         monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     plugin = [] if INSTALLED else ["-p", "_asyncio_tensors_pytest"]
+    plugin += ["-p", "no:hypothesispytest", "-p", "no:cacheprovider"]  # they only take time
     pytester.makeini("[pytest]\nasyncio_default_fixture_loop_scope = function")
-    return lambda *args: pytester.runpytest_subprocess(*plugin, "-rfE", *args, timeout=100)
+    return lambda *args: pytester.runpytest_subprocess(*plugin, "-rfE", *args, timeout=110)
 
 
 @pytest.fixture(params=PLUGINS)
@@ -111,15 +112,20 @@ async def test_all(
 
 def test_a_leak_fails_its_test_and_no_other(run, plugin):
     options, loops = plugin("""
-import threading
 from asyncio_tensors._api.pool import inner_pool
+from asyncio_tensors.testing import _leaks
+
+_leaks._CLOSE_SECONDS = 0.2  # a pool that has leaked a slot never closes
 
 def stalled(pool):
     return at.open_reader(testing.FaultyStream(b"", stall_at=0), pool=pool)
 
-async def begin(reader):
-    with anyio.move_on_after(0.01):
-        await reader.read()
+async def begin(reader, pool):
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(reader.read)
+        while not pool.stats().in_flight:
+            await anyio.sleep(0)
+        tasks.cancel_scope.cancel()
 
 @async_fixture
 async def reader(tensor_pool):
@@ -128,15 +134,15 @@ async def reader(tensor_pool):
         await anyio.sleep(0.01)
 
 async def test_clean_since_a_fixture_closes_it(reader, tensor_pool):
-    await begin(reader)
+    await begin(reader, tensor_pool)
     assert tensor_pool.stats().in_flight
 
 async def test_leaks_a_reader(tensor_pool):
-    await begin(await stalled(tensor_pool).__aenter__())
+    await begin(await stalled(tensor_pool).__aenter__(), tensor_pool)
 
 class TestInAClass:
     async def test_leaks_beside_a_fixture(self, reader, tensor_pool):
-        await begin(await stalled(tensor_pool).__aenter__())
+        await begin(await stalled(tensor_pool).__aenter__(), tensor_pool)
 
 async def test_leaks_a_task(tensor_pool):
     work = lambda: tensor_pool.run(anyio.sleep_forever)
@@ -154,7 +160,7 @@ async def test_clean_afterwards(tensor_pool):
     assert tensor_pool.stats().loops == 3
     await tensor_pool.run(anyio.sleep, 0)
 """)
-    result = run(*options, "-n", "2")
+    result = run(*options)
     result.assert_outcomes(passed=6 * loops, errors=4 * loops)
     assert all("leaks" in line for line in result.outlines if line.startswith("ERROR"))
     message = "the test left work in tensor_pool (%s: 1)"
@@ -165,6 +171,9 @@ async def test_clean_afterwards(tensor_pool):
 def test_a_leak_on_a_loop_that_outlives_the_test(pytester, run):
     pytest.importorskip("pytest_asyncio")
     pytester.makepyfile(f"""{PRELUDE}
+from asyncio_tensors.testing import _leaks
+
+_leaks._CLOSE_SECONDS = 0.2  # the leaked call cannot end while its loop is not running
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 async def test_leaks(tensor_pool):

@@ -95,8 +95,11 @@ def test_no_error_or_log_has_a_secret(server, caplog, behaviour):
     caplog.set_level(logging.DEBUG)
     server.behaviour = behaviour
     url = with_password(server.put("a", b"these are not tensors"))
+    stalls = behaviour.stall_after is not None
+    options = {"timeout": 0.1 if stalls else 60, "retries": 0}
     with pytest.raises((OSError, at.FormatError), match="/a'") as caught:
-        at.sync.load(url, headers=HEADERS, storage_options={"timeout": 0.2, "retries": 0})
+        at.sync.load(url, headers=HEADERS, storage_options=options)
+    assert isinstance(caught.value, TimeoutError) == stalls
     assert SECRET not in everything_in(caught.value) + caplog.text
     assert SECRET.encode() not in pickle.dumps(caught.value)
 

@@ -137,10 +137,13 @@ async def test_silence_times_out(other_server, silent):
 
 
 async def test_a_stalled_body_is_resumed(server):
-    server.script = lambda request: Behaviour(stall_after=MIB) if request.index == 1 else None
-    array = noise(2 * MIB)
-    loaded = await at.load(server.put("a", npy(array)), storage_options={"timeout": 0.5})
-    assert_close(loaded, array)
+    def script(request):  # on a busy machine, other requests time out too
+        begun = not request.headers["range"].startswith("bytes=0-")
+        return Behaviour(stall_after=KIB) if begun and not server.stalled.is_set() else None
+
+    server.script, array = script, noise(2 * MIB)
+    options = {"timeout": 0.2, "retries": 12}
+    assert_close(await at.load(server.put("a", npy(array)), storage_options=options), array)
     assert server.stalled.is_set()
 
 
