@@ -104,14 +104,15 @@ async def _receiving(bench: Bench, title: str, nbytes: int, count: int, target: 
 
 async def _http_memory(bench: Bench) -> None:
     nbytes = bench.scaled(64 * MIB)
-    print(f"\nGrowth of a server's peak memory for one body of {nbytes / MIB:.0f} MiB")
-    for name, label in (("ours", OURS), ("starlette", "request.body(), np.load")):
+    print(f"\nOne HTTP body of {nbytes / MIB:.0f} MiB")
+    for name, label in (("ours", ""), ("starlette", ", with `request.body()` and `np.load`")):
         server = await _process("http", name)
         try:
             growth = await _ask(server, nbytes)
         finally:
             await _end(server)
-        print(f"  {label:<36}{growth / MIB:9.1f} MiB {growth / nbytes:6.2f}x its size")
+        title = f"Peak memory for a {nbytes / MIB:.0f} MiB HTTP body{label}"
+        bench.note(title, growth / nbytes, " times its size", most=None if label else 1.2)
 
 
 async def _durable(bench: Bench, *, tcp: bool) -> None:
@@ -195,9 +196,10 @@ async def _durable(bench: Bench, *, tcp: bool) -> None:
     peers: dict = {"a synced file each, on threads": True, "a synced file each, on the loop": False}
     if tcp:
         peers[LIMIT + "streams, storing nothing"] = None
+    source = f"{CLIENTS} {'sockets' if tcp else 'tasks'}"
     try:
-        await bench.compare(
-            f"{CLIENTS * each:,} durable rows from {CLIENTS} {'sockets' if tcp else 'tasks'}",
+        result = await bench.compare(
+            f"{CLIENTS * each:,} durable rows from {source}",
             {OURS: ours, **{name: partial(file_each, name, how) for name, how in peers.items()}},
             check=lambda folder: (
                 sum(np.load(path).nbytes for path in folder.glob("*.npy"))
@@ -209,9 +211,10 @@ async def _durable(bench: Bench, *, tcp: bool) -> None:
         )
     finally:
         await _end(clients)
-    for name, runs in latencies.items():
-        p50, p99 = np.median(runs[1:], axis=0) * 1e3
-        print(f"  {name:<36}latency p50 {p50:.1f} ms, p99 {p99:.1f} ms")
+    for name, label in ((OURS, ""), (result.best_peer, f", with {result.best_peer}")):
+        for share, seconds in zip((50, 99), np.median(latencies[name][1:], axis=0), strict=True):
+            title = f"Latency of a durable row from {source}, p{share}{label}"
+            bench.note(title, float(seconds) * 1e3, " ms")
 
 
 async def run(bench: Bench) -> None:

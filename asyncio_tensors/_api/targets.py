@@ -1,6 +1,6 @@
 """Turns the arguments of `save` and `open_writer` into an output."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypeAlias
 
@@ -29,6 +29,17 @@ def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
         if not isinstance(key, str) or not isinstance(value, str):
             raise TypeError(f"metadata maps str to str, not {quote(key)} to {quote(value)}")
     return dict(metadata or {})
+
+
+def checked_specs(specs: Iterable[TensorSpec] | Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+    named = {}
+    for spec in specs.values() if isinstance(specs, Mapping) else specs:
+        if not isinstance(spec, TensorSpec):
+            raise TypeError(f"specs must be TensorSpecs, not {type(spec).__name__}")
+        if spec.name in named:
+            raise ValueError(f"specs has the name {quote(spec.name)} twice")
+        named[spec.name] = spec
+    return named
 
 
 class Target:

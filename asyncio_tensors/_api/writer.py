@@ -28,19 +28,7 @@ from .call import Call
 from .handle import Handle
 from .pool import ProactorPool
 from .progress import Progress
-from .targets import Target, TargetLike, checked_metadata
-
-
-def _declared(specs: Iterable[TensorSpec] | Mapping[str, TensorSpec]) -> list[TensorSpec]:
-    declared = list(specs.values() if isinstance(specs, Mapping) else specs)
-    names = set()
-    for spec in declared:
-        if not isinstance(spec, TensorSpec):
-            raise TypeError(f"specs must be TensorSpecs, not {type(spec).__name__}")
-        if spec.name in names:
-            raise ValueError(f"specs has the name {quote(spec.name)} twice")
-        names.add(spec.name)
-    return declared
+from .targets import Target, TargetLike, checked_metadata, checked_specs
 
 
 def _is_plain(array: Array) -> bool:
@@ -278,5 +266,5 @@ def open_writer(
     writing = Writing(durable=durable, atomic=atomic, append=append)
     named = specs is not None
     where = Target(target, format, options, writing, max_shard_bytes, storage_options, named=named)
-    declared = None if specs is None else _declared(specs)
+    declared = None if specs is None else list(checked_specs(specs).values())
     return Writer(Call("bytes_written", pool, limits, progress), where, declared)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 
+from .._core.dtypes import HostArray
+from .._formats.base import Layout
 from .._runtime.pacing import Pacer
 from .cursor import BUFFER_BYTES, Cursor
-from .placement import Destination
 
 
 class Gate:
@@ -25,9 +26,6 @@ class Gate:
     def __init__(self) -> None:
         self.pacer = Pacer()
 
-    def destination(self, chosen: Destination) -> Destination:
-        return chosen
-
     async def next_record(self, cursor: Cursor) -> bool:
         """Called where a record would begin. False ends the source there."""
         return True
@@ -35,6 +33,10 @@ class Gate:
     def admit(self, nbytes: int, mark: int) -> AbstractAsyncContextManager[None]:
         """Around the reading of a large tensor, which has been handed out at `mark`."""
         return nullcontext()
+
+    def host_array(self, layout: Layout) -> HostArray | None:
+        """Memory for a large tensor that was admitted, if the usual kind will not do."""
+        return None
 
     def count(self, tensors: int, nbytes: int) -> None:
         """These have been read whole."""

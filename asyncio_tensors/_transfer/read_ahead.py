@@ -50,7 +50,7 @@ class ReadAhead:
         self, records: Records, destination: Destination, budget: int, signal: Signal, gate: Gate
     ) -> None:
         self.records = records
-        self.destination = gate.destination(destination)
+        self.destination = destination
         self.gate = gate
         self.budget = budget
         self.ready: deque[Run] = deque()
@@ -165,7 +165,9 @@ class ReadAhead:
             await self.buffer(extent, self.gate.earnest)
         start = records.boundary
         async with self.gate.admit(extent.layout.nbytes, self.produced + 1):
-            [array] = await self.destination.allocate(records.transfer, [extent.layout])
+            on_host = self.destination.backend is HOST
+            if not on_host or (array := self.gate.host_array(extent.layout)) is None:
+                [array] = await self.destination.allocate(records.transfer, [extent.layout])
             with self.guard():
                 targets = [self.destination.own(array)]
                 await fill_tensors(records.transfer, records.cursor, [records.drop()], targets)

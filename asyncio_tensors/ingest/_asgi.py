@@ -19,6 +19,7 @@ from .._api.devices import DeviceChoice, DeviceLike
 from .._api.pool import ProactorPool, inner_pool
 from .._api.save import save
 from .._core.arguments import whole_number
+from .._core.errors import FormatError
 from .._core.limits import Limits
 from .._core.spec import TensorSpec
 from . import _kserve as kserve
@@ -162,6 +163,8 @@ class App:
         receive: Receive,
         response: Response,
     ) -> None:
+        if headers.get(b"content-type", b"").lower().startswith(b"multipart/form-data"):
+            raise FormatError("the request is a form; send the file itself as the body")
         call = Call("bytes_read", self._pool, self._limits, None)
         most = self._max_request_bytes
         body = Body(headers, receive, most, self._patience, self._memory, call.proactor)

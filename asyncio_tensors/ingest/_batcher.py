@@ -29,11 +29,12 @@ from .._formats.base import Layout
 from .._runtime.futures import Future, Signal
 from .._runtime.homes import current_loop
 from .._runtime.pacing import Pacer
-from .._runtime.tasks import Task, Turns, all_done, join, stop, wait
+from .._runtime.tasks import Task, Turns, all_done, stop, wait
 from .._streams.base import INLINE_BYTES
 from .._transfer.placement import ON_HOST, Destination
 from ._bounds import seconds
 from ._faults import MismatchError, log_failure
+from ._results import check_result, share
 from ._rows import SpecsLike, Tensors, by_name, check_names, common_count, count_rows
 from ._stats import Counters, Stats
 
@@ -64,17 +65,6 @@ class _Batch:
 
 def _layout(spec: TensorSpec, rows: int) -> Layout:
     return Layout(spec.dtype, (rows, *spec.shape), rows * spec.nbytes)
-
-
-def _check_result(result: Any, rows: int) -> None:
-    if isinstance(result, (Mapping, tuple)):
-        for each in result.values() if isinstance(result, Mapping) else result:
-            _check_result(each, rows)
-    elif result is not None:
-        shape = (len(result),) if isinstance(result, list) else getattr(result, "shape", None)
-        if shape is None or tuple(shape[:1]) != (rows,):
-            found = type(result).__name__ if shape is None else f"the shape {tuple(shape)}"
-            raise ValueError(f"the sink must return None or {rows} rows, but returned {found}")
 
 
 class Batcher(Handle):
@@ -278,10 +268,10 @@ class Batcher(Handle):
             self._queued -= batch.rows
             rows, batch.rows = batch.rows, 0
             result = await self._sink(arrays)
-            _check_result(result, rows)
+            check_result(result, rows)
             pacer = Pacer()
             for index, future in batch.shares:
-                future.finish(None if result is None else await self._share(result, index))
+                future.finish(None if result is None else await share(self._call, result, index))
                 await pacer.step()
         except Exception as error:
             self._counters.add(failures=1)
@@ -312,22 +302,3 @@ class Batcher(Handle):
             await copy_operands(call, destination.own(arrays[name]), source)
         self._spare.append(batch.arrays)
         return arrays
-
-    async def _share(self, result: Any, index: int | slice) -> Any:
-        """A copy, since the sink may use its arrays again, and a view would keep them all alive."""
-        if isinstance(result, Mapping):
-            return {name: await self._share(each, index) for name, each in result.items()}
-        if isinstance(result, tuple):
-            return tuple([await self._share(each, index) for each in result])
-        if result is None or isinstance(result, list):
-            return result and result[index]
-        rows = result[index, ...]
-        copy = rows.clone if hasattr(rows, "clone") else rows.copy
-        if isinstance(rows, np.ndarray) and rows.nbytes <= INLINE_BYTES:
-            return copy()
-        await self._call.locate([source := operand(rows, "the sink's result")])
-        if (
-            source.span.gpu is not None
-        ):  # it must follow the sink's kernels, on this thread's stream
-            return copy()
-        return await join(self._call.proactor.workers.submit(copy))

@@ -36,7 +36,7 @@ async def _connection(
             wire = Wire(opened[0], str(address), Patience())
         else:
             wire = TlsWire(opened[0], str(address), Patience(), context, address.host)
-            await call.run(wire.start)
+            await call.run(wire.shake_hands)
         async with (
             reader_of(ClientGate(wire), call, device, READ_AHEAD_BYTES) as reader,
             writer_of(wire, pool) as writer,

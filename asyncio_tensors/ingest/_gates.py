@@ -4,20 +4,17 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
-from .._core.dtypes import Array
+from .._core.dtypes import HostArray
 from .._core.text import quote
-from .._devices.host import HOST
 from .._formats.base import SNIFF_BYTES, Layout
 from .._runtime.memory import HUGE_PAGE, mapped_bytes
 from .._transfer.cursor import SMALL_BYTES, Cursor
 from .._transfer.gate import Gate
-from .._transfer.placement import Destination
 from ._bounds import Budget
 from ._stats import Counters
 from ._wire import Wire
@@ -62,19 +59,6 @@ class ClientGate(WireGate):
         )
 
 
-@dataclass(frozen=True, slots=True)
-class _CrowdedHost(Destination):
-    """While many tensors are held, each gets a mapping; a heap would keep more than their sum."""
-
-    memory: Budget = field(kw_only=True)
-
-    def _empty(self, layout: Layout) -> Array:
-        if not SMALL_BYTES < layout.nbytes < HUGE_PAGE or 16 * self.memory.lent < self.memory.limit:
-            return Destination._empty(self, layout)
-        order: Any = "F" if layout.fortran else "C"
-        return np.ndarray(layout.shape, layout.dtype, mapped_bytes(layout.nbytes), order=order)
-
-
 class ServerGate(WireGate):
     """Small tensors live within the connection's windows.
 
@@ -98,8 +82,12 @@ class ServerGate(WireGate):
         self._loans: deque[tuple[int, int]] = deque()
         self._last_start = math.inf
 
-    def destination(self, chosen: Destination) -> Destination:
-        return _CrowdedHost(HOST, memory=self._memory) if chosen.backend is HOST else chosen
+    def host_array(self, layout: Layout) -> HostArray | None:
+        """While many are held, each gets a mapping; a heap would keep more than their sum."""
+        if layout.nbytes >= HUGE_PAGE or 16 * self._memory.lent < self._memory.limit:
+            return None
+        order: Any = "F" if layout.fortran else "C"
+        return np.ndarray(layout.shape, layout.dtype, mapped_bytes(layout.nbytes), order=order)
 
     async def next_record(self, cursor: Cursor) -> bool:
         wire = self.wire

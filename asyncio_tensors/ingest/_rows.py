@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import TypeAlias
 
+from .._api.targets import checked_specs
 from .._core.dtypes import Array, DType, Shape
 from .._core.spec import TensorSpec
 from .._core.text import listing, quote
@@ -13,14 +14,7 @@ Tensors: TypeAlias = dict[str, Array]
 
 
 def by_name(specs: SpecsLike) -> dict[str, TensorSpec]:
-    result = {}
-    for spec in specs.values() if isinstance(specs, Mapping) else specs:
-        if not isinstance(spec, TensorSpec):
-            raise TypeError(f"specs must hold TensorSpecs, not {type(spec).__name__}")
-        if spec.name in result:
-            raise ValueError(f"specs has the name {quote(spec.name)} twice")
-        result[spec.name] = spec
-    if not result:
+    if not (result := checked_specs(specs)):
         raise ValueError("specs is empty")
     return result
 

@@ -1,12 +1,11 @@
-"""`serve`. Each connection has a task on the caller's loop, and its bytes move on a proactor."""
+"""`serve`. Each connection has a task on the caller's loop, and a proactor for its bulk."""
 
 import os
 import socket
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from ssl import SSLContext
-from typing import Any, TypeAlias
+from typing import Any
 
 import anyio
 
@@ -14,10 +13,7 @@ from .._api.call import Call
 from .._api.devices import DeviceChoice, DeviceLike
 from .._api.handle import Handle
 from .._api.pool import ProactorPool
-from .._api.reader import Reader
-from .._api.writer import Writer
 from .._core.arguments import whole_number
-from .._core.errors import EndOfTensors, TensorIOError
 from .._core.limits import Limits
 from .._runtime.pacing import Pacer
 from .._runtime.tasks import Task, acquire, all_done, complete, spawn, stop, wait
@@ -31,15 +27,14 @@ from ._bounds import (
     Patience,
     server_limits,
 )
+from ._conversation import Handler, converse
 from ._ends import reader_of, writer_of
-from ._faults import BusyError, refuse, report
+from ._faults import BusyError, refuse
 from ._gates import ServerGate, error_line
 from ._sockets import Address, Listener
 from ._stats import Counters, Stats, log
 from ._tls import TlsWire, check_context
 from ._wire import Wire
-
-Handler: TypeAlias = Callable[[Reader, Writer], Awaitable[object]]
 
 _HEADER_BYTES = 64 << 10
 _LEAST_WINDOW = 16 << 10
@@ -51,8 +46,6 @@ _MOST_WATCHED = 256
 
 _ACCEPTS_PER_TURN = 8
 _ACCEPT_PAUSE_SECONDS = 0.1
-_REFUSAL_SECONDS = 1.0
-"""How long a client that is still sending gets to finish, so that it goes on to read the reason."""
 
 
 class Server(Handle):
@@ -186,37 +179,13 @@ class Server(Handle):
         log.debug("%s is connected", label)
 
     async def _converse(self, call: Call, gate: ServerGate) -> None:
-        wire = gate.wire
-        writer = writer_of(wire, self._pool)
         reader = reader_of(gate, call, self._device, 2 * gate.window)
-        failed = False
+        writer = writer_of(gate.wire, self._pool)
         self._handling.add(task_id := anyio.get_current_task().id)
         try:
-            if self._ssl is not None:
-                await call.run(wire.start)
-            async with writer:
-                try:
-                    async with reader:
-                        await self._handler(reader, writer)
-                except Exception as error:
-                    # That is how a loop of `reader.read()` ends.
-                    failed = not (isinstance(error, EndOfTensors) and gate.ended)
-                    if failed:
-                        _, reason = await report(call.proactor, error, wire.label, self._counters)
-                        await self._tell(wire, writer, reason)
-        except Exception as error:
-            if not failed:
-                await report(call.proactor, error, wire.label, self._counters)
-        else:
-            await wire.linger(_REFUSAL_SECONDS * failed)
+            await converse(self._handler, reader, writer, gate, call, self._counters)
         finally:
             self._handling.discard(task_id)
-
-    async def _tell(self, wire: Wire, writer: Writer, reason: str) -> None:
-        with suppress(OSError, TensorIOError, ValueError):
-            # This raises if a record was cut short, which the text could otherwise complete.
-            await writer.flush()
-            await wire.send([memoryview(error_line(reason))])
 
     async def _close(self, error: BaseException | None) -> None:
         try:

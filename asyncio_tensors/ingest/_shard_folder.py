@@ -1,8 +1,8 @@
 """The folder that a `ShardWriter` keeps, in version 1 of its format. Everything here blocks.
 
-A shard is one npy array with an element for each row and a field for each column. Its header's
-count is the commit record: rows are synced before it covers them, and it is synced before they are
-acknowledged. It lies in the file's first 64 bytes, so the disk writes it whole or not at all.
+The count in a shard's header is the commit record: rows are synced before it covers them, and it is
+synced before they are acknowledged. It lies in the file's first 64 bytes, so the disk writes it
+whole or not at all.
 """
 
 import errno
@@ -11,20 +11,16 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
-from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from .._core.dtypes import DType, HostArray, is_extension
+from .._core.dtypes import DType, HostArray
 from .._core.errors import FormatError, TensorIOError, TruncatedError
-from .._core.spec import TensorSpec
-from .._core.text import quote
-from .._formats.literal import parse_literal
+from .._core.text import quote, quote_path
 from .._streams.file_sinks import sync_folder
 from .._streams.vectored_io import write_at
-from ._faults import MismatchError
+from ._shard_format import COUNT_AT, MOST_HEADER_BYTES, count_field, header, parse_header
 from ._stats import log
 
 if sys.platform == "win32":
@@ -32,49 +28,10 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-VERSION = 1
+_VERSION = 1
 _FORMAT = "asyncio_tensors.shards"
 _MARKER, _LOCK, _UNFINISHED = ".shards.json", ".lock", ".unfinished"
 _SHARD = re.compile(r"([0-9]{8,})\.rows\.npy")
-_MAGIC = b"\x93NUMPY\x01\x00"
-_OPENING = b"{'shape': ("
-_COUNT_AT = len(_MAGIC) + 2 + len(_OPENING)
-_COUNT_WIDTH = 20
-_MOST_HEADER_BYTES = 10_000  # np.load refuses more by default
-
-
-def _stored(spec: TensorSpec) -> DType:
-    """npy has no name for a dtype such as bfloat16, so a field of that name holds its bits."""
-    dtype = spec.dtype
-    if not spec.name or dtype.hasobject or dtype.names is not None or not dtype.itemsize:
-        raise MismatchError(f"a shard cannot hold the column {quote(spec.name)} of dtype {dtype}")
-    return np.dtype([(dtype.name, f"u{dtype.itemsize}")]) if is_extension(dtype) else dtype
-
-
-def row_dtype(specs: Iterable[TensorSpec]) -> DType:
-    dtype = np.dtype([(spec.name, _stored(spec), spec.shape) for spec in specs])
-    if len(_header(dtype)) > _MOST_HEADER_BYTES:
-        raise MismatchError("a shard cannot hold so many columns, or such long names")
-    return dtype
-
-
-def columns(row: DType) -> dict[str, TensorSpec]:
-    specs = {}
-    for name in row.names or ():
-        base = row[name].base
-        specs[name] = TensorSpec(name, base.names[0] if base.names else base, row[name].shape)
-    return specs
-
-
-def _count(rows: int) -> bytes:
-    return b"%*d" % (_COUNT_WIDTH, rows)
-
-
-def _header(row: DType) -> bytes:
-    rest = f",), 'fortran_order': False, 'descr': {dtype_to_descr(row)!a}, }}"
-    text = _OPENING + _count(0) + rest.encode()
-    text += b" " * (-(len(_MAGIC) + 2 + len(text) + 1) % 64) + b"\n"
-    return _MAGIC + min(len(text), 0xFFFF).to_bytes(2, "little") + text
 
 
 def _sync(file: io.FileIO) -> None:
@@ -135,7 +92,7 @@ class ShardFolder:
                 found = json.loads(file.read(4096))
         except FileNotFoundError:
             with io.FileIO(self._at(_UNFINISHED), "w") as file:
-                text = json.dumps({"format": _FORMAT, "version": VERSION}) + "\n"
+                text = json.dumps({"format": _FORMAT, "version": _VERSION}) + "\n"
                 write_at(file.fileno(), [memoryview(text.encode())], 0)
                 _sync(file)
             os.replace(self._at(_UNFINISHED), marker)
@@ -144,11 +101,11 @@ class ShardFolder:
         except ValueError:
             found = None
         if not isinstance(found, dict) or found.get("format") != _FORMAT:
-            raise FormatError(f"{quote(marker, 4096)} is not the marker of a folder of shards")
-        if found.get("version") != VERSION:
+            raise FormatError(f"{quote_path(marker)} is not the marker of a folder of shards")
+        if found.get("version") != _VERSION:
             raise FormatError(
-                f"{quote(marker, 4096)}: the folder has version {quote(found.get('version'))} of "
-                f"the format, but this release knows only version {VERSION}"
+                f"{quote_path(marker)}: the folder has version {quote(found.get('version'))} of "
+                f"the format, but this release knows only version {_VERSION}"
             )
 
     def _recover(self) -> None:
@@ -160,20 +117,13 @@ class ShardFolder:
             return
         last = max(shards, key=lambda match: int(match[1]))
         self._number = int(last[1]) + 1
-        label = quote(self._at(last[0]), 4096)
+        label = quote_path(self._at(last[0]))
         with io.FileIO(self._at(last[0]), "r+") as file:
-            head = file.read(_MOST_HEADER_BYTES)
-            start = 10 + int.from_bytes(head[8:10], "little")
             try:
-                match parse_literal(head[10:start].decode()):
-                    case {"shape": (int(rows),), "descr": list(descr)} if rows >= 0:
-                        self.row = descr_to_dtype(descr)
-                        columns(self.row)
-                    case _:
-                        raise ValueError("it is not an array of rows")
+                self.row, end = parse_header(file.read(MOST_HEADER_BYTES))
             except (TypeError, ValueError) as error:
                 raise FormatError(f"{label} is not a shard: {error}") from None
-            end, size = start + rows * self.row.itemsize, os.fstat(file.fileno()).st_size
+            size = os.fstat(file.fileno()).st_size
             if size < end:
                 raise TruncatedError(f"{label}: expected {end:,} bytes, found {size:,}")
             if size > end:
@@ -185,12 +135,12 @@ class ShardFolder:
         """Append to the open shard, or to a new one. If this raises, the rows are not committed."""
         if self._doubt is not None:
             raise TensorIOError(
-                f"{quote(self._path, 4096)}: the writer is broken, because the disk failed during "
+                f"{quote_path(self._path)}: the writer is broken, because the disk failed during "
                 f"a commit ({self._doubt}); open a new one"
             )
         views = [rows.view(np.uint8).data] if rows.nbytes else []
         if self._file is None:
-            views.insert(0, memoryview(_header(rows.dtype)))
+            views.insert(0, memoryview(header(rows.dtype)))
             self._file = io.FileIO(self._at(_UNFINISHED), "w")
         file, count = self._file, self._rows + len(rows)
         try:
@@ -217,7 +167,7 @@ class ShardFolder:
 
     def _write_count(self, rows: int) -> None:
         assert self._file is not None
-        write_at(self._file.fileno(), [memoryview(_count(rows))], _COUNT_AT)
+        write_at(self._file.fileno(), [memoryview(count_field(rows))], COUNT_AT)
         _sync(self._file)
 
     def _roll_back(self) -> None:

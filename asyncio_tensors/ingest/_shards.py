@@ -12,9 +12,9 @@ from .._api.pool import ProactorPool, inner_pool
 from .._core.arguments import whole_number
 from .._core.dtypes import Array, DType, HostArray
 from .._core.spec import TensorSpec
-from .._core.text import quote
+from .._core.text import quote, quote_path
 from .._devices.operands import operand
-from .._runtime.futures import Future, Withdrawn
+from .._runtime.batching import Request
 from .._runtime.homes import current_loop
 from .._runtime.memory import host_empty
 from .._runtime.pacing import Pacer
@@ -22,17 +22,18 @@ from .._runtime.tasks import acquire, complete, join
 from .._runtime.workers import Lane
 from ._faults import MismatchError
 from ._rows import Tensors, check_names, common_count, count_rows
-from ._shard_folder import ShardFolder, columns, row_dtype
+from ._shard_folder import ShardFolder
+from ._shard_format import columns, row_dtype
 from ._stats import Counters, Stats, log
 
 _GROUP_BYTES = 32 << 20
 """Bounds the copy that a commit makes, unless one batch alone is larger."""
 
 
-class _Entry(Future[None]):
+class _Entry(Request[Tensors, None]):
     """One batch. Whoever pops `claim`, the committer or a cancellation, decides its fate."""
 
-    __slots__ = ("claim", "nbytes", "rows")
+    __slots__ = ("nbytes", "rows")
 
     def __init__(self, arrays: Tensors, rows: int, nbytes: int) -> None:
         super().__init__()
@@ -45,10 +46,6 @@ class _Entry(Future[None]):
             return self.claim.pop()
         except IndexError:
             return None
-
-    def cancel(self) -> None:
-        if self.take() is not None:
-            self.fail(Withdrawn())
 
 
 class ShardWriter(Handle):
@@ -184,7 +181,7 @@ class ShardWriter(Handle):
         except Exception as error:
             failure = error
             self._counters.add(failures=1)
-            log.error("cannot commit to %s: %s", quote(self._path, 4096), error)
+            log.error("cannot commit to %s: %s", quote_path(self._path), error)
         else:
             self._counters.took(len(group) * len(self._specs), nbytes)
         self._counters.add(active=-1, buffered_bytes=-nbytes)

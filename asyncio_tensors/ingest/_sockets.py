@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 
 from .._core.arguments import whole_number
-from .._core.text import quote
+from .._core.text import quote_path
 from .._runtime.proactor import Proactor
 from .._runtime.tasks import wait
 
@@ -36,7 +36,7 @@ class Address:
         return cls(host, port, None if path is None else os.fspath(path))
 
     def __str__(self) -> str:
-        return f"{self.host}:{self.port}" if self.path is None else quote(self.path, 4096)
+        return f"{self.host}:{self.port}" if self.path is None else quote_path(self.path)
 
     def resolve(self) -> list[tuple[socket.AddressFamily, Any]]:
         """This blocks."""

@@ -56,7 +56,7 @@ class TlsWire(Wire):
         if data:
             await super().send([memoryview(data)])
 
-    async def start(self) -> None:
+    async def shake_hands(self) -> None:
         while True:
             try:
                 self._tls.do_handshake()

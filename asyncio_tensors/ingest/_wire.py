@@ -78,9 +78,6 @@ class Wire:
             with suppress(OSError):  # the peer may be gone already
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    async def start(self) -> None:
-        """Do what comes before the first record."""
-
     def drain(self) -> None:
         """From any thread."""
         self.draining = True

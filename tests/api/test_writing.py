@@ -2,6 +2,7 @@
 
 import io
 import os
+import socket
 
 import anyio
 import numpy as np
@@ -82,6 +83,74 @@ async def test_a_stream_has_each_tensor_when_write_returns():
         for count in 1, 2:
             await writer.write(A)
             assert drain.data == npy(A) * count
+
+
+SMALL = [
+    A,
+    A + 1,
+    A.reshape(2, 3),
+    A.reshape(2, 3).T,
+    A.astype(">f4").reshape(3, 2),
+    A.astype("i4").reshape(3, 2),
+    A[::2],
+    A[:0],
+    np.array(True),
+]
+
+
+@on_one_loop
+@pytest.mark.parametrize("format", ["npy", "safetensors", "npz", "hdf5"])
+async def test_small_tensors_are_written_as_save_writes_them(format, tmp_path):
+    if format == "hdf5":
+        pytest.importorskip("h5py")
+    arrays = {f"arr_{index}": array for index, array in enumerate(SMALL)}
+    specs = [at.TensorSpec(name, array.dtype, array.shape) for name, array in arrays.items()]
+    await at.save(tmp_path / "saved", arrays, format=format)
+    declared = None if format in ("npy", "npz") else specs
+    async with at.open_writer(tmp_path / "written", format=format, specs=declared) as writer:
+        for array in SMALL:
+            await writer.write(array)
+    assert_all_same(
+        await at.load_dict(tmp_path / "written"), await at.load_dict(tmp_path / "saved")
+    )
+    if format == "npy":
+        assert_same_bytes((tmp_path / "written").read_bytes(), npy(*SMALL))
+
+
+@on_one_loop
+async def test_small_tensors_fill_several_shards_past_what_is_held_back(tmp_path):
+    arrays = {f"t{index}": noise(60_000, seed=index) for index in range(50)}
+    specs = [at.TensorSpec(name, "u1", 60_000) for name in arrays]
+    async with at.open_writer(tmp_path, specs=specs, max_shard_bytes=1_500_000) as writer:
+        for array in arrays.values():
+            await writer.write(array)
+    assert len(list(tmp_path.glob("*.safetensors"))) == 2
+    assert_all_same(await at.load_dict(tmp_path), arrays)
+
+
+async def test_cancelling_a_small_write_that_was_partly_sent_breaks_the_writer():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        async with at.open_writer(ours) as writer:
+            async with anyio.create_task_group() as group:
+                group.start_soon(writer.write, noise(64 << 10))
+                await anyio.wait_readable(theirs)
+                group.cancel_scope.cancel()
+            with pytest.raises(at.TensorIOError, match=r"broken.*'arr_0' was cancelled"):
+                await writer.write(A)
+
+
+@on_one_loop
+async def test_a_writer_refuses_what_a_reader_with_its_limits_would():
+    async with at.open_writer(drain := Drain(), limits=at.Limits(max_tensor_bytes=24)) as writer:
+        await writer.write(A)
+        for array in noise(25), noise(300_000):
+            with pytest.raises(at.LimitError, match="max_tensor_bytes=24"):
+                await writer.write(array)
+    assert drain.data == npy(A)
+    with pytest.raises(at.LimitError, match="max_tensors=1"):
+        await at.open_writer(Drain(), specs=SPECS, limits=at.Limits(max_tensors=1)).__aenter__()
 
 
 async def test_a_failed_body_leaves_the_old_file(path):

@@ -211,6 +211,7 @@ BAD = {
         "cannot be inflated",
     ),
     "cut gzip": ({"content": gzip.compress(npy(1))[:-4], "content_encoding": "gzip"}, 400, "ends"),
+    "form": ({"content": b"--a", "content_type": "multipart/form-data; boundary=a"}, 400, "form"),
     "brotli": ({"content": b"x", "content_encoding": "br"}, 400, "Content-Encoding"),
     "get": ({"content": b"", "method": "GET"}, 405, "POST"),
     "route": ({"content": b"", "path": "/v2/nothing"}, 404, "route"),

@@ -19,7 +19,7 @@ from asyncio_tensors import ingest
 from asyncio_tensors.ingest import _wire
 
 from ..support.cancelling import every_way
-from .tools import LOOPBACK, echo, header_of, npy, on_asyncio, rest_of, until
+from .tools import LOOPBACK, echo, header_of, npy, rest_of, until
 
 pytestmark = pytest.mark.anyio
 MIB = 1 << 20
@@ -156,7 +156,7 @@ async def test_tensors_arrive_on_a_device(pool):
 
 
 @pytest.mark.parametrize("size", [1000, MIB])
-async def test_a_slow_handler_holds_back_the_sender(size):
+async def test_a_slow_handler_holds_back_the_sender(size, tmp_path):
     go, seen, sent = anyio.Event(), [], 0
     record = npy(np.ones(size, np.uint8)) * (MIB // size)
 
@@ -166,8 +166,9 @@ async def test_a_slow_handler_holds_back_the_sender(size):
         await go.wait()
         seen.extend([array.size async for _, array in reader])
 
-    async with ingest.serve(handler) as server:
-        with socket.create_connection((LOOPBACK, server.port)) as sock:
+    async with ingest.serve(handler, path=tmp_path / "s") as server:
+        with socket.socket(socket.AF_UNIX) as sock:  # unlike TCP's, its buffers do not grow
+            sock.connect(str(tmp_path / "s"))
             sock.setblocking(False)
 
             async def push(goal):
@@ -179,13 +180,13 @@ async def test_a_slow_handler_holds_back_the_sender(size):
                         return
                     sent += sock.send(memoryview(record)[sent % len(record) :])
 
-            await push(48 * len(record))
-            assert sent < 48 * len(record)
+            await push(8 * len(record))
+            assert sent < 8 * len(record)
             assert server.stats().buffered_bytes <= 7 * MIB  # four windows and three tensors
             assert server.stats().bytes <= 4 * MIB
             go.set()
-            await push(48 * len(record))
-        await until(lambda: len(seen) == 48 * (MIB // size))
+            await push(8 * len(record))
+        await until(lambda: len(seen) == 8 * (MIB // size))
 
 
 async def test_tensors_wait_for_memory_and_small_ones_pass():
@@ -260,18 +261,22 @@ async def test_a_failing_handler_is_reported_after_its_replies_without_its_secre
 
 
 async def test_the_reason_never_completes_a_reply_that_was_cut():
-    cut = anyio.Event()
+    scope, cut = anyio.CancelScope(), anyio.Event()
 
     async def handler(reader, writer):
-        with anyio.move_on_after(0.2):
+        with scope:
             await writer.write(np.zeros(64 * MIB, np.uint8))
         cut.set()
         raise KeyError
 
     async with ingest.serve(handler) as server:
         async with await anyio.connect_tcp(LOOPBACK, server.port) as stream:
+            await stream.send_eof()
+            await stream.receive(1)
+            scope.cancel()
             await cut.wait()
             assert b"ERROR" not in await rest_of(stream)
+    assert server.stats().failures == 1
 
 
 async def test_reading_to_the_end_is_no_failure():
@@ -302,26 +307,43 @@ async def test_connections_past_the_limit_are_turned_away():
     assert server.stats().refusals == 2
 
 
-@pytest.mark.parametrize("sent", [b"", b"\x93NUM", header_of((MIB,)) + bytes(MIB // 2)], ids=len)
+@pytest.mark.parametrize(
+    "sent", [b"", npy(1), b"\x93NUM", header_of((MIB,)) + bytes(30_000)], ids=len
+)
 async def test_a_silent_client_is_dropped(sent):
-    async with ingest.serve(echo, idle_timeout=0.05) as server:
+    was_sent = anyio.Event()
+
+    async def handler(reader, writer):
+        await was_sent.wait()
+        await echo(reader, writer)
+
+    async with ingest.serve(handler, idle_timeout=0.05) as server:
         async with await anyio.connect_tcp(LOOPBACK, server.port) as stream:
             await stream.send(sent)
+            was_sent.set()
             assert b"idle_timeout=0.05" in await rest_of(stream)
-    assert server.stats() == ingest.Stats(refusals=1)
+    whole = sent == npy(1)
+    assert server.stats() == ingest.Stats(refusals=1, tensors=whole, bytes=8 * whole)
 
 
 async def test_a_trickling_client_is_dropped():
-    async with ingest.serve(echo, idle_timeout=0.2) as server:
+    begun, errors = anyio.Event(), []
+
+    async def handler(reader, writer):
+        await begun.wait()
+        with pytest.raises(TimeoutError) as caught:
+            await reader.read()
+        errors.append(caught.value)
+
+    async with ingest.serve(handler, idle_timeout=0.1) as server:
         async with await anyio.connect_tcp(LOOPBACK, server.port) as stream:
             await stream.send(header_of((3000,)))
-            for _ in range(2999):
-                await stream.send(b"x")
-                await anyio.sleep(0.01)
-                if server.stats().refusals:
-                    break
-            assert server.stats().refusals
-            assert b"too slowly" in await rest_of(stream)
+            begun.set()
+            with suppress(anyio.BrokenResourceError):
+                while not errors and not server.stats().failures:
+                    await stream.send(b"x")
+                    await anyio.sleep(0.01)
+    assert "too slowly" in str(errors[0])
 
 
 async def test_a_client_that_never_reads_is_dropped():
@@ -333,23 +355,27 @@ async def test_a_client_that_never_reads_is_dropped():
             await until(lambda: server.stats().refusals and not server.stats().active)
 
 
-@on_asyncio
-async def test_waiting_for_a_slow_handler_is_not_idleness():
-    async def handler(reader, writer):
-        await reader.read()
-        await anyio.sleep(1.2)
-        await writer.write(np.array(1))
-        await echo(reader, writer)
+@pytest.mark.parametrize("size", [1, 10_000], ids=["small", "large"])
+async def test_waiting_for_a_slow_handler_is_not_idleness(size):
+    sent = [anyio.Event(), anyio.Event()]
 
-    async with ingest.serve(handler, idle_timeout=0.8) as server:
-        async with ingest.connect(port=server.port) as (reader, writer):
-            for number in (1, 2):
-                await writer.write(np.array(number))
-                assert (await reader.read())[1] == number
+    async def handler(reader, writer):
+        for event in sent:
+            await event.wait()
+            _, array = await reader.read()
+            await anyio.sleep(0.15 * (event is sent[0]))
+            await writer.write(array[:1])
+
+    async with ingest.serve(handler, idle_timeout=0.05, min_bytes_per_second=0) as server:
+        async with await anyio.connect_tcp(LOOPBACK, server.port) as stream:
+            for number, event in enumerate(sent):
+                await stream.send(npy(np.full(size, number)))
+                event.set()
+                assert await stream.receive() == npy([number])
 
 
 async def test_bad_tls_clients_are_refused(tls):
-    async with ingest.serve(echo, ssl=tls.server, idle_timeout=0.5) as server:
+    async with ingest.serve(echo, ssl=tls.server) as server:
         with pytest.raises(ssl.SSLCertVerificationError):
             async with ingest.connect(
                 port=server.port, ssl=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -357,9 +383,15 @@ async def test_bad_tls_clients_are_refused(tls):
                 pass
         async with await anyio.connect_tcp(LOOPBACK, server.port) as plain:
             await plain.send(npy(np.ones(3)))
-            async with await anyio.connect_tcp(LOOPBACK, server.port):
-                await until(lambda: server.stats().refusals == 3)
-    assert server.stats() == ingest.Stats(refusals=3)
+            await until(lambda: server.stats().refusals == 2)
+    assert server.stats() == ingest.Stats(refusals=2)
+
+
+async def test_a_tls_client_that_never_shakes_hands_is_dropped(tls):
+    async with ingest.serve(echo, ssl=tls.server, idle_timeout=0.05) as server:
+        async with await anyio.connect_tcp(LOOPBACK, server.port) as stream:
+            assert await rest_of(stream) == b""
+    assert server.stats() == ingest.Stats(refusals=1)
 
 
 async def test_closing_drains_what_is_on_its_way():
