@@ -73,6 +73,16 @@ class LocalFileSink(Sink):
     async def write(self, views: list[memoryview]) -> None:
         await join(self.proactor.workers.submit(self._write, views))
 
+    def write_now(self, data: bytes) -> int:
+        if type(self._file) is not io.BytesIO:
+            return 0
+        try:
+            count = self._file.write(data)
+        except (ValueError, BufferError, MemoryError):
+            return 0
+        self.written += count
+        return count
+
     @property
     def can_rewrite(self) -> bool:
         return self._start is not None

@@ -5,14 +5,12 @@ import os
 import re
 import socket
 import sys
-from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from .._core.buffers import byte_view
 from .._core.text import quote_path
-from .._runtime.proactor import Proactor
 from . import remote
 from .async_objects import async_sink, async_source
 from .base import INLINE_BYTES, Sink, Source, refuse_durable
@@ -20,7 +18,8 @@ from .channels import ChannelSink, ChannelSource, SocketChannel
 from .file_objects import blocking_form
 from .file_sinks import SyncedSink, Writing
 from .file_store import FileStore
-from .named import FOLDER_ENTRIES, path_sink, path_source
+from .located import url_source
+from .named import path_sink, path_source
 from .object_sinks import ForeignSink, file_sink
 from .object_sources import ForeignSource, file_source
 from .opener import Opener, at_once, on_worker
@@ -33,7 +32,6 @@ from .stores import MemoryStore
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _NO_ACCESS = Access()
 _REPLACE = Writing()
-_FILE_SUFFIX = re.compile(r"\.(np[yz]|safetensors|json|h5|hdf5?|bin)$", re.IGNORECASE)
 
 
 def local_path(given: object) -> str | bytes | None:
@@ -82,27 +80,6 @@ def _refuse(given: object, role: str) -> Exception:
     )
 
 
-async def _open_url(url: str, access: Access, proactor: Proactor) -> Source:
-    try:
-        source = await remote.open_url(url, access, proactor)
-    except (IsADirectoryError, FileNotFoundError) as error:
-        if isinstance(error, FileNotFoundError) and _FILE_SUFFIX.search(remote.file_name(url)):
-            raise
-        for name in FOLDER_ENTRIES:  # it may be a checkpoint's folder
-            inside = remote.child(url, name)
-            with suppress(FileNotFoundError, PermissionError):
-                return _located(await remote.open_url(inside, access, proactor), inside, access)
-        raise
-    return _located(source, url, access)
-
-
-def _located(source: Source, url: str, access: Access) -> Source:
-    source.beside = lambda name, proactor: remote.open_url(
-        remote.sibling(url, name), access, proactor
-    )
-    return source
-
-
 def resolve_source(given: Any, access: Access = _NO_ACCESS) -> Opener[Source]:
     if isinstance(given, Opener):
         return given
@@ -111,7 +88,7 @@ def resolve_source(given: Any, access: Access = _NO_ACCESS) -> Opener[Source]:
         name = os.fsdecode(path)
         return on_worker(partial(path_source, path, quote_path(name)), name=name)
     if isinstance(given, str):
-        return Opener(partial(_open_url, given, access), name=remote.file_name(given))
+        return Opener(partial(url_source, given, access), name=remote.file_name(given))
     label, given = _label(given), blocking_form(given)
     if isinstance(given, io.TextIOBase):
         raise _refuse(given, "source")

@@ -50,7 +50,9 @@ def _joined(url: str, folder: str, relative: str) -> str:
     if {"", ".", ".."} & set(relative.split("/")):
         raise ValueError(f"{label(url)}: {quote(relative)} is not a path inside its folder")
     root, _, query = split(url)
-    return f"{root}{folder}/{escape(relative) if scheme(url) in WEB else relative}{query}"
+    if scheme(url) in WEB:
+        relative = escape(relative, errors="surrogateescape")
+    return f"{root}{folder}/{relative}{query}"
 
 
 def sibling(url: str, relative: str) -> str:

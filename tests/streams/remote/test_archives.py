@@ -94,3 +94,12 @@ def test_shards_are_found_beside_their_index(server, entry, compressed):
 def test_a_folder_may_have_a_dot_in_its_name(server):
     server.put("Llama-3.1-8B/model.safetensors", FILE)
     assert_close(at.sync.load_dict(server.url("Llama-3.1-8B")), TENSORS)
+
+
+def test_a_folder_is_read_although_its_server_would_list_it(server):
+    server.put("model/model.safetensors", FILE)
+    assert_close(at.sync.load_dict(server.put("model/", b"<html>a listing</html>")), TENSORS)
+
+
+def test_a_url_that_ends_in_a_slash_may_still_be_a_file(server):
+    assert_close(at.sync.load_dict(server.put("latest/", FILE)), TENSORS)

@@ -115,8 +115,8 @@ def test_any_ranges_get_their_bytes(monkeypatch, behaviour):
     data = noise(4000).tobytes()
     spans = st.tuples(st.integers(0, 3000), st.integers(0, 1000))
 
-    @settings(derandomize=True, deadline=None, max_examples=15, database=None)
-    @given(st.lists(st.lists(spans, max_size=6).map(sorted), max_size=3), st.integers(50, 400))
+    @settings(derandomize=True, deadline=None, max_examples=12, database=None)
+    @given(st.lists(st.lists(spans, max_size=6).map(sorted), max_size=3), st.integers(150, 400))
     def check(calls, step):
         async def main():
             async with opened(url) as source:

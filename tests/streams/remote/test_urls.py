@@ -71,3 +71,7 @@ def test_bad_options_are_refused_without_being_quoted(access, kind, words):
     with pytest.raises(kind, match=words) as caught:
         Options.of(access)
     assert SECRET not in everything_in(caught.value)
+
+
+def test_a_name_that_is_not_utf8_keeps_its_bytes():
+    assert sibling("http://h/m/index.json", "a\udc80") == "http://h/m/a%80"
