@@ -173,6 +173,8 @@ async def _measure(transfer: Transfer, options: Namespace, source: object) -> li
     async with open_contents(transfer, source) as contents:
         if contents.records.opened.size is None:
             raise ValueError(f"{contents.label} can be read only once, and bench reads it again")
+        if contents.kind == "rows":
+            raise ValueError(f"{contents.label} is a folder of rows; name one of its files")
         bench = _Bench(transfer, contents, options)
         local, read = contents.records.source.local, await bench.read()
         origin = "the network" if not local else "the disk" if options.cold else "the page cache"
@@ -203,7 +205,10 @@ def _report(stages: dict[str, tuple[float, str]], reached: float, nbytes: int) -
         rows.append((name, f"{seconds * 1000:,.1f} ms", rate, about))
     yield from terminal.table(rows)
     slowest = max(stages, key=lambda name: stages[name][0])
-    yield f"bottleneck: {slowest}; the load reaches {stages[slowest][0] / reached:.0%} of its rate"
+    share = stages[slowest][0] / reached
+    verdict = f"reaches {share:.0%} of its rate" if share < 1 else "keeps up with it"
+    in_turn = 1000 * sum(seconds for seconds, _ in stages.values())
+    yield f"bottleneck: {slowest}; the load {verdict}; the stages add up to {in_turn:,.1f} ms"
     if nbytes < _TELLING_BYTES:
         yield "so small a sample shows fixed costs more than rates"
 

@@ -14,6 +14,7 @@ from .._runtime.homes import block_on
 from .._streams.resolve import resolve_source
 from .._transfer.context import Transfer
 from .._transfer.records import Records
+from .rows import holds_rows, open_rows
 from .spool import Pipe
 from .terminal import wants_progress
 
@@ -54,8 +55,9 @@ class Contents:
     format: Format
     extents: list[Extent] | None
 
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: Records, *, rows: bool) -> None:
         self.records = records
+        self._rows = rows
         self.label = records.source.label
 
     async def _begin(self) -> None:
@@ -66,6 +68,11 @@ class Contents:
         self.metadata = records.header.metadata
         self.passed_over = records.header.passed_over
         self.extents = await records.index() if self.seekable or not self.format.repeats else None
+
+    @property
+    def kind(self) -> str:
+        """The format's name, or "rows" for a folder of them."""
+        return "rows" if self._rows else self.format.name
 
     @property
     def seekable(self) -> bool:
@@ -121,10 +128,14 @@ class Contents:
 
 @asynccontextmanager
 async def open_contents(transfer: Transfer, given: object) -> AsyncIterator[Contents]:
-    source = await resolve_source(given).open(transfer.proactor)
-    records = Records(transfer, Pipe(source) if source.size is None else source, None, frugal=False)
+    if rows := holds_rows(given):
+        records = await open_rows(transfer, str(given))
+    else:
+        source = await resolve_source(given).open(transfer.proactor)
+        source = Pipe(source) if source.size is None else source
+        records = Records(transfer, source, None, frugal=False)
     try:
-        contents = Contents(records)
+        contents = Contents(records, rows=rows)
         await contents._begin()
         yield contents
     finally:

@@ -36,7 +36,7 @@ def _as_json(contents: Contents, readable: list[Extent], refused: list[Extent]) 
     ]
     yield json.dumps(
         {
-            "format": contents.format.name,
+            "format": contents.kind,
             "nbytes": sum(each.layout.nbytes for each in readable),
             "metadata": contents.metadata,
             "tensors": tensors,
@@ -47,7 +47,7 @@ def _as_json(contents: Contents, readable: list[Extent], refused: list[Extent]) 
 
 def _as_text(contents: Contents, readable: list[Extent], refused: list[Extent]) -> Iterator[str]:
     total = terminal.size(sum(each.layout.nbytes for each in readable))
-    yield f"{contents.format.name}, {terminal.counted(len(readable), 'tensor')}, {total}"
+    yield f"{contents.kind}, {terminal.counted(len(readable), 'tensor')}, {total}"
     rows = [("name", "dtype", "shape", "size")]
     for each in readable:
         dtype, shape, nbytes, _ = each.layout

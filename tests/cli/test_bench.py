@@ -46,7 +46,8 @@ def test_the_slowest_stage_is_the_bottleneck():
     _, read, decode, *_, verdict = bench._report(times, 1.25, 1 << 30)
     assert read.split() == ["read", "250.0", "ms", "4.0", "GiB/s"]
     assert decode.split()[-1] == "-"
-    assert verdict == "bottleneck: upload; the load reaches 80% of its rate"
+    assert verdict.startswith("bottleneck: upload; the load reaches 80% of its rate; ")
+    assert verdict.endswith("add up to 1,250.0 ms")
 
 
 def test_what_cannot_be_measured(cli):
