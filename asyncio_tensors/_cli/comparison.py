@@ -65,7 +65,9 @@ class Comparison:
         """The next values of each, as flat arrays of one length. This blocks."""
         step = max(1, _CHUNK_BYTES // a.itemsize)
         for start in range(0, len(a), step):
-            self._field("", a[start : start + step], b[start : start + step], self._done + start)
+            one, other = a[start : start + step], b[start : start + step]
+            if one.dtype != other.dtype or one.tobytes() != other.tobytes():
+                self._field("", one, other, self._done + start)
         self._done += len(a)
 
     def _field(self, path: str, a: HostArray, b: HostArray, start: int) -> None:

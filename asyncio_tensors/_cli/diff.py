@@ -12,7 +12,7 @@ from .._transfer.context import Transfer
 from ..testing._compare import Tolerance
 from . import terminal
 from .comparison import Comparison
-from .contents import open_contents, run_transfer
+from .contents import Contents, open_contents, run_transfer
 from .selection import chosen_names
 from .values import Pieces, Values
 
@@ -21,9 +21,19 @@ Pair: TypeAlias = tuple[Extent | None, Extent | None]
 _INLINE_BYTES = 64 << 10
 
 
-def _pairs(options: Namespace, a: list[Extent], b: list[Extent]) -> list[Pair]:
-    names = chosen_names(options, (extent.name for extent in (*a, *b)))
-    left, right = ({each.name: each for each in side if each.name in names} for side in (a, b))
+async def _pairs(options: Namespace, a: Contents, b: Contents) -> list[Pair]:
+    left, right = [{each.name: each for each in await side.index()} for side in (a, b)]
+    names = chosen_names(options, left | right)
+    one_is_nameless = a.format.repeats != b.format.repeats
+    if one_is_nameless and not options.ignore_names and left.keys().isdisjoint(right):
+        terminal.tell("warning", "npy holds no names; --ignore-names pairs tensors by their order")
+    left, right = (
+        # Patterns that choose among the names of one side say nothing of an npy file on the other.
+        own
+        if options.ignore_names and side.format.repeats and names.isdisjoint(own)
+        else {name: extent for name, extent in own.items() if name in names}
+        for side, own in ((a, left), (b, right))
+    )
     if options.ignore_names:
         return list(zip_longest(left.values(), right.values()))
     return [(left.get(name), right.get(name)) for name in left | right]
@@ -72,7 +82,7 @@ async def _diff(
         open_contents(transfer, sources[0]) as left,
         open_contents(transfer, sources[1]) as right,
     ):
-        pairs = _pairs(options, await left.index(), await right.index())
+        pairs = await _pairs(options, left, right)
         # One pipe can set the order of reading.
         side = 1 if left.seekable and not right.seekable else 0
         await (right, left)[side].make_seekable()

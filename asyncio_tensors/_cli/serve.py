@@ -1,5 +1,6 @@
 """`serve`: `asgi_app` in front of a `ShardWriter`, under uvicorn."""
 
+import asyncio
 import ipaddress
 import logging
 import os
@@ -31,9 +32,11 @@ _LOG_LEVELS = {"asyncio_tensors.ingest": logging.INFO, "uvicorn": logging.WARNIN
 
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        text = record.getMessage().strip()
-        if record.exc_info and record.exc_info[1] is not None:
-            text += f": {explain(record.exc_info[1])}"
+        text, error = record.getMessage().strip(), record.exc_info and record.exc_info[1]
+        if isinstance(error, asyncio.CancelledError):  # uvicorn has said how many it cut off
+            return
+        if error:
+            text += f": {explain(error)}"
         terminal.tell("error" if record.levelno >= logging.ERROR else "warning", text)
 
 

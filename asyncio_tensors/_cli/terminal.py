@@ -12,7 +12,7 @@ from .._core.text import quote
 from .._streams.paths import open_without_waiting
 
 PROGRAM = "asyncio-tensors"
-_WIDEST_COLUMN = 40
+_WIDEST_COLUMN = 100
 
 
 def _escaped(line: str) -> str:

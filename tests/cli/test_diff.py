@@ -100,7 +100,10 @@ def test_strings_times_and_fields(diff):
 
 def test_pairing_by_order(cli):
     data, named = records(*sample().values()), write("npz", sample())
-    assert cli("diff", "-", named, stdin=data).status == 1
+    status, _, err = cli("diff", "-", named, stdin=data)
+    assert (status, "--ignore-names" in err) == (1, True)
+    one = records(sample()["wide"])
+    cli("diff", "-", named, "--ignore-names", "--only", "wide", stdin=one).succeeded()
     cli("diff", "-", named, "--ignore-names", stdin=data).succeeded()
     longer = cli("diff", "-", named, "--ignore-names", stdin=data + records(np.ones(1)))
     assert longer.out.startswith("arr_5: only in A\n")

@@ -1,5 +1,7 @@
 """What all commands share: text, terminals, pipes, signals and memory."""
 
+import errno
+import io
 import json
 import os
 import signal
@@ -97,6 +99,14 @@ def test_names_stay_text(cli, encoding):
     assert ("重み" in cli("info", "in\x1b", encoding=encoding).out) == (encoding == "utf-8")
     listing = json.loads(cli("info", "in\x1b", "--json", encoding=encoding).out)
     assert [each["name"] for each in listing["tensors"]] == NAMES
+
+
+def test_a_full_output_is_an_error(cli):
+    class Full(io.StringIO):
+        def write(self, text):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    cli("info", write("npy", sample()), stdout=Full()).failed("No space left on device")
 
 
 def test_even_a_bug_is_one_line(cli, monkeypatch):
