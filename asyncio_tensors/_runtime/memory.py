@@ -1,12 +1,14 @@
 """Host memory that fills fast.
 
 Fresh 4 KiB pages fill several times slower than huge pages, so a large array gets a private
-mapping of its own. Only its whole 2 MiB blocks are huge pages; no memory is wasted on the tail.
+mapping of its own. Its whole 2 MiB blocks are huge pages. Its tail is in small ones, which waste
+nothing, unless `worth_rounding` picks it.
 """
 
 import math
 import mmap
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -15,6 +17,8 @@ from .._core.dtypes import DType, HostArray, Shape
 from .._core.spans import address_of
 
 HUGE_PAGE = 2 << 20
+_LEAST_TAIL = HUGE_PAGE // 4  # below this, small pages are ready sooner than a huge one
+_WASTE = 0.05
 _BYTE = np.dtype(np.uint8)
 _MAX_MAPPINGS = 8192  # each takes three of the 65,530 areas that Linux allows a process
 
@@ -37,8 +41,23 @@ def mapped_bytes(nbytes: int) -> HostArray:
     return np.frombuffer(mapping, _BYTE, nbytes, start)
 
 
-def host_empty(shape: Shape, dtype: DType = _BYTE) -> HostArray:
+def worth_rounding(sizes: Sequence[int]) -> set[int]:
+    """Which of these arrays should end in a huge page, if together they may take 5% more."""
+    tails = [(size % HUGE_PAGE, index) for index, size in enumerate(sizes) if size > HUGE_PAGE]
+    spare, chosen = _WASTE * sum(sizes), set()
+    for tail, index in sorted(tails, reverse=True):
+        spare -= HUGE_PAGE - tail
+        if spare < 0 or tail < _LEAST_TAIL:
+            break
+        chosen.add(index)
+    return chosen
+
+
+def host_empty(shape: Shape, dtype: DType = _BYTE, *, rounded: bool = False) -> HostArray:
+    """A `rounded` array takes whole huge pages."""
     nbytes = math.prod(shape) * dtype.itemsize
+    if rounded:
+        nbytes += -nbytes % HUGE_PAGE
     if nbytes < HUGE_PAGE or len(_mappings) >= _MAX_MAPPINGS:
         return np.ndarray(shape, dtype)
     return np.ndarray(shape, dtype, mapped_bytes(nbytes))

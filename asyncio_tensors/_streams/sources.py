@@ -47,6 +47,12 @@ class StoreSource(Source):
         # More copying threads than cores only take the CPU from the caller's loop.
         return self.proactor.cores if self.store.in_memory else self.proactor.workers.limit or 1
 
+    @property
+    def chunk_bytes(self) -> int:
+        # A core idles between two jobs, and the page cache gives this much in about 25 ms.
+        cached = isinstance(self.store, FileStore) and self.store.in_memory
+        return 128 << 20 if cached else super().chunk_bytes
+
     async def read_ranges(self, ranges: Ranges, lane: int) -> None:
         store = self.store
         if store.is_quick(sum(len(view) for _, view in ranges), len(ranges)):

@@ -9,6 +9,7 @@ from .._devices.base import Backend
 from .._devices.host import HOST
 from .._devices.operands import Operand, span_of
 from .._formats.base import Layout
+from .._runtime.memory import host_empty, worth_rounding
 from .._runtime.pacing import Pacer
 from .._runtime.tasks import join
 from .context import Transfer
@@ -25,17 +26,21 @@ class Destination:
     backend: Backend
     consumer: object = None
 
-    def _empty(self, layout: Layout) -> Array:
+    def _empty(self, layout: Layout, *, rounded: bool) -> Array:
         dtype = self.backend.holds(layout.dtype)
-        if layout.fortran:
-            return self.backend.empty(layout.shape[::-1], dtype, self.consumer).T
-        return self.backend.empty(layout.shape, dtype, self.consumer)
+        shape = layout.shape[::-1] if layout.fortran else layout.shape
+        if rounded:
+            array = host_empty(shape, dtype, rounded=True)
+        else:
+            array = self.backend.empty(shape, dtype, self.consumer)
+        return array.T if layout.fortran else array
 
     def _empties(self, layouts: Sequence[Layout]) -> list[Array]:
+        rounded = worth_rounding([each.nbytes for each in layouts] if self.backend is HOST else [])
         pacer = Pacer()
         arrays = []
-        for layout in layouts:
-            arrays.append(self._empty(layout))
+        for index, layout in enumerate(layouts):
+            arrays.append(self._empty(layout, rounded=index in rounded))
             pacer.breathe()
         return arrays
 

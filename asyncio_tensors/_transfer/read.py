@@ -13,6 +13,7 @@ from .plan import Piece, Plan, lay_out, payload_bytes
 
 LANE_BYTES = 4 << 20
 """The least that is worth a lane of its own."""
+_LEAST_SHARED_BYTES = 16 << 20
 
 
 def cut_short(label: str, name: str | None, offset: int, nbytes: int, end: int) -> TruncatedError:
@@ -52,7 +53,7 @@ async def _read_lane(
             if via is None:
                 room = cursor.source.chunk_bytes
                 if shared and cursor.source.local:  # leave some for a lane that finishes early
-                    room = min(room, max(LANE_BYTES, plan.nbytes // 2))
+                    room = min(room, max(_LEAST_SHARED_BYTES, plan.nbytes // 2))
                 chunk += plan.chunk(room)
                 await _fill(cursor, chunk, [piece.view() for piece in chunk])
             else:

@@ -6,7 +6,7 @@ from collections import deque
 import numpy as np
 
 from ..._core.spans import Exposed, address_of
-from ..._runtime.memory import host_empty
+from ..._runtime.memory import HUGE_PAGE, host_empty
 from .picks import Rows
 
 _WORTH_BYTES = 32 << 10
@@ -49,7 +49,7 @@ class Recycler:
         try:
             item = self._shelf.pop()
         except IndexError:
-            memory = host_empty(self._shape)
+            memory = host_empty(self._shape, rounded=full * width > HUGE_PAGE // 2)
             item = memory, address_of(memory)
         lease = _Lease(*item, (rows, width), None, "|u1")
         lease.shelf, lease.item = weakref.ref(self._shelf), item
