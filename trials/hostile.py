@@ -216,7 +216,7 @@ CASES = [
     Case("asgi: zip bomb", REQUEST, post(lambda: zip_bomb(GIB, 1024))),
     Case("asgi: header", HEADER, post(lambda: struct.pack("<Q", MIB + 1) + b'{"')),
     Case("asgi: count", COUNT, post(lambda: entries(10_001))),
-    Case("asgi: count of records", COUNT, post(lambda: npy_of(0) * 10_001)),
+    Case("asgi: count of records", COUNT, post(lambda: plain_record() * 10_001)),
     Case("asgi: many wide records", HEADER, post(lambda: npy(wide_descr(200_000)) * 100)),
     Case("asgi: many wide members", HEADER,
          post(lambda: zipped([npy(wide_descr(200_000))] * 100, zipfile.ZIP_STORED))),
@@ -239,6 +239,7 @@ CASES = [
 
     # These show no fault until they have been read, so they take time in proportion to their size.
     Case("npy: 2,000,001 records", COUNT, file(lambda: plain_record() * (TENSORS + 1)), 30),
+    Case("asgi: count of records, oddly spelled", COUNT, post(lambda: npy_of(0) * 10_001), 5),
     Case("npy: 1 MiB of fields", "no error", file(lambda: npy(wide_descr(NPY_CAP))), 5),
     Case("npy: 1 MiB of escapes", "FormatError",
          file(lambda: npy(b"[%b]" % (rb"'\n'," * (NPY_CAP // 5)))), 5),

@@ -19,8 +19,9 @@ _RUN_CHARS = 32 << 10
 _MAX_DEPTH = 100
 _SPACE = re.compile(r"[ \t\r\n]*")
 _CHARACTERS = re.compile(r'(?:[^"\\]++|\\u[^"\\]{4}|\\[^u])*+')
-_STRING = r'[ \t\r\n]*+"[^"\\]*+(?:\\.[^"\\]*+)*+"[ \t\r\n]*+'
-_PAIRS = re.compile(f"(?:{_STRING}:{_STRING},)*+")
+_PAIRS = r'(?:[ \t\r\n]*+"{0}"[ \t\r\n]*+:[ \t\r\n]*+"{0}"[ \t\r\n]*+,)*+'
+_PLAIN_PAIRS = re.compile(_PAIRS.format('[^"]*+'))  # several times faster on long strings
+_ESCAPED_PAIRS = re.compile(_PAIRS.format(r'[^"\\]*+(?:\\.[^"\\]*+)*+'))
 _ESCAPE_CHARS = len(r"\u0000")
 _decode = json.JSONDecoder().raw_decode
 _decode_pairs = json.JSONDecoder(object_pairs_hook=list).decode
@@ -156,12 +157,14 @@ class JsonScanner:
         runs: deque[str | tuple[str, str]] = deque()
         count = 0
         for _ in self.elements("{}"):
-            match = _PAIRS.match(self._text, self._position, self._position + _RUN_CHARS)
+            span = self._position, self._position + _RUN_CHARS
+            escaped = self._text.find("\\", *span) >= 0
+            match = (_ESCAPED_PAIRS if escaped else _PLAIN_PAIRS).match(self._text, *span)
             if match and (run := match[0]):
                 runs.append(run)
                 self._position = match.end()
                 quotes = run.count('"')
-                if "\\" in run:
+                if escaped:
                     quotes -= run.replace("\\\\", "").count('\\"')
                 count += quotes // 4
             key, value = self._key(), self.value()

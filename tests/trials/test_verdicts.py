@@ -8,8 +8,9 @@ from ..support.children import run_child
 
 if sys.platform != "linux":
     pytest.skip("the trials need Linux", allow_module_level=True)
-for module in "h5py", "httpx", "trio":
-    pytest.importorskip(module)
+pytest.importorskip("h5py")
+pytest.importorskip("httpx")
+pytest.importorskip("trio")
 
 from trials import scale
 
