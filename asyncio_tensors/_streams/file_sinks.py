@@ -17,7 +17,9 @@ from .file_store import FileStore
 from .paths import open_without_waiting
 from .sinks import StoreSink
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    import msvcrt
+else:
     import fcntl
 
 _PREALLOCATE_FROM = 2 << 20
@@ -37,15 +39,29 @@ def in_use(path: str) -> BlockingIOError:
     return BlockingIOError(errno.EAGAIN, "Another writer has this open", path)
 
 
-def lock_exclusively(fd: int, path: str) -> None:
-    """Until every copy of `fd` is closed. A file system without locks gives no protection."""
-    if sys.platform != "win32":
-        try:
+def lock_exclusively(fd: int, path: str, *, required: bool = False) -> None:
+    """Until `unlock`, or until every copy of `fd` is closed.
+
+    Unless the lock is `required`, a file system without locks gives no protection, and nor does
+    Windows, whose locks would keep readers out too.
+    """
+    try:
+        if sys.platform != "win32":
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        elif required:
+            msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+    except OSError as error:
+        if isinstance(error, PermissionError if sys.platform == "win32" else BlockingIOError):
             raise in_use(path) from None
-        except OSError:
-            pass
+        if required:
+            raise
+
+
+def unlock(fd: int) -> None:
+    """Closing is not enough: a child that was forked meanwhile would keep the lock."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            fcntl.flock(fd, fcntl.LOCK_UN)
 
 
 def _nameless_file(folder: str, mode: int) -> int | None:
@@ -160,14 +176,8 @@ class AppendSink(InPlaceSink):
     def whole_record(self) -> None:
         self._whole = self.written
 
-    def _unlock(self) -> None:
-        """Closing is not enough: a child that was forked meanwhile would keep the lock."""
-        if sys.platform != "win32":
-            with suppress(OSError):
-                fcntl.flock(self.store.file, fcntl.LOCK_UN)
-
     def _commit(self) -> None:
-        self._unlock()
+        unlock(self.store.file.fileno())
         super()._commit()
 
     def _discard(self) -> None:
@@ -175,7 +185,7 @@ class AppendSink(InPlaceSink):
             if self._whole < self.written:
                 with suppress(OSError):
                     self.store.file.truncate(self._start + self._whole)
-            self._unlock()
+            unlock(self.store.file.fileno())
         super()._discard()
 
 

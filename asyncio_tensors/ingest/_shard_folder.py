@@ -18,14 +18,12 @@ import numpy as np
 from .._core.dtypes import DType, HostArray
 from .._core.errors import FormatError, TensorIOError, TruncatedError
 from .._core.text import quote, quote_path
-from .._streams.file_sinks import sync_folder
+from .._streams.file_sinks import lock_exclusively, sync_folder, unlock
 from .._streams.vectored_io import write_at
 from ._shard_format import COUNT_AT, MOST_HEADER_BYTES, count_field, header, parse_header
 from ._stats import log
 
-if sys.platform == "win32":
-    import msvcrt
-else:
+if sys.platform == "darwin":
     import fcntl
 
 _VERSION = 1
@@ -77,11 +75,8 @@ class ShardFolder:
 
     def _take_lock(self) -> None:
         try:
-            if sys.platform == "win32":
-                msvcrt.locking(self._lock.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
+            lock_exclusively(self._lock.fileno(), self._path, required=True)
+        except BlockingIOError:
             message = "Another ShardWriter is writing to the folder"
             raise BlockingIOError(errno.EAGAIN, message, self._path) from None
 
@@ -190,5 +185,4 @@ class ShardFolder:
     def close(self) -> None:
         with self._lock:
             self.finish_shard()
-            if sys.platform != "win32":  # a forked child would otherwise keep it locked
-                fcntl.flock(self._lock, fcntl.LOCK_UN)
+            unlock(self._lock.fileno())
