@@ -12,8 +12,8 @@ from .._core.dtypes import Array
 from .._core.errors import EndOfTensors
 from .._formats.base import Extent, Layout
 from .._runtime.homes import current_home, current_loop
-from .._runtime.pacing import SLICE_SECONDS, Pacer
-from .._runtime.tasks import Task, Turns, stop
+from .._runtime.pacing import Pacer
+from .._runtime.tasks import Task, Turns, stop, wait
 from .._streams.base import Source
 from .._streams.opener import Opener
 from .._transfer.gate import Gate
@@ -113,15 +113,13 @@ class Consumer(Handle):
         ahead, call, gate = self._ahead, self._call, self._gate
         ahead.eager = eager
         gate.release(ahead.consumed)
-        if ahead.ready or ahead.upcoming or ahead.ended or ahead.failure is not None:
-            await self._pacer.step()  # otherwise there is a wait, which gives way
-        mine, home = None, self._home
-        assert home is not None
+        await self._pacer.step()
+        mine = None
         gate.set_wanted(True)
         try:
             while True:
                 woken = call.signal.arm()
-                if self._closed is not None:
+                if self._closed is not None:  # the caller has checked the rest
                     self._check_usable()
                 self._thread = get_ident()
                 # Read in this order, these are consistent whatever the task does meanwhile.
@@ -148,9 +146,7 @@ class Consumer(Handle):
                     if mine is not None:
                         mine.result()
                     mine = self._start_decoding()
-                if not woken.done:
-                    await home.wait(woken)
-                    self._pacer.deadline = perf_counter() + SLICE_SECONDS
+                await wait(woken)
         finally:
             gate.set_wanted(False)
 

@@ -15,6 +15,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
+from time import perf_counter
 from typing import Any, TypeAlias, TypeVar
 
 import anyio
@@ -35,6 +36,9 @@ with suppress(ImportError):  # anyio would import this on first use, holding the
 class Home(ABC):
     key: object
     """The same for all homes of one loop."""
+
+    resumed = 0.0
+    """When a `wait` last ended. The task that is running now has not held its loop for longer."""
 
     @abstractmethod
     async def wait(self, future: Future[Any]) -> None:
@@ -123,6 +127,7 @@ class AsyncioHome(LoopHome):
         except BaseException:
             future.forget(wake)
             raise
+        self.resumed = perf_counter()
 
     def spawn(self, main: Main, context: Context | None, ended: Callable[[], None]) -> None:
         task = self._loop.create_task(main(), name="asyncio_tensors", context=context)
@@ -141,6 +146,7 @@ class TrioHome(LoopHome):
         except BaseException:
             future.forget(wake)
             raise
+        self.resumed = perf_counter()
 
     def spawn(self, main: Main, context: Context | None, ended: Callable[[], None]) -> None:
         context = copy_context() if context is None else context

@@ -30,6 +30,10 @@ class Pacer:
 
     async def step(self) -> None:
         """Let other tasks and threads run, if it is time to."""
-        if perf_counter() > self.deadline:
-            await current_home().checkpoint()
+        if (now := perf_counter()) > self.deadline:
+            home = current_home()
+            if now < home.resumed + SLICE_SECONDS and not on_library_thread():
+                self.deadline = home.resumed + SLICE_SECONDS  # a wait has given way already
+                return
+            await home.checkpoint()
             self.breathe()
