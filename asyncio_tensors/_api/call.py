@@ -41,6 +41,7 @@ class Call:
         self.meter = Meter(self.pool, kind)
         self.proactor: Proactor = self.pool.choose()
         self.signal = Signal()
+        self._entered = False
         self.reporter = None
         if progress is not None and progress is not False:
             self.reporter = Reporter(progress, self.meter, self.proactor.waiters)
@@ -48,6 +49,7 @@ class Call:
 
     async def __aenter__(self) -> "Call":
         self.pool.enter()
+        self._entered = True
         return self
 
     async def __aexit__(self, kind: object, *_: object) -> None:
@@ -55,6 +57,7 @@ class Call:
             if self.reporter is not None:
                 await self.finish_report(complete=kind is None)
         finally:
+            self._entered = False
             self.pool.leave()
 
     def report(self) -> None:
@@ -109,6 +112,7 @@ class Call:
             self.proactor,
             background=background,
             home=home if isinstance(home, LoopHome) else None,
+            in_call=self._entered,
         )
         task.on_done(self.signal.fire)
         if isinstance(home, LoopHome):
@@ -143,7 +147,7 @@ class Call:
         if tied and isinstance(home, LoopHome) and self.reporter is None:
             await home.checkpoint()
             task: Task[T] = Task(work)
-            self.pool.track(task, self.proactor, background=False)
+            self.pool.track(task, self.proactor, background=False, in_call=self._entered)
             return await task.run_here(home)
         return await self.join(self.start(work, tied=tied))
 

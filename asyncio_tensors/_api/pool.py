@@ -24,7 +24,7 @@ class PoolStats:
         loops: How many proactors it has, started or not.
         bytes_read, bytes_written, bytes_copied: Tensors' values loaded, saved, and copied between
             arrays.
-        in_flight: Calls and read-aheads that are running.
+        in_flight: Calls, writes, read-aheads and queues that are at work.
         slots, slots_in_use, staging_bytes, pinned_bytes: Of the staging ring; 0 until it is used.
         source_wait, device_wait: Seconds spent waiting for sources, and for devices or slots,
             summed over everything that ran at once. The larger one is the bottleneck.
@@ -77,7 +77,7 @@ class ProactorPool:
         pool.enter()
         try:
             proactor = pool.choose()
-            pool.track(task, proactor, background=False)
+            pool.track(task, proactor, background=False, in_call=True)
             proactor.start(task)
             return await join(task)
         finally:

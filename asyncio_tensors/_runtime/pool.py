@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import topology
 from .futures import Future
@@ -16,6 +16,12 @@ from .workers import Workers
 
 _STAGING_BYTES_PER_CORE = 16 << 20
 _STAGING_BYTES_RANGE = (32 << 20, 256 << 20)
+
+
+class _Tracked(NamedTuple):
+    background: bool
+    home: Home | None
+    in_call: bool
 
 
 class Pool:
@@ -37,7 +43,7 @@ class Pool:
         self.totals: defaultdict[str, float] = defaultdict(int)
         self.lock = threading.RLock()
         self._idle = threading.Condition(self.lock)
-        self._tasks: dict[Task[Any], tuple[bool, Home | None]] = {}
+        self._tasks: dict[Task[Any], _Tracked] = {}
         self._calls: Counter[int] = Counter()
         self._ended = self._closed is not None
 
@@ -86,17 +92,24 @@ class Pool:
                 self._idle.notify_all()
 
     def track(
-        self, task: Task[Any], proactor: Proactor, *, background: bool, home: Home | None = None
+        self,
+        task: Task[Any],
+        proactor: Proactor,
+        *,
+        background: bool,
+        home: Home | None = None,
+        in_call: bool = False,
     ) -> None:
         """Hold the pool open for a task that is about to start.
 
         Closing cancels a `background` task, such as a reader's read-ahead, which may otherwise
-        wait for its peer for ever. `home` is the caller's loop, if the task runs there.
+        wait for its peer for ever. `home` is the caller's loop, if the task runs there. A task
+        `in_call` is part of a call that `enter` has counted as in flight.
         """
         with self.lock:
             if self._ended or background:
                 self.check_open()
-            self._tasks[task] = (background, home)
+            self._tasks[task] = _Tracked(background, home, in_call)
             proactor.load += 1
 
         def untrack() -> None:
@@ -111,7 +124,7 @@ class Pool:
     def in_flight(self) -> int:
         with self.lock:
             return self._calls.total() + sum(
-                background and not task.done for task, (background, _) in self._tasks.items()
+                not (how.in_call or task.done) for task, how in self._tasks.items()
             )
 
     def add(self, total: str, amount: float) -> None:
@@ -120,9 +133,7 @@ class Pool:
 
     def cancel(self, *, everything: bool) -> None:
         with self.lock:
-            tasks = [
-                task for task, (background, _) in self._tasks.items() if background or everything
-            ]
+            tasks = [task for task, how in self._tasks.items() if how.background or everything]
         for task in tasks:
             task.cancel()
 
@@ -138,7 +149,7 @@ class Pool:
     def _is_idle(self) -> bool:
         # A read-ahead on the caller's loop ends by itself, and that loop may be the one closing.
         return self._calls.total() <= 0 and all(
-            background and home for background, home in self._tasks.values()
+            how.background and how.home for how in self._tasks.values()
         )
 
     def _shut_down(self) -> None:
