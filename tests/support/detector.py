@@ -7,6 +7,9 @@ the library or to the tests decides whose call it is, so a test's own `np.save` 
 import _thread
 import asyncio
 import concurrent.futures
+import ctypes
+import functools
+import gc
 import io
 import linecache
 import os
@@ -27,24 +30,12 @@ _OS_NAMES = """
     posix_fadvise posix_fallocate pread preadv pwrite pwritev readlink remove rename replace rmdir
     scandir sendfile stat truncate unlink waitpid
 """
-_FUNCTIONS = {id(getattr(os, name)) for name in _OS_NAMES.split() if hasattr(os, name)}
-_FUNCTIONS |= {id(time.sleep), id(select.select), id(socket._socket.getaddrinfo)}
-_WAITS = {
-    function.__code__
-    for function in (
-        threading.Event.wait,
-        threading.Condition.wait,
-        threading.Thread.join,
-        concurrent.futures.Future.result,
-    )
-}
 _HARMLESS = {threading.Thread.start.__code__, linecache.checkcache.__code__}
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
-_FILE_METHODS = {"read", "read1", "readinto", "readall", "peek", "write", "flush", "close"}
-_SOCKET_METHODS = {"recv", "recv_into", "recvmsg", "send", "sendall", "sendmsg", "connect"}
-_METHODS = _FILE_METHODS | _SOCKET_METHODS | {"acquire"}
-_DESCRIPTOR_CALLS = [name for name in ("read", "readv", "write", "writev") if hasattr(os, name)]
+_FILE_METHODS = "read read1 readinto readall peek write flush close"
+_SOCKET_METHODS = "recv recv_into recvmsg send sendall sendmsg connect"
 
+_fstat = os.fstat
 _watchers = []
 
 
@@ -75,7 +66,7 @@ def _is_librarys(frame):
 
 
 def _note(what, frame):
-    if _watchers and _on_callers_loop() and _is_librarys(frame):
+    if _is_librarys(frame):
         stack = traceback.StackSummary.extract(
             traceback.walk_stack(frame), limit=16, lookup_lines=False
         )
@@ -83,64 +74,88 @@ def _note(what, frame):
         _watchers[-1].append(what + where)
 
 
-def _is_on_disk(fd):
+def _always(frame, *_):
+    return True
+
+
+def _descriptor_is_on_disk(frame, fd, *_):
     with suppress(OSError):
-        return stat.S_ISREG(os.fstat(fd).st_mode)
+        return stat.S_ISREG(_fstat(fd).st_mode)
     return False
 
 
-def _method_blocks(owner, name, frame):
-    if isinstance(owner, _FILES):
-        with suppress(ValueError):  # closed, or over memory
-            return _is_on_disk(owner.fileno())
-    if isinstance(owner, socket.socket):
-        return name in _SOCKET_METHODS and owner.getblocking()
+def _file_is_on_disk(frame, file, *_):
+    with suppress(ValueError):  # closed, or over memory
+        return _descriptor_is_on_disk(frame, file.fileno())
+    return False
+
+
+def _socket_blocks(frame, sock, *_):
+    return sock.getblocking()
+
+
+def _is_bare_acquire(frame, *_):
     # `with lock:` guards a few statements; a bare acquire is how a thread waits for another.
-    return isinstance(owner, _thread.LockType) and _package(frame) == "asyncio_tensors"
+    return _package(frame) == "asyncio_tensors"
 
 
-def _profile(frame, event, function):
-    if event == "c_call":
-        name = function.__name__
-        if id(function) in _FUNCTIONS or (
-            name in _METHODS and _method_blocks(getattr(function, "__self__", None), name, frame)
-        ):
-            _note(function.__qualname__, frame)
-    elif event == "call" and frame.f_code in _WAITS:
-        _note(frame.f_code.co_qualname, frame)
+_SUSPECTS = [
+    (os, _OS_NAMES, _always),
+    (os, "read readv write writev", _descriptor_is_on_disk),
+    (time, "sleep", _always),
+    (select, "select", _always),
+    (socket, "getaddrinfo", _always),
+    (threading.Event, "wait", _always),
+    (threading.Condition, "wait", _always),
+    (threading.Thread, "join", _always),
+    (concurrent.futures.Future, "result", _always),
+    *((kind, _FILE_METHODS, _file_is_on_disk) for kind in _FILES),
+    (socket.socket, _SOCKET_METHODS, _socket_blocks),
+    (_thread.LockType, "acquire", _is_bare_acquire),
+]
 
 
-def _audit(event, args):
-    if event == "open" and _watchers and not isinstance(args[0], int):
-        _note(f"open({args[0]!r})", sys._getframe().f_back)
-
-
-def _checked(function):
-    def call(fd, *args):
-        if _on_callers_loop() and _is_on_disk(fd):
-            _note(function.__name__, sys._getframe(1))
-        return function(fd, *args)
+def _checked(function, blocks):
+    @functools.wraps(function)
+    def call(*args, **options):
+        if _watchers and _on_callers_loop():
+            frame = sys._getframe().f_back
+            if frame is not None and blocks(frame, *args):
+                _note(function.__qualname__, frame)
+            del frame
+        return function(*args, **options)
 
     return call
 
 
-sys.addaudithook(_audit)
+def _replace(owner, name, function):
+    try:
+        setattr(owner, name, function)
+    except TypeError:  # a type of C's; a profile hook would see its calls, but slows all others
+        gc.get_referents(vars(owner))[0][name] = function
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+
+
+def _audit(event, args):
+    if event == "open" and _watchers and not isinstance(args[0], int) and _on_callers_loop():
+        _note(f"open({args[0]!r})", sys._getframe().f_back)
+
+
+@functools.cache
+def _install():
+    sys.addaudithook(_audit)
+    for owner, names, blocks in _SUSPECTS:
+        for name in names.split():
+            if hasattr(owner, name):
+                _replace(owner, name, _checked(getattr(owner, name), blocks))
 
 
 @contextmanager
 def watch():
     """Give a list, to which each fault is added with its stack. An inner watch hides its own."""
-    faults = []
-    profile = sys.getprofile()
-    originals = {} if _watchers else {name: getattr(os, name) for name in _DESCRIPTOR_CALLS}
-    for name, function in originals.items():
-        setattr(os, name, _checked(function))
-    _watchers.append(faults)
-    sys.setprofile(_profile)
+    _install()
+    _watchers.append(faults := [])
     try:
         yield faults
     finally:
-        sys.setprofile(profile)
         _watchers.pop()
-        for name, function in originals.items():
-            setattr(os, name, function)
