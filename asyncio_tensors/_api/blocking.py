@@ -1,6 +1,8 @@
 """The blocking API: the async calls themselves, run on a thread whose waits block."""
 
 import inspect
+import os
+import threading
 from collections.abc import Callable, Coroutine, Mapping
 from functools import wraps
 from typing import Any, Generic, ParamSpec, Self, TypeVar
@@ -43,10 +45,19 @@ def _opening(function: Callable[P, H], wrap: Callable[[H], T]) -> Callable[P, T]
 class _Blocking(Generic[H]):
     def __init__(self, _handle: H) -> None:
         self._handle = _handle
+        self._lock = threading.RLock()
+        self._process = os.getpid()
         _handle._statement = "with"
 
     def __repr__(self) -> str:
         return self._handle._describe(type(self))
+
+    def _in_turn(self, call: Callable[..., Coroutine[Any, Any, T]], *args: object) -> T:
+        """For a handle that skips its turns between two awaits, where only a thread can cut in."""
+        if self._process != os.getpid():  # the lock may be held for ever
+            return block_on(call(*args))
+        with self._lock:
+            return block_on(call(*args))
 
     def __enter__(self) -> Self:
         block_on(self._handle.__aenter__())
@@ -68,25 +79,25 @@ class Reader(_Blocking[_reader.Reader]):
 
     def __next__(self) -> tuple[str, Array]:
         try:
-            return block_on(self._handle.__anext__())
+            return self._in_turn(self._handle.__anext__)
         except StopAsyncIteration:
             raise StopIteration from None
 
     def read(self, out: Array | None = None) -> tuple[str, Array]:
         """The next tensor's name and values. Raises `EndOfTensors` at a clean end."""
-        return block_on(self._handle.read(out))
+        return self._in_turn(self._handle.read, out)
 
     def peek(self) -> TensorSpec:
         """The next tensor's spec. The tensor stays next."""
-        return block_on(self._handle.peek())
+        return self._in_turn(self._handle.peek)
 
     def skip(self) -> None:
         """Pass over the next tensor."""
-        block_on(self._handle.skip())
+        self._in_turn(self._handle.skip)
 
     def read_stack(self, n: int) -> Array:
         """Up to `n` tensors of one dtype and shape, along a new first axis."""
-        return block_on(self._handle.read_stack(n))
+        return self._in_turn(self._handle.read_stack, n)
 
 
 class Writer(_Blocking[_writer.Writer]):
