@@ -211,7 +211,8 @@ async def _durable(bench: Bench, *, tcp: bool) -> None:
         )
     finally:
         await _end(clients)
-    for name, label in ((OURS, ""), (result.best_peer, f", with {result.best_peer}")):
+    best = min((name for name in latencies if name.startswith("a synced")), key=result.median)
+    for name, label in ((OURS, ""), (best, f", with {best}")):
         for share, seconds in zip((50, 99), np.median(latencies[name][1:], axis=0), strict=True):
             title = f"Latency of a durable row from {source}, p{share}{label}"
             bench.note(title, float(seconds) * 1e3, " ms")
