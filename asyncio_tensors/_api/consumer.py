@@ -113,7 +113,8 @@ class Consumer(Handle):
         ahead, call, gate = self._ahead, self._call, self._gate
         ahead.eager = eager
         gate.release(ahead.consumed)
-        await self._pacer.step()
+        if ahead.ready or ahead.upcoming or ahead.ended or ahead.failure is not None:
+            await self._pacer.step()  # otherwise there is a wait, which gives way
         mine = None
         gate.set_wanted(True)
         try:

@@ -57,6 +57,7 @@ class Records:
         self._expected = expected
         self._frugal = frugal
         self._count = 0
+        self._passed: Layout | None = None
         self.recalled = False
         self.pacer = Pacer()
         self.cursor = Cursor(source, transfer.pool, horizon=0 if source.size is None else math.inf)
@@ -247,10 +248,12 @@ class Records:
                 or nbytes > len(cursor.buffered)
             ):
                 break
-            try:
-                self.check(extent, backend)
-            except (FormatError, LimitError, DeviceError):
-                break  # it is raised when this tensor's turn comes
+            if not repeats or extent.layout is not self._passed:
+                try:
+                    self.check(extent, backend)
+                except (FormatError, LimitError, DeviceError):
+                    break  # it is raised when this tensor's turn comes
+                self._passed = extent.layout
             count, stride = self._alike(extent)
             block = decode_run(cursor.buffered, extent.layout, count, stride)
             runs.append(

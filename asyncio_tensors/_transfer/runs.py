@@ -106,11 +106,14 @@ def count_alike(
 def decode_run(data: memoryview, layout: Layout, count: int, stride: int) -> HostArray:
     """A copy of the values of `count` records, as `Run.block` holds them."""
     shape = layout.shape[::-1] if layout.fortran else layout.shape
-    block = np.ndarray(shape if count == 1 else (count, *shape), layout.dtype)
+    if count == 1 and layout.nbytes:
+        tensor = np.ndarray(shape, layout.dtype, bytearray(data[: layout.nbytes]))
+        return tensor.T if layout.fortran else tensor
+    block = np.ndarray(layout.shape if count == 1 else (count, *shape), layout.dtype)
     if layout.nbytes:
         rows = (count, layout.nbytes)
         np.ndarray(rows, np.uint8, block)[...] = _strided(data, 0, rows, stride)
-    return block.T if layout.fortran and count == 1 else block
+    return block
 
 
 async def place_runs(transfer: Transfer, destination: Destination, runs: Sequence[Run]) -> None:

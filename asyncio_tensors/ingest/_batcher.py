@@ -180,7 +180,7 @@ class Batcher(Handle):
             Exception: Whatever the sink raised for this batch.
         """
         self._check_usable()
-        if not isinstance(tensors, Mapping):
+        if not isinstance(tensors, (dict, Mapping)):  # the first is much the quicker
             raise TypeError(f"tensors must map names to arrays, not be a {type(tensors).__name__}")
         try:
             sources, count = self._checked(tensors)
@@ -193,9 +193,16 @@ class Batcher(Handle):
         try:
             await anyio.lowlevel.checkpoint_if_cancelled()
             async with self._turns:
-                batch = await self._room_for(rows)
+                batch = self._filling
+                if batch is None or batch.due or batch.rows + rows > self._max_rows:
+                    batch = await self._next_batch()
+                self._check_running()
                 index = batch.rows if count is None else slice(batch.rows, batch.rows + rows)
-                await self._copy_in(batch, index, sources)
+                for name, source in sources.items():
+                    if isinstance(source, Operand):
+                        await self._copy_in(batch, batch.arrays[name][index, ...], source)
+                    else:
+                        batch.arrays[name][index] = source
                 batch.rows += rows
                 batch.shares.append((index, result))
                 if batch.rows == self._max_rows:
@@ -204,20 +211,17 @@ class Batcher(Handle):
             self._queued -= rows
             raise
         self._counters.took(len(sources), rows * self._row_bytes)
-        del sources, batch
+        del sources, source, batch
         return await wait(result)
 
     def _check_running(self) -> None:
         if self._stopped:
             raise ValueError("the batcher is closed")
 
-    async def _room_for(self, rows: int) -> _Batch:
+    async def _next_batch(self) -> _Batch:
         self._check_running()
-        batch = self._filling
-        if batch is not None:
-            if not batch.due and batch.rows + rows <= self._max_rows:
-                return batch
-            batch.close()
+        if self._filling is not None:
+            self._filling.close()
         while len(self._tasks) >= _MOST_BATCHES:
             await wait(all_done(self._tasks[:1]))
         if self._spare:
@@ -234,20 +238,15 @@ class Batcher(Handle):
         task.start(current_loop())
         return batch
 
-    async def _copy_in(self, batch: _Batch, index: int | slice, sources: dict[str, Any]) -> None:
-        for name, source in sources.items():
-            if not isinstance(source, Operand):
-                batch.arrays[name][index] = source
-                continue
-            batch.copying = True
-            try:
-                await self._call.locate([source])
-                target = self._gathering.own(batch.arrays[name][index, ...])
-                await copy_operands(self._call, target, source)
-                self._check_running()
-            finally:
-                batch.copying = False
-                batch.signal.fire()
+    async def _copy_in(self, batch: _Batch, rows: Array, source: Operand) -> None:
+        batch.copying = True
+        try:
+            await self._call.locate([source])
+            await copy_operands(self._call, self._gathering.own(rows), source)
+            self._check_running()
+        finally:
+            batch.copying = False
+            batch.signal.fire()
 
     async def _run(self, batch: _Batch, earlier: list[Task[None]]) -> None:
         before = all_done(earlier)
