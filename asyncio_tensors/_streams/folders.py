@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 from .._core.text import quote_path
@@ -105,6 +106,7 @@ class LocalFolder(Folder):
         self._path = path if stem is None else os.path.dirname(path) or os.curdir
         self._writing = writing
         self._created: set[str] = set()
+        self._made: list[Path] = []
         self._lock_name = f".{self.stem}.lock"
         self._lock: int | None = None
 
@@ -114,6 +116,8 @@ class LocalFolder(Folder):
     def _prepare(self, names: Sequence[str]) -> bool:
         self._path = os.path.realpath(expand(self._path))
         if not os.path.isdir(self._path):
+            missing = (Path(self._path), *Path(self._path).parents)
+            self._made = list(takewhile(lambda folder: not folder.exists(), missing))
             os.makedirs(self._path, exist_ok=True)
             if self._writing.durable:
                 sync_folder(os.path.dirname(self._path))
@@ -171,9 +175,12 @@ class LocalFolder(Folder):
             self._remove([self._lock_name])
             os.close(self._lock)
             self._lock = None
+        while self._made:
+            with suppress(OSError):  # it holds the checkpoint, as a rule
+                self._made.pop(0).rmdir()
 
     async def aclose(self) -> None:
-        if self._created or self._lock is not None:
+        if self._created or self._made or self._lock is not None:
             await complete(self.proactor.workers.submit(self._close))
 
 

@@ -163,7 +163,7 @@ def test_ctrl_c_leaves_no_shards(cli):
         assert any(name.endswith(".safetensors") for name in os.listdir("model"))
         process.send_signal(signal.SIGINT)
         assert (process.wait(), process.stderr.read()) == (-signal.SIGINT, b"")
-    assert os.listdir("model") == []
+    assert listed() == []
 
 
 @posix

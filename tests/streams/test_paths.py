@@ -147,3 +147,14 @@ def test_a_file_that_changes_during_a_read_never_gives_mixed_data(change, tmp_pa
         else:
             with pytest.raises(at.SourceChangedError, match="/a'"):
                 reader.read()
+
+
+def test_an_unfinished_checkpoint_takes_back_the_folders_that_it_made(tmp_path):
+    (kept := tmp_path / "kept").mkdir()
+    specs = [at.TensorSpec(name, A.dtype, A.shape) for name in "abc"]
+    for folder in kept, kept / "run" / "step":
+        with pytest.raises(ValueError, match="not written"):  # noqa: PT012
+            with at.sync.open_writer(folder, specs=specs, max_shard_bytes=1) as writer:
+                writer.write(A)
+                writer.write(A)
+        assert list(tmp_path.rglob("*")) == [kept]
