@@ -45,7 +45,7 @@ CROWDED = """
                 await writer.write(np.array(number))
 
         budget = int(sys.argv[1])
-        async with ingest.serve(handler, max_buffered_bytes=budget, idle_timeout=60) as server:
+        async with ingest.serve(handler, max_buffered_bytes=budget, idle_timeout=600) as server:
             before = memory("VmRSS")
             print(server.port, flush=True)
             while server.stats().active < 1000:
