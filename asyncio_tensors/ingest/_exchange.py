@@ -14,6 +14,7 @@ from .._core.text import quote
 from .._runtime.pacing import Pacer
 from .._runtime.proactor import Proactor
 from .._runtime.tasks import join
+from .._streams.base import PIECE_BYTES
 from ._bounds import Allowance, Budget, Patience
 from ._faults import BusyError, PeerGoneError, TooSlowError
 
@@ -22,8 +23,10 @@ Receive: TypeAlias = Callable[[], Awaitable[Message]]
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 
 LABEL = "the request"
-PIECE_BYTES = 1 << 20
 _EMPTY = memoryview(b"")
+_GZIP_START = 0x1F
+_FREE_MEMBERS, _BYTES_PER_MEMBER = 256, 4096
+"""Each member of a gzip body costs a hop, so past the first few they must bring some bytes."""
 
 
 def size_header(headers: dict[bytes, bytes], name: str) -> int | None:
@@ -61,13 +64,21 @@ class Body:
         self._pacer = Pacer()
         self.length = size_header(headers, "Content-Length")
         self.check_size(self.length or 0)
-        self._inflater = None
+        self._inflater: zlib._Decompress | None = None
+        self._members = 0
         encoding = headers.get(b"content-encoding", b"identity").strip().lower()
         if encoding in (b"gzip", b"x-gzip", b"deflate"):
-            self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either kind of header
+            self._begin_member()
             self.length = None
         elif encoding != b"identity":
             raise FormatError(f"the Content-Encoding {quote(encoding)} is not gzip or deflate")
+
+    def _begin_member(self) -> "zlib._Decompress":
+        self._members += 1
+        if self._members > _FREE_MEMBERS + self._inflated // _BYTES_PER_MEMBER:
+            raise FormatError(f"{LABEL} has {self._members:,} gzip members with little in them")
+        self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either kind of header
+        return self._inflater
 
     def check_size(self, nbytes: int) -> None:
         if nbytes > self._most:
@@ -118,9 +129,18 @@ class Body:
         piece, self._raw = self._raw[:PIECE_BYTES], self._raw[PIECE_BYTES:]
         return piece
 
-    async def _next_inflated(self, inflater: "zlib._Decompress") -> memoryview:
-        while not inflater.eof:
-            data = inflater.unconsumed_tail or await self._next_raw()
+    async def _next_inflated(self) -> memoryview:
+        while True:
+            inflater = self._inflater
+            assert inflater is not None
+            ahead = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            data = ahead or await self._next_raw()
+            if inflater.eof:
+                if not data:
+                    return _EMPTY
+                if data[0] != _GZIP_START:
+                    raise FormatError(f"{LABEL} has bytes after its compressed data")
+                inflater = self._begin_member()
             try:
                 job = self._proactor.workers.submit(inflater.decompress, data, PIECE_BYTES)
                 piece = await join(job)
@@ -132,16 +152,12 @@ class Body:
                 return memoryview(piece)
             if not data and not inflater.eof:
                 raise TruncatedError(f"{LABEL} ends inside its compressed data")
-        if inflater.unused_data or await self._next_raw():
-            raise FormatError(f"{LABEL} has bytes after its compressed data")
-        return _EMPTY
 
     async def pull(self, _: int = 0) -> memoryview | None:
         """The next piece, or None at the end."""
         piece, self._unread = self._unread, _EMPTY
         if not piece:
-            inflater = self._inflater
-            piece = await (self._next_raw() if inflater is None else self._next_inflated(inflater))
+            piece = await (self._next_raw() if self._inflater is None else self._next_inflated())
         return piece or None
 
     async def peek(self, nbytes: int) -> bytes:

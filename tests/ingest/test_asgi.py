@@ -211,6 +211,12 @@ BAD = {
         "cannot be inflated",
     ),
     "cut gzip": ({"content": gzip.compress(npy(1))[:-4], "content_encoding": "gzip"}, 400, "ends"),
+    "after gzip": (
+        {"content": gzip.compress(npy(1)) + b"x", "content_encoding": "gzip"},
+        400,
+        "after",
+    ),
+    "members": ({"content": gzip.compress(b"") * 300, "content_encoding": "gzip"}, 400, "members"),
     "form": ({"content": b"--a", "content_type": "multipart/form-data; boundary=a"}, 400, "form"),
     "brotli": ({"content": b"x", "content_encoding": "br"}, 400, "Content-Encoding"),
     "get": ({"content": b"", "method": "GET"}, 405, "POST"),
@@ -256,6 +262,14 @@ def test_a_damaged_request_is_never_the_servers_failure(request_, index, byte):
     app = ingest.asgi_app(identity)
     response = anyio.run(lambda: post(app, **{**request_, "content": bytes(content)}))
     assert response.status_code in (200, 400, 413), response.text
+
+
+@pytest.mark.parametrize("size", [11, MIB])
+async def test_a_gzip_body_may_have_several_members(size):
+    data = npy(*rows(2).values()) if size < MIB else npy(*rows(200_000).values())
+    body = b"".join(gzip.compress(part, 1) for part in (data[:5], b"", data[5:-9], data[-9:], b""))
+    response = await post(ingest.asgi_app(identity), pieces(body, size), content_encoding="gzip")
+    assert response.content == data
 
 
 async def test_json_data_of_any_length_and_nesting():
