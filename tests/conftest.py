@@ -1,4 +1,5 @@
 import importlib.util
+import signal
 
 import pytest
 
@@ -14,6 +15,12 @@ LOOPS = {
     "uvloop": ("asyncio", {"use_uvloop": True}),
     "trio": ("trio", {}),
 }
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would the children that tests send it to.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(pluginmanager):

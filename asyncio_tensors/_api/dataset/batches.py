@@ -266,7 +266,7 @@ class BlockingBatches(_Blocking[Batches]):
 
     def __next__(self) -> Batch:
         try:
-            return block_on(self._handle.__anext__())
+            return self._in_turn(self._handle.__anext__)
         except StopAsyncIteration:
             raise StopIteration from None
 
