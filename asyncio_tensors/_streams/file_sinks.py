@@ -16,6 +16,7 @@ from .._runtime.tasks import complete, join
 from .file_store import FileStore
 from .paths import open_without_waiting
 from .sinks import StoreSink
+from .vectored_io import sync_file
 
 if sys.platform == "win32":
     import msvcrt
@@ -87,7 +88,7 @@ class SyncedSink(StoreSink):
     store: FileStore
 
     async def flush(self) -> None:
-        await join(self.proactor.workers.submit(os.fsync, self.store.file.fileno()))
+        await join(self.proactor.workers.submit(sync_file, self.store.file.fileno()))
 
 
 class _FileSink(StoreSink):
@@ -119,7 +120,7 @@ class _FileSink(StoreSink):
             await join(self.proactor.workers.submit(self._sync))
 
     def _sync(self) -> None:
-        os.fsync(self.store.file.fileno())
+        sync_file(self.store.file.fileno())
 
     async def commit(self) -> None:
         await complete(self.proactor.workers.submit(self._commit))
@@ -231,7 +232,7 @@ class ReplacementSink(_FileSink):
         if os.fstat(fd).st_size > self.written:  # room that was reserved and never used
             os.ftruncate(fd, self.written)
             if self._durable:
-                os.fsync(fd)
+                sync_file(fd)
         if not self._named:
             # Only with a directory argument, which goes unused, does os.link follow the link.
             os.link(f"/proc/self/fd/{fd}", self._temporary, src_dir_fd=fd, follow_symlinks=True)

@@ -11,6 +11,7 @@ from .._runtime.tasks import complete, join
 from .base import PIECE_BYTES, Sink, refuse_durable
 from .file_objects import abandonable, blocked, plain_mode, unwrapped
 from .sinks import PieceSink
+from .vectored_io import sync_file
 
 if sys.platform != "win32":
     import fcntl
@@ -102,7 +103,7 @@ class LocalFileSink(Sink):
     def _flush(self) -> None:
         self._file.flush()
         if self._durable:
-            os.fsync(self._file.fileno())
+            sync_file(self._file.fileno())
 
     async def flush(self) -> None:
         await join(self.proactor.workers.submit(self._flush))

@@ -1,8 +1,10 @@
-"""Positional scatter and gather on a descriptor, with any number of buffers. These block."""
+"""Positional scatter and gather on a descriptor, and syncing it. These block."""
 
 import os
+import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 from .._core.buffers import drop_bytes
 
@@ -48,3 +50,14 @@ def write_at(fd: int, buffers: Sequence[memoryview], offset: int) -> None:
             count = _write_once(fd, views, offset)
             offset += count
             drop_bytes(views, count)
+
+
+def sync_file(fd: int, *, times: bool = True) -> None:
+    """Wait until the disk has the file. It is quicker without the `times` of its changes."""
+    if sys.platform == "darwin":  # its fsync stops at the drive's cache
+        import fcntl
+
+        with suppress(OSError):  # a file system that cannot ask for more
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+    (os.fsync if times else getattr(os, "fdatasync", os.fsync))(fd)

@@ -10,7 +10,6 @@ import io
 import json
 import os
 import re
-import sys
 from contextlib import suppress
 
 import numpy as np
@@ -19,12 +18,9 @@ from .._core.dtypes import DType, HostArray
 from .._core.errors import FormatError, TensorIOError, TruncatedError
 from .._core.text import quote, quote_path
 from .._streams.file_sinks import lock_exclusively, sync_folder, unlock
-from .._streams.vectored_io import write_at
+from .._streams.vectored_io import sync_file, write_at
 from ._shard_format import COUNT_AT, MOST_HEADER_BYTES, count_field, header, parse_header
 from ._stats import log
-
-if sys.platform == "darwin":
-    import fcntl
 
 _VERSION = 1
 _FORMAT = "asyncio_tensors.shards"
@@ -33,10 +29,7 @@ _SHARD = re.compile(r"([0-9]{8,})\.rows\.npy")
 
 
 def _sync(file: io.FileIO) -> None:
-    if sys.platform == "darwin":  # its fsync stops at the drive's cache
-        fcntl.fcntl(file, fcntl.F_FULLFSYNC)
-    else:
-        getattr(os, "fdatasync", os.fsync)(file.fileno())
+    sync_file(file.fileno(), times=False)
 
 
 def _make_folder(path: str) -> None:
