@@ -10,7 +10,9 @@ def main():
     options = argparse.ArgumentParser(prog="python -m trials", description=__doc__)
     trials = options.add_subparsers(required=True)
     for trial in limits, scale, soak:
-        own = trials.add_parser(trial.__name__.rpartition(".")[2], help=trial.__doc__)
+        own = trials.add_parser(
+            trial.__name__.rpartition(".")[2], help=trial.__doc__.splitlines()[0]
+        )
         trial.add_options(own)
         own.set_defaults(run=trial.run)
     args = vars(options.parse_args())

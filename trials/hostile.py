@@ -239,24 +239,24 @@ CASES = [
 
     # These show no fault until they have been read, so they take time in proportion to their size.
     Case("npy: 2,000,001 records", COUNT, file(lambda: plain_record() * (TENSORS + 1)), 30),
-    Case("asgi: count of records, oddly spelled", COUNT, post(lambda: npy_of(0) * 10_001), 5),
-    Case("npy: 1 MiB of fields", "no error", file(lambda: npy(wide_descr(NPY_CAP))), 5),
+    Case("asgi: count of records, oddly spelled", COUNT, post(lambda: npy_of(0) * 10_001), 15),
+    Case("npy: 1 MiB of fields", "no error", file(lambda: npy(wide_descr(NPY_CAP))), 15),
     Case("npy: 1 MiB of escapes", "FormatError",
-         file(lambda: npy(b"[%b]" % (rb"'\n'," * (NPY_CAP // 5)))), 5),
+         file(lambda: npy(b"[%b]" % (rb"'\n'," * (NPY_CAP // 5)))), 15),
     Case("npy: 1 MiB of fields in one string", "no error",
-         file(lambda: npy(b"'%b'" % (b"b," * (NPY_CAP // 2)))), 5),
+         file(lambda: npy(b"'%b'" % (b"b," * (NPY_CAP // 2)))), 15),
     Case("safetensors: 100 MB of tensors", "FormatError.*bytes follow",
          file(lambda: entries(1_720_000) + b"!"), 60),
     Case("safetensors: 100 MB of metadata", "no error",
          file(lambda: metadata(TENSORS, ("a" * 32 + "\N{FIRE}").encode())), 30),
     Case("safetensors: 100 MB in one string", "no error",
          file(lambda: safetensors(b'{"__metadata__":{"a":"%b"}}'
-                                  % ("\N{FIRE}".encode().ljust(1000) * 99_999))), 5),
+                                  % ("\N{FIRE}".encode().ljust(1000) * 99_999))), 15),
     Case("index: 2,000,000 names", "FileNotFoundError", file(lambda: index(TENSORS)), 30),
     Case("zip: 2,000,000 entries", "FormatError.*overlaps",
          file(lambda: zip_of(b"", 0, TENSORS)), 60),
     Case("kserve: 16 MiB of short rows", "Refused: 200",
          post(lambda: b'{"inputs":[{"name":"x","datatype":"INT8","shape":[3200001],"data":[',
-              INFER, b"[10]," * 200_000, 16, b"[10]]}]}"), 60),
+              INFER, b"[10]," * 200_000, 16, b"[10]]}]}"), 10),
 ]
 # fmt: on

@@ -2,10 +2,12 @@
 
 import gc
 import math
+import multiprocessing
 import re
 import resource
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from . import memory
@@ -40,6 +42,18 @@ def attempt(case, *, timed):
     return f"{case.name}: took {seconds:.1f} s" if seconds > allowed else None
 
 
+def _attempt_apart(number, timed):
+    return attempt(CASES[number], timed=timed)
+
+
+def _isolated(case, timed):
+    """A slow case leaves a large heap of small pieces, which would count against the next."""
+    if case.seconds == 1:
+        return attempt(case, timed=timed)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_attempt_apart, CASES.index(case), timed).result()
+
+
 def run(words=(), untimed=False, quick=False):
     # Unlike RLIMIT_AS, this leaves out address space that is only reserved, as malloc's arenas are.
     resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
@@ -47,4 +61,4 @@ def run(words=(), untimed=False, quick=False):
     cases = [case for case in cases if case.seconds == 1 or not quick]
     if not cases:
         return ["there is no such case"]
-    return [miss for case in cases if (miss := attempt(case, timed=not untimed))]
+    return [miss for case in cases if (miss := _isolated(case, not untimed))]

@@ -33,6 +33,7 @@ from .base import (
 from .jsonscan import JsonScanner
 
 _HEADER_LIMIT = 100_000_000
+_SHARED_LAYOUTS = 4096
 _METADATA = "__metadata__"
 _DTYPES: dict[str, DType] = {
     "BOOL": np.dtype("?"),
@@ -80,7 +81,7 @@ def _metadata(scanner: JsonScanner, limits: Limits) -> dict[str, str]:
 def _index(text: memoryview, base: int, limits: Limits) -> Header:
     scanner = JsonScanner(text)
     header = Header([], [], base)
-    names = set()
+    names, layouts = set(), dict[Layout, Layout]()
     offsets, sizes = array("q"), array("q")
     for name in scanner.keys():  # noqa: SIM118
         if name in names:
@@ -94,6 +95,8 @@ def _index(text: memoryview, base: int, limits: Limits) -> Header:
             extent = _extent(name, scanner.value(), base)
         except FormatError as error:
             raise FormatError(f"tensor {quote(name)}: {error}") from None
+        if len(layouts) < _SHARED_LAYOUTS:  # fewer objects make the collector's pauses shorter
+            extent.layout = layouts.setdefault(extent.layout, extent.layout)
         header.extents.append(extent)
         offsets.append(extent.offset)
         sizes.append(extent.layout.nbytes)

@@ -29,6 +29,7 @@ _NAMES = {native(dtype): name for name, dtype in DTYPES.items()}
 _KINDS: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}
 _RUN_CHARS = 32 << 10
 _PLAIN = re.compile(r'[^][{"]{0,%d}' % _RUN_CHARS)  # noqa: UP031
+_ROWS = re.compile(r'(?:[ \t\r\n]*+\[[ \t\r\n]*+[^][{"]++\][ \t\r\n]*+,)++')
 _VALUES_PER_SLICE = 2048
 _as_text = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -74,6 +75,11 @@ class RequestScanner(JsonScanner):
         if depth > MAX_RANK:
             raise FormatError("the data is nested too deeply")
         for _ in self.elements():
+            if self.peek() == "[" and (
+                rows := _ROWS.match(self._text, self._position, self._position + _RUN_CHARS)
+            ):
+                self._position = rows.end()
+                yield rows[0][:-1].replace("[", "").replace("]", "")
             if self.peek() == "[":
                 yield from self._texts(depth + 1)
                 continue
