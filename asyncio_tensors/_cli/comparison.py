@@ -7,7 +7,7 @@ import numpy as np
 
 from .._core.dtypes import HostArray, Shape, native
 from .._core.text import quote
-from ..testing._compare import Tolerance, _gaps, _show
+from ..testing._compare import Tolerance, find_gaps, show_value
 from ..testing._numbers import kind_of
 
 _CHUNK_BYTES = 256 << 10
@@ -34,7 +34,7 @@ def _not_identical(a: HostArray, b: HostArray) -> HostArray:
 def _shown(a: HostArray, b: HostArray) -> str:
     """Two elements, with their bits if they would read the same, as NaNs do."""
     try:
-        texts = [_show(a[0]), _show(b[0])]
+        texts = [show_value(a[0]), show_value(b[0])]
     except (ValueError, SystemError):  # a string that is not Unicode
         texts = ["a string"] * 2
     if texts[0] == texts[1] and a.itemsize <= 16:
@@ -82,7 +82,7 @@ class Comparison:
             return
         kind, tolerance, gaps = kind_of(a.dtype), self._tolerance, None
         if kind in "iufc" or (kind == "b" and tolerance is not None):
-            wrong, gaps = _gaps(a[places], b[places], tolerance or Tolerance(0, 0))
+            wrong, gaps = find_gaps(a[places], b[places], tolerance or Tolerance(0, 0))
             if tolerance is not None:
                 if kind in "iu":  # the testing kit holds integers exact
                     rtol, atol = tolerance.limits(b)

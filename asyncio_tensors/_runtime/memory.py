@@ -7,6 +7,7 @@ nothing, unless `worth_rounding` picks it.
 
 import math
 import mmap
+import sys
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,14 +20,19 @@ from .._core.spans import address_of
 HUGE_PAGE = 2 << 20
 _LEAST_TAIL = HUGE_PAGE // 4  # below this, small pages are ready sooner than a huge one
 _WASTE = 0.05
+_MADV_WIPEONFORK = 18
 _BYTE = np.dtype(np.uint8)
 _MAX_MAPPINGS = 8192  # each takes three of the 65,530 areas that Linux allows a process
 
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
-def mapped_bytes(nbytes: int) -> HostArray:
-    """Page-aligned bytes that share their pages with nothing else."""
+def mapped_bytes(nbytes: int, *, inherited: bool = True) -> HostArray:
+    """Page-aligned bytes that share their pages with nothing else.
+
+    Unless they are `inherited`, not even with a forked child, which sees zeros. Sharing moves a
+    page at its next write, and an older kernel would leave a GPU reading the one that was pinned.
+    """
     align = HUGE_PAGE if nbytes >= HUGE_PAGE else mmap.PAGESIZE
     try:
         # Python's default mapping is shared, which is slow and lets a forked child write to it.
@@ -34,6 +40,9 @@ def mapped_bytes(nbytes: int) -> HostArray:
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {nbytes:,} bytes: {error}") from None
     _mappings.add(mapping)
+    if not inherited and sys.platform == "linux":
+        with suppress(OSError):
+            mapping.madvise(_MADV_WIPEONFORK)
     start = -address_of(np.frombuffer(mapping, _BYTE)) % align
     if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # a kernel without huge pages

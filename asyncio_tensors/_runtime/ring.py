@@ -44,7 +44,7 @@ class Ring:
         self.slot_bytes = pages // self.count * mmap.PAGESIZE
         self.share = max(1, self.count - max(1, self.count // 4))
         self.pinned = False
-        self._memory = mapped_bytes(self.count * self.slot_bytes).data
+        self._memory = mapped_bytes(self.count * self.slot_bytes, inherited=False).data
         self.nbytes = len(self._memory)
         self._free = [
             Slot(self._memory[start : start + self.slot_bytes])

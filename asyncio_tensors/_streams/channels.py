@@ -10,6 +10,8 @@ import socket
 import sys
 from abc import ABC, abstractmethod
 from array import array
+from contextlib import suppress
+from typing import Self
 
 import anyio
 
@@ -22,6 +24,7 @@ if sys.platform != "win32":
     import fcntl
     import termios
 
+_DONT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
 _BYTES_PER_CALL = 2 << 20
 """The kernel keeps copying while the peer keeps up; this bounds how long a loop is held."""
 
@@ -45,24 +48,38 @@ class Channel(ABC):
     def close(self) -> None: ...
 
 
-class SocketChannel(Channel):
-    """A duplicate of the caller's socket, whose own mode and timeout stay as they are."""
+def queued_bytes(fd: int, request: str = "FIONREAD") -> int:
+    """How much the kernel holds for a descriptor, as this `ioctl` counts; 0 if it cannot say."""
+    count = array("i", [0])
+    if sys.platform != "win32":
+        with suppress(OSError):
+            fcntl.ioctl(fd, getattr(termios, request), count)
+    return count[0]
 
-    def __init__(self, original: socket.socket) -> None:
+
+class SocketChannel(Channel):
+    """On Windows, the socket must be one that does not block."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+
+    @classmethod
+    def duplicate(cls, original: socket.socket) -> Self:
+        """Over the caller's socket, whose own mode and timeout stay as they are."""
         # socket.dup() would set the blocking mode, which both descriptors share.
         kind = original.type | getattr(socket, "SOCK_NONBLOCK", 0)
-        self._socket = socket.socket(
-            original.family, kind, original.proto, os.dup(original.fileno())
-        )
+        return cls(socket.socket(original.family, kind, original.proto, os.dup(original.fileno())))
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
     def receive(self, view: memoryview) -> int:
-        return self._socket.recv_into(view, 0, socket.MSG_DONTWAIT)
+        return self._socket.recv_into(view[:_BYTES_PER_CALL], 0, _DONT_WAIT)
 
     def send(self, views: list[memoryview]) -> int:
-        return self._socket.sendmsg(views, (), socket.MSG_DONTWAIT)
+        if sys.platform == "win32":
+            return self._socket.send(views[0])
+        return self._socket.sendmsg(views, (), _DONT_WAIT)
 
     def close(self) -> None:
         self._socket.close()
@@ -78,7 +95,7 @@ class PipeChannel(Channel):
         return self._file.fileno()
 
     def receive(self, view: memoryview) -> int:
-        return os.readv(self.fileno(), [view])
+        return os.readv(self.fileno(), [view[:_BYTES_PER_CALL]])
 
     def send(self, views: list[memoryview]) -> int:
         return os.writev(self.fileno(), views)
@@ -100,14 +117,7 @@ class ChannelSource(Source):
         self._pacer = Pacer()
 
     def available(self) -> int:
-        if self._ahead:
-            return self._ahead
-        count = array("i", [0])
-        try:
-            fcntl.ioctl(self._channel.fileno(), termios.FIONREAD, count)
-        except OSError:
-            return 0
-        return count[0]
+        return self._ahead or queued_bytes(self._channel.fileno())
 
     async def readinto(self, view: memoryview) -> int:
         await self._pacer.step()
@@ -120,7 +130,7 @@ class ChannelSource(Source):
             if not ready:
                 await anyio.wait_readable(self._channel.fileno())
             try:
-                return self._channel.receive(view[:_BYTES_PER_CALL])
+                return self._channel.receive(view)
             except BlockingIOError:
                 ready = False
 

@@ -82,7 +82,7 @@ def _own_descriptor(path: str) -> int | None:
 
 def _socket_channel(fd: int) -> SocketChannel:
     with socket.socket(fileno=os.dup(fd)) as borrowed:
-        return SocketChannel(borrowed)
+        return SocketChannel.duplicate(borrowed)
 
 
 def path_source(path: str | bytes, label: str) -> Source:

@@ -102,7 +102,7 @@ def resolve_source(given: Any, access: Access = _NO_ACCESS) -> Opener[Source]:
         return at_once(partial(StoreSource, MemoryStore(view, label), owned=True), small=small)
     if isinstance(given, socket.socket):
         if _is_plain_socket(given):
-            return at_once(lambda: ChannelSource(SocketChannel(given), label))
+            return at_once(lambda: ChannelSource(SocketChannel.duplicate(given), label))
         return at_once(partial(ForeignSource, given.recv, label))
     if (make := async_source(given, label)) is not None:
         return at_once(make, tied=True)
@@ -116,7 +116,7 @@ def _diskless_target(given: Any, label: str, name: str) -> Opener[Sink] | None:
         return at_once(partial(StoreSink, MemoryStore(view, label), owned=True))
     if isinstance(given, socket.socket):
         if _is_plain_socket(given):
-            return at_once(lambda: ChannelSink(SocketChannel(given), label))
+            return at_once(lambda: ChannelSink(SocketChannel.duplicate(given), label))
         return at_once(partial(ForeignSink, SimpleNamespace(write=given.send), label))
     make = async_sink(given, label)
     return None if make is None else at_once(make, tied=True, name=name)

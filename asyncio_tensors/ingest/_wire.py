@@ -5,8 +5,6 @@ Each direction is used by one thread at a time: a proactor's, or for small recor
 
 import math
 import socket
-import sys
-from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic, perf_counter
@@ -15,36 +13,12 @@ import anyio
 
 from .._core.buffers import drop_bytes
 from .._runtime.pacing import SLICE_SECONDS, Pacer
-from .._streams.channels import Channel, ChannelSink
+from .._streams.channels import ChannelSink, SocketChannel, queued_bytes
 from ._bounds import Allowance, Patience
 from ._faults import PeerGoneError, TooSlowError
 from ._readiness import Readiness
 
-if sys.platform != "win32":
-    import fcntl
-    import termios
-
-_BYTES_PER_CALL = 2 << 20
 _LINGER_STEP_SECONDS = 0.005
-
-
-class _OwnSocket(Channel):
-    def __init__(self, sock: socket.socket) -> None:
-        self._socket = sock
-
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def receive(self, view: memoryview) -> int:
-        return self._socket.recv_into(view[:_BYTES_PER_CALL])
-
-    def send(self, views: list[memoryview]) -> int:
-        if sys.platform == "win32":
-            return self._socket.send(views[0])
-        return self._socket.sendmsg(views)
-
-    def close(self) -> None:
-        self._socket.close()
 
 
 class Wire:
@@ -70,7 +44,7 @@ class Wire:
         self._outgoing = Allowance(patience)
         self._timeout = patience.timeout
         self._socket = sock
-        self._channel = _OwnSocket(sock)
+        self._channel = SocketChannel(sock)
         self._sink = ChannelSink(self._channel, label)
         self._sent_at = -math.inf
         self._readiness = Readiness()
@@ -83,15 +57,8 @@ class Wire:
         self.draining = True
         self._readiness.interrupt()
 
-    def _queued(self, request: str) -> int:
-        count = array("i", [0])
-        if sys.platform != "win32":
-            with suppress(OSError):
-                fcntl.ioctl(self._socket.fileno(), getattr(termios, request), count)
-        return count[0]
-
     def available(self) -> int:
-        return self._queued("FIONREAD")
+        return queued_bytes(self._socket.fileno())
 
     def _idle_left(self) -> float:
         since, sent = self.wanted_since, self._sent_at
@@ -199,7 +166,7 @@ class Wire:
     def _undelivered(self) -> bool:
         # A Unix socket puts its bytes straight into the peer's queue.
         tcp = self._socket.family in (socket.AF_INET, socket.AF_INET6)
-        return tcp and self._queued("TIOCOUTQ") > 1  # the end itself counts as a byte
+        return tcp and queued_bytes(self._socket.fileno(), "TIOCOUTQ") > 1  # the end counts as one
 
     def close(self) -> None:
         self._channel.close()

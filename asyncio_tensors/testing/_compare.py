@@ -71,7 +71,7 @@ def _float_gaps(
         return ~close, np.where(np.isnan(gaps), np.inf, gaps)
 
 
-def _gaps(
+def find_gaps(
     actual: HostArray, expected: HostArray, tolerance: Tolerance
 ) -> tuple[HostArray, HostArray]:
     """Which elements differ, and by how much."""
@@ -88,7 +88,7 @@ def _gaps(
     return wrong, wrong
 
 
-def _show(value: Any) -> str:
+def show_value(value: Any) -> str:
     kind = kind_of(value.dtype)
     if kind in "SUV":
         return quote(value.item())
@@ -100,7 +100,9 @@ def _element_difference(actual: HostArray, expected: HostArray, tolerance: Toler
     ones, others = actual.reshape(-1), expected.reshape(-1)
     count, worst, widest = 0, 0, -1
     for start in range(0, ones.size, _CHUNK):
-        wrong, gaps = _gaps(ones[start : start + _CHUNK], others[start : start + _CHUNK], tolerance)
+        wrong, gaps = find_gaps(
+            ones[start : start + _CHUNK], others[start : start + _CHUNK], tolerance
+        )
         places = np.flatnonzero(wrong)
         if places.size:
             count += places.size
@@ -113,7 +115,7 @@ def _element_difference(actual: HostArray, expected: HostArray, tolerance: Toler
     one, other = ones[worst], others[worst]
     text = (
         f"{count:,} of {ones.size:,} {expected.dtype.name} elements differ; "
-        f"the worst, at {index}, is {_show(one)}, expected {_show(other)}"
+        f"the worst, at {index}, is {show_value(one)}, expected {show_value(other)}"
     )
     if kind_of(expected.dtype) not in "fc":
         return text

@@ -1,10 +1,13 @@
 import mmap
+import sys
 from itertools import pairwise
 
 import anyio
 import pytest
 
 from asyncio_tensors._runtime.ring import Ring
+
+from ..support.children import run_child
 
 pytestmark = pytest.mark.anyio
 
@@ -50,3 +53,16 @@ async def test_a_cancelled_waiter_passes_its_slot_on(granted):
     if not granted:
         ring.release(slot)
     assert ring.in_use == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can keep pages from a child")
+def test_a_forked_child_shares_no_page_of_the_ring():
+    code = """
+        from asyncio_tensors._runtime.ring import Ring
+        view = Ring(1).try_acquire(None).view
+        view[0] = 7
+        if not os.fork():
+            os._exit(view[0])
+        print(os.wait()[1], view[0])
+    """
+    assert run_child(code) == "0 7"
