@@ -4,7 +4,6 @@ Committed rows never change and shards are never removed, so the folder may be i
 """
 
 import io
-import json
 import os
 
 from .._core.buffers import Ranges
@@ -23,7 +22,7 @@ from .._transfer.cursor import Cursor
 from .._transfer.records import Records
 from .._transfer.region_source import RegionSource
 from .._transfer.sharded import JoinedSource
-from ..ingest._shard_folder import _FORMAT, _MARKER, _SHARD, _VERSION
+from ..ingest._shard_folder import MARKER, check_marker, shard_names
 from ..ingest._shard_format import MOST_HEADER_BYTES, columns, parse_header
 
 
@@ -65,20 +64,12 @@ class _Shard(Source):
 
 
 def holds_rows(given: object) -> bool:
-    return isinstance(given, str) and os.path.isfile(os.path.join(given, _MARKER))
+    return isinstance(given, str) and os.path.isfile(os.path.join(given, MARKER))
 
 
 def _shards(folder: str, proactor: Proactor) -> tuple[DType, list[_Shard]]:
-    try:
-        with open(os.path.join(folder, _MARKER), "rb") as file:
-            marker = json.loads(file.read(4096))
-        known = (marker["format"], marker["version"]) == (_FORMAT, _VERSION)
-    except (ValueError, TypeError, KeyError):
-        known = False
-    if not known:
-        raise FormatError(f"{quote_path(folder)} is not a folder of rows in version {_VERSION}")
-    numbered = sorted((int(m[1]), m[0]) for m in map(_SHARD.fullmatch, os.listdir(folder)) if m)
-    shards = [_Shard(os.path.join(folder, name), proactor) for _, name in numbered]
+    check_marker(folder)
+    shards = [_Shard(os.path.join(folder, name), proactor) for name in shard_names(folder)]
     if not shards:
         raise EndOfTensors(f"{quote_path(folder)} has no rows yet")
     for shard in shards:

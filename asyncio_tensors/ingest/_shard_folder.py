@@ -24,8 +24,33 @@ from ._stats import log
 
 _VERSION = 1
 _FORMAT = "asyncio_tensors.shards"
-_MARKER, _LOCK, _UNFINISHED = ".shards.json", ".lock", ".unfinished"
-_SHARD = re.compile(r"([0-9]{8,})\.rows\.npy")
+MARKER, _LOCK, _UNFINISHED = ".shards.json", ".lock", ".unfinished"
+_SHARD = re.compile(r"[0-9]{8,}\.rows\.npy")
+
+
+def check_marker(folder: str) -> None:
+    marker = os.path.join(folder, MARKER)
+    try:
+        with open(marker, "rb") as file:
+            found = json.loads(file.read(4096))
+    except (ValueError, RecursionError):
+        found = None
+    if not isinstance(found, dict) or found.get("format") != _FORMAT:
+        raise FormatError(f"{quote_path(marker)} is not the marker of a folder of shards")
+    if found.get("version") != _VERSION:
+        raise FormatError(
+            f"{quote_path(marker)}: the folder has version {quote(found.get('version'))} of "
+            f"the format, but this release knows only version {_VERSION}"
+        )
+
+
+def _number(name: str) -> int:
+    return int(name.partition(".")[0])
+
+
+def shard_names(folder: str) -> list[str]:
+    """In the order of their rows."""
+    return sorted(filter(_SHARD.fullmatch, os.listdir(folder)), key=_number)
 
 
 def _sync(file: io.FileIO) -> None:
@@ -73,40 +98,27 @@ class ShardFolder:
             message = "Another ShardWriter is writing to the folder"
             raise BlockingIOError(errno.EAGAIN, message, self._path) from None
 
-    def _check_version(self) -> None:
-        marker = self._at(_MARKER)
-        try:
-            with open(marker, "rb") as file:
-                found = json.loads(file.read(4096))
-        except FileNotFoundError:
-            with io.FileIO(self._at(_UNFINISHED), "w") as file:
-                text = json.dumps({"format": _FORMAT, "version": _VERSION}) + "\n"
-                write_at(file.fileno(), [memoryview(text.encode())], 0)
-                _sync(file)
-            os.replace(self._at(_UNFINISHED), marker)
-            sync_folder(self._path)
-            return
-        except ValueError:
-            found = None
-        if not isinstance(found, dict) or found.get("format") != _FORMAT:
-            raise FormatError(f"{quote_path(marker)} is not the marker of a folder of shards")
-        if found.get("version") != _VERSION:
-            raise FormatError(
-                f"{quote_path(marker)}: the folder has version {quote(found.get('version'))} of "
-                f"the format, but this release knows only version {_VERSION}"
-            )
+    def _mark(self) -> None:
+        with io.FileIO(self._at(_UNFINISHED), "w") as file:
+            text = json.dumps({"format": _FORMAT, "version": _VERSION}) + "\n"
+            write_at(file.fileno(), [memoryview(text.encode())], 0)
+            _sync(file)
+        os.replace(self._at(_UNFINISHED), self._at(MARKER))
+        sync_folder(self._path)
 
     def _recover(self) -> None:
-        self._check_version()
+        try:
+            check_marker(self._path)
+        except FileNotFoundError:
+            self._mark()
         with suppress(FileNotFoundError):
             os.unlink(self._at(_UNFINISHED))
-        shards = [m for name in os.listdir(self._path) if (m := _SHARD.fullmatch(name))]
-        if not shards:
+        if not (names := shard_names(self._path)):
             return
-        last = max(shards, key=lambda match: int(match[1]))
-        self._number = int(last[1]) + 1
-        label = quote_path(self._at(last[0]))
-        with io.FileIO(self._at(last[0]), "r+") as file:
+        last = names[-1]
+        self._number = _number(last) + 1
+        label = quote_path(self._at(last))
+        with io.FileIO(self._at(last), "r+") as file:
             try:
                 self.row, end = parse_header(file.read(MOST_HEADER_BYTES))
             except (TypeError, ValueError) as error:
