@@ -39,6 +39,7 @@ def seeds():
     asked = [{"name": "x", "parameters": {"binary_data": True}}, {"name": "w"}]
     return [
         request(numbers),
+        request(words, parameters={"binary_data_output": True}),
         request(entry("n", "INT8", [2, 2, 1], data=[[[1], [2]], [[3], [4]]])),
         request(numbers, words, id="7", outputs=asked),
         request(entry("b", "BOOL", [], data=[True]), entry("h", "BF16", [1], data=[0.5])),
