@@ -147,7 +147,7 @@ class Consumer(Handle):
                     if mine is not None:
                         mine.result()
                     mine = self._start_decoding()
-                await wait(woken)
+                await (self._pacer.step() if woken.done else wait(woken))
         finally:
             gate.set_wanted(False)
 

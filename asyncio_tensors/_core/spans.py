@@ -26,6 +26,7 @@ class Exposed:
             "shape": shape,
             "strides": strides,
             "typestr": typestr,
+            "descr": [("", typestr)],  # optional, but without it a void type crashes NumPy 2.1
         }
 
 

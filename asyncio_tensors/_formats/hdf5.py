@@ -190,8 +190,9 @@ class _File:
         return [extent for _, extent in ordered]
 
     def _index(self, limits: Limits) -> Header:
-        self._root = self._h5py.File(self._file, "r")
-        self._close = weakref.finalize(self, _close, self._file, self._root)  # at exit too
+        opened = self._h5py.File(self._file, "r")
+        self._close = weakref.finalize(self, _close, self._file, opened)  # at exit too
+        self._root = opened["/"]  # an older h5py lists a file by name, and a group as it was made
         extents = []
         for name, dataset in self._datasets(limits):
             if (extent := self._extent(name, dataset)) is None:
