@@ -16,6 +16,7 @@ from numpy.testing import assert_array_equal
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
+from asyncio_tensors._streams.channels import SocketChannel
 from asyncio_tensors.ingest import _wire
 
 from ..support.cancelling import every_way
@@ -120,7 +121,7 @@ async def test_handlers_stay_home_and_large_tensors_move_on_every_loop(monkeypat
 
 async def test_a_large_payload_is_received_in_place(monkeypatch):
     out, direct = np.zeros(8 * MIB, np.uint8), []
-    receive = _wire._OwnSocket.receive
+    receive = SocketChannel.receive
 
     def noting(channel, view):
         count = receive(channel, view)
@@ -132,7 +133,7 @@ async def test_a_large_payload_is_received_in_place(monkeypatch):
         await reader.read(out=out)
         await writer.write(np.array(1))
 
-    monkeypatch.setattr(_wire._OwnSocket, "receive", noting)
+    monkeypatch.setattr(SocketChannel, "receive", noting)
     async with (
         ingest.serve(handler) as server,
         ingest.connect(port=server.port) as (reader, writer),
