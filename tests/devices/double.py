@@ -28,6 +28,8 @@ from cupy.cuda import runtime
 
 from asyncio_tensors._devices import cuda_driver, cuda_kernel
 
+_LAUNCH = inspect.signature(cupy.cuda.Function.__call__)  # once: it leaves much garbage
+
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_HANDLE, LAUNCH_FAILURE = 1, 2, 101, 400, 719
 NO_DRIVER = not cupy.cuda.is_available()
 RUNTIME_CALLS = (
@@ -450,7 +452,7 @@ class Kernel:
 
     def __call__(self, grid, block, args, **options):
         double = self._double
-        inspect.signature(cupy.cuda.Function.__call__).bind(None, grid, block, args, **options)
+        _LAUNCH.bind(None, grid, block, args, **options)
         double.enter("RawKernel")
         [layout] = args
         assert {type(grid), type(block), type(args)} == {tuple}
