@@ -111,9 +111,8 @@ class Proactor:
             early, self._early, self._home = self._early, [], home
             self._stop = partial(home.post, stopped.set)
             self._started.set()
-        for task in early:
-            task.start(home)
-        del early
+        while early:  # a variable here would keep a task's result for as long as the loop runs
+            early.pop(0).start(home)
         await stopped.wait()
 
     def owns_this_thread(self) -> bool:
