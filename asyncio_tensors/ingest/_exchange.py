@@ -1,7 +1,6 @@
 """One HTTP request and its response, as bytes: deadlines, sizes, inflating and borrowed memory."""
 
 import math
-import zlib
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from time import monotonic
 from typing import Any, TypeAlias
@@ -9,6 +8,7 @@ from typing import Any, TypeAlias
 import anyio
 
 from .._core.buffers import Buffer
+from .._core.crc import fast_zlib
 from .._core.errors import FormatError, LimitError, TruncatedError
 from .._core.text import quote
 from .._runtime.pacing import Pacer
@@ -64,19 +64,20 @@ class Body:
         self._pacer = Pacer()
         self.length = size_header(headers, "Content-Length")
         self.check_size(self.length or 0)
-        self._inflater: zlib._Decompress | None = None
+        self._inflater: Any = None
         self._members = 0
         encoding = headers.get(b"content-encoding", b"identity").strip().lower()
-        if encoding in (b"gzip", b"x-gzip", b"deflate"):
-            self._begin_member()
+        self._compressed = encoding in (b"gzip", b"x-gzip", b"deflate")
+        if self._compressed:
             self.length = None
         elif encoding != b"identity":
             raise FormatError(f"the Content-Encoding {quote(encoding)} is not gzip or deflate")
 
-    def _begin_member(self) -> "zlib._Decompress":
+    def _begin_member(self) -> Any:
         self._members += 1
         if self._members > _FREE_MEMBERS + self._inflated // _BYTES_PER_MEMBER:
             raise FormatError(f"{LABEL} has {self._members:,} gzip members with little in them")
+        zlib = fast_zlib()
         self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either kind of header
         return self._inflater
 
@@ -130,9 +131,11 @@ class Body:
         return piece
 
     async def _next_inflated(self) -> memoryview:
+        if self._inflater is None:
+            await join(self._proactor.workers.submit(fast_zlib))
+            self._begin_member()
         while True:
             inflater = self._inflater
-            assert inflater is not None
             ahead = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
             data = ahead or await self._next_raw()
             if inflater.eof:
@@ -144,7 +147,7 @@ class Body:
             try:
                 job = self._proactor.workers.submit(inflater.decompress, data, PIECE_BYTES)
                 piece = await join(job)
-            except zlib.error as error:
+            except fast_zlib().error as error:
                 raise FormatError(f"{LABEL} cannot be inflated: {error}") from None
             if piece:
                 self._inflated += len(piece)
@@ -157,7 +160,7 @@ class Body:
         """The next piece, or None at the end."""
         piece, self._unread = self._unread, _EMPTY
         if not piece:
-            piece = await (self._next_raw() if self._inflater is None else self._next_inflated())
+            piece = await (self._next_inflated() if self._compressed else self._next_raw())
         return piece or None
 
     async def peek(self, nbytes: int) -> bytes:
