@@ -58,7 +58,7 @@ class Stock:
         self.devices = [
             None,
             None,
-            "pinned",
+            at.get_device("pinned"),  # a cancelled job would leave CuPy importing for many rounds
             "cpu:0",
             "cpu:1",
             testing.SimulatedDevice(bytes_per_second=2e9),
