@@ -1,0 +1,27 @@
+"""The figures in the docs are those that the benchmarks recorded."""
+
+import pytest
+
+from benchmarks import report
+from benchmarks.harness import LIMIT, OURS, Result
+
+
+@pytest.mark.parametrize("name", report.SECTIONS)
+def test_a_page_shows_the_recorded_figures(name):
+    assert (report.ROOT / name).read_text(encoding="utf-8") == report.page(name, report.recorded())
+
+
+def test_the_chart_shows_the_recorded_figures():
+    results = report.recorded()["checkpoint"]["results"]
+    [times] = (result["ms"] for result in results if result["title"] == report.CHARTED)
+    chart = report.CHART.read_text(encoding="utf-8")
+    for name in (name for name in times if not name.startswith(LIMIT)):
+        assert f">{name}<" in chart
+        assert f">{times[name]['median']:,.0f} ms<" in chart
+
+
+def test_a_ratio_is_against_the_best_peer_and_a_miss_is_bold():
+    seconds = {OURS: [0.1, 0.2, 0.4], "slow": [2], "fast": [0.5], LIMIT + "bare": [0.05]}
+    figures = Result("Work", seconds, target=3, delays=[0.002]).figures()
+    row = report.comparisons({"suite": {"results": [figures]}}).splitlines()[-1]
+    assert row == "| `suite` | Work | 200 (100 to 400) | fast, 500 | **2.50** | 3 | 50 | 2.0 |"
