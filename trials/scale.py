@@ -147,13 +147,18 @@ def _costs(make, size, jobs):
         make(Path(folder), size)
         spawning = multiprocessing.get_context("spawn")
         with ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as processes:
-            return [processes.submit(_measure, job, Path(folder), size).result() for job in jobs]
+            costs = []
+            for job in jobs:
+                if make is tensor:  # memory that a virtual machine has not touched lately is slow
+                    np.ones(size + size // 4, "u1")
+                costs.append(processes.submit(_measure, job, Path(folder), size).result())
+            return costs
 
 
-def verdict(usual, large):
+def verdict(usual, large, timed=True):
     """What grew faster than the job."""
     misses = []
-    if large.seconds > GROWTH * TIME_SLACK * usual.seconds + NOISE_SECONDS:
+    if timed and large.seconds > GROWTH * TIME_SLACK * usual.seconds + NOISE_SECONDS:
         misses.append(f"time grew {large.seconds / usual.seconds:.1f} times")
     if large.nbytes > GROWTH * MEMORY_SLACK * usual.nbytes + NOISE_BYTES:
         misses.append(f"memory grew from {usual.nbytes:,} to {large.nbytes:,} bytes")
@@ -163,12 +168,13 @@ def verdict(usual, large):
 def add_options(options):
     options.add_argument("kinds", nargs="*", help=f"only these: {', '.join(_KINDS)}")
     options.add_argument("--fraction", type=float, default=1, help="of the full sizes")
+    options.add_argument("--untimed", action="store_true", help="check only results and memory")
 
 
 _KINDS = {make.__name__: make for make in INPUTS}
 
 
-def run(kinds=(), fraction=1):
+def run(kinds=(), fraction=1, untimed=False):
     if unknown := set(kinds) - set(_KINDS):
         return [f"there is no kind {kind!r}" for kind in unknown]
     misses = []
@@ -183,5 +189,5 @@ def run(kinds=(), fraction=1):
                 f"{usual.nbytes / memory.MIB:9.1f} MiB{large.nbytes / memory.MIB:9.1f} MiB",
                 flush=True,
             )
-            misses += (f"{job.__name__}: {miss}" for miss in verdict(usual, large))
+            misses += (f"{job.__name__}: {miss}" for miss in verdict(usual, large, not untimed))
     return misses
