@@ -73,6 +73,8 @@ class Task(Future[T]):
         except (cancelled, GeneratorExit):  # the loop itself is shutting down
             self.fail(Withdrawn())
             raise
+        except Withdrawn:  # its traceback would keep the call's arrays until the collector runs
+            self.fail(Withdrawn())
         except BaseException as error:
             self.fail(error)
         else:
