@@ -20,7 +20,8 @@ def test_a_pool_does_not_keep_the_result_of_the_call_that_started_it(tmp_path):
 
 
 def test_a_cancelled_load_frees_its_arrays_without_the_collector(tmp_path):
-    at.sync.save(path := tmp_path / "a.safetensors", {"x": np.ones(2 << 20)})
+    # More than the lanes take in their first steps, so that their plans still hold the array.
+    at.sync.save(path := tmp_path / "a.safetensors", {"x": np.ones(6 << 20)})
     code = """
         import gc, time
         from asyncio_tensors._runtime.memory import _mappings
