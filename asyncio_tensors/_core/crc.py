@@ -1,5 +1,6 @@
 """CRC-32, of data that arrives in any order."""
 
+import re
 import zlib
 from functools import cache, lru_cache
 from typing import Any
@@ -16,6 +17,17 @@ def fast_zlib() -> Any:
     except ImportError:
         return zlib
     return isal_zlib
+
+
+@cache
+def fast_gzip() -> Any:
+    """As `fast_zlib`, for gzip streams. An older isal fails if a piece ends inside their header."""
+    if fast_zlib() is not zlib:
+        import isal
+
+        if tuple(map(int, re.findall(r"\d+", isal.__version__))) >= (1, 9, 1):
+            return fast_zlib()
+    return zlib
 
 
 def _multiply(a: int, b: int) -> int:

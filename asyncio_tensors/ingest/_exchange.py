@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import anyio
 
 from .._core.buffers import Buffer
-from .._core.crc import fast_zlib
+from .._core.crc import fast_gzip
 from .._core.errors import FormatError, LimitError, TruncatedError
 from .._core.text import quote
 from .._runtime.pacing import Pacer
@@ -77,7 +77,7 @@ class Body:
         self._members += 1
         if self._members > _FREE_MEMBERS + self._inflated // _BYTES_PER_MEMBER:
             raise FormatError(f"{LABEL} has {self._members:,} gzip members with little in them")
-        zlib = fast_zlib()
+        zlib = fast_gzip()
         self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either kind of header
         return self._inflater
 
@@ -132,7 +132,7 @@ class Body:
 
     async def _next_inflated(self) -> memoryview:
         if self._inflater is None:
-            await join(self._proactor.workers.submit(fast_zlib))
+            await join(self._proactor.workers.submit(fast_gzip))
             self._begin_member()
         while True:
             inflater = self._inflater
@@ -147,7 +147,7 @@ class Body:
             try:
                 job = self._proactor.workers.submit(inflater.decompress, data, PIECE_BYTES)
                 piece = await join(job)
-            except fast_zlib().error as error:
+            except fast_gzip().error as error:
                 raise FormatError(f"{LABEL} cannot be inflated: {error}") from None
             if piece:
                 self._inflated += len(piece)
