@@ -8,7 +8,7 @@ from functools import partial
 
 from .._api.targets import Target
 from .._core.spec import TensorSpec
-from .._core.text import listing, quote
+from .._core.text import listing, quote, quote_path
 from .._formats import SAFETENSORS, by_name, by_suffix
 from .._formats.base import Extent, Format, Options
 from .._runtime.homes import current_home
@@ -28,7 +28,7 @@ def _asked_format(options: Namespace, target: object) -> Format | None:
     if sharded and options.target == "-":
         raise ValueError("--shard-size needs a folder, not standard output")
     if not sharded and path is not None and (os.path.isdir(path) or options.target[-1:] == os.sep):
-        raise ValueError(f"{quote(path, 4096)} is a folder; name a file, or pass --shard-size")
+        raise ValueError(f"{quote_path(path)} is a folder; name a file, or pass --shard-size")
     if options.format is not None:
         return by_name(options.format)
     if options.target == "-":

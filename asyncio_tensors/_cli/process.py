@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from .._core.errors import TensorIOError
-from .._core.text import quote
+from .._core.text import quote_path
 from .arguments import parser
 from .terminal import show, tell
 
@@ -71,7 +71,7 @@ def explain(error: BaseException) -> str:
     text = str(error)
     if isinstance(error, OSError) and error.strerror:
         path = error.filename
-        text = error.strerror if path is None else f"{quote(path, 4096)}: {error.strerror}"
+        text = error.strerror if path is None else f"{quote_path(path)}: {error.strerror}"
     for pattern, advice in _ADVICE.items():
         text = re.sub(pattern, advice, text)
     if not text or not isinstance(error, _EXPECTED):

@@ -18,7 +18,7 @@ import uvicorn
 
 from .._api.call import Call
 from .._core.spec import TensorSpec
-from .._core.text import quote
+from .._core.text import quote, quote_path
 from .._runtime.homes import block_on
 from .._runtime.tasks import complete, spawn, wait
 from ..ingest import App, ShardWriter, asgi_app
@@ -58,7 +58,7 @@ def _logging() -> Iterator[None]:
 def _token(options: Namespace) -> str | None:
     """It is never an argument, which any user could read in the list of processes."""
     if options.token_file is not None:
-        origin = quote(options.token_file, 4096)
+        origin = quote_path(options.token_file)
         data = sys.stdin.buffer.read() if origin == "'-'" else Path(options.token_file).read_bytes()
         token = data.decode("utf-8-sig", "replace").strip()
     elif TOKEN_VARIABLE in os.environ and not options.no_token:

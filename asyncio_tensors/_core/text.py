@@ -12,7 +12,7 @@ def quote(value: object, width: int = 120) -> str:
     return text if len(text) <= width else text[:width] + "..."
 
 
-def quote_path(path: str) -> str:
+def quote_path(path: str | bytes) -> str:
     """A path or URL is of little use unless it is whole."""
     return quote(path, 4096)
 
