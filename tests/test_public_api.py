@@ -38,7 +38,8 @@ PROTOCOLS = {
 
 
 def public(names):
-    return sorted(name for name in names if not name.startswith("_"))
+    """pytest adds names such as "@pytest_ar" to each module of an installed plugin's package."""
+    return sorted(name for name in names if name.isidentifier() and not name.startswith("_"))
 
 
 def exported(module):
