@@ -1,6 +1,6 @@
 """Move tensors between bytes and arrays in async Python, without blocking the event loop."""
 
-from . import ray, sync
+from . import _startup, ray, sync  # noqa: F401
 from ._api.archive import Archive, open_archive
 from ._api.copy import copy, to_device
 from ._api.dataset import Batches, Dataset

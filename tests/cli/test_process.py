@@ -167,6 +167,31 @@ def test_ctrl_c_leaves_no_shards(cli):
 
 
 @posix
+@pytest.mark.parametrize(
+    ("program", "quiet"),
+    [
+        (["-m", "asyncio_tensors"], True),
+        (["bin/asyncio-tensors"], True),
+        (["bin/other"], False),
+        (["-m", "other", "asyncio_tensors"], False),
+    ],
+)
+def test_ctrl_c_during_the_imports_is_quiet_in_the_command_alone(program, quiet, tmp_path):
+    (tmp_path / "ml_dtypes.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    for name in ("bin/asyncio-tensors", "bin/other", "other/__init__.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("import asyncio_tensors")
+    ended = subprocess.run(
+        [sys.executable, *program, "info", "x"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [tmp_path, ROOT]))},
+        capture_output=True,
+    )
+    assert ended.returncode == -signal.SIGINT
+    assert ended.stderr.splitlines()[-1:] == ([] if quiet else [b"KeyboardInterrupt"])
+
+
+@posix
 def test_a_signal_ends_a_write_that_nobody_reads(cli):
     Path("in.npy").write_bytes(records(np.zeros(1 << 20)))
     with child("convert", "in.npy", "-") as process:
