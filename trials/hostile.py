@@ -172,6 +172,7 @@ CASES = [
     Case("npy: 1 MiB of nesting", DEEP, file(lambda: npy(nested_descr(NPY_CAP // 8)))),
     Case("npy: nesting after 1 MiB of fields", DEEP,
          file(lambda: npy(wide_descr(NPY_CAP - 300, nested_descr(32))))),
+    Case("npy: count", COUNT, file(lambda: plain_record() * (TENSORS + 1))),
     Case("safetensors: header", HEADER, sparse(LONG_JSON, JSON_CAP)),
     Case("safetensors: header, in a pipe", HEADER, pipe(LONG_JSON)),
     Case("safetensors: tensor larger than its file", "TruncatedError",
@@ -217,6 +218,7 @@ CASES = [
     Case("asgi: header", HEADER, post(lambda: struct.pack("<Q", MIB + 1) + b'{"')),
     Case("asgi: count", COUNT, post(lambda: entries(10_001))),
     Case("asgi: count of records", COUNT, post(lambda: plain_record() * 10_001)),
+    Case("asgi: count of records, oddly spelled", COUNT, post(lambda: npy_of(0) * 10_001)),
     Case("asgi: many wide records", HEADER, post(lambda: npy(wide_descr(200_000)) * 100)),
     Case("asgi: many wide members", HEADER,
          post(lambda: zipped([npy(wide_descr(200_000))] * 100, zipfile.ZIP_STORED))),
@@ -238,8 +240,10 @@ CASES = [
          post(lambda: '{"id":"\N{FIRE}'.encode(), INFER, b"a" * MIB, 250, b'"}')),
 
     # These show no fault until they have been read, so they take time in proportion to their size.
-    Case("npy: 2,000,001 records", COUNT, file(lambda: plain_record() * (TENSORS + 1)), 30),
-    Case("asgi: count of records, oddly spelled", COUNT, post(lambda: npy_of(0) * 10_001), 15),
+    Case("npy: 2,000,001 records of two shapes", COUNT,
+         file(lambda: (plain_record(1) + plain_record(2)) * (TENSORS // 2) + plain_record()), 60),
+    Case("asgi: count of structured records", COUNT,
+         post(lambda: npy(nested_descr(1)) * 10_001), 15),
     Case("npy: 1 MiB of fields", "no error", file(lambda: npy(wide_descr(NPY_CAP))), 15),
     Case("npy: 1 MiB of escapes", "FormatError",
          file(lambda: npy(b"[%b]" % (rb"'\n'," * (NPY_CAP // 5)))), 15),

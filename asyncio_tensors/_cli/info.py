@@ -4,10 +4,8 @@ import json
 from argparse import Namespace
 from collections.abc import Iterator
 
-from .._core.limits import check_tensor_count
 from .._formats.base import Extent
 from .._transfer.context import Transfer
-from .._transfer.headers import blame
 from . import terminal
 from .contents import Contents, open_contents, run_transfer
 
@@ -19,8 +17,7 @@ async def _look(transfer: Transfer, source: object) -> tuple[Contents, list[Exte
         extents = []
         async for extent in contents.walk():
             extents.append(extent)
-            with blame(contents.records.source):
-                check_tensor_count(transfer.limits, len(extents))
+            contents.records.check_count(len(extents))
         return contents, extents
 
 

@@ -13,6 +13,7 @@ from .._core.regions import Region
 from .._core.text import quote_path
 from .._formats import SAFETENSORS
 from .._formats.base import Extent, Header, Layout
+from .._formats.row_shards import columns
 from .._runtime.proactor import Proactor
 from .._runtime.tasks import join
 from .._streams.base import Source
@@ -23,7 +24,7 @@ from .._transfer.records import Records
 from .._transfer.region_source import RegionSource
 from .._transfer.sharded import JoinedSource
 from ..ingest._shard_folder import MARKER, check_marker, shard_names
-from ..ingest._shard_format import MOST_HEADER_BYTES, columns, parse_header
+from ..ingest._shard_format import MOST_HEADER_BYTES, parse_header
 
 
 class _Shard(Source):

@@ -28,20 +28,29 @@ _PLAIN = re.compile(
     rb"'shape': \((|\d{1,18},|\d{1,18}(?:, \d{1,18})+)\), \} *\n",
     re.DOTALL,
 )
-_PLAIN_BYTES = 512
+"""As `np.save` spells a simple dtype, which is quicker to match than to parse."""
+
+_SHORT_BYTES = 512
 
 
 @lru_cache(maxsize=1024)
-def _plain_layout(header: bytes) -> Layout | None:
-    """The meaning of a header as `np.save` spells it for a simple dtype."""
-    match = _PLAIN.fullmatch(header)
-    if match is None:
-        return None
+def _short_layout(header: bytes) -> Layout | None:
+    """None if the parser must say what is wrong, or if arrays could not share the dtype.
+
+    The names of a structured one can be changed in place.
+    """
     try:
-        shape = [int(size) for size in match[3].split(b",") if size]
-        return checked_layout(np.dtype(match[1].decode()), shape, fortran=match[2] == b"True")
-    except (TypeError, ValueError):
-        return None  # the parser says what is wrong
+        if match := _PLAIN.fullmatch(header):
+            shape = [int(size) for size in match[3].split(b",") if size]
+            return checked_layout(np.dtype(match[1].decode()), shape, fortran=match[2] == b"True")
+        width, encoding = _VERSIONS[header[6]]
+        text = header[8 + width :]
+        if header != MAGIC + bytes([header[6], 0]) + len(text).to_bytes(width, "little") + text:
+            return None
+        layout = _layout(text.decode(encoding))
+    except (TypeError, ValueError, KeyError):
+        return None
+    return layout if layout.dtype.names is None else None
 
 
 def _layout(text: str) -> Layout:
@@ -139,12 +148,12 @@ class Npy(Format):
     def recall(self, data: memoryview, limits: Limits) -> tuple[int, Layout] | None:
         if len(data) < 10:
             return None
-        size = data[8] | data[9] << 8
-        allowed = limits.max_header_bytes
-        if size > _PLAIN_BYTES or size + 10 > len(data) or (allowed is not None and size > allowed):
+        length, allowed = data[8] | data[9] << 8, limits.max_header_bytes
+        size = length + (10 if data[6] == 1 else 12)
+        if length > _SHORT_BYTES or size > len(data) or (allowed is not None and length > allowed):
             return None
-        layout = _plain_layout(data[: size + 10].tobytes())
-        return None if layout is None else (size + 10, layout)
+        layout = _short_layout(data[:size].tobytes())
+        return None if layout is None else (size, layout)
 
     def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
         head = bytes((yield start, 8))
@@ -158,8 +167,8 @@ class Npy(Format):
         try:
             text = bytes((yield start + 8 + width, length))
             whole = head + length.to_bytes(width, "little") + text
-            plain = _plain_layout(whole) if length <= _PLAIN_BYTES else None
-            layout = plain or _layout(text.decode(encoding))
+            known = _short_layout(whole) if length <= _SHORT_BYTES else None
+            layout = known or _layout(text.decode(encoding))
         except UnicodeDecodeError as error:
             raise FormatError(f"the header is not UTF-8: {error}") from None
         extents = [Extent("", layout, start + 8 + width + length)]

@@ -35,8 +35,8 @@ async def find_end(transfer: Transfer, sink: AppendSink) -> None:
     source.proactor = transfer.proactor
     records = Records(transfer, source, NPY, frugal=False)
     try:
-        while await records.upcoming() is not None:
-            records.drop_alike()
+        while await records.skip_run():
+            pass
     except TruncatedError:
         if (whole := await _last_whole_record(records, source.size)) is not None:
             raise FormatError(

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from .._core.dtypes import Array
 from .._core.errors import EndOfTensors
-from .._core.limits import check_tensor_count
 from .._core.regions import Region
 from .._core.text import listing, no_tensor
 from .._devices.host import HOST
@@ -13,7 +12,6 @@ from .._formats.base import Extent
 from .._runtime.pacing import Pacer
 from .context import Transfer
 from .cursor import Cursor
-from .headers import blame
 from .placement import Destination, mismatch
 from .records import Records, is_small
 from .runs import place_runs
@@ -204,6 +202,8 @@ class _DictLoad:
 
     async def _load_records(self) -> None:
         records, wanted, arrays = self._records, self._wanted, self._arrays
+        if wanted is None:
+            await records.count_ahead()
         while wanted is None or len(arrays) < len(wanted):
             extent = await records.upcoming()
             if extent is None:
@@ -218,8 +218,7 @@ class _DictLoad:
                 await self._read_small(extent)
             else:
                 await self._read([records.drop()])
-            with blame(records.source):
-                check_tensor_count(records.transfer.limits, len(arrays))
+            records.check_count(len(arrays))
         self._finish(self._require(arrays, ()))
 
     async def _read_small(self, extent: Extent) -> None:

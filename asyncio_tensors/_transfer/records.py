@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import AsyncExitStack
+from time import perf_counter
 
 from .._core.dtypes import Array
 from .._core.errors import DeviceError, EndOfTensors, FormatError, LimitError
@@ -14,13 +15,13 @@ from .._devices.operands import Operand
 from .._formats import SAFETENSORS, by_content
 from .._formats.base import SNIFF_BYTES, Extent, Format, Header, Layout
 from .._formats.shards import looks_like_index
-from .._runtime.pacing import Pacer
+from .._runtime.pacing import SLICE_SECONDS, Pacer
 from .._streams.base import Source
 from .context import Transfer
 from .cursor import SMALL_BYTES, Cursor, EndOfDataError
 from .headers import blame, check_fit, library_header, parse_header, truncated
 from .placement import Destination
-from .runs import Run, count_alike, decode_run
+from .runs import Alike, Run, count_alike, decode_run, numbered
 from .sharded import open_sharded
 from .tensors import check_extent, read_tensors
 
@@ -206,9 +207,28 @@ class Records:
             self.boundary += (count - 1) * stride
             self.header = Header([], [], self.boundary)
 
-    def drop_alike(self) -> None:
-        """`drop` the next tensor, and any buffered ones that have the same header."""
-        self._drop_run(*self._alike(self.pending[0]))
+    async def skip_run(self) -> Alike | None:
+        """Pass over the next record, and any buffered ones that have the same header."""
+        if (extent := await self.upcoming()) is None:
+            return None
+        count, stride = self._alike(extent)
+        self._drop_run(count, stride)
+        return Alike(extent, count, stride)
+
+    def check_count(self, count: int) -> None:
+        with blame(self.source):
+            check_tensor_count(self.transfer.limits, count)
+
+    async def count_ahead(self) -> None:
+        """Refuse too many records before any takes memory, where their size hints at that."""
+        size, most = self.source.size, self.transfer.limits.max_tensors
+        if size is None:
+            return
+        ahead = Records(self.transfer, self.source, self.format, frugal=False)
+        count, stride = 0, self.header.end - self.boundary
+        while count + (size - ahead.boundary) // stride > most and (run := await ahead.skip_run()):
+            count, stride = count + run.number, run.stride
+            self.check_count(count)
 
     async def index(self) -> list[Extent]:
         """Take all the tensors without reading them, and give them as the file lists them."""
@@ -217,11 +237,14 @@ class Records:
         if not self.format.repeats:
             self.pending.clear()
             return self.header.extents
+        runs = []
+        while run := await self.skip_run():
+            runs.append(run)
+            self.check_count(self._count)
         extents = []
-        while await self.upcoming() is not None:
-            extents.append(self.drop())
-            with blame(self.source):
-                check_tensor_count(self.transfer.limits, len(extents))
+        for extent in numbered(runs):
+            extents.append(extent)
+            await self.pacer.step()
         return extents
 
     async def buffer(self, extent: Extent, nbytes: int) -> None:
@@ -239,6 +262,7 @@ class Records:
         assert self.format is not None
         cursor, repeats = self.cursor, self.format.repeats
         runs: list[Run] = []
+        deadline = perf_counter() + SLICE_SECONDS
         while self.pending and len(runs) < _RUNS_PER_BATCH:
             extent = self.pending[0]
             nbytes = extent.layout.nbytes
@@ -262,7 +286,7 @@ class Records:
             self._drop_run(count, stride)
             cursor.consume(nbytes + (count - 1) * stride)
             self.transfer.meter.add(count * nbytes)
-            if repeats and cursor.buffered:
+            if repeats and cursor.buffered and perf_counter() < deadline:  # it may have to parse
                 self._recall(whole=True)
         return runs
 

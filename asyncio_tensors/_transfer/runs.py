@@ -1,17 +1,34 @@
 """Runs of small records with one header, decoded together."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core.dtypes import Array, HostArray
 from .._core.limits import MAX_RANK
-from .._formats.base import Layout
+from .._formats.base import Extent, Layout
 from .._runtime.futures import Future
 from .context import Transfer
 from .copy import place
 from .placement import Destination
+
+
+class Alike(NamedTuple):
+    """Records that follow one another with one header, and have not been read."""
+
+    first: Extent
+    number: int
+    stride: int
+
+
+def numbered(runs: Iterable[Alike]) -> Iterator[Extent]:
+    """Each record of a source, from all of its runs."""
+    index = 0
+    for first, number, stride in runs:
+        for offset in range(first.offset, first.offset + number * stride, stride):
+            yield Extent(f"arr_{index}", first.layout, offset)
+            index += 1
 
 
 class Run:

@@ -17,6 +17,7 @@ import numpy as np
 from .._core.dtypes import DType, HostArray
 from .._core.errors import FormatError, TensorIOError, TruncatedError
 from .._core.text import quote, quote_path
+from .._formats.row_shards import SUFFIX
 from .._streams.file_sinks import lock_exclusively, sync_folder, unlock
 from .._streams.vectored_io import sync_file, write_at
 from ._shard_format import COUNT_AT, MOST_HEADER_BYTES, count_field, header, parse_header
@@ -25,7 +26,7 @@ from ._stats import log
 _VERSION = 1
 _FORMAT = "asyncio_tensors.shards"
 MARKER, _LOCK, _UNFINISHED = ".shards.json", ".lock", ".unfinished"
-_SHARD = re.compile(r"[0-9]{8,}\.rows\.npy")
+_SHARD = re.compile(r"[0-9]{8,}" + re.escape(SUFFIX))
 
 
 def check_marker(folder: str) -> None:
@@ -149,7 +150,7 @@ class ShardFolder:
                 _sync(file)
             else:
                 self._write_count(count)
-                os.rename(self._at(_UNFINISHED), self._at(f"{self._number:08}.rows.npy"))
+                os.rename(self._at(_UNFINISHED), self._at(f"{self._number:08}{SUFFIX}"))
         except OSError:
             self._roll_back()
             raise

@@ -1,4 +1,4 @@
-"""The bytes of a shard: one npy array with an element for each row and a field for each column.
+"""The header that a `ShardWriter` gives its files.
 
 The count of rows has a fixed place and width, so that it can be replaced where it lies.
 """
@@ -8,10 +8,11 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from .._core.dtypes import DType, is_extension
+from .._core.dtypes import DType
 from .._core.spec import TensorSpec
 from .._core.text import quote
 from .._formats.literal import parse_literal
+from .._formats.row_shards import columns, stored_dtype
 from ._faults import MismatchError
 
 _MAGIC = b"\x93NUMPY\x01\x00"
@@ -22,11 +23,10 @@ MOST_HEADER_BYTES = 10_000  # np.load refuses more by default
 
 
 def _stored(spec: TensorSpec) -> DType:
-    """npy has no name for a dtype such as bfloat16, so a field of that name holds its bits."""
     dtype = spec.dtype
     if not spec.name or dtype.hasobject or dtype.names is not None or not dtype.itemsize:
         raise MismatchError(f"a shard cannot hold the column {quote(spec.name)} of dtype {dtype}")
-    return np.dtype([(dtype.name, f"u{dtype.itemsize}")]) if is_extension(dtype) else dtype
+    return stored_dtype(dtype)
 
 
 def row_dtype(specs: Iterable[TensorSpec]) -> DType:
@@ -34,14 +34,6 @@ def row_dtype(specs: Iterable[TensorSpec]) -> DType:
     if len(header(dtype)) > MOST_HEADER_BYTES:
         raise MismatchError("a shard cannot hold so many columns, or such long names")
     return dtype
-
-
-def columns(row: DType) -> dict[str, TensorSpec]:
-    specs = {}
-    for name in row.names or ():
-        base = row[name].base
-        specs[name] = TensorSpec(name, base.names[0] if base.names else base, row[name].shape)
-    return specs
 
 
 def count_field(rows: int) -> bytes:
@@ -61,6 +53,6 @@ def parse_header(head: bytes) -> tuple[DType, int]:
     match parse_literal(head[len(_MAGIC) + 2 : start].decode()):
         case {"shape": (int(rows),), "descr": list(descr)} if rows >= 0:
             row = descr_to_dtype(descr)
-            columns(row)
+            row_dtype(columns(row).values())  # or no writer made it
             return row, start + rows * row.itemsize
     raise ValueError("it is not an array of rows")

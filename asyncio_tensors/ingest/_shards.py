@@ -14,6 +14,7 @@ from .._core.dtypes import Array, DType, HostArray
 from .._core.spec import TensorSpec
 from .._core.text import quote, quote_path
 from .._devices.operands import operand
+from .._formats.row_shards import columns
 from .._runtime.batching import Request
 from .._runtime.homes import current_loop
 from .._runtime.memory import host_empty
@@ -23,7 +24,7 @@ from .._runtime.workers import Lane
 from ._faults import MismatchError
 from ._rows import Tensors, check_names, common_count, count_rows
 from ._shard_folder import ShardFolder
-from ._shard_format import columns, row_dtype
+from ._shard_format import row_dtype
 from ._stats import Counters, Stats, log
 
 _GROUP_BYTES = 32 << 20

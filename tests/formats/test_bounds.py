@@ -45,6 +45,29 @@ def test_the_greatest_rank_and_nesting_are_read():
         assert_same(at.sync.load(npy(array)), array)
 
 
+@pytest.mark.parametrize("sizes", [[1] * 50, [1] + [9000] * 49, [9000] + [1] * 49, [1, 2] * 25])
+def test_records_load_up_to_the_limit_on_their_count(sizes):
+    arrays = [np.full(size, number) for number, size in enumerate(sizes)]
+    data, enough, short = npy(*arrays), at.Limits(max_tensors=50), at.Limits(max_tensors=49)
+    for array, expected in zip(
+        at.sync.load_dict(data, limits=enough).values(), arrays, strict=True
+    ):
+        assert_same(array, expected)
+    with at.sync.open_archive(data, limits=enough) as archive:
+        assert [spec.shape[0] for spec in archive.specs.values()] == sizes
+    with pytest.raises(at.LimitError, match="max_tensors=49"):
+        at.sync.load_dict(data, limits=short)
+    with pytest.raises(at.LimitError, match="max_tensors=49"):
+        at.sync.open_archive(data, limits=short).__enter__()
+
+
+def test_too_many_records_are_refused_before_any_is_loaded():
+    with at.ProactorPool() as pool:
+        with pytest.raises(at.LimitError, match="max_tensors=49"):
+            at.sync.load_dict(npy(np.ones(1)) * 50, limits=at.Limits(max_tensors=49), pool=pool)
+        assert pool.stats().bytes_read == 0
+
+
 def test_a_low_limit_on_tensors_leaves_room_for_metadata():
     metadata = {str(n): "" for n in range(1000)}
     at.sync.save(file := io.BytesIO(), {"x": np.ones(1)}, metadata=metadata, checksum=True)

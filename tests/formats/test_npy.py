@@ -206,3 +206,35 @@ def test_bytes_after_a_record_are_reported_with_their_offset():
     for load in at.sync.load, at.sync.load_dict:
         with pytest.raises(at.FormatError, match=f"offset {len(data)}"):
             load(data + b"something else")
+
+
+@pytest.mark.parametrize("dtype", ["<M8[ns]", ">m8[D]", "<i2"])
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+@pytest.mark.parametrize("order", "CF")
+def test_runs_of_records_in_any_version_and_with_any_unit(dtype, version, order, tmp_path):
+    arrays = [noise((2, 3), dtype, seed).copy(order) for seed in range(70)]
+    arrays[40:] = [array.view("<M8[s]" if "8" in dtype else "<u2") for array in arrays[40:]]
+    with open(tmp_path / "a", "wb") as file:
+        for array in arrays:
+            np.lib.format.write_array(file, array, version)
+    with at.sync.open_archive(tmp_path / "a") as archive, at.sync.open_reader(file.name) as reader:
+        assert_same(reader.read_stack(99), np.stack(arrays[:40], dtype=dtype))
+        for found in at.sync.load_dict(file.name).values(), map(archive.read, archive.specs):
+            for array, expected in zip(found, arrays, strict=True):
+                assert_same(array, expected)
+
+
+def test_renaming_a_field_changes_no_other_result():
+    data = npy(np.zeros(2, [("a", "u1")]))
+    first, second = at.sync.load_dict(data * 2).values()
+    first.dtype.names = ("b",)
+    assert second.dtype.names == at.sync.load(data).dtype.names == ("a",)
+
+
+@pytest.mark.parametrize("place", range(12))
+def test_a_damaged_start_is_not_taken_for_the_header_before_it(place):
+    record = raw_npy("{'descr':'<i4','fortran_order':False,'shape':(6,)}", SIX, version=2)
+    damaged = bytearray(record)
+    damaged[place] ^= 16
+    with pytest.raises((at.FormatError, at.LimitError), match=f"offset {2 * len(record)}"):
+        at.sync.load_dict(record * 2 + damaged + record)

@@ -3,20 +3,16 @@
 import io
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from ..._core.dtypes import DType
 from ..._core.errors import EndOfTensors, FormatError, TruncatedError
-from ..._core.limits import check_tensor_count
 from ..._core.regions import Region
 from ..._core.spec import TensorSpec
 from ..._core.text import quote
-from ..._formats import NPY, by_content
+from ..._formats import NPY, by_content, row_shards
 from ..._formats.base import SNIFF_BYTES, Decoded, Extent, Format
 from ..._runtime.pacing import Pacer
 from ..._runtime.tasks import join
@@ -32,12 +28,10 @@ from ..._transfer.headers import blame, parse_header
 from ..._transfer.records import Records
 from ..._transfer.rows.files import open_store, stamp
 from ..._transfer.rows.table import Coded, File, Segment
+from ..._transfer.runs import Alike, numbered
 from ..._transfer.sharded import JoinedSource, read_index
 from ..._transfer.tensors import check_extent
 from .listing import is_url
-
-GROWING_SUFFIX = ".rows.npy"
-"""A `ShardWriter`'s file: one structured array, a field to a column, which may still grow."""
 
 NAMELESS = "arr_0"
 
@@ -124,7 +118,7 @@ def _add(shard: Shard, records: Records, file: File, extent: Extent) -> None:
         shard.columns[extent.name] = spec, [_segment(file, extent)]
 
 
-def _as_rows(file: File, runs: list[tuple[Extent, int, int]]) -> tuple[TensorSpec, list[Segment]]:
+def _as_rows(file: File, runs: list[Alike]) -> tuple[TensorSpec, list[Segment]]:
     segments = []
     for extent, count, stride in runs:
         layout = extent.layout._replace(shape=(1, *extent.layout.shape))
@@ -134,49 +128,30 @@ def _as_rows(file: File, runs: list[tuple[Extent, int, int]]) -> tuple[TensorSpe
         else:
             offsets = range(extent.offset, extent.offset + count * stride, stride)
             segments += [_segment(file, Extent(NAMELESS, layout, at)) for at in offsets]
-    return TensorSpec(NAMELESS, *runs[0][0].layout[:2]), segments
+    return TensorSpec(NAMELESS, *runs[0].first.layout[:2]), segments
 
 
 async def _describe_records(shard: Shard, records: Records, file: File) -> None:
     """Records of one dtype and shape are rows. Otherwise each record is a column."""
-    runs: list[tuple[Extent, int, int]] = []  # the first of some records, their number and stride
-    while (extent := await records.upcoming()) is not None:
-        start = records.boundary
-        stride = extent.offset + extent.layout.nbytes - start
-        records.drop_alike()
-        count = (records.boundary - start) // stride
-        if runs and (runs[-1][0].layout, runs[-1][2]) == (extent.layout, stride):
-            runs[-1] = runs[-1][0], runs[-1][1] + count, stride
+    runs: list[Alike] = []
+    while run := await records.skip_run():
+        if runs and (runs[-1].first.layout, runs[-1].stride) == (run.first.layout, run.stride):
+            runs[-1] = runs[-1]._replace(number=runs[-1].number + run.number)
         else:
-            runs.append((extent, count, stride))
-            with blame(records.source):
-                check_tensor_count(records.transfer.limits, len(runs))
-    total = sum(count for _, count, _ in runs)
+            runs.append(run)
+            records.check_count(len(runs))
+    total, first = sum(run.number for run in runs), runs[0].first
     if total == 1:
         shard.record = _as_rows(file, runs)
-    elif all(extent.layout[:2] == runs[0][0].layout[:2] for extent, _, _ in runs):
-        records.check(runs[0][0])
+    elif all(run.first.layout[:2] == first.layout[:2] for run in runs):
+        records.check(first)
         shard.columns[NAMELESS], shard.stacked = _as_rows(file, runs), True
         return
-    with blame(records.source):
-        check_tensor_count(records.transfer.limits, total)
+    records.check_count(total)
     pacer = Pacer()
-    offsets = ((e, e.offset + i * stride) for e, count, stride in runs for i in range(count))
-    for number, (extent, offset) in enumerate(offsets):
-        _add(shard, records, file, Extent(f"arr_{number}", extent.layout, offset))
+    for extent in numbered(runs):
+        _add(shard, records, file, extent)
         await pacer.step()
-
-
-def _field_dtype(stored: DType) -> DType:
-    """npy has no bfloat16 or float8, so such a field is a record with one member of that name."""
-    if stored.names is not None and len(stored.names) == 1:
-        import ml_dtypes
-
-        with suppress(TypeError, AttributeError):
-            named: DType = np.dtype(getattr(ml_dtypes, stored.names[0]))
-            if named.itemsize == stored.itemsize:
-                return named
-    return stored
 
 
 def _current_size(source: Source) -> int:
@@ -204,10 +179,9 @@ async def _describe_growing(transfer: Transfer, where: str, source: Source) -> S
         raise TruncatedError(f"{source.label}: expected {header.end:,} bytes, found {size:,}")
     file = await identify(transfer, where, source, range(extent.offset, header.end))
     shard = Shard(source.label)
-    for name in dtype.names:
-        stored, at = dtype.fields[name][:2]
-        segment = Segment(file, extent.offset + at, dtype.itemsize, shape[0])
-        shard.columns[name] = TensorSpec(name, _field_dtype(stored.base), stored.shape), [segment]
+    for name, spec in row_shards.columns(dtype).items():
+        at = extent.offset + dtype.fields[name][1]
+        shard.columns[name] = spec, [Segment(file, at, dtype.itemsize, shape[0])]
     return shard
 
 
@@ -215,7 +189,7 @@ async def describe(
     transfer: Transfer, where: str, access: remote.Access, format: Format | None
 ) -> Shard:
     name = remote.file_name(where) if is_url(where) else where
-    if name.endswith(GROWING_SUFFIX) and format in (None, NPY):
+    if name.endswith(row_shards.SUFFIX) and format in (None, NPY):
         async with opened(transfer, where, access, plain=True) as source:
             if shard := await _describe_growing(transfer, where, source):
                 return shard
