@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio
 
-from .._runtime.tasks import Turns, spawn, wait
+from .._runtime.tasks import Task, Turns, all_done, spawn, wait
 from .base import PIECE_BYTES, Sink, Source
 from .sinks import PieceSink, WritableSink
 from .sources import PieceSource, RangeReadableSource, ReadableSource, SeekingSource
@@ -53,20 +53,24 @@ class _AsyncFileSource(PieceSource):
         super().__init__(partial(_pull, file.read), label)
         self._file = file
         self._seeking = Turns()
+        self._last: Task[Any] | None = None
 
     async def _tell(self) -> int:
         position = self._file.tell()
         return int(await position if inspect.isawaitable(position) else position)
 
-    async def _seek_and_read(self, offset: int, size: int) -> Any:
-        async with self._seeking:
-            await self._file.seek(offset)
-            return await self._file.read(size)
+    async def _call(self, method: Callable[[int], Awaitable[Any]], argument: int) -> Any:
+        # A cancelled call may go on in the file's own thread, and move the position under the
+        # next one. So it is abandoned instead, and the next waits for it.
+        if self._last is not None and not self._last.done:
+            await wait(all_done([self._last]))
+        self._last = spawn(method, argument)
+        return await wait(self._last)
 
     async def _piece_at(self, offset: int, size: int) -> Any:
-        # A cancelled read may go on in the file's own thread, and move the position under the
-        # next one. So it is abandoned instead, and keeps its turn.
-        return await wait(spawn(self._seek_and_read, offset, size))
+        async with self._seeking:
+            await self._call(self._file.seek, offset)
+            return await self._call(self._file.read, size)
 
     async def by_ranges(self, consumed: int) -> Source | None:
         try:

@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from .base import PIECE_BYTES, Source
@@ -89,12 +88,19 @@ class ForeignSource(PieceSource):
         except (AttributeError, OSError):
             return None
 
-    def _piece_at(self, offset: int, size: int) -> Any:
+    def _seek_and_read(self, offset: int, size: int, abandoned: threading.Event) -> Any:
         with self._seeking:
-            self._file.seek(offset)
-            return self._read(size)
+            if not abandoned.is_set():
+                self._file.seek(offset)
+            return None if abandoned.is_set() else self._read(size)
+
+    async def _piece_at(self, offset: int, size: int) -> Any:
+        abandoned = threading.Event()  # the file is the caller's again, so no more calls may begin
+        try:
+            return await abandonable(self.proactor, self._seek_and_read, offset, size, abandoned)
+        finally:
+            abandoned.set()
 
     async def by_ranges(self, consumed: int) -> Source | None:
         bounds = await abandonable(self.proactor, self._bounds, consumed + self.available())
-        piece_at = partial(abandonable, self.proactor, self._piece_at)
-        return None if bounds is None else SeekingSource(piece_at, self.label, *bounds)
+        return None if bounds is None else SeekingSource(self._piece_at, self.label, *bounds)

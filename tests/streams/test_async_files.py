@@ -112,6 +112,38 @@ async def test_a_cancelled_read_keeps_the_file_until_its_thread_is_done():
     assert not seeks_meanwhile
 
 
+@on_one_loop
+@pytest.mark.parametrize("wrap", [ThreadedFile, lambda file: file], ids=["async", "blocking"])
+async def test_cancelled_reads_begin_no_call_on_the_file(wrap):
+    armed, entered, go, calls = False, threading.Event(), threading.Event(), []
+
+    class Held(io.BytesIO):
+        def seek(self, *where):
+            if armed:
+                calls.append("seek")
+                entered.set()
+                go.wait()
+            return super().seek(*where)
+
+        def read(self, size):
+            calls.extend(["read"] * armed)
+            return super().read(size)
+
+        read1 = read
+
+    async with at.open_archive(wrap(Held(npz()))) as archive:
+        armed = True
+        reads = [asyncio.create_task(archive.read(name)) for name in "abab"]
+        await asyncio.to_thread(entered.wait)
+        await asyncio.wait(reads, timeout=0.05)  # time for the others to line up
+        for read in reads:
+            read.cancel()
+        await asyncio.wait(reads)
+        go.set()
+        await asyncio.sleep(0.05)  # time for calls that must not come
+    assert calls == ["seek"]
+
+
 async def test_a_websocket_is_iterated_since_its_recv_takes_no_size():
     class WebSocket(iterate):
         async def recv(self, decode=None):
