@@ -37,7 +37,9 @@ class Readiness:
                     over.set_result(None)
 
             def readable() -> None:
-                if not over.done() and not arrived():
+                # After a reset, uvloop calls this once and never again. The first `arrived` may
+                # get the bytes that came before the reset, and then the second gets the error.
+                if not over.done() and not (arrived() and arrived()):
                     end()
 
             self._interrupt = lambda: home.post(end)

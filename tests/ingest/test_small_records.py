@@ -149,6 +149,27 @@ async def test_a_reset_between_records_is_not_taken_for_the_end():
     assert "reset" in str(errors[0])
 
 
+async def test_a_reset_that_comes_together_with_a_record_is_seen():
+    read, over = anyio.Event(), anyio.Event()
+
+    async def handler(reader, writer):
+        await reader.read()
+        read.set()
+        assert (await reader.read())[1] == 2
+        with pytest.raises(ConnectionError):
+            await reader.read()
+        over.set()
+
+    async with ingest.serve(handler, idle_timeout=None) as server:
+        with socket.create_connection((LOOPBACK, server.port)) as sock:
+            sock.sendall(npy(1))
+            await read.wait()
+            await anyio.wait_all_tasks_blocked()
+            sock.sendall(npy(2))
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        await until(over.is_set)
+
+
 async def test_a_small_tensor_past_a_limit_is_refused():
     async with ingest.serve(echo, limits=at.Limits(max_tensor_bytes=8)) as server:
         async with ingest.connect(port=server.port) as (reader, writer):
