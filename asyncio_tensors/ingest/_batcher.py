@@ -249,6 +249,8 @@ class Batcher(Handle):
             batch.signal.fire()
 
     async def _run(self, batch: _Batch, earlier: list[Task[None]]) -> None:
+        if not (batch.rows or batch.copying):  # an eager task begins before the first rows are in
+            await anyio.lowlevel.checkpoint()
         before = all_done(earlier)
         before.on_done(batch.signal.fire)
         deadline = monotonic() + self._max_delay

@@ -1,3 +1,4 @@
+import asyncio
 import threading
 
 import anyio
@@ -225,3 +226,13 @@ async def test_torch_tensors_go_in_and_come_out():
     async with ingest.Batcher(sink, SPECS, max_rows=2, max_delay=0) as batcher:
         result = await batcher.submit(at.to_torch(rows(1, 2)))
     assert torch.equal(result[:, 0], torch.tensor([2.0, 3.0]))
+
+
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="needs Python 3.12")
+def test_no_delay_with_tasks_that_begin_at_once():
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        async with ingest.Batcher(Sink(), SPECS, max_rows=4, max_delay=0) as batcher:
+            return [(await batcher.submit(rows(each)))["twice"].tolist() for each in (1, 2)]
+
+    assert asyncio.run(main()) == [[2], [4]]
