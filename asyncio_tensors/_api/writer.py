@@ -151,7 +151,8 @@ class Writer(Handle):
         if last and name is None and array.dtype is last[0] and array.shape == last[1]:
             return last[2]
         head = self._output.head(self._spec(array, name))
-        if head is not None and self._specs is None and self._target.format.repeats:
+        fixed = array.dtype.names is None  # fields can be renamed in place
+        if head is not None and fixed and self._specs is None and self._target.format.repeats:
             self._last = array.dtype, array.shape, head
         return head
 

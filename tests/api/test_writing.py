@@ -221,3 +221,13 @@ async def test_saves_that_race_for_one_path_leave_one_whole_file(path, pool):
             group.start_soon(at.save, path, np.full(100_000 * index, index))
     array = np.load(path)
     assert_same_bytes(path.read_bytes(), npy(np.full(100_000 * array[0], array[0])))
+
+
+@on_one_loop
+async def test_fields_that_are_renamed_in_place_get_a_new_header():
+    array, expected = np.array([(1, 2)], [("x", "i4"), ("y", "i4")]), b""
+    async with at.open_writer(file := io.BytesIO()) as writer:
+        for array.dtype.names in ("xy", "yx"):
+            await writer.write(array)
+            expected += npy(array)
+    assert file.getvalue() == expected
