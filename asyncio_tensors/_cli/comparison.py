@@ -22,9 +22,9 @@ def _bits(array: HostArray) -> HostArray:
 
 def _not_identical(a: HostArray, b: HostArray) -> HostArray:
     wrong: HostArray
-    if a.dtype.char == "G":
+    if a.dtype.type is np.clongdouble:
         wrong = _not_identical(a.real, b.real) | _not_identical(a.imag, b.imag)
-    elif a.dtype.char == "g":  # some of its bytes are padding
+    elif a.dtype.type is np.longdouble:  # some of its bytes are padding
         wrong = ((a != b) & ~(np.isnan(a) & np.isnan(b))) | (np.signbit(a) != np.signbit(b))
     else:
         wrong = np.asarray((_bits(a) != _bits(b)).any(axis=1))

@@ -59,7 +59,7 @@ def _float_gaps(
 ) -> tuple[HostArray, HostArray]:
     rtol, atol = tolerance.limits(expected)
     wide: Any = np.complex128 if kind_of(expected.dtype) == "c" else np.float64
-    if expected.dtype.char in "gG":
+    if expected.dtype.type in (np.longdouble, np.clongdouble):
         wide = native(expected.dtype)
     with np.errstate(all="ignore"):
         one, other = actual.astype(wide), expected.astype(wide)

@@ -19,7 +19,7 @@ def _extent(dtype: DType, kind: str) -> tuple[Any, Any]:
         return 0, 1
     if kind in "iu":
         return int(iinfo(dtype).min), int(iinfo(dtype).max)
-    info = finfo(np.float64 if dtype.char == "g" else dtype)
+    info = finfo(np.float64 if dtype.type is np.longdouble else dtype)
     return float(info.min), float(info.max)
 
 

@@ -169,3 +169,10 @@ async def test_arrays_on_a_device(tensor_device):
     there = await at.to_device(array, tensor_device)
     assert_close(there[:, ::2], array[:, ::2])
     assert "12 of 12" in complaint(array + 1, there)
+
+
+@pytest.mark.parametrize("dtype", [name for name in dir(ml_dtypes) if name.startswith("float")])
+def test_the_tolerance_is_not_rounded_to_a_small_float(dtype):
+    one, two = np.array([[1], [2]]).astype(dtype)
+    assert not passes(assert_close, one, two, rtol=0, atol=0.99)
+    assert passes(assert_close, one, two, rtol=0, atol=300)
