@@ -2,7 +2,7 @@
 
 from .._core.errors import FormatError
 from .._core.text import quote
-from .base import Format
+from .base import SNIFF_BYTES, Format
 from .hdf5 import Hdf5
 from .megengine import MegEngine
 from .npy import Npy
@@ -46,6 +46,13 @@ def supporting(option: str) -> str:
     return " or ".join(
         f'format="{name}"' for name, each in _FORMATS.items() if option in each.options
     )
+
+
+def later_starts(nbytes: int, expected: Format | None) -> list[tuple[int, Format]]:
+    """Where data of this size may yet show a format, if its first bytes show none."""
+    formats = _FORMATS.values() if expected is None else [expected]
+    places = ((offset, each) for each in formats for offset in each.later_starts)
+    return sorted((p for p in places if p[0] + SNIFF_BYTES <= nbytes), key=lambda p: p[0])
 
 
 def by_content(head: bytes, expected: Format | None) -> Format:

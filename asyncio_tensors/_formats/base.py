@@ -52,6 +52,7 @@ class Decoded(NamedTuple):
 
     read: Callable[[tuple[slice, ...]], HostArray]
     rows: int
+    checked: bool = False
 
 
 @dataclass(slots=True)
@@ -73,6 +74,11 @@ class Extent:
     def raw(self) -> bool:
         """Whether its values lie at its offset as they are."""
         return not isinstance(self.coding, (Deflated, Decoded))
+
+    @property
+    def checked(self) -> bool:
+        """Whether reading all of it verifies a checksum."""
+        return self.coding.checked if isinstance(self.coding, Decoded) else self.coding is not None
 
 
 @dataclass(slots=True)
@@ -177,6 +183,8 @@ class Format(ABC):
     """Whether `library` gives its header, rather than `parse`."""
     options: ClassVar[tuple[str, ...]] = ()
     """The fields of `Options` that it honours."""
+    later_starts: ClassVar[Sequence[int]] = ()
+    """Where else it may be recognised, behind bytes that are the user's own."""
 
     @abstractmethod
     def recognises(self, head: bytes) -> bool:

@@ -36,9 +36,10 @@ _STRING_CLASS = 3  # H5T_STRING
 
 
 def _text(value: object) -> str | None:
-    if isinstance(value, bytes):
-        return value.decode("utf-8", "replace")
-    return str(value) if isinstance(value, str) else None
+    """Bytes that are not UTF-8 become escapes, so that two names never turn into one."""
+    if isinstance(value, str):
+        value = value.encode("utf-8", "surrogateescape")
+    return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else None
 
 
 def _strings(attributes: Any) -> dict[str, str]:
@@ -166,13 +167,27 @@ class _File:
         elif layout.nbytes:
             rows = dataset.chunks[0] if dataset.chunks else 1
             read = partial(self._blamed, f"tensor {quote(name)}", self._read, dataset.ref)
-            extent.coding = Decoded(read, rows)
+            extent.coding = Decoded(read, rows, dataset.fletcher32)
         return extent
+
+    def _check_filters(self, dataset: Any) -> None:
+        settings = dataset.id.get_create_plist()
+        for code, *_ in map(settings.get_filter, range(settings.get_nfilters())):
+            if not self._h5py.h5z.filter_avail(code):
+                raise OSError(
+                    f"it needs the HDF5 filter {code}, which is not installed; the package "
+                    "hdf5plugin has the common ones, for import or for HDF5_PLUGIN_PATH"
+                )
 
     def _read(self, reference: Any, slices: tuple[slice, ...]) -> HostArray:
         dataset = self._root[reference]
         rank = len(dataset.shape)
-        values = np.asarray(dataset[slices[:rank] or ...], dataset.dtype.base)
+        try:
+            values = np.asarray(dataset[slices[:rank] or ...], dataset.dtype.base)
+        except OSError:
+            if self._file.failure is None:
+                self._check_filters(dataset)
+            raise
         inner: Any = (..., *slices[rank:])  # the axes of an array dtype
         return np.asarray(values[inner])
 
@@ -220,6 +235,7 @@ class Hdf5(Format):
     suffixes = (".h5", ".hdf5", ".hdf")
     needs_seeking = has_library = True
     options = ("metadata", "layout")
+    later_starts = tuple(512 << step for step in range(16))  # up to 16 MiB
 
     def recognises(self, head: bytes) -> bool:
         return head.startswith((SIGNATURE, b"MATLAB 7.3"))

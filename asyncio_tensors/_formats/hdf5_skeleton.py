@@ -127,9 +127,11 @@ class Hdf5Encoder(Encoder):
         h5py = require("h5py", "hdf5", "HDF5")
         if options.layout not in (None, "one"):
             raise ValueError(f'layout must be None or "one", not {quote(options.layout)}')
-        for key in options.metadata:
+        for key, value in options.metadata.items():
             if not key or b"\0" in utf8(key):
                 raise ValueError(f"{quote(key)} cannot be the name of an HDF5 attribute")
+            if b"\0" in utf8(value):
+                raise ValueError(f"an HDF5 attribute cannot hold the NUL in metadata {quote(key)}")
         one = options.layout == "one"
         names = _one_names(specs) if one else []
         if not one:

@@ -5,7 +5,8 @@ from contextlib import AsyncExitStack, contextmanager
 from typing import Any
 
 from .._core.errors import FormatError, LimitError, TruncatedError
-from .._formats.base import Format, Header, Parser, Want
+from .._formats import later_starts
+from .._formats.base import SNIFF_BYTES, Format, Header, Parser, Want
 from .._runtime.homes import current_home
 from .._runtime.memory import scratch
 from .._runtime.tasks import wait
@@ -46,6 +47,18 @@ def check_fit(source: Source, format: Format, header: Header) -> None:
             f"{source.label}: bytes follow the last tensor: expected {header.end:,} bytes, "
             f"found {size:,}"
         )
+
+
+async def sniff_further(cursor: Cursor, expected: Format | None) -> Format | None:
+    """The format of a file that begins with a block of the user's own."""
+    source = cursor.source
+    places = later_starts(0 if source.size is None else source.size - source.start, expected)
+    heads = [(source.start + offset, scratch(SNIFF_BYTES)) for offset, _ in places]
+    await cursor.read_ranges(heads)
+    for (_, format), (_, head) in zip(places, heads, strict=True):
+        if format.recognises(bytes(head)):
+            return format
+    return None
 
 
 def _resume(parser: Parser, data: Any) -> Want | list[Want] | Header:

@@ -19,7 +19,7 @@ from .._runtime.pacing import SLICE_SECONDS, Pacer
 from .._streams.base import Source
 from .context import Transfer
 from .cursor import SMALL_BYTES, Cursor, EndOfDataError
-from .headers import blame, check_fit, library_header, parse_header, truncated
+from .headers import blame, check_fit, library_header, parse_header, sniff_further, truncated
 from .placement import Destination
 from .runs import Alike, Run, count_alike, decode_run, numbered
 from .sharded import open_sharded
@@ -139,15 +139,17 @@ class Records:
                 format = by_content(head, self._expected)
         except FormatError:
             indexed = self.source.beside and self._expected in (None, SAFETENSORS)
-            if not indexed or not looks_like_index(head):
+            if indexed and looks_like_index(head):
+                source, joined = await open_sharded(
+                    self.transfer, self.cursor, self.wanted, self._on_close()
+                )
+                self._read_from(source)
+                self.format = SAFETENSORS
+                self._accept(joined)
+                return True
+            if (later := await sniff_further(self.cursor, self._expected)) is None:
                 raise
-            source, joined = await open_sharded(
-                self.transfer, self.cursor, self.wanted, self._on_close()
-            )
-            self._read_from(source)
-            self.format = SAFETENSORS
-            self._accept(joined)
-            return True
+            format = later
         if format.needs_seeking:
             await self.make_seekable(format.name)
         self._begin(format)

@@ -194,12 +194,53 @@ def test_a_damaged_attribute_does_not_end_the_process(tmp_path):
     assert run_child("print(at.sync.load(sys.argv[1]))", tmp_path / "a") == "[0 1]"
 
 
-async def test_a_file_with_a_user_block_is_read_if_the_format_is_given():
-    with h5py.File(file := io.BytesIO(), "w", userblock_size=512) as root:
+@pytest.mark.parametrize(
+    ("size", "start", "format"),
+    [
+        (512, b"", None),
+        (1 << 16, b"<?xml", None),
+        (1024, b"a note", None),
+        (512, b"PK\3\4", "hdf5"),
+        (512, b'{"a": 1}', "hdf5"),
+    ],
+)
+async def test_a_user_block_is_passed_over(size, start, format, tmp_path):
+    with h5py.File(path := tmp_path / "a", "w", userblock_size=size) as root:
         root["x"] = np.arange(3)
-    assert_same(await at.load(file.getvalue(), format="hdf5"), np.arange(3))
-    with pytest.raises(at.FormatError, match="signature"):
-        await at.load(bytes(1000), format="hdf5")
+    with path.open("r+b") as file:
+        file.write(start)
+    if format:
+        with pytest.raises(at.FormatError):
+            await at.load(path)
+    assert_same(await at.load(path, format=format), np.arange(3))
+
+
+@pytest.mark.parametrize(("format", "cause"), [("hdf5", "signature"), (None, "not a tensor file")])
+async def test_a_user_block_with_nothing_behind_it_is_refused(format, cause):
+    with pytest.raises(at.FormatError, match=cause):
+        await at.load(bytes(5000), format=format)
+
+
+async def test_names_that_are_not_utf8_stay_apart():
+    with h5py.File(file := io.BytesIO(), "w", track_order=True) as root:
+        root[b"caf\xe9"], root[b"caf\xe8"] = 1, 2
+        root.attrs["fixed"], root.attrs["free"] = np.bytes_(b"\xe9"), b"\xe8"
+    assert await at.load_dict(file.getvalue()) == {r"caf\xe9": 1, r"caf\xe8": 2}
+    async with at.open_archive(file.getvalue()) as archive:
+        assert archive.metadata == {"fixed": r"\xe9", "free": r"\xe8"}
+
+
+async def test_a_filter_that_is_not_installed_is_named():
+    with h5py.File(file := io.BytesIO(), "w") as root:
+        dataset = root.create_dataset("x", (4,), "u1", compression=300, allow_unknown_filter=True)
+        dataset.id.write_direct_chunk((0,), b"abcd")
+    with pytest.raises(at.FormatError, match=r"tensor 'x'.*filter 300, which is not installed"):
+        await at.load(file.getvalue())
+
+
+async def test_a_metadata_value_that_it_cannot_hold_is_refused():
+    with pytest.raises(ValueError, match="NUL in metadata 'note'"):
+        await at.save(io.BytesIO(), np.zeros(1), format="hdf5", metadata={"note": "a\0b"})
 
 
 @pytest.mark.parametrize("key", ["", "a\0b"])
