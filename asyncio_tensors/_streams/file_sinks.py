@@ -23,6 +23,7 @@ if sys.platform == "win32":
 else:
     import fcntl
 
+_EFFECTIVE_IDS = os.access in os.supports_effective_ids
 _PREALLOCATE_FROM = 2 << 20
 _LEAST_CHUNK, _MOST_CHUNK = 8 << 20, 256 << 20
 _JOB_SECONDS = 0.05
@@ -80,6 +81,20 @@ def sync_folder(folder: str) -> None:
             os.fsync(fd)
         finally:
             os.close(fd)
+
+
+def make_folder(path: str, *, durable: bool) -> None:
+    """With any that are missing above it. `path` is absolute."""
+    if not os.path.isdir(path):
+        above = os.path.dirname(path)
+        if above != path:
+            make_folder(above, durable=durable)
+        try:
+            os.makedirs(path, exist_ok=True)
+        except FileExistsError:
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path) from None
+        if durable:
+            sync_folder(above)
 
 
 class SyncedSink(StoreSink):
@@ -199,7 +214,7 @@ class ReplacementSink(_FileSink):
         self._path = os.path.realpath(path)  # a symbolic link stays, and its target is replaced
         self._folder = os.path.dirname(self._path)
         self._temporary = os.path.join(self._folder, f".tensors-{os.urandom(8).hex()}.tmp")
-        if old is not None and not os.access(self._path, os.W_OK):
+        if old is not None and not os.access(self._path, os.W_OK, effective_ids=_EFFECTIVE_IDS):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
         mode = 0o666 if old is None else 0o600
         fd = _nameless_file(self._folder, mode)

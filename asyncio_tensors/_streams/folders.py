@@ -15,7 +15,7 @@ from .._runtime.proactor import Proactor
 from .._runtime.tasks import complete, join
 from . import remote
 from .base import Sink
-from .file_sinks import Writing, in_use, lock_exclusively, sync_folder
+from .file_sinks import Writing, in_use, lock_exclusively, make_folder, sync_folder
 from .opener import Opener
 from .paths import expand
 from .resolve import local_path, resolve_target
@@ -34,7 +34,12 @@ def _stem(name: str) -> str | None:
 
 def _lock_file(path: str) -> int:
     """Make and lock a file that its holder removes before letting go."""
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    except OSError as error:
+        if not os.path.lexists(path):  # the fault is the folder's
+            error.filename = os.path.dirname(path)
+        raise
     try:
         lock_exclusively(fd, path)
         with suppress(FileNotFoundError):
@@ -63,6 +68,9 @@ class Folder:
     def index_name(self) -> str:
         return self.stem + _INDEX_SUFFIX
 
+    def place_of(self, name: str) -> str:
+        return self._url_of(name)
+
     def new_tag(self) -> str:
         """It must not look like the date or step in another checkpoint's name."""
         return _TAG + os.urandom(4).hex()
@@ -71,7 +79,7 @@ class Folder:
         """Make it ready, and say whether a checkpoint may be using any of `names`."""
         self.proactor = proactor
         try:
-            index = await remote.open_url(self._url_of(self.index_name), self._access, proactor)
+            index = await remote.open_url(self.place_of(self.index_name), self._access, proactor)
         except FileNotFoundError:
             return False
         except PermissionError:  # it may be allowed to write only
@@ -80,7 +88,7 @@ class Folder:
         return True
 
     def create(self, name: str) -> Opener[Sink]:
-        return resolve_target(self._url_of(name), self._access)
+        return resolve_target(self.place_of(name), self._access)
 
     def keep(self, names: Iterable[str]) -> None:
         """An index may now refer to these files."""
@@ -110,20 +118,17 @@ class LocalFolder(Folder):
         self._lock_name = f".{self.stem}.lock"
         self._lock: int | None = None
 
-    def _full(self, name: str) -> str:
+    def place_of(self, name: str) -> str:
         return os.path.join(self._path, name)
 
     def _prepare(self, names: Sequence[str]) -> bool:
         self._path = os.path.realpath(expand(self._path))
-        if not os.path.isdir(self._path):
-            missing = (Path(self._path), *Path(self._path).parents)
-            self._made = list(takewhile(lambda folder: not folder.exists(), missing))
-            os.makedirs(self._path, exist_ok=True)
-            if self._writing.durable:
-                sync_folder(os.path.dirname(self._path))
+        above = (Path(self._path), *Path(self._path).parents)
+        self._made = list(takewhile(lambda folder: not folder.exists(), above))
+        make_folder(self._path, durable=self._writing.durable)
         if sys.platform != "win32":  # two saves at once would remove each other's shards
-            self._lock = _lock_file(self._full(self._lock_name))
-        return any(os.path.lexists(self._full(name)) for name in names)
+            self._lock = _lock_file(self.place_of(self._lock_name))
+        return any(os.path.lexists(self.place_of(name)) for name in names)
 
     async def prepare(self, proactor: Proactor, names: Sequence[str]) -> bool:
         self.proactor = proactor
@@ -132,7 +137,7 @@ class LocalFolder(Folder):
     def create(self, name: str) -> Opener[Sink]:
         if name != self.index_name:
             self._created.add(name)
-        return resolve_target(Path(self._full(name)), writing=self._writing)
+        return resolve_target(Path(self.place_of(name)), writing=self._writing)
 
     def keep(self, names: Iterable[str]) -> None:
         self._created.difference_update(names)
@@ -142,7 +147,7 @@ class LocalFolder(Folder):
             for name, alias in zip(names, aliases, strict=True):
                 self._remove([alias])
                 self._created.add(alias)
-                os.link(self._full(name), self._full(alias))
+                os.link(self.place_of(name), self.place_of(alias))
         except OSError:
             return False
         if self._writing.durable:
@@ -155,7 +160,7 @@ class LocalFolder(Folder):
     def _remove(self, names: Iterable[str]) -> None:
         for name in names:
             with suppress(OSError):
-                os.unlink(self._full(name))
+                os.unlink(self.place_of(name))
 
     def _remove_others(self, names: Sequence[str]) -> None:
         # Hugging Face's loaders would prefer an unsharded file to the index.

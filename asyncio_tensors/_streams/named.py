@@ -70,7 +70,7 @@ def _entry_of(folder: str) -> str:
         what = f"it has the shards {listing(found)}, but not their index"
     elif found:
         what = f"give one of {listing(found)}"
-    raise IsADirectoryError(errno.EISDIR, f"This is a folder, or directory; {what}", folder)
+    raise IsADirectoryError(errno.EISDIR, f"Is a directory; {what}", folder)
 
 
 def _own_descriptor(path: str) -> int | None:

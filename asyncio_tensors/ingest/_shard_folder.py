@@ -18,7 +18,7 @@ from .._core.dtypes import DType, HostArray
 from .._core.errors import FormatError, TensorIOError, TruncatedError
 from .._core.text import quote, quote_path
 from .._formats.row_shards import SUFFIX
-from .._streams.file_sinks import lock_exclusively, sync_folder, unlock
+from .._streams.file_sinks import lock_exclusively, make_folder, sync_folder, unlock
 from .._streams.vectored_io import sync_file, write_at
 from ._shard_format import COUNT_AT, MOST_HEADER_BYTES, count_field, header, parse_header
 from ._stats import log
@@ -58,13 +58,6 @@ def _sync(file: io.FileIO) -> None:
     sync_file(file.fileno(), times=False)
 
 
-def _make_folder(path: str) -> None:
-    if not os.path.isdir(path):
-        _make_folder(os.path.dirname(path))
-        os.makedirs(path, exist_ok=True)
-        sync_folder(os.path.dirname(path))
-
-
 class ShardFolder:
     """Holds the folder's lock, and appends to its newest shard.
 
@@ -80,7 +73,7 @@ class ShardFolder:
         self._file: io.FileIO | None = None
         self._rows = self._number = 0
         self._doubt: OSError | None = None
-        _make_folder(self._path)
+        make_folder(self._path, durable=True)
         self._lock = io.FileIO(self._at(_LOCK), "a")
         try:
             self._take_lock()

@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import stat
+import sys
 
 import numpy as np
 import pytest
@@ -158,3 +159,36 @@ def test_an_unfinished_checkpoint_takes_back_the_folders_that_it_made(tmp_path):
                 writer.write(A)
                 writer.write(A)
         assert list(tmp_path.rglob("*")) == [kept]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+def test_what_is_write_protected_is_refused_by_its_own_name():
+    code = """
+        import os, tempfile
+        with tempfile.TemporaryDirectory() as folder:  # the imports, while they are allowed
+            at.sync.save(folder, np.zeros(1), max_shard_bytes=9)
+        try:
+            os.seteuid(os.geteuid() or 65534)
+        except OSError:
+            sys.exit()
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            np.save("a.npy", 1), os.chmod("a.npy", 0o444), os.mkdir("model", 0o555)
+            for target, options in ("a.npy", {}), ("model", {"max_shard_bytes": 9}):
+                try:
+                    at.sync.save(target, np.zeros(1), **options)
+                except PermissionError as error:
+                    print(os.path.basename(error.filename), np.load("a.npy"))
+        print("done")
+    """
+    if not (printed := run_child(code)):
+        pytest.skip("root may write anything, and cannot become another user here")
+    assert printed.splitlines() == ["a.npy 1", "model 1", "done"]
+
+
+def test_a_file_is_no_folder_for_shards(tmp_path):
+    (tmp_path / "a").touch()
+    for target in (tmp_path / "a", tmp_path / "a/b/c"):
+        with pytest.raises(NotADirectoryError) as caught:
+            at.sync.save(target, np.zeros(1), max_shard_bytes=9)
+        assert caught.value.filename == str(tmp_path / "a")
