@@ -17,11 +17,9 @@ from .._core.dtypes import Array
 from .._formats.base import Decoded, Deflated, Extent
 from .._runtime.memory import host_empty, scratch
 from .._runtime.tasks import join, together
-from .._streams.base import Source
-from .._streams.file_store import FileStore
 from .._transfer.context import Transfer
 from . import terminal
-from .contents import Contents, open_contents, run_transfer
+from .contents import Contents, descriptor, open_contents, run_transfer
 from .values import Box, boxes
 
 _ROUNDS = 3
@@ -47,7 +45,7 @@ def _sample(contents: Contents, most: int) -> _Sample:
     for extent in readable:
         dtype, shape, nbytes, fortran = extent.layout
         if sample.nbytes + nbytes > most and shape:
-            if sample.nbytes >= most // 2:
+            if sample.extents and sample.nbytes >= most // 2:
                 break
             box = next(boxes(shape[::-1] if fortran else shape, dtype.itemsize, most))
             nbytes = math.prod(each.stop for each in box) * dtype.itemsize
@@ -72,11 +70,6 @@ def _stored_bytes(contents: Contents, sample: _Sample) -> tuple[int, int]:
     return start, min(size, start + max(1, stored))
 
 
-def _descriptors(source: Source) -> list[int]:
-    stores = [getattr(each, "store", None) for each in getattr(source, "shards", [source])]
-    return [store.file.fileno() for store in stores if isinstance(store, FileStore)]
-
-
 def _evict(descriptors: list[int]) -> None:
     for fd in descriptors:
         os.fsync(fd)  # pages that are yet to be written would stay
@@ -89,7 +82,8 @@ class _Bench:
         self._proactor = transfer.proactor
         self._source = contents.records.source
         self._given = "/dev/stdin" if options.source == "-" else options.source
-        self._cold = _descriptors(self._source) if options.cold else []
+        files = contents.files if options.cold else []
+        self._cold = [fd for fd in map(descriptor, files) if fd is not None]
         if options.cold and not (self._cold and hasattr(os, "posix_fadvise")):
             raise ValueError("--cold needs a local file, and a system that can drop it from memory")
         self.sample = _sample(contents, options.sample)

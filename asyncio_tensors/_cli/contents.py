@@ -2,7 +2,7 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -11,9 +11,12 @@ from .._core.errors import FormatError
 from .._core.limits import Limits
 from .._formats.base import Extent, Format
 from .._runtime.homes import block_on
+from .._streams.base import Source
+from .._streams.file_store import FileStore
 from .._streams.resolve import resolve_source
 from .._transfer.context import Transfer
 from .._transfer.records import Records
+from .._transfer.sharded import JoinedSource
 from .rows import holds_rows, open_rows
 from .spool import Pipe
 from .terminal import wants_progress
@@ -42,6 +45,12 @@ def run_transfer(
             return await call.run(call.bound(work, *args))
 
     return block_on(supervise())
+
+
+def descriptor(source: Source) -> int | None:
+    """That of the local file that it reads, if it does."""
+    store = getattr(source, "store", None)
+    return store.file.fileno() if isinstance(store, FileStore) else None
 
 
 class Contents:
@@ -73,6 +82,12 @@ class Contents:
     def kind(self) -> str:
         """The format's name, or "rows" for a folder of them."""
         return "rows" if self._rows else self.format.name
+
+    @property
+    def files(self) -> Sequence[Source]:
+        """What the values are read from: a checkpoint's shards, or else the source itself."""
+        source = self.records.source
+        return source.shards if isinstance(source, JoinedSource) else [source]
 
     @property
     def seekable(self) -> bool:

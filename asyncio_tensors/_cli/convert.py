@@ -1,9 +1,9 @@
 """`convert`."""
 
+import errno
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 
 from .._api.targets import Target
@@ -18,8 +18,11 @@ from .._transfer.context import Meter, Transfer
 from .._transfer.output import Output, Pieces
 from . import terminal
 from .contents import Contents, open_contents, run_transfer
-from .selection import chosen_names
+from .in_place import check_target
+from .selection import Selection
 from .values import Values
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _asked_format(options: Namespace, target: object) -> Format | None:
@@ -59,13 +62,6 @@ def _losses(contents: Contents, chosen: Sequence[Extent], format: Format) -> Ite
         yield f"{format.name} cannot hold the metadata {listing(contents.metadata)}"
     if contents.passed_over:
         yield f"only tensors and metadata are copied, not {contents.left_out()}"
-
-
-def _overwrites(options: Namespace) -> bool:
-    with suppress(OSError, ValueError):
-        source = os.fstat(0) if options.source == "-" else os.stat(options.source)
-        return os.path.samestat(source, os.stat(options.target))
-    return False
 
 
 def _spec(extent: Extent) -> TensorSpec:
@@ -111,8 +107,8 @@ async def _convert(
         declares = format.name not in ("npy", "npz")  # its header lists every tensor
         if contents.extents is not None or declares or options.only or options.exclude:
             extents = await contents.index()
-            names = chosen_names(options, (extent.name for extent in extents))
-            chosen = [extent for extent in extents if extent.name in names]
+            selection = Selection(options, (extent.name for extent in extents))
+            chosen = [extent for extent in extents if selection.takes(extent.name)]
             for extent in chosen:
                 if extent.refusal is not None:
                     what = f"{contents.label}: tensor {quote(extent.name)} {extent.refusal}"
@@ -120,8 +116,7 @@ async def _convert(
             if format.repeats and not chosen:
                 raise ValueError(f"{contents.label} has no tensors, and npy needs at least one")
         losses = list(_losses(contents, chosen or (), format))
-        if losses and _overwrites(options):
-            raise ValueError(f"the target is the source, and {losses[0]}; write another file")
+        check_target(options, contents, losses)
         checksum = options.checksum
         if checksum is None:
             checksum = format is contents.format is SAFETENSORS and any(
@@ -148,6 +143,10 @@ async def _convert(
                 await output.finish(writing)
             await current_home().checkpoint()  # the last moment at which the old file can be kept
             await output.commit()
+        except OSError as error:
+            if error.errno in _NO_ROOM and error.filename is None:
+                error.filename = options.target
+            raise
         finally:
             await output.aclose()
     return losses

@@ -13,7 +13,7 @@ from ..testing._compare import Tolerance
 from . import terminal
 from .comparison import Comparison
 from .contents import Contents, open_contents, run_transfer
-from .selection import chosen_names
+from .selection import Selection
 from .values import Pieces, Values
 
 Pair: TypeAlias = tuple[Extent | None, Extent | None]
@@ -23,15 +23,18 @@ _INLINE_BYTES = 64 << 10
 
 async def _pairs(options: Namespace, a: Contents, b: Contents) -> list[Pair]:
     left, right = [{each.name: each for each in await side.index()} for side in (a, b)]
-    names = chosen_names(options, left | right)
+    selection = Selection(options, left | right)
     one_is_nameless = a.format.repeats != b.format.repeats
     if one_is_nameless and not options.ignore_names and left.keys().isdisjoint(right):
         terminal.tell("warning", "npy holds no names; --ignore-names pairs tensors by their order")
+    if options.ignore_names and len(left) == len(right):  # so that the places do not shift
+        pairs = zip(left.values(), right.values(), strict=True)
+        return [(one, other) for one, other in pairs if selection.takes(one.name, other.name)]
     left, right = (
         # Patterns that choose among the names of one side say nothing of an npy file on the other.
         own
-        if options.ignore_names and side.format.repeats and names.isdisjoint(own)
-        else {name: extent for name, extent in own.items() if name in names}
+        if options.ignore_names and side.format.repeats and not any(map(selection.takes, own))
+        else {name: extent for name, extent in own.items() if selection.takes(name)}
         for side, own in ((a, left), (b, right))
     )
     if options.ignore_names:

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 
 from .._core.errors import TensorIOError
 from .._core.text import quote_path
+from .._transfer.sharded import MissingShardError
 from .arguments import parser
 from .terminal import show, tell
 
@@ -70,7 +71,7 @@ def explain(error: BaseException) -> str:
         error = error.exceptions[0]
     text = str(error)
     if isinstance(error, OSError) and error.strerror:
-        path = error.filename
+        path = None if isinstance(error, MissingShardError) else error.filename
         text = error.strerror if path is None else f"{quote_path(path)}: {error.strerror}"
     for pattern, advice in _ADVICE.items():
         text = re.sub(pattern, advice, text)

@@ -8,7 +8,7 @@ import os
 
 from .._core.buffers import Ranges
 from .._core.dtypes import DType
-from .._core.errors import EndOfTensors, FormatError, TruncatedError
+from .._core.errors import FormatError, TruncatedError
 from .._core.regions import Region
 from .._core.text import quote_path
 from .._formats import SAFETENSORS
@@ -72,7 +72,7 @@ def _shards(folder: str, proactor: Proactor) -> tuple[DType, list[_Shard]]:
     check_marker(folder)
     shards = [_Shard(os.path.join(folder, name), proactor) for name in shard_names(folder)]
     if not shards:
-        raise EndOfTensors(f"{quote_path(folder)} has no rows yet")
+        raise ValueError(f"{quote_path(folder)} has no rows yet")
     for shard in shards:
         if shard.row != shards[0].row:
             raise FormatError(f"{shard.label} has other columns than {shards[0].label}")

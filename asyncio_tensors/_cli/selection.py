@@ -25,11 +25,16 @@ def _matches(flag: str, patterns: list[str], names: dict[str, None]) -> set[str]
     return found
 
 
-def chosen_names(options: Namespace, names: Iterable[str]) -> set[str]:
+class Selection:
     """A pattern that matches nothing is more likely a slip than a wish."""
-    known = dict.fromkeys(names)
-    chosen = _matches("--only", options.only, known) if options.only else set(known)
-    chosen -= _matches("--exclude", options.exclude, known)
-    if known and not chosen:
-        raise ValueError("--exclude leaves no tensor")
-    return chosen
+
+    def __init__(self, options: Namespace, names: Iterable[str]) -> None:
+        known = dict.fromkeys(names)
+        self._only = _matches("--only", options.only, known) if options.only else set(known)
+        self._excluded = _matches("--exclude", options.exclude, known)
+        if known and self._only <= self._excluded:
+            raise ValueError("--exclude leaves no tensor")
+
+    def takes(self, *names: str) -> bool:
+        """Whether a tensor is chosen. It may go by several names."""
+        return not self._only.isdisjoint(names) and self._excluded.isdisjoint(names)

@@ -22,6 +22,7 @@ from .._core.text import quote, quote_path
 from .._runtime.homes import block_on
 from .._runtime.tasks import complete, spawn, wait
 from ..ingest import App, ShardWriter, asgi_app
+from ..ingest._shard_format import row_dtype
 from . import terminal
 from .arguments import TOKEN_VARIABLE
 from .process import explain
@@ -100,7 +101,17 @@ def _application(sink: ShardWriter, columns: list[TensorSpec], token: str | None
     return asgi_app(store, specs=columns or None, token=token)
 
 
-async def _serve(sink: ShardWriter, app: App, listener: socket.socket, greeting: str) -> None:
+async def _check_columns(sink: ShardWriter, columns: list[TensorSpec]) -> None:
+    """Else every client would be blamed for them. A batch of no rows stores nothing."""
+    try:
+        await sink({each.name: np.empty((0, *each.shape), each.dtype) for each in columns})
+    except ValueError as error:
+        raise ValueError(f"--column does not fit the rows in the folder: {error}") from None
+
+
+async def _serve(
+    sink: ShardWriter, columns: list[TensorSpec], app: App, listener: socket.socket, greeting: str
+) -> None:
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -113,6 +124,8 @@ async def _serve(sink: ShardWriter, app: App, listener: socket.socket, greeting:
     )
     server = uvicorn.Server(config)
     async with sink:
+        if columns:
+            await _check_columns(sink, columns)
         terminal.show([greeting])
         serving = spawn(server.serve, [listener])
         try:
@@ -129,6 +142,7 @@ def run(options: Namespace) -> int:
     family, address = _address(options, token)
     sink = ShardWriter(options.folder, max_shard_bytes=options.shard_size)
     app = _application(sink, options.column, token)
+    row_dtype(options.column)  # which refuses what a shard cannot hold
     try:
         listener = socket.create_server(address, family=family)
     except OSError as error:
@@ -139,7 +153,7 @@ def run(options: Namespace) -> int:
     greeting = f"listening at {_url(listener.getsockname())} {access}; storing rows in {folder}"
     call = Call("bytes_read", None, None, None)
     with listener, _logging(), suppress(KeyboardInterrupt):  # a signal is how it is meant to end
-        block_on(call.run(partial(_serve, sink, app, listener, greeting)))
+        block_on(call.run(partial(_serve, sink, options.column, app, listener, greeting)))
     with suppress(BrokenPipeError):  # its reader may have wanted only the address
         terminal.show([f"stopped; stored {terminal.size(sink.stats().bytes)} in {folder}"])
     return 0

@@ -5,8 +5,8 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from .._core.errors import EndOfTensors, FormatError, TruncatedError
-from .._formats.base import Checksum, Deflated
 from .._transfer.context import Transfer
+from .._transfer.sharded import MissingShardError
 from . import terminal
 from .contents import open_contents, run_transfer
 from .process import explain
@@ -49,7 +49,7 @@ async def _read_all(transfer: Transfer, source: object, found: _Findings) -> Non
             except FormatError as error:  # the others may be whole
                 found.faults.append(explain(error))
             found.tensors += 1
-            found.checksums += isinstance(extent.coding, (Checksum, Deflated))
+            found.checksums += extent.checked
         await contents.check_end()
 
 
@@ -57,7 +57,7 @@ def run(options: Namespace) -> int:
     found = _Findings()
     try:
         run_transfer(options, _read_all, terminal.endpoint(options.source, writing=False), found)
-    except (FormatError, EndOfTensors) as error:
+    except (FormatError, EndOfTensors, MissingShardError) as error:
         found.faults.append(explain(error))
     if found.left_out:
         terminal.tell("warning", f"{found.label}: not read: {found.left_out}")

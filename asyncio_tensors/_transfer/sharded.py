@@ -24,6 +24,10 @@ from .headers import blame, check_fit, parse_header
 _OPEN_AT_ONCE = 8
 
 
+class MissingShardError(FileNotFoundError):
+    """Its text names the shard."""
+
+
 class JoinedSource(Source):
     """It does not own its shards."""
 
@@ -85,7 +89,7 @@ async def _open_shard(
         shard = await index.beside(file, transfer.proactor)
     except FileNotFoundError as error:
         message = f"{index.label} lists the shard {quote(file)}, which is missing"
-        raise FileNotFoundError(error.errno, message, error.filename) from None
+        raise MissingShardError(error.errno, message, error.filename) from None
     cleanup.push_async_callback(shard.aclose)
     if shard.size is None:
         raise FormatError(f"{shard.label}: a shard must be a file of known size")

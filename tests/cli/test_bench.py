@@ -31,6 +31,7 @@ def test_only_a_sample_is_loaded(cli):
     source = write("npz", {"a": np.ones((100, 8), "u1", order="F"), "b": np.ones(800, "u1")})
     assert "800 B of 1.6 KiB" in cli("bench", source, "--sample", "1KB").succeeded().out
     assert "300 B of 1.6 KiB" in cli("bench", source, "--sample", "350").succeeded().out
+    assert "1 B of 1.6 KiB" in cli("bench", source, "--sample", "1").succeeded().out
 
 
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="the page cache cannot be dropped")

@@ -201,6 +201,32 @@ def test_in_place_only_if_nothing_is_lost(cli):
     assert_same(read(source), sample())
 
 
+def test_the_source_is_known_by_any_of_its_names(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    old = write("chunked.h5", sample()).read_bytes()
+    os.symlink("in.chunked.h5", "link.h5")
+    for source in ("~/in.chunked.h5", "link.h5"):
+        for target in ("~/in.chunked.h5", "in.chunked.h5"):
+            cli("convert", source, target).failed("the target is the source", "compression")
+    assert Path("link.h5").read_bytes() == old
+
+
+def test_no_file_of_a_checkpoint_is_a_target_for_that_checkpoint(cli):
+    cli("convert", write("npz", sample()), "model", "--shard-size", "2KB").succeeded()
+    for name in os.listdir("model"):
+        result = cli("convert", "model", f"model/{name}", "--format", "safetensors")
+        result.failed("one of the source's own files")
+    for _ in range(2):
+        cli("convert", "model", "model/all.h5").succeeded()
+    assert_same(at.sync.load_dict("model"), sample())
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_target_without_room_is_named(cli):
+    result = cli("convert", write("npz", sample()), "/dev/full", "--format", "npz")
+    result.failed("'/dev/full': No space left")
+
+
 @pytest.mark.parametrize("order", "CF")
 def test_a_damaged_source_leaves_the_old_target(cli, order):
     wide = np.asarray(sample()["wide"], order=order)

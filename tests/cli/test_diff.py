@@ -119,3 +119,22 @@ def test_an_error_is_not_a_difference(cli):
     cli("diff", "-", "-", stdin=Path(good).read_bytes()).failed("only one")
     cli("diff", good, good, "--rtol", "nan").failed("--rtol")
     cli("diff", good, good, "--only", "x").failed("matches none")
+
+
+@pytest.mark.parametrize("flags", [["--exclude", "a"], ["--only", "b"], ["--only", "arr_2"]])
+def test_choosing_among_pairs_does_not_shift_them(cli, flags):
+    tensors = {name: np.array([number]) for number, name in enumerate("abc")}
+    named, same = write("npz", tensors), write("npy", tensors)
+    cli("diff", named, same, "--ignore-names", *flags).succeeded()
+    other = write("npy", {name: array + 1 for name, array in tensors.items()})
+    result = cli("diff", named, other, "--ignore-names", *flags)
+    assert (result.status, result.out.count("values differ")) == (1, 1 + ("a" in flags))
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e4m3fn"])
+def test_small_floats_whose_letter_is_that_of_another_dtype(cli, dtype):
+    for path, value in (("a", 1), ("b", 2)):
+        at.sync.save(path, {"w": np.array([value]).astype(dtype)})
+    assert "by up to 1; at [0], 1.0 and 2.0" in cli("diff", "a", "b").out
+    assert cli("diff", "a", "b", "--atol", "0.99").status == 1
+    cli("diff", "a", "b", "--atol", "300").succeeded()

@@ -48,6 +48,7 @@ def test_each_column_is_a_tensor(cli, names):
 def test_an_empty_damaged_or_later_folder(cli):
     fill(COLUMNS, cuts=())
     cli("info", "rows").failed("no rows yet")
+    cli("verify", "rows").failed("no rows yet")
     first, second, _ = fill(COLUMNS)
     cli("bench", "rows").failed("name one of its files")
     second.write_bytes(second.read_bytes().replace(b"'label'", b"'other'"))
@@ -56,3 +57,15 @@ def test_an_empty_damaged_or_later_folder(cli):
     cli("verify", "rows").failed(first.name, "expected", status=1)
     Path("rows/.shards.json").write_text('{"format": "asyncio_tensors.shards", "version": 2}')
     cli("info", "rows").failed("version 1")
+
+
+def test_a_shard_is_no_target_for_its_own_folder(cli):
+    fill({"label": COLUMNS["label"]})
+    cli("convert", "rows", "rows/00000000.rows.npy").failed("one of the source's own files")
+    assert "read 1 tensor, 400 B" in cli("verify", "rows").succeeded().out
+
+
+def test_serve_refuses_columns_that_its_folder_does_not_have(cli):
+    fill({"label": COLUMNS["label"]})
+    for column in ("label:float32", "label:int64:2", "other:int64"):
+        cli("serve", "rows", "--port", "0", "--column", column).failed("--column does not fit")

@@ -138,7 +138,8 @@ def test_what_keeps_it_from_starting(cli):
         cli("serve", "rows", "--port", port).failed(f"127.0.0.1:{port}: Address already in use")
     cli("serve", "rows", "--token-file", "missing").failed("'missing': No such file")
     cli("serve", "rows", "--column", "x:float33").failed("'float33'")
+    cli("serve", "rows", "--column", "x:object").failed("cannot hold the column 'x'")
     cli("serve", "rows", "--port", "65536").failed("65535")
     assert listed() == []
     Path("file").touch()
-    cli("serve", "file", "--port", "0").failed("file': File exists")
+    cli("serve", "file", "--port", "0").failed("file': Not a directory")

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -55,3 +56,20 @@ def test_missing_and_extra_bytes(cli, kind):
 
 def test_a_file_that_cannot_be_opened_is_not_called_damaged(cli):
     cli("verify", "missing.npy").failed("'missing.npy': No such file or directory", status=2)
+
+
+def test_a_missing_shard_is_damage(cli):
+    at.sync.save("model", sample(), max_shard_bytes=2000)
+    next(Path("model").glob("*00002-of-*")).unlink()
+    result = cli("verify", "model")
+    result.failed("which is missing", status=1)
+    assert result.err.count("00002-of-") == 1
+
+
+def test_the_checksums_of_hdf5(cli):
+    wide = sample()["wide"]
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("wide", data=wide, chunks=wide.shape, fletcher32=True)
+    assert "every checksum matches" in cli("verify", "a.h5").succeeded().out
+    damage("a.h5", wide)
+    cli("verify", "a.h5").failed("'wide'", status=1)

@@ -19,6 +19,7 @@ _PIECE_BYTES = 1 << 20
 _UPLOAD_PATIENCE = 10
 """A server says nothing while a part is on its way to it, so a part gets this many timeouts."""
 
+_ALLOW_HTTP = {"s3": "AWS_ALLOW_HTTP", "gs": "GOOGLE_ALLOW_HTTP", "az": "AZURE_ALLOW_HTTP"}
 _STATUS = re.compile(r"status code: (\d{3})\b")
 _CODE = re.compile(r"<Code>([A-Za-z.]{1,64})</Code>")
 
@@ -87,6 +88,8 @@ class Bucket:
             "endpoint" in key.lower() and str(given[key]).startswith("http://") for key in given
         ):
             client["allow_http"] = True
+        elif allowed := os.environ.get(_ALLOW_HTTP[urls.scheme(self._root)]):
+            client["allow_http"] = allowed  # given any client options, obstore reads none itself
         retry = {
             "max_retries": self.options.retries,
             "retry_timeout": timedelta(days=1),
@@ -148,7 +151,10 @@ def _explained(text: str, error: Exception) -> str:
     if "redirect" in text.lower():
         return "the store redirects the request; is the region in storage_options right?"
     if "BadScheme" in text:
-        return "the endpoint is plain http, which needs allow_http in client_options"
+        return (
+            "the endpoint is plain http, which needs allow_http in client_options, "
+            "or for S3, AWS_ALLOW_HTTP=true"
+        )
     for sign, meaning in (
         ("ConnectionRefused", "the connection was refused"),
         ("dns error", "its name is unknown"),

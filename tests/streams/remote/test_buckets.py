@@ -19,6 +19,7 @@ from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
 import asyncio_tensors as at
+from asyncio_tensors._cli import main
 from asyncio_tensors._runtime.pool import Pool, default_pool
 from asyncio_tensors._runtime.tasks import wait
 from asyncio_tensors._streams.remote import Access, create_url, list_url, upload
@@ -124,6 +125,22 @@ async def test_a_checkpoint_goes_both_ways(s3):
     assert s3.parts == 2
     assert_close(safetensors.numpy.load(s3.get("models/a.safetensors")), TENSORS)
     assert_close(await at.load_dict(url, storage_options=s3.options), TENSORS)
+
+
+def test_the_command_line_reaches_a_bucket_through_the_environment(s3, monkeypatch, capsys):
+    for key, value in {**KEYS, "aws_region": "us-east-1"}.items():
+        monkeypatch.setenv(key.upper(), value)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.options["endpoint"])
+    source, target = s3.put("a.npy", npy(array := noise(100))), s3.url("a.npz")
+    assert main(["convert", source, target]) == 2
+    assert "AWS_ALLOW_HTTP" in capsys.readouterr().err
+    monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
+    assert main(["convert", source, target]) == 0
+    assert_close(np.load(io.BytesIO(s3.get("a.npz")))["arr_0"], array)
+    named = s3.put("b.safetensors", FILE)
+    assert main(["convert", named, named, "--format", "npy"]) == 2
+    assert "the target is the source" in capsys.readouterr().err
+    assert s3.get("b.safetensors") == FILE
 
 
 @pytest.mark.parametrize("key", ["a.npy", "é [1]/100%41 a+b?c#d.npy"])
