@@ -36,10 +36,12 @@ class Readiness:
                 if not over.done():
                     over.set_result(None)
 
+            # After a reset, uvloop calls `readable` once and never again. One `arrived` may get the
+            # bytes that came before the reset, so it takes a second to get the error.
+            told_again = isinstance(loop, asyncio.BaseEventLoop)
+
             def readable() -> None:
-                # After a reset, uvloop calls this once and never again. The first `arrived` may
-                # get the bytes that came before the reset, and then the second gets the error.
-                if not over.done() and not (arrived() and arrived()):
+                if not over.done() and not (arrived() and (told_again or arrived())):
                     end()
 
             self._interrupt = lambda: home.post(end)
