@@ -1,9 +1,7 @@
 """Turns a request's body into tensors. Each is checked from its header, before it takes memory."""
 
-import tempfile
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any
 
 from .._api.call import Call
 from .._api.load import from_source
@@ -17,11 +15,10 @@ from .._formats.base import SNIFF_BYTES, Format
 from .._formats.npy import LongHeaders
 from .._runtime.pacing import Pacer
 from .._runtime.proactor import Proactor
-from .._runtime.tasks import join
 from .._streams.base import Source
-from .._streams.file_store import FileStore
-from .._streams.opener import Opener, at_once, on_worker
-from .._streams.sources import PieceSource, StoreSource
+from .._streams.opener import Opener, at_once
+from .._streams.sources import PieceSource
+from .._streams.spool import Spool
 from .._transfer.placement import Destination
 from .._transfer.records import Records
 from ._exchange import LABEL, Body
@@ -29,19 +26,6 @@ from ._faults import MismatchError
 from ._rows import Tensors, check_names, common_count, count_rows
 
 _FORMATS = ("npy", "npz", "safetensors")
-
-
-class _Spool(StoreSource):
-    """A temporary file with no name. Making one blocks."""
-
-    def __init__(self) -> None:
-        file: Any = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._file = FileStore(file, LABEL)
-        super().__init__(self._file, owned=True)
-
-    async def append(self, piece: memoryview) -> None:
-        await join(self.proactor.workers.submit(self._file.write, self.size, [piece]))
-        self.size += len(piece)
 
 
 class Decoding:
@@ -95,7 +79,7 @@ class Decoding:
         return await self.call.with_transfer(from_source, opener, format, False, read_all)
 
     async def _spooled(self, proactor: Proactor) -> Source:
-        spool = await on_worker(_Spool).open(proactor)
+        spool = await Spool.create(LABEL, proactor)
         try:
             while piece := await self.body.pull():
                 await self.body.cover(spool.size + len(piece))  # the folder may be in memory
