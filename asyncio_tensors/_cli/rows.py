@@ -8,7 +8,7 @@ import os
 
 from .._core.buffers import Ranges
 from .._core.dtypes import DType
-from .._core.errors import FormatError, TruncatedError
+from .._core.errors import FormatError
 from .._core.regions import Region
 from .._core.text import quote_path
 from .._formats import SAFETENSORS
@@ -23,8 +23,7 @@ from .._transfer.cursor import Cursor
 from .._transfer.records import Records
 from .._transfer.region_source import RegionSource
 from .._transfer.sharded import JoinedSource
-from ..ingest._shard_folder import MARKER, check_marker, shard_names
-from ..ingest._shard_format import MOST_HEADER_BYTES, parse_header
+from ..ingest._shard_folder import MARKER, check_marker, read_shard, shard_names
 
 
 class _Shard(Source):
@@ -37,15 +36,8 @@ class _Shard(Source):
         self.label, self.proactor = quote_path(path), proactor
         self._path = path
         with io.FileIO(path) as file:
-            head = file.read(MOST_HEADER_BYTES)
-            found = os.fstat(file.fileno()).st_size  # after the header, which a commit writes last
-        try:
-            self.row, self.size = parse_header(head)
-        except (TypeError, ValueError) as error:
-            raise FormatError(f"{self.label} is not a shard: {error}") from None
-        if found < self.size:
-            raise TruncatedError(f"{self.label}: expected {self.size:,} bytes, found {found:,}")
-        self._first = 10 + int.from_bytes(head[8:10], "little")
+            self.row, committed, _ = read_shard(file, self.label)
+        self._first, self.size = committed.start, committed.stop
         self.count = (self.size - self._first) // max(1, self.row.itemsize)
 
     def _read(self, ranges: Ranges) -> None:

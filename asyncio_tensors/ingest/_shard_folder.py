@@ -54,6 +54,18 @@ def shard_names(folder: str) -> list[str]:
     return sorted(filter(_SHARD.fullmatch, os.listdir(folder)), key=_number)
 
 
+def read_shard(file: io.FileIO, label: str) -> tuple[DType, range, int]:
+    """A row's dtype, the bytes of the committed rows, and the file's size."""
+    try:
+        row, committed = parse_header(file.read(MOST_HEADER_BYTES))
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"{label} is not a shard: {error}") from None
+    size = os.fstat(file.fileno()).st_size  # after the header, which a commit writes last
+    if size < committed.stop:
+        raise TruncatedError(f"{label}: expected {committed.stop:,} bytes, found {size:,}")
+    return row, committed, size
+
+
 def _sync(file: io.FileIO) -> None:
     sync_file(file.fileno(), times=False)
 
@@ -113,13 +125,8 @@ class ShardFolder:
         self._number = _number(last) + 1
         label = quote_path(self._at(last))
         with io.FileIO(self._at(last), "r+") as file:
-            try:
-                self.row, end = parse_header(file.read(MOST_HEADER_BYTES))
-            except (TypeError, ValueError) as error:
-                raise FormatError(f"{label} is not a shard: {error}") from None
-            size = os.fstat(file.fileno()).st_size
-            if size < end:
-                raise TruncatedError(f"{label}: expected {end:,} bytes, found {size:,}")
+            self.row, committed, size = read_shard(file, label)
+            end = committed.stop
             if size > end:
                 log.warning("%s: removing %d bytes that were never committed", label, size - end)
                 file.truncate(end)

@@ -47,12 +47,12 @@ def header(row: DType) -> bytes:
     return _MAGIC + min(len(text), 0xFFFF).to_bytes(2, "little") + text
 
 
-def parse_header(head: bytes) -> tuple[DType, int]:
-    """A row's dtype, and where the committed rows end. Raises TypeError or ValueError."""
+def parse_header(head: bytes) -> tuple[DType, range]:
+    """A row's dtype, and the bytes of the committed rows. Raises TypeError or ValueError."""
     start = len(_MAGIC) + 2 + int.from_bytes(head[len(_MAGIC) :][:2], "little")
     match parse_literal(head[len(_MAGIC) + 2 : start].decode()):
         case {"shape": (int(rows),), "descr": list(descr)} if rows >= 0:
             row = descr_to_dtype(descr)
             row_dtype(columns(row).values())  # or no writer made it
-            return row, start + rows * row.itemsize
+            return row, range(start, start + rows * row.itemsize)
     raise ValueError("it is not an array of rows")
