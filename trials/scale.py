@@ -20,7 +20,7 @@ import asyncio_tensors as at
 from . import inputs, memory
 
 GROWTH = 10
-TIME_SLACK, MEMORY_SLACK = 2, 1.2
+TIME_SLACK, MEMORY_SLACK = 1.6, 1.2
 NOISE_SECONDS, NOISE_BYTES = 0.1, 16 << 20
 ROW = np.arange(4, dtype="f4")
 LINKS_PER_FILE = 100
