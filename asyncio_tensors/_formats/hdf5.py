@@ -182,14 +182,14 @@ class _File:
     def _read(self, reference: Any, slices: tuple[slice, ...]) -> HostArray:
         dataset = self._root[reference]
         rank = len(dataset.shape)
-        try:
-            values = np.asarray(dataset[slices[:rank] or ...], dataset.dtype.base)
+        try:  # its error may live on as the context of another
+            stored = without_handles(dataset.__getitem__, slices[:rank] or ...)
         except OSError:
             if self._file.failure is None:
                 self._check_filters(dataset)
             raise
         inner: Any = (..., *slices[rank:])  # the axes of an array dtype
-        return np.asarray(values[inner])
+        return np.asarray(np.asarray(stored, dataset.dtype.base)[inner])
 
     def _with_names(self, extents: list[Extent]) -> list[Extent]:
         """Samsung ONE numbers its tensors under /value, and names them in attributes of /name."""

@@ -230,12 +230,16 @@ async def test_names_that_are_not_utf8_stay_apart():
         assert archive.metadata == {"fixed": r"\xe9", "free": r"\xe8"}
 
 
-async def test_a_filter_that_is_not_installed_is_named():
+def with_unknown_filter():
     with h5py.File(file := io.BytesIO(), "w") as root:
         dataset = root.create_dataset("x", (4,), "u1", compression=300, allow_unknown_filter=True)
         dataset.id.write_direct_chunk((0,), b"abcd")
+    return file.getvalue()
+
+
+async def test_a_filter_that_is_not_installed_is_named():
     with pytest.raises(at.FormatError, match=r"tensor 'x'.*filter 300, which is not installed"):
-        await at.load(file.getvalue())
+        await at.load(with_unknown_filter())
 
 
 async def test_a_metadata_value_that_it_cannot_hold_is_refused():
@@ -288,6 +292,17 @@ async def test_no_handle_of_h5pys_is_left_for_a_loop_to_drop():
     with pytest.raises(at.FormatError) as writing:
         await at.save(io.BytesIO(), {"g/x": np.zeros(1, "U2")}, format="hdf5")
     assert handles() == before, (archive, reading, writing)
+
+
+async def test_no_handle_is_left_in_an_error_that_another_replaced():
+    def handles():
+        gc.collect()
+        return sum(issubclass(type(each), h5py.h5d.DatasetID) for each in gc.get_objects())
+
+    data, before = with_unknown_filter(), handles()
+    with pytest.raises(at.FormatError) as caught:
+        await at.load(data)
+    assert handles() == before, caught
 
 
 @pytest.mark.parametrize(
