@@ -170,26 +170,27 @@ class _File:
             extent.coding = Decoded(read, rows, dataset.fletcher32)
         return extent
 
-    def _check_filters(self, dataset: Any) -> None:
+    def _missing_filter(self, dataset: Any) -> int | None:
         settings = dataset.id.get_create_plist()
-        for code, *_ in map(settings.get_filter, range(settings.get_nfilters())):
-            if not self._h5py.h5z.filter_avail(code):
-                raise OSError(
-                    f"it needs the HDF5 filter {code}, which is not installed; the package "
-                    "hdf5plugin has the common ones, for import or for HDF5_PLUGIN_PATH"
-                )
+        codes = (settings.get_filter(index)[0] for index in range(settings.get_nfilters()))
+        missing: list[int] = [code for code in codes if not self._h5py.h5z.filter_avail(code)]
+        return missing[0] if missing else None
 
     def _read(self, reference: Any, slices: tuple[slice, ...]) -> HostArray:
         dataset = self._root[reference]
         rank = len(dataset.shape)
-        try:  # its error may live on as the context of another
-            stored = without_handles(dataset.__getitem__, slices[:rank] or ...)
+        try:
+            values = np.asarray(dataset[slices[:rank] or ...], dataset.dtype.base)
         except OSError:
-            if self._file.failure is None:
-                self._check_filters(dataset)
-            raise
-        inner: Any = (..., *slices[rank:])  # the axes of an array dtype
-        return np.asarray(np.asarray(stored, dataset.dtype.base)[inner])
+            if self._file.failure is not None or (code := self._missing_filter(dataset)) is None:
+                raise
+        else:
+            inner: Any = (..., *slices[rank:])  # the axes of an array dtype
+            return np.asarray(values[inner])
+        raise OSError(  # with h5py's error as its context, this would keep handles alive
+            f"it needs the HDF5 filter {code}, which is not installed; the package "
+            "hdf5plugin has the common ones, for import or for HDF5_PLUGIN_PATH"
+        )
 
     def _with_names(self, extents: list[Extent]) -> list[Extent]:
         """Samsung ONE numbers its tensors under /value, and names them in attributes of /name."""
