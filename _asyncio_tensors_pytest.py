@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -96,7 +96,7 @@ def tensor_device(request: pytest.FixtureRequest, _tensor_device_name: str | Non
     return get_device(getattr(request, "param", _tensor_device_name))
 
 
-def _watched_pool(request: pytest.FixtureRequest, **options: int) -> Iterator[at.ProactorPool]:
+def _watched_pool(request: pytest.FixtureRequest, **options: Any) -> Iterator[at.ProactorPool]:
     from asyncio_tensors import ProactorPool
     from asyncio_tensors.testing._leaks import LeakWatch
 

@@ -1,7 +1,7 @@
 """A dataset as a Ray Data source, for data that outgrows one machine. It needs the extra `ray`."""
 
-from ._api.ray_source import read
-from ._core.public import publish as _publish
+from ._core import publish as _publish
+from ._dataset import read
 
 __all__ = ["read"]
 

@@ -16,8 +16,8 @@ from ._api.blocking import (
     open_writer,
     save,
 )
-from ._api.dataset import BlockingBatches as Batches
-from ._core.public import publish as _publish
+from ._core import publish as _publish
+from ._dataset import BlockingBatches as Batches
 
 __all__ = [
     "Archive",

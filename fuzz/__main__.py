@@ -13,7 +13,8 @@ from . import PARSERS
 GUIDING = (
     "asyncio_tensors._core",
     "asyncio_tensors._formats",
-    "asyncio_tensors._transfer",
+    "asyncio_tensors._engine",
+    "asyncio_tensors._files",
     "asyncio_tensors.ingest",
 )
 """Only these are instrumented: what the runtime covers depends on timing, not on the input."""

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 
 import asyncio_tensors as at
-from asyncio_tensors._formats import by_name, jsonscan
+from asyncio_tensors._core import jsonscan
+from asyncio_tensors._formats.registry import by_name
 
 LIMITS = at.Limits(max_header_bytes=1 << 16, max_tensor_bytes=1 << 20, max_tensors=64)
 NUMBERS = [b"%d" % (2**bits + step) for bits in (0, 7, 16, 31, 32, 63, 64) for step in (-1, 0)]

@@ -3,31 +3,21 @@
 import os
 import threading
 from collections.abc import Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from .._core.dtypes import Array
-from .._core.limits import Limits
-from .._core.spec import TensorSpec, check_name
-from .._core.text import no_tensor
-from .._devices.operands import operand
-from .._formats.base import Extent, Format
-from .._runtime.futures import Withdrawn
-from .._runtime.pacing import Pacer
-from .._runtime.tasks import Task, stop
-from .._streams.base import Source
-from .._streams.opener import Opener
-from .._streams.remote import Access
-from .._streams.resolve import resolve_source
-from .._transfer.cursor import Cursor
-from .._transfer.loading import read_one
-from .._transfer.records import Records
-from .call import Call
+from .._core import Array, Limits, StoredTensor, TensorSpec, check_name, no_tensor
+from .._devices import operand
+from .._engine import Cursor, read_tensor
+from .._files import Format, RecordStream, expected_format, source_opener
+from .._io import Access, Opener, Source
+from .._runtime import Cancelled, Future, Place, cancel_and_wait, pace
 from .devices import DeviceChoice, DeviceLike
 from .handle import Handle
-from .load import SourceLike, expected_format
+from .loading import SourceLike
+from .operation import Operation, Progress
 from .pool import ProactorPool
-from .progress import Progress
 
 
 class Archive(Handle):
@@ -47,14 +37,14 @@ class Archive(Handle):
     ) -> None:
         super().__init__()
         self._options = _options
-        self._call = Call("bytes_read", *_options)
+        self._operation = Operation("bytes_read", *_options)
         self._opener = _opener
         self._format = _format
-        self._records: Records | None = None
-        self._extents: dict[str, Extent] = {}
+        self._records: RecordStream | None = None
+        self._tensors: dict[str, StoredTensor] = {}
         self._specs: dict[str, TensorSpec] = {}
         self._lock = threading.Lock()
-        self._reads: set[Task[Any]] = set()
+        self._reads: set[Future[Any]] = set()
         self._process = os.getpid()
 
     @property
@@ -66,33 +56,36 @@ class Archive(Handle):
     @property
     def metadata(self) -> Mapping[str, str]:
         """The file's own strings: safetensors' metadata, or those of HDF5's root attributes."""
-        return MappingProxyType(self._opened().header.metadata)
+        return MappingProxyType(self._opened().index.metadata)
 
-    def _opened(self) -> Records:
+    def _opened(self) -> RecordStream:
         if self._records is None:
             raise self._not_open()
         return self._records
 
-    def _check_home(self) -> None:
-        if self._opener.tied or self._home is None or self._process != os.getpid():
-            super()._check_home()
+    def _check_scheduler(self) -> None:
+        if (
+            self._opener.place is Place.CALLER_LOOP
+            or self._scheduler is None
+            or self._process != os.getpid()
+        ):
+            super()._check_scheduler()
 
     async def _read_index(self) -> None:
-        call = self._call
-        source = await self._opener.open(call.proactor)
-        records = self._records = Records(call.transfer(), source, self._format, frugal=False)
-        await records.make_seekable("an archive")
-        pacer = Pacer()
-        for extent in await records.index():
-            self._extents[extent.name] = extent
-            if extent.refusal is None:
-                self._specs[extent.name] = TensorSpec(extent.name, *extent.layout[:2])
-            await pacer.step()
+        proactor = self._operation.proactor
+        source = await self._opener.open(proactor)
+        records = self._records = RecordStream(self._operation.transfer(), source, self._format)
+        await proactor.on_loop_if(not source.local, records.make_seekable, "an archive")
+        for tensor in (await records.read_index()).tensors:
+            self._tensors[tensor.name] = tensor
+            if tensor.error is None:
+                self._specs[tensor.name] = tensor.spec
+            await pace()
 
     async def _open(self) -> None:
-        self._call.pool.check_open()
+        self._operation.pool.check_open()
         try:
-            await self._call.run(self._read_index, tied=self._opener.tied)
+            await self._operation.execute(self._opener.place, self._read_index)
         except BaseException:
             records, self._records = self._records, None
             if records is not None:
@@ -103,7 +96,7 @@ class Archive(Handle):
         with self._lock:
             reads = list(self._reads)
         try:
-            await stop(reads)
+            await cancel_and_wait(reads)
         finally:
             await self._opened().aclose()
 
@@ -129,24 +122,26 @@ class Archive(Handle):
         self._check_usable()
         source, choice = self._opened().source, DeviceChoice(device)
         check_name(name)
-        if name not in self._extents:
-            raise KeyError(no_tensor(source.label, [name], self._extents))
+        if name not in self._tensors:
+            raise KeyError(no_tensor(source.label, [name], self._tensors))
         target = None if out is None else operand(out, "out", writable=True)
-        async with Call("bytes_read", *self._options) as call:
-            destination = await choice.open(call)
+        async with Operation("bytes_read", *self._options) as operation:
+            destination = await choice.open(operation)
             if target is not None:
-                await call.locate([target], destination if choice.given else None)
+                await operation.locate([target], destination if choice.given else None)
             if not source.local:  # its connections live on that loop
-                call.proactor = self._call.proactor
-            cursor, extent = Cursor(source, call.pool), self._extents[name]
-            work = call.bound(read_one, cursor, extent, region, target, destination)
+                operation.proactor = self._operation.proactor
+            cursor, tensor = Cursor(source, operation.pool), self._tensors[name]
+            work = partial(
+                operation.with_transfer, read_tensor, cursor, tensor, destination, target, region
+            )
             with self._lock:
                 self._check_usable()
-                task = call.start(work, tied=self._opener.tied)
+                task = operation.start(self._opener.place, work)
                 self._reads.add(task)
             try:
-                return await call.join(task)
-            except Withdrawn:
+                return await operation.wait(task)
+            except Cancelled:
                 self._check_usable()
                 raise
             finally:
@@ -169,5 +164,5 @@ def open_archive(
     The source must be able to seek. `progress` follows each `read` by itself. The other arguments
     are those of `load`.
     """
-    opener = resolve_source(source, Access(headers, storage_options))
+    opener = source_opener(source, Access(headers, storage_options))
     return Archive((pool, limits, progress), opener, expected_format(format))

@@ -7,17 +7,20 @@ from collections.abc import Callable, Coroutine, Mapping
 from functools import wraps
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
-from .._core.dtypes import Array
-from .._core.spec import TensorSpec
-from .._runtime.homes import block_on
-from . import archive as _archive
-from . import load as _load
-from . import load_many as _load_many
-from . import reader as _reader
-from . import save as _save
-from . import writer as _writer
+from .._core import Array, TensorSpec
+from .._runtime import block_on
+from .archive import Archive as AsyncArchive
+from .archive import open_archive as async_open_archive
 from .devices import DeviceLike
 from .handle import Handle
+from .loading import load as async_load
+from .loading import load_dict as async_load_dict
+from .loading import load_many as async_load_many
+from .reader import Reader as AsyncReader
+from .reader import open_reader as async_open_reader
+from .saving import save as async_save
+from .writer import Writer as AsyncWriter
+from .writer import open_writer as async_open_writer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,7 +45,7 @@ def _opening(function: Callable[P, H], wrap: Callable[[H], T]) -> Callable[P, T]
     return call
 
 
-class _Blocking(Generic[H]):
+class BlockingHandle(Generic[H]):
     def __init__(self, _handle: H) -> None:
         self._handle = _handle
         self._lock = threading.RLock()
@@ -71,7 +74,7 @@ class _Blocking(Generic[H]):
         block_on(self._handle.aclose())
 
 
-class Reader(_Blocking[_reader.Reader]):
+class Reader(BlockingHandle[AsyncReader]):
     """The blocking form of `asyncio_tensors.Reader`, from `sync.open_reader`."""
 
     def __iter__(self) -> Self:
@@ -100,7 +103,7 @@ class Reader(_Blocking[_reader.Reader]):
         return self._in_turn(self._handle.read_stack, n)
 
 
-class Writer(_Blocking[_writer.Writer]):
+class Writer(BlockingHandle[AsyncWriter]):
     """The blocking form of `asyncio_tensors.Writer`, from `sync.open_writer`."""
 
     def write(self, array: Array, name: str | None = None) -> None:
@@ -112,7 +115,7 @@ class Writer(_Blocking[_writer.Writer]):
         block_on(self._handle.flush())
 
 
-class Archive(_Blocking[_archive.Archive]):
+class Archive(BlockingHandle[AsyncArchive]):
     """The blocking form of `asyncio_tensors.Archive`, from `sync.open_archive`."""
 
     @property
@@ -137,10 +140,10 @@ class Archive(_Blocking[_archive.Archive]):
         return block_on(self._handle.read(name, region=region, out=out, device=device))
 
 
-open_archive = _opening(_archive.open_archive, Archive)
-load = _blocking(_load.load)
-load_dict = _blocking(_load.load_dict)
-load_many = _blocking(_load_many.load_many)
-save = _blocking(_save.save)
-open_reader = _opening(_reader.open_reader, Reader)
-open_writer = _opening(_writer.open_writer, Writer)
+open_archive = _opening(async_open_archive, Archive)
+load = _blocking(async_load)
+load_dict = _blocking(async_load_dict)
+load_many = _blocking(async_load_many)
+save = _blocking(async_save)
+open_reader = _opening(async_open_reader, Reader)
+open_writer = _opening(async_open_writer, Writer)

@@ -7,19 +7,20 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from .._core.arguments import whole_number
-from .._core.dtypes import Array, DType, HostArray, Shape
-from .._core.errors import DeviceError
-from .._core.spans import c_strides
-from .._core.spec import TensorSpec
-from .._devices import registry
-from .._devices.base import Backend
-from .._devices.cuda import current_stream
-from .._devices.operands import check_plain
-from .._runtime.pool import default_pool
-from .._runtime.tasks import block, wait
-from .._transfer.placement import ON_HOST, Destination
-from .call import Call
+from .._core import Array, DeviceError, DType, HostArray, Shape, TensorSpec, c_strides, whole_number
+from .._devices import (
+    Consumer,
+    DeviceBackend,
+    check_no_objects,
+    current_consumer,
+    current_gpu,
+    gpu_named,
+    known_backend,
+    open_backend,
+)
+from .._engine import ON_HOST, Destination
+from .._runtime import block, default_pool, wait_detached
+from .operation import Operation
 from .pool import ProactorPool
 from .queue import Queue
 
@@ -29,8 +30,8 @@ ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 class Device:
     """A place for arrays. Get one from `get_device` or `open_device`. It is pickled by name."""
 
-    def __init__(self, _backend: Backend) -> None:
-        if not isinstance(_backend, Backend):
+    def __init__(self, _backend: DeviceBackend) -> None:
+        if not isinstance(_backend, DeviceBackend):
             raise TypeError('a Device is not made directly; use get_device("cuda:0")')
         self._backend = _backend
 
@@ -69,8 +70,8 @@ class Device:
         """
         spec = TensorSpec("", dtype, shape)
         backend = self._backend
-        check_plain(spec.dtype, "the dtype")
-        if backend.holds(spec.dtype) != spec.dtype:
+        check_no_objects(spec.dtype, "the dtype")
+        if backend.device_dtype(spec.dtype) != spec.dtype:
             raise DeviceError(f"{self.name} cannot hold the byte order of the dtype {spec.dtype}")
         strides = None
         if row_align is not None:
@@ -80,9 +81,9 @@ class Device:
         elif row_axis is not None:
             raise ValueError("row_axis needs row_align")
         if backend.instant:
-            return backend.empty(spec.shape, spec.dtype, None, strides)
+            return backend.empty(spec.shape, spec.dtype, Consumer(), strides)
         # On a library thread, so that the caller's current CUDA device stays as it is.
-        consumer = None if backend.gpu is None else current_stream(backend.gpu)
+        consumer = Consumer() if backend.gpu is None else current_consumer(backend.gpu)
         threads = default_pool().choose(backend.node).waiters
         return block(threads.submit(backend.empty, spec.shape, spec.dtype, consumer, strides))
 
@@ -111,7 +112,7 @@ def _name(device: object) -> str:
     if isinstance(device, str):
         return device
     if type(device).__module__ == "torch" and type(device).__name__ == "device":
-        return str(device)
+        return f"cuda:{current_gpu() or 0}" if str(device) == "cuda" else str(device)
     raise TypeError(
         f'a device is None, a name such as "cuda:0" or a Device, not {type(device).__name__}'
     )
@@ -124,21 +125,23 @@ def get_device(device: DeviceLike = None) -> Device:
         device: None or "cpu" for NumPy; "pinned" for NumPy in page-locked memory, which is "cpu"
             without CUDA; "cuda:N" for CuPy; "cpu:N" for an asynchronous device made of threads;
             or "auto" for "cuda:0" if there is one, else "cpu". "cuda" is "cuda:0". A `Device` or
-            a `torch.device` will also do.
+            a `torch.device` will also do; as in torch, one with no index is the current GPU.
 
     Raises:
         DeviceError: There is no such device.
     """
-    return device if isinstance(device, Device) else Device(registry.open_backend(_name(device)))
+    if isinstance(device, Device):
+        return device
+    return Device(known_backend(name := _name(device)) or open_backend(name, current_gpu()))
 
 
 async def open_device(device: DeviceLike = None, *, pool: ProactorPool | None = None) -> Device:
     """As `get_device`, off the loop. It also pins the pool's ring and builds the copy kernel."""
-    async with Call("bytes_copied", pool, None, None) as call:
-        backend = (await DeviceChoice(device).open(call)).backend
-        await wait(call.proactor.waiters.submit(backend.warm_up))
+    async with Operation("bytes_copied", pool, None, None) as operation:
+        backend = (await DeviceChoice(device).open(operation)).backend
+        await wait_detached(operation.proactor.waiters.submit(backend.warm_up))
         if backend.staged:
-            await call.transfer().route(backend)
+            await operation.transfer().pinned_ring(backend)
     return device if isinstance(device, Device) else Device(backend)
 
 
@@ -149,24 +152,25 @@ def pinned_empty(shape: ShapeLike, dtype: npt.DTypeLike) -> HostArray:
 
 
 class DeviceChoice:
-    """A `device=` argument, with CuPy's current stream as it is when this is made."""
+    """A `device=` argument, with CuPy's stream and allocator as they are when this is made."""
 
-    __slots__ = ("_backend", "_consumer", "_name", "given")
+    __slots__ = ("_backend", "_consumer", "_current", "_name", "given")
 
     def __init__(self, device: DeviceLike) -> None:
         self.given = device is not None
         if isinstance(device, Device):
             self._name = device.name
-            self._backend: Backend | None = device._backend
+            self._backend: DeviceBackend | None = device._backend
         else:
             self._name = _name(device)
-            self._backend = registry.known(self._name)
-        gpu = registry.gpu_named(self._name) if self._backend is None else self._backend.gpu
-        self._consumer = None if gpu is None else current_stream(gpu)
+            self._backend = known_backend(self._name)
+        gpu = gpu_named(self._name) if self._backend is None else self._backend.gpu
+        self._consumer = Consumer() if gpu is None else current_consumer(gpu)
+        self._current = None if self._backend else current_gpu()
 
-    async def open(self, call: Call) -> Destination:
+    async def open(self, operation: Operation) -> Destination:
         if not self.given:
             return ON_HOST
-        backend = self._backend or await call.backend(self._name)
-        call.work_near(backend)
+        backend = self._backend or await operation.backend(self._name, self._current)
+        operation.work_near(backend)
         return Destination(backend, self._consumer)

@@ -3,9 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar, Self
 
-from .._runtime.futures import Future
-from .._runtime.homes import Home, current_home
-from .._runtime.tasks import complete
+from .._runtime import Future, Scheduler, current_scheduler, wait_shielded
 
 
 class Handle(ABC):
@@ -15,7 +13,7 @@ class Handle(ABC):
     _statement = "async with"
 
     def __init__(self) -> None:
-        self._home: Home | None = None
+        self._scheduler: Scheduler | None = None
         self._closed: Future[None] | None = None
 
     @abstractmethod
@@ -27,7 +25,7 @@ class Handle(ABC):
 
     def _describe(self, kind: type) -> str:
         public = next(each for each in kind.__mro__ if "._" not in each.__module__)
-        state = "closed" if self._closed else "open" if self._home else "not yet open"
+        state = "closed" if self._closed else "open" if self._scheduler else "not yet open"
         return f"<{public.__module__}.{public.__qualname__}, {state}>"
 
     def __repr__(self) -> str:
@@ -36,10 +34,10 @@ class Handle(ABC):
     def _not_open(self) -> RuntimeError:
         return RuntimeError(f"the {self._kind} is not open; enter it with `{self._statement}`")
 
-    def _check_home(self) -> None:
-        if self._home is None:
+    def _check_scheduler(self) -> None:
+        if self._scheduler is None:
             raise self._not_open()
-        if self._home.key is not current_home().key:
+        if self._scheduler.key is not current_scheduler().key:
             raise RuntimeError(
                 f"the {self._kind} belongs to the event loop and process that opened it, "
                 "and cannot be used from another"
@@ -48,13 +46,13 @@ class Handle(ABC):
     def _check_usable(self) -> None:
         if self._closed is not None:
             raise ValueError(f"the {self._kind} is closed")
-        self._check_home()
+        self._check_scheduler()
 
     async def __aenter__(self) -> Self:
-        if self._home is not None or self._closed is not None:
+        if self._scheduler is not None or self._closed is not None:
             raise RuntimeError(f"a {self._kind} can be opened only once")
         await self._open()
-        self._home = current_home()
+        self._scheduler = current_scheduler()
         if self._closed is not None:  # by another task, meanwhile
             error = ValueError(f"the {self._kind} is closed")
             await self._close(error)
@@ -63,13 +61,13 @@ class Handle(ABC):
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._closed is not None:
-            await complete(self._closed)
+            await wait_shielded(self._closed)
             return
-        if self._home is not None:
-            self._check_home()
+        if self._scheduler is not None:
+            self._check_scheduler()
         self._closed = Future()
         try:
-            if self._home is not None:
+            if self._scheduler is not None:
                 await self._close(error)
         finally:
             self._closed.finish(None)

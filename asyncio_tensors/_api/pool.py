@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self, TypeVar, TypeVarTuple
 
-from .._core.arguments import whole_number
-from .._runtime.homes import block_on, current_home
-from .._runtime.pool import Pool, default_pool
-from .._runtime.tasks import Task, join
+from .._core import whole_number
+from .._runtime import Pool, Task, block_on, current_scheduler, default_pool, wait_or_cancel
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -53,14 +51,23 @@ class ProactorPool:
         loops: How many loops; by default, one for each NUMA node that the process may use.
         staging_bytes: The size of the ring; by default 16 MiB for each core, from 32 to 256 MiB.
             GPUs on different NUMA nodes get a ring each.
+        direct_io: Whether a load to a device reads cold files with `O_DIRECT`. That takes less
+            CPU, but they stay cold for the next load. By default it does so only for a load of over
+            a quarter of the machine's memory.
     """
 
-    def __init__(self, loops: int | None = None, *, staging_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        loops: int | None = None,
+        *,
+        staging_bytes: int | None = None,
+        direct_io: bool | None = None,
+    ) -> None:
         if loops is not None:
             loops = whole_number("loops", loops, least=1)
         if staging_bytes is not None:
             staging_bytes = whole_number("staging_bytes", staging_bytes, least=1)
-        self._pool = Pool(loops, staging_bytes)
+        self._pool = Pool(loops, staging_bytes, direct_io)
 
     async def run(self, async_fn: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
         """Await `async_fn(*args)` on the least busy loop, which is an asyncio loop.
@@ -79,7 +86,7 @@ class ProactorPool:
             proactor = pool.choose()
             pool.track(task, proactor, background=False, in_call=True)
             proactor.start(task)
-            return await join(task)
+            return await wait_or_cancel(task)
         finally:
             pool.leave()
 
@@ -109,10 +116,10 @@ class ProactorPool:
         if cancel:
             self._pool.cancel(everything=True)
         try:
-            await current_home().wait(closed)
+            await current_scheduler().wait(closed)
         except BaseException:
             self._pool.cancel(everything=True)
-            await current_home().settle(closed)
+            await current_scheduler().settle(closed)
             raise
         closed.result()
 

@@ -8,16 +8,21 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
-from .._core.dtypes import Array
-from .._devices.base import Backend
-from .._devices.operands import Operand
-from .._runtime.futures import Future, finished
-from .._runtime.homes import current_home
-from .._runtime.pacing import Pacer
-from .._runtime.tasks import Task, stop, wait
-from .call import Call
-from .copying import copy_values, issue_direct, matched_operands
+from .._core import Array
+from .._devices import DeviceBackend, Operand, matched_operands
+from .._engine import Transfer, copy_values, direct_device, issue_direct
+from .._runtime import (
+    Future,
+    Place,
+    cancel_and_wait,
+    current_scheduler,
+    finished,
+    pace,
+    wait_detached,
+    wait_or_cancel,
+)
 from .handle import Handle
+from .operation import Operation
 from .pool import ProactorPool
 
 _COPIES_AT_ONCE = 64
@@ -29,6 +34,35 @@ class _Copy(NamedTuple):
 
 
 _Step: TypeAlias = _Copy | Callable[[], Awaitable[object]]
+
+
+async def _issue_direct(transfer: Transfer, copies: Iterable[_Copy]) -> list[Future[None]]:
+    """Put on one device's stream as many of the first copies as it can make by itself.
+
+    The stream keeps them in order, and behind their frameworks' work, so the host waits for none.
+    """
+    chosen, spans, producers = None, [], []
+    for target, source in copies:
+        assert target.backend is not None
+        assert source.backend is not None
+        device = direct_device(target.span, target.backend, source.span, source.backend)
+        chosen = chosen or device
+        if (
+            device is None
+            or device is not chosen
+            or target.dtype != source.dtype
+            or source.span.gpu not in (None, device.gpu)
+        ):
+            break
+        spans.append((target.span, source.span))
+        for each in (target, source):
+            if each.span.gpu is not None and each.producer not in producers:
+                producers.append(each.producer)
+    if chosen is None or not spans:
+        return []
+    return await wait_or_cancel(
+        transfer.proactor.waiters.submit(issue_direct, transfer, chosen, spans, producers)
+    )
 
 
 class _Outcome:
@@ -53,7 +87,7 @@ class Event:
         return self._future.done
 
     async def _wait(self) -> None:
-        await current_home().wait(self._future)
+        await current_scheduler().wait(self._future)
         if self._future.error is not None:
             self._outcome.seen = True
             raise self._future.error
@@ -80,36 +114,36 @@ class Queue(Handle):
 
     _kind = "queue"
 
-    def __init__(self, _backend: Backend, _pool: ProactorPool | None) -> None:
+    def __init__(self, _backend: DeviceBackend, _pool: ProactorPool | None) -> None:
         super().__init__()
         self._backend = _backend
-        self._call = Call("bytes_copied", _pool, None, None)
-        self._call.work_near(_backend)
+        self._operation = Operation("bytes_copied", _pool, None, None)
+        self._operation.work_near(_backend)
         self._lock = threading.Lock()
         self._steps: deque[tuple[_Step, Future[None]]] = deque()
-        self._runner: Task[None] | None = None
+        self._runner: Future[None] | None = None
         self._running = False
         self._failure: BaseException | None = None
         self._last: Future[None] = finished(None)
         self._outcome = _Outcome()
 
     async def _open(self) -> None:
-        self._call.pool.check_open()
-        await current_home().checkpoint()
+        self._operation.pool.check_open()
+        await current_scheduler().checkpoint()
 
     async def _close(self, error: BaseException | None) -> None:
         try:
             if error is None or isinstance(error, Exception):
-                await current_home().wait(self._last)
+                await current_scheduler().wait(self._last)
         finally:
-            await stop([self._runner] if self._runner else [])
-            await current_home().settle(self._last)
+            await cancel_and_wait([self._runner] if self._runner else [])
+            await current_scheduler().settle(self._last)
         if error is None and self._failure is not None and not self._outcome.seen:
             raise self._failure
 
     def _add(self, step: _Step) -> Event:
         self._check_usable()
-        self._call.pool.check_open()
+        self._operation.pool.check_open()
         done: Future[None] = Future()
         with self._lock:
             failure = self._failure
@@ -121,14 +155,13 @@ class Queue(Handle):
         if failure is not None:
             done.fail(failure)
         elif start:
-            runner = self._runner = self._call.start(self._run)
+            runner = self._runner = self._operation.start(Place.LANE, self._run)
             runner.on_done(partial(self._ended, runner))
         return Event(done, self._outcome)
 
     async def _run(self) -> None:
-        pacer = Pacer()
         while await self._do_next():
-            await pacer.step()
+            await pace()
 
     async def _do_next(self) -> bool:
         """Do one step, or a run of copies. The result is whether more steps are left."""
@@ -137,16 +170,15 @@ class Queue(Handle):
             await step()
             return self._advance()
         copies = self._next_copies()
-        await self._call.locate(each for copy in copies for each in copy)
-        async with self._call.transfer() as transfer:
-            issued = issue_direct(transfer, copies)
+        await self._operation.locate(each for copy in copies for each in copy)
+        async with self._operation.transfer() as transfer:
+            issued = await _issue_direct(transfer, copies)
             if not issued:
                 await copy_values(transfer, *step)
-            for copy, over in zip(copies, issued or [finished(None)], strict=False):
-                await transfer.device(over)
-                self._call.meter.add(copy.target.span.nbytes)
-                more = self._advance()
-        return more
+            for over in issued[:-1]:
+                await transfer.wait_for_device(over)
+                self._advance()
+        return self._advance()  # only now, since the queue may close at once
 
     def _next_copies(self) -> list[_Copy]:
         copies = []
@@ -159,12 +191,14 @@ class Queue(Handle):
 
     def _advance(self) -> bool:
         with self._lock:
-            done = self._steps.popleft()[1]
+            step, done = self._steps.popleft()
             more = self._running = bool(self._steps)
+        if isinstance(step, _Copy):
+            self._operation.meter.add(step.target.nbytes)
         done.finish(None)
         return more
 
-    def _ended(self, runner: Task[None]) -> None:
+    def _ended(self, runner: Future[None]) -> None:
         if runner.error is not None:
             with self._lock:
                 self._failure = runner.error
@@ -185,8 +219,8 @@ class Queue(Handle):
         """
         if not callable(fn) or inspect.iscoroutinefunction(fn):
             raise TypeError(f"fn must be a plain function, not {fn!r}")
-        threads = self._call.proactor.waiters
-        return self._add(lambda: wait(threads.submit(self._backend.call, fn)))
+        threads = self._operation.proactor.waiters
+        return self._add(lambda: wait_detached(threads.submit(self._backend.call, fn)))
 
     def record(self) -> Event:
         """An event for all the work that has been queued so far."""

@@ -1,49 +1,511 @@
-"""`open_reader`."""
+"""`open_reader`, and the whole state machine behind it.
 
-from collections.abc import Mapping
+`ReadAhead.fill` decodes ahead of the consumer, up to a budget of bytes, and puts runs of tensors in
+`ready`. It is a task of its own: a lane for a local source, and else on a loop. The consumer only
+ever waits for a wakeup, so cancelling it loses nothing. At most one task works on the source at a
+time, and the consumer touches `records` only while there is none.
+
+A peer that waits for a reply to each small record would pay for two hops between threads each time.
+So while records come whole and one by one, the task is `follow`, on the consumer's loop.
+"""
+
+import math
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import (
+    AsyncExitStack,
+    contextmanager,
+    suppress,
+)
+from dataclasses import replace
 from functools import partial
+from threading import get_ident
+from time import perf_counter
 from typing import Any, Self
 
-from .._core.arguments import whole_number
-from .._core.dtypes import Array
-from .._core.errors import TensorIOError
-from .._core.limits import Limits
-from .._core.spec import TensorSpec
-from .._devices.operands import Operand, operand
-from .._formats.base import Extent, Layout
-from .._runtime.futures import Withdrawn
-from .._runtime.tasks import wait
-from .._streams.remote import Access
-from .._streams.resolve import resolve_source
-from .._transfer.gate import Gate
-from .._transfer.placement import mismatch
-from .._transfer.read_ahead import cost, reading_into
-from .._transfer.runs import Run
-from .call import Call
-from .consumer import Consumer
-from .copying import allocate, copy_operands
-from .devices import DeviceLike
-from .load import SourceLike
+from .._core import (
+    Array,
+    EndOfTensors,
+    Layout,
+    Limits,
+    StoredTensor,
+    TensorIOError,
+    TensorSpec,
+    gil_is_contended,
+    quote,
+    this_thread,
+    whole_number,
+)
+from .._devices import HOST, Operand, operand
+from .._engine import BUFFER_BYTES, Cursor, Destination, await_producers, mismatch, read_tensors
+from .._files import (
+    RecordStream,
+    Run,
+    RunBatch,
+    expected_format,
+    is_small,
+    place_runs,
+    source_opener,
+    take_buffered,
+)
+from .._io import Access, Opener, Source
+from .._runtime import (
+    SHARED_BYTES,
+    Cancelled,
+    FifoLock,
+    Future,
+    Place,
+    Wakeup,
+    cancel_and_wait,
+    current_loop,
+    current_scheduler,
+    pace,
+    wait_detached,
+)
+from .devices import DeviceChoice, DeviceLike
+from .handle import Handle
+from .loading import SourceLike
+from .operation import Operation, Progress
 from .pool import ProactorPool
-from .progress import Progress
 from .stacking import Stack
 
 READ_AHEAD_BYTES = 16 << 20
 
 
-class Reader(Consumer):
+class FlowControl:
+    """Where the owner of a connection has a say in how a reader takes from it.
+
+    This one lets everything through. Marks are values of `ReadAhead.consumed`.
+
+    Attributes:
+        window: The most that is read into the buffer at once.
+        earnest: How many bytes of a large tensor must have come before `borrow` is called.
+        watchable: Whether it has `watch` and `receive_now`.
+    """
+
+    window = BUFFER_BYTES
+    min_bytes_before_alloc = 0
+    watchable = False
+
+    @property
+    def crowded(self) -> bool:
+        """Whether so many large tensors are on their way that memory matters more than speed."""
+        return False
+
+    async def next_record(self, cursor: Cursor) -> bool:
+        """Called where a record would begin. False ends the source there."""
+        return True
+
+    async def borrow(self, nbytes: int) -> None:
+        """Wait until there is room for large tensors. `repay` follows."""
+
+    def repay(self, nbytes: int, mark: int | None) -> None:
+        """They are done with at `mark`; or now, if that is None."""
+
+    def count(self, tensors: int, nbytes: int) -> None:
+        """These have been read whole."""
+
+    def release(self, mark: float) -> None:
+        """The consumer is done with the tensors up to `mark`."""
+
+    def set_wanted(self, wanted: bool) -> None:
+        """Whether the consumer is waiting for a tensor."""
+
+    async def watch(self, arrived: Callable[[], bool]) -> None:
+        """On the consumer's loop, between records: call `arrived` whenever there is input.
+
+        It ends when `arrived` returns False, or sooner if `next_record` has something to decide.
+        """
+        raise NotImplementedError
+
+    def receive_now(self, view: memoryview) -> int:
+        """As the source's `readinto`, but it raises `BlockingIOError` in place of waiting."""
+        raise NotImplementedError
+
+
+_RUN_OVERHEAD_BYTES = 1024
+_BATCH_BYTES = 32 << 20
+
+
+def cost(run: Run) -> int:
+    return run.count * max(run.stride, run.layout.nbytes) + _RUN_OVERHEAD_BYTES
+
+
+def reading_into(tensor: StoredTensor) -> str:
+    return f"reading tensor {quote(tensor.name)} into an array"
+
+
+class ReadAhead:
+    """What a reader's two sides share.
+
+    Attributes:
+        upcoming: The tensor after those in `ready`, once its header has been read.
+        eager: Whether to go past a header whose values have not arrived, or are large. The
+            consumer turns this off when it may want to say where they go.
+        failure: What made the source unreadable from here on.
+        following: The next task is to be `follow`, rather than `fill`.
+    """
+
+    def __init__(
+        self,
+        records: RecordStream,
+        destination: Destination,
+        budget: int,
+        wakeup: Wakeup,
+        flow: FlowControl,
+    ) -> None:
+        self.records = records
+        self.destination = destination
+        self.flow = flow
+        self.budget = budget
+        self.ready: deque[Run] = deque()
+        self.wakeup = wakeup
+        self.upcoming: StoredTensor | None = None
+        self.eager = False
+        self.ended = False
+        self.failure: BaseException | None = None
+        self.produced = self.consumed = 0
+        self.following = self._may_follow = flow.watchable and destination.backend is HOST
+        records.cursor.widest = flow.window
+
+    def _has_room(self) -> bool:
+        return not self.ready or self.produced - self.consumed < self.budget
+
+    def _at_rest(self) -> bool:
+        return not self.records.pending and not self.records.cursor.buffered
+
+    async def follow(self) -> None:
+        """Decode small records as they arrive. Anything else is left to `fill`."""
+        self.following = False
+        await self.flow.watch(self._take_arrived)
+
+    def _take_arrived(self) -> bool:
+        if not self._has_room():
+            return False
+        records = self.records
+        try:
+            more = records.cursor.refill(self.flow.receive_now)
+            if not records.cursor.buffered:
+                self.ended = True
+            elif records.take_cached_header(whole=True) and (runs := take_buffered(records, HOST)):
+                self._publish(runs)
+                return not more and self._at_rest()
+        except BlockingIOError:
+            return True
+        except Exception as error:
+            self.failure = error
+        return False
+
+    async def _next_tensor(self) -> StoredTensor | None:
+        records = self.records
+        if not records.pending:
+            await records.finish_record()
+            if not await self.flow.next_record(records.cursor):
+                return None
+        return await records.peek()
+
+    async def fill(self) -> None:
+        """An error that leaves the source intact, such as a limit, does not set `failure`."""
+        records, destination = self.records, self.destination
+        backend = destination.backend
+        while self._has_room():
+            with self.guard():
+                first = records.format is None
+                tensor = self.upcoming = await self._next_tensor()
+            if first and records.format and records.is_one_record:
+                records.transfer.meter.expect(sum(t.layout.nbytes for t in records.index.stored))
+            if tensor is None:
+                self.ended = True
+                return
+            self.wakeup.fire()
+            records.check(tensor, backend)
+            small = is_small(tensor)
+            came_whole = bool(records.header) and tensor.layout.nbytes <= len(
+                records.cursor.buffered
+            )
+            if small and self.eager:
+                await self.buffer(tensor, tensor.layout.nbytes)
+            if small and (runs := take_buffered(records, backend)):
+                if backend is not HOST:
+                    with self.guard():
+                        await place_runs(records.transfer, destination, runs)
+                self._publish(runs)
+                if self._may_follow and came_whole and self._at_rest():
+                    self.following = True
+                    return
+            elif not self.eager:
+                return
+            elif not small:
+                await self._read_large(tensor)
+
+    @contextmanager
+    def guard(self, what: str = "its read-ahead") -> Iterator[None]:
+        """Around steps after whose failure the position in the source is unknown."""
+        try:
+            yield
+        except Exception as error:
+            self.failure = error
+            raise
+        except BaseException:
+            self.interrupted(what)
+            raise
+
+    def interrupted(self, what: str) -> None:
+        label = self.records.source.label
+        self.failure = TensorIOError(
+            f"{label}: the reader is broken, because {what} was cancelled part-way"
+        )
+
+    async def buffer(self, tensor: StoredTensor, nbytes: int) -> None:
+        with self.guard():
+            await self.records.buffer(tensor, nbytes)
+
+    async def _read_large(self, tensor: StoredTensor) -> None:
+        if self.flow.min_bytes_before_alloc:
+            await self.buffer(tensor, min(tensor.layout.nbytes, self.flow.min_bytes_before_alloc))
+        room = self.budget - (self.produced - self.consumed)
+        # Half is read while the other half is used, unless each step must wait long for the GIL.
+        most = room if gil_is_contended() else min(room, max(self.budget // 2, SHARED_BYTES))
+        destination = (
+            replace(self.destination, lazy=True) if self.flow.crowded else self.destination
+        )
+        batch = RunBatch(self.records, destination, min(most, _BATCH_BYTES))
+        await self.flow.borrow(batch.nbytes)
+        mark = None
+        try:
+            await batch.allocate()
+            with self.guard():
+                runs = await batch.read()
+            mark = self.produced + sum(map(cost, runs))
+        finally:
+            self.flow.repay(batch.nbytes, mark)
+        self._publish(runs)
+
+    def _publish(self, runs: list[Run]) -> None:
+        backend = self.destination.backend
+        ready = self.records.transfer.copies_done() if backend.staged else None
+        tensors = nbytes = produced = 0
+        for run in runs:
+            run.ready = ready
+            tensors += run.count
+            nbytes += run.count * run.layout.nbytes
+            produced += cost(run)
+        self.flow.count(tensors, nbytes)
+        self.upcoming = None
+        self.produced += produced
+        self.ready.extend(runs)
+        self.wakeup.fire()
+
+    async def read_into(self, tensor: StoredTensor, out: Operand) -> None:
+        """Read the upcoming tensor into the caller's array."""
+        records = self.records
+        async with records.transfer as transfer:
+            await await_producers(transfer, [out])
+            self.upcoming = None
+            with self.guard(reading_into(tensor)):
+                outs = {records.take().name: out}
+                await read_tensors(transfer, records.cursor, [tensor], self.destination, outs)
+                await transfer.drain()
+            self.flow.count(1, tensor.layout.nbytes)
+
+
+class Reader(Handle):
     """Gives a source's tensors front to back; get one from `open_reader`.
 
     `async for name, array in reader` reads them all. Calls from several tasks take turns.
 
     A cancelled call loses nothing: the next goes on with that tensor. The exception is a
     `read(out=...)` that had begun to move values, which breaks the reader. A tensor that is
-    refused, for its dtype or a limit, stays next until `skip` passes over it.
+    refused, for its dtype or a limit, stays next until `skip` is called.
     """
+
+    _kind = "reader"
+
+    def __init__(
+        self,
+        _operation: Operation,
+        _opener: Opener[Source],
+        _device: DeviceLike,
+        _format: str | None,
+        _budget: int,
+        _flow: FlowControl,
+    ) -> None:
+        super().__init__()
+        self._operation = _operation
+        self._opener = _opener
+        self._choice = DeviceChoice(_device)
+        self._format = expected_format(_format)
+        self._budget = _budget
+        self._flow = _flow
+        self._mutex = FifoLock()
+        self._thread: int | None = None
+        self._task: Future[Any] | None = None
+
+    async def _open(self) -> None:
+        operation = self._operation
+        operation.pool.check_open()
+        await current_scheduler().checkpoint()
+        destination = await self._choice.open(operation)
+        source = await self._opener.open(operation.proactor)
+        records = RecordStream(operation.transfer(), source, self._format)
+        self._ahead = ReadAhead(records, destination, self._budget, operation.wakeup, self._flow)
+        self._position = source.start
+        piped = self._opener.place is Place.LANE and not source.local
+        self._place = Place.POOL_LOOP if piped else self._opener.place
+
+    async def _close(self, error: BaseException | None) -> None:
+        self._thread = None
+        ahead = self._ahead
+        self._operation.wakeup.fire()
+        async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
+            steps.push_async_callback(self._operation.finish_report, complete=error is None)
+            steps.push_async_callback(ahead.records.aclose)
+            steps.callback(self._forget)
+            steps.push_async_callback(ahead.records.transfer.aclose)
+            steps.push_async_callback(self._stop_task)  # one that a blocking caller just started
+            steps.push_async_callback(self._mutex.idle)
+            steps.push_async_callback(self._stop_task)
+
+    async def _stop_task(self) -> None:
+        await cancel_and_wait([self._task] if self._task else [])
+
+    def _forget(self) -> None:
+        ready = self._ahead.ready
+        if ready:
+            self._position = ready[0].start + ready[0].taken * ready[0].stride
+        self._ahead.records.opened.position = self._position
+        ready.clear()
+        self._flow.release(math.inf)
+
+    def _start(self, work: Callable[[], Awaitable[None]], *, here: bool = False) -> Future[None]:
+        self._check_usable()
+        task = self._task = self._operation.start(
+            Place.CALLER_LOOP if here else self._place, work, background=True
+        )
+        if self._closed is not None:  # by another thread, since the check
+            task.cancel()
+        return task
+
+    def _start_decoding(self) -> Future[None]:
+        ahead = self._ahead
+        task = self._start(ahead.follow, here=True) if ahead.following else self._start(ahead.fill)
+        if self._flow.watchable:  # each of the two ends so that the other may go on
+            task.on_done(partial(current_loop().post, self._resume))
+        return task
+
+    async def _front(
+        self, *, eager: bool, glance: bool = False, alike: Layout | None = None
+    ) -> Run | StoredTensor | None:
+        """The next tensor, or None at the end.
+
+        It is a complete run if `eager`. Else it may be just an tensor, and then no task is
+        running, unless a `glance` at it was all that was asked for. With `alike`, a header of
+        another dtype or shape counts as the end.
+        """
+        ahead, operation, flow = self._ahead, self._operation, self._flow
+        ahead.eager = eager
+        flow.release(ahead.consumed)
+        if ahead.ready or ahead.upcoming or ahead.ended or ahead.failure is not None:
+            await pace()  # otherwise there is a wait, which gives way
+        mine = None
+        flow.set_wanted(True)
+        try:
+            while True:
+                woken = operation.wakeup.arm()
+                if self._closed is not None:  # the caller has checked the rest
+                    self._check_usable()
+                self._thread = get_ident()
+                # Read in this order, these are consistent whatever the task does meanwhile.
+                idle = self._task is None or self._task.done
+                upcoming = ahead.upcoming
+                if operation.meter.done:
+                    operation.report()
+                if ahead.ready:
+                    run = ahead.ready[0]
+                    if run.ready is not None and not glance:
+                        await self._await_device(run)
+                    return run
+                if idle and ahead.failure is not None:
+                    operation.pool.check_open()
+                    raise ahead.failure
+                if upcoming is not None and not eager and (idle or glance):
+                    return upcoming
+                if upcoming and alike and upcoming.layout[:2] != alike[:2]:
+                    return None
+                if idle and ahead.ended:
+                    return None
+                if idle:
+                    operation.pool.check_open()
+                    if mine is not None:
+                        mine.result()
+                    mine = self._start_decoding()
+                await (pace() if woken.done else wait_detached(woken))
+        finally:
+            flow.set_wanted(False)
+
+    async def _await_device(self, run: Run) -> None:
+        assert run.ready is not None
+        try:
+            await self._ahead.records.transfer.wait_for_device(run.ready)
+        finally:
+            if run.ready.done:
+                self._check_usable()
+        run.ready = None
+
+    async def _next(self, *, eager: bool, glance: bool = False) -> Run | StoredTensor:
+        front = await self._front(eager=eager, glance=glance)
+        if front is None:
+            raise self._no_more()
+        return front
+
+    def _no_more(self) -> EndOfTensors:
+        return EndOfTensors(f"{self._ahead.records.source.label}: there are no more tensors")
+
+    def _advance(self, run: Run, count: int) -> None:
+        run.taken += count
+        if run.taken < run.count:
+            return
+        ahead = self._ahead
+        ahead.ready.popleft()
+        ahead.consumed += cost(run)
+        self._position = run.start + run.count * run.stride
+        self._resume()
+
+    def _resume(self) -> None:
+        """Go on reading ahead, if that has stopped and there is room."""
+        ahead, task = self._ahead, self._task
+        if (
+            task is not None
+            and task.done
+            and task.error is None
+            and ahead.eager
+            and ahead.produced - ahead.consumed <= ahead.budget // 2
+            and ahead.budget
+            and not ahead.ended
+            and ahead.failure is None
+            and self._closed is None
+        ):
+            with suppress(RuntimeError):  # a closed pool is reported when its work is needed
+                self._start_decoding()
+
+    def _take_if_ready(self) -> tuple[str, Array] | None:
+        """The way of most small records: no wait, no lock, and a checkpoint only when it is due."""
+        if (
+            get_ident() != self._thread
+            or self._mutex.line
+            or perf_counter() > this_thread.checkpoint_at
+        ):
+            return None
+        ready = self._ahead.ready
+        if not ready or (run := ready[0]).ready is not None or run.borrowed:
+            return None
+        item = run.item(run.taken)
+        self._advance(run, 1)
+        return item
 
     async def _read_new(self) -> tuple[str, Array] | None:
         self._check_usable()
-        async with self._turns:
+        async with self._mutex:
             run = await self._front(eager=True)
             if not isinstance(run, Run):
                 return None
@@ -56,8 +518,8 @@ class Reader(Consumer):
     async def _own_copy(self, array: Array) -> Array:
         layout = Layout(array.dtype, array.shape, array.nbytes)
         destination = self._ahead.destination
-        result = await allocate(self._call, destination, layout)
-        await copy_operands(self._call, destination.own(result), destination.own(array))
+        result = await self._operation.allocate(destination, layout)
+        await self._operation.copy(destination.own(result), destination.own(array))
         return result
 
     def __aiter__(self) -> Self:
@@ -82,35 +544,35 @@ class Reader(Consumer):
             return item
         self._check_usable()
         target = operand(out, "out", writable=True)
-        async with self._turns:
-            await self._call.locate(
+        async with self._mutex:
+            await self._operation.locate(
                 [target], self._ahead.destination if self._choice.given else None
             )
             front = await self._next(eager=False)
             name = front.next_name if isinstance(front, Run) else front.name
-            if isinstance(front, Extent):
+            if isinstance(front, StoredTensor):
                 self._ahead.records.check(front)
             if fault := mismatch(target, name, front.layout.dtype, front.layout.shape):
                 raise ValueError(f"{self._ahead.records.source.label}: {fault}")
             if isinstance(front, Run):
                 values = self._ahead.destination.own(front.item(front.taken)[1])
-                await copy_operands(self._call, target, values)
+                await self._operation.copy(target, values)
                 self._advance(front, 1)
             else:
                 await self._read_into(front, target)
             return name, out
 
-    async def _read_into(self, extent: Extent, out: Operand) -> None:
+    async def _read_into(self, tensor: StoredTensor, out: Operand) -> None:
         ahead = self._ahead
         try:
             # Until the first byte is here, the wait goes on by itself and cancelling is harmless.
-            if extent.layout.nbytes and ahead.records.source.size is None:
-                await wait(self._start(partial(ahead.buffer, extent, 1)))
-            await self._call.join(self._start(partial(ahead.read_into, extent, out)))
+            if tensor.layout.nbytes and ahead.records.source.size is None:
+                await wait_detached(self._start(partial(ahead.buffer, tensor, 1)))
+            await self._operation.wait(self._start(partial(ahead.read_into, tensor, out)))
         except BaseException as error:
             if ahead.upcoming is None and ahead.failure is None:
-                ahead.interrupted(reading_into(extent))
-            if isinstance(error, Withdrawn):
+                ahead.interrupted(reading_into(tensor))
+            if isinstance(error, Cancelled):
                 self._check_usable()
             raise
         self._position = ahead.records.boundary
@@ -121,24 +583,24 @@ class Reader(Consumer):
         Raises `EndOfTensors` at a clean end.
         """
         self._check_usable()
-        async with self._turns:
+        async with self._mutex:
             front = await self._next(eager=False, glance=True)
             if isinstance(front, Run):
                 return TensorSpec(front.next_name, *front.layout[:2])
-            if front.refusal is not None:
+            if front.error is not None:
                 self._ahead.records.check(front)
-            return TensorSpec(front.name, *front.layout[:2])
+            return front.spec
 
     async def skip(self) -> None:
         """Pass over the next tensor. Raises `EndOfTensors` if there is none."""
         self._check_usable()
-        async with self._turns:
+        async with self._mutex:
             front = await self._next(eager=False)
             if isinstance(front, Run):
                 self._advance(front, 1)
             else:
                 self._ahead.upcoming = None
-                self._ahead.records.drop()
+                self._ahead.records.take()
                 self._position = self._ahead.records.boundary
 
     async def read_stack(self, n: int) -> Array:
@@ -149,7 +611,7 @@ class Reader(Consumer):
         """
         n = whole_number("n", n, least=1)
         self._check_usable()
-        async with self._turns:
+        async with self._mutex:
             run = await self._next(eager=True)
             assert isinstance(run, Run)
             if run.count - run.taken >= n and not run.borrowed and not run.layout.fortran:
@@ -158,7 +620,7 @@ class Reader(Consumer):
                 return rows
             size = self._ahead.records.source.size
             most = None if size is None else (size - run.start) // max(1, run.layout.nbytes)
-            stack = Stack(self._call, self._ahead.destination, run.layout, n, most)
+            stack = Stack(self._operation, self._ahead.destination, run.layout, n, most)
             try:
                 more: Run | None = run
                 del run
@@ -204,10 +666,10 @@ def open_reader(
     """
     budget = whole_number("read_ahead", read_ahead, least=0)
     return Reader(
-        Call("bytes_read", pool, limits, progress),
-        resolve_source(source, Access(headers, storage_options)),
+        Operation("bytes_read", pool, limits, progress),
+        source_opener(source, Access(headers, storage_options)),
         device,
         format,
         budget,
-        Gate(),
+        FlowControl(),
     )

@@ -1,12 +1,10 @@
 """Gathers runs of records into one array, for `Reader.read_stack`."""
 
-from .._core.dtypes import Array
-from .._formats.base import Layout
-from .._runtime.memory import HUGE_PAGE
-from .._transfer.placement import Destination
-from .._transfer.runs import Run
-from .call import Call
-from .copying import allocate, copy_operands
+from .._core import Array, Layout
+from .._engine import Destination
+from .._files import Run
+from .._runtime import HUGE_PAGE
+from .operation import Operation
 
 _FIRST_BYTES = 64 << 20
 """How much is allocated at first, where the source cannot show that it has more."""
@@ -16,9 +14,14 @@ class Stack:
     """Up to `wanted` rows. `most` is how many the source could hold, if that is known."""
 
     def __init__(
-        self, call: Call, destination: Destination, row: Layout, wanted: int, most: int | None
+        self,
+        operation: Operation,
+        destination: Destination,
+        row: Layout,
+        wanted: int,
+        most: int | None,
     ) -> None:
-        self._call = call
+        self._operation = operation
         self._destination = destination
         self._row = row
         self._wanted = wanted
@@ -33,11 +36,11 @@ class Stack:
 
     async def _copy(self, target: Array, source: Array) -> None:
         own = self._destination.own
-        await copy_operands(self._call, own(target), own(source))
+        await self._operation.copy(own(target), own(source))
 
     async def _resize(self, rows: int) -> None:
         layout = Layout(self._row.dtype, (rows, *self._row.shape), rows * self._row.nbytes)
-        array = await allocate(self._call, self._destination, layout)
+        array = await self._operation.allocate(self._destination, layout)
         if self._count:
             await self._copy(array[: self._count], self._array[: self._count])
         self._array = array

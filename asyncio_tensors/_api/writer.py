@@ -5,40 +5,42 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from .._core.dtypes import Array, DType, HostArray, Shape, native
-from .._core.errors import TensorIOError
-from .._core.limits import Limits, check_tensor_bytes, check_tensor_count
-from .._core.spec import TensorSpec
-from .._core.text import listing, quote
-from .._devices.host import backend_of
-from .._devices.operands import Operand, operand
-from .._formats.base import Options
-from .._runtime.futures import Withdrawn
-from .._runtime.homes import LoopHome, current_home
-from .._runtime.pacing import Pacer
-from .._runtime.tasks import Task, Turns, stop
-from .._streams.base import INLINE_BYTES
-from .._streams.file_sinks import Writing
-from .._transfer.context import Transfer
-from .._transfer.cursor import SMALL_BYTES
-from .._transfer.output import total_bytes
-from .call import Call
+from .._core import (
+    Array,
+    DType,
+    HostArray,
+    Limits,
+    Shape,
+    TensorIOError,
+    TensorSpec,
+    byte_view,
+    check_tensor_bytes,
+    check_tensor_count,
+    drop_bytes,
+    listing,
+    native,
+    quote,
+)
+from .._devices import Operand, is_plain_array, operand
+from .._engine import Transfer
+from .._files import Target, TargetLike, WriteOptions, checked_metadata, checked_specs, total_bytes
+from .._io import INLINE_BYTES, PIECE_BYTES, Writing
+from .._runtime import (
+    Cancelled,
+    FifoLock,
+    Future,
+    LoopScheduler,
+    Place,
+    Task,
+    cancel_and_wait,
+    current_scheduler,
+    pace,
+)
 from .handle import Handle
+from .operation import Operation, Progress
 from .pool import ProactorPool
-from .progress import Progress
-from .targets import Target, TargetLike, checked_metadata, checked_specs
 
-
-def _is_plain(array: Array) -> bool:
-    """Whether copying its bytes out costs less than a plan for them would."""
-    return (
-        type(array) is np.ndarray
-        and array.nbytes <= SMALL_BYTES
-        and array.flags.c_contiguous
-        and not backend_of(array).staged
-    )
+_JOINED_BYTES = 16 << 10
 
 
 class Writer(Handle):
@@ -49,40 +51,44 @@ class Writer(Handle):
     A regular file or an object is replaced when the writer closes cleanly, and left as it was
     otherwise. Any other target is given each tensor by the time `write` returns. A `write` that
     fails or is cancelled after moving bytes breaks the writer; one that is refused changes nothing.
+    A regular file is written behind the caller, so a later call may be the one to report a failure.
     """
 
     _kind = "writer"
 
-    def __init__(self, _call: Call, _target: Target, _specs: list[TensorSpec] | None) -> None:
+    def __init__(
+        self, _operation: Operation, _target: Target, _specs: list[TensorSpec] | None
+    ) -> None:
         super().__init__()
-        self._call = _call
+        self._operation = _operation
         self._target = _target
         self._specs = _specs
         self._count = 0
         self._last: tuple[DType, Shape, bytes] | None = None
-        self._turns = Turns()
-        self._pacer = Pacer()
-        self._task: Task[None] | None = None
+        self._mutex = FifoLock()
+        self._task: Future[None] | None = None
         self._broken: str | None = None
         self._aborted = self._told = False
 
     async def _open(self) -> None:
-        call, specs = self._call, self._specs
-        call.pool.check_open()
-        check_tensor_count(call.limits, len(specs or ()))
-        output = self._output = await self._target.output(call.proactor, specs, any_order=False)
-        if specs is not None:
-            call.meter.expect(await total_bytes(specs))
+        operation, specs, target = self._operation, self._specs, self._target
+        operation.pool.check_open()
+        check_tensor_count(operation.limits, len(specs or ()))
+        output = self._output = target.output(write_behind=True)
 
         async def begin(transfer: Transfer) -> None:
-            await output.open(transfer)
+            await output.open(transfer, specs, any_order=False)
             await output.start(transfer)
+            if specs is not None:
+                transfer.meter.expect(await total_bytes(specs))
 
         try:
-            await call.run(call.bound(begin), tied=self._target.tied, small=self._target.small)
+            await operation.run(target.place, begin, small=target.small)
         except BaseException:
             await output.aclose()
             raise
+        piped = target.place is Place.LANE and not output.local
+        self._place = Place.POOL_LOOP if piped else target.place
 
     def _check_whole(self) -> None:
         if self._aborted:
@@ -94,7 +100,7 @@ class Writer(Handle):
             )
 
     def _spec(self, source: Operand | HostArray, name: str | None) -> TensorSpec:
-        spec, limits = self._next_spec(source, name), self._call.limits
+        spec, limits = self._next_spec(source, name), self._operation.limits
         if limits.max_tensor_bytes is not None:
             check_tensor_bytes(limits, spec.name, spec.nbytes, verified=True)
         return spec
@@ -127,23 +133,28 @@ class Writer(Handle):
             TensorIOError: An earlier call broke the writer.
         """
         self._check_usable()
-        source = array if _is_plain(array) else operand(array, "array")
-        async with self._turns:
-            await self._pacer.step()
+        plain = is_plain_array(array) and array.nbytes <= PIECE_BYTES
+        source = array if plain else operand(array, "array")
+        async with self._mutex:
+            await pace()
             self._check_whole()
-            self._call.pool.check_open()
+            self._operation.pool.check_open()
             if isinstance(source, Operand):
                 await self._write_planned(source, name)
             elif (head := self._head(source, name)) is None:
                 await self._write_planned(operand(source, "array"), name)
             else:
-                record = head + source.tobytes()
-                if (count := self._output.write_now(record)) < len(record):
-                    rest = partial(self._output.write_rest, record, count)
+                if source.nbytes <= _JOINED_BYTES:
+                    record = [memoryview(head + source.tobytes())]
+                else:
+                    record = [memoryview(head), byte_view(source)]
+                if (count := self._output.write_now(record)) < len(head) + source.nbytes:
+                    drop_bytes(record, count)
+                    rest = partial(self._output.write_rest, record)
                     await self._run(rest, self._spec(source, name), small=True, begun=count > 0)
-                self._call.meter.add(source.nbytes)
+                self._operation.meter.add(source.nbytes)
             self._count += 1
-            self._call.report()
+            self._operation.report()
 
     def _head(self, array: HostArray, name: str | None) -> bytes | None:
         """As `Output.head`. Nameless records of one dtype and shape have the same."""
@@ -152,15 +163,21 @@ class Writer(Handle):
             return last[2]
         head = self._output.head(self._spec(array, name))
         fixed = array.dtype.names is None  # fields can be renamed in place
-        if head is not None and fixed and self._specs is None and self._target.format.repeats:
+        if (
+            head is not None
+            and fixed
+            and self._specs is None
+            and not self._target.format.stores_names
+        ):
             self._last = array.dtype, array.shape, head
         return head
 
     async def _write_planned(self, source: Operand, name: str | None) -> None:
         spec = self._spec(source, name)
-        await self._call.locate([source])
+        await self._operation.locate([source])
         small = spec.nbytes <= INLINE_BYTES and not (source.backend and source.backend.staged)
-        await self._run(self._call.bound(self._output.write, [(spec, source)]), spec, small=small)
+        work = partial(self._operation.with_transfer, self._output.write, [(spec, source)])
+        await self._run(work, spec, small=small)
 
     async def _run(
         self,
@@ -171,26 +188,26 @@ class Writer(Handle):
         begun: bool = False,
     ) -> None:
         """`begun` says that bytes have moved already, so that any failure breaks the writer."""
-        call, home = self._call, current_home()
+        operation, scheduler = self._operation, current_scheduler()
         self._check_whole()
         try:
-            call.pool.check_open()
+            operation.pool.check_open()
             if small and self._output.local:  # it waits for nothing but workers
                 await work()
-            elif small and isinstance(home, LoopHome):
+            elif small and isinstance(scheduler, LoopScheduler):
                 task = self._task = Task(work)
-                call.pool.track(task, call.proactor, background=False)
-                await task.run_here(home)
+                operation.pool.track(task, operation.proactor, background=False)
+                await task.run_here(scheduler)
             else:
-                self._task = call.start(work, tied=self._target.tied)
-                await call.join(self._task)
+                self._task = operation.start(self._place, work)
+                await operation.wait(self._task)
         except BaseException as error:
             finished = self._task is not None and self._task.done and self._task.error is None
             if begun or not self._output.intact or (finished and not small):
                 what = what if isinstance(what, str) else f"writing tensor {quote(what.name)}"
                 self._told = isinstance(error, Exception)
                 self._broken = f"{what} {'failed' if self._told else 'was cancelled'} part-way"
-            if isinstance(error, Withdrawn) and self._aborted:
+            if isinstance(error, Cancelled) and self._aborted:
                 raise ValueError("the writer was closed during this call") from None
             raise
         finally:
@@ -199,26 +216,26 @@ class Writer(Handle):
     async def flush(self) -> None:
         """Pass on all that was written; with `durable=True`, wait until it is on the disk."""
         self._check_usable()
-        async with self._turns:
-            await self._pacer.step()
+        async with self._mutex:
+            await pace()
             await self._run(
-                self._output.flush, "a flush", small=isinstance(current_home(), LoopHome)
+                self._output.flush, "a flush", small=isinstance(current_scheduler(), LoopScheduler)
             )
 
     async def _close(self, error: BaseException | None) -> None:
         async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
-            steps.push_async_callback(self._call.finish_report, complete=False)
+            steps.push_async_callback(self._operation.finish_report, complete=False)
             steps.push_async_callback(self._output.aclose)
-            steps.push_async_callback(self._turns.idle)
+            steps.push_async_callback(self._mutex.idle)
             steps.push_async_callback(self._abort)
             # A write that waits for a peer may never end, so closing interrupts it.
-            if error is None and (self._output.local or not self._turns.line):
-                async with self._turns:
+            if error is None and (self._output.local or not self._mutex.line):
+                async with self._mutex:
                     await self._finish()
 
     async def _abort(self) -> None:
         self._aborted = True
-        await stop([self._task] if self._task else [])
+        await cancel_and_wait([self._task] if self._task else [])
 
     async def _finish(self) -> None:
         if self._broken is not None and self._told and not self._output.private:
@@ -229,9 +246,12 @@ class Writer(Handle):
             raise ValueError(
                 f"{self._output.label}: these declared tensors were not written: {missing}"
             )
-        await self._run(self._call.bound(self._output.finish), "closing", small=self._target.small)
-        await current_home().checkpoint()
-        await self._output.commit()
+        await self._run(
+            partial(self._operation.with_transfer, self._output.prepare),
+            "closing",
+            small=self._target.small,
+        )
+        await self._output.__aexit__(None)
 
 
 def open_writer(
@@ -263,9 +283,9 @@ def open_writer(
             last record that a killed writer left cut short is removed first, with a warning.
         durable: Closing, and `flush`, wait until the file is on the disk.
     """
-    options = Options(checked_metadata(metadata), checksum, compress, layout)
+    options = WriteOptions(checked_metadata(metadata), checksum, compress, layout)
     writing = Writing(durable=durable, atomic=atomic, append=append)
     named = specs is not None
     where = Target(target, format, options, writing, max_shard_bytes, storage_options, named=named)
     declared = None if specs is None else list(checked_specs(specs).values())
-    return Writer(Call("bytes_written", pool, limits, progress), where, declared)
+    return Writer(Operation("bytes_written", pool, limits, progress), where, declared)

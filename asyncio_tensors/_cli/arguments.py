@@ -7,8 +7,7 @@ from decimal import Decimal
 from typing import NoReturn
 
 from .. import __version__
-from .._core.spec import TensorSpec
-from .._core.text import quote
+from .._core import TensorSpec, quote
 from .terminal import PROGRAM
 
 TOKEN_VARIABLE = "ASYNCIO_TENSORS_TOKEN"

@@ -10,17 +10,14 @@ from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 
-from .._api.copy import copy
-from .._api.devices import Device, open_device, pinned_empty
-from .._api.load import load, load_dict
-from .._core.dtypes import Array
-from .._formats.base import Decoded, Deflated, Extent
-from .._runtime.memory import host_empty, scratch
-from .._runtime.tasks import join, together
-from .._transfer.context import Transfer
+from .._api import Device, copy, load, load_dict, open_device, pinned_empty
+from .._core import Array, Index, LibraryCodec, StoredTensor
+from .._engine import Box, Transfer, boxes
+from .._files import Contents, descriptor, open_contents
+from .._io import RangeSource
+from .._runtime import host_empty, scratch, together, wait_or_cancel
 from . import terminal
-from .contents import Contents, descriptor, open_contents, run_transfer
-from .values import Box, boxes
+from .process import run_transfer
 
 _ROUNDS = 3
 _READ_BYTES = 16 << 20
@@ -32,41 +29,38 @@ _TELLING_BYTES = 32 << 20
 class _Sample:
     """The first tensors; or, if the very first is too large, its `region`."""
 
-    extents: list[Extent]
+    tensors: list[StoredTensor]
     region: Box | None
     nbytes: int
 
 
-def _sample(contents: Contents, most: int) -> _Sample:
-    readable = [each for each in contents.stored if each.refusal is None and each.layout.nbytes]
+def _sample(contents: Contents, index: Index, most: int) -> _Sample:
+    readable = [each for each in index.stored if each.error is None and each.layout.nbytes]
     if not readable:
         raise ValueError(f"{contents.label} has no values to load")
     sample = _Sample([], None, 0)
-    for extent in readable:
-        dtype, shape, nbytes, fortran = extent.layout
+    for tensor in readable:
+        dtype, shape, nbytes, fortran = tensor.layout
         if sample.nbytes + nbytes > most and shape:
-            if sample.extents and sample.nbytes >= most // 2:
+            if sample.tensors and sample.nbytes >= most // 2:
                 break
             box = next(boxes(shape[::-1] if fortran else shape, dtype.itemsize, most))
             nbytes = math.prod(each.stop for each in box) * dtype.itemsize
-            return _Sample([extent], box[::-1] if fortran else box, nbytes)
-        sample.extents.append(extent)
+            return _Sample([tensor], box[::-1] if fortran else box, nbytes)
+        sample.tensors.append(tensor)
         sample.nbytes += nbytes
     return sample
 
 
-def _stored_bytes(contents: Contents, sample: _Sample) -> tuple[int, int]:
+def _stored_bytes(contents: Contents, index: Index, sample: _Sample) -> tuple[int, int]:
     """About where the sample's bytes begin and end."""
     size = contents.records.source.size or 0
-    total = sum(extent.layout.nbytes for extent in contents.stored)
-    if any(isinstance(extent.coding, Decoded) for extent in sample.extents):
+    total = sum(tensor.layout.nbytes for tensor in index.stored)
+    if any(isinstance(tensor.blob.codec, LibraryCodec) for tensor in sample.tensors):
         return 0, max(1, size * sample.nbytes // total)
-    stored = sum(
-        each.coding.size if isinstance(each.coding, Deflated) else each.layout.nbytes
-        for each in sample.extents
-    )
-    stored = stored * sample.nbytes // sum(each.layout.nbytes for each in sample.extents)
-    start = min(extent.offset for extent in sample.extents)
+    stored = sum(each.end - each.start for each in sample.tensors)
+    stored = stored * sample.nbytes // sum(each.layout.nbytes for each in sample.tensors)
+    start = min(tensor.start for tensor in sample.tensors)
     return start, min(size, start + max(1, stored))
 
 
@@ -80,20 +74,23 @@ class _Bench:
     def __init__(self, transfer: Transfer, contents: Contents, options: Namespace) -> None:
         self._transfer = transfer
         self._proactor = transfer.proactor
-        self._source = contents.records.source
+        index, source = contents.index, contents.records.source
+        assert index is not None
+        assert isinstance(source, RangeSource)
+        self._source = source
         self._given = "/dev/stdin" if options.source == "-" else options.source
         files = contents.files if options.cold else []
         self._cold = [fd for fd in map(descriptor, files) if fd is not None]
         if options.cold and not (self._cold and hasattr(os, "posix_fadvise")):
             raise ValueError("--cold needs a local file, and a system that can drop it from memory")
-        self.sample = _sample(contents, options.sample)
-        self._every = len(self.sample.extents) == len(contents.stored)
-        self._start, self._stop = _stored_bytes(contents, self.sample)
+        self.sample = _sample(contents, index, options.sample)
+        self._every = len(self.sample.tensors) == len(index.stored)
+        self._start, self._stop = _stored_bytes(contents, index, self.sample)
 
     async def best(self, work: Callable[[], Awaitable[object]]) -> float:
         times = []
         for _ in range(_ROUNDS):
-            await join(self._proactor.workers.submit(_evict, self._cold))
+            await wait_or_cancel(self._proactor.workers.submit(_evict, self._cold))
             began = perf_counter()
             result = await work()
             times.append(perf_counter() - began)
@@ -132,7 +129,7 @@ class _Bench:
             job = partial(
                 self._proactor.workers.submit, touch, deque([_READ_BYTES] * whole + [rest]), kept
             )
-            await together([partial(join, job()) for _ in range(self._proactor.cores)])
+            await together([partial(wait_or_cancel, job()) for _ in range(self._proactor.cores)])
             return kept
 
         return await self.best(work)
@@ -140,14 +137,14 @@ class _Bench:
     async def link(self, device: Device) -> float:
         """From page-locked memory to the device."""
         nbytes, submit = min(_LINK_BYTES, self.sample.nbytes), self._proactor.waiters.submit
-        block = await join(submit(pinned_empty, nbytes, "u1"))
+        block = await wait_or_cancel(submit(pinned_empty, nbytes, "u1"))
         block.fill(1)
-        target = await join(submit(device.empty, nbytes, "u1"))
+        target = await wait_or_cancel(submit(device.empty, nbytes, "u1"))
         return await self.best(partial(copy, target, block)) * self.sample.nbytes / nbytes
 
     async def load(self, device: Device | None, out: Array = None) -> Array:
         """The public call, from opening the source to closing it."""
-        names, limits = [extent.name for extent in self.sample.extents], self._transfer.limits
+        names, limits = [tensor.name for tensor in self.sample.tensors], self._transfer.limits
         if (region := self.sample.region) is not None:
             call = partial(load, self._given, names[0], region=region)
             return await call(out=out, device=device, limits=limits)
@@ -167,7 +164,7 @@ async def _measure(transfer: Transfer, options: Namespace, source: object) -> li
     async with open_contents(transfer, source) as contents:
         if contents.records.opened.size is None:
             raise ValueError(f"{contents.label} can be read only once, and bench reads it again")
-        if contents.kind == "rows":
+        if contents.is_row_folder:
             raise ValueError(f"{contents.label} is a folder of rows; name one of its files")
         bench = _Bench(transfer, contents, options)
         local, read = contents.records.source.local, await bench.read()
@@ -184,7 +181,7 @@ async def _measure(transfer: Transfer, options: Namespace, source: object) -> li
         if device._backend.staged:
             stages["upload"] = (await bench.link(device), f"copies to {device.name}")
         reached = await bench.best(partial(bench.load, device))
-        total = sum(extent.layout.nbytes for extent in contents.stored)
+        total = sum(tensor.layout.nbytes for tensor in await contents.tensors())
     nbytes = bench.sample.nbytes
     share = terminal.size(nbytes) + (f" of {terminal.size(total)}" if nbytes < total else "")
     title = f"{contents.format.name}, {share}, to {_describe(device)}"

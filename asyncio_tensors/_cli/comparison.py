@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core.dtypes import HostArray, Shape, native
-from .._core.text import quote
-from ..testing._compare import Tolerance, find_gaps, show_value
-from ..testing._numbers import kind_of
+from .._core import HostArray, Shape, native, quote
+from ..testing._compare import Tolerance, find_gaps, kind_of, show_value
 
 _CHUNK_BYTES = 256 << 10
 

@@ -1,4 +1,4 @@
-"""`convert`."""
+"""`convert`, and the checks that keep it from destroying its own source."""
 
 import errno
 import os
@@ -6,21 +6,78 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from .._api.targets import Target
-from .._core.spec import TensorSpec
-from .._core.text import listing, quote, quote_path
-from .._formats import SAFETENSORS, by_name, by_suffix
-from .._formats.base import Extent, Format, Options
-from .._runtime.homes import current_home
-from .._streams.file_sinks import Writing
-from .._streams.resolve import local_path, resolve_target
-from .._transfer.context import Meter, Transfer
-from .._transfer.output import Output, Pieces
+from .._core import StoredTensor, TensorSpec, listing, quote, quote_path
+from .._engine import Transfer
+from .._files import (
+    SHARD_FORMAT,
+    Contents,
+    Format,
+    Output,
+    PieceReader,
+    Pieces,
+    Target,
+    WriteOptions,
+    by_name,
+    by_suffix,
+    descriptor,
+    is_row_shard,
+    open_contents,
+    resolve_folder,
+)
+from .._io import Access, Source, Writing, expand, local_path, resolve_target, url_label
 from . import terminal
-from .contents import Contents, open_contents, run_transfer
-from .in_place import check_target
+from .process import run_transfer
 from .selection import Selection
-from .values import Values
+
+
+def _of_source(source: Source) -> object:
+    """What tells a file from others, whatever it is called."""
+    fd = descriptor(source)
+    return source.label if fd is None else _of_status(os.fstat(fd))
+
+
+def _of_status(status: os.stat_result) -> object:
+    return status.st_dev, status.st_ino
+
+
+def _of_place(place: str) -> object:
+    if local_path(place) is None:
+        return url_label(place)
+    try:
+        return _of_status(os.stat(expand(place)))
+    except (OSError, ValueError):
+        return object()
+
+
+def _replaced(options: Namespace) -> set[object]:
+    """The files through which whatever is at the target is read."""
+    if options.shard_size is None:
+        return {_of_place("/dev/stdout" if options.target == "-" else options.target)}
+    folder = resolve_folder(options.target, Access(None, None), Writing())
+    names = (folder.index_name, f"{folder.stem}.safetensors")
+    return {_of_place(folder.place_of(name)) for name in names}
+
+
+def _is_a_part(options: Namespace, contents: Contents, replaced: set[object]) -> bool:
+    if contents.is_row_folder:
+        folder, name = os.path.split(os.path.realpath(expand(options.target)))
+        return is_row_shard(name) and _of_place(folder) == _of_place(options.source)
+    if options.shard_size is not None or contents.files == [contents.records.opened]:
+        return False
+    return not replaced.isdisjoint(map(_of_source, [contents.records.opened, *contents.files]))
+
+
+def check_target(options: Namespace, contents: Contents, losses: Sequence[str]) -> None:
+    """`losses` are those that a new file would only get a warning for."""
+    replaced = _replaced(options)
+    if _is_a_part(options, contents, replaced):
+        raise ValueError("the target is one of the source's own files; write another file")
+    if not contents.is_row_folder and _of_source(contents.records.opened) in replaced:
+        if contents.format.has_library:
+            losses = [*losses, "its links, chunks and compression would be lost"]
+        if losses:
+            raise ValueError(f"the target is the source, and {losses[0]}; write another file")
+
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -36,7 +93,7 @@ def _asked_format(options: Namespace, target: object) -> Format | None:
         return by_name(options.format)
     if options.target == "-":
         return None
-    if format := by_suffix(resolve_target(target).name) or (SAFETENSORS if sharded else None):
+    if format := by_suffix(resolve_target(target).name) or (SHARD_FORMAT if sharded else None):
         return format
     raise ValueError(
         "the target's suffix is not .npy, .npz, .safetensors or .h5; name its format with --format"
@@ -45,7 +102,7 @@ def _asked_format(options: Namespace, target: object) -> Format | None:
 
 def _check_flags(options: Namespace, format: Format) -> None:
     for flag, given, fits in (
-        ("--shard-size", options.shard_size, format is SAFETENSORS),
+        ("--shard-size", options.shard_size, format.shardable),
         ("--compress", options.compress, "compress" in format.options),
         ("--checksum", options.checksum, "checksum" in format.options),
     ):
@@ -53,46 +110,47 @@ def _check_flags(options: Namespace, format: Format) -> None:
             raise ValueError(f"{flag} does not apply to {format.name}")
 
 
-def _losses(contents: Contents, chosen: Sequence[Extent], format: Format) -> Iterator[str]:
-    if format.repeats and not contents.format.repeats:
+def _losses(contents: Contents, chosen: Sequence[StoredTensor], format: Format) -> Iterator[str]:
+    if contents.format.stores_names and not format.stores_names:
         renamed = [each.name for place, each in enumerate(chosen) if each.name != f"arr_{place}"]
         if renamed:
             yield f"{format.name} cannot hold names, only their order: {listing(renamed)}"
     if contents.metadata and "metadata" not in format.options:
         yield f"{format.name} cannot hold the metadata {listing(contents.metadata)}"
-    if contents.passed_over:
+    if contents.skipped:
         yield f"only tensors and metadata are copied, not {contents.left_out()}"
 
 
-def _spec(extent: Extent) -> TensorSpec:
-    return TensorSpec(extent.name, extent.layout.dtype, extent.layout.shape)
-
-
-def _item(values: Values, extent: Extent) -> tuple[TensorSpec, Pieces]:
-    return _spec(extent), Pieces(extent.layout.fortran, partial(values.pieces, extent))
+def _item(values: PieceReader, tensor: StoredTensor) -> tuple[TensorSpec, Pieces]:
+    return tensor.spec, Pieces(tensor.layout.fortran, partial(values.pieces, tensor))
 
 
 async def _copy_records(writing: Transfer, contents: Contents, output: Output) -> None:
     """Pass on npy records as they come."""
-    values = Values(contents)
+    values = PieceReader(contents)
     await output.start(writing)
-    async for extent in contents.walk():
-        await output.write(writing, [_item(values, extent)])
+    async for tensor in contents.walk():
+        await output.write(writing, [_item(values, tensor)])
 
 
 async def _copy_listed(
-    writing: Transfer, contents: Contents, chosen: list[Extent], output: Output, *, twice: bool
+    writing: Transfer,
+    contents: Contents,
+    chosen: list[StoredTensor],
+    output: Output,
+    *,
+    twice: bool,
 ) -> None:
     """With `twice`, the target may need the checksums before the values."""
-    by_name = {extent.name: extent for extent in chosen}
+    by_name = {tensor.name: tensor for tensor in chosen}
     order = [by_name[spec.name] for spec in output.order or ()]
     if not contents.seekable:
-        offsets = [extent.offset for extent in order]
+        offsets = [tensor.start for tensor in order]
         if twice or offsets != sorted(offsets):
             await contents.make_seekable()
-    contents.records.transfer.meter.expect(sum(extent.layout.nbytes for extent in order))
-    values = Values(contents, order)
-    items = [_item(values, extent) for extent in order]
+    contents.records.transfer.meter.expect(sum(tensor.layout.nbytes for tensor in order))
+    values = PieceReader(contents, order)
+    items = [_item(values, tensor) for tensor in order]
     await output.start(writing, items if twice else None)
     await output.write(writing, items)
 
@@ -101,17 +159,16 @@ async def _convert(
     transfer: Transfer, options: Namespace, source: object, target: object, format: Format | None
 ) -> list[str]:
     async with open_contents(transfer, source) as contents:
-        format = format or contents.format
+        format = format or (SHARD_FORMAT if contents.is_row_folder else contents.format)
         _check_flags(options, format)
         chosen = None
-        declares = format.name not in ("npy", "npz")  # its header lists every tensor
-        if contents.extents is not None or declares or options.only or options.exclude:
-            extents = await contents.index()
-            selection = Selection(options, (extent.name for extent in extents))
-            chosen = [extent for extent in extents if selection.takes(extent.name)]
-            for extent in chosen:
-                if extent.refusal is not None:
-                    what = f"{contents.label}: tensor {quote(extent.name)} {extent.refusal}"
+        if contents.index is not None or format.needs_specs or options.only or options.exclude:
+            tensors = await contents.tensors()
+            selection = Selection(options, (tensor.name for tensor in tensors))
+            chosen = [tensor for tensor in tensors if selection.takes(tensor.name)]
+            for tensor in chosen:
+                if tensor.error is not None:
+                    what = f"{contents.label}: tensor {quote(tensor.name)} {tensor.error}"
                     raise ValueError(f"{what}; --exclude would leave it out")
             if format.repeats and not chosen:
                 raise ValueError(f"{contents.label} has no tensors, and npy needs at least one")
@@ -119,36 +176,30 @@ async def _convert(
         check_target(options, contents, losses)
         checksum = options.checksum
         if checksum is None:
-            checksum = format is contents.format is SAFETENSORS and any(
-                extent.coding for extent in chosen or ()
+            checksum = (
+                format is contents.format
+                and format.shardable
+                and any(tensor.checked for tensor in chosen or ())
             )
         metadata = contents.metadata if "metadata" in format.options else {}
-        wishes = Options(metadata, checksum, options.compress)
+        wishes = WriteOptions(metadata, checksum, options.compress)
         where = Target(target, format.name, wishes, Writing(), options.shard_size, None, named=True)
-        specs = None if chosen is None else list(map(_spec, chosen))
-        output = await where.output(transfer.proactor, specs, any_order=True)
-        meter = Meter(transfer.pool, "bytes_written")
-        writing = Transfer(transfer.pool, transfer.proactor, transfer.limits, meter)
+        specs = None if chosen is None else [each.spec for each in chosen]
         try:
-            async with writing:
-                await output.open(writing)
+            async with where.output() as output, transfer.counting("bytes_written") as writing:
+                await output.open(writing, specs, any_order=True)
                 if chosen is None:
                     await _copy_records(writing, contents, output)
                 else:
-                    twice = (
-                        checksum and format is SAFETENSORS and not (output.local and output.private)
-                    )
+                    seeks = output.local and output.private
+                    twice = checksum and format.needs_specs and not seeks
                     await _copy_listed(writing, contents, chosen, output, twice=twice)
                 await contents.check_end()
-                await output.finish(writing)
-            await current_home().checkpoint()  # the last moment at which the old file can be kept
-            await output.commit()
+                await output.prepare(writing)
         except OSError as error:
             if error.errno in _NO_ROOM and error.filename is None:
                 error.filename = options.target
             raise
-        finally:
-            await output.aclose()
     return losses
 
 

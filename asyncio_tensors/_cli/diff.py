@@ -5,26 +5,24 @@ from contextlib import aclosing
 from itertools import zip_longest
 from typing import TypeAlias
 
-from .._core.dtypes import DType, native
-from .._formats.base import Extent
-from .._runtime.tasks import join
-from .._transfer.context import Transfer
+from .._core import DType, StoredTensor, native
+from .._engine import Transfer
+from .._files import Contents, PieceReader, PieceStream, open_contents
 from ..testing._compare import Tolerance
 from . import terminal
 from .comparison import Comparison
-from .contents import Contents, open_contents, run_transfer
+from .process import run_transfer
 from .selection import Selection
-from .values import Pieces, Values
 
-Pair: TypeAlias = tuple[Extent | None, Extent | None]
+Pair: TypeAlias = tuple[StoredTensor | None, StoredTensor | None]
 
 _INLINE_BYTES = 64 << 10
 
 
 async def _pairs(options: Namespace, a: Contents, b: Contents) -> list[Pair]:
-    left, right = [{each.name: each for each in await side.index()} for side in (a, b)]
+    left, right = [{each.name: each for each in await side.tensors()} for side in (a, b)]
     selection = Selection(options, left | right)
-    one_is_nameless = a.format.repeats != b.format.repeats
+    one_is_nameless = a.format.stores_names != b.format.stores_names
     if one_is_nameless and not options.ignore_names and left.keys().isdisjoint(right):
         terminal.tell("warning", "npy holds no names; --ignore-names pairs tensors by their order")
     if options.ignore_names and len(left) == len(right):  # so that the places do not shift
@@ -33,8 +31,10 @@ async def _pairs(options: Namespace, a: Contents, b: Contents) -> list[Pair]:
     left, right = (
         # Patterns that choose among the names of one side say nothing of an npy file on the other.
         own
-        if options.ignore_names and side.format.repeats and not any(map(selection.takes, own))
-        else {name: extent for name, extent in own.items() if selection.takes(name)}
+        if options.ignore_names
+        and not side.format.stores_names
+        and not any(map(selection.takes, own))
+        else {name: tensor for name, tensor in own.items() if selection.takes(name)}
         for side, own in ((a, left), (b, right))
     )
     if options.ignore_names:
@@ -51,7 +51,7 @@ def _essence(dtype: DType) -> object:
     return str(native(dtype))
 
 
-def _mismatch(a: Extent | None, b: Extent | None) -> str | None:
+def _mismatch(a: StoredTensor | None, b: StoredTensor | None) -> str | None:
     """What the headers already show."""
     if a is None or b is None:
         return f"only in {'B' if a is None else 'A'}"
@@ -63,7 +63,9 @@ def _mismatch(a: Extent | None, b: Extent | None) -> str | None:
     return "; ".join(found) or None
 
 
-async def _compare(transfer: Transfer, comparison: Comparison, left: Pieces, right: Pieces) -> None:
+async def _compare(
+    transfer: Transfer, comparison: Comparison, left: PieceStream, right: PieceStream
+) -> None:
     """The two may be cut at different places. Both are read to the end, where damage shows."""
     async with aclosing(left), aclosing(right):
         a, b = await anext(left, None), await anext(right, None)
@@ -72,7 +74,7 @@ async def _compare(transfer: Transfer, comparison: Comparison, left: Pieces, rig
             if count * a.itemsize <= _INLINE_BYTES:
                 comparison.add(a[:count], b[:count])
             else:
-                await join(transfer.proactor.workers.submit(comparison.add, a[:count], b[:count]))
+                await transfer.proactor.offload(comparison.add, a[:count], b[:count])
             a = a[count:] if count < len(a) else await anext(left, None)
             b = b[count:] if count < len(b) else await anext(right, None)
 
@@ -90,7 +92,7 @@ async def _diff(
         side = 1 if left.seekable and not right.seekable else 0
         await (right, left)[side].make_seekable()
         found: dict[int, list[tuple[str, str]]] = {}
-        alike: list[tuple[int, Extent, Extent]] = []
+        alike: list[tuple[int, StoredTensor, StoredTensor]] = []
         for place, (a, b) in enumerate(pairs):
             if a is not None and b is not None:
                 left.records.check(a)
@@ -99,10 +101,10 @@ async def _diff(
                 found[place] = [("", mismatch)]
             elif a is not None and b is not None:
                 alike.append((place, a, b))
-        alike.sort(key=lambda each: (each[2] if side else each[1]).offset)
+        alike.sort(key=lambda each: (each[2] if side else each[1]).start)
         transfer.meter.expect(sum(a.layout.nbytes + b.layout.nbytes for _, a, b in alike))
-        ours = Values(left, [a for _, a, _ in alike])
-        theirs = Values(right, [b for _, _, b in alike])
+        ours = PieceReader(left, [a for _, a, _ in alike])
+        theirs = PieceReader(right, [b for _, _, b in alike])
         for place, a, b in alike:
             fortran = a.layout.fortran and b.layout.fortran
             comparison = Comparison(a.layout.shape, tolerance, fortran=fortran)
@@ -111,7 +113,7 @@ async def _diff(
                 found[place] = differences
         for contents in (left, right):
             await contents.check_end()
-            if contents.passed_over:
+            if contents.skipped:
                 terminal.tell("warning", f"{contents.label}: not compared: {contents.left_out()}")
     lines = []
     for place in sorted(found):

@@ -5,17 +5,18 @@ import secrets
 from argparse import Namespace
 from functools import partial
 
-from .._api.call import Call
-from .._runtime.homes import block_on
-from ..testing import Case, write_golden
+from .._api import Operation
+from .._runtime import Place, block_on
+from ..testing._golden import write_golden
+from ..testing._models import Case
 from . import terminal
 
 
 async def _record(model: str | bytes, prefix: str, seed: int, options: Namespace) -> Case:
     shapes = dict(options.shape)
     work = partial(write_golden, model, prefix, seed=seed, shapes=shapes, backend=options.backend)
-    async with Call("bytes_written", None, None, None) as call:
-        return await call.run(work)
+    async with Operation("bytes_written", None, None, None) as operation:
+        return await operation.execute(Place.POOL_LOOP, work)
 
 
 def run(options: Namespace) -> int:

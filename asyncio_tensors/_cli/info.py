@@ -2,26 +2,29 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from .._formats.base import Extent
-from .._transfer.context import Transfer
+from .._core import StoredTensor
+from .._engine import Transfer
+from .._files import Contents, open_contents
 from . import terminal
-from .contents import Contents, open_contents, run_transfer
+from .process import run_transfer
 
 
-async def _look(transfer: Transfer, source: object) -> tuple[Contents, list[Extent]]:
+async def _look(transfer: Transfer, source: object) -> tuple[Contents, Sequence[StoredTensor]]:
     async with open_contents(transfer, source) as contents:
-        if contents.extents is not None:
-            return contents, contents.extents
-        extents = []
-        async for extent in contents.walk():
-            extents.append(extent)
-            contents.records.check_count(len(extents))
-        return contents, extents
+        if contents.index is not None:
+            return contents, contents.index.tensors
+        tensors = []
+        async for tensor in contents.walk():
+            tensors.append(tensor)
+            contents.records.check_count(len(tensors))
+        return contents, tensors
 
 
-def _as_json(contents: Contents, readable: list[Extent], refused: list[Extent]) -> Iterator[str]:
+def _as_json(
+    contents: Contents, readable: list[StoredTensor], refused: list[StoredTensor]
+) -> Iterator[str]:
     tensors = [
         {
             "name": each.name,
@@ -33,18 +36,20 @@ def _as_json(contents: Contents, readable: list[Extent], refused: list[Extent]) 
     ]
     yield json.dumps(
         {
-            "format": contents.kind,
+            "format": contents.format.name,
             "nbytes": sum(each.layout.nbytes for each in readable),
-            "metadata": contents.metadata,
+            "metadata": dict(contents.metadata),
             "tensors": tensors,
-            "unreadable": [{"name": each.name, "reason": each.refusal} for each in refused],
+            "unreadable": [{"name": each.name, "reason": each.error} for each in refused],
         }
     )
 
 
-def _as_text(contents: Contents, readable: list[Extent], refused: list[Extent]) -> Iterator[str]:
+def _as_text(
+    contents: Contents, readable: list[StoredTensor], refused: list[StoredTensor]
+) -> Iterator[str]:
     total = terminal.size(sum(each.layout.nbytes for each in readable))
-    yield f"{contents.kind}, {terminal.counted(len(readable), 'tensor')}, {total}"
+    yield f"{contents.format.name}, {terminal.counted(len(readable), 'tensor')}, {total}"
     rows = [("name", "dtype", "shape", "size")]
     for each in readable:
         dtype, shape, nbytes, _ = each.layout
@@ -54,15 +59,15 @@ def _as_text(contents: Contents, readable: list[Extent], refused: list[Extent]) 
     for key, value in contents.metadata.items():
         yield f"metadata: {terminal.name(key)} = {terminal.name(value)}"
     for each in refused:
-        yield f"unreadable: {terminal.name(each.name)} {each.refusal}"
-    if contents.passed_over:
+        yield f"unreadable: {terminal.name(each.name)} {each.error}"
+    if contents.skipped:
         yield f"not read: {contents.left_out()}"
 
 
 def run(options: Namespace) -> int:
     source = terminal.endpoint(options.source, writing=False)
-    contents, extents = run_transfer(options, _look, source, progress=False)
-    readable = [extent for extent in extents if extent.refusal is None]
-    refused = [extent for extent in extents if extent.refusal is not None]
+    contents, tensors = run_transfer(options, _look, source, progress=False)
+    readable = [tensor for tensor in tensors if tensor.error is None]
+    refused = [tensor for tensor in tensors if tensor.error is not None]
     terminal.show((_as_json if options.json else _as_text)(contents, readable, refused))
     return 0

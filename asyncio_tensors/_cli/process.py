@@ -2,20 +2,26 @@
 
 import importlib
 import os
-import re
 import signal
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from argparse import Namespace
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import TypeVar, TypeVarTuple
 
-from .._core.errors import TensorIOError
-from .._core.text import quote_path
-from .._transfer.sharded import MissingShardError
+from .._api import Operation
+from .._core import Limits, TensorIOError, quote_path
+from .._engine import Transfer
+from .._files import MissingShardError
+from .._runtime import Place, block_on
 from .arguments import parser
-from .terminal import show, tell
+from .terminal import show, tell, wants_progress
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 _FAILED = 2
 _BROKEN_PIPE = 141  # as if by SIGPIPE
@@ -23,10 +29,8 @@ _UNDO_SECONDS = 3
 """For this long, a second signal does not cut short the undoing of the work."""
 _SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 _EXPECTED = (TensorIOError, OSError, ValueError, RuntimeError, ImportError, MemoryError)
-_ADVICE = {  # the library's messages speak of its own arguments
-    r"pass limits=Limits\(\w+=\d+\)": "pass --no-limits",
-    r'use format="(\w+)"': r"use \1",
-}
+_ADVICE = {"limits": "pass --no-limits", "format": "use safetensors"}
+"""The library's messages speak of its own arguments."""
 
 
 class _Signalled(KeyboardInterrupt):
@@ -73,8 +77,8 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         path = None if isinstance(error, MissingShardError) else error.filename
         text = error.strerror if path is None else f"{quote_path(path)}: {error.strerror}"
-    for pattern, advice in _ADVICE.items():
-        text = re.sub(pattern, advice, text)
+    if isinstance(error, TensorIOError) and (advice := _ADVICE.get(error._advice[0])):
+        text = text.removesuffix(error._advice[1]) + advice
     if not text or not isinstance(error, _EXPECTED):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
     return "; ".join(line.strip() for line in text.split("\n") if line.strip())
@@ -116,3 +120,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _Signalled as stop:
         _die_of(stop.number)
         return 128 + stop.number
+
+
+def limits_of(options: Namespace) -> Limits:
+    """A tensor is never in memory whole, so its size needs no limit."""
+    most = sys.maxsize
+    if options.no_limits:
+        return Limits(max_header_bytes=most, max_tensor_bytes=most, max_tensors=most)
+    return Limits(max_tensor_bytes=most)
+
+
+def run_transfer(
+    options: Namespace,
+    work: Callable[[Transfer, *Ts], Awaitable[T]],
+    *args: *Ts,
+    progress: bool = True,
+) -> T:
+    """`work(transfer, *args)` on the pool's loop. A signal cancels it, and waits for its end."""
+
+    async def supervise() -> T:
+        bar = progress and wants_progress()
+        async with Operation("bytes_read", None, limits_of(options), bar) as operation:
+            return await operation.run(Place.POOL_LOOP, work, *args)
+
+    return block_on(supervise())

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterable
 from fnmatch import translate
 
-from .._core.text import listing, quote
+from .._core import listing, quote
 
 
 def _matches(flag: str, patterns: list[str], names: dict[str, None]) -> set[str]:

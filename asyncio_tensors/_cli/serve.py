@@ -16,13 +16,12 @@ from typing import Any
 import numpy as np
 import uvicorn
 
-from .._api.call import Call
-from .._core.spec import TensorSpec
-from .._core.text import quote, quote_path
-from .._runtime.homes import block_on
-from .._runtime.tasks import complete, spawn, wait
-from ..ingest import App, ShardWriter, asgi_app
-from ..ingest._shard_format import row_dtype
+from .._api import Operation
+from .._core import TensorSpec, quote, quote_path
+from .._files import row_dtype
+from .._runtime import Place, block_on, spawn, wait_detached, wait_shielded
+from ..ingest._http.app import App, asgi_app
+from ..ingest._shards import ShardWriter
 from . import terminal
 from .arguments import TOKEN_VARIABLE
 from .process import explain
@@ -129,10 +128,10 @@ async def _serve(
         terminal.show([greeting])
         serving = spawn(server.serve, [listener])
         try:
-            await wait(serving)
+            await wait_detached(serving)
         finally:  # the requests that have begun are answered first
             server.should_exit = True
-            await complete(serving)
+            await wait_shielded(serving)
 
 
 def run(options: Namespace) -> int:
@@ -151,9 +150,13 @@ def run(options: Namespace) -> int:
     folder = terminal.name(options.folder)
     access = "with a token" if token else "without a token"
     greeting = f"listening at {_url(listener.getsockname())} {access}; storing rows in {folder}"
-    call = Call("bytes_read", None, None, None)
+    operation = Operation("bytes_read", None, None, None)
     with listener, _logging(), suppress(KeyboardInterrupt):  # a signal is how it is meant to end
-        block_on(call.run(partial(_serve, sink, options.column, app, listener, greeting)))
+        block_on(
+            operation.execute(
+                Place.POOL_LOOP, partial(_serve, sink, options.column, app, listener, greeting)
+            )
+        )
     with suppress(BrokenPipeError):  # its reader may have wanted only the address
         terminal.show([f"stopped; stored {terminal.size(sink.stats().bytes)} in {folder}"])
     return 0

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TextIO
 
-from .._core.text import quote
-from .._streams.paths import open_without_waiting
+from .._core import quote
+from .._io import open_without_waiting
 
 PROGRAM = "asyncio-tensors"
 _WIDEST_COLUMN = 100

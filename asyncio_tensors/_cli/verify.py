@@ -4,13 +4,11 @@ from argparse import Namespace
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from .._core.errors import EndOfTensors, FormatError, TruncatedError
-from .._transfer.context import Transfer
-from .._transfer.sharded import MissingShardError
+from .._core import EndOfTensors, FormatError, TruncatedError
+from .._engine import Transfer
+from .._files import MissingShardError, PieceReader, open_contents
 from . import terminal
-from .contents import open_contents, run_transfer
-from .process import explain
-from .values import Values
+from .process import explain, run_transfer
 
 
 @dataclass
@@ -36,12 +34,12 @@ class _Findings:
 async def _read_all(transfer: Transfer, source: object, found: _Findings) -> None:
     async with open_contents(transfer, source) as contents:
         found.label, found.left_out = contents.label, contents.left_out()
-        values = Values(contents, contents.stored if contents.extents else ())
-        if contents.extents is not None:
-            transfer.meter.expect(sum(extent.layout.nbytes for extent in contents.extents))
-        async for extent in contents.walk():
+        values = PieceReader(contents, contents.index.stored if contents.index else ())
+        if contents.index is not None:
+            transfer.meter.expect(sum(tensor.layout.nbytes for tensor in contents.index.tensors))
+        async for tensor in contents.walk():
             try:
-                async with aclosing(values.pieces(extent, extent.layout.fortran)) as pieces:
+                async with aclosing(values.pieces(tensor, tensor.layout.fortran)) as pieces:
                     async for piece in pieces:
                         found.nbytes += piece.nbytes
             except TruncatedError:
@@ -49,7 +47,7 @@ async def _read_all(transfer: Transfer, source: object, found: _Findings) -> Non
             except FormatError as error:  # the others may be whole
                 found.faults.append(explain(error))
             found.tensors += 1
-            found.checksums += extent.checked
+            found.checksums += tensor.checked
         await contents.check_end()
 
 

@@ -1,1 +1,64 @@
 """Vocabulary that every layer shares: errors, limits, dtypes, specs and strided layouts."""
+
+from .buffers import (
+    Buffer,
+    Ranges,
+    byte_view,
+    contiguous,
+    copy_bytes,
+    drop_bytes,
+    gather_bytes,
+    regroup,
+)
+from .crc import combine, fast_gzip, fast_zlib
+from .dtypes import Array, DType, HostArray, Shape, is_extension, native, swap_unit
+from .errors import (
+    ChecksumError,
+    DeviceError,
+    EndOfTensors,
+    FormatError,
+    LimitError,
+    MismatchError,
+    SourceChangedError,
+    TensorIOError,
+    TruncatedError,
+    advising,
+    prefixed,
+)
+from .gil import (
+    SLICE_SECONDS,
+    activity,
+    blocked_since,
+    gil_is_contended,
+    on_library_thread,
+    start_slice,
+    this_thread,
+    yield_gil,
+)
+from .index import (
+    NOTHING,
+    Blob,
+    Checksum,
+    Deflate,
+    Index,
+    Layout,
+    LibraryCodec,
+    StoredTensor,
+    checked_layout,
+    index_of,
+)
+from .jsonscan import JsonScanner, member_pattern
+from .limits import (
+    MAX_NESTING,
+    MAX_RANK,
+    Limits,
+    check_header_bytes,
+    check_metadata_count,
+    check_tensor_bytes,
+    check_tensor_count,
+)
+from .modules import install_command, publish, require
+from .regions import Region
+from .spans import Exposed, Span, address_of, c_strides, copy_on_host, merge_axes
+from .spec import TensorSpec, check_name, trusted_spec, whole_number
+from .text import listing, no_tensor, quote, quote_path

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from .dtypes import HostArray
+
 if TYPE_CHECKING:
     from typing_extensions import Buffer as Buffer
 elif sys.version_info >= (3, 12):
@@ -18,21 +20,24 @@ Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
 """Offsets in a source, each with the buffer that the bytes there belong in."""
 
 _HOLD_GIL_BYTES = 64 << 10
+_BYTE = np.dtype(np.uint8)
 _FIELD_NAMES = re.compile(r":[^:]*:")
 
 
-def byte_view(buffer: Buffer, *, writable: bool = False) -> memoryview:
+def byte_view(buffer: Buffer | HostArray, *, writable: bool = False) -> memoryview:
     """A flat view of a contiguous buffer's bytes."""
     if isinstance(buffer, np.ndarray) and buffer.flags.c_contiguous and not buffer.dtype.hasobject:
-        buffer = np.asarray(buffer).reshape(-1).view(np.uint8).data  # also for bfloat16 and dates
-    view = memoryview(buffer)
-    if not view.c_contiguous:
-        raise ValueError("the buffer is not contiguous")
-    if "O" in view.format and "O" in _FIELD_NAMES.sub("", view.format):
-        raise TypeError("the buffer holds Python objects")
+        view = np.ndarray(buffer.nbytes, _BYTE, buffer).data  # also for bfloat16 and dates
+    else:
+        view = memoryview(buffer)  # type: ignore[arg-type]
+        if not view.c_contiguous:
+            raise ValueError("the buffer is not contiguous")
+        if "O" in view.format and "O" in _FIELD_NAMES.sub("", view.format):
+            raise TypeError("the buffer holds Python objects")
+        view = view.cast("B") if view.nbytes else memoryview(b"" if view.readonly else bytearray())
     if writable and view.readonly:
         raise TypeError("the buffer is read-only")
-    return view.cast("B") if view.nbytes else memoryview(b"" if view.readonly else bytearray())
+    return view
 
 
 def copy_bytes(target: memoryview, source: memoryview) -> None:
@@ -75,3 +80,19 @@ def regroup(views: Iterable[memoryview], size: int) -> Iterator[list[memoryview]
                 group, room = [], size
     if group:
         yield group
+
+
+def contiguous(ranges: Ranges) -> Iterator[tuple[int, list[memoryview], int]]:
+    """Group ranges that follow one another: each group's offset, buffers and size."""
+    start = end = 0
+    views: list[memoryview] = []
+    for offset, view in ranges:
+        if offset != end and views:
+            yield start, views, end - start
+            views = []
+        if not views:
+            start = offset
+        views.append(view)
+        end = offset + len(view)
+    if views:
+        yield start, views, end - start

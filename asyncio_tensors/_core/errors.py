@@ -1,8 +1,15 @@
 """The errors of the library, split by what a caller would do next."""
 
+from typing import TypeVar
+
+E = TypeVar("E", bound="TensorIOError")
+
 
 class TensorIOError(Exception):
     """The root of the library's own errors."""
+
+    _advice = ("", "")
+    """The argument that would help, and the end of the message, which says how to pass it."""
 
 
 class FormatError(TensorIOError, ValueError):
@@ -31,3 +38,20 @@ class DeviceError(TensorIOError):
 
 class SourceChangedError(TensorIOError):
     """The file or object changed while it was being read."""
+
+
+class MismatchError(ValueError):
+    """Tensors are not those that the specs call for."""
+
+
+def advising(error: E, argument: str, advice: str) -> E:
+    """End its message with `advice` on an argument, which a command line can word otherwise."""
+    error.args, error._advice = (f"{error}{advice}",), (argument, advice)
+    return error
+
+
+def prefixed(where: str, error: E) -> E:
+    """The same error, for raising by code that knows where it happened."""
+    located = type(error)(f"{where}: {error}")
+    located._advice = error._advice
+    return located

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, fields
 
-from .arguments import whole_number
-from .errors import LimitError
+from .errors import LimitError, advising
+from .spec import whole_number
 from .text import quote
 
 MAX_RANK = 64
@@ -40,10 +40,8 @@ class Limits:
 
 
 def _past(what: str, limit: str, allowed: int, needed: int) -> LimitError:
-    return LimitError(
-        f"{what}, past the limit {limit}={allowed:,}; "
-        f"to allow it, pass limits=Limits({limit}={needed})"
-    )
+    error = LimitError(f"{what}, past the limit {limit}={allowed:,}; to allow it, ")
+    return advising(error, "limits", f"pass limits=Limits({limit}={needed})")
 
 
 def check_header_bytes(

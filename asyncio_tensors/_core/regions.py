@@ -6,7 +6,7 @@ from typing import Any
 
 from .dtypes import Shape
 from .limits import MAX_RANK
-from .spans import Span, c_strides
+from .spans import Span
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,17 +54,14 @@ class Region:
             for p in self.picks
         ]
 
-    def in_file(self, shape: Shape, itemsize: int, *, fortran: bool) -> Span:
-        """Its bytes in the order that they are stored, with offsets for addresses."""
-        strides = c_strides(shape[::-1], itemsize)[::-1] if fortran else c_strides(shape, itemsize)
-        pairs = list(zip(self.ascending, strides, strict=True))
-        span = Span(
+    def within(self, whole: Span) -> Span:
+        """Its part of a tensor's bytes, with the tensor's own axes, each ascending."""
+        pairs = list(zip(self.ascending, whole.strides, strict=False))
+        return whole.at(
             sum(pick.start * stride for pick, stride in pairs),
-            (*(len(pick) for pick, _ in pairs), itemsize),
+            (*(len(pick) for pick, _ in pairs), whole.shape[-1]),
             (*(pick.step * stride for pick, stride in pairs), 1),
-            None,
         )
-        return span.transposed() if fortran else span
 
     def in_result(self, span: Span) -> Span:
         """The memory of a result, with the tensor's own axes, each ascending."""

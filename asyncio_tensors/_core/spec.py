@@ -1,15 +1,26 @@
-"""The description of a tensor."""
+"""`TensorSpec`, and the checks of names and numbers that callers pass."""
 
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 import numpy.typing as npt
 
-from .arguments import whole_number
 from .dtypes import DType, Shape
+
+
+def whole_number(name: str, value: Any, *, least: int) -> int:
+    """`value` as an int of at least `least`."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
 
 
 def check_name(name: object) -> None:
@@ -49,3 +60,17 @@ class TensorSpec:
     def nbytes(self) -> int:
         """The size of the tensor's values."""
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+_set_name, _set_dtype, _set_shape = (
+    vars(TensorSpec)[each].__set__ for each in TensorSpec.__slots__
+)
+
+
+def trusted_spec(name: str, dtype: DType, shape: Shape) -> TensorSpec:
+    """The spec of an array or a checked layout, made several times faster."""
+    spec = object.__new__(TensorSpec)
+    _set_name(spec, name)
+    _set_dtype(spec, dtype)
+    _set_shape(spec, shape)
+    return spec

@@ -2,106 +2,59 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from .._core.dtypes import Array, DType, Shape
-from .._core.errors import DeviceError
-from .._core.spans import Span
-from .._runtime.futures import Future, Withdrawn, finished
-from .._runtime.ring import Ring
-from .._runtime.workers import Lane, Workers
+import numpy as np
+
+from .._core import Array, DeviceError, DType, Layout, Shape, Span
+from .._runtime import Ring, Workers
 
 Copies: TypeAlias = Sequence[tuple[Span, Span]]
 """Pairs of a target and a source, of one shape."""
 
 
-class Completion(Future[None]):
-    __slots__ = ("_then",)
+Fence: TypeAlias = Callable[[], object]
+"""Blocks until some work on a device is over, and raises its failure. Call it once."""
 
-    def __init__(self, then: Callable[[], object] | None) -> None:
-        super().__init__()
-        self._then = then
 
-    def report(self, failure: BaseException | None) -> None:
-        then, self._then = self._then, None
-        if then is not None:
-            then()
-        if failure is None:
-            self.finish(None)
-        else:
-            self.fail(failure)
+class Consumer(NamedTuple):
+    """The framework stream that will use a result, and the allocator of the thread that asked."""
+
+    stream: Any = None
+    allocator: Any = None
 
 
 class Stream(ABC):
-    """Work for one device, done in order on a borrowed thread. No public method waits.
-
-    A future is done only when the device has stopped touching that work's memory, whether it
-    succeeded or not. After one failure, all later work fails too.
-    """
-
-    def __init__(self, backend: "Backend", threads: Workers) -> None:
-        self.last: Future[None] = finished(None)
-        self._backend = backend
-        self._lane = Lane(threads)
-        self._failure: BaseException | None = None
-
-    def copy(self, copies: Copies, then: Callable[[], object] | None = None) -> Future[None]:
-        """`then` is called when the copies are over, before the future is done."""
-        return self._enqueue(self._copy, copies, then)
-
-    def check(self) -> None:
-        if self._failure is not None:
-            raise self._failure
-
-    def follow(self, producer: object) -> Future[None]:
-        """Put later work behind all that is queued on a framework's stream."""
-        return self._enqueue(self._follow, producer)
-
-    def abandon(self) -> None:
-        """Skip the work that has not begun."""
-        self._failure = self._failure or Withdrawn()
-
-    def _enqueue(
-        self, step: Callable[..., None], argument: object, then: Callable[[], object] | None = None
-    ) -> Future[None]:
-        done = self.last = Completion(then)
-        job = self._lane.submit(self._issue, step, argument, done)
-        if job.error is not None:  # no thread could be started
-            self._failure = self._failure or job.error
-            done.report(job.error)
-        return done
-
-    def _issue(self, step: Callable[..., None], argument: object, done: Completion) -> None:
-        if self._failure is None:
-            try:
-                step(argument)
-            except Exception as error:
-                self._fail(error)
-        self._issued(argument, done)
-
-    def _fail(self, error: Exception) -> None:
-        if self._failure is None:
-            self._failure = self._backend.explain(error)
+    """Copies that one device makes in order. One library thread at a time may use it."""
 
     @abstractmethod
-    def _copy(self, copies: Copies) -> None: ...
+    def copy(self, copies: Copies) -> None:
+        """Queue them. Their memory must stay until a later fence, or `close`, has returned."""
 
-    def _follow(self, producer: object) -> None:  # noqa: B027
-        pass
+    @abstractmethod
+    def record(self) -> Fence:
+        """A fence behind all that is queued."""
 
-    def _issued(self, operands: object, done: Completion) -> None:
-        """Finish `done` once the device has; keep `operands` until then."""
-        done.report(self._failure)
+    @abstractmethod
+    def close(self) -> None:
+        """Wait until the device has stopped, even after a failure, and then raise that."""
+
+    def follow(self, producer: object) -> None:  # noqa: B027
+        """Put later copies behind all that is queued on a framework's stream."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """From any thread: skip the copies that have not begun, where that is possible."""
 
 
-class Backend(ABC):
+class DeviceBackend(ABC):
     """One device.
 
     Attributes:
         staged: Bytes reach its memory only through the ring.
         pinned: Its memory is on the host, and a GPU can copy straight to and from it.
         instant: Allocating is quick enough for a loop.
+        alignment: That of arrays which share an allocation, in bytes.
         gpu: Its CUDA ordinal.
         node: The NUMA node that it is attached to.
     """
@@ -110,27 +63,41 @@ class Backend(ABC):
     staged = True
     pinned = False
     instant = True
+    alignment = 16
     gpu: int | None = None
     node: int | None = None
 
-    def holds(self, dtype: DType) -> DType:
+    def device_dtype(self, dtype: DType) -> DType:
         """The dtype that values of `dtype` have here. This does not block."""
         return dtype
 
     @abstractmethod
     def empty(
-        self, shape: Shape, dtype: DType, consumer: object, strides: Shape | None = None
+        self, shape: Shape, dtype: DType, consumer: Consumer, strides: Shape | None = None
     ) -> Array:
-        """A new array, whose memory belongs to the framework stream `consumer`."""
+        """A new array, whose memory belongs to `consumer`."""
+
+    def reserve(self, sizes: Sequence[int], consumer: Consumer) -> None:  # noqa: B027
+        """Say that arrays of these many bytes are about to be made."""
+
+    def views(self, block: Array, places: Iterable[tuple[Layout, int]]) -> list[Array]:
+        """Arrays at these offsets in an array of bytes. This does not block."""
+        return [
+            np.ndarray(shape, dtype, block, offset, None, "F" if fortran else "C")
+            for (dtype, shape, _, fortran), offset in places
+        ]
+
+    def fence(self, producer: object) -> Fence | None:
+        """A fence behind all that is queued on a framework's stream, or None if that is idle."""
+        return None
 
     @abstractmethod
-    def stream(self, threads: Workers) -> Stream:
-        """This does not block."""
+    def stream(self, threads: Workers) -> Stream: ...
 
-    def adopt(self, ring: Ring) -> None:  # noqa: B027
+    def pin_ring(self, ring: Ring) -> None:  # noqa: B027
         """Make `ring` fit for this device's copies."""
 
-    def reaches(self, span: Span) -> bool:
+    def is_pinned(self, span: Span) -> bool:
         """Whether copies can use this host memory as it is, without the ring."""
         return False
 

@@ -2,31 +2,49 @@
 
 Rules that keep it correct:
 - CUDA is called only on the library's threads, each time after selecting the device, since the
-  current device and stream belong to a thread. `current_stream` is the one exception.
+  current device and stream belong to a thread. The `current_*` functions are the exceptions.
+- Those threads are in CUDA's relaxed capture mode, so a graph capture elsewhere is not broken.
 - CuPy's pool gives a freed block straight back to the stream that allocated it. So results are
-  allocated on the consumer's stream, and the upload waits for what is queued there.
+  allocated on the consumer's stream, and the upload first waits for what is queued there.
 - Our streams are non-blocking, and copy only to and from memory that outlives their event.
 - An event is awaited by a blocking `synchronize` on a thread: polling spins, and hides errors.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .._core.dtypes import Array, DType, Shape, is_extension, native
-from .._core.errors import DeviceError
-from .._core.extras import install_command, require
-from .._core.spans import Span
-from .._runtime.ring import Ring
-from .._runtime.workers import Lane, Workers
-from . import cuda_driver, cuda_kernel
-from .base import Backend, Completion, Copies, Stream, strided_bytes
-from .planner import CopyPlan, Method, plan_copy
+from .._core import (
+    Array,
+    DeviceError,
+    DType,
+    Layout,
+    Shape,
+    Span,
+    install_command,
+    is_extension,
+    native,
+    require,
+)
+from .._runtime import Ring, Workers
+from . import cuda_driver
+from .base import Consumer, Copies, DeviceBackend, Fence, Stream, strided_bytes
+from .strided import (
+    KERNEL_NAME,
+    KERNEL_SOURCE,
+    KERNEL_THREADS,
+    CopyPlan,
+    Method,
+    launch_arguments,
+    plan_copy,
+)
 
 _REGISTER_PORTABLE = 1  # pinned for every device; CuPy has no name for this flag
 _LEGACY_STREAM, _PER_THREAD_STREAM = 0, 2
+_POOL_UNIT = 512
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
@@ -57,13 +75,32 @@ def current_stream(gpu: int) -> Any:
     return None
 
 
+def current_consumer(gpu: int) -> Consumer:
+    allocator = getattr(getattr(sys.modules.get("cupy"), "cuda", None), "get_allocator", None)
+    return Consumer(current_stream(gpu), allocator and allocator())
+
+
+def current_gpu() -> int | None:
+    """The GPU that torch or CuPy has made current on the calling thread. It starts nothing."""
+    torch = getattr(sys.modules.get("torch"), "cuda", None)
+    if torch is not None and torch.is_initialized():
+        return int(torch.current_device())
+    cuda = getattr(sys.modules.get("cupy"), "cuda", None)
+    if cuda is not None:
+        with suppress(AttributeError, RuntimeError):
+            if cuda.driver.ctxGetCurrent():
+                return int(cuda.runtime.getDevice())
+    return None
+
+
 def register(cupy: Any, span: Span) -> None:
     """Page-lock host memory for every GPU."""
     cupy.cuda.runtime.hostRegister(span.address, span.nbytes, _REGISTER_PORTABLE)
 
 
-class Cuda(Backend):
+class Cuda(DeviceBackend):
     instant = False
+    alignment = 256  # as CUDA's own allocations, which kernels count on
     gpu: int
 
     def __init__(self, gpu: int) -> None:
@@ -74,8 +111,8 @@ class Cuda(Backend):
         cuda_driver.start_context(gpu)
         self.gpu = gpu
         self.cupy = import_cupy()
-        self.kernel = self.cupy.RawKernel(cuda_kernel.SOURCE, cuda_kernel.NAME)
-        self.idle_streams: list[Any] = []
+        self.kernel = self.cupy.RawKernel(KERNEL_SOURCE, KERNEL_NAME)
+        self.idle_streams: list[_CudaStream] = []
         self._warm = False
         with suppress(OSError, ValueError, RuntimeError):
             bus = self.cupy.cuda.runtime.deviceGetPCIBusId(gpu).lower()
@@ -85,6 +122,7 @@ class Cuda(Backend):
     def select(self) -> None:
         # Unlike `with Device(n)`, this never switches back to device 0, which would start it.
         self.cupy.cuda.runtime.setDevice(self.gpu)
+        cuda_driver.relax_capture_mode()
 
     @contextmanager
     def selected(self) -> Iterator[None]:
@@ -95,113 +133,156 @@ class Cuda(Backend):
         except (RuntimeError, MemoryError) as error:
             raise self.explain(error) from error
 
-    def new_stream(self) -> Any:
-        try:
-            return self.idle_streams.pop()
-        except IndexError:
-            return self.cupy.cuda.Stream(non_blocking=True)
-
-    def event_after(self, stream_pointer: int) -> Any:
-        """An event behind all that is queued on a stream. Waiting for it does not spin."""
-        event = self.cupy.cuda.Event(block=True, disable_timing=True)
-        self.cupy.cuda.runtime.eventRecord(event.ptr, stream_pointer)
-        return event
-
-    def holds(self, dtype: DType) -> DType:
+    def device_dtype(self, dtype: DType) -> DType:
         if not (dtype.char in "?bBhHiIlLqQefdFD" or (is_extension(dtype) and dtype.names is None)):
             raise DeviceError(f"{self.name} cannot hold the dtype {dtype}")
         return native(dtype)
 
+    def _allocate(self, nbytes: int, consumer: Consumer) -> Any:
+        cuda = self.cupy.cuda
+        with consumer.stream or cuda.Stream.null:
+            if consumer.allocator in (None, cuda.get_allocator()):
+                return cuda.alloc(nbytes)
+            with cuda.using_allocator(consumer.allocator):
+                return cuda.alloc(nbytes)
+
+    def _array(self, shape: Shape, dtype: DType, memory: Any, strides: Shape | None) -> Array:
+        if is_extension(dtype):  # some versions of CuPy allow these only as views
+            return self.cupy.ndarray(shape, f"u{dtype.itemsize}", memory, strides).view(dtype)
+        return self.cupy.ndarray(shape, dtype, memory, strides)
+
     def empty(
-        self, shape: Shape, dtype: DType, consumer: Any, strides: Shape | None = None
+        self, shape: Shape, dtype: DType, consumer: Consumer, strides: Shape | None = None
     ) -> Array:
-        cupy = self.cupy
-        with self.selected(), consumer or cupy.cuda.Stream.null:
-            memory = cupy.cuda.alloc(strided_bytes(shape, dtype, strides))
-            if is_extension(dtype):  # some versions of CuPy allow these only as views
-                return cupy.ndarray(shape, f"u{dtype.itemsize}", memory, strides).view(dtype)
-            return cupy.ndarray(shape, dtype, memory, strides)
+        with self.selected():
+            memory = self._allocate(strided_bytes(shape, dtype, strides), consumer)
+            return self._array(shape, dtype, memory, strides)
 
-    def stream(self, threads: Workers) -> Stream:
-        return _CudaStream(self, threads)
+    def reserve(self, sizes: Sequence[int], consumer: Consumer) -> None:
+        """Put one large block in CuPy's pool, which then cuts the arrays from that."""
+        pool = getattr(consumer.allocator or self.cupy.cuda.get_allocator(), "__self__", None)
+        if len(sizes) > 1 and isinstance(pool, self.cupy.cuda.MemoryPool):
+            with suppress(DeviceError), self.selected():  # they may still fit one by one
+                lacking = sum(size + -size % _POOL_UNIT for size in sizes) - pool.free_bytes()
+                if lacking > max(sizes):
+                    self._allocate(lacking, consumer)
 
-    def adopt(self, ring: Ring) -> None:
+    def views(self, block: Array, places: Iterable[tuple[Layout, int]]) -> list[Array]:
+        arrays = []
+        for layout, offset in places:
+            array = self._array(layout.stored_shape, layout.dtype, block.data + offset, None)
+            arrays.append(array.T if layout.fortran else array)
+        return arrays
+
+    def new_event(self) -> Any:
+        """Waiting for it does not spin."""
+        return self.cupy.cuda.Event(block=True, disable_timing=True)
+
+    def event_after(self, producer: Any) -> Any:
+        """An event behind all that is queued on a framework's stream."""
+        pointer = getattr(producer, "ptr", producer) or _LEGACY_STREAM
+        if pointer == _PER_THREAD_STREAM:  # only its thread can name it, but the legacy one follows
+            pointer = _LEGACY_STREAM
+        event = self.new_event()
+        self.cupy.cuda.runtime.eventRecord(event.ptr, pointer)
+        return event
+
+    def wait_for(self, event: Any) -> None:
+        with self.selected():
+            event.synchronize()
+
+    def fence(self, producer: object) -> Fence | None:
+        with self.selected():
+            event = self.event_after(producer)
+            idle = self.cupy.cuda.runtime.eventQuery(event.ptr) == 0
+        return None if idle else partial(self.wait_for, event)
+
+    def stream(self, threads: Workers | None = None) -> "_CudaStream":
+        try:
+            return self.idle_streams.pop()
+        except IndexError:
+            with self.selected():
+                return _CudaStream(self)
+
+    def call(self, function: Callable[[], object]) -> None:
+        stream = self.stream()
+        try:
+            self.select()
+            with stream.native:
+                function()
+        finally:
+            stream.close()
+
+    def warm_up(self) -> None:
+        if not self._warm:
+            self.stream().close()
+            with self.selected(), suppress(Exception):  # without NVRTC, strided copies say why
+                self.kernel.compile()
+            self._warm = True
+
+    def pin_ring(self, ring: Ring) -> None:
         def pin(span: Span) -> Callable[[], None]:
             with self.selected():
                 register(self.cupy, span)
-            return lambda: self.unregister(span.address)
+            return partial(self.unregister, span)
 
         ring.pin(pin)
 
-    def unregister(self, address: int) -> None:
+    def unregister(self, span: Span) -> None:
         with suppress(DeviceError), self.selected():  # a failed context has let go already
-            self.cupy.cuda.runtime.hostUnregister(address)
+            self.cupy.cuda.runtime.hostUnregister(span.address)
 
-    def reaches(self, span: Span) -> bool:
+    def is_pinned(self, span: Span) -> bool:
         runtime = self.cupy.cuda.runtime
         low, high = span.bounds()
         with self.selected():
             kinds = {runtime.pointerGetAttributes(address).type for address in (low, high - 1)}
         return kinds == {runtime.memoryTypeHost}
 
-    def call(self, function: Callable[[], object]) -> None:
-        with self.selected():
-            stream = self.new_stream()
-        try:
-            with stream:
-                function()
-        finally:
-            with self.selected():
-                self.event_after(stream.ptr).synchronize()
-            self.idle_streams.append(stream)
-
-    def warm_up(self) -> None:
-        if self._warm:
-            return
-        with self.selected():
-            self.idle_streams.append(self.new_stream())
-            with suppress(Exception):  # without NVRTC, only strided copies fail, and say why
-                self.kernel.compile()
-        self._warm = True
-
 
 class _CudaStream(Stream):
-    """One thread queues work while another waits for events, so the copy engine never idles."""
+    """It is kept for the next user, with its events, unless it has failed."""
 
-    _backend: Cuda
-
-    def __init__(self, backend: Cuda, threads: Workers) -> None:
-        super().__init__(backend, threads)
+    def __init__(self, backend: Cuda) -> None:
+        self._backend = backend
         self._cuda = backend.cupy.cuda
-        self._watcher = Lane(threads)
-        self._native: Any = None
+        self.native = self._cuda.Stream(non_blocking=True)
+        self._events: list[Any] = []
 
-    def _ready(self) -> Any:
-        self._backend.select()
-        if self._native is None:
-            self._native = self._backend.new_stream()
-        return self._native
+    def copy(self, copies: Copies) -> None:
+        try:
+            self._backend.select()
+            for target, source in copies:
+                if target.nbytes:
+                    self._run(plan_copy(target, source))
+        except Exception as error:
+            raise self._backend.explain(error) from error
 
-    def __del__(self) -> None:
-        # Destroying a stream is a CUDA call, and this may be any thread.
-        if self._native is not None:
-            self._backend.idle_streams.append(self._native)
+    def follow(self, producer: object) -> None:
+        with self._backend.selected():
+            self.native.wait_event(self._backend.event_after(producer))
 
-    def _follow(self, producer: Any) -> None:
-        stream = self._ready()
-        pointer = getattr(producer, "ptr", producer) or _LEGACY_STREAM
-        if pointer == _PER_THREAD_STREAM:  # only its thread can name it, but the legacy one follows
-            pointer = _LEGACY_STREAM
-        stream.wait_event(self._backend.event_after(pointer))
+    def record(self) -> Fence:
+        with self._backend.selected():
+            event = self._events.pop() if self._events else self._backend.new_event()
+            self._cuda.runtime.eventRecord(event.ptr, self.native.ptr)
+        return partial(self._wait, event)
 
-    def _copy(self, copies: Copies) -> None:
-        self._ready()
-        for target, source in copies:
-            if target.nbytes:
-                self._run(plan_copy(target, source))
+    def _wait(self, event: Any) -> None:
+        self._backend.wait_for(event)
+        self._events.append(event)
+
+    def close(self) -> None:
+        try:
+            fence = self.record()
+        except DeviceError:
+            self._backend.wait_for(self.native)  # the copies that were queued must end first
+            raise
+        fence()
+        self._backend.idle_streams.append(self)
 
     def _run(self, plan: CopyPlan) -> None:
-        runtime, stream = self._cuda.runtime, self._native.ptr
+        runtime, stream = self._cuda.runtime, self.native.ptr
         target, source = plan.target, plan.source
         if None not in (target.gpu, source.gpu) and target.gpu != source.gpu:
             assert plan.method is Method.FLAT
@@ -222,8 +303,8 @@ class _CudaStream(Stream):
             into, out_of = (target.address, target.strides[0]), (source.address, source.strides[0])
             runtime.memcpy2DAsync(*into, *out_of, width, rows, kind, stream)
         elif target.gpu == source.gpu:
-            blocks, layout = cuda_kernel.launch_arguments(plan)
-            self._backend.kernel((blocks,), (cuda_kernel.THREADS,), (layout,), stream=self._native)
+            blocks, layout = launch_arguments(plan)
+            self._backend.kernel((blocks,), (KERNEL_THREADS,), (layout,), stream=self.native)
         else:
             self._through_twin(target, source)
 
@@ -232,7 +313,7 @@ class _CudaStream(Stream):
         host = target if target.gpu is None else source
         low, high = host.bounds()
         assert high - low == host.nbytes
-        with self._native:  # the pool reuses this block only for later work of this stream
+        with self.native:  # the pool reuses this block only for later work of this stream
             memory = self._cuda.alloc(host.nbytes)
         whole = host.at(low - host.address, (host.nbytes,), (1,))
         block = Span(memory.ptr, whole.shape, (1,), memory, self._backend.gpu)
@@ -242,28 +323,3 @@ class _CudaStream(Stream):
         )
         for step in steps:
             self._run(plan_copy(*step))
-
-    def _issued(self, operands: object, done: Completion) -> None:
-        event = None
-        if self._native is not None:
-            try:
-                self._backend.select()
-                event = self._backend.event_after(self._native.ptr)
-            except Exception as error:
-                self._fail(error)
-        failure = self._failure
-        if self._watcher.submit(self._watch, event, failure, operands, done).error is not None:
-            self._watch(event, failure, operands, done)
-
-    def _watch(
-        self, event: Any, failure: BaseException | None, operands: object, done: Completion
-    ) -> None:
-        try:
-            self._backend.select()
-            # Even after a failure, the copies that were queued before it must end first.
-            if (pending := event or self._native) is not None:
-                pending.synchronize()
-        except Exception as error:
-            self._fail(error)
-            failure = self._failure
-        done.report(failure)

@@ -1,4 +1,4 @@
-"""Starts CUDA with the GIL released.
+"""Calls on the CUDA driver itself, chiefly to start CUDA with the GIL released.
 
 Starting the driver, and a GPU's context, can each take seconds. CuPy's `getDeviceCount` and
 `setDevice` would do both while holding the GIL, which stops every loop in the process. Failures
@@ -7,8 +7,12 @@ are left for CuPy to meet again and to report.
 
 import ctypes
 import sys
+import threading
 from contextlib import suppress
 from typing import Any
+
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_thread_state = threading.local()
 
 
 def _library() -> Any:
@@ -27,3 +31,25 @@ def start_context(gpu: int) -> None:
         driver = _library()
         if driver.cuDeviceGet(ctypes.pointer(device), gpu) == 0:
             driver.cuDevicePrimaryCtxRetain(ctypes.pointer(context), device)
+
+
+def gpu_count() -> int:
+    """How many GPUs the driver sees, whether or not there is CuPy."""
+    count = ctypes.c_int()
+    with suppress(OSError, AttributeError):
+        driver = _library()
+        if driver.cuInit(0) == 0:
+            driver.cuDeviceGetCount(ctypes.pointer(count))
+    return count.value
+
+
+def relax_capture_mode() -> None:
+    """Exempt this library thread from the rules of a graph capture on another.
+
+    While torch captures, in its default mode, `cudaMalloc` or a wait on any thread would fail, and
+    spoil the graph. CuPy does not offer this call.
+    """
+    if not hasattr(_thread_state, "relaxed"):
+        _thread_state.relaxed = True
+        with suppress(OSError, AttributeError):
+            _library().cuThreadExchangeStreamCaptureMode(ctypes.pointer(ctypes.c_int(_RELAXED)))

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.dtypes import DType
-from .._core.spans import Span, c_strides
+from .._core import DType, Span, c_strides
 
 _HOST = (1, 3)  # ordinary and pinned
 _CUDA = (2, 13)  # ordinary and managed

@@ -1,12 +1,13 @@
 """Devices whose memory is NumPy's: the host itself, and `cpu:N`."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
-from .._core.dtypes import DType, HostArray, Shape
-from .._core.spans import Exposed, address_of, copy_on_host
-from .._runtime.memory import host_empty
-from .._runtime.workers import Workers
-from .base import Backend, Copies, Stream, strided_bytes
+from .._core import DType, Exposed, HostArray, Shape, address_of, copy_on_host
+from .._runtime import Cancelled, Future, SerialExecutor, Workers, block, finished, host_empty
+from .base import Consumer, Copies, DeviceBackend, Fence, Stream, strided_bytes
 
 _ALIGN = 256  # as CUDA aligns its allocations
 
@@ -14,7 +15,7 @@ _ALIGN = 256  # as CUDA aligns its allocations
 class Allocation(Exposed):
     """The base of an array, which tells what device it was made on."""
 
-    def __init__(self, backend: Backend, owner: object, address: int, nbytes: int) -> None:
+    def __init__(self, backend: DeviceBackend, owner: object, address: int, nbytes: int) -> None:
         super().__init__(owner, address, (nbytes,), None, "|u1")
         self.backend = backend
 
@@ -22,33 +23,78 @@ class Allocation(Exposed):
         return np.ndarray(shape, dtype, np.asarray(self), strides=strides)
 
 
-def backend_of(array: HostArray) -> Backend:
+def backend_of(array: HostArray) -> DeviceBackend:
     base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
     return base.backend if isinstance(base, Allocation) else HOST
 
 
-def aligned_allocation(backend: Backend, nbytes: int) -> Allocation:
+def aligned_allocation(backend: DeviceBackend, nbytes: int) -> Allocation:
     memory = host_empty((nbytes + _ALIGN,))
     address = address_of(memory)
     return Allocation(backend, memory, address + -address % _ALIGN, nbytes)
 
 
+class _InlineStream(Stream):
+    """The host copies on the thread that asks."""
+
+    def copy(self, copies: Copies) -> None:
+        for target, source in copies:
+            copy_on_host(target, source)
+
+    def record(self) -> Fence:
+        return self.close
+
+    def close(self) -> None:
+        pass
+
+
 class HostStream(Stream):
+    """Copies on a borrowed thread. After one failure, all later work fails too."""
+
+    def __init__(self, backend: DeviceBackend, threads: Workers) -> None:
+        self._backend = backend
+        self._executor = SerialExecutor(threads)
+        self._last: Future[None] = finished(None)
+        self._failure: BaseException | None = None
+
+    def copy(self, copies: Copies) -> None:
+        self._submit(partial(self._copy, copies))
+
+    def _submit(self, step: Callable[[], None]) -> None:
+        self._last = self._executor.submit(self._run, step)
+
+    def _run(self, step: Callable[[], None]) -> None:
+        if self._failure is None:
+            try:
+                return step()
+            except Exception as error:
+                self._failure = self._backend.explain(error)
+        raise self._failure
+
     def _copy(self, copies: Copies) -> None:
         for target, source in copies:
             copy_on_host(target, source)
 
+    def record(self) -> Fence:
+        return partial(block, self._last)
 
-class Host(Backend):
+    def close(self) -> None:
+        block(self._last)
+
+    def abandon(self) -> None:
+        self._failure = self._failure or Cancelled()
+
+
+class Host(DeviceBackend):
     """Ordinary memory, which sources fill directly."""
 
     name = "cpu"
     staged = False
 
     def empty(
-        self, shape: Shape, dtype: DType, consumer: object, strides: Shape | None = None
+        self, shape: Shape, dtype: DType, consumer: Consumer, strides: Shape | None = None
     ) -> HostArray:
         if strides is None:
             return host_empty(shape, dtype)
@@ -56,17 +102,17 @@ class Host(Backend):
         return aligned_allocation(self, nbytes).array(shape, dtype, strides)
 
     def stream(self, threads: Workers) -> Stream:
-        return HostStream(self, threads)
+        return _InlineStream()
 
 
-class CpuDevice(Backend):
+class CpuDevice(DeviceBackend):
     """An asynchronous device made of threads. It goes through the ring as a GPU does."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     def empty(
-        self, shape: Shape, dtype: DType, consumer: object, strides: Shape | None = None
+        self, shape: Shape, dtype: DType, consumer: Consumer, strides: Shape | None = None
     ) -> HostArray:
         try:
             allocation = aligned_allocation(self, strided_bytes(shape, dtype, strides))

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .._core.dtypes import Array, DType, HostArray, Shape
-from .._core.spans import Span
+from .._core import Array, DType, HostArray, Shape, Span, native
 from . import dlpack
-from .base import Backend
+from .base import DeviceBackend
 from .cuda import current_stream
 from .host import HOST, backend_of
 
@@ -28,9 +27,13 @@ class Operand:
     dtype: DType
     shape: Shape
     span: Span
-    backend: Backend | None
+    backend: DeviceBackend | None
     producer: object = None
     any_order: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.span.nbytes
 
     @property
     def fortran(self) -> bool:
@@ -107,7 +110,16 @@ def _from_dlpack(given: object, role: str, writable: bool) -> Operand:
     )
 
 
-def check_plain(dtype: DType, role: str) -> None:
+def is_plain_array(given: object) -> bool:
+    """Whether it is ordinary host memory in C order, whose bytes can be taken as they lie."""
+    return (
+        type(given) is np.ndarray
+        and given.flags.c_contiguous
+        and (given.base is None or not backend_of(given).staged)
+    )
+
+
+def check_no_objects(dtype: DType, role: str) -> None:
     if dtype.hasobject:
         raise TypeError(f"{role} holds Python objects, which a tensor cannot")
 
@@ -133,3 +145,15 @@ def operand(given: object, role: str, *, writable: bool = False) -> Operand:
     if writable and span.nbytes and any(size > 1 and not step for size, step in axes):
         raise ValueError(f"{role} is a broadcast view, whose elements share memory")
     return result
+
+
+def matched_operands(dst: Array, src: Array) -> tuple[Operand, Operand]:
+    target, source = operand(dst, "dst", writable=True), operand(src, "src")
+    check_no_objects(source.dtype, "src")
+    # Where one side has native byte order only, the order is a matter of storage, not a cast.
+    order = native if target.any_order or source.any_order else np.dtype
+    if (order(target.dtype), target.shape) != (order(source.dtype), source.shape):
+        raise ValueError(
+            f"src is {source.dtype} {source.shape}, but dst is {target.dtype} {target.shape}"
+        )
+    return target, source

@@ -1,24 +1,13 @@
 """NumPy arrays in page-locked memory."""
 
-import _thread
 import warnings
-import weakref
-from contextlib import suppress
+from functools import partial
 
-from .._core.dtypes import DType, HostArray, Shape
-from .._core.errors import DeviceError
-from .._core.spans import Span
-from .._runtime.memory import HUGE_PAGE, mapped_bytes
-from .base import strided_bytes
+from .._core import DeviceError, DType, HostArray, Shape, Span
+from .._runtime import HUGE_PAGE, mapped_bytes, release_later
+from .base import Consumer, strided_bytes
 from .cuda import Cuda, register
 from .host import HOST, Allocation, Host
-
-
-def _release(cuda: Cuda, span: Span) -> None:
-    # Unregistering waits for the GPU, and a finalizer may run on the caller's loop, under any
-    # lock. So it gets a bare thread, which keeps the memory mapped until then.
-    with suppress(RuntimeError):
-        _thread.start_new_thread(lambda: cuda.unregister(span.address), ())
 
 
 class Pinned(Host):
@@ -27,10 +16,11 @@ class Pinned(Host):
     instant = False
 
     def __init__(self, cuda: Cuda) -> None:
+        """Memory is pinned for every GPU, but that takes the context of one."""
         self._cuda = cuda
 
     def empty(
-        self, shape: Shape, dtype: DType, consumer: object, strides: Shape | None = None
+        self, shape: Shape, dtype: DType, consumer: Consumer, strides: Shape | None = None
     ) -> HostArray:
         try:
             allocation = self._allocate(max(1, strided_bytes(shape, dtype, strides)))
@@ -50,5 +40,5 @@ class Pinned(Host):
         with self._cuda.selected():
             register(cupy, span)
         allocation = Allocation(self, span, span.address, nbytes)
-        weakref.finalize(allocation, _release, self._cuda, span).atexit = False
+        release_later(allocation, partial(self._cuda.unregister, span))
         return allocation

@@ -1,18 +1,20 @@
 """Device names. Each back end is opened once."""
 
+import importlib.util
 import os
 import re
+import warnings
 
-from .._core.errors import DeviceError
-from .._core.text import quote
-from .base import Backend
+from .._core import DeviceError, quote
+from .base import DeviceBackend
 from .cuda import Cuda, device_count
+from .cuda_driver import gpu_count
 from .host import HOST, CpuDevice
 from .pinned import Pinned
 
 _NAME = re.compile(r"(cpu|cuda):([0-9]{1,6})")
 
-_open: dict[str, Backend] = {"cpu": HOST}
+_open: dict[str, DeviceBackend] = {"cpu": HOST}
 
 
 def gpu_named(name: str) -> int | None:
@@ -23,7 +25,7 @@ def gpu_named(name: str) -> int | None:
     return int(match[2]) if match and match[1] == "cuda" else None
 
 
-def known(name: str) -> Backend | None:
+def known_backend(name: str) -> DeviceBackend | None:
     """The back end, if getting it does not block."""
     backend = _open.get(name)
     if backend is not None or name == "pinned" or gpu_named(name) is not None:
@@ -38,10 +40,13 @@ def known(name: str) -> Backend | None:
     return _open.setdefault(name, CpuDevice(name))
 
 
-def _has_gpu() -> bool:
+def _has_gpu(name: str) -> bool:
     try:
         return device_count() > 0
-    except DeviceError:
+    except DeviceError as error:
+        if name == "auto" and importlib.util.find_spec("cupy") is None and gpu_count():
+            message = f'there is a GPU, but device="auto" gives NumPy arrays: {error}'
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         return False
 
 
@@ -51,16 +56,19 @@ def _cuda(gpu: int) -> Cuda:
     return backend
 
 
-def open_backend(name: str) -> Backend:
-    """This may block for seconds, to import CuPy and start the driver."""
-    backend = known(name)
+def open_backend(name: str, current: int | None = None) -> DeviceBackend:
+    """This may block for seconds, to import CuPy and start the driver.
+
+    `current` is the GPU that the caller's thread is using, if any.
+    """
+    backend = known_backend(name)
     if backend is not None:
         return backend
-    if name in ("auto", "pinned") and not _has_gpu():
+    if name in ("auto", "pinned") and not _has_gpu(name):
         backend = HOST
     elif name == "pinned":  # pinning starts a GPU, so prefer one that is in use
-        in_use = [each for each in list(_open.values()) if isinstance(each, Cuda)]
-        backend = Pinned(in_use[0] if in_use else _cuda(0))
+        in_use = [each.gpu for each in list(_open.values()) if isinstance(each, Cuda)]
+        backend = Pinned(_cuda(next(iter(in_use), 0) if current is None else current))
     else:
         backend = _cuda(gpu_named(name) or 0)
     return _open.setdefault(name, backend)
@@ -73,7 +81,7 @@ def _after_fork() -> None:
             _inherited.append(_open.pop(name))
 
 
-_inherited: list[Backend] = []
+_inherited: list[DeviceBackend] = []
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -8,24 +8,26 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._core.dtypes import HostArray
-from .._core.errors import FormatError, TensorIOError, TruncatedError
-from .._core.extras import require
-from .._core.limits import Limits, check_tensor_count
-from .._core.spec import TensorSpec
-from .._core.text import quote
-from .._runtime.pacing import Pacer
-from .base import (
+from .._core import (
     NOTHING,
-    Decoded,
-    Encoder,
-    Extent,
-    Format,
-    Header,
-    Library,
-    Options,
+    Blob,
+    FormatError,
+    HostArray,
+    Index,
+    LibraryCodec,
+    Limits,
+    StoredTensor,
+    TensorIOError,
+    TensorSpec,
+    TruncatedError,
+    check_tensor_count,
     checked_layout,
+    index_of,
+    quote,
+    require,
+    yield_gil,
 )
+from .base import Encoder, Format, Library, WriteOptions
 from .hdf5_skeleton import Hdf5Encoder, without_handles
 
 T = TypeVar("T")
@@ -66,7 +68,7 @@ class _File:
         self._size = size
         self._root: Any = None
         self._offsets: set[int] = set()
-        self._passed_over: list[str] = []
+        self._skipped: list[str] = []
 
     def _blamed(self, what: str, call: Callable[..., T], *args: object) -> T:
         try:
@@ -98,7 +100,7 @@ class _File:
 
         An object that cannot be opened is given as the reason why.
         """
-        h5py, pacer, count = self._h5py, Pacer(), 0
+        h5py, count = self._h5py, 0
         path = [("", self._root, iter(self._root))]
         seen: set[int] | None = set()
         while path:
@@ -109,11 +111,11 @@ class _File:
                 continue
             count += 1
             check_tensor_count(limits, count // 2)  # groups count too: links can multiply them
-            pacer.breathe()
+            yield_gil()
             raw = key if isinstance(key, bytes) else key.encode()
             link, name = group.id.links.get_info(raw).type, prefix + (_text(key) or "")
             if link not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
-                self._passed_over.append(f"the external link {quote(name)}")
+                self._skipped.append(f"the external link {quote(name)}")
                 continue
             try:
                 member = group[key]
@@ -124,7 +126,7 @@ class _File:
                     yield name, str(error)
                 continue
             if name != "name" and member != self._root and len(member.attrs):  # /name is ONE's
-                self._passed_over.append(f"the attributes of {quote(name)}")
+                self._skipped.append(f"the attributes of {quote(name)}")
             if isinstance(member, h5py.Dataset):
                 yield name, member
             elif isinstance(member, h5py.Group) and all(member != above for _, above, _ in path):
@@ -139,9 +141,10 @@ class _File:
                     seen.add(hash(member))
                 path.append((name + "/", member, iter(member)))
 
-    def _extent(self, name: str, dataset: Any) -> Extent | None:
+    def _stored(self, name: str, dataset: Any) -> StoredTensor | None:
         if isinstance(dataset, str):
-            return Extent(name, NOTHING, self._start, f"cannot be read: {quote(dataset, 300)}")
+            why = f"cannot be read: {quote(dataset, 300)}"
+            return StoredTensor.at(name, NOTHING, self._start, why)
         try:
             dtype = dataset.dtype
         except (TypeError, ValueError):
@@ -149,10 +152,9 @@ class _File:
         if dataset.shape is None or dtype.hasobject:  # no values, or strings of any length
             return None
         layout = checked_layout(dtype.base, dataset.shape + dtype.shape)
-        extent = Extent(name, layout, self._start)
         if dataset.is_virtual or dataset.external:
-            extent.refusal = "keeps its values in other files, which are never opened"
-            return extent
+            why = "keeps its values in other files, which are never opened"
+            return StoredTensor.at(name, layout, self._start, why)
         offset = dataset.id.get_offset()
         if (
             offset is not None
@@ -161,14 +163,12 @@ class _File:
             and dataset.id.get_type() == self._h5py.h5t.py_create(dtype, logical=True)
         ):
             self._offsets.add(offset)
-            extent.offset += offset
-            if extent.offset + layout.nbytes > self._size:
+            if self._start + offset + layout.nbytes > self._size:
                 raise TruncatedError(f"the values of {quote(name)} lie past the end of the file")
-        elif layout.nbytes:
-            rows = dataset.chunks[0] if dataset.chunks else 1
-            read = partial(self._blamed, f"tensor {quote(name)}", self._read, dataset.ref)
-            extent.coding = Decoded(read, rows, dataset.fletcher32)
-        return extent
+            return StoredTensor.at(name, layout, self._start + offset)
+        read = partial(self._blamed, f"tensor {quote(name)}", self._read, dataset.ref)
+        codec = LibraryCodec(read, dataset.chunks[0] if dataset.chunks else 1, dataset.fletcher32)
+        return StoredTensor(name, layout, Blob(self._start, 0, codec if layout.nbytes else None))
 
     def _missing_filter(self, dataset: Any) -> int | None:
         settings = dataset.id.get_create_plist()
@@ -192,36 +192,35 @@ class _File:
             "hdf5plugin has the common ones, for import or for HDF5_PLUGIN_PATH"
         )
 
-    def _with_names(self, extents: list[Extent]) -> list[Extent]:
+    def _with_names(self, tensors: list[StoredTensor]) -> list[StoredTensor]:
         """Samsung ONE numbers its tensors under /value, and names them in attributes of /name."""
-        keys = [extent.name.removeprefix("value/") for extent in extents]
+        keys = [stored.name.removeprefix("value/") for stored in tensors]
         numbered = all(key.isascii() and key.isdigit() and len(key) < 19 for key in keys)
-        if not numbered or not all(extent.name.startswith("value/") for extent in extents):
-            return extents
-        ordered = sorted(zip(keys, extents, strict=True), key=lambda pair: int(pair[0]))
+        if not numbered or not all(stored.name.startswith("value/") for stored in tensors):
+            return tensors
+        ordered = sorted(zip(keys, tensors, strict=True), key=lambda pair: int(pair[0]))
         names = _strings(self._root["name"].attrs) if "name" in self._root else {}
         if len({names[key] for key in keys if key in names}) == len(keys):
-            for key, extent in ordered:
-                extent.name = names[key]
-        return [extent for _, extent in ordered]
+            return [stored._replace(name=names[key]) for key, stored in ordered]
+        return [stored for _, stored in ordered]
 
-    def _index(self, limits: Limits) -> Header:
+    def _index(self, limits: Limits) -> Index:
         opened = self._h5py.File(self._file, "r")
         self._close = weakref.finalize(self, _close, self._file, opened)  # at exit too
         self._root = opened["/"]  # an older h5py lists a file by name, and a group as it was made
-        extents = []
+        tensors = []
         for name, dataset in self._datasets(limits):
-            if (extent := self._extent(name, dataset)) is None:
-                self._passed_over.append(f"dataset {quote(name)}")
+            if (stored := self._stored(name, dataset)) is None:
+                self._skipped.append(f"dataset {quote(name)}")
             else:
-                extents.append(extent)
-                check_tensor_count(limits, len(extents))
-        extents, metadata = self._with_names(extents), _strings(self._root.attrs)
+                tensors.append(stored)
+                check_tensor_count(limits, len(tensors))
+        tensors, metadata = self._with_names(tensors), _strings(self._root.attrs)
         others = (key for key in map(_text, self._root.attrs) if key not in metadata)
-        self._passed_over += (f"attribute {quote(key)}" for key in others)
-        return Header(extents, extents, self._size, metadata, self._passed_over)
+        self._skipped += (f"attribute {quote(key)}" for key in others)
+        return index_of(Hdf5.name, tensors, self._size, metadata=metadata, skipped=self._skipped)
 
-    def index(self, limits: Limits) -> Header:
+    def index(self, limits: Limits) -> Index:
         self._h5py = require("h5py", "hdf5", "HDF5")
         return self._blamed("the file", self._index, limits)
 
@@ -234,7 +233,7 @@ class _File:
 class Hdf5(Format):
     name = "hdf5"
     suffixes = (".h5", ".hdf5", ".hdf")
-    needs_seeking = has_library = True
+    needs_seeking = has_library = needs_specs = True
     options = ("metadata", "layout")
     later_starts = tuple(512 << step for step in range(16))  # up to 16 MiB
 
@@ -245,7 +244,7 @@ class Hdf5(Format):
         return _File(file, start, size)
 
     def encoder(
-        self, specs: Sequence[TensorSpec] | None, options: Options, *, any_order: bool
+        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
     ) -> Encoder:
         make = partial(Hdf5Encoder, any_order=any_order)
         return without_handles(make, self.declared(specs), options)

@@ -9,26 +9,22 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._core.dtypes import is_extension
-from .._core.extras import require
-from .._core.spec import TensorSpec
-from .._core.text import quote
-from .._runtime.pacing import Pacer
-from .base import Encoder, Layout, Options, Record, unstorable, utf8
+from .._core import Layout, TensorSpec, is_extension, quote, require, yield_gil
+from .base import Encoder, Record, WriteOptions, unstorable, utf8
 
 T = TypeVar("T")
 
 _PAGE = 4096
 
 
-def without_handles(call: Callable[..., T], *args: object) -> T:
+def without_handles(operation: Callable[..., T], *args: object) -> T:
     """`call(*args)`, whose error carries none of h5py's handles away from this thread.
 
     Dropping one takes h5py's lock, whose holder may be waiting for the loop that drops it. And if
     a handle to a Python file outlives the interpreter, HDF5 crashes at exit.
     """
     try:
-        return call(*args)
+        return operation(*args)
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)
         raise
@@ -123,7 +119,9 @@ def _reserve(h5py: Any, root: Any, path: str, spec: TensorSpec, *, ordered: bool
 
 
 class Hdf5Encoder(Encoder):
-    def __init__(self, specs: Sequence[TensorSpec], options: Options, *, any_order: bool) -> None:
+    def __init__(
+        self, specs: Sequence[TensorSpec], options: WriteOptions, *, any_order: bool
+    ) -> None:
         h5py = require("h5py", "hdf5", "HDF5")
         if options.layout not in (None, "one"):
             raise ValueError(f'layout must be None or "one", not {quote(options.layout)}')
@@ -139,7 +137,6 @@ class Hdf5Encoder(Encoder):
         self._file = _SparseFile()
         self._specs = {spec.name: spec for spec in specs}
         self._offsets: dict[str, int] = {}
-        pacer = Pacer()
         with h5py.File(self._file, "w", track_order=not one) as root:
             root.attrs.update(options.metadata)
             if one:
@@ -151,7 +148,7 @@ class Hdf5Encoder(Encoder):
                     self._offsets[spec.name] = offset
                 if names:
                     _write_name(h5py, root["name"], str(index), names[index])
-                pacer.breathe()
+                yield_gil()
         self.order = (
             sorted(specs, key=lambda s: self._offsets.get(s.name, 0)) if any_order else specs
         )

@@ -7,10 +7,7 @@ header), has no bound on nesting, and refuses the `2L` that Python 2 wrote.
 import ast
 import re
 
-from .._core.errors import FormatError
-from .._core.limits import MAX_NESTING, MAX_RANK
-from .._core.text import quote
-from .._runtime.pacing import Pacer
+from .._core import MAX_NESTING, MAX_RANK, FormatError, quote, yield_gil
 
 _TOKEN = re.compile(
     r"""\s*+(?:
@@ -31,7 +28,6 @@ class _Reader:
     def __init__(self, text: str) -> None:
         self._text = text
         self._position = 0
-        self._pacer = Pacer()
         self.advance()
 
     def advance(self) -> None:
@@ -56,7 +52,7 @@ class _Reader:
         field = self.kind == "field"  # nearly all of a large header, so it is one token
         if depth + field > _MAX_DEPTH:
             raise FormatError(f"the header's dtype is nested more than {MAX_NESTING} deep")
-        self._pacer.breathe()
+        yield_gil()
         if field:
             pair = self._match.group("name", "dtype")
             self.advance()

@@ -5,24 +5,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._core.dtypes import DType, native
-from .._core.errors import FormatError
-from .._core.limits import Limits, check_header_bytes
-from .._core.spec import TensorSpec
-from .._core.text import quote
-from .base import (
-    Encoder,
-    Extent,
-    Format,
-    Header,
+from .._core import (
+    DType,
+    FormatError,
     Layout,
-    Options,
-    Parser,
-    Record,
+    Limits,
+    StoredTensor,
+    TensorSpec,
+    check_header_bytes,
     checked_layout,
-    unstorable,
-    utf8,
-)  # fmt: skip
+    index_of,
+    native,
+    quote,
+)
+from .base import Encoder, Format, Parser, Record, WriteOptions, unstorable, utf8
 
 _FIELDS = struct.Struct("<10I")
 _RANK = 7
@@ -71,6 +67,7 @@ class _DumpEncoder(Encoder):
 
 class MegEngine(Format):
     name = "megengine"
+    needs_specs = True
 
     def recognises(self, head: bytes) -> bool:
         # There is no magic number: a short name's length, a known dtype, and the fixed rank.
@@ -89,11 +86,11 @@ class MegEngine(Format):
         while len(shape) > 1 and not shape[-1]:
             shape.pop()
         offset = start + _FIELDS.size + name_bytes
-        extents = [Extent(name or "arr_0", checked_layout(_DTYPES[code], shape), offset)]
-        return Header(extents, extents, offset + extents[0].layout.nbytes)
+        stored = StoredTensor.at(name or "arr_0", checked_layout(_DTYPES[code], shape), offset)
+        return index_of(self.name, [stored], stored.end)
 
     def encoder(
-        self, specs: Sequence[TensorSpec] | None, options: Options, *, any_order: bool
+        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
     ) -> Encoder:
         if specs is not None and len(specs) != 1:
             raise ValueError(f"a megengine dump holds one tensor, not {len(specs):,}")

@@ -7,12 +7,22 @@ from functools import lru_cache
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from .._core.dtypes import DType, Shape, is_extension
-from .._core.errors import FormatError
-from .._core.limits import Limits, check_header_bytes
-from .._core.spec import TensorSpec
-from .._core.text import quote
-from .base import Encoder, Extent, Format, Header, Layout, Options, Parser, Record, checked_layout
+from .._core import (
+    DType,
+    FormatError,
+    Layout,
+    Limits,
+    Shape,
+    StoredTensor,
+    TensorSpec,
+    advising,
+    check_header_bytes,
+    checked_layout,
+    index_of,
+    is_extension,
+    quote,
+)
+from .base import Encoder, Format, Parser, Record, WriteOptions
 from .literal import parse_literal
 
 MAGIC = b"\x93NUMPY"
@@ -119,10 +129,11 @@ def check_dtype(spec: TensorSpec) -> None:
     if spec.dtype.hasobject:
         raise FormatError(f"tensor {quote(spec.name)} holds Python objects, which are never saved")
     if is_extension(spec.dtype):
-        raise FormatError(
+        error = FormatError(
             f"npy cannot store the dtype {spec.dtype} of tensor {quote(spec.name)}, which NumPy "
-            'would read back as raw bytes; use format="safetensors"'
+            "would read back as raw bytes; "
         )
+        raise advising(error, "format", 'use format="safetensors"')
 
 
 class _NpyEncoder(Encoder):
@@ -141,11 +152,12 @@ class Npy(Format):
     name = "npy"
     suffixes = (".npy",)
     repeats = True
+    stores_names = False
 
     def recognises(self, head: bytes) -> bool:
         return MAGIC.startswith(head[: len(MAGIC)])
 
-    def recall(self, data: memoryview, limits: Limits) -> tuple[int, Layout] | None:
+    def parse_cached(self, data: memoryview, limits: Limits) -> tuple[int, Layout] | None:
         if len(data) < 10:
             return None
         length, allowed = data[8] | data[9] << 8, limits.max_header_bytes
@@ -171,10 +183,10 @@ class Npy(Format):
             layout = known or _layout(text.decode(encoding))
         except UnicodeDecodeError as error:
             raise FormatError(f"the header is not UTF-8: {error}") from None
-        extents = [Extent("", layout, start + 8 + width + length)]
-        return Header(extents, extents, extents[0].offset + layout.nbytes)
+        stored = StoredTensor.at("", layout, start + 8 + width + length)
+        return index_of(self.name, [stored], stored.end)
 
     def encoder(
-        self, specs: Sequence[TensorSpec] | None, options: Options, *, any_order: bool
+        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
     ) -> Encoder:
         return _NpyEncoder(specs)

@@ -5,27 +5,26 @@ import zlib
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from .._core.errors import FormatError, LimitError
-from .._core.limits import Limits, check_header_bytes
-from .._core.spec import TensorSpec
-from .._core.text import listing, quote
-from .._runtime.pacing import Pacer
-from . import zip_directory as zips
-from .base import (
+from .._core import (
     NOTHING,
+    Blob,
     Checksum,
-    Deflated,
-    Encoder,
-    Extent,
-    Format,
-    Header,
+    Deflate,
+    FormatError,
     Layout,
-    Options,
-    Parser,
-    Record,
-    Want,
-    utf8,
-)  # fmt: skip
+    LimitError,
+    Limits,
+    StoredTensor,
+    TensorSpec,
+    check_header_bytes,
+    index_of,
+    listing,
+    prefixed,
+    quote,
+    yield_gil,
+)
+from . import zip_directory as zips
+from .base import Encoder, Format, Parser, Record, Want, WriteOptions, utf8
 from .npy import MAGIC, LongHeaders, Npy, check_dtype, npy_header
 from .zip_directory import CENTRAL, END, END64, LOCAL, LOCATOR, MAX32, Member
 
@@ -69,15 +68,15 @@ class _Opening:
 
 def _inner_header(
     opening: _Opening, limits: Limits, long: LongHeaders
-) -> Generator[Want, Any, Extent]:
+) -> Generator[Want, Any, StoredTensor]:
     parser = Npy().parse(0, None, limits)
     data = None
     while True:
         try:
             want = parser.send(data)
         except StopIteration as stop:
-            extent: Extent = stop.value.extents[0]
-            return extent
+            stored: StoredTensor = stop.value.tensors[0]
+            return stored
         assert isinstance(want, tuple)
         check_header_bytes(limits, want[1], _HEADER_RATIO * opening.stored)
         long.add(want[1])
@@ -109,20 +108,20 @@ def _open(member: Member, head: bytes) -> Generator[Want, Any, _Opening | None]:
 
 def _array(
     member: Member, opening: _Opening, limits: Limits, long: LongHeaders
-) -> Generator[Want, Any, Extent]:
+) -> Generator[Want, Any, StoredTensor]:
     inner = yield from _inner_header(opening, limits, long)
     offset = opening.offset
-    name, expected = member.name.removesuffix(".npy"), inner.offset + inner.layout.nbytes
+    name, expected = member.name.removesuffix(".npy"), inner.start + inner.layout.nbytes
     if member.size != expected or (member.method == zips.STORED and member.stored != expected):
         raise FormatError(f"its npy header calls for {expected:,} bytes, found {member.size:,}")
     if member.method == zips.STORED:
-        checksum = Checksum(member.crc, zlib.crc32(opening.data[: inner.offset]))
-        return Extent(name, inner.layout, offset + inner.offset, None, checksum)
+        checksum = Checksum(member.crc, zlib.crc32(opening.data[: inner.start]))
+        blob = Blob(offset + inner.start, inner.layout.nbytes, None, checksum)
+        return StoredTensor(name, inner.layout, blob)
     if member.size > member.stored * _DEFLATE_RATIO:
         raise FormatError(f"{member.stored:,} bytes cannot inflate to the {member.size:,} declared")
-    return Extent(
-        name, inner.layout, offset, None, Deflated(member.stored, inner.offset, member.crc)
-    )
+    blob = Blob(offset, member.stored, Deflate(member.size), Checksum(member.crc))
+    return StoredTensor(name, inner.layout, blob, inner.start)
 
 
 class _NpzEncoder(Encoder):
@@ -217,34 +216,36 @@ class Npz(Format):
         members = yield from zips.read_directory(start, size, limits)
         if any(member.name.endswith("/data.pkl") for member in members):
             raise FormatError("this is a pickle, as torch.save writes; pickles are never loaded")
-        extents: dict[str, Extent] = {}
+        tensors: dict[str, StoredTensor] = {}
         others = []
-        pacer, long = Pacer(), LongHeaders(limits)
+        long = LongHeaders(limits)
         for first in range(0, len(members), _MEMBERS_PER_READ):
             batch = members[first : first + _MEMBERS_PER_READ]
             heads = yield [(m.offset, min(m.limit - m.offset, _PEEK_BYTES)) for m in batch]
             for member, head in zip(batch, list(map(bytes, heads)), strict=True):
-                name, opening, extent = member.name.removesuffix(".npy"), None, None
+                name, opening, stored = member.name.removesuffix(".npy"), None, None
                 try:
                     if opening := (yield from _open(member, head)):
-                        extent = yield from _array(member, opening, limits, long)
+                        stored = yield from _array(member, opening, limits, long)
                 except LimitError as error:
-                    raise LimitError(f"member {quote(member.name)}: {error}") from None
+                    raise prefixed(f"member {quote(member.name)}", error) from None
                 except FormatError as error:
                     if opening or name != member.name:  # an array, by its content or its name
-                        extent = Extent(name, NOTHING, member.offset, f"cannot be read: {error}")
-                if extent is not None:
-                    extents.pop(name, None)  # of two with one name, zipfile reads the later
-                    extents[name] = extent
+                        stored = StoredTensor.at(
+                            name, NOTHING, member.offset, f"cannot be read: {error}"
+                        )
+                if stored is not None:
+                    tensors.pop(name, None)  # of two with one name, zipfile reads the later
+                    tensors[name] = stored
                 elif not member.name.endswith("/") and not member.name.startswith("__MACOSX/"):
                     others.append(f"member {quote(member.name)}")
-                pacer.breathe()
-        if members and not extents:
+                yield_gil()
+        if members and not tensors:
             names = listing([member.name for member in members])
             raise FormatError(f"this zip archive holds no arrays, only {names}")
-        return Header(list(extents.values()), list(extents.values()), size, {}, others)
+        return index_of(self.name, list(tensors.values()), size, skipped=others)
 
     def encoder(
-        self, specs: Sequence[TensorSpec] | None, options: Options, *, any_order: bool
+        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
     ) -> Encoder:
         return _NpzEncoder(specs, compress=options.compress)

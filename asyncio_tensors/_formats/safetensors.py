@@ -1,40 +1,82 @@
-"""safetensors: a length, a JSON index, then little-endian values in C order with no gaps."""
+"""safetensors: a length, a JSON index, then little-endian values in C order with no gaps.
+
+Our checksums go in its metadata, which other readers ignore. In their version 1,
+"asyncio_tensors.checksums" is "1", and "asyncio_tensors.crc32.NAME" is the CRC-32 of that tensor's
+bytes, as eight hexadecimal digits.
+"""
 
 import io
 import json
+import operator
+import re
+import sys
+import warnings
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import islice, repeat
+from json.encoder import encode_basestring
 
 import ml_dtypes
 import numpy as np
+import numpy.typing as npt
 
-from .._core.dtypes import DType, native
-from .._core.errors import FormatError
-from .._core.limits import Limits, check_header_bytes, check_metadata_count, check_tensor_count
-from .._core.spec import TensorSpec
-from .._core.text import quote
-from .._runtime.pacing import Pacer
-from . import checksums
-from .base import (
-    SNIFF_BYTES,
-    Encoder,
-    Extent,
-    Format,
-    Header,
+from .._core import (
+    NOTHING,
+    Blob,
+    Checksum,
+    DType,
+    FormatError,
+    Index,
+    JsonScanner,
     Layout,
-    Options,
-    Parser,
-    Record,
+    Limits,
+    Shape,
+    StoredTensor,
+    TensorSpec,
+    check_header_bytes,
+    check_metadata_count,
+    check_tensor_count,
     checked_layout,
-    unstorable,
-    utf8,
+    index_of,
+    member_pattern,
+    native,
+    prefixed,
+    quote,
+    yield_gil,
 )
-from .jsonscan import JsonScanner
+from .base import SNIFF_BYTES, Encoder, Format, Parser, Record, WriteOptions, unstorable, utf8
+
+_PREFIX = "asyncio_tensors."
+_VERSION_KEY = _PREFIX + "checksums"
+_CRC_KEY = _PREFIX + "crc32."
+_CRC = re.compile(r"[0-9a-f]{8}")
+
+
+def _check_free(metadata: Mapping[str, str]) -> None:
+    for key in metadata:
+        if key == _VERSION_KEY or key.startswith(_CRC_KEY):
+            raise ValueError(f"the metadata key {quote(key)} is kept for checksum=True")
+
+
+def _as_metadata(crcs: Mapping[str, int]) -> dict[str, str]:
+    return {_VERSION_KEY: "1"} | {_CRC_KEY + name: f"{crc:08x}" for name, crc in crcs.items()}
+
 
 _HEADER_LIMIT = 100_000_000
 _SHARED_LAYOUTS = 4096
+_RUN_TENSORS = 2048
 _METADATA = "__metadata__"
+_NUMBER = "(?:0|[1-9][0-9]{0,17}+)"
+_USUAL_ENTRY = member_pattern(
+    rf' ?"(?!{_METADATA}")([^"\\\x00-\x1f]*+)": ?\{{"dtype": ?("[A-Z0-9_]{{1,16}}+", ?"shape": ?'
+    rf"\[(?:{_NUMBER}(?:, ?{_NUMBER}){{0,63}}+)?\]), ?"
+    rf'"data_offsets": ?\[({_NUMBER}), ?({_NUMBER})\]\}},'
+)
+"""As writers spell a tensor: its name, its dtype and shape together, and its two offsets."""
+_UNKNOWN = NOTHING._replace(nbytes=-(2**62))
+_NBYTES = operator.attrgetter("nbytes")
 _DTYPES: dict[str, DType] = {
     "BOOL": np.dtype("?"),
     **{
@@ -52,24 +94,28 @@ _DTYPES: dict[str, DType] = {
 _CODES = {native(dtype): code for code, dtype in _DTYPES.items()}
 
 
-def _extent(name: str, entry: object, base: int) -> Extent:
-    match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if (
-            type(begin) is type(end) is int and 0 <= begin <= end < 2**62
-        ):
-            pass
-        case _:
-            raise FormatError(f"expected dtype, shape and data_offsets, found {quote(entry)}")
-    if code not in _DTYPES:
-        opaque = checked_layout(_DTYPES["U8"], [end - begin])
-        return Extent(name, opaque, base + begin, f"has the dtype {quote(code)}, unknown to NumPy")
-    layout = checked_layout(_DTYPES[code], shape)
-    if layout.nbytes != end - begin:
-        raise FormatError(
-            f"{code} of shape {quote(shape)} takes {layout.nbytes:,} bytes, "
-            f"but its data_offsets span {end - begin:,}"
-        )
-    return Extent(name, layout, base + begin)
+def _entry(name: str, entry: object) -> tuple[Layout, int, str | None]:
+    """A tensor's layout, its offset, and why it cannot be read."""
+    try:
+        match entry:
+            case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if (
+                type(begin) is type(end) is int and 0 <= begin <= end < 2**62
+            ):
+                pass
+            case _:
+                raise FormatError(f"expected dtype, shape and data_offsets, found {quote(entry)}")
+        if code not in _DTYPES:
+            opaque = checked_layout(_DTYPES["U8"], [end - begin])
+            return opaque, begin, f"has the dtype {quote(code)}, unknown to NumPy"
+        layout = checked_layout(_DTYPES[code], shape)
+        if layout.nbytes != end - begin:
+            raise FormatError(
+                f"{code} of shape {quote(shape)} takes {layout.nbytes:,} bytes, "
+                f"but its data_offsets span {end - begin:,}"
+            )
+    except FormatError as error:
+        raise prefixed(f"tensor {quote(name)}", error) from None
+    return layout, begin, None
 
 
 def _metadata(scanner: JsonScanner, limits: Limits) -> dict[str, str]:
@@ -78,42 +124,125 @@ def _metadata(scanner: JsonScanner, limits: Limits) -> dict[str, str]:
     return dict(scanner.strings("the metadata", partial(check_metadata_count, limits)))
 
 
-def _index(text: memoryview, base: int, limits: Limits) -> Header:
-    scanner = JsonScanner(text)
-    header = Header([], [], base)
-    names, layouts = set(), dict[Layout, Layout]()
-    offsets, sizes = array("q"), array("q")
-    for name in scanner.keys():  # noqa: SIM118
-        if name in names:
+class _Entries:
+    """A header's tensors, as columns. Most are taken in runs, with no Python step for each."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.names: list[str] = []
+        self.layouts: list[Layout] = []
+        self.errors: dict[str, str] = {}
+        self.begins, self.sizes = array("q"), array("q")
+        self._limits = limits
+        self._seen: set[str] = set()
+        self._known: dict[str, Layout] = {}  # fewer objects make the collector's pauses shorter
+
+    def claim(self, name: str) -> None:
+        if name in self._seen:
             raise FormatError(f"the header lists {quote(name)} twice")
-        names.add(name)
-        if name == _METADATA:
-            header.metadata = _metadata(scanner, limits)
-            continue
-        check_tensor_count(limits, len(header.extents) + 1)
-        try:
-            extent = _extent(name, scanner.value(), base)
-        except FormatError as error:
-            raise FormatError(f"tensor {quote(name)}: {error}") from None
-        if len(layouts) < _SHARED_LAYOUTS:  # fewer objects make the collector's pauses shorter
-            extent.layout = layouts.setdefault(extent.layout, extent.layout)
-        header.extents.append(extent)
-        offsets.append(extent.offset)
-        sizes.append(extent.layout.nbytes)
-    scanner.end()
-    pacer = Pacer()
-    for index in np.lexsort((sizes, offsets)):
-        extent = header.extents[index]
-        if extent.offset != header.end:
-            fault = "leaves a gap" if extent.offset > header.end else "overlaps another"
+        self._seen.add(name)
+
+    def add(self, name: str, entry: object) -> None:
+        check_tensor_count(self._limits, len(self.names) + 1)
+        layout, begin, error = _entry(name, entry)
+        if error is not None:
+            self.errors[name] = error
+        self.names.append(name)
+        self.layouts.append(layout)
+        self.begins.append(begin)
+        self.sizes.append(layout.nbytes)
+
+    def add_run(
+        self, names: list[str], kinds: list[str], begins: list[str], ends: list[str]
+    ) -> None:
+        """The groups of `_USUAL_ENTRY`."""
+        if len(self._known) > _SHARED_LAYOUTS:
+            self._known.clear()
+        for kind in set(kinds).difference(self._known):
+            with suppress(KeyError, ValueError):
+                code, _, shape = json.loads(f"[{kind.replace(':', ',')}]")
+                self._known[kind] = checked_layout(_DTYPES[code], shape)
+        layouts = list(map(self._known.get, kinds, repeat(_UNKNOWN)))
+        starts, sizes = list(map(int, begins)), list(map(_NBYTES, layouts))
+        usual = list(map(operator.add, starts, sizes)) == list(map(int, ends))
+        if usual and len(fresh := set(names)) == len(names) and fresh.isdisjoint(self._seen):
+            check_tensor_count(self._limits, len(self.names) + len(names))
+            self._seen |= fresh
+            self.names += names
+            self.layouts += layouts
+            self.begins.extend(starts)
+            self.sizes.extend(sizes)
+            return
+        for name, kind, begin, end in zip(names, kinds, begins, ends, strict=True):
+            self.claim(name)
+            self.add(name, json.loads(f'{{"dtype":{kind},"data_offsets":[{begin},{end}]}}'))
+
+    def tensors(self, blob: Blob) -> list[StoredTensor]:
+        errors = map(self.errors.get, self.names)
+        fields = zip(self.names, self.layouts, repeat(blob), self.begins, repeat(None), errors)
+        tensors: list[StoredTensor] = []
+        while len(tensors) < len(self.names):
+            tensors += map(tuple.__new__, repeat(StoredTensor), islice(fields, _RUN_TENSORS))
+            yield_gil()
+        return tensors
+
+    def byte_order(self, base: int) -> npt.NDArray[np.intp] | None:
+        """The order of the tensors' bytes, which must have no gaps; None if it is that listed."""
+        begins, sizes = np.asarray(self.begins), np.asarray(self.sizes)
+        if not len(begins) or (not begins[0] and np.array_equal((begins + sizes)[:-1], begins[1:])):
+            return None
+        order = np.lexsort((sizes, begins))
+        expected = np.concatenate(([0], (begins + sizes)[order[:-1]]))
+        for wrong in np.flatnonzero(begins[order] != expected)[:1]:
+            name, found = self.names[order[wrong]], int(begins[order[wrong]])
+            fault = "leaves a gap" if found > expected[wrong] else "overlaps another"
             raise FormatError(
-                f"tensor {quote(extent.name)} {fault}: it starts at offset {extent.offset:,}, "
-                f"expected {header.end:,}"
+                f"tensor {quote(name)} {fault}: it starts at offset {base + found:,}, "
+                f"expected {base + int(expected[wrong]):,}"
             )
-        header.stored.append(extent)
-        header.end += extent.layout.nbytes
-        pacer.breathe()
-    return header
+        return order
+
+
+def _with_checksums(tensors: list[StoredTensor], metadata: dict[str, str]) -> dict[str, str]:
+    """Move the checksums to the tensors, and give the rest of the metadata."""
+    version = metadata.pop(_VERSION_KEY, None)
+    if version is None:
+        return metadata
+    if version != "1":
+        message = f"checksums of version {quote(version)} need a later release; none is verified"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    for place, stored in enumerate(tensors if version == "1" else ()):
+        crc = metadata.pop(_CRC_KEY + stored.name, None)
+        if crc is not None:  # another program may have added the tensor
+            if not _CRC.fullmatch(crc):
+                raise FormatError(f"tensor {quote(stored.name)} has the checksum {quote(crc)}")
+            blob = Blob(stored.start, stored.layout.nbytes, None, Checksum(int(crc, 16)))
+            tensors[place] = StoredTensor(stored.name, stored.layout, blob, 0, None, stored.error)
+        yield_gil()
+    return {key: value for key, value in metadata.items() if not key.startswith(_CRC_KEY)}
+
+
+def _index(text: memoryview, base: int, limits: Limits) -> Index:
+    scanner, entries, metadata = JsonScanner(text), _Entries(limits), {}
+    for _ in scanner.elements("{}"):
+        while columns := scanner.members(_USUAL_ENTRY):
+            entries.add_run(*columns)
+        entries.claim(name := scanner.key())
+        if name == _METADATA:
+            metadata = _metadata(scanner, limits)
+            continue
+        try:
+            entry = scanner.value()
+        except FormatError as error:
+            raise prefixed(f"tensor {quote(name)}", error) from None
+        entries.add(name, entry)
+    scanner.end()
+    order = entries.byte_order(base)
+    blob = Blob(base, sum(entries.sizes))
+    stored = tensors = entries.tensors(blob)
+    metadata = _with_checksums(tensors, metadata)
+    if order is not None:
+        stored = list(map(tensors.__getitem__, order.tolist()))
+    return index_of(Safetensors.name, tensors, base + blob.size, stored=stored, metadata=metadata)
 
 
 def _code(spec: TensorSpec) -> str:
@@ -124,59 +253,58 @@ def _code(spec: TensorSpec) -> str:
 
 
 def _string(text: str) -> bytes:
-    return utf8(json.dumps(text, ensure_ascii=False))
-
-
-def _aligned_order(specs: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
-    """Readers that map the file need every tensor aligned, and the format allows no padding."""
-    offset = 0
-    pacer = Pacer()
-    for spec in specs:
-        if spec.nbytes and offset % spec.dtype.itemsize:
-            return sorted(specs, key=lambda spec: -spec.dtype.itemsize)
-        offset += spec.nbytes
-        pacer.breathe()
-    return specs
+    return utf8(encode_basestring(text))
 
 
 class _SafetensorsEncoder(Encoder):
-    def __init__(
-        self, specs: Sequence[TensorSpec], order: Sequence[TensorSpec], options: Options
-    ) -> None:
-        checksums.check_free(options.metadata)
-        self.order = order
-        self.rehearses = options.checksum
+    def __init__(self, specs: Sequence[TensorSpec], options: WriteOptions, any_order: bool) -> None:
+        _check_free(options.metadata)
+        self.order = specs
+        self.needs_two_passes = options.checksum
+        self.bare = not options.checksum and sys.byteorder == "little"
         self._metadata = options.metadata
         self._crcs: dict[str, int] = {}
-        pacer = Pacer()
-        begins, offset = {}, 0
-        for spec in order:
-            begins[spec.name] = offset
-            offset += spec.nbytes
-            pacer.breathe()
-        if _METADATA in begins:
-            raise ValueError(f"safetensors keeps the name {_METADATA!r} for itself")
-        self._entries = []
-        for spec in specs:
-            begin, shape = begins[spec.name], ",".join(map(str, spec.shape))
-            entry = f':{{"dtype":"{_code(spec)}","shape":[{shape}],'
-            entry += f'"data_offsets":[{begin},{begin + spec.nbytes}]}}'
-            self._entries.append(_string(spec.name) + entry.encode())
-            pacer.breathe()
-        self._names = list(begins)
+        self._entries: list[bytes] = []
+        # Readers that map the file need every tensor aligned, and the format allows no padding.
+        if not self._list_entries() and any_order:
+            self.order = sorted(specs, key=lambda spec: -spec.dtype.itemsize)
+            self._list_entries(specs)
         self._first = self._header()
+
+    def _list_entries(self, listed: Sequence[TensorSpec] = ()) -> bool:
+        """For tensors that are written in `order`. True if they are all aligned."""
+        kinds: dict[tuple[DType, Shape], tuple[str, int, int]] = {}
+        entries, offset, aligned = {}, 0, True
+        for spec in self.order or ():
+            if (kind := kinds.get((spec.dtype, spec.shape))) is None:
+                shape = ",".join(map(str, spec.shape))
+                text = f':{{"dtype":"{_code(spec)}","shape":[{shape}],"data_offsets":['
+                kind = kinds[spec.dtype, spec.shape] = text, spec.nbytes, spec.dtype.itemsize
+            text, nbytes, itemsize = kind
+            if offset % itemsize and nbytes:
+                aligned = False
+            entry = f"{encode_basestring(spec.name)}{text}{offset},{offset + nbytes}]}}"
+            try:
+                entries[spec.name] = entry.encode()
+            except UnicodeEncodeError:
+                _string(spec.name)
+            offset += nbytes
+            yield_gil()
+        if _METADATA in entries:
+            raise ValueError(f"safetensors keeps the name {_METADATA!r} for itself")
+        self._names = list(entries)
+        self._entries = [entries[spec.name] for spec in listed] or list(entries.values())
+        return aligned
 
     def _header(self) -> bytes:
         """Its length does not depend on the checksums, so it can be replaced where it lies."""
-        metadata, members, pacer = dict(self._metadata), self._entries, Pacer()
-        if self.rehearses:
-            metadata |= checksums.as_metadata(
-                {name: self._crcs.get(name, 0) for name in self._names}
-            )
+        metadata, members = dict(self._metadata), self._entries
+        if self.needs_two_passes:
+            metadata |= _as_metadata({name: self._crcs.get(name, 0) for name in self._names})
         pairs = []
         for key, value in metadata.items():
             pairs.append(_string(key) + b":" + _string(value))
-            pacer.breathe()
+            yield_gil()
         if pairs:
             members = [b"%b:{%b}" % (_string(_METADATA), b",".join(pairs)), *members]
         text = b"{%b}" % b",".join(members)
@@ -184,14 +312,14 @@ class _SafetensorsEncoder(Encoder):
         return b"".join([(len(text) + len(padding)).to_bytes(8, "little"), text, padding])
 
     def start(self, *, rewritable: bool) -> bytes:
-        self._summing = self.rehearses and len(self._crcs) < len(self._names)
+        self._summing = self.needs_two_passes and len(self._crcs) < len(self._names)
         if self._summing and not rewritable:
             raise io.UnsupportedOperation("safetensors stores checksums before the tensors")
         return self._header() if self._crcs else self._first
 
     def record(self, spec: TensorSpec, position: int, *, fortran: bool) -> Record:
         layout = Layout(_DTYPES[_code(spec)], spec.shape, spec.nbytes)
-        return Record(b"", layout, sealed=self._summing)
+        return Record(b"", layout, needs_crc=self._summing)
 
     def seal(self, spec: TensorSpec, record: Record, position: int, crc: int, stored: int) -> bytes:
         self._crcs[spec.name] = crc
@@ -205,6 +333,7 @@ class Safetensors(Format):
     name = "safetensors"
     suffixes = (".safetensors",)
     options = ("metadata", "checksum")
+    needs_specs = shardable = True
 
     def recognises(self, head: bytes) -> bool:
         # There is no magic number: a length of under a terabyte, then the start of a JSON object.
@@ -215,12 +344,9 @@ class Safetensors(Format):
     def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
         length = int.from_bytes((yield start, 8), "little")
         check_header_bytes(limits, length, _HEADER_LIMIT)
-        header = _index((yield start + 8, length), start + 8 + length, limits)
-        checksums.attach(header)
-        return header
+        return _index((yield start + 8, length), start + 8 + length, limits)
 
     def encoder(
-        self, specs: Sequence[TensorSpec] | None, options: Options, *, any_order: bool
+        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
     ) -> Encoder:
-        specs = self.declared(specs)
-        return _SafetensorsEncoder(specs, _aligned_order(specs) if any_order else specs, options)
+        return _SafetensorsEncoder(self.declared(specs), options, any_order)

@@ -5,11 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from .._core.errors import FormatError
-from .._core.limits import Limits, check_tensor_count
-from .._core.spec import TensorSpec
-from .._core.text import quote
-from .jsonscan import JsonScanner
+from .._core import FormatError, JsonScanner, Limits, TensorSpec, check_tensor_count, quote
 
 INDEX_LIMIT = 100_000_000
 
@@ -65,7 +61,7 @@ def parse_index(data: memoryview, limits: Limits) -> dict[str, str]:
     return shards
 
 
-def split(specs: Sequence[TensorSpec], max_bytes: int) -> list[list[TensorSpec]]:
+def split_shards(specs: Sequence[TensorSpec], max_bytes: int) -> list[list[TensorSpec]]:
     """Keeps the order. A tensor that is larger than `max_bytes` has a shard to itself."""
     groups: list[list[TensorSpec]] = [[]]
     size = 0

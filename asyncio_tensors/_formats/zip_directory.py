@@ -5,10 +5,15 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
-from .._core.errors import FormatError, TruncatedError
-from .._core.limits import Limits, check_header_bytes, check_tensor_count
-from .._core.text import quote
-from .._runtime.pacing import Pacer
+from .._core import (
+    FormatError,
+    Limits,
+    TruncatedError,
+    check_header_bytes,
+    check_tensor_count,
+    quote,
+    yield_gil,
+)
 from .base import Want
 
 STORED, DEFLATED = 0, 8
@@ -72,16 +77,15 @@ def _widened(extra: memoryview, values: list[int]) -> list[int]:
 
 def _count(directory: memoryview) -> int:
     """No fewer than there are entries, at once. The end record's count cannot be trusted."""
-    count, pacer = 0, Pacer()
+    count = 0
     for at in range(0, len(directory), _COUNT_BYTES):
         count += bytes(directory[at : at + _COUNT_BYTES + 3]).count(b"PK\1\2")
-        pacer.breathe()
+        yield_gil()
     return count
 
 
 def _members(directory: memoryview, shift: int) -> list[Member]:
     members: list[Member] = []
-    pacer = Pacer()
     at = 0
     while at < len(directory):
         if len(directory) - at < CENTRAL.size or bytes(directory[at : at + 4]) != b"PK\1\2":
@@ -99,7 +103,7 @@ def _members(directory: memoryview, shift: int) -> list[Member]:
         )
         at += extra_bytes + comment_bytes
         members.append(Member(name, flags, method, crc, stored, size, offset + shift))
-        pacer.breathe()
+        yield_gil()
     return members
 
 

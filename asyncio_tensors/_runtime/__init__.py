@@ -1,1 +1,34 @@
 """Threads, loops and host memory. Nothing here knows what a tensor is."""
+
+from .futures import Cancelled, Future, Wakeup, finished, release_frames
+from .lanes import Lane, current_lane
+from .limiters import Budget, FifoLock
+from .memory import HUGE_PAGE, SHARED_BYTES, host_empty, mapped_bytes, release_later, scratch
+from .pool import Pool, default_pool
+from .proactor import Place, Proactor
+from .ring import Ring, Slot
+from .schedulers import (
+    AsyncioScheduler,
+    LoopScheduler,
+    Scheduler,
+    block_on,
+    current_loop,
+    current_scheduler,
+    pace,
+)
+from .tasks import (
+    Prefetcher,
+    Task,
+    acquire,
+    all_done,
+    block,
+    cancel_and_wait,
+    map_bounded,
+    spawn,
+    together,
+    wait_detached,
+    wait_or_cancel,
+    wait_shielded,
+)
+from .topology import MACHINE
+from .workers import BatchedJob, Job, JobBatcher, SerialExecutor, Workers

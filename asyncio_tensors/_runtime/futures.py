@@ -4,14 +4,18 @@ There is no lock: every step is one atomic operation on a list or an attribute, 
 safe in finalizers and after `fork`.
 """
 
+import gc
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
+_PACKAGE = __name__.partition(".")[0] + "."
 
-class Withdrawn(RuntimeError):  # noqa: N818
+
+class Cancelled(RuntimeError):  # noqa: N818
     """The work was cancelled. A caller sees this only if its pool or reader closed under it."""
 
     def __init__(self) -> None:
@@ -72,7 +76,7 @@ def finished(value: T) -> Future[T]:
     return future
 
 
-class Signal:
+class Wakeup:
     """Wakes one waiter. It calls `arm`, looks at the shared state, and only then waits."""
 
     __slots__ = ("_armed",)
@@ -88,3 +92,16 @@ class Signal:
         armed = self._armed
         if armed is not None and not armed.done:
             armed.finish(None)
+
+
+def release_frames(error: BaseException | None) -> None:
+    """Drop the variables of our own finished frames in a traceback, so its arrays are freed now."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            # The collector tracks only finished frames. Clearing a suspended one would close it.
+            if gc.is_tracked(frame) and frame.f_globals.get("__name__", "").startswith(_PACKAGE):
+                with suppress(RuntimeError):
+                    frame.clear()
+        error = error.__cause__ or error.__context__

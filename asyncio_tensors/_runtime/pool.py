@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from . import topology
 from .futures import Future
-from .homes import Home
 from .proactor import Proactor
 from .ring import Ring
-from .tasks import Task
+from .schedulers import Scheduler
 from .workers import Workers
 
 _STAGING_BYTES_PER_CORE = 16 << 20
@@ -20,12 +19,18 @@ _STAGING_BYTES_RANGE = (32 << 20, 256 << 20)
 
 class _Tracked(NamedTuple):
     background: bool
-    home: Home | None
+    scheduler: Scheduler | None
     in_call: bool
 
 
 class Pool:
-    def __init__(self, loops: int | None = None, staging_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        loops: int | None = None,
+        staging_bytes: int | None = None,
+        direct_io: bool | None = None,
+    ) -> None:
+        self._direct_io = direct_io
         self._loops = loops
         self._staging_bytes = staging_bytes
         self._closed: Future[None] | None = None
@@ -43,7 +48,7 @@ class Pool:
         self.totals: defaultdict[str, float] = defaultdict(int)
         self.lock = threading.RLock()
         self._idle = threading.Condition(self.lock)
-        self._tasks: dict[Task[Any], _Tracked] = {}
+        self._tasks: dict[Future[Any], _Tracked] = {}
         self._calls: Counter[int] = Counter()
         self._ended = self._closed is not None
 
@@ -56,14 +61,19 @@ class Pool:
 
     def ring(self, node: int | None) -> Ring:
         """The ring of a GPU's node. Everything else shares that of the first proactor."""
-        nodes = {proactor.node.number: proactor for proactor in self.proactors}
-        near = self.proactors[0] if node is None else nodes.get(node, self.proactors[0])
+        near = next((p for p in self.proactors if p.node.number == node), self.proactors[0])
         with self.lock:
             if near.node.number not in self.rings:
                 least, most = _STAGING_BYTES_RANGE
                 default = min(max(least, near.cores * _STAGING_BYTES_PER_CORE), most)
                 self.rings[near.node.number] = Ring(self._staging_bytes or default)
             return self.rings[near.node.number]
+
+    def bypasses_page_cache(self, nbytes: int) -> bool:
+        """Whether a load of this size reads cold files straight into the ring."""
+        if self._direct_io is None:
+            return nbytes > topology.MACHINE.memory // 4 > 0
+        return self._direct_io
 
     def owns_this_thread(self) -> bool:
         return any(proactor.owns_this_thread() for proactor in self.proactors)
@@ -93,30 +103,31 @@ class Pool:
 
     def track(
         self,
-        task: Task[Any],
+        task: Future[Any],
         proactor: Proactor,
         *,
         background: bool,
-        home: Home | None = None,
+        scheduler: Scheduler | None = None,
         in_call: bool = False,
     ) -> None:
         """Hold the pool open for a task that is about to start.
 
         Closing cancels a `background` task, such as a reader's read-ahead, which may otherwise
-        wait for its peer for ever. `home` is the caller's loop, if the task runs there. A task
+        wait for its peer for ever. `scheduler` is the caller's loop, if the task runs there. A task
         `in_call` is part of a call that `enter` has counted as in flight.
         """
         with self.lock:
             if self._ended or background:
                 self.check_open()
-            self._tasks[task] = _Tracked(background, home, in_call)
+            self._tasks[task] = _Tracked(background, scheduler, in_call)
             proactor.load += 1
 
         def untrack() -> None:
             with self.lock:
                 self._tasks.pop(task, None)
                 proactor.load -= 1
-                self._idle.notify_all()
+                if self._closed is not None:
+                    self._idle.notify_all()
 
         task.on_done(untrack)
 
@@ -149,7 +160,7 @@ class Pool:
     def _is_idle(self) -> bool:
         # A read-ahead on the caller's loop ends by itself, and that loop may be the one closing.
         return self._calls.total() <= 0 and all(
-            how.background and how.home for how in self._tasks.values()
+            how.background and how.scheduler for how in self._tasks.values()
         )
 
     def _shut_down(self) -> None:

@@ -4,17 +4,21 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from contextvars import Context
+from enum import Enum
 from functools import partial
-from typing import Any, TypeVar
+from time import perf_counter
+from typing import Any, TypeVar, TypeVarTuple
 
-from .batching import Batcher
-from .futures import Withdrawn
-from .homes import LoopHome, current_loop, mark_library_thread
-from .tasks import Task
+from .._core import blocked_since, this_thread
+from .futures import Cancelled
+from .lanes import Lane, current_lane
+from .schedulers import LoopScheduler, current_loop, current_scheduler
+from .tasks import Task, wait_or_cancel, wait_shielded
 from .topology import Node
-from .workers import Lane, Workers
+from .workers import JobBatcher, SerialExecutor, Workers
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 _ABANDON_AFTER_SECONDS = 0.1
 
@@ -27,12 +31,21 @@ def new_loop() -> asyncio.AbstractEventLoop:
     return uvloop.new_event_loop()
 
 
+class Place(Enum):
+    """Where work runs."""
+
+    LANE = "on a worker: all that it waits for ends by itself"
+    POOL_LOOP = "on a proactor's loop, since it waits for a peer"
+    CALLER_LOOP = "on the loop that its source or target belongs to"
+
+
 class Proactor:
     """Threads start on first use; a start that fails is tried again by the next task.
 
     Attributes:
         cores: How many threads can make progress here at once.
-        workers: For calls that end by themselves, such as file I/O and copies.
+        workers: For calls that end by themselves, such as file I/O and copies, and for new lanes.
+        bulk: For lanes that run long. Small calls never queue behind them.
         quick: For jobs of a few microseconds.
         batchers: Those that feed `quick`, by the function that they call.
         waiters: For calls that may wait indefinitely. They are unbounded, so that a stalled
@@ -47,13 +60,14 @@ class Proactor:
         self._name = f"asyncio_tensors-{index}"
         width = min(max(4, 2 * cores), 64)
         self.workers = Workers(f"{self._name}-worker", node, width)
-        self.quick = Lane(self.workers, width)
-        self.batchers: dict[object, Batcher[Any, Any]] = {}
+        self.bulk = Workers(f"{self._name}-bulk", node, width)
+        self.quick = SerialExecutor(self.workers, width)
+        self.batchers: dict[object, JobBatcher[Any, Any]] = {}
         self.waiters = Workers(f"{self._name}-waiter", node, None)
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._closed = False
-        self._home: LoopHome | None = None
+        self._scheduler: LoopScheduler | None = None
         self._early: list[Task[Any]] = []
         self._started = threading.Event()
         self._stop: Callable[[], object] | None = None
@@ -62,9 +76,11 @@ class Proactor:
         """From any thread: run `task` on this loop."""
         thread = None
         with self._lock:
-            home, closed = self._home, self._closed
-            if home is not None and not closed:
-                home.post(partial(task.start, home))  # under the lock, so it precedes the stop
+            scheduler, closed = self._scheduler, self._closed
+            if scheduler is not None and not closed:
+                scheduler.post(
+                    partial(task.start, scheduler)
+                )  # under the lock, so it precedes the stop
                 return
             if not closed:
                 self._early.append(task)
@@ -73,7 +89,7 @@ class Proactor:
                     thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
                     self._thread = thread
         if closed:
-            task.fail(Withdrawn())
+            task.fail(Cancelled())
         elif thread is not None:
             try:
                 thread.start()
@@ -86,6 +102,49 @@ class Proactor:
         self.start(task)
         return task
 
+    def start_lane(self, work: Callable[[], Awaitable[T]]) -> Lane[T]:
+        """From any thread: call `work` on a lane."""
+        return Lane(work, self.workers, self.bulk).start()
+
+    async def on_lane(self, function: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
+        """Await `function` on a lane: the current one, or else a new one."""
+        if current_lane() is not None:
+            return await function(*args)
+        return await wait_or_cancel(self.start_lane(lambda: function(*args)))
+
+    async def leave_workers(self) -> None:
+        """Before long steps: on a lane, go on among the bulk lanes."""
+        if (lane := current_lane()) is not None and lane.threads is self.workers:
+            await lane.move_to(self.bulk)
+
+    async def on_loop(self, function: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
+        """Await `function` on an event loop: the current one, or else this proactor's."""
+        if isinstance(current_scheduler(), LoopScheduler):
+            return await function(*args)
+        return await wait_or_cancel(self.spawn(lambda: function(*args)))
+
+    async def on_loop_if(
+        self, needed: bool, function: Callable[[*Ts], Awaitable[T]], *args: *Ts
+    ) -> T:
+        """For work on what a path has turned out to be: a pipe needs a loop, and a file none."""
+        return await (self.on_loop(function, *args) if needed else function(*args))
+
+    async def offload(self, function: Callable[[*Ts], T], *args: *Ts) -> T:
+        """Make a blocking call that ends by itself: in place on a lane, and else on a worker."""
+        if (lane := current_lane()) is None:
+            return await wait_or_cancel(self.workers.submit(function, *args))
+        await lane.checkpoint()
+        began = perf_counter()
+        result = function(*args)
+        blocked_since(began)
+        return result
+
+    async def offload_shielded(self, function: Callable[[*Ts], T], *args: *Ts) -> T:
+        """As `offload`, but it is made even after cancellation. This is for cleaning up."""
+        if current_lane() is not None:
+            return function(*args)
+        return await wait_shielded(self.workers.submit(function, *args))
+
     def _failed_to_start(self, error: Exception) -> None:
         with self._lock:
             early, self._early, self._thread = self._early, [], None
@@ -94,7 +153,7 @@ class Proactor:
             task.fail(error)
 
     def _serve(self) -> None:
-        mark_library_thread()
+        this_thread.library = True
         self.node.bind_thread()
         try:
             loop = new_loop()
@@ -106,13 +165,13 @@ class Proactor:
 
     async def _main(self) -> None:
         stopped = asyncio.Event()
-        home = current_loop()
+        scheduler = current_loop()
         with self._lock:
-            early, self._early, self._home = self._early, [], home
-            self._stop = partial(home.post, stopped.set)
+            early, self._early, self._scheduler = self._early, [], scheduler
+            self._stop = partial(scheduler.post, stopped.set)
             self._started.set()
         while early:  # a variable here would keep a task's result for as long as the loop runs
-            early.pop(0).start(home)
+            early.pop(0).start(scheduler)
         await stopped.wait()
 
     def owns_this_thread(self) -> bool:
@@ -128,4 +187,5 @@ class Proactor:
                 self._stop()
                 thread.join()
         self.workers.close()
-        self.waiters.close(patience=_ABANDON_AFTER_SECONDS)
+        self.bulk.close()
+        self.waiters.close(grace=_ABANDON_AFTER_SECONDS)

@@ -2,7 +2,7 @@
 
 Invariants:
 - A slot is released only when nothing reads or writes it any more, a device included.
-- Nobody waits for a slot, a peer or user code while holding one, so a ring of one slot works.
+- Nobody waits for a slot, a peer, a loop or user code while holding one, so one slot is enough.
 - Grants are first come, first served. A device never holds more than its share, and its
   requests do not hold up those of other devices.
 """
@@ -10,14 +10,12 @@ Invariants:
 import mmap
 import threading
 import warnings
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 
-from .._core.errors import DeviceError
-from .._core.spans import Span
-from .futures import Future
-from .memory import mapped_bytes
-from .tasks import wait
+from .._core import DeviceError, Span
+from .limiters import WaitQueue
+from .memory import mapped_bytes, release_later
 
 _SLOT_BYTES = 4 << 20
 _LARGE_RING_SLOTS = 32
@@ -32,8 +30,13 @@ class Slot:
         self.holder: object = None
 
 
-class Ring:
+class Ring(WaitQueue[object, Slot]):
+    """A request is for one slot, and names the device that will hold it."""
+
+    strict = False
+
     def __init__(self, nbytes: int) -> None:
+        super().__init__()
         # Small rings get small slots, so that there are enough of them to overlap; large rings
         # get large ones, since each slot costs a fixed time under the GIL.
         count = max(4, round(nbytes / _SLOT_BYTES))
@@ -51,8 +54,6 @@ class Ring:
             for start in range(0, self.nbytes, self.slot_bytes)
         ]
         self._held: Counter[object] = Counter()
-        self._line: deque[tuple[object, Future[Slot]]] = deque()
-        self._lock = threading.Lock()
         self._returned = threading.Condition(self._lock)
         self._pinning = threading.Lock()
         self.pin_tried = False
@@ -64,12 +65,16 @@ class Ring:
             return self._held.total()
 
     def pin(self, register: Callable[[Span], Callable[[], None]]) -> None:
-        """Page-lock the ring, once. `register` gives the function that undoes it. This blocks."""
+        """Page-lock the ring, once. This blocks.
+
+        `register` gives the function that undoes it, which keeps the memory mapped until then.
+        """
         with self._pinning:
             if self.pin_tried:
                 return
             try:
                 self._unpin = register(Span.of_bytes(self._memory))
+                self._if_dropped = release_later(self, self._unpin)
                 self.pinned = True
             except DeviceError as error:
                 warnings.warn(
@@ -81,57 +86,35 @@ class Ring:
             finally:
                 self.pin_tried = True
 
-    def _take(self, holder: object) -> Slot | None:
-        if not self._free or self._held[holder] >= self.share:
+    def _take(self, request: object) -> Slot | None:
+        if not self._free or self._held[request] >= self.share:
             return None
         slot = self._free.pop()
-        slot.holder = holder
-        self._held[holder] += 1
+        slot.holder = request
+        self._held[request] += 1
         return slot
 
-    def try_acquire(self, holder: object) -> Slot | None:
-        # This overtakes nobody: whoever is in line while a slot is free has had its share.
-        with self._lock:
-            return self._take(holder)
+    def _exhausted(self) -> bool:
+        return not self._free
 
-    async def acquire(self, holder: object) -> Slot:
+    def release(self, grant: Slot) -> None:
         with self._lock:
-            slot = self._take(holder)
-            if slot is not None:
-                return slot
-            grant: Future[Slot] = Future()
-            self._line.append((holder, grant))
-        try:
-            return await wait(grant)
-        except BaseException:
-            with self._lock:
-                if not grant.done:
-                    self._line.remove((holder, grant))
-            if grant.done:
-                self.release(grant.result())
-            raise
-
-    def release(self, slot: Slot) -> None:
-        """From any thread."""
-        with self._lock:
-            self._held[slot.holder] -= 1
-            if not self._held[slot.holder]:
-                del self._held[slot.holder]
-            slot.holder = None
-            self._free.append(slot)
-            self._returned.notify_all()
-            for index, (holder, grant) in enumerate(self._line):
-                granted = self._take(holder)
-                if granted is not None:
-                    del self._line[index]
-                    grant.finish(granted)  # under the lock, so that a cancelled waiter can tell
-                    return
+            self._held[grant.holder] -= 1
+            if not self._held[grant.holder]:
+                del self._held[grant.holder]
+            grant.holder = None
+            self._free.append(grant)
+            if not self._held:
+                self._returned.notify_all()
+        if self.line:
+            self._serve()
 
     def close(self) -> None:
         """Wait for the copies that still hold slots, then unpin and free the memory."""
         with self._lock:
             self._returned.wait_for(lambda: not self._held)
         if self._unpin is not None:
+            self._if_dropped.detach()
             self._unpin()
         self._unpin, self.pinned = None, False
         self._free.clear()

@@ -1,59 +1,62 @@
 """Coroutines that run apart from whoever waits for them, and the ways to wait.
 
 The rule that makes cancellation clean: whoever starts work on a buffer does not return before
-that work is done. `join` and `stop` keep it under cancel scopes and repeated `Task.cancel()`.
+that work is done. `wait_or_cancel` and `cancel_and_wait` keep it under cancel scopes and repeated
+`Task.cancel()`.
 """
 
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import Context
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, Self, TypeVar, TypeVarTuple
 
 import anyio
 
-from .futures import Future, Signal, Withdrawn
-from .homes import LoopHome, current_home, current_loop
+from .futures import Cancelled, Future, Wakeup, release_frames
+from .lanes import Lane, current_lane
+from .schedulers import BlockingScheduler, LoopScheduler, current_loop, current_scheduler
 
+A = TypeVar("A")
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 class Task(Future[T]):
     """A call of an async function, which any thread may cancel."""
 
-    __slots__ = ("_call", "_cancelled", "_context", "_home", "_scope")
+    __slots__ = ("_call", "_cancelled", "_context", "_scheduler", "_scope")
 
     def __init__(self, call: Callable[[], Awaitable[T]], context: Context | None = None) -> None:
         super().__init__()
         self._call: Callable[[], Awaitable[T]] | None = call
         self._context = context
         self._cancelled = False
-        self._home: LoopHome | None = None
+        self._scheduler: LoopScheduler | None = None
         self._scope: anyio.CancelScope | None = None
 
-    def start(self, home: LoopHome) -> None:
-        """Call this on `home` itself."""
-        self._home = home
-        home.spawn(self._main, self._context, self._ended)
+    def start(self, scheduler: LoopScheduler) -> None:
+        """Call this on `scheduler` itself."""
+        self._scheduler = scheduler
+        scheduler.spawn(self._main, self._context, self._ended)
 
     def _ended(self) -> None:
         if not self.done:
             self._call = None
-            self.fail(Withdrawn())
+            self.fail(Cancelled())
 
-    async def run_here(self, home: LoopHome) -> T:
+    async def run_here(self, scheduler: LoopScheduler) -> T:
         """Instead of `start`: run it as part of the calling task."""
-        self._home = home
+        self._scheduler = scheduler
         try:
             return await self._run()
         finally:
-            self.fail(Withdrawn())
+            self.fail(Cancelled())
 
     def cancel(self) -> None:
         self._cancelled = True
-        if self._home is not None and not self.done:
-            self._home.post(self._cancel_scope)
+        if self._scheduler is not None and not self.done:
+            self._scheduler.post(self._cancel_scope)
 
     def _cancel_scope(self) -> None:
         if self._scope is not None:
@@ -63,72 +66,71 @@ class Task(Future[T]):
         call, self._call = self._call, None
         if call is not None and not self._cancelled:
             with anyio.CancelScope() as self._scope:
-                return await call()
-        raise Withdrawn
+                try:
+                    return await call()
+                except BaseException as error:
+                    release_frames(error)
+                    raise
+        raise Cancelled
 
     async def _main(self) -> None:
         cancelled = anyio.get_cancelled_exc_class()
         try:
             value = await self._run()
         except (cancelled, GeneratorExit):  # the loop itself is shutting down
-            self.fail(Withdrawn())
+            self.fail(Cancelled())
             raise
-        except Withdrawn:  # its traceback would keep the call's arrays until the collector runs
-            self.fail(Withdrawn())
+        except Cancelled:
+            self.fail(Cancelled())
         except BaseException as error:
             self.fail(error)
         else:
             self.finish(value)
 
 
-def spawn(function: Callable[..., Awaitable[T]], *args: object) -> Task[T]:
-    """Start a task on the current loop. The caller must `join` or `stop` it."""
-    task = Task(partial(function, *args))
-    task.start(current_loop())
-    return task
-
-
-async def wait(future: Future[T]) -> T:
+async def wait_detached(future: Future[T]) -> T:
     """The result of `future`. Cancellation leaves the work running."""
     if not future.done:
-        await current_home().wait(future)
+        await current_scheduler().wait(future)
     return future.result()
 
 
 def block(future: Future[T]) -> T:
     """The result of `future`, for plain calls that are allowed to block."""
-    done = threading.Event()
-    future.on_done(done.set)
-    done.wait()
+    if not future.done:
+        done = threading.Lock()
+        done.acquire()
+        future.on_done(done.release)
+        done.acquire()
     return future.result()
 
 
-async def join(future: Future[T]) -> T:
+async def wait_or_cancel(future: Future[T]) -> T:
     """The result of `future`. Cancellation stops the work, and waits until it has stopped."""
-    home = current_home()
+    scheduler = current_scheduler()
     try:
-        await home.wait(future)
+        await scheduler.wait(future)
     except BaseException:
         future.cancel()
-        await home.settle(future)
+        await scheduler.settle(future)
         raise
     return future.result()
 
 
 async def acquire(future: Future[T], release: Callable[[T], Awaitable[object]]) -> T:
-    """As `join`, for work that opens something. If cancellation comes too late, release that."""
+    """As `wait_or_cancel`, for work that opens something; a late cancellation releases that."""
     try:
-        return await join(future)
+        return await wait_or_cancel(future)
     except BaseException:
         if future.error is None:
             await release(future.result())
         raise
 
 
-async def complete(future: Future[T]) -> T:
+async def wait_shielded(future: Future[T]) -> T:
     """The result of `future`. Cancellation waits for it: this is for cleaning up."""
     if not future.done:
-        await current_home().settle(future)
+        await current_scheduler().settle(future)
     return future.result()
 
 
@@ -149,70 +151,108 @@ def all_done(futures: Iterable[Future[Any]]) -> Future[None]:
     return result
 
 
-async def stop(futures: Iterable[Future[Any]]) -> None:
+async def cancel_and_wait(futures: Iterable[Future[Any]]) -> None:
     """Cancel some work and wait until it is over, dropping its results and errors."""
     running = [future for future in futures if not future.done]
     for future in running:
         future.cancel()
-    await complete(all_done(running))
+    await wait_shielded(all_done(running))
 
 
-async def together(calls: Sequence[Callable[[], Awaitable[object]]]) -> None:
-    """Run `calls` concurrently on this loop. The first error stops the rest and is raised bare.
+def spawn(function: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> Future[T]:
+    """Start a task on the current loop, or a lane beside the current one. Wait for it later."""
+    work = lambda: function(*args)  # noqa: E731
+    if (lane := current_lane()) is not None:
+        return Lane(work, lane.bulk, lane.bulk).start()
+    task = Task(work)
+    task.start(current_loop())
+    return task
 
-    A blocking caller, who does only small work itself, runs them in turn.
+
+async def together(
+    calls: Sequence[Callable[[], Awaitable[object]]], *, helpers: bool = False
+) -> None:
+    """Run `calls` concurrently. The first error stops the rest, and is raised bare.
+
+    On a lane they run in parallel, the first on that very lane. A blocking caller, who does only
+    small work itself, runs them in turn. With `helpers`, the others only share the first one's
+    work, so a lane does not wait for those that have found no thread by its end.
     """
-    if len(calls) == 1 or not isinstance(current_home(), LoopHome):
+    scheduler = current_scheduler()
+    if len(calls) == 1 or isinstance(scheduler, BlockingScheduler):
         for call in calls:
             await call()
         return
-    signal = Signal()
-    tasks = [spawn(call) for call in calls]
-    for task in tasks:
-        task.on_done(signal.fire)
+    own = calls[:1] if isinstance(scheduler, Lane) else ()
+    wakeup = Wakeup()
+    tasks = [spawn(call) for call in calls[len(own) :]]
     try:
+        for call in own:
+            await call()
+        if helpers and own:
+            tasks = [task for task in tasks if not (isinstance(task, Lane) and task.withdraw())]
+        for task in tasks:
+            task.on_done(wakeup.fire)
         while True:
-            woken = signal.arm()
+            woken = wakeup.arm()
             if len([task.result() for task in tasks if task.done]) == len(tasks):
                 return
-            await wait(woken)
+            await wait_detached(woken)
     finally:
-        await stop(tasks)
+        await cancel_and_wait(tasks)
 
 
-class Turns:
-    """A first-come, first-served lock for the tasks of one loop, or for blocking threads."""
+async def map_bounded(
+    function: Callable[[A], Awaitable[T]], items: Iterable[A], width: int
+) -> list[T]:
+    """The results of `function` for each item, in order, with up to `width` running `together`."""
+    waiting = deque(enumerate(items))
+    results: list[Any] = [None] * len(waiting)
 
-    def __init__(self) -> None:
-        self.line: deque[Future[None]] = deque()
-
-    async def __aenter__(self) -> None:
-        turn: Future[None] = Future()
-        self.line.append(turn)
+    async def work() -> None:
         try:
-            if self.line[0] is not turn:
-                await wait(turn)
-        except BaseException:
-            self.line.remove(turn)
-            self._call_next()
-            raise
-
-    async def __aexit__(self, *_: object) -> None:
-        self.line.popleft()
-        self._call_next()
-
-    async def idle(self) -> None:
-        """Wait, even if cancelled, until those now in line have had their turns."""
-        turn: Future[None] = Future()
-        self.line.append(turn)
-        try:
-            if self.line[0] is not turn:
-                await complete(turn)
+            while True:
+                try:
+                    index, item = waiting.popleft()
+                except IndexError:
+                    return
+                results[index] = await function(item)
         finally:
-            await self.__aexit__()
+            waiting.clear()
 
-    def _call_next(self) -> None:
+    await together([work] * min(width, len(waiting)), helpers=True)
+    return results
+
+
+class Prefetcher(Generic[T]):
+    """Keeps up to `depth` pieces of work running, and gives their results in order.
+
+    `start` begins the next piece, or gives None at the end. A cancelled wait loses nothing.
+    """
+
+    def __init__(self, start: Callable[[], Future[T] | None], depth: int) -> None:
+        self.running: deque[Future[T]] = deque()
+        self._start = start
+        self._depth = depth
+
+    def fill(self) -> None:
+        while len(self.running) < self._depth and (future := self._start()) is not None:
+            self.running.append(future)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        self.fill()
+        if not self.running:
+            raise StopAsyncIteration
+        result = await wait_detached(self.running[0])
+        if self.running:  # unless it was closed meanwhile
+            self.running.popleft()
+        return result
+
+    async def aclose(self) -> None:
         try:
-            self.line[0].finish(None)
-        except IndexError:
-            return
+            await cancel_and_wait(self.running)
+        finally:
+            self.running.clear()

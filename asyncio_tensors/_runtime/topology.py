@@ -24,18 +24,22 @@ class Topology:
     machine: tuple[Node, ...] = ()
     quota: int | None = None
     """The CPUs' worth of time that the process's control group allows."""
+    memory: int = 0
+    """The machine's bytes of memory, or 0 if that is not known."""
 
     @staticmethod
     def read(root: Path = Path("/sys")) -> "Topology":
         nodes = []
-        quota = None
+        quota, memory = None, 0
         with suppress(OSError, ValueError):
             for folder in (root / "devices/system/node").glob("node[0-9]*"):
                 nodes.append(Node(int(folder.name[4:]), _cpus((folder / "cpulist").read_text())))
         with suppress(OSError, ValueError):
             allowed, period = (root / "fs/cgroup/cpu.max").read_text().split()
             quota = math.ceil(int(allowed) / int(period))
-        return Topology(tuple(sorted(nodes, key=lambda node: node.number)), quota)
+        with suppress(AttributeError, OSError, ValueError):
+            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return Topology(tuple(sorted(nodes, key=lambda node: node.number)), quota, memory)
 
     def usable(self) -> list[Node]:
         """The nodes that have CPUs of the process's own set, cut down to those CPUs."""

@@ -1,4 +1,4 @@
-"""Threads for blocking calls."""
+"""Thread pools for blocking calls, and two ways to feed them: in order, and in batches."""
 
 import os
 import threading
@@ -6,13 +6,15 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
-from .futures import Future, Withdrawn
-from .homes import mark_library_thread
+from .._core import start_slice, this_thread
+from .futures import Cancelled, Future, release_frames
+from .schedulers import LoopScheduler, Scheduler
 from .topology import Node
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 _IDLE_SECONDS = 30.0
 _SLOW_SECONDS = 250e-6
@@ -40,16 +42,19 @@ class Job(Future[T]):
             function, args = self._claim.pop()
         except IndexError:
             return
+        start_slice()
         try:
             value = function(*args)
         except BaseException as error:
+            del function, args
+            release_frames(error)
             self.fail(error)
         else:
             del function, args  # let go of the caller's buffers before it wakes
             self.finish(value)
 
     def cancel(self) -> None:
-        self.refuse(Withdrawn())
+        self.refuse(Cancelled())
 
     def refuse(self, error: BaseException) -> None:
         try:
@@ -76,7 +81,11 @@ class Workers:
         self._idle: dict[threading.Thread, threading.Lock] = {}
         self._closed = False
 
-    def submit(self, function: Callable[..., T], *args: object) -> Job[T]:
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._jobs)
+
+    def submit(self, function: Callable[[*Ts], T], *args: *Ts) -> Job[T]:
         job = Job(function, args)
         thread = None
         with self._lock:
@@ -92,11 +101,13 @@ class Workers:
             except RuntimeError as error:
                 with self._lock:
                     self._threads.discard(thread)
-                job.refuse(error)
+                    stranded = self.limit is None or not self._threads
+                if stranded:
+                    job.refuse(error)
         return job
 
     def _serve(self) -> None:
-        mark_library_thread()
+        this_thread.library = True
         self._node.bind_thread()
         _wake_politely()
         me = threading.current_thread()
@@ -119,24 +130,24 @@ class Workers:
                 job.run()
                 job, expired = None, False
 
-    def close(self, *, patience: float | None = None) -> None:
-        """End the threads. Those still in a job after `patience` seconds are left to finish it."""
+    def close(self, *, grace: float | None = None) -> None:
+        """End the threads. Those still in a job after `grace` seconds are left to finish it."""
         with self._lock:
             self._closed = True
             threads = self._threads - {threading.current_thread()}
             while self._idle:
                 self._idle.popitem()[1].release()
-        deadline = None if patience is None else perf_counter() + patience
+        deadline = None if grace is None else perf_counter() + grace
         for thread in threads:
             if thread.is_alive():
                 thread.join(None if deadline is None else max(0, deadline - perf_counter()))
 
 
-class Lane:
+class SerialExecutor:
     """Jobs that share one borrowed worker; with a `width` of 1, they run strictly in order.
 
     Quick jobs are fastest on one thread, since two would trade the GIL at every system call. A
-    wider lane borrows more workers only while its jobs are slow, as on cold or remote storage.
+    wider one borrows more workers only while its jobs are slow, as on cold or remote storage.
     """
 
     def __init__(self, workers: Workers, width: int = 1) -> None:
@@ -147,7 +158,7 @@ class Lane:
         self._running = 0
         self._overdue = 0.0
 
-    def submit(self, function: Callable[..., T], *args: object, weight: int = 1) -> Job[T]:
+    def submit(self, function: Callable[[*Ts], T], *args: *Ts, weight: int = 1) -> Job[T]:
         """`weight` is the number of quick operations that the job stands for."""
         job = Job(function, args)
         with self._lock:
@@ -187,3 +198,81 @@ class Lane:
                 self._borrow()
             job.run()
             slow = (slow or 0) + 1 if perf_counter() > due else 0
+            if self._jobs and self._workers.limit is not None and self._workers.has_backlog:
+                self._borrow()  # at the back of the queue
+                return
+
+
+A = TypeVar("A")
+
+
+class BatchedJob(Future[T], Generic[A, T]):
+    """Cancelling stops it only if its batch has not begun."""
+
+    __slots__ = ("claim",)
+    claim: list[A]
+
+    def cancel(self) -> None:
+        try:
+            self.claim.pop()
+        except IndexError:
+            return
+        self.fail(Cancelled())
+
+
+class JobBatcher(Generic[A, T]):
+    """`handle` takes a list of arguments on a worker, and gives a result for each.
+
+    A worker that began at the first request would only trade the GIL with the loop that is making
+    the others, so the jobs are submitted when the loop's turn is over.
+    """
+
+    def __init__(
+        self, lane: SerialExecutor, handle: Callable[[list[A]], list[T]], size: int
+    ) -> None:
+        self._lane = lane
+        self._handle = handle
+        self._size = size
+        self._waiting: dict[Scheduler, deque[BatchedJob[A, T]]] = {}
+
+    def request(self, scheduler: Scheduler, argument: A) -> BatchedJob[A, T]:
+        request: BatchedJob[A, T] = BatchedJob()
+        request.claim = [argument]
+        waiting = self._waiting.get(scheduler)
+        if waiting is not None:
+            waiting.append(request)
+        elif isinstance(scheduler, LoopScheduler):
+            self._waiting[scheduler] = deque([request])
+            scheduler.soon(lambda: self._flush(scheduler))
+        else:
+            self._submit([request])
+        return request
+
+    def _flush(self, scheduler: Scheduler) -> None:
+        waiting = self._waiting.pop(scheduler)
+        while waiting:
+            self._submit([waiting.popleft() for _ in range(min(self._size, len(waiting)))])
+
+    def _submit(self, requests: list[BatchedJob[A, T]]) -> None:
+        error = self._lane.submit(self._run, requests, weight=len(requests)).error
+        if error is not None:
+            for request in requests:
+                request.fail(error)
+
+    def _run(self, requests: list[BatchedJob[A, T]]) -> None:
+        claimed, arguments = [], []
+        for request in requests:
+            try:
+                arguments.append(request.claim.pop())
+            except IndexError:
+                continue
+            claimed.append(request)
+        try:
+            results = self._handle(arguments)
+        except BaseException as error:
+            for request in claimed:
+                request.fail(error)
+        else:
+            del arguments
+            for request, result in zip(claimed, results, strict=True):
+                request.finish(result)

@@ -1,12 +1,12 @@
 """Services that receive tensors from many clients, batch them, and store them."""
 
-from .._core.public import publish as _publish
-from ._asgi import App, asgi_app
+from .._core import publish as _publish
 from ._batcher import Batcher
-from ._client import connect
-from ._server import Server, serve
+from ._faults import Stats
+from ._http.app import App, asgi_app
 from ._shards import ShardWriter
-from ._stats import Stats
+from ._tcp.client import connect
+from ._tcp.server import Server, serve
 
 __all__ = ["App", "Batcher", "Server", "ShardWriter", "Stats", "asgi_app", "connect", "serve"]
 

@@ -15,28 +15,25 @@ import anyio
 import anyio.lowlevel
 import numpy as np
 
-from .._api.call import Call
-from .._api.copying import allocate, copy_operands
-from .._api.devices import DeviceChoice, DeviceLike
-from .._api.handle import Handle
-from .._api.pool import ProactorPool
-from .._core.arguments import whole_number
-from .._core.dtypes import Array
-from .._core.spec import TensorSpec
-from .._core.text import quote
-from .._devices.operands import Operand, operand
-from .._formats.base import Layout
-from .._runtime.futures import Future, Signal
-from .._runtime.homes import current_loop
-from .._runtime.pacing import Pacer
-from .._runtime.tasks import Task, Turns, all_done, stop, wait
-from .._streams.base import INLINE_BYTES
-from .._transfer.placement import ON_HOST, Destination
+from .._api import DeviceChoice, DeviceLike, Handle, Operation, ProactorPool
+from .._core import Array, Layout, MismatchError, TensorSpec, quote, whole_number
+from .._devices import Operand, operand
+from .._engine import ON_HOST, Destination
+from .._io import INLINE_BYTES
+from .._runtime import (
+    FifoLock,
+    Future,
+    Task,
+    Wakeup,
+    all_done,
+    cancel_and_wait,
+    current_loop,
+    pace,
+    wait_detached,
+)
 from ._bounds import seconds
-from ._faults import MismatchError, log_failure
-from ._results import check_result, share
+from ._faults import Counters, Stats, log_failure
 from ._rows import SpecsLike, Tensors, by_name, check_names, common_count, count_rows
-from ._stats import Counters, Stats
 
 BatchSink: TypeAlias = Callable[[Tensors], Awaitable[Any]]
 
@@ -56,7 +53,7 @@ class _Batch:
         self.rows = 0
         self.shares: list[tuple[int | slice, Future[Any]]] = []
         self.due = self.copying = False
-        self.signal = Signal()
+        self.signal = Wakeup()
 
     def close(self) -> None:
         self.due = True
@@ -106,8 +103,8 @@ class Batcher(Handle):
         self._max_rows = whole_number("max_rows", max_rows, least=1)
         self._max_delay = seconds("max_delay", max_delay, zero=True)
         self._choice = DeviceChoice(device)
-        self._call = Call("bytes_copied", pool, None, None)
-        self._turns = Turns()
+        self._operation = Operation("bytes_copied", pool, None, None)
+        self._mutex = FifoLock()
         self._filling: _Batch | None = None
         self._tasks: list[Task[None]] = []
         self._spare: list[Tensors] = []
@@ -125,33 +122,33 @@ class Batcher(Handle):
         )
 
     async def _open(self) -> None:
-        call = self._call
-        call.pool.check_open()
+        operation = self._operation
+        operation.pool.check_open()
         self._context = copy_context()  # the sink must not see that of some submitter
-        self._destination = self._gathering = await self._choice.open(call)
+        self._destination = self._gathering = await self._choice.open(operation)
         backend = self._destination.backend
         for spec in self._specs.values():
-            if backend.holds(spec.dtype) != spec.dtype:
+            if backend.device_dtype(spec.dtype) != spec.dtype:
                 raise ValueError(f"{backend.name} cannot hold the byte order of {spec.dtype}")
         if backend.gpu is not None:
-            self._gathering = Destination(await call.backend("pinned"))
+            self._gathering = Destination(await operation.backend("pinned"))
         elif backend.staged:
             self._gathering = ON_HOST
 
     async def _close(self, error: BaseException | None) -> None:
         try:
             if error is None or isinstance(error, Exception):
-                async with self._turns:  # after those who were in line
+                async with self._mutex:  # after those who were in line
                     if self._filling is not None:
                         self._filling.close()
-                    await wait(all_done(self._tasks))
+                    await wait_detached(all_done(self._tasks))
         finally:
             self._spare.clear()
             self._stopped = True
             try:
-                await stop(list(self._tasks))
+                await cancel_and_wait(list(self._tasks))
             finally:
-                await self._turns.idle()
+                await self._mutex.idle()
 
     def _checked(self, tensors: Mapping[str, Array]) -> tuple[dict[str, Any], int | None]:
         check_names(self._specs, tensors)
@@ -192,7 +189,7 @@ class Batcher(Handle):
         self._queued += rows
         try:
             await anyio.lowlevel.checkpoint_if_cancelled()
-            async with self._turns:
+            async with self._mutex:
                 batch = self._filling
                 if batch is None or batch.due or batch.rows + rows > self._max_rows:
                     batch = await self._next_batch()
@@ -212,7 +209,7 @@ class Batcher(Handle):
             raise
         self._counters.took(len(sources), rows * self._row_bytes)
         del sources, source, batch
-        return await wait(result)
+        return await wait_detached(result)
 
     def _check_running(self) -> None:
         if self._stopped:
@@ -223,12 +220,12 @@ class Batcher(Handle):
         if self._filling is not None:
             self._filling.close()
         while len(self._tasks) >= _MOST_BATCHES:
-            await wait(all_done(self._tasks[:1]))
+            await wait_detached(all_done(self._tasks[:1]))
         if self._spare:
             arrays = self._spare.pop()
         else:
             layouts = [_layout(spec, self._max_rows) for spec in self._specs.values()]
-            made = await self._call.with_transfer(self._gathering.allocate, layouts)
+            made = await self._operation.with_transfer(self._gathering.allocate, layouts)
             arrays = dict(zip(self._specs, made, strict=True))
         self._check_running()
         batch = self._filling = _Batch(arrays)
@@ -241,8 +238,8 @@ class Batcher(Handle):
     async def _copy_in(self, batch: _Batch, rows: Array, source: Operand) -> None:
         batch.copying = True
         try:
-            await self._call.locate([source])
-            await copy_operands(self._call, self._gathering.own(rows), source)
+            await self._operation.locate([source])
+            await self._operation.copy(self._gathering.own(rows), source)
             self._check_running()
         finally:
             batch.copying = False
@@ -260,23 +257,24 @@ class Batcher(Handle):
                 batch.due = True
                 continue
             with anyio.move_on_after(left if left > 0 else None):
-                await wait(batch.signal.arm())
+                await wait_detached(batch.signal.arm())
         if not batch.rows:
             return
         try:
             arrays = await self._deliverable(batch)
-            await wait(before)
+            await wait_detached(before)
             self._queued -= batch.rows
             rows, batch.rows = batch.rows, 0
             result = await self._sink(arrays)
             check_result(result, rows)
-            pacer = Pacer()
             for index, future in batch.shares:
-                future.finish(None if result is None else await share(self._call, result, index))
-                await pacer.step()
+                future.finish(
+                    None if result is None else await share(self._operation, result, index)
+                )
+                await pace()
         except Exception as error:
             self._counters.add(failures=1)
-            await log_failure(self._call.proactor, "a batch failed", error)
+            await log_failure(self._operation.proactor, "a batch failed", error)
             for _, future in batch.shares:
                 if not future.done:
                     future.fail(error)
@@ -293,13 +291,42 @@ class Batcher(Handle):
 
     async def _deliverable(self, batch: _Batch) -> Tensors:
         gathered = {name: array[: batch.rows] for name, array in batch.arrays.items()}
-        call, destination = self._call, self._destination
+        operation, destination = self._operation, self._destination
         if destination is self._gathering:
             return gathered
         arrays = {}
         for name, spec in self._specs.items():
-            arrays[name] = await allocate(call, destination, _layout(spec, batch.rows))
+            arrays[name] = await operation.allocate(destination, _layout(spec, batch.rows))
             source = self._gathering.own(gathered[name])
-            await copy_operands(call, destination.own(arrays[name]), source)
+            await operation.copy(destination.own(arrays[name]), source)
         self._spare.append(batch.arrays)
         return arrays
+
+
+def check_result(result: Any, rows: int) -> None:
+    if isinstance(result, (Mapping, tuple)):
+        for each in result.values() if isinstance(result, Mapping) else result:
+            check_result(each, rows)
+    elif result is not None:
+        shape = (len(result),) if isinstance(result, list) else getattr(result, "shape", None)
+        if shape is None or tuple(shape[:1]) != (rows,):
+            found = type(result).__name__ if shape is None else f"the shape {tuple(shape)}"
+            raise ValueError(f"the sink must return None or {rows} rows, but returned {found}")
+
+
+async def share(operation: Operation, result: Any, index: int | slice) -> Any:
+    """A copy, since the sink may use its arrays again, and a view would keep them all alive."""
+    if isinstance(result, Mapping):
+        return {name: await share(operation, each, index) for name, each in result.items()}
+    if isinstance(result, tuple):
+        return tuple([await share(operation, each, index) for each in result])
+    if result is None or isinstance(result, list):
+        return result and result[index]
+    rows = result[index, ...]
+    copy = rows.clone if hasattr(rows, "clone") else rows.copy
+    if isinstance(rows, np.ndarray) and rows.nbytes <= INLINE_BYTES:
+        return copy()
+    await operation.locate([source := operand(rows, "the sink's result")])
+    if source.span.gpu is not None:
+        return copy()  # it must follow the sink's kernels, on this thread's stream
+    return await operation.proactor.offload(copy)

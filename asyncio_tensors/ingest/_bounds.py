@@ -2,15 +2,10 @@
 
 import math
 import numbers
-import threading
-from collections import deque
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._core.arguments import whole_number
-from .._core.limits import Limits
-from .._runtime.futures import Future
-from .._runtime.tasks import wait
+from .._core import Limits, whole_number
 from ._faults import TooSlowError
 
 TENSOR_BYTES = 256 << 20
@@ -42,12 +37,12 @@ def server_limits(limits: Limits | None, budget: int, *, tensor: int, header: in
 
 
 @dataclass(frozen=True, slots=True)
-class Patience:
+class TimeoutPolicy:
     timeout: float = math.inf
     rate: int = 0
 
     @classmethod
-    def checked(cls, idle_timeout: float | None, min_bytes_per_second: int) -> "Patience":
+    def checked(cls, idle_timeout: float | None, min_bytes_per_second: int) -> "TimeoutPolicy":
         return cls(
             math.inf if idle_timeout is None else seconds("idle_timeout", idle_timeout),
             whole_number("min_bytes_per_second", min_bytes_per_second, least=0),
@@ -60,71 +55,24 @@ class Allowance:
     It never exceeds the timeout, so a fast start does not pay for a long stall.
     """
 
-    __slots__ = ("_patience", "left")
+    __slots__ = ("_timeouts", "left")
 
-    def __init__(self, patience: Patience) -> None:
-        self._patience = patience
-        self.left = patience.timeout
+    def __init__(self, timeouts: TimeoutPolicy) -> None:
+        self._timeouts = timeouts
+        self.left = timeouts.timeout
 
     def renew(self) -> None:
-        self.left = self._patience.timeout
+        self.left = self._timeouts.timeout
 
     def earn(self, nbytes: int) -> None:
-        timeout, rate = self._patience.timeout, self._patience.rate
+        timeout, rate = self._timeouts.timeout, self._timeouts.rate
         if nbytes:
             self.left = min(timeout, self.left + nbytes / rate) if rate else timeout
 
     def check(self, label: str, doing: str) -> None:
         if self.left <= 0:
-            timeout, rate = self._patience.timeout, self._patience.rate
+            timeout, rate = self._timeouts.timeout, self._timeouts.rate
             raise TooSlowError(
                 f"{label}: the client {doing} too slowly for idle_timeout={timeout:g} and "
                 f"min_bytes_per_second={rate}"
             )
-
-
-class Budget:
-    """Bytes that tasks of any loop borrow, first come, first served.
-
-    Attributes:
-        standing: Bytes that are set aside without asking. They cannot shut out a lone borrower,
-            who could otherwise wait for ever.
-    """
-
-    def __init__(self, limit: int) -> None:
-        self.limit = whole_number("max_buffered_bytes", limit, least=1)
-        self.lent = self.standing = 0
-        self.line: deque[tuple[Future[None], int]] = deque()
-        self._lock = threading.Lock()
-
-    def _fits(self, nbytes: int) -> bool:
-        return not self.lent or self.standing + self.lent + nbytes <= self.limit
-
-    def change(self, *, lent: int = 0, standing: int = 0) -> None:
-        with self._lock:
-            self.lent += lent
-            self.standing += standing
-            while self.line and self._fits(self.line[0][1]):
-                turn, nbytes = self.line.popleft()
-                self.lent += nbytes
-                turn.finish(None)
-
-    def try_take(self, nbytes: int, *, ahead_of_line: bool = False) -> bool:
-        with self._lock:
-            granted = (ahead_of_line or not self.line) and self._fits(nbytes)
-            self.lent += granted * nbytes
-            return granted
-
-    async def take(self, nbytes: int) -> None:
-        turn: Future[None] = Future()
-        with self._lock:
-            self.line.append((turn, nbytes))
-        self.change()
-        try:
-            await wait(turn)
-        except BaseException:
-            with self._lock:
-                if not turn.done:
-                    self.line.remove((turn, nbytes))
-            self.change(lent=-nbytes * turn.done)
-            raise

@@ -3,11 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import TypeAlias
 
-from .._api.targets import checked_specs
-from .._core.dtypes import Array, DType, Shape
-from .._core.spec import TensorSpec
-from .._core.text import listing, quote
-from ._faults import MismatchError
+from .._core import Array, DType, MismatchError, Shape, TensorSpec, listing, quote
+from .._files import checked_specs
 
 SpecsLike: TypeAlias = Iterable[TensorSpec] | Mapping[str, TensorSpec]
 Tensors: TypeAlias = dict[str, Array]

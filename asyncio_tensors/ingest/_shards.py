@@ -6,32 +6,37 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .._api.copy import to_device
-from .._api.handle import Handle
-from .._api.pool import ProactorPool, inner_pool
-from .._core.arguments import whole_number
-from .._core.dtypes import Array, DType, HostArray
-from .._core.spec import TensorSpec
-from .._core.text import quote, quote_path
-from .._devices.operands import operand
-from .._formats.row_shards import columns
-from .._runtime.batching import Request
-from .._runtime.homes import current_loop
-from .._runtime.memory import host_empty
-from .._runtime.pacing import Pacer
-from .._runtime.tasks import acquire, complete, join
-from .._runtime.workers import Lane
-from ._faults import MismatchError
+from .._api import Handle, ProactorPool, inner_pool, to_device
+from .._core import (
+    Array,
+    DType,
+    HostArray,
+    MismatchError,
+    TensorSpec,
+    quote,
+    quote_path,
+    whole_number,
+    yield_gil,
+)
+from .._devices import operand
+from .._files import ShardFolder, row_columns, row_dtype
+from .._runtime import (
+    BatchedJob,
+    SerialExecutor,
+    acquire,
+    current_loop,
+    host_empty,
+    wait_or_cancel,
+    wait_shielded,
+)
+from ._faults import Counters, Stats, log
 from ._rows import Tensors, check_names, common_count, count_rows
-from ._shard_folder import ShardFolder
-from ._shard_format import row_dtype
-from ._stats import Counters, Stats, log
 
 _GROUP_BYTES = 32 << 20
 """Bounds the copy that a commit makes, unless one batch alone is larger."""
 
 
-class _Entry(Request[Tensors, None]):
+class _Entry(BatchedJob[Tensors, None]):
     """One batch. Whoever pops `claim`, the committer or a cancellation, decides its fate."""
 
     __slots__ = ("nbytes", "rows")
@@ -75,7 +80,7 @@ class ShardWriter(Handle):
             raise ValueError("the folder must be local, not a URL")
         self._max_shard_bytes = whole_number("max_shard_bytes", max_shard_bytes, least=1)
         self._pool = pool
-        self._lane = Lane(inner_pool(pool).choose().waiters)
+        self._lane = SerialExecutor(inner_pool(pool).choose().waiters)
         self._entries: deque[_Entry] = deque()
         self._kicked = False
         self._counters = Counters()
@@ -89,13 +94,15 @@ class ShardWriter(Handle):
     async def _open(self) -> None:
         inner_pool(self._pool).check_open()
         job = self._lane.submit(lambda: ShardFolder(os.path.expanduser(self._path)))
-        self._folder = await acquire(job, lambda folder: complete(self._lane.submit(folder.close)))
+        self._folder = await acquire(
+            job, lambda folder: wait_shielded(self._lane.submit(folder.close))
+        )
         if self._folder.row is not None:
-            self._row, self._specs = self._folder.row, columns(self._folder.row)
+            self._row, self._specs = self._folder.row, row_columns(self._folder.row)
 
     async def _close(self, error: BaseException | None) -> None:
         self._lane.submit(self._commit_all)
-        await complete(self._lane.submit(self._folder.close))
+        await wait_shielded(self._lane.submit(self._folder.close))
 
     def _count_rows(self, arrays: Tensors) -> int:
         for name, array in arrays.items():
@@ -146,7 +153,7 @@ class ShardWriter(Handle):
             current_loop().soon(self._kick)
         self._counters.add(queue_depth=rows)
         try:
-            await join(entry)
+            await wait_or_cancel(entry)
         finally:
             self._counters.add(queue_depth=-rows)
 
@@ -194,9 +201,8 @@ class ShardWriter(Handle):
 
     def _packed(self, group: list[tuple[_Entry, Tensors]]) -> HostArray:
         packed = host_empty((sum(entry.rows for entry, _ in group),), self._row)
-        pacer = Pacer()
         for name, spec in self._specs.items():
             parts = [arrays[name] for _, arrays in group]
             np.concatenate(parts, out=packed[name].view(spec.dtype), casting="no")
-            pacer.breathe()
+            yield_gil()
         return packed

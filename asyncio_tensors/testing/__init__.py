@@ -1,6 +1,6 @@
 """Tools for testing code that moves tensors."""
 
-from .._core.public import publish as _publish
+from .._core import publish as _publish
 from ._backends import Backend
 from ._compare import assert_close
 from ._conformance import check_range_readable, check_readable, check_writable

@@ -8,14 +8,18 @@ from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import anyio
 
-from .._api.copy import to_device
-from .._core.dtypes import Array, HostArray
-from .._core.spec import TensorSpec
-from .._core.text import listing, quote
-from .._devices.operands import operand
-from .._runtime.pool import default_pool
-from .._runtime.tasks import all_done, complete, join, wait
-from .._runtime.workers import Job, Workers
+from .._api import to_device
+from .._core import Array, HostArray, TensorSpec, listing, quote
+from .._devices import operand
+from .._runtime import (
+    Job,
+    Workers,
+    all_done,
+    default_pool,
+    wait_detached,
+    wait_or_cancel,
+    wait_shielded,
+)
 from ._child import ChildBackend
 from ._runtimes import RUNTIMES, SUITED, model_suffix
 
@@ -57,7 +61,7 @@ BackendLike: TypeAlias = str | Backend | type[Backend] | Callable[..., object]
 
 
 async def off_loop(function: Callable[..., T], *args: object) -> T:
-    return await join(default_pool().choose().workers.submit(function, *args))
+    return await wait_or_cancel(default_pool().choose().workers.submit(function, *args))
 
 
 def said(error: Exception) -> str:
@@ -126,7 +130,7 @@ class Driver:
         if inspect.iscoroutinefunction(function):
             return await function(*args)
         self._job = self._thread.submit(function, *args)
-        result = await wait(self._job)
+        result = await wait_detached(self._job)
         return await result if inspect.isawaitable(result) else result
 
     async def __aenter__(self) -> Self:
@@ -171,7 +175,7 @@ class Driver:
             if isinstance(backend, ChildBackend):
                 killed = default_pool().choose().waiters.submit(backend.kill)
                 closed = thread.submit(backend.close)
-                await complete(all_done([killed, closed]))
+                await wait_shielded(all_done([killed, closed]))
                 closed.result()
             elif backend is not None and inspect.iscoroutinefunction(backend.close):
                 with anyio.CancelScope(shield=True):
@@ -179,7 +183,7 @@ class Driver:
             elif backend is not None:
                 closed = thread.submit(backend.close)
                 if not busy:
-                    await complete(closed)
+                    await wait_shielded(closed)
         finally:
             thread.submit(thread.close)
 

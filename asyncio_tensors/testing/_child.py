@@ -14,8 +14,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from .._core.dtypes import HostArray
-from .._core.spec import TensorSpec
+from .._core import HostArray, TensorSpec
 from ._serving import receive, send
 
 # The packages are entered without running their `__init__`, which would take most of the start.

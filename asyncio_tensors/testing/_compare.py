@@ -1,18 +1,33 @@
-"""`assert_close`."""
+"""`assert_close`, and what kind of number a dtype holds."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from .._api.copy import to_device
-from .._core.dtypes import HostArray, native
-from .._core.text import listing, quote
-from .._devices.operands import check_plain, operand
-from .._runtime.homes import block_on
-from ._numbers import kind_of
+from .._api import to_device
+from .._core import DType, HostArray, is_extension, listing, native, quote
+from .._devices import check_no_objects, operand
+from .._runtime import block_on
+
+finfo: Any = ml_dtypes.finfo
+iinfo: Any = ml_dtypes.iinfo
+
+
+def kind_of(dtype: DType) -> str:
+    """As `dtype.kind`, which says nothing useful of bfloat16 or int4."""
+    if dtype.names is not None or not is_extension(dtype):
+        return dtype.kind
+    with suppress(ValueError):
+        return "i" if iinfo(dtype).min < 0 else "u"
+    with suppress(ValueError):
+        return "f" if finfo(dtype).dtype == dtype else "c"
+    return "V"
+
 
 _CHUNK = 1 << 16
 _MOST_SHOWN = 20
@@ -43,7 +58,7 @@ class Tolerance:
 
 
 def _on_host(given: object, role: str) -> HostArray:
-    check_plain(operand(given, role).dtype, role)
+    check_no_objects(operand(given, role).dtype, role)
     if isinstance(given, (np.ndarray, np.generic, int, float, complex)):
         return np.asarray(given)
     array: HostArray = block_on(to_device(given, None))

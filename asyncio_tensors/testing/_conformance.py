@@ -17,9 +17,8 @@ import anyio
 import anyio.lowlevel
 import numpy as np
 
-from .._api.load import load
-from .._api.save import save
-from .._runtime.tasks import together
+from .._api import load, save
+from .._runtime import together
 
 _SMALL, _LARGE = 300, (1 << 20) + 4321
 _FILLER = b"\xa5"
@@ -32,8 +31,8 @@ class _Breach(AssertionError):  # noqa: N818
     pass
 
 
-def _demand(holds: object, breach: str) -> None:
-    if not holds:
+def _demand(device_dtype: object, breach: str) -> None:
+    if not device_dtype:
         raise _Breach(breach)
 
 

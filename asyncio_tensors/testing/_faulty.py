@@ -4,9 +4,8 @@ import errno
 
 import anyio
 
-from .._core.arguments import whole_number
-from .._core.buffers import Buffer, byte_view, copy_bytes
-from .._runtime.tasks import Turns
+from .._core import Buffer, byte_view, copy_bytes, whole_number
+from .._runtime import FifoLock
 
 _MOST_BYTES = 256 << 10  # so that no copy holds the loop
 _READS_PER_SECOND = 100
@@ -66,7 +65,7 @@ class FaultyStream:
         )
         self._position = 0
         self._due: float | None = None
-        self._turns = Turns()
+        self._mutex = FifoLock()
 
     def tell(self) -> int:
         """How many bytes it has given."""
@@ -84,7 +83,7 @@ class FaultyStream:
     async def readinto(self, buffer: Buffer, /) -> int:
         """Fill the start of `buffer`, and return the count."""
         view = byte_view(buffer, writable=True)
-        async with self._turns:
+        async with self._mutex:
             start = self._position
             count = min(len(view), self._most, self._stop - start)
             await self._pace(count)

@@ -7,14 +7,9 @@ from typing import SupportsIndex, TypeAlias
 
 import numpy as np
 
-from .._api.archive import open_archive
-from .._api.save import save
-from .._core.dtypes import HostArray, native
-from .._core.errors import FormatError
-from .._core.spec import TensorSpec
-from .._core.text import listing, quote_path
-from .._runtime.pool import default_pool
-from .._runtime.tasks import complete
+from .._api import open_archive, save
+from .._core import FormatError, HostArray, TensorSpec, listing, native, quote_path
+from .._runtime import default_pool, wait_shielded
 from ._backends import BackendLike, Driver, Model, drivers, named_outputs, off_loop, said
 from ._models import Case
 from ._random import Seed, random_tensor
@@ -131,9 +126,9 @@ async def write_golden(
     try:
         for draft, tensors in zip(drafts, files, strict=True):
             await _save(draft, tensors)
-        await complete(workers.submit(_publish, drafts, paths))
+        await wait_shielded(workers.submit(_publish, drafts, paths))
     finally:
-        await complete(workers.submit(_discard, drafts))
+        await wait_shielded(workers.submit(_discard, drafts))
     return Case(*([array for _, array in tensors] for tensors in files))
 
 

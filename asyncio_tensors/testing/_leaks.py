@@ -5,9 +5,8 @@ from collections.abc import Awaitable, Callable
 from functools import wraps
 from typing import Any
 
-from .._api.pool import ProactorPool, inner_pool
-from .._runtime.homes import current_home
-from .._runtime.tasks import Task, spawn
+from .._api import ProactorPool, inner_pool
+from .._runtime import Future, current_scheduler, spawn
 
 _CLOSE_SECONDS = 2.0
 
@@ -23,7 +22,7 @@ class LeakWatch:
     def __init__(self, pool: ProactorPool) -> None:
         self._pool = pool
         self._seen = ""
-        self._watcher: Task[None] | None = None
+        self._watcher: Future[None] | None = None
 
     def _leaks(self) -> str:
         stats = self._pool.stats()
@@ -32,7 +31,7 @@ class LeakWatch:
 
     async def _watch(self) -> None:
         while self._seen:
-            await current_home().checkpoint()
+            await current_scheduler().checkpoint()
             self._seen = self._leaks()
 
     def watched(self, test: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from .._api.copy import to_device
-from .._core.dtypes import Array
-from .._core.text import quote
-from .._devices.operands import check_plain, operand
-from .._runtime.tasks import together
+from .._api import to_device
+from .._core import Array, quote
+from .._devices import check_no_objects, operand
+from .._runtime import together
 from ._backends import BackendLike, Driver, Model, drivers, named_outputs, off_loop, said
 from ._compare import Tolerance, differences, report
 
@@ -36,7 +35,7 @@ class Case:
             if not isinstance(arrays, (list, tuple)):
                 raise TypeError(f"{role} must be a list of arrays, not {type(arrays).__name__}")
             for index, array in enumerate(arrays):
-                check_plain(operand(array, f"{role}[{index}]").dtype, f"{role}[{index}]")
+                check_no_objects(operand(array, f"{role}[{index}]").dtype, f"{role}[{index}]")
             object.__setattr__(self, role, list(arrays))
         object.__setattr__(self, "fails", fails)
 

@@ -5,9 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._core.dtypes import DType, HostArray, Shape, native
-from .._core.spec import TensorSpec
-from ._numbers import finfo, iinfo, kind_of
+from .._core import DType, HostArray, Shape, TensorSpec, native
+from ._compare import finfo, iinfo, kind_of
 
 Seed: TypeAlias = "int | np.random.Generator | None"
 

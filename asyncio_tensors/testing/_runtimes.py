@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from .._core.extras import require
-from .._core.text import quote
+from .._core import quote, require
 from ._flatbuffer import ports
 
 

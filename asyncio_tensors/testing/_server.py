@@ -8,9 +8,9 @@ from itertools import repeat
 
 import anyio
 
-from .._api.blocking import save
-from .._core.arguments import whole_number
-from .._core.dtypes import Array
+from .._api import save
+from .._core import Array, whole_number
+from .._runtime import block_on
 from ._http import Behaviour, HttpServer, Request
 
 _POLL_SECONDS = 0.002
@@ -21,7 +21,7 @@ def _encoded(name: str, data: Array | Mapping[str, Array] | bytes) -> bytes:
         return bytes(data)
     file = BytesIO()
     file.name = name  # its suffix chooses the format
-    save(file, data)
+    block_on(save(file, data))
     return file.getvalue()
 
 

@@ -2,15 +2,12 @@
 
 import threading
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._api.devices import Device
-from .._devices.base import Copies, Stream
-from .._devices.host import CpuDevice, HostStream
-from .._runtime.futures import Future
-from .._runtime.workers import Workers
+from .._api import Device
+from .._devices import Copies, CpuDevice, HostStream, Stream
+from .._runtime import Workers
 
 
 class _Link(CpuDevice):
@@ -33,8 +30,8 @@ class _Link(CpuDevice):
 class _SlowStream(HostStream):
     _backend: _Link
 
-    def copy(self, copies: Copies, then: Callable[[], object] | None = None) -> Future[None]:
-        return self._enqueue(partial(self._copy_slowly, time.perf_counter()), copies, then)
+    def copy(self, copies: Copies) -> None:
+        self._submit(partial(self._copy_slowly, time.perf_counter(), copies))
 
     def _copy_slowly(self, queued: float, copies: Copies) -> None:
         # As on a copy engine, queued copies follow without a gap, however late this thread wakes.

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .._api.blocking import load_dict, save
-from .._core.dtypes import Array
-from .._core.text import quote_path
+from .._api import load_dict, save
+from .._core import Array, quote_path
+from .._runtime import block_on
 from ._compare import Tolerance, differences, report
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.,=+\[\]-]")
@@ -55,10 +55,10 @@ class Snapshots:
             if text := report(differences(actual, actual, tolerance, "actual")):
                 raise AssertionError(f"{text}\n{label} was not written: nothing could match it")
             self._folder.mkdir(parents=True, exist_ok=True)
-            save(path, actual)
+            block_on(save(path, actual))
             return
         try:
-            expected = load_dict(path)
+            expected = block_on(load_dict(path))
         except FileNotFoundError:
             message = f"{label} does not exist; to write it, run pytest --update-tensors"
             raise AssertionError(message) from None

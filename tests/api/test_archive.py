@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._transfer import region_source, tensors
+from asyncio_tensors._engine import strided, tensors
 
 from ..support.arrays import (
     assert_all_same,
@@ -83,9 +83,9 @@ def indexed(array, region):
 @pytest.mark.parametrize("kind", WRITERS)
 def test_regions_equal_numpys_indexing(kind, seed, tmp_path, monkeypatch):
     if seed % 2:  # so that small arrays reach every branch
-        monkeypatch.setattr(region_source, "_GAP_BYTES", 40)
-        monkeypatch.setattr(region_source, "_COVER_BYTES", 700)
-        monkeypatch.setattr(region_source, "_READS_PER_CALL", 50)
+        monkeypatch.setattr(strided, "_GAP_BYTES", 40)
+        monkeypatch.setattr(strided, "_COVER_BYTES", 700)
+        monkeypatch.setattr(strided, "_READS_PER_CALL", 50)
         monkeypatch.setattr(tensors, "_SLAB_BYTES", 1000)
     rng = np.random.default_rng(seed)
     with at.ProactorPool(staging_bytes=64 << 10) as pool:

@@ -9,6 +9,7 @@ import pytest
 
 import asyncio_tensors as at
 from _asyncio_tensors_pytest import _watched_pool
+from asyncio_tensors._core.gil import this_thread
 
 from ..support.arrays import (
     assert_all_same,
@@ -173,7 +174,7 @@ async def test_a_cancelled_read_loses_nothing(call, kind, device, canceller, tmp
         async with source_of(kind, cut(npy(*arrays), 50_000), tmp_path) as source:
             async with at.open_reader(source, read_ahead=0, device=device, pool=pool) as reader:
                 # A checkpoint is due. Else the pool may be done before the call needs to wait.
-                reader._pacer.deadline = reader._home.resumed = 0
+                this_thread.checkpoint_at = 0
                 await canceller.cancels(step, take)
                 found += await read_all(reader)
         assert_all_same(found, arrays)

@@ -9,7 +9,7 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors import testing
-from asyncio_tensors._core import extras
+from asyncio_tensors._core import modules as extras
 
 from ..support.arrays import npy
 

@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 import asyncio_tensors as at
-from asyncio_tensors._streams import file_sinks
+from asyncio_tensors._io import file_sinks
 
 from ..support.arrays import assert_all_same, assert_same, noise, npy
 from ..support.cancelling import every_way

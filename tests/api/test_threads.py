@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._runtime import pacing
-from asyncio_tensors._transfer.runs import Run
+from asyncio_tensors._core import gil
+from asyncio_tensors._files.runs import Run
 
 from ..support.arrays import npy
 
 
 @pytest.mark.parametrize("take", [next, at.sync.Reader.read])
 def test_a_thread_that_is_switched_out_in_a_read_keeps_its_tensor(take, monkeypatch):
-    monkeypatch.setattr(pacing, "SLICE_SECONDS", 600)  # so that a read may take the short way
+    monkeypatch.setattr(gil, "SLICE_SECONDS", 600)  # so that a read may take the short way
     item, others = Run.item, []
 
     def switched_out(run, row):

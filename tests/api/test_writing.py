@@ -200,10 +200,32 @@ async def test_a_file_whose_write_failed_is_never_published(path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(os, "pwritev", full)
             with pytest.raises(OSError, match="disk full"):
-                await writer.write(noise(1 << 20))
+                await writer.write(noise(8 << 20))
         for call in lambda: writer.write(A), writer.aclose:
             with pytest.raises(at.TensorIOError, match="broken"):
                 await call()
+    assert path.read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("noticed_by", ["write", "flush", "close"])
+async def test_a_failure_behind_the_caller_is_raised_and_keeps_the_old_file(
+    path, monkeypatch, noticed_by
+):
+    def full(*_):
+        monkeypatch.undo()  # what is written afterwards must not hide it
+        raise OSError("disk full")
+
+    async def write():
+        async with at.open_writer(path) as writer:
+            monkeypatch.setattr(os, "pwritev", full)
+            for _ in range(100 if noticed_by == "write" else 5):
+                await writer.write(np.ones(1 << 19, "u1"))
+            assert noticed_by != "write"
+            if noticed_by == "flush":
+                await writer.flush()
+
+    with pytest.raises(OSError, match="disk full"):
+        await write()
     assert path.read_bytes() == b"old"
 
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import pytest
 
-from asyncio_tensors._cli import main, values
+from asyncio_tensors._cli import main
 from asyncio_tensors._cli.arguments import TOKEN_VARIABLE
+from asyncio_tensors._files import values
 
 
 class Result(NamedTuple):
@@ -61,4 +62,4 @@ def cli(tmp_path, monkeypatch):
 @pytest.fixture
 def tiny_pieces(monkeypatch):
     """Tensors of a few hundred bytes are then treated as those larger than memory are."""
-    monkeypatch.setattr(values, "PIECE_BYTES", 256)
+    monkeypatch.setattr(values, "SLAB_BYTES", 256)

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import asyncio_tensors as at
-from asyncio_tensors._cli import spool
-from asyncio_tensors._cli.values import boxes
+from asyncio_tensors._engine.slabs import boxes
+from asyncio_tensors._io import spool
 
 from .files import assert_same, damage, listed, read, records, sample, write
 

@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._cli import info, values
+from asyncio_tensors._cli import info
+from asyncio_tensors._files import values
 from asyncio_tensors._runtime import memory
 
 from ..support.children import ROOT
@@ -202,7 +203,7 @@ def test_a_signal_ends_a_write_that_nobody_reads(cli):
 
 
 def test_memory_does_not_grow_with_a_tensor(cli, monkeypatch):
-    monkeypatch.setattr(values, "PIECE_BYTES", 1 << 20)
+    monkeypatch.setattr(values, "SLAB_BYTES", 1 << 20)
     monkeypatch.setattr(memory, "HUGE_PAGE", 1 << 40)  # tracemalloc does not see mappings
     data = records(np.zeros((2048, 2560), order="F"))
     tracemalloc.start()

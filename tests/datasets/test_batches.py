@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._runtime.tasks import all_done, wait
-from asyncio_tensors._transfer.inflate import InflateSource
-from asyncio_tensors._transfer.rows import cold
-from asyncio_tensors._transfer.rows.order import Shuffle
+from asyncio_tensors._dataset import cold
+from asyncio_tensors._dataset.order import Shuffle
+from asyncio_tensors._engine.codecs import InflateSource
+from asyncio_tensors._runtime.tasks import all_done, wait_detached
 
+from ..support.arrays import owner_bytes
 from .support import epoch, held, numbers, table, values_of, write, write_shards
 
 pytestmark = pytest.mark.anyio
@@ -150,8 +151,8 @@ async def test_reading_runs_ahead_but_only_so_far(tmp_path, pool, read_ahead, de
     async with data.batches(10, read_ahead=read_ahead, device=device, pool=pool) as batches:
         for taken in range(1, 100):
             await anext(batches)
-            for read in batches._reads:
-                await wait(read)
+            for read in batches._reads.running:
+                await wait_detached(read)
             ahead = pool.stats().bytes_read - 680 * taken
             assert 680 <= ahead <= max(read_ahead, 680) if read_ahead else ahead == 0
 
@@ -160,10 +161,7 @@ async def test_a_kept_batch_holds_little_other_memory(tmp_path):
     data = await at.Dataset.scan(write(tmp_path / "a.npz", table(1001, shape=(4096,))))
     for size in (10, 50, 500):
         for batch in await epoch(data, size):
-            base = batch["x"]
-            while isinstance(base, np.ndarray) and base.base is not None:
-                base = base.base
-            assert getattr(base, "owner", base).nbytes <= batch["x"].nbytes + (2 << 20)
+            assert owner_bytes(batch["x"]) <= batch["x"].nbytes + (2 << 20)
 
 
 async def test_progress_counts_what_was_handed_out(data):
@@ -223,7 +221,7 @@ async def test_only_cold_files_are_swept_and_all_of_them(tmp_path):
         async with data.batches(1, shuffle=True, read_ahead=0) as batches:
             await anext(batches)
             jobs = batches._gatherer._sweep.jobs
-            await wait(all_done(jobs))
+            await wait_detached(all_done(jobs))
         assert bool(jobs) != warm
         assert not takes_the_disk(paths)
         evict(paths)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._transfer.rows import gather
+from asyncio_tensors._dataset import gather
 from asyncio_tensors.testing._http import Behaviour
 
 from ..streams.remote.support import SECRET, assert_idle, until

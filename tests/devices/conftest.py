@@ -28,7 +28,7 @@ def double():
         double.finish()
         for backend in registry._open.values():
             if backend.gpu is not None:  # a late finalizer must not reach the next test's double
-                backend.unregister = lambda address: None
+                backend.unregister = lambda span: None
         assert double.faults == []
 
 

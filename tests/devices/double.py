@@ -26,20 +26,21 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from asyncio_tensors._devices import cuda_driver, cuda_kernel
+from asyncio_tensors._devices import cuda_driver, strided
 
 _LAUNCH = inspect.signature(cupy.cuda.Function.__call__)  # once: it leaves much garbage
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_HANDLE, LAUNCH_FAILURE = 1, 2, 101, 400, 719
 NO_DRIVER = not cupy.cuda.is_available()
 RUNTIME_CALLS = (
-    "deviceGetPCIBusId", "eventRecord", "getDeviceCount", "hostRegister", "hostUnregister",
-    "memcpy2DAsync", "memcpyAsync", "memcpyPeerAsync", "memsetAsync", "pointerGetAttributes",
-    "setDevice",
+    "deviceGetPCIBusId", "eventQuery", "eventRecord", "getDevice", "getDeviceCount",
+    "hostRegister", "hostUnregister", "memcpy2DAsync", "memcpyAsync", "memcpyPeerAsync",
+    "memsetAsync", "pointerGetAttributes", "setDevice",
 )  # fmt: skip
 CUDA_CALLS = ("Event", "alloc", "alloc_pinned_memory", "get_current_stream")
-STARTS_NO_CONTEXT = ("ctxGetCurrent", "deviceGetPCIBusId", "getDeviceCount", "get_current_stream")
-MAY_RUN_ON_A_LOOP = ("ctxGetCurrent", "get_current_stream")
+MAY_RUN_ON_A_LOOP = ("ctxGetCurrent", "getDevice", "get_current_stream")
+STARTS_NO_CONTEXT = (*MAY_RUN_ON_A_LOOP, "deviceGetPCIBusId", "getDeviceCount")
+NOT_READY, RELAXED = 600, 2
 POISON = 0xDB
 _GPU_SHIFT = 57  # a device address is a host address with high bits that the host cannot use
 _LATENCY = 2e-4
@@ -111,6 +112,7 @@ class Double:
     calls: How often each function was called by the library.
     touched: The GPUs whose context has been started.
     pinned: The size of each page-locked range, by its address.
+    capturing: Another thread is capturing a graph, in CUDA's global mode.
     pageable_copies: How many copies used host memory that was not page-locked.
     spies: Functions, by the name of a call, that run before it. They may raise.
     """
@@ -120,7 +122,7 @@ class Double:
         self.calls, self.touched, self.pinned, self.faults = Counter(), set(), {}, []
         self.spies = {}
         self.pageable_copies = 0
-        self.started = False
+        self.started = self.capturing = False
         self._local = threading.local()
         self._lock = threading.RLock()
         self._handles = itertools.count(16)
@@ -142,6 +144,7 @@ class Double:
         patch.setattr(cupy.cuda, "Stream", stream)
         patch.setattr(cupy, "RawKernel", partial(Kernel, self, cupy.RawKernel))
         patch.setattr(cuda_driver, "_library", lambda: self)
+        patch.setattr(cuda_driver, "_thread_state", threading.local())
 
     # Bookkeeping
 
@@ -162,6 +165,9 @@ class Double:
                 self.calls[name] += 1
             if name not in MAY_RUN_ON_A_LOOP and asyncio._get_running_loop() is not None:
                 self.faults.append(f"{name} was called on an event loop")
+            forbidden = name == "alloc" or name.endswith((".synchronize", "Query", "Register"))
+            if self.capturing and forbidden and getattr(self._local, "capture_mode", 0) != RELAXED:
+                self.faults.append(f"{name} spoilt another thread's graph capture")
             if name in self.spies:
                 self.spies[name](*args)
         self.started |= name != "ctxGetCurrent"
@@ -369,7 +375,18 @@ class Double:
     def ctxGetCurrent(self):  # noqa: N802
         if not self.started:
             raise RuntimeError("CUDA_ERROR_NOT_INITIALIZED")
+        return int(hasattr(self._local, "gpu"))
+
+    def cuDeviceGetCount(self, count):  # noqa: N802
+        count.contents.value = len(self.gpus)
         return 0
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):  # noqa: N802
+        self._local.capture_mode, mode.contents.value = mode.contents.value, 0
+        return 0
+
+    def getDevice(self):  # noqa: N802
+        return self.gpu.number
 
     def getDeviceCount(self):  # noqa: N802
         return len(self.gpus)
@@ -399,7 +416,21 @@ class Double:
     def eventRecord(self, pointer, stream):  # noqa: N802
         event = self._events[pointer]
         self.require(event.gpu == self.gpu.number, "an event of another device", INVALID_HANDLE)
+        event.idle = self.line(stream).done == self.line(stream).queued and not self._others(stream)
         event.mark = self.enqueue(stream, lambda: None).mark()
+
+    def _others(self, stream):
+        """Whether a stream would wait for others, as the legacy one does."""
+        line = self.line(stream)
+        with self._lock:
+            others = list(self._lines.values()) if line is self.gpu.legacy else [self.gpu.legacy]
+        return line.blocking and any(o.blocking and o.done < o.queued for o in others)
+
+    def eventQuery(self, pointer):  # noqa: N802
+        event = self._events[pointer]
+        if event.idle:
+            event.mark()
+        return 0 if event.idle else NOT_READY
 
 
 class Stream:
@@ -430,7 +461,7 @@ class Event:
     def __init__(self, double, pointer, block):
         self._double, self.ptr, self._block = double, pointer, block
         self.gpu = double.gpu.number
-        self.mark = lambda: None
+        self.mark, self.idle = lambda: None, True
 
     def synchronize(self):
         self._double.enter("Event.synchronize")
@@ -457,7 +488,7 @@ class Kernel:
         [layout] = args
         assert {type(grid), type(block), type(args)} == {tuple}
         assert (type(layout), layout.size) == (np.ndarray, 1), "CuPy passes only these by value"
-        double.require(0 < grid[0] < 2**31 and block == (cuda_kernel.THREADS,), "a bad launch")
+        double.require(0 < grid[0] < 2**31 and block == (strided.KERNEL_THREADS,), "a bad launch")
         [layout] = layout
         rank, unit = int(layout["rank"]), int(layout["unit"])
         shape = layout["shape"][:rank].tolist()

@@ -9,31 +9,23 @@ import pytest
 import asyncio_tensors as at
 from asyncio_tensors._devices import cuda as backend
 from asyncio_tensors._devices import pinned
+from asyncio_tensors._engine import staging
 
-from .rigs import Gate, npy, until, values
+from .rigs import npy, until, values
 
 pytestmark = pytest.mark.anyio
 
 
 async def test_a_slot_that_is_reused_early_gives_wrong_values(fake, pool, monkeypatch):
-    def release_at_once(stream, copies, then=None):
-        future = backend.Stream.copy(stream, copies)
-        then()
-        if copies[-1][0].bounds()[1] == array.data.ptr + array.nbytes:
-            gate.open()
-        return future
-
     host = values(200_000)
     array = fake.device.empty(host.shape, host.dtype)
-    monkeypatch.setattr(backend._CudaStream, "copy", release_at_once)
-    with Gate() as gate:
-        fake.double.gpus[0].before_copy = gate
-        await at.load(npy(host), out=array, pool=pool)
+    monkeypatch.setattr(staging.Lease, "settle", lambda lease, slot: None)
+    await at.load(npy(host), out=array, pool=pool)
     assert not fake.holds(array, host)
 
 
 async def test_a_missing_wait_gives_old_values(fake, pool, monkeypatch):
-    monkeypatch.setattr(backend._CudaStream, "_follow", lambda stream, producer: None)
+    monkeypatch.setattr(backend.Cuda, "fence", lambda device, producer: None)
     array = fake.put(np.zeros(10, np.uint8))
     with fake.stream() as stream:
         fake.fill_slowly(array, 7, stream)
@@ -41,7 +33,7 @@ async def test_a_missing_wait_gives_old_values(fake, pool, monkeypatch):
 
 
 async def test_a_block_that_is_reused_early_gives_wrong_values(fake, pool, monkeypatch):
-    monkeypatch.setattr(backend._CudaStream, "_follow", lambda stream, producer: None)
+    monkeypatch.setattr(backend.Cuda, "fence", lambda device, producer: None)
     first, second = values(10), values(10, seed=1)
     seen, gpu = fake.put(first), fake.double.gpus[0]
     with fake.stream() as stream:
@@ -89,6 +81,8 @@ def test_streams_and_events_have_cupys_signatures():
 
 async def test_every_call_in_the_back_end_is_checked(fake, pool):
     host = values((300, 300))
+    fake.runtime.setDevice(0)
+    assert backend.current_gpu() == 0
     await at.open_device("cuda:0", pool=pool)
     array = await at.to_device(host, "cuda:0", pool=pool)
     for view in (array[:, :100], array.T):
@@ -96,6 +90,6 @@ async def test_every_call_in_the_back_end_is_checked(fake, pool):
     await pool.aclose()
     source = inspect.getsource(backend) + inspect.getsource(pinned)
     written = set(re.findall(r"(?:runtime|[.]driver|[._]cuda)\.(\w+)\(", source))
-    written -= set(dir(backend.Cuda))
+    written -= {*dir(backend.Cuda), "get_allocator", "using_allocator"}  # these are CuPy's own
     assert len(written) > 12
     assert written | {"RawKernel", "RawKernel.compile"} <= set(fake.double.calls)

@@ -118,7 +118,9 @@ async def test_a_gpu_fails_part_way(fake, make_pool, tmp_path, work, staging):
 @pytest.mark.parametrize("work", EVERY)
 async def test_one_call_is_refused_part_way(fake, pool, tmp_path, work, call):
     array = fake.put(HOSTS)
-    fake.double.spies[call] = after(5, fail(fake.runtime.CUDARuntimeError(1)))
+    fake.double.spies[call] = after(
+        1 if call == "Event" else 5, fail(fake.runtime.CUDARuntimeError(1))
+    )
     with pytest.raises(at.DeviceError, match="cudaErrorInvalidValue"):
         await work("cuda:0", array, pool, tmp_path / "x.npy")
     assert not fake.double.copies_pending

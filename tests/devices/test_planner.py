@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import asyncio_tensors as at
 from asyncio_tensors._core.spans import Span, copy_on_host
-from asyncio_tensors._devices import cuda_kernel
-from asyncio_tensors._devices.planner import MAX_PITCH, Method, plan_copy
+from asyncio_tensors._devices import strided
+from asyncio_tensors._devices.strided import MAX_PITCH, Method, plan_copy
 
 from .rigs import same, values
 
@@ -129,7 +129,7 @@ def test_sizes_and_distances_past_32_bits():
     assert plan_copy(span(rows.shape, (MAX_PITCH, 1)), rows).method is Method.PITCHED
     plan = plan_copy(span(rows.shape, (2**33, 1), 2**47), rows)
     assert plan.method is Method.PACKED
-    _, [layout] = cuda_kernel.launch_arguments(plan)
+    _, [layout] = strided.launch_arguments(plan)
     assert (layout["count"], layout["unit"], layout["target"]) == (3 * 2**26, 16, 2**47)
     assert layout["target_strides"][:2].tolist() == [2**33, 16]
 
@@ -153,7 +153,7 @@ def kernel(tmp_path_factory):
     """The kernel's own source, built for the host."""
     compiler = shutil.which("c++") or pytest.skip("needs a C++ compiler")
     library = tmp_path_factory.mktemp("kernel") / "kernel.so"
-    source = ON_THE_HOST.format(source=cuda_kernel.SOURCE, name=cuda_kernel.NAME)
+    source = ON_THE_HOST.format(source=strided.KERNEL_SOURCE, name=strided.KERNEL_NAME)
     command = [compiler, "-O1", "-shared", "-fPIC", "-xc++", "-", "-o", library]
     subprocess.run(command, input=source, text=True, check=True)
     return ctypes.CDLL(library)
@@ -168,10 +168,10 @@ def test_the_kernel_itself(kernel, case, swap, most_blocks):
         spans = [spans[0].swapped(target.itemsize), Span.of(out_of(source)[..., None])]
         into(expected).byteswap(inplace=True)
     if spans[0].nbytes:
-        blocks, layout = cuda_kernel.launch_arguments(plan_copy(*spans))
+        blocks, layout = strided.launch_arguments(plan_copy(*spans))
         assert layout.nbytes == kernel.layout_bytes() <= 4096  # the most that a launch may take
         argument = layout.ctypes.data_as(ctypes.c_void_p)
-        kernel.launch(min(blocks, most_blocks), cuda_kernel.THREADS, argument)
+        kernel.launch(min(blocks, most_blocks), strided.KERNEL_THREADS, argument)
     assert same(target, expected)
 
 
@@ -179,13 +179,13 @@ def test_the_kernel_itself(kernel, case, swap, most_blocks):
 def test_nvrtc_compiles_the_kernel(architecture):
     nvrtc = pytest.importorskip("cupy").cuda.nvrtc
     try:
-        program = nvrtc.createProgram(cuda_kernel.SOURCE, "kernel.cu", (), ())
+        program = nvrtc.createProgram(strided.KERNEL_SOURCE, "kernel.cu", (), ())
     except (ImportError, RuntimeError) as error:
         pytest.skip(f"needs NVRTC: {error}")
     try:
         nvrtc.compileProgram(program, ["--std=c++17", f"-arch=sm_{architecture}"])
         assert not nvrtc.getProgramLog(program)
-        assert cuda_kernel.NAME.encode() in nvrtc.getCUBIN(program)
+        assert strided.KERNEL_NAME.encode() in nvrtc.getCUBIN(program)
         assert b".local" not in nvrtc.getPTX(program)  # no thread copies the argument
     finally:
         nvrtc.destroyProgram(program)

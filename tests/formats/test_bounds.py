@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._transfer import records
+from asyncio_tensors._files import records
 
 from ..support.arrays import assert_same, npy
 
@@ -76,33 +76,33 @@ def test_a_low_limit_on_tensors_leaves_room_for_metadata():
 
 
 @pytest.fixture
-def passed_over(monkeypatch):
+def skipped(monkeypatch):
     def load(source):
         at.sync.load_dict(source)
-        return headers[-1].passed_over
+        return headers[-1].skipped
 
-    headers, accept = [], records.Records._accept
+    headers, accept = [], records.RecordStream._accept
     monkeypatch.setattr(
-        records.Records, "_accept", lambda self, new: (headers.append(new), accept(self, new))
+        records.RecordStream, "_accept", lambda self, new: (headers.append(new), accept(self, new))
     )
     return load
 
 
-def test_a_zip_header_lists_what_is_no_array(passed_over):
+def test_a_zip_header_lists_what_is_no_array(skipped):
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("x.npy", npy(np.ones(1)))
         for name in "notes.txt", "folder/", "__MACOSX/._x.npy":
             archive.writestr(name, b"")
-    assert passed_over(file.getvalue()) == ["member 'notes.txt'"]
+    assert skipped(file.getvalue()) == ["member 'notes.txt'"]
 
 
-def test_an_hdf5_header_lists_what_is_no_tensor(passed_over, tmp_path):
+def test_an_hdf5_header_lists_what_is_no_tensor(skipped, tmp_path):
     h5py = pytest.importorskip("h5py")
     with h5py.File(tmp_path / "a.h5", "w") as root:
         root["g/x"], root["text"], root["outside"] = 1, "any", h5py.ExternalLink("other.h5", "x")
         root["g/x"].attrs["unit"] = "m"
         root.attrs.update(author="a", number=3)
-    assert passed_over(tmp_path / "a.h5") == [
+    assert skipped(tmp_path / "a.h5") == [
         "the attributes of 'g/x'",
         "the external link 'outside'",
         "dataset 'text'",

@@ -7,8 +7,8 @@ import safetensors.numpy
 
 import asyncio_tensors as at
 from asyncio_tensors._core.crc import combine
-from asyncio_tensors._formats import checksums
-from asyncio_tensors._runtime.homes import on_library_thread
+from asyncio_tensors._core.gil import on_library_thread
+from asyncio_tensors._formats import safetensors as checksums
 
 from ..support.arrays import assert_all_same, assert_same, entry, noise, raw_safetensors
 from ..support.endpoints import cut, iterate
@@ -101,16 +101,16 @@ def test_crcs_combine(split):
 
 
 async def test_a_long_header_is_never_made_on_the_callers_loop(monkeypatch):
-    as_metadata, off_loop = checksums.as_metadata, set()
+    _as_metadata, off_loop = checksums._as_metadata, set()
 
     def watched(crcs):
         off_loop.add(on_library_thread())
-        return as_metadata(crcs)
+        return _as_metadata(crcs)
 
     class Target:
         async def write(self, *buffers):
             pass
 
-    monkeypatch.setattr(checksums, "as_metadata", watched)
+    monkeypatch.setattr(checksums, "_as_metadata", watched)
     await at.save(Target(), {str(index): np.zeros(1) for index in range(100)}, checksum=True)
     assert off_loop == {True}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._transfer import tensors
+from asyncio_tensors._engine import tensors
 
 from ..support.arrays import NUMBERS, assert_all_same, assert_same, noise, random_array
 from ..support.children import run_child

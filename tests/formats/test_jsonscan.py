@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import asyncio_tensors as at
-from asyncio_tensors._formats import jsonscan
+from asyncio_tensors._core import jsonscan
 
 TEXT = st.text(st.sampled_from('a"\\/\n:,{} é\U0001f525\U0010ffff'), max_size=30)
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
+from asyncio_tensors._engine import codecs as inflate
 from asyncio_tensors._formats import npz
-from asyncio_tensors._transfer import inflate
 
 from ..support.arrays import assert_all_same, assert_same, noise, npy, npy_header, random_array
 from ..support.endpoints import iterate
@@ -93,7 +93,7 @@ async def test_numpy_reads_ours(seekable, compress, wide, monkeypatch):
 
 
 def test_more_members_than_the_short_end_record_counts(tmp_path):
-    encoder = npz.Npz().encoder(None, npz.Options(), any_order=False)
+    encoder = npz.Npz().encoder(None, npz.WriteOptions(), any_order=False)
     data = bytearray(encoder.start(rewritable=False))
     for index in range(0x10001):
         spec = at.TensorSpec(f"m{index}", "u1", ())

@@ -6,8 +6,8 @@ import pytest
 import safetensors.numpy
 
 import asyncio_tensors as at
-from asyncio_tensors._formats import jsonscan
-from asyncio_tensors._transfer import sharded
+from asyncio_tensors._core import jsonscan
+from asyncio_tensors._files import sharded
 
 from ..support.arrays import assert_all_same, assert_same, noise
 from ..support.cancelling import every_way
@@ -192,10 +192,10 @@ async def test_a_checkpoint_replaced_between_its_shards_is_not_mixed(tmp_path, m
     await at.save(tmp_path, weights(0), max_shard_bytes=100)
     open_shard = sharded._open_shard
 
-    async def replace_after_the_first(transfer, index, file, cleanup):
+    async def replace_after_the_first(transfer, index, cleanup, file):
         if file == USUAL[1]:
-            await at.save(tmp_path, weights(1), max_shard_bytes=100)
-        return await open_shard(transfer, index, file, cleanup)
+            at.sync.save(tmp_path, weights(1), max_shard_bytes=100)
+        return await open_shard(transfer, index, cleanup, file)
 
     monkeypatch.setattr(sharded, "_OPEN_AT_ONCE", 1)
     monkeypatch.setattr(sharded, "_open_shard", replace_after_the_first)

@@ -16,8 +16,8 @@ from numpy.testing import assert_array_equal
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._streams.channels import SocketChannel
-from asyncio_tensors.ingest import _wire
+from asyncio_tensors._io.channels import SocketChannel
+from asyncio_tensors.ingest._tcp.connection import Connection
 
 from ..support.cancelling import every_way
 from .tools import LOOPBACK, echo, header_of, npy, rest_of, until
@@ -93,19 +93,19 @@ async def test_np_save_to_a_plain_socket_is_a_client(request, secure):
 
 
 async def test_handlers_stay_home_and_large_tensors_move_on_every_loop(monkeypatch):
-    variable, homes, movers = contextvars.ContextVar("v"), set(), set()
-    receive = _wire.Wire.receive
+    variable, schedulers, movers = contextvars.ContextVar("v"), set(), set()
+    receive = Connection.receive
 
     async def noting(wire, view):
         movers.add(threading.get_ident())
         return await receive(wire, view)
 
     async def handler(reader, writer):
-        homes.add((threading.get_ident(), variable.get()))
+        schedulers.add((threading.get_ident(), variable.get()))
         async for _ in reader:
             await writer.write(np.array(1))
 
-    monkeypatch.setattr(_wire.Wire, "receive", noting)
+    monkeypatch.setattr(Connection, "receive", noting)
     variable.set("the opener's")
     async with at.ProactorPool(3) as pool, ingest.serve(handler, pool=pool) as server:
         assert server._listener.socket.getsockname()[0] == LOOPBACK
@@ -115,7 +115,7 @@ async def test_handlers_stay_home_and_large_tensors_move_on_every_loop(monkeypat
             await stream.receive()
         for stream in streams:
             await stream.aclose()
-    assert homes == {(threading.get_ident(), "the opener's")}
+    assert schedulers == {(threading.get_ident(), "the opener's")}
     assert len(movers - {threading.get_ident()}) == 3
 
 
@@ -123,8 +123,8 @@ async def test_a_large_payload_is_received_in_place(monkeypatch):
     out, direct = np.zeros(8 * MIB, np.uint8), []
     receive = SocketChannel.receive
 
-    def noting(channel, view):
-        count = receive(channel, view)
+    def noting(channel, views):
+        count, view = receive(channel, views), views[0]
         direct.append(count * np.may_share_memory(out, np.frombuffer(view, np.uint8)))
         return count
 

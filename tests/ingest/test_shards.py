@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors.ingest import _shard_folder
+from asyncio_tensors._files import row_folder
 
 from ..support.cancelling import every_way
 from .tools import child, stored, until
@@ -108,7 +108,7 @@ async def test_any_layout_and_plain_dtype_is_stored(tmp_path):
 
 
 async def test_batches_that_wait_share_one_commit(tmp_path, monkeypatch):
-    sync, counts, go = _shard_folder._sync, [], threading.Event()
+    sync, counts, go = row_folder._sync, [], threading.Event()
 
     def held(file):
         counts.append(len(np.load(tmp_path / FIRST)))
@@ -117,7 +117,7 @@ async def test_batches_that_wait_share_one_commit(tmp_path, monkeypatch):
 
     async with ingest.ShardWriter(tmp_path) as sink, anyio.create_task_group() as tasks:
         await sink(rows(0))
-        monkeypatch.setattr(_shard_folder, "_sync", held)
+        monkeypatch.setattr(row_folder, "_sync", held)
         tasks.start_soon(sink, rows(1))
         await until(lambda: counts)
         for each in range(2, 50):
@@ -211,7 +211,7 @@ async def test_other_columns_are_refused_also_after_reopening(tmp_path):
 @pytest.mark.parametrize("existing", [0, 1])
 @pytest.mark.parametrize("failing", ["write_at", "_sync"])
 async def test_a_full_disk_stores_nothing_and_is_survived(tmp_path, monkeypatch, failing, existing):
-    real = getattr(_shard_folder, failing)
+    real = getattr(row_folder, failing)
 
     def full(*args):
         real(*args)
@@ -221,7 +221,7 @@ async def test_a_full_disk_stores_nothing_and_is_survived(tmp_path, monkeypatch,
         await sink(rows(*range(existing)))
         before = {path: path.read_bytes() for path in tmp_path.iterdir()}
         with monkeypatch.context() as patch:
-            patch.setattr(_shard_folder, failing, full)
+            patch.setattr(row_folder, failing, full)
             with pytest.raises(OSError, match="No space"):
                 await sink(rows(7, 8))
         assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
@@ -238,7 +238,7 @@ async def test_a_failure_while_committing_the_count_breaks_the_writer(tmp_path, 
 
     async with ingest.ShardWriter(tmp_path) as sink:
         await sink(rows(1))
-        monkeypatch.setattr(_shard_folder, "_sync", sync)
+        monkeypatch.setattr(row_folder, "_sync", sync)
         with pytest.raises(OSError, match="failed"):
             await sink(rows(2))
         with pytest.raises(at.TensorIOError, match="broken"):

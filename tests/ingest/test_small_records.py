@@ -11,7 +11,7 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors.ingest import _wire
+from asyncio_tensors.ingest._tcp.connection import Connection
 
 from ..support.arrays import assert_all_same, noise
 from ..support.cancelling import every_way
@@ -31,7 +31,7 @@ KINDS = [
 
 
 async def test_requests_and_replies_take_no_hop_also_after_a_large_one(monkeypatch):
-    threads, receive = [], _wire.Wire.receive_now
+    threads, receive = [], Connection.receive_now
 
     def noting(wire, view):
         threads.append(threading.get_ident())
@@ -44,7 +44,7 @@ async def test_requests_and_replies_take_no_hop_also_after_a_large_one(monkeypat
             assert (await reader.read())[1].shape == (size,)
         return set(threads)
 
-    monkeypatch.setattr(_wire.Wire, "receive_now", noting)
+    monkeypatch.setattr(Connection, "receive_now", noting)
     here = {threading.get_ident()}
     async with ingest.serve(echo) as server, ingest.connect(port=server.port) as (reader, writer):
         assert await exchange(1, 2, 500, 1) == here

@@ -2,6 +2,7 @@ import asyncio
 import contextvars
 import os
 import threading
+from dataclasses import replace
 from functools import partial
 
 import anyio
@@ -70,7 +71,7 @@ async def test_a_busy_node_is_passed_over_and_workers_stay_on_theirs(bound, new_
         first = new_threads()
         assert_same((await at.load_dict(tmp_path / "a", pool=pool))["arr_0"], A)
         await until(lambda: new_threads() <= set(bound))
-        assert len(new_threads() - first) > 1
+        assert new_threads() - first
         assert all(bound[thread] == {8} for thread in new_threads() - first)
 
 
@@ -85,7 +86,7 @@ async def test_many_loads_across_nodes(loops, tmp_path):
 
 
 def test_the_topology_is_read_from_sysfs(tmp_path):
-    assert Topology.read(tmp_path) == Topology()
+    assert replace(Topology.read(tmp_path), memory=0) == Topology()
     assert len(Topology().usable()) == 1
     files = {
         "node10/cpulist": "4-6,9\n",
@@ -122,14 +123,14 @@ async def test_a_loop_that_failed_to_start_is_tried_again(pool, monkeypatch):
         patch.setattr(proactor, "new_loop", no_descriptors)
         for _ in range(2):
             with pytest.raises(OSError, match="too many"):
-                await at.load(npy(A), pool=pool)
-    assert_same(await at.load(npy(A), pool=pool), A)
+                await pool.run(anyio.sleep, 0)
+    assert_same(await pool.run(at.load, npy(A)), A)
 
 
 @pytest.mark.parametrize("thread", ["-0", "worker", "waiter"])
 async def test_a_thread_that_failed_to_start_is_tried_again(thread, pool, monkeypatch, tmp_path):
     (tmp_path / "a").write_bytes(npy(A))
-    load = partial(at.load, tmp_path / "a", device="cpu:0", pool=pool)
+    load = partial(pool.run, partial(at.load, tmp_path / "a", device="cpu:0", pool=pool))
 
     start = threading.Thread.start
 

@@ -25,7 +25,9 @@ def test_a_cancelled_load_frees_its_arrays_without_the_collector(tmp_path):
     code = """
         import gc, time
         from asyncio_tensors._runtime.memory import _mappings
-        from asyncio_tensors._streams.sources import StoreSource
+        from asyncio_tensors._runtime.futures import Future
+        from asyncio_tensors._runtime.tasks import wait_detached
+        from asyncio_tensors._io.sources import StoreSource
 
         async def main():
             loop, stalled = asyncio.get_running_loop(), asyncio.Event()
@@ -34,7 +36,7 @@ def test_a_cancelled_load_frees_its_arrays_without_the_collector(tmp_path):
             async def stalling(source, ranges, lane):
                 if len(ranges[0][1]) > 1 << 20:
                     loop.call_soon_threadsafe(stalled.set)
-                    await asyncio.Future()
+                    await wait_detached(Future())
                 await read(source, ranges, lane)
 
             StoreSource.read_ranges = stalling

@@ -5,10 +5,10 @@ import time
 import pytest
 
 from asyncio_tensors._runtime import workers as module
-from asyncio_tensors._runtime.futures import Future, Withdrawn
+from asyncio_tensors._runtime.futures import Cancelled, Future
 from asyncio_tensors._runtime.tasks import all_done, block
 from asyncio_tensors._runtime.topology import MACHINE
-from asyncio_tensors._runtime.workers import Lane, Workers
+from asyncio_tensors._runtime.workers import SerialExecutor, Workers
 
 from ..support.peers import PATIENCE
 
@@ -31,7 +31,7 @@ def test_jobs_run_side_by_side_up_to_the_limit(workers):
 
 def test_only_a_job_that_has_not_begun_is_cancelled(workers):
     began, release, ran = threading.Event(), threading.Event(), []
-    lane = Lane(workers)
+    lane = SerialExecutor(workers)
     first = lane.submit(lambda: began.set() or release.wait(PATIENCE))
     second = lane.submit(ran.append, 1)
     assert began.wait(PATIENCE)
@@ -40,13 +40,13 @@ def test_only_a_job_that_has_not_begun_is_cancelled(workers):
     assert not first.done
     release.set()
     assert block(first)
-    with pytest.raises(Withdrawn):
+    with pytest.raises(Cancelled):
         block(second)
     assert block(lane.submit(len, ran)) == 0
 
 
 def test_a_lane_keeps_order(workers):
-    lane, order = Lane(workers), []
+    lane, order = SerialExecutor(workers), []
     block(all_done([lane.submit(order.append, index) for index in range(2000)]))
     assert order == list(range(2000))
 

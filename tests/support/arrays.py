@@ -94,3 +94,13 @@ def assert_all_same(actual, expected):
 
 def assert_same_bytes(actual, expected):
     assert_same(np.frombuffer(actual, np.uint8), np.frombuffer(expected, np.uint8))
+
+
+def owner_bytes(array):
+    """How much memory an array keeps alive."""
+    while not isinstance(array, np.ndarray) or array.base is not None:
+        inner = [getattr(array, name, None) for name in ("base", "obj", "owner")]
+        if all(each is None for each in inner):
+            return array._block.nbytes if hasattr(array, "_block") else len(array)
+        array = next(each for each in inner if each is not None)
+    return array.nbytes

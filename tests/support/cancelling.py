@@ -1,7 +1,8 @@
 """Cancels a call at one step after another.
 
-A step is any wait, checkpoint or blocking job of the library, on whichever thread. A library
-thread is held at the chosen step while the cancellation arrives, so a call that returned without
+A step is any wait, checkpoint or blocking job of the library, on whichever thread, and in a lane
+also each chunk that it takes, and each copy that it queues or waits for. A library thread is
+held at the chosen step while the cancellation arrives, so a call that returned without
 waiting for its work would be caught by the write that follows.
 """
 
@@ -12,7 +13,9 @@ import time
 import anyio
 import pytest
 
-from asyncio_tensors._runtime import homes, workers
+from asyncio_tensors._core.gil import on_library_thread
+from asyncio_tensors._engine import plan, staging
+from asyncio_tensors._runtime import lanes, schedulers, workers
 
 _WAYS = [
     ("asyncio", "scope"),
@@ -31,9 +34,15 @@ class Canceller:
         self._trap = None
         self._reached = True
         for owner, name in [
-            (homes.AsyncioHome, "wait"),
-            (homes.TrioHome, "wait"),
-            (homes.LoopHome, "checkpoint"),
+            (schedulers.AsyncioScheduler, "wait"),
+            (schedulers.TrioScheduler, "wait"),
+            (schedulers.LoopScheduler, "checkpoint"),
+            (lanes.Lane, "wait"),
+            (lanes.Lane, "checkpoint"),
+            (lanes.Lane, "move_to"),
+            (plan.Plan, "take"),
+            (staging.Lease, "copy"),
+            (staging.Lease, "settle"),
         ]:
             monkeypatch.setattr(owner, name, self._stepping(getattr(owner, name)))
         init = workers.Job.__init__
@@ -42,10 +51,10 @@ class Canceller:
         )
 
     def _stepping(self, function):
-        def call(*args):
+        def call(*args, **options):
             if (trap := self._trap) is not None:
                 trap()
-            return function(*args)
+            return function(*args, **options)
 
         return call
 
@@ -57,13 +66,13 @@ class Canceller:
 
     async def cancels(self, step, call):
         """Whether `call()` ended by cancellation. Any error of its own is raised."""
-        home, counter = homes.current_loop(), itertools.count()
+        home, counter = schedulers.current_loop(), itertools.count()
 
         def trap():
             if next(counter) != step:
                 return
             self._reached = True
-            if homes.on_library_thread():
+            if on_library_thread():
                 home.post(cancel)
                 time.sleep(_HOLD_SECONDS)
             else:

@@ -68,7 +68,7 @@ def test_a_fault_fails_the_test(tmp_path):
 import asyncio
 import numpy as np
 import asyncio_tensors as at
-from asyncio_tensors._runtime.workers import Job, Lane
+from asyncio_tensors._runtime.workers import Job, SerialExecutor
 
 def run_inline(self, function, *args, weight=1):
     job = Job(function, args)
@@ -76,7 +76,7 @@ def run_inline(self, function, *args, weight=1):
     return job
 
 def test_inline(tmp_path, monkeypatch):
-    monkeypatch.setattr(Lane, "submit", run_inline)
+    monkeypatch.setattr(SerialExecutor, "submit", run_inline)
     np.save(tmp_path / "a.npy", np.arange(3))
     asyncio.run(at.load(tmp_path / "a.npy"))
 """

@@ -11,7 +11,7 @@ import pytest
 
 import asyncio_tensors as at
 
-from ..support.arrays import entry, npy, npy_header, raw_safetensors, safetensors
+from ..support.arrays import entry, npy, npy_header, owner_bytes, raw_safetensors, safetensors
 from ..support.children import run_child
 from ..support.peers import Feed, cancel_when, on_host_and_device, on_one_loop
 
@@ -134,15 +134,6 @@ def test_a_tensor_past_2_gib_keeps_its_exact_tail(tmp_path):
         assert (len(written), written[-3:].tobytes()) == (size, b"\0\0\xab")
     finally:
         path.unlink()
-
-
-def owner_bytes(array):
-    while not isinstance(array, np.ndarray) or array.base is not None:
-        inner = [getattr(array, name, None) for name in ("base", "obj", "owner")]
-        if all(each is None for each in inner):
-            return len(array)
-        array = next(each for each in inner if each is not None)
-    return array.nbytes
 
 
 @pytest.mark.anyio

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from asyncio_tensors._streams.remote import download
+from asyncio_tensors._io.remote import download
 from asyncio_tensors.testing._http import HttpServer
 
 

@@ -6,8 +6,8 @@ import anyio
 import numpy as np
 import safetensors.numpy
 
+from asyncio_tensors._io.remote import Access, open_url
 from asyncio_tensors._runtime.pool import default_pool
-from asyncio_tensors._streams.remote import Access, open_url
 
 KIB, MIB = 1 << 10, 1 << 20
 SECRET = "s3cr3t" + "-do-not-show"

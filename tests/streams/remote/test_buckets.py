@@ -20,9 +20,9 @@ from werkzeug.wrappers import Request, Response
 
 import asyncio_tensors as at
 from asyncio_tensors._cli import main
+from asyncio_tensors._io.remote import Access, create_url, list_url, upload
 from asyncio_tensors._runtime.pool import Pool, default_pool
-from asyncio_tensors._runtime.tasks import wait
-from asyncio_tensors._streams.remote import Access, create_url, list_url, upload
+from asyncio_tensors._runtime.tasks import wait_detached
 from asyncio_tensors.testing import assert_close
 from asyncio_tensors.testing._http import Behaviour
 
@@ -303,7 +303,7 @@ async def test_a_pool_that_closes_first_aborts_the_upload(s3):
     sink = await create_url(s3.url("a"), Access(None, s3.options), pool.choose())
     await sink.write([memoryview(FILE)])
     assert len(s3.uploads()) == 1
-    await wait(pool.close())
+    await wait_detached(pool.close())
     await sink.aclose()
     assert s3.uploads() == []
 

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._runtime.futures import Withdrawn
+from asyncio_tensors._io.remote import Access, open_url
+from asyncio_tensors._runtime.futures import Cancelled
 from asyncio_tensors._runtime.pool import Pool
-from asyncio_tensors._runtime.tasks import wait
-from asyncio_tensors._streams.remote import Access, open_url
+from asyncio_tensors._runtime.tasks import wait_detached
 from asyncio_tensors.testing._http import Behaviour
 
 from .support import MIB, assert_idle, checkpoint, noise, npy, opened, read, until
@@ -79,7 +79,7 @@ async def test_a_source_outlives_a_cancelled_read(server, kind):
 
 async def test_closing_stops_the_reads_of_other_tasks(server):
     async def doomed():
-        with pytest.raises(Withdrawn):
+        with pytest.raises(Cancelled):
             await read(source, (MIB, 2 * MIB))
 
     server.behaviour = Behaviour(stall_after=MIB)
@@ -96,10 +96,10 @@ async def test_a_pool_that_closes_first_takes_the_connections_with_it(server, ki
     pool = Pool()
     server.behaviour = Behaviour(**KINDS[kind])
     source = await open_url(server.put("a", bytes(MIB)), Access(), pool.choose())
-    await wait(pool.close())
+    await wait_detached(pool.close())
     await assert_idle(server)
     await source.aclose()
-    with pytest.raises(Withdrawn):
+    with pytest.raises(Cancelled):
         await open_url(server.url("a"), Access(), pool.choose())
 
 

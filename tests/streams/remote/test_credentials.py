@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import asyncio_tensors as at
-from asyncio_tensors._streams.remote.access import Access, Options
-from asyncio_tensors._streams.remote.http import HttpOrigin
+from asyncio_tensors._io.remote.access import Access, RemoteOptions
+from asyncio_tensors._io.remote.http import HttpOrigin
 from asyncio_tensors.testing import assert_close
 from asyncio_tensors.testing._http import Behaviour, HttpServer
 
@@ -171,4 +171,4 @@ def test_https_is_not_left_for_http(tls_server, server, certificate, monkeypatch
     ],
 )
 def test_which_redirects_keep_the_headers(given, target, trusted):
-    assert HttpOrigin(given, Options.of(Access()))._trusts(httpx.URL(target)) is trusted
+    assert HttpOrigin(given, RemoteOptions.of(Access()))._trusts(httpx.URL(target)) is trusted

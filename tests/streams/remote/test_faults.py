@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._streams.remote import download
+from asyncio_tensors._io.remote import download
 from asyncio_tensors.testing import assert_close
 from asyncio_tensors.testing._http import Behaviour
 

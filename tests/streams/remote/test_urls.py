@@ -2,8 +2,8 @@ import pickle
 
 import pytest
 
-from asyncio_tensors._streams.remote import Access, child, file_name, label, sibling
-from asyncio_tensors._streams.remote.access import Options
+from asyncio_tensors._io.remote.access import Access, RemoteOptions
+from asyncio_tensors._io.remote.urls import child_url, sibling_url, url_file_name, url_label
 
 from .support import SECRET, everything_in
 
@@ -22,33 +22,34 @@ from .support import SECRET, everything_in
     ],
 )
 def test_a_label_is_escaped_and_has_no_credential(url, shown):
-    assert label(url) == repr(shown)
+    assert url_label(url) == repr(shown)
 
 
 def test_a_file_name_is_the_path():
-    assert file_name("https://host/a%20b%2Enpz?x=.npy#.h5") == "/a b.npz"
-    assert file_name("s3://bucket/100%25?#.npz") == "/100%25?#.npz"
+    assert url_file_name("https://host/a%20b%2Enpz?x=.npy#.h5") == "/a b.npz"
+    assert url_file_name("s3://bucket/100%25?#.npz") == "/100%25?#.npz"
 
 
 def test_relative_names_stay_text():
     name = "é 1/a?b#c%41"
     assert (
-        sibling("http://h/m/index.json?k=1/2", name) == "http://h/m/%C3%A9%201/a%3Fb%23c%2541?k=1/2"
+        sibling_url("http://h/m/index.json?k=1/2", name)
+        == "http://h/m/%C3%A9%201/a%3Fb%23c%2541?k=1/2"
     )
-    assert sibling("s3://bucket/m/index.json", name) == f"s3://bucket/m/{name}"
-    assert child("http://h", "a") == child("http://h/", "a") == "http://h/a"
-    assert child("hf://owner/repo@refs/pr/1", "a") == "hf://owner/repo@refs/pr/1/a"
+    assert sibling_url("s3://bucket/m/index.json", name) == f"s3://bucket/m/{name}"
+    assert child_url("http://h", "a") == child_url("http://h/", "a") == "http://h/a"
+    assert child_url("hf://owner/repo@refs/pr/1", "a") == "hf://owner/repo@refs/pr/1/a"
 
 
 @pytest.mark.parametrize("name", ["", "/a", "../a", "a/../../b", "http://elsewhere/a"])
 def test_a_relative_name_cannot_leave_its_folder(name):
     with pytest.raises(ValueError, match="inside its folder"):
-        sibling("http://h/m/index.json", name)
+        sibling_url("http://h/m/index.json", name)
 
 
 def test_access_is_neither_shown_nor_pickled():
     for access in Access({"X-Key": SECRET}), Access(None, {"token": SECRET}):
-        assert SECRET not in f"{access} {access!r} {Options.of(access)!r}"
+        assert SECRET not in f"{access} {access!r} {RemoteOptions.of(access)!r}"
         with pytest.raises(TypeError, match="credentials"):
             pickle.dumps(access)
     assert pickle.loads(pickle.dumps(Access())) == Access()
@@ -69,9 +70,9 @@ def test_access_is_neither_shown_nor_pickled():
 )
 def test_bad_options_are_refused_without_being_quoted(access, kind, words):
     with pytest.raises(kind, match=words) as caught:
-        Options.of(access)
+        RemoteOptions.of(access)
     assert SECRET not in everything_in(caught.value)
 
 
 def test_a_name_that_is_not_utf8_keeps_its_bytes():
-    assert sibling("http://h/m/index.json", "a\udc80") == "http://h/m/a%80"
+    assert sibling_url("http://h/m/index.json", "a\udc80") == "http://h/m/a%80"

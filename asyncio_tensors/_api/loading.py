@@ -1,0 +1,343 @@
+"""`load`, `load_dict` and `load_many`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from .._core import Array, HostArray, Limits, check_name, listing, quote
+from .._devices import HOST, Operand, operand
+from .._engine import Destination, place
+from .._files import (
+    BATCH_FILES,
+    Format,
+    expected_format,
+    load_named,
+    load_one,
+    read_small_file,
+    read_small_files,
+    source_opener,
+    suits_one_job,
+)
+from .._io import Access, local_path
+from .._runtime import (
+    Future,
+    Place,
+    Prefetcher,
+    cancel_and_wait,
+    pace,
+    wait_detached,
+    wait_or_cancel,
+)
+from .devices import DeviceChoice, DeviceLike
+from .operation import Operation, Progress
+from .pool import ProactorPool
+
+SourceLike: TypeAlias = object
+"""A path, a URL, a buffer, a binary file, a socket, a byte stream, or an async iterable."""
+
+
+async def load(
+    source: SourceLike,
+    name: str | None = None,
+    *,
+    region: object = None,
+    out: Array | None = None,
+    device: DeviceLike = None,
+    headers: Mapping[str, str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    limits: Limits | None = None,
+    pool: ProactorPool | None = None,
+    progress: Progress = None,
+) -> Array:
+    """Read one tensor.
+
+    Without a `name`, a stream gives its next record and loses no byte after it; a path or buffer
+    must hold exactly one tensor. Once a cancelled call has returned, nothing touches `out`.
+
+    Args:
+        source: A path, a URL, a bytes-like object, a binary file object, a socket, an
+            `asyncio.StreamReader`, an anyio or trio byte stream, an async iterable of bytes, a
+            `Readable` or a `RangeReadable`. What the caller opened stays open.
+        name: Which tensor. Records without names are called `arr_0`, `arr_1` and so on.
+        region: NumPy's basic indexing, such as `np.s_[:, 256:512]`. Only the bytes that it needs
+            are read, where the source can seek.
+        out: An array to fill and return. It must match in shape, dtype and device.
+        device: Where the result goes; by default, where `out` is, or else into NumPy. See
+            `get_device` for the names.
+        headers: HTTP headers, for an http(s) or hf URL. They go to that URL's host alone.
+        storage_options: For a URL: `timeout`, `retries`, and the settings of its store.
+        format: Refuse any other than this: "npy", "npz", "safetensors", "hdf5" or "megengine".
+            The format is told by content, never by suffix.
+        limits: Bounds on what the source's headers may ask for.
+        pool: By default, one that all calls share.
+        progress: True for a bar, or a function that is called on the caller's loop with the bytes
+            done and the bytes in all, which is None while unknown.
+
+    Raises:
+        EndOfTensors: The source has no more bytes.
+        KeyError: It has no tensor of that name.
+        FormatError: It is not a tensor file, or is damaged.
+    """
+    if name is not None:
+        check_name(name)
+    expected, choice = expected_format(format), DeviceChoice(device)
+    target = None if out is None else operand(out, "out", writable=True)
+    async with Operation("bytes_read", pool, limits, progress) as operation:
+        destination = await choice.open(operation)
+        if target is not None:
+            await operation.locate([target], destination if choice.given else None)
+        path = local_path(source)
+        if path is not None and name is None and region is None and suits_one_job(expected, target):
+            array = await wait_or_cancel(
+                read_small_file(operation.proactor, (path, target, operation.limits))
+            )
+            if array is not None:
+                operation.meter.total = array.nbytes
+                operation.meter.add(array.nbytes)
+                if target is not None or destination.backend is HOST:
+                    return array
+                return (await operation.run(Place.LANE, place, destination, [array]))[0]
+        opener = source_opener(source, Access(headers, storage_options))
+        return await operation.run(
+            opener.place, load_one, opener, expected, destination, target, name, region,
+            small=opener.small,
+        )  # fmt: skip
+
+
+async def named_operands(
+    arrays: Mapping[str, Array], role: str, *, writable: bool
+) -> dict[str, Operand]:
+    operands = {}
+    for name in list(arrays):
+        check_name(name)
+        operands[name] = operand(arrays[name], f"{role}[{quote(name)}]", writable=writable)
+        if operands[name].span.gpu is None:  # another task may change the current CUDA stream
+            await pace()
+    return operands
+
+
+async def load_dict(
+    source: SourceLike,
+    names: Iterable[str] | None = None,
+    *,
+    out: Mapping[str, Array] | None = None,
+    device: DeviceLike = None,
+    headers: Mapping[str, str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    limits: Limits | None = None,
+    pool: ProactorPool | None = None,
+    progress: Progress = None,
+) -> dict[str, Array]:
+    """Read the tensors called `names`, in that order; or all of them, in the file's.
+
+    The source may also be a sharded checkpoint's folder or index, or a `ShardWriter`'s folder,
+    whose columns are its tensors. The arguments that are not listed here are those of `load`.
+
+    Args:
+        out: Arrays to fill, by name; other tensors get new arrays on `device`. Whatever is
+            missing or mismatched is named before anything is written, unless the source is a
+            stream of npy records that cannot seek. A name that is missing is allowed if its array
+            is the very memory of one that is there, as tied weights are. With `names`, arrays
+            for other tensors are left alone.
+
+    Raises:
+        EndOfTensors: The source has no bytes.
+        KeyError: A name in `names` or `out` is not there.
+    """
+    wanted = None if names is None else _name_list(names)
+    if out is not None and not isinstance(out, Mapping):
+        raise TypeError(f"out must map names to arrays, not be a {type(out).__name__}")
+    expected, choice, opener = (
+        expected_format(format),
+        DeviceChoice(device),
+        source_opener(source, Access(headers, storage_options)),
+    )
+    if out is not None and wanted is not None:
+        out = {name: out[name] for name in wanted if name in out}
+    outs = await named_operands(out or {}, "out", writable=True)
+    async with Operation("bytes_read", pool, limits, progress) as operation:
+        destination = await choice.open(operation)
+        await operation.locate(outs.values(), destination if choice.given else None)
+        return await operation.run(
+            opener.place,
+            load_named,
+            opener,
+            expected,
+            destination,
+            outs,
+            wanted,
+            small=opener.small,
+        )
+
+
+def _name_list(names: Iterable[str]) -> list[str]:
+    if isinstance(names, (str, bytes)):
+        raise TypeError(f"names must be a list of names; for one, pass [{quote(names)}]")
+    wanted = list(names)
+    if not all(isinstance(name, str) for name in wanted):
+        raise TypeError(f"names must all be str, not {listing(wanted)}")
+    return wanted
+
+
+_OPEN_SOURCES = 16
+
+
+class _Many:
+    """Small files go to a worker in batches, and the rest to the engine, a few at once."""
+
+    def __init__(
+        self,
+        operation: Operation,
+        sources: Sequence[SourceLike],
+        outs: Sequence[Operand | None],
+        destination: Destination,
+        format: Format | None,
+        access: Access,
+    ) -> None:
+        self._operation = operation
+        self._sources = sources
+        self._outs = outs
+        self._destination = destination
+        self._format = format
+        self._access = access
+        self._starts = iter(range(0, len(sources), BATCH_FILES))
+        self._results: list[Array] = []
+        self._tasks: dict[Future[Any], int | list[int]] = {}
+        self._streams: dict[int, Future[Any]] = {}
+
+    async def run(self) -> list[Array]:
+        # Batches wait on the host for their turn, so only a few go ahead of a device.
+        on_host = self._destination.backend is HOST
+        ahead = 2 * (self._operation.proactor.workers.limit or 1) if on_host else 2
+        batches = Prefetcher(self._submit, ahead + 1)
+        try:
+            async for arrays in batches:
+                await self._collect(arrays)
+                await pace()
+                if len(batches.running) > ahead // 2 and not batches.running[0].done:
+                    await wait_detached(batches.running[ahead // 2])  # wake once for several
+            await self._wait_until(0)
+        finally:
+            await cancel_and_wait([*batches.running, *self._tasks])
+        return self._results
+
+    def _submit(self) -> Future[list[HostArray | None]] | None:
+        if (start := next(self._starts, None)) is None:
+            return None
+        part, operation = slice(start, start + BATCH_FILES), self._operation
+        wanted = [
+            (
+                local_path(source) if suits_one_job(self._format, out) else None,
+                out,
+                operation.limits,
+            )
+            for source, out in zip(self._sources[part], self._outs[part], strict=True)
+        ]
+        return operation.proactor.quick.submit(read_small_files, wanted, weight=len(wanted))
+
+    async def _collect(self, arrays: list[HostArray | None]) -> None:
+        operation, results = self._operation, self._results
+        indices = range(len(results), len(results) + len(arrays))
+        results += arrays
+        operation.meter.add(sum(array.nbytes for array in arrays if array is not None))
+        if self._destination.backend is not HOST:
+            fresh = [i for i in indices if results[i] is not None and self._outs[i] is None]
+            if fresh:
+                await self._wait_until(2)
+                on_host = [results[i] for i in fresh]
+                work = partial(operation.with_transfer, place, self._destination, on_host)
+                self._tasks[operation.start(Place.LANE, work)] = fresh
+        for index, array in zip(indices, arrays, strict=True):
+            if array is None:
+                await self._start(index)
+        operation.report()
+
+    async def _start(self, index: int) -> None:
+        operation, source, destination = self._operation, self._sources[index], self._destination
+        await self._wait_until(_OPEN_SOURCES - 1)
+        # A stream that is listed twice gives its records in order.
+        while self._streams.get(id(source)) in self._tasks:
+            await self._wait_until(len(self._tasks) - 1)
+        opener, out = source_opener(source, self._access), self._outs[index]
+        operation.proactor = operation.pool.choose(destination.backend.node)
+        work = partial(operation.with_transfer, load_one, opener, self._format, destination, out)
+        task = operation.start(opener.place, work)
+        self._tasks[task] = index
+        if not opener.name and not isinstance(source, bytes):
+            self._streams[id(source)] = task
+
+    async def _wait_until(self, running: int) -> None:
+        while True:
+            woken = self._operation.wakeup.arm()
+            for task in [task for task in self._tasks if task.done]:
+                where = self._tasks.pop(task)
+                if isinstance(where, int):
+                    self._results[where] = task.result()
+                else:
+                    for index, array in zip(where, task.result(), strict=True):
+                        self._results[index] = array
+            if len(self._tasks) <= running:
+                return
+            self._operation.report()
+            await wait_detached(woken)
+
+
+async def _listed(sources: Iterable[SourceLike]) -> list[SourceLike]:
+    if isinstance(sources, (list, tuple)):
+        return list(sources)
+    listed = []
+    for source in sources:
+        listed.append(source)
+        await pace()
+    return listed
+
+
+async def _operands(out: Sequence[Array] | Array, count: int) -> list[Operand | None]:
+    if len(out) != count:
+        raise ValueError(f"there are {count:,} sources, but out has {len(out):,} arrays")
+    stacked = hasattr(out, "shape")
+    operands: list[Operand | None] = []
+    for index in range(count):
+        array = out[index, ...] if stacked else out[index]  # type: ignore[call-overload]
+        target = None if array is None else operand(array, f"out[{index}]", writable=True)
+        operands.append(target)
+        if target is None or target.span.gpu is None:  # see named_operands
+            await pace()
+    return operands
+
+
+async def load_many(
+    sources: Iterable[SourceLike],
+    *,
+    out: Sequence[Array] | Array | None = None,
+    device: DeviceLike = None,
+    headers: Mapping[str, str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    limits: Limits | None = None,
+    pool: ProactorPool | None = None,
+    progress: Progress = None,
+) -> list[Array]:
+    """`load` each source, and return the tensors in order. The first error stops the rest.
+
+    This is much faster than a `load` for each, if the files are small. The arguments that are not
+    listed here are those of `load`.
+
+    Args:
+        out: An array to fill for each source, or one array whose first axis runs over them.
+    """
+    if local_path(sources) is not None or isinstance(sources, (str, bytes, bytearray, memoryview)):
+        raise TypeError("sources must be a list of sources; for one, use load")
+    expected, choice = expected_format(format), DeviceChoice(device)
+    async with Operation("bytes_read", pool, limits, progress) as operation:
+        listed = await _listed(sources)
+        outs = [None] * len(listed) if out is None else await _operands(out, len(listed))
+        destination = await choice.open(operation)
+        if out is not None:
+            await operation.locate(filter(None, outs), destination if choice.given else None)
+        operation.meter.shared = True
+        return await _Many(
+            operation, listed, outs, destination, expected, Access(headers, storage_options)
+        ).run()

@@ -1,0 +1,89 @@
+"""`save`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from .._core import Array, HostArray, Limits, check_name, quote
+from .._devices import Operand, is_plain_array, operand
+from .._files import Target, TargetLike, WriteOptions, checked_metadata, save_all
+from .._io import Writing
+from .._runtime import pace
+from .operation import Operation, Progress
+from .pool import ProactorPool
+
+
+async def _arrays(data: Mapping[str, Array]) -> dict[str, HostArray | Operand]:
+    arrays: dict[str, HostArray | Operand] = {}
+    on_gpu = False
+    for name in list(data):
+        if type(name) is not str:
+            check_name(name)
+        if is_plain_array(array := data[name]):
+            arrays[name] = array
+        else:
+            described = arrays[name] = operand(array, f"data[{quote(name)}]")
+            on_gpu |= described.span.gpu is not None
+        if not len(arrays) & 63 and not on_gpu:  # another task may change the current CUDA stream
+            await pace()
+    return arrays
+
+
+async def save(
+    target: TargetLike,
+    data: Array | Mapping[str, Array],
+    *,
+    metadata: Mapping[str, str] | None = None,
+    durable: bool = False,
+    checksum: bool = False,
+    atomic: bool = True,
+    compress: bool = False,
+    max_shard_bytes: int | None = None,
+    layout: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    limits: Limits | None = None,
+    pool: ProactorPool | None = None,
+    progress: Progress = None,
+) -> None:
+    """Write an array, or a mapping of names to arrays.
+
+    The format is `format`, else that of the target's suffix, else npy for an array and
+    safetensors for a mapping. A regular file or an object in a bucket is replaced in one step, so
+    whatever fails, it is the old one or the new one. Do not change the arrays until this returns.
+
+    Args:
+        target: A path, a bucket's URL, a writable buffer, a binary file object, a socket, an
+            `asyncio.StreamWriter`, an anyio or trio byte stream, or a `Writable`.
+        data: Arrays of NumPy, CuPy, torch or DLPack, with any strides.
+        metadata: Strings to store beside the tensors, in safetensors or HDF5.
+        durable: Also wait until the file and its folder entry are on the disk.
+        checksum: Store one for each tensor, which is verified whenever that is read whole.
+        atomic: If false, write the file in place, for mounts that cannot rename.
+        compress: Deflate the members of an npz file.
+        max_shard_bytes: Write a folder of safetensors shards with an index, as Hugging Face does.
+        layout: "one" for Samsung ONE's layout of an HDF5 file.
+        format: "npy", "npz", "safetensors", "hdf5" or "megengine".
+        limits: Its `max_tensor_bytes` and `max_tensors` are checked before anything is written.
+        storage_options, pool, progress: As for `load`.
+
+    Raises:
+        FormatError: The format cannot hold a dtype. Nothing is ever cast.
+        io.UnsupportedOperation: The target cannot seek where the format must, or cannot be
+            synced for `durable`.
+    """
+    if isinstance(data, (str, os.PathLike, list, tuple)):
+        hint = "give each a name" if isinstance(data, (list, tuple)) else "the target comes first"
+        raise TypeError(
+            f"data must be an array or a mapping of arrays, not {type(data).__name__}; {hint}"
+        )
+    named = isinstance(data, Mapping)
+    options = WriteOptions(checked_metadata(metadata), checksum, compress, layout)
+    writing = Writing(durable=durable, atomic=atomic)
+    where = Target(target, format, options, writing, max_shard_bytes, storage_options, named=named)
+    arrays = await _arrays(data) if named else {"arr_0": operand(data, "data")}
+    async with Operation("bytes_written", pool, limits, progress) as operation:
+        await operation.locate([each for each in arrays.values() if type(each) is Operand])
+        async with where.output() as output:
+            await operation.run(where.place, save_all, output, where.format, arrays)
+            operation.report()

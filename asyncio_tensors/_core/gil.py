@@ -1,0 +1,70 @@
+"""Shares the GIL between the library's threads and the caller's.
+
+A thread that waits for the GIL gets it only if the holder really sleeps, or holds it for 5 ms on
+end. After a quick system call, the holder takes it back first, and those 5 ms start again.
+"""
+
+import threading
+import time
+from time import perf_counter
+
+SLICE_SECONDS = 0.001
+_YIELD_SECONDS = 1e-5
+_HANDOVER_SECONDS = 1e-4
+"""A thread that was away for this long has let any other have the GIL."""
+
+
+class _ThreadState(threading.local):
+    """Attributes:
+    library: The thread is one of the library's own.
+    yield_at, checkpoint_at: When it should next let other threads, and other tasks, run.
+    """
+
+    library = False
+    yield_at = checkpoint_at = 0.0
+
+
+class _Activity:
+    """Attributes:
+    steps: Rises whenever a library thread runs, so a paused caller can tell if one did.
+    contended_until: Until then, library threads are taken to wait long for the GIL.
+    """
+
+    steps = 0
+    contended_until = 0.0
+
+
+this_thread = _ThreadState()
+activity = _Activity()
+
+
+def on_library_thread() -> bool:
+    return this_thread.library
+
+
+def start_slice() -> None:
+    """Note that this thread, or its current task, has just been woken."""
+    this_thread.yield_at = this_thread.checkpoint_at = perf_counter() + SLICE_SECONDS
+    activity.steps += this_thread.library
+
+
+def blocked_since(began: float) -> float:
+    """Note that a blocking call has returned, and give the seconds that it took."""
+    now = perf_counter()
+    if now - began > _HANDOVER_SECONDS:
+        this_thread.yield_at = now + SLICE_SECONDS
+    activity.steps += this_thread.library
+    return now - began
+
+
+def yield_gil() -> None:
+    """In a long stretch of Python on a library thread, let others run once a millisecond."""
+    if perf_counter() > this_thread.yield_at and this_thread.library:
+        time.sleep(_YIELD_SECONDS)
+        this_thread.yield_at = perf_counter() + SLICE_SECONDS
+        activity.steps += 1
+
+
+def gil_is_contended() -> bool:
+    """Whether a caller's loop is saturated, so that work should take fewer, longer steps."""
+    return perf_counter() < activity.contended_until

@@ -1,0 +1,170 @@
+"""What a file holds, as plain data: the formats make it, and the engine reads by it."""
+
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .dtypes import DType, HostArray, Shape
+from .errors import FormatError
+from .limits import MAX_RANK
+from .spec import TensorSpec, trusted_spec
+from .text import quote
+
+
+class Layout(NamedTuple):
+    """How a tensor's values lie in its bytes."""
+
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    fortran: bool = False
+
+    @staticmethod
+    def of(dtype: DType, shape: Shape, fortran: bool = False) -> "Layout":
+        return Layout(dtype, shape, math.prod(shape) * dtype.itemsize, fortran)
+
+    @property
+    def stored_shape(self) -> Shape:
+        """The shape of the C-order array that has the same bytes."""
+        return self.shape[::-1] if self.fortran else self.shape
+
+
+NOTHING = Layout(np.dtype(np.uint8), (0,), 0)
+"""For a tensor whose own description cannot be read."""
+
+
+class Checksum(NamedTuple):
+    """The CRC-32 of a blob's plain bytes, continued from `seed`."""
+
+    crc: int
+    seed: int = 0
+
+
+class Deflate(NamedTuple):
+    """The codec of a blob that inflates to `plain_size` bytes."""
+
+    plain_size: int
+
+
+class LibraryCodec(NamedTuple):
+    """The codec of a blob that only the format's library can read.
+
+    Attributes:
+        read: Gives a part of the tensor. It blocks. None once its file is closed.
+        rows: It is best read in multiples of this many positions of the first axis.
+        checked: The library verifies a checksum of its own.
+    """
+
+    read: Callable[[tuple[slice, ...]], HostArray] | None
+    rows: int
+    checked: bool = False
+
+
+class Blob(NamedTuple):
+    """`size` bytes at `offset` in a source. Several tensors may share one."""
+
+    offset: int
+    size: int
+    codec: Deflate | LibraryCodec | None = None
+    checksum: Checksum | None = None
+
+
+class StoredTensor(NamedTuple):
+    """One tensor in a source.
+
+    Attributes:
+        name: Empty until the record is numbered, where the format stores no names.
+        offset: Of its first value, in the blob's plain bytes.
+        strides: In bytes, if there are gaps between its values. Else `layout` gives their order.
+        error: Why this tensor cannot be read. The others still can.
+    """
+
+    name: str
+    layout: Layout
+    blob: Blob
+    offset: int = 0
+    strides: Shape | None = None
+    error: str | None = None
+
+    @staticmethod
+    def at(name: str, layout: Layout, offset: int, error: str | None = None) -> "StoredTensor":
+        """One whose values lie at this offset of the source, as they are."""
+        return StoredTensor(name, layout, Blob(offset, layout.nbytes), 0, None, error)
+
+    @property
+    def plain(self) -> bool:
+        """Whether its values lie in the source as they are."""
+        return self.blob.codec is None
+
+    @property
+    def start(self) -> int:
+        """The offset in the source where reading it begins."""
+        return self.blob.offset + (self.offset if self.blob.codec is None else 0)
+
+    @property
+    def end(self) -> int:
+        packed = self.blob.codec is None and self.strides is None
+        return self.start + self.layout.nbytes if packed else self.blob.offset + self.blob.size
+
+    @property
+    def checked(self) -> bool:
+        """Whether reading all of it verifies a checksum."""
+        codec = self.blob.codec
+        return codec.checked if isinstance(codec, LibraryCodec) else self.blob.checksum is not None
+
+    @property
+    def spec(self) -> TensorSpec:
+        return trusted_spec(self.name, self.layout.dtype, self.layout.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Index:
+    """What one header says. Make one with `index_of`.
+
+    Attributes:
+        tensors: In the order that the header lists them.
+        stored: The same, in the order that a reader gives them. Where the format needs no
+            seeking, that is the order of their bytes.
+        end: The offset just past the last byte that it describes.
+        skipped: What else the file holds, in words, for a caller that must lose nothing.
+    """
+
+    format: str
+    tensors: Sequence[StoredTensor]
+    stored: Sequence[StoredTensor]
+    end: int
+    metadata: Mapping[str, str]
+    skipped: Sequence[str]
+
+
+def index_of(
+    format: str,
+    tensors: Sequence[StoredTensor],
+    end: int,
+    *,
+    stored: Sequence[StoredTensor] | None = None,
+    metadata: Mapping[str, str] | None = None,
+    skipped: Sequence[str] = (),
+) -> Index:
+    return Index(
+        format, tensors, tensors if stored is None else stored, end, metadata or {}, skipped
+    )
+
+
+def checked_layout(dtype: DType, shape: object, *, fortran: bool = False) -> Layout:
+    """A layout from a header's untrusted shape."""
+    if not isinstance(shape, (tuple, list)):
+        raise FormatError(f"the shape {quote(shape)} is not a sequence")
+    if len(shape) > MAX_RANK:
+        raise FormatError(f"the shape has {len(shape):,} axes; an array has at most {MAX_RANK}")
+    for size in shape:
+        if type(size) is not int or not 0 <= size <= sys.maxsize:
+            raise FormatError(f"the shape {quote(shape)} has a dimension that is not a size")
+    nbytes = math.prod(shape) * dtype.itemsize
+    if (nbytes or math.prod(filter(None, shape)) * max(1, dtype.itemsize)) > sys.maxsize:
+        raise FormatError(f"the shape {quote(shape)} is too large for any array")
+    return Layout(dtype, tuple(shape), nbytes, fortran)

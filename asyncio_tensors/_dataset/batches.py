@@ -1,0 +1,273 @@
+"""One epoch: reads run ahead on the pool, a few batches to each, and are handed out in order."""
+
+import operator
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from .._api import BlockingHandle, DeviceChoice, Handle, Operation
+from .._core import Array, DeviceError, listing, quote, this_thread
+from .._devices import HOST, Operand, operand
+from .._engine import ON_HOST, await_producers, copy_values, mismatch
+from .._io import Access
+from .._runtime import (
+    Cancelled,
+    FifoLock,
+    Future,
+    Place,
+    Prefetcher,
+    block_on,
+    pace,
+    wait_detached,
+    wait_or_cancel,
+)
+from .gather import Epoch, Gatherer, deliver
+from .picks import Rows
+from .table import Column
+
+Batch: TypeAlias = dict[str, Array]
+
+_READ_BYTES = 5 << 20
+"""A read takes much longer than handing it to a worker, and a few still fit the CPU's cache."""
+_READ_BATCHES = 64
+_READ_ROWS = 8192
+_LEAST_READS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class EpochSettings:
+    """The checked arguments of `Dataset.batches`. `numbers` are the batches to go through."""
+
+    size: int
+    key: tuple[int, int] | None
+    numbers: range
+    read_ahead: int
+    cache_bytes: int
+    mmap: bool
+
+
+class Batches(Handle):
+    """One epoch of a dataset. Calls from several tasks take turns.
+
+    A cancelled step loses nothing: the next goes on with that batch.
+    """
+
+    _kind = "batch reader"
+
+    def __init__(
+        self,
+        _columns: Sequence[Column],
+        _settings: EpochSettings,
+        _access: Access,
+        _choice: DeviceChoice,
+        _operation: Operation,
+    ) -> None:
+        super().__init__()
+        self._columns = _columns
+        self._settings = _settings
+        self._access = _access
+        self._choice = _choice
+        self._operation = _operation
+        self._row_bytes = sum(column.width for column in _columns)
+        self._next = _settings.numbers.start
+        self._gets: set[Future[Any]] = set()
+        self._ready: deque[Batch] = deque()
+        self._mutex = FifoLock()
+        self._stride = 1
+
+    def __len__(self) -> int:
+        """How many batches the epoch has, with those before `start_batch`."""
+        return self._settings.numbers.stop
+
+    async def _open(self) -> None:
+        operation, settings = self._operation, self._settings
+        operation.pool.check_open()
+        self._destination = await self._choice.open(operation)
+        for column in self._columns:
+            try:
+                self._destination.backend.device_dtype(column.spec.dtype)
+            except DeviceError as error:
+                raise DeviceError(f"column {quote(column.spec.name)}: {error}") from None
+        size, budget = settings.size, settings.read_ahead
+        nbytes = max(1, min(size, len(self._columns[0])) * self._row_bytes)
+        room = min(_READ_BYTES, budget // _LEAST_READS) // nbytes
+        self._widest = max(1, min(room, _READ_BATCHES, _READ_ROWS // size))
+        most = max(_LEAST_READS, 2 * operation.proactor.cores)
+        depth = max(1, min(budget // (self._widest * nbytes), most))
+        self._reads = Prefetcher(self._start_next, depth)
+        ways = settings.key, settings.mmap, settings.cache_bytes
+        self._epoch = Epoch(self._columns, size, *ways)
+        make = operation.proactor.waiters.submit(
+            Gatherer, self._epoch, self._access, operation.pool, operation.proactor
+        )
+        self._gatherer = await wait_detached(make)
+        self._place = Place.LANE if self._gatherer.simple else Place.POOL_LOOP
+        operation.meter.total = len(self._epoch.positions(settings.numbers)) * self._row_bytes
+
+    async def _close(self, error: BaseException | None) -> None:
+        async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
+            steps.push_async_callback(self._operation.finish_report, complete=error is None)
+            steps.callback(self._ready.clear)
+            steps.callback(self._reads.running.clear)
+            await self._gatherer.aclose([*self._reads.running, *self._gets])
+
+    async def _read(self, numbers: range, outs: Mapping[Column, Operand] | None) -> list[Batch]:
+        """`outs` is None on the way through the epoch."""
+        operation, targets = self._operation, outs or {}
+        direct = {column: _rows_of(column, out) for column, out in targets.items()}
+        given = {column: rows for column, rows in direct.items() if rows is not None}
+        # Progress counts rows, and not what is decoded around them.
+        async with operation.transfer().counting("bytes_decoded") as transfer:
+            await await_producers(transfer, list(targets.values()))
+            batches = await self._gatherer.read(transfer, numbers, None if outs is None else given)
+            for column, out in targets.items():
+                values = batches[0].pop(column.spec.name)
+                if column not in given:
+                    await copy_values(transfer, out, ON_HOST.own(values))
+            return await deliver(transfer, self._destination, batches)
+
+    def _start(self, numbers: range, outs: Mapping[Column, Operand] | None) -> Future[list[Batch]]:
+        if outs is None and self._gatherer.simple and self._destination.backend is HOST:
+            self._operation.pool.check_open()
+            return self._gatherer.submit(numbers)
+        return self._operation.start(
+            self._place, partial(self._read, numbers, outs), background=True
+        )
+
+    def _start_next(self) -> Future[list[Batch]] | None:
+        """The first reads are short, so that the first batches come soon."""
+        if not (numbers := range(self._next, min(self._next + self._stride, len(self)))):
+            return None
+        read = self._start(numbers, None)
+        self._next, self._stride = numbers.stop, min(2 * self._stride, self._widest)
+        return read
+
+    async def _refill(self) -> None:
+        try:
+            batches = await anext(self._reads)
+        except Cancelled:
+            self._check_usable()
+            raise
+        self._check_usable()
+        self._ready.extend(batches)
+        batches.clear()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Batch:
+        self._check_usable()
+        if not self._ready or self._mutex.line or perf_counter() > this_thread.checkpoint_at:
+            async with self._mutex:
+                await pace()
+                self._check_usable()
+                if not self._ready:
+                    await self._refill()
+                return self._hand_out()
+        return self._hand_out()
+
+    def _hand_out(self) -> Batch:
+        if self._operation.reporter is not None:
+            self._operation.meter.done += sum(array.nbytes for array in self._ready[0].values())
+            self._operation.report()
+        batch = self._ready.popleft()
+        if self._settings.read_ahead and not self._ready:
+            with suppress(RuntimeError):  # a closed pool is reported when its work is needed
+                self._reads.fill()
+        return batch
+
+    def _targets(self, out: Mapping[str, Array], rows: int) -> dict[Column, Operand]:
+        if not isinstance(out, Mapping):
+            raise TypeError(f"out must map names to arrays, not be a {type(out).__name__}")
+        columns = {column.spec.name: column for column in self._columns}
+        targets = {}
+        for name, array in out.items():
+            if name not in columns:
+                raise KeyError(f"there is no column {quote(name)}; there are {listing(columns)}")
+            spec, role = columns[name].spec, f"out[{quote(name)}]"
+            target = operand(array, role, writable=True)
+            if rows < self._settings.size and target.shape[:1] == (self._settings.size,):
+                target = operand(array[:rows], role, writable=True)
+            if fault := mismatch(target, name, spec.dtype, (rows, *spec.shape)):
+                raise ValueError(fault)
+            targets[columns[name]] = target
+        return targets
+
+    async def get(self, k: int, out: Mapping[str, Array] | None = None) -> Batch:
+        """Batch `k` of the epoch. This does not move the iteration.
+
+        Once a cancelled call has returned, nothing touches `out`.
+
+        Args:
+            out: Arrays to fill and return, by column; other columns get new arrays. A short last
+                batch may be given arrays of the full size, and returns their first rows.
+        """
+        self._check_usable()
+        if not -len(self) <= operator.index(k) < len(self):
+            raise IndexError(f"there is no batch {k:,} among {len(self):,}")
+        numbers = range(len(self))[k:][:1]
+        outs = {} if out is None else self._targets(out, len(self._epoch.positions(numbers)))
+        proactor = self._operation.proactor
+        try:
+            await self._operation.locate(
+                outs.values(), self._destination if self._choice.given else None
+            )
+        finally:
+            self._operation.proactor = proactor  # the open files belong to its loop
+        self._check_usable()
+        task = self._start(numbers, outs)
+        self._gets.add(task)
+        try:
+            [batch] = await wait_or_cancel(task)
+        except Cancelled:
+            self._check_usable()
+            raise
+        finally:
+            self._gets.discard(task)
+        return {
+            column.spec.name: outs[column].array if column in outs else batch[column.spec.name]
+            for column in self._columns
+        }
+
+
+def _rows_of(column: Column, out: Operand) -> Rows | None:
+    """The memory of `out`, if rows can be read straight into it."""
+    assert out.backend is not None
+    span = out.span.merged()
+    if out.backend.staged or not span.flat or not span.nbytes or out.dtype != column.spec.dtype:
+        return None
+    return np.frombuffer(span.view(), np.uint8).reshape(-1, column.width)
+
+
+class BlockingBatches(BlockingHandle[Batches]):
+    """The blocking form of `Batches`. Without `with`, a `for` loop opens and closes it."""
+
+    def __len__(self) -> int:
+        """How many batches the epoch has, with those before `start_batch`."""
+        return len(self._handle)
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._handle._closed is not None:
+            raise ValueError("this epoch is closed; call iter_batches(..., epoch=n) for each one")
+        return self if self._handle._scheduler is not None else self._once()
+
+    def _once(self) -> Iterator[Batch]:
+        with self:
+            while (batch := next(self, None)) is not None:
+                yield batch
+
+    def __next__(self) -> Batch:
+        try:
+            return self._in_turn(self._handle.__anext__)
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def get(self, k: int, out: Mapping[str, Array] | None = None) -> Batch:
+        """Batch `k` of the epoch. This does not move the iteration."""
+        return block_on(self._handle.get(k, out))

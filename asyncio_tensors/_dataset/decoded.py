@@ -1,0 +1,129 @@
+"""Rows that are compressed, chunked or in Fortran order: decoded in blocks, which are cached."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from .._core import Deflate, HostArray, LimitError, StoredTensor, quote
+from .._engine import ON_HOST, Cursor, SlabReader, Transfer, read_tensor
+from .._files import RecordStream
+from .._io import Source
+from .._runtime import pace
+from .files import Opened, OpenFiles
+from .picks import Pick, Rows
+from .table import Column, Segment
+
+_BLOCK_BYTES = 4 << 20
+_SMALL_CHUNK_BYTES = 1 << 20
+"""The most that is worth decoding for the sake of one row."""
+
+
+def _as_rows(values: HostArray) -> Rows:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(len(values), -1)
+
+
+class Decoder:
+    """One gather at a time may use it, though for several files at once."""
+
+    def __init__(
+        self, columns: Sequence[Column], files: OpenFiles, budget: int, *, shuffled: bool
+    ) -> None:
+        self._files = files
+        self._budget = budget
+        self._shuffled = shuffled
+        self._least_blocks = len(columns)
+        self._cache: dict[tuple[Segment, int], Rows] = {}
+        self._held = 0
+        coded = [each for column in columns for each in column.segments if each.coded]
+        self.needed = bool(coded)
+        nbytes = sum(each.rows * each.stride for each in coded)
+        self._fits = nbytes <= budget
+        if shuffled and not self._fits:
+            for segment in coded:
+                self._check_shuffle(segment, nbytes)
+
+    def _check_shuffle(self, segment: Segment, nbytes: int) -> None:
+        assert segment.coded is not None
+        tensor, chunk_rows = segment.coded
+        if chunk_rows == 1 or 0 < chunk_rows * segment.stride <= _SMALL_CHUNK_BYTES:
+            return
+        how = "in Fortran order" if tensor.plain else "compressed"
+        raise LimitError(
+            f"{segment.file.label}: tensor {quote(tensor.name)} is "
+            f"{f'in chunks of {chunk_rows:,} rows' if chunk_rows else how}, so one row cannot be "
+            f"read without many others, and such tensors have {nbytes:,} bytes here, past the "
+            f"limit cache_bytes={self._budget:,}; to shuffle them, pass cache_bytes={nbytes}, or "
+            "save them uncompressed and in C order"
+        )
+
+    def _block_rows(self, segment: Segment) -> int:
+        """Blocks begin at multiples of this, in their tensor."""
+        assert segment.coded is not None
+        tensor, chunk_rows = segment.coded
+        if self._shuffled:
+            return segment.first + segment.rows if self._fits else chunk_rows
+        nbytes = self._budget // self._least_blocks
+        if tensor.plain or not tensor.layout.fortran:  # else every block inflates the whole tensor
+            nbytes = min(nbytes, _BLOCK_BYTES)
+        unit = chunk_rows or 1
+        return max(1, nbytes // (segment.stride * unit)) * unit
+
+    async def read(self, transfer: Transfer, pick: Pick) -> None:
+        segment, step = pick.segment, self._block_rows(pick.segment)
+        numbers = pick.rows // step
+        cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
+        for low, high in pairwise(cuts):
+            edge = int(numbers[low]) * step
+            start, stop = max(edge, segment.first), min(edge + step, segment.first + segment.rows)
+            block = self._cache.pop((segment, start), None)
+            if block is None:
+                self._make_room((stop - start) * segment.stride)
+                block = await self._decode(transfer, segment, start, stop)
+            else:
+                self._held -= block.nbytes
+            if self._shuffled or pick.rows[high - 1] < stop - 1:  # else all of it has been used
+                self._cache[segment, start] = block
+                self._held += block.nbytes
+            rows = pick.rows[low:high] - start
+            await transfer.proactor.offload(pick.target.put, pick.places[low:high], block, rows)
+            await pace()
+
+    def _make_room(self, nbytes: int) -> None:
+        """A block for each column is kept in any case, so that none is decoded for each batch."""
+        while len(self._cache) >= self._least_blocks and self._held + nbytes > self._budget:
+            self._held -= self._cache.pop(next(iter(self._cache))).nbytes
+
+    async def _decode(self, transfer: Transfer, segment: Segment, start: int, stop: int) -> Rows:
+        assert segment.coded is not None
+        tensor, chunk_rows = segment.coded
+        async with self._files.use(segment.file) as (source, opened):
+            cursor = Cursor(source, transfer.pool)
+            if isinstance(tensor.blob.codec, Deflate) and not tensor.layout.fortran:
+                # It goes on from the last block of this tensor, if that is possible.
+                slabs = opened.slabs.pop(tensor.name, None) or SlabReader(transfer, cursor, tensor)
+                rest = (slice(0, size) for size in tensor.layout.shape[1:])
+                values = await slabs.read(transfer, (slice(start, stop), *rest))
+                if stop < tensor.layout.shape[0]:
+                    opened.slabs[tensor.name] = slabs
+            else:
+                if chunk_rows:
+                    tensor = (await _tensors(transfer, source, opened))[tensor.name]
+                values = await read_tensor(
+                    transfer, cursor, tensor, ON_HOST, None, slice(start, stop)
+                )
+        if values.flags.c_contiguous:
+            return _as_rows(values)
+        return await transfer.proactor.offload(_as_rows, values)
+
+    def forget(self) -> None:
+        self._cache.clear()
+
+
+async def _tensors(transfer: Transfer, source: Source, opened: Opened) -> dict[str, StoredTensor]:
+    async with opened.mutex:
+        if not opened.tensors:
+            records = RecordStream(transfer, source)
+            opened.cleanup.push_async_callback(records.aclose)
+            opened.tensors = {each.name: each for each in (await records.read_index()).tensors}
+    return opened.tensors

@@ -1,0 +1,168 @@
+"""Opens a dataset's files, and sees that they are the ones that were scanned."""
+
+import io
+import os
+import stat
+import sys
+import zlib
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from .._core import SourceChangedError, StoredTensor, quote_path
+from .._engine import SlabReader
+from .._io import (
+    Access,
+    FileStore,
+    RangeSource,
+    StoreSource,
+    on_worker,
+    open_url,
+    open_without_waiting,
+)
+from .._runtime import FifoLock, Future, Proactor, wait_detached
+from .table import File, Stamp
+
+_MOST_FILES = 512
+
+
+def file_allowance() -> int:
+    """How many files one epoch may keep open. A mapped one takes two descriptors."""
+    if sys.platform == "win32":
+        return _MOST_FILES
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MOST_FILES if limit < 0 else max(1, min(limit // 8, _MOST_FILES))
+
+
+def open_store(path: str, *, guard: bool = False) -> FileStore:
+    label = quote_path(path)
+    file = io.FileIO(path, opener=open_without_waiting)
+    try:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise io.UnsupportedOperation(f"{label} cannot seek, which a dataset needs")
+        return FileStore(file, label, guard=guard)
+    except BaseException:
+        file.close()
+        raise
+
+
+def stamp(store: FileStore, settled: range | None = None) -> Stamp:
+    """With `settled`, only those bytes are expected to stay as they are. This blocks."""
+    status = os.fstat(store.file.fileno())
+    if settled is None:
+        start, size, mtime = 0, store.size, status.st_mtime_ns
+    else:
+        start, size, mtime = settled.start, settled.stop, None
+    return Stamp(status.st_ino, start, size, mtime, zlib.crc32(store.ends(start, size)))
+
+
+def changed(file: File, how: str) -> SourceChangedError:
+    return SourceChangedError(f"{file.label} has changed since the dataset was scanned: {how}")
+
+
+def check_unchanged(file: File, store: FileStore) -> os.stat_result:
+    old, status = file.version, os.fstat(store.file.fileno())
+    assert isinstance(old, Stamp)
+    if status.st_size < old.size or (old.mtime is not None and status.st_size > old.size):
+        raise changed(file, f"expected {old.size:,} bytes, found {status.st_size:,}")
+    if old.mtime not in (None, status.st_mtime_ns):
+        raise changed(file, "its time of modification differs")
+    return status
+
+
+def reopen_store(file: File, *, guard: bool = False) -> FileStore:
+    """This blocks."""
+    old = file.version
+    assert isinstance(old, Stamp)
+    try:
+        store = open_store(file.where, guard=guard)
+    except FileNotFoundError:
+        raise changed(file, "it is gone, or is not on this machine") from None
+    try:
+        doubtful = check_unchanged(file, store).st_ino != old.inode or old.mtime is None
+        if doubtful and zlib.crc32(store.ends(old.start, old.size)) != old.sample:
+            raise changed(file, "another file has taken its place")
+    except BaseException:
+        store.close()
+        raise
+    return store
+
+
+def _reopen_source(file: File, proactor: Proactor) -> RangeSource:
+    return StoreSource(reopen_store(file, guard=True), proactor, owned=True)
+
+
+async def _reopen(file: File, access: Access, proactor: Proactor) -> RangeSource:
+    if file.local:
+        return await on_worker(partial(_reopen_source, file)).open(proactor)
+    try:
+        source = await open_url(file.where, access, proactor)
+    except FileNotFoundError:
+        raise changed(file, "it is gone") from None
+    if source.version != file.version or not isinstance(source, RangeSource):
+        await source.aclose()
+        raise changed(file, f"expected {file.version}, found {source.version}")
+    return source
+
+
+@dataclass(eq=False)
+class Opened:
+    """A file as a source, with what has been learnt by reading it.
+
+    Attributes:
+        mutex: Held while it is being opened or indexed.
+        slabs: By tensor, how far its deflate stream has been read.
+    """
+
+    source: RangeSource | None = None
+    users: int = 0
+    mutex: FifoLock = field(default_factory=FifoLock)
+    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)
+    slabs: dict[str, SlabReader] = field(default_factory=dict)
+
+
+class OpenFiles:
+    """Keeps open the `most` files that were used last. Its users share one loop."""
+
+    def __init__(self, access: Access, proactor: Proactor, most: int) -> None:
+        self.most = most
+        self._access = access
+        self._proactor = proactor
+        self._open: dict[File, Opened] = {}
+        self._released: Future[None] = Future()
+
+    async def _claim(self, file: File) -> Opened:
+        while file not in self._open and len(self._open) >= self.most:
+            idle = next((key for key, each in self._open.items() if not each.users), None)
+            if idle is None:
+                await wait_detached(self._released)
+            else:
+                await self._open.pop(idle).cleanup.aclose()
+        opened = self._open.pop(file) if file in self._open else Opened()
+        self._open[file] = opened
+        opened.users += 1
+        return opened
+
+    @asynccontextmanager
+    async def use(self, file: File) -> AsyncIterator[tuple[RangeSource, Opened]]:
+        opened = await self._claim(file)
+        try:
+            async with opened.mutex:
+                if opened.source is None:
+                    opened.source = await _reopen(file, self._access, self._proactor)
+                    opened.cleanup.push_async_callback(opened.source.aclose)
+            yield opened.source, opened
+        finally:
+            opened.users -= 1
+            released, self._released = self._released, Future()
+            released.finish(None)
+
+    async def aclose(self) -> None:
+        """Call this once nothing uses a file."""
+        async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
+            while self._open:
+                steps.push_async_callback(self._open.popitem()[1].cleanup.aclose)

@@ -1,0 +1,213 @@
+"""Fills batches with their rows, each segment by the way that suits it."""
+
+import errno
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from .._core import Array, HostArray
+from .._engine import ON_HOST, Destination, Transfer, place
+from .._io import CONNECTIONS, Access
+from .._runtime import (
+    SHARED_BYTES,
+    FifoLock,
+    Future,
+    Pool,
+    Proactor,
+    SerialExecutor,
+    all_done,
+    cancel_and_wait,
+    host_empty,
+    map_bounded,
+    wait_or_cancel,
+    wait_shielded,
+)
+from .cold import PageCacheProbe, Sweep
+from .decoded import Decoder
+from .files import OpenFiles, file_allowance
+from .mapped import MappedColumns
+from .order import Shuffle
+from .picks import Pick, RowBuffer, Rows, picks, read_local
+from .table import Column, File
+
+_CANNOT_MAP = (errno.ENODEV, errno.ENOMEM, errno.EINVAL)
+
+
+@dataclass(frozen=True, slots=True)
+class Epoch:
+    """Which rows each batch has, and how they may be read.
+
+    Attributes:
+        key: The seed and the epoch's number, or None for the rows' own order.
+    """
+
+    columns: Sequence[Column]
+    size: int
+    key: tuple[int, int] | None
+    mmap: bool
+    cache_bytes: int
+
+    def positions(self, batches: range) -> range:
+        return range(batches.start * self.size, min(batches.stop * self.size, len(self.columns[0])))
+
+
+def _blocks(rows: int, size: int, width: int) -> list[Rows]:
+    """Room for batches of `size` rows. Small ones share a block, so one call fills several."""
+    step = size * max(1, SHARED_BYTES // max(1, size * width))
+    return [host_empty((min(step, rows - start), width)) for start in range(0, rows, step)]
+
+
+class Gatherer:
+    """Making one blocks, but opens nothing. Its reads run on the loop of `proactor`.
+
+    Attributes:
+        simple: Every row lies plainly on this machine, so a read is one job that needs no loop.
+    """
+
+    def __init__(self, epoch: Epoch, access: Access, pool: Pool, proactor: Proactor) -> None:
+        self._epoch = epoch
+        self._workers = proactor.workers
+        self._filled = [column for column in epoch.columns if column.width]
+        self._shuffle = epoch.key and Shuffle(len(epoch.columns[0]), *epoch.key)
+        allowance = file_allowance()
+        self._local_at_once = max(1, allowance // proactor.cores)
+        # More copying threads than cores would only take turns, and spoil each other's caches.
+        self._executors = cycle([SerialExecutor(proactor.bulk) for _ in range(proactor.cores)])
+        self._sweep = Sweep(self._filled if epoch.key else [], proactor.waiters)
+        self._pool = pool
+        self.simple = all(
+            each.file.local and not each.coded for c in self._filled for each in c.segments
+        )
+        self._files = OpenFiles(access, proactor, max(2, 2 * allowance // CONNECTIONS))
+        self._decoder = Decoder(
+            self._filled, self._files, epoch.cache_bytes, shuffled=epoch.key is not None
+        )
+        self._in_order = FifoLock() if self._decoder.needed else nullcontext()
+        self._page_cache = PageCacheProbe()
+        self._lock = threading.Lock()
+        self._mapped: MappedColumns | None = None
+        self._to_map = [
+            column
+            for column in self._filled
+            if epoch.mmap
+            and epoch.key
+            and all(each.file.local and not each.coded for each in column.segments)
+        ]
+        if len({each.file for column in self._to_map for each in column.segments}) > allowance:
+            self._to_map = []
+
+    def _mappings(self) -> MappedColumns:
+        with self._lock:
+            if self._mapped is None:
+                try:
+                    self._mapped = MappedColumns(self._to_map)
+                except OSError as error:
+                    if error.errno not in _CANNOT_MAP:
+                        raise
+                    self._mapped = MappedColumns([])
+            return self._mapped
+
+    def _begin(
+        self, numbers: range, given: Mapping[Column, Rows] | None
+    ) -> tuple[list[dict[str, HostArray]], dict[File, list[Pick]]]:
+        """Make the batches, and read what lies plainly on this machine. The rest is returned."""
+        size, positions = self._epoch.size, self._epoch.positions(numbers)
+        if self._shuffle is None:
+            rows = np.arange(positions.start, positions.stop, dtype=np.int64)
+        else:
+            look_up = self._shuffle.onward if given is None else self._shuffle.rows
+            rows = look_up(positions.start, positions.stop)
+        batches: list[dict[str, HostArray]] = [{} for _ in numbers]
+        targets = {}
+        for column in self._epoch.columns:
+            spec = column.spec
+            if given and column in given:
+                blocks = [given[column]]
+            else:
+                blocks = _blocks(len(rows), size, column.width)
+            typed = (np.ndarray((len(block), *spec.shape), spec.dtype, block) for block in blocks)
+            parts = (each[at : at + size] for each in typed for at in range(0, len(each), size))
+            for batch, values in zip(batches, parts, strict=True):
+                batch[spec.name] = values
+            if column.width:
+                targets[column] = RowBuffer(blocks)
+        mapped = self._mappings()
+        here: dict[File, list[Pick]] = defaultdict(list)
+        later: dict[File, list[Pick]] = defaultdict(list)
+        for column, target in targets.items():
+            if column not in mapped:
+                for pick in picks(column, rows, target):
+                    file = pick.segment.file
+                    (here if file.local and not pick.segment.coded else later)[file].append(pick)
+        if given is None and self._sweep.give_way(rows, self._page_cache.seconds):
+            self._page_cache.cold = False
+        with self._page_cache.watch() as cold:
+            mapped.read(rows, targets, cold=cold)
+            read_local(here, self._local_at_once, cold=cold)
+        if self._page_cache.cold and given is None:
+            self._sweep.start()
+        self._pool.add("bytes_read", len(rows) * sum(column.width for column in targets))
+        return batches, later
+
+    def submit(self, numbers: range) -> Future[list[dict[str, HostArray]]]:
+        """As `read`, for a `simple` epoch, from any thread."""
+        return next(self._executors).submit(lambda: self._begin(numbers, None)[0])
+
+    async def _read_pick(self, transfer: Transfer, pick: Pick) -> None:
+        if pick.segment.coded:
+            await self._decoder.read(transfer, pick)
+            return
+        async with self._files.use(pick.segment.file) as (source, _):
+            await source.read_ranges(await wait_or_cancel(self._workers.submit(pick.ranges)), 0)
+        await wait_or_cancel(self._workers.submit(pick.finish))
+
+    async def read(
+        self, transfer: Transfer, numbers: range, given: Mapping[Column, Rows] | None
+    ) -> list[dict[str, HostArray]]:
+        """These batches, on the host.
+
+        `given` is None on the way through the epoch. For one batch out of turn, it has the
+        caller's memory for any of the columns.
+        """
+        async with self._in_order:  # a deflate stream cannot go back
+            batches, later = await wait_or_cancel(
+                next(self._executors).submit(self._begin, numbers, given)
+            )
+            if later:
+                waiting = (pick for each in later.values() for pick in each)
+                width = min(self._files.most, CONNECTIONS)
+                await map_bounded(partial(self._read_pick, transfer), waiting, width)
+        return batches
+
+    async def aclose(self, reads: Iterable[Future[Any]]) -> None:
+        """Stop `reads`, which are all that may be running, and release everything."""
+        self._sweep.stop()
+        async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
+            steps.push_async_callback(self._files.aclose)
+            steps.push_async_callback(self._let_go)
+            await cancel_and_wait(reads)
+
+    async def _let_go(self) -> None:
+        await wait_shielded(all_done([self._workers.submit(self._release), *self._sweep.jobs]))
+
+    def _release(self) -> None:
+        self._decoder.forget()
+        if self._mapped is not None:
+            self._mapped.close()
+
+
+async def deliver(
+    transfer: Transfer, destination: Destination, batches: list[dict[str, HostArray]]
+) -> list[dict[str, Array]]:
+    """The same batches on a device. They are complete when the transfer is."""
+    if destination.backend is ON_HOST.backend:
+        return batches
+    arrays = iter(await place(transfer, destination, [a for b in batches for a in b.values()]))
+    return [{name: next(arrays) for name in batch} for batch in batches]

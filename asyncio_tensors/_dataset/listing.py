@@ -1,0 +1,156 @@
+"""The files that a path, URL, folder or glob stands for."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+
+from .._core import quote_path, yield_gil
+from .._files import FOLDER_ENTRIES, by_suffix
+from .._io import (
+    BUCKETS,
+    Access,
+    child_url,
+    expand,
+    list_url,
+    local_path,
+    not_found,
+    open_url,
+    url_file_name,
+    url_label,
+    url_scheme,
+)
+from .._runtime import Proactor, pace, wait_detached
+
+_MAGIC = re.compile(r"[*?[]")
+_NUMBER = re.compile(r"([0-9]+)")
+_INDEX = FOLDER_ENTRIES[0].removeprefix("model")
+
+
+def is_url(where: str) -> bool:
+    return local_path(where) is None
+
+
+def checked_place(given: object) -> str:
+    if not isinstance(given, (str, os.PathLike)):
+        raise TypeError(
+            "a dataset opens its files again for each epoch, so it takes a path or URL, or a list "
+            f"of them, not {type(given).__name__}"
+        )
+    return os.fsdecode(given)
+
+
+def absolute(path: str) -> str:
+    """This may block."""
+    path = expand(path)
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """Sorted with runs of digits as numbers, so that part-2 comes before part-10."""
+
+    def key(name: str) -> str:
+        yield_gil()
+        return _NUMBER.sub(lambda digits: digits[0].zfill(32), name) + "\0" + name
+
+    return sorted(names, key=key)
+
+
+def _shards_among(names: Sequence[str]) -> list[str]:
+    """Of a folder's files: a checkpoint's index, or else those that look like tensor files."""
+    names = [name for name in names if not name.startswith(".")]
+    return natural_order(
+        [name for name in names if name.lower().endswith(_INDEX)]
+        or [name for name in names if by_suffix(name)]
+        or [name for name in names if "." not in name and not name.startswith("_")]
+    )
+
+
+def _local_files(given: str) -> list[str]:
+    path = absolute(given)
+    if os.path.isdir(path):
+        with os.scandir(path) as entries:
+            names = _shards_among([entry.name for entry in entries if not entry.is_dir()])
+        if not names:
+            raise not_found(quote_path(path), "the folder has no tensor files")
+        return [os.path.join(path, name) for name in names]
+    if os.path.lexists(path) or not _MAGIC.search(given):
+        return [path]
+    folder, pattern = os.path.split(path)
+    while not os.path.isdir(folder):  # a folder that exists is no pattern either
+        folder, name = os.path.split(folder)
+        pattern = os.path.join(name, pattern)
+    found = (os.path.join(folder, n) for n in glob.iglob(pattern, root_dir=folder, recursive=True))
+    files = natural_order({name for name in found if not os.path.isdir(name)})
+    if not files:
+        raise not_found(quote_path(path), "no file has that name or matches it")
+    return files
+
+
+def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    if not parts or not pattern:
+        return not parts and not pattern
+    if parts[0].startswith(".") and not pattern[0].startswith("."):
+        return False
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:] or ["*"]) or _matches(parts[1:], pattern)
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def _choose_keys(urls: list[str], folder: str, pattern: str) -> list[str]:
+    names = []
+    for url in urls:
+        name = url[len(folder) :]
+        if _matches(name.split("/"), (pattern or "*").split("/")):
+            names.append(name)
+        yield_gil()
+    return [folder + name for name in (natural_order if pattern else _shards_among)(names)]
+
+
+async def _exists(url: str, access: Access, proactor: Proactor) -> bool:
+    with suppress(FileNotFoundError, IsADirectoryError):
+        await (await open_url(url, access, proactor)).aclose()
+        return True
+    return False
+
+
+async def _remote_files(url: str, access: Access, proactor: Proactor) -> list[str]:
+    listable = url_scheme(url) in BUCKETS
+    magic = _MAGIC.search(url) if listable else None
+    named = by_suffix(url_file_name(url)) and not magic
+    if named or (not url.endswith("/") and await _exists(url, access, proactor)):
+        return [url]
+    if not listable:
+        for name in FOLDER_ENTRIES:
+            with suppress(PermissionError):
+                if await _exists(child_url(url, name), access, proactor):
+                    return [child_url(url, name)]
+        why = "there is no such file, and only buckets can be listed; give the URL of each file"
+        raise not_found(url_label(url), why)
+    readings = [(url.rstrip("/") + "/", "")]
+    if magic:
+        cut = url.rfind("/", 0, magic.start()) + 1
+        readings.append((url[:cut], url[cut:]))
+    for folder, pattern in readings:
+        urls = await list_url(folder, access, proactor)
+        if files := await wait_detached(
+            proactor.waiters.submit(_choose_keys, urls, folder, pattern)
+        ):
+            return files
+    raise not_found(url_label(url), "no tensor file is there")
+
+
+def _all_local(places: Sequence[str]) -> list[list[str] | None]:
+    return [None if is_url(where) else _local_files(where) for where in places]
+
+
+async def find_files(places: Sequence[str], access: Access, proactor: Proactor) -> list[str]:
+    """Absolute paths and URLs. `places` keep their order."""
+    files = []
+    local = await wait_detached(proactor.waiters.submit(_all_local, places))
+    for where, found in zip(places, local, strict=True):
+        files += found or await _remote_files(where, access, proactor)
+        await pace()
+    return files

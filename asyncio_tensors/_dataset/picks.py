@@ -1,0 +1,131 @@
+"""The rows that one read wants of one segment, where they go, and plain reads of them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import pairwise
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from .._core import Ranges, yield_gil
+from .._runtime import host_empty
+from .cold import announce
+from .files import check_unchanged, reopen_store
+from .table import Column, File, Indices, Segment
+
+Rows: TypeAlias = npt.NDArray[np.uint8]
+"""Bytes, with one row of the dataset to each row of the array."""
+
+_NEAR_BYTES = 2048
+"""Rows that begin this close together cost less to read in one piece than one by one."""
+
+
+class RowBuffer:
+    """One column of a read, in blocks. Only the last may be shorter than the first."""
+
+    def __init__(self, blocks: Sequence[Rows]) -> None:
+        self.blocks = blocks
+        self.size, self.width = blocks[0].shape
+        self.views = [block.reshape(-1).data for block in blocks]
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Cut places where blocks end: each part's block, first row in that, and length."""
+        while start < stop:
+            block, row = divmod(start, self.size)
+            count = min(self.size - row, stop - start)
+            yield block, row, count
+            start += count
+
+    def put(self, places: Indices, source: Rows, rows: Indices) -> None:
+        if _consecutive(places) and _consecutive(rows):
+            at = int(rows[0])
+            for block, row, count in self.runs(int(places[0]), int(places[-1]) + 1):
+                self.blocks[block][row : row + count] = source[at : at + count]
+                at += count
+            return
+        order = np.argsort(places)
+        places, rows = places[order], rows[order]
+        cuts = np.searchsorted(places, np.arange(len(self.blocks) + 1) * self.size).tolist()
+        for block, (low, high) in enumerate(pairwise(cuts)):
+            if low < high:
+                self.blocks[block][places[low:high] - block * self.size] = source[rows[low:high]]
+
+
+def _consecutive(numbers: Indices) -> bool:
+    if numbers[-1] - numbers[0] != len(numbers) - 1:
+        return False
+    return len(numbers) < 3 or bool((np.diff(numbers) == 1).all())
+
+
+class Pick:
+    """`rows` of the segment's tensor, ascending, go to `places` in `target`."""
+
+    def __init__(self, segment: Segment, rows: Indices, places: Indices, target: RowBuffer) -> None:
+        self.segment = segment
+        self.rows = rows
+        self.places = places
+        self.target = target
+        self._block: Rows | None = None
+
+    def ranges(self) -> Ranges:
+        """What to read, for a segment that is not coded. Call `finish` afterwards."""
+        target, stride, width = self.target, self.segment.stride, self.target.width
+        count, low, high = len(self.rows), int(self.rows[0]), int(self.rows[-1]) + 1
+        offset = self.segment.offset + low * stride
+        ranges = []
+        if stride == width and high - low == count and _consecutive(self.places):
+            start = int(self.places[0])
+            for block, row, run in target.runs(start, start + count):
+                ranges.append((offset, target.views[block][row * width : (row + run) * width]))
+                offset += run * width
+        elif count > 4 and (high - low) * stride <= count * _NEAR_BYTES:
+            span = host_empty(((high - low - 1) * stride + width,))
+            self._block = np.ndarray((high - low, width), np.uint8, span, strides=(stride, 1))
+            ranges.append((offset, span.data))
+        else:
+            for number, place in zip(self.rows.tolist(), self.places.tolist(), strict=True):
+                block, row = divmod(place, target.size)
+                view = target.views[block][row * width : (row + 1) * width]
+                ranges.append((offset + (number - low) * stride, view))
+                yield_gil()
+        return ranges
+
+    def finish(self) -> None:
+        block, self._block = self._block, None
+        if block is not None:
+            self.target.put(self.places, block, self.rows - self.rows[0])
+
+
+def picks(column: Column, rows: Indices, target: RowBuffer) -> Iterator[Pick]:
+    places = np.argsort(rows)
+    rows = rows[places]
+    cuts = np.searchsorted(rows, column.starts)
+    for index in np.flatnonzero(np.diff(cuts)).tolist():
+        segment, part = column.segments[index], slice(cuts[index], cuts[index + 1])
+        yield Pick(
+            segment, rows[part] + (segment.first - column.starts[index]), places[part], target
+        )
+        yield_gil()
+
+
+def read_local(wanted: Mapping[File, Sequence[Pick]], at_once: int, *, cold: bool) -> None:
+    """No more than `at_once` files are open at a time, and none afterwards."""
+    files = list(wanted)
+    step = at_once if cold else 1
+    for start in range(0, len(files), step):
+        with ExitStack() as cleanup:
+            reads = []
+            for file in files[start : start + step]:
+                store = reopen_store(file)
+                cleanup.callback(store.close)
+                ranges = [each for pick in wanted[file] for each in pick.ranges()]
+                if cold:
+                    announce(store.file.fileno(), ((at, len(view)) for at, view in ranges))
+                reads.append((file, store, ranges))
+                yield_gil()
+            for file, store, ranges in reads:
+                store.read(ranges)
+                check_unchanged(file, store)
+                for pick in wanted[file]:
+                    pick.finish()

@@ -1,0 +1,91 @@
+"""`ray.read`. Ray is imported on first use."""
+
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+from .._core import HostArray, is_extension, native, quote, require
+from .dataset import Dataset
+
+_BLOCK_BYTES = 64 << 20
+
+
+def _row_bytes(data: Dataset) -> int:
+    return sum(spec.nbytes for spec in data.specs.values())
+
+
+def _arrow(values: HostArray) -> Any:
+    """Rows that are arrays become a tensor column, and scalars a plain one."""
+    values = values.astype(native(values.dtype), copy=False)
+    if values.ndim == 1:
+        return require("pyarrow", "ray", "Ray").array(values)
+    return require("ray.data.extensions", "ray", "Ray").ArrowTensorArray.from_numpy(values)
+
+
+def _blocks(data: Dataset, block_bytes: int) -> Iterator[Any]:
+    table = require("pyarrow", "ray", "Ray").table
+    size = max(1, block_bytes // max(1, _row_bytes(data)))
+    with data.iter_batches(size, read_ahead=block_bytes) as batches:
+        for batch in batches:
+            yield table({name: _arrow(values) for name, values in batch.items()})
+
+
+@cache
+def _datasource_class() -> type:
+    ray_data = require("ray.data", "ray", "Ray")
+
+    class Tensors(ray_data.Datasource):  # type: ignore[name-defined,misc]
+        def __init__(self, data: Dataset) -> None:
+            super().__init__()
+            self._data = data
+
+        def estimate_inmemory_data_size(self) -> int:
+            return len(self._data) * _row_bytes(self._data)
+
+        def get_read_tasks(
+            self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
+        ) -> list[Any]:
+            """Rows are all of one size, so equal runs of them are equal in bytes."""
+            context = data_context or ray_data.DataContext.get_current()
+            block_bytes = min(context.target_max_block_size or _BLOCK_BYTES, _BLOCK_BYTES)
+            count, tasks = max(1, min(parallelism, len(self._data))), []
+            for rank in range(count):
+                part = self._data.shard(rank, count)  # it lists only the files that it needs
+                metadata = ray_data.block.BlockMetadata(
+                    num_rows=len(part),
+                    size_bytes=len(part) * _row_bytes(part),
+                    exec_stats=None,
+                    input_files=None,
+                )
+                read = partial(_blocks, part, block_bytes)
+                tasks.append(
+                    ray_data.ReadTask(read, metadata, per_task_row_limit=per_task_row_limit)
+                )
+            return tasks
+
+    return Tensors
+
+
+def read(data: Dataset, **options: Any) -> Any:
+    """A `ray.data.Dataset` of the same rows and columns. This blocks, as Ray's own calls do.
+
+    Every node must see the files under the same paths, or have credentials for the URLs in its
+    environment: those given to `Dataset.scan` are not sent to the cluster.
+
+    Args:
+        options: Those of `ray.data.read_datasource`, such as `override_num_blocks`.
+
+    Raises:
+        TypeError: A column has a dtype that Arrow lacks, such as bfloat16. Nothing is cast.
+    """
+    if not isinstance(data, Dataset):
+        raise TypeError(f"data must be a Dataset, not {type(data).__name__}")
+    for name, spec in data.specs.items():
+        kind, size = spec.dtype.kind, spec.dtype.itemsize
+        number = kind in "biuf" and size <= 8 and not is_extension(spec.dtype)
+        if not number and (spec.shape or kind not in "MmSU"):
+            raise TypeError(
+                f"Ray cannot hold column {quote(name)}, whose rows are {spec.dtype} {spec.shape}; "
+                "leave it out with Dataset.scan({name: source, ...})"
+            )
+    return require("ray.data", "ray", "Ray").read_datasource(_datasource_class()(data), **options)

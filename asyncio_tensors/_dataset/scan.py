@@ -1,0 +1,369 @@
+"""Reads files' headers, and joins what they hold into a dataset's columns."""
+
+import errno
+import io
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from .._core import (
+    FormatError,
+    LibraryCodec,
+    Region,
+    StoredTensor,
+    TensorSpec,
+    TruncatedError,
+    check_tensor_bytes,
+    check_tensor_count,
+    listing,
+    quote,
+    yield_gil,
+)
+from .._engine import Cursor, Transfer, check_tensor
+from .._files import (
+    Alike,
+    Format,
+    RecordStream,
+    RowsSource,
+    is_row_shard,
+    numbered,
+    read_shard_index,
+    row_shard_index,
+    source_opener,
+    with_source_name,
+)
+from .._io import (
+    Access,
+    FileStore,
+    JoinedSource,
+    RemoteSource,
+    Source,
+    StoreSource,
+    on_worker,
+    open_url,
+    sibling_url,
+    url_file_name,
+)
+from .._runtime import Proactor, map_bounded, pace, wait_detached
+from .files import open_store, stamp
+from .listing import absolute, find_files, is_url
+from .table import Coded, Column, File, Segment
+
+NAMELESS = "arr_0"
+
+
+@dataclass
+class ScannedFile:
+    """One file, or one checkpoint, of a dataset.
+
+    Attributes:
+        columns: Each one's row, and its segments.
+        errors: Why other tensors cannot be columns.
+        stacked: Its rows are npy records.
+        record: Its only npy record, as one row.
+    """
+
+    label: str
+    columns: dict[str, tuple[TensorSpec, list[Segment]]] = field(default_factory=dict)
+    errors: dict[str, Exception] = field(default_factory=dict)
+    stacked: bool = False
+    record: tuple[TensorSpec, list[Segment]] | None = None
+
+
+def _plain_source(path: str, proactor: Proactor) -> Source:
+    return StoreSource(open_store(path), proactor, owned=True)
+
+
+@asynccontextmanager
+async def opened(
+    transfer: Transfer, where: str, access: Access, *, plain: bool = False
+) -> AsyncIterator[Source]:
+    """A `plain` file may change while it is open, and is never a checkpoint's index."""
+    source: Source
+    if not plain:
+        source = await source_opener(where, access).open(transfer.proactor)
+    elif is_url(where):
+        source = await open_url(where, access, transfer.proactor)
+    else:
+        source = await on_worker(partial(_plain_source, where)).open(transfer.proactor)
+    try:
+        if isinstance(source, RowsSource):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), where)
+        if source.size is None:
+            raise io.UnsupportedOperation(f"{source.label} cannot seek, which a dataset needs")
+        yield source
+    finally:
+        await source.aclose()
+
+
+async def identify(
+    transfer: Transfer, where: str, source: Source, settled: range | None = None
+) -> File:
+    """Note the file's version, and count it as scanned."""
+    transfer.meter.add(source.size or 0)
+    if isinstance(source, RemoteSource):
+        return File(where, source.version)
+    assert isinstance(source, StoreSource)
+    assert isinstance(source.store, FileStore)
+    return File(where, await source.proactor.offload(stamp, source.store, settled))
+
+
+def _segment(file: File, tensor: StoredTensor) -> Segment:
+    """A tensor whose first axis runs over rows."""
+    layout, codec, coded = tensor.layout, tensor.blob.codec, None
+    if isinstance(codec, LibraryCodec):
+        closed = tensor.blob._replace(codec=codec._replace(read=None))
+        coded = Coded(tensor._replace(blob=closed), codec.rows)
+    elif codec is not None or (layout.fortran and sum(size > 1 for size in layout.shape) > 1):
+        coded = Coded(tensor)
+    rows = layout.shape[0]
+    stride = tensor.strides[0] if tensor.strides else layout.nbytes // max(1, rows)
+    return Segment(file, tensor.start, stride, rows, coded=coded)
+
+
+def _add(shard: ScannedFile, records: RecordStream, file: File, tensor: StoredTensor) -> None:
+    layout = tensor.layout
+    try:
+        row = Region.of(slice(1), layout.shape) if layout.shape and not tensor.error else None
+        check_tensor(records.source, records.transfer.limits, tensor, None, row)
+        if not layout.shape:
+            raise FormatError(
+                f"{shard.label}: tensor {quote(tensor.name)} is a scalar, and has no rows; "
+                "choose columns with {name: source, ...}"
+            )
+    except FormatError as error:
+        shard.errors[tensor.name] = error
+    else:
+        spec = TensorSpec(tensor.name, layout.dtype, layout.shape[1:])
+        shard.columns[tensor.name] = spec, [_segment(file, tensor)]
+
+
+def _as_rows(file: File, runs: list[Alike]) -> tuple[TensorSpec, list[Segment]]:
+    segments = []
+    for tensor, count, stride in runs:
+        layout = tensor.layout._replace(shape=(1, *tensor.layout.shape))
+        one = _segment(file, tensor._replace(layout=layout))
+        if one.coded is None:
+            segments.append(replace(one, stride=stride if count > 1 else one.stride, rows=count))
+        else:
+            offsets = range(tensor.start, tensor.start + count * stride, stride)
+            segments += [_segment(file, StoredTensor.at(NAMELESS, layout, at)) for at in offsets]
+    return TensorSpec(NAMELESS, *runs[0].first.layout[:2]), segments
+
+
+async def _describe_records(shard: ScannedFile, records: RecordStream, file: File) -> None:
+    """Records of one dtype and shape are rows. Otherwise each record is a column."""
+    runs: list[Alike] = []
+    while run := await records.skip_run():
+        if runs and (runs[-1].first.layout, runs[-1].stride) == (run.first.layout, run.stride):
+            runs[-1] = runs[-1]._replace(number=runs[-1].number + run.number)
+        else:
+            runs.append(run)
+            records.check_count(len(runs))
+    total, first = sum(run.number for run in runs), runs[0].first
+    if total == 1:
+        shard.record = _as_rows(file, runs)
+    elif all(run.first.layout[:2] == first.layout[:2] for run in runs):
+        records.check(first)
+        shard.columns[NAMELESS], shard.stacked = _as_rows(file, runs), True
+        return
+    records.check_count(total)
+    for tensor in numbered(runs):
+        _add(shard, records, file, tensor)
+        await pace()
+
+
+def _current_size(source: Source) -> int:
+    store: Any = getattr(source, "store", None)
+    return (source.size or 0) if store is None else os.fstat(store.file.fileno()).st_size
+
+
+async def _describe_growing(
+    transfer: Transfer, where: str, source: Source, format: Format | None
+) -> ScannedFile | None:
+    """None if only its name is that of a `ShardWriter`'s file."""
+    if (index := await row_shard_index(transfer, source, format)) is None:
+        return None
+    # Rows are written before the header counts them, so the size must be taken second.
+    size = await transfer.proactor.offload(_current_size, source)
+    if size < index.end:
+        raise TruncatedError(f"{source.label}: expected {index.end:,} bytes, found {size:,}")
+    start = index.tensors[0].blob.offset if index.tensors else index.end
+    file = await identify(transfer, where, source, range(start, index.end))
+    shard = ScannedFile(source.label)
+    for tensor in index.tensors:
+        row = TensorSpec(tensor.name, tensor.layout.dtype, tensor.layout.shape[1:])
+        shard.columns[tensor.name] = row, [_segment(file, tensor)]
+    return shard
+
+
+async def describe(
+    transfer: Transfer, access: Access, format: Format | None, where: str
+) -> ScannedFile:
+    if is_row_shard(url_file_name(where) if is_url(where) else where):
+        async with opened(transfer, where, access, plain=True) as source:
+            if shard := await _describe_growing(transfer, where, source, format):
+                return shard
+    async with opened(transfer, where, access) as source:
+        file, shard = await identify(transfer, where, source), ScannedFile(source.label)
+        async with aclosing(RecordStream(transfer, source, format)) as records:
+            await records.begin()
+            if records.repeats:
+                await _describe_records(shard, records, file)
+                return shard
+            if not isinstance(records.source, JoinedSource):
+                for tensor in records.index.tensors:
+                    _add(shard, records, file, tensor)
+                    await pace()
+                return shard
+            holders = await read_shard_index(transfer, Cursor(source, transfer.pool))
+    # A checkpoint's files hold different columns of the same rows.
+    parts: dict[str, ScannedFile] = {}
+    for column, holder in holders.items():
+        if holder not in parts:
+            beside = os.path.join(os.path.dirname(where), holder)
+            beside = sibling_url(where, holder) if is_url(where) else beside
+            parts[holder] = await describe(transfer, access, format, beside)
+        if column in parts[holder].errors:
+            shard.errors[column] = parts[holder].errors[column]
+        else:
+            shard.columns[column] = parts[holder].columns[column]
+    return shard
+
+
+_OPEN_AT_ONCE = 8
+
+
+def _rows(segments: Sequence[Segment]) -> int:
+    return sum(segment.rows for segment in segments)
+
+
+def _settle_records(shards: Sequence[ScannedFile]) -> None:
+    """Among files that have a record to a row, a file of one record has one row."""
+    stacked = next((shard.columns[NAMELESS][0] for shard in shards if shard.stacked), None)
+    for shard in shards:
+        if shard.record is not None and shard.record[0] == stacked:
+            shard.columns, shard.errors = {NAMELESS: shard.record}, {}
+
+
+def _join(name: str, shards: Sequence[ScannedFile], keys: Sequence[str]) -> Column:
+    """The column that is called `keys[i]` in `shards[i]`."""
+    segments = []
+    first = shards[0].columns[keys[0]][0]
+    for shard, key in zip(shards, keys, strict=True):
+        spec, own = shard.columns[key]
+        if (spec.dtype, spec.shape) != (first.dtype, first.shape):
+            raise FormatError(
+                f"{shard.label}: the rows of {quote(key)} are {spec.dtype} {spec.shape}, but in "
+                f"{shards[0].label} they are {first.dtype} {first.shape}; if these files are "
+                "columns rather than shards, pass {name: file, ...}"
+            )
+        segments += own
+        yield_gil()
+    return Column(TensorSpec(name, first.dtype, first.shape), segments)
+
+
+def _all_columns(shards: Sequence[ScannedFile]) -> list[Column]:
+    _settle_records(shards)
+    names = shards[0].columns.keys()
+    for shard in shards:
+        for error in shard.errors.values():
+            raise error
+        if not shard.columns:
+            raise FormatError(f"{shard.label} has no tensors")
+        if shard.columns.keys() != names:
+            raise FormatError(
+                f"{shard.label} has the columns {listing(shard.columns)}, "
+                f"but {shards[0].label} has {listing(names)}"
+            )
+        (first, count), *others = ((key, _rows(own)) for key, (_, own) in shard.columns.items())
+        for name, rows in others:
+            if rows != count:
+                raise FormatError(
+                    f"{shard.label}: column {quote(name)} has {rows:,} rows, "
+                    f"but {quote(first)} has {count:,}; to choose columns, pass {{name: file, ...}}"
+                )
+        yield_gil()
+    return [_join(name, shards, [name] * len(shards)) for name in names]
+
+
+def _key_of(name: str, shard: ScannedFile) -> str:
+    held = [*shard.columns, *shard.errors]
+    if name not in held and len(held) != 1:
+        raise KeyError(f"{shard.label} has no tensor {quote(name)}; it has {listing(held)}")
+    key = name if name in held else held[0]
+    if key in shard.errors:
+        raise shard.errors[key]
+    return key
+
+
+def _named_columns(sources: Mapping[str, Sequence[ScannedFile]]) -> list[Column]:
+    columns: list[Column] = []
+    for name, shards in sources.items():
+        _settle_records(shards)
+        columns.append(_join(name, shards, [_key_of(name, shard) for shard in shards]))
+        if len(columns[-1]) != len(columns[0]):
+            more = f" and {len(shards) - 1:,} more" if len(shards) > 1 else ""
+            raise FormatError(
+                f"column {quote(name)}, from {shards[0].label}{more}, has {len(columns[-1]):,} "
+                f"rows, but {quote(columns[0].spec.name)} has {len(columns[0]):,}"
+            )
+    return columns
+
+
+async def scan(
+    transfer: Transfer,
+    sources: Sequence[str] | dict[str, Sequence[str]],
+    access: Access,
+    format: Format | None,
+) -> list[Column]:
+    proactor = transfer.proactor
+    places = sources if isinstance(sources, dict) else {"": sources}
+    files = {name: await find_files(each, access, proactor) for name, each in places.items()}
+    distinct = list(dict.fromkeys(where for each in files.values() for where in each))
+    work = partial(map_bounded, partial(describe, transfer, access, format), distinct)
+    if any(map(is_url, distinct)):
+        described = await work(_OPEN_AT_ONCE)
+    else:
+        described = await proactor.on_lane(work, proactor.cores)
+    found = dict(zip(distinct, described, strict=True))
+    shards = {name: [found[where] for where in each] for name, each in files.items()}
+    if isinstance(sources, dict):
+        return await wait_detached(proactor.waiters.submit(_named_columns, shards))
+    return await wait_detached(proactor.waiters.submit(_all_columns, shards[""]))
+
+
+async def scan_raw(
+    transfer: Transfer, files: Sequence[tuple[str, Sequence[TensorSpec]]], access: Access
+) -> list[Column]:
+    """Each file has all the samples of its first tensor, then all of its second, and so on."""
+    columns: list[Column] = []
+    for where, specs in files:
+        if not is_url(where):
+            where = await wait_detached(transfer.proactor.waiters.submit(absolute, where))
+        async with opened(transfer, where, access, plain=True) as source:
+            file, size = await identify(transfer, where, source), source.size or 0
+        sample = sum(spec.nbytes for spec in specs)
+        count, rest = divmod(size, sample)
+        if rest:
+            raise FormatError(
+                f"{file.label} has {size:,} bytes, which is no whole number of samples of "
+                f"{sample:,} bytes: {count:,} samples, and {rest:,} bytes more"
+            )
+        if not columns:
+            first = file
+        elif count != len(columns[0]):
+            raise FormatError(
+                f"{file.label} has {count:,} samples, but {first.label} has {len(columns[0]):,}"
+            )
+        offset = 0
+        for spec in specs:
+            with with_source_name(source):
+                check_tensor_count(transfer.limits, len(columns) + 1)
+                check_tensor_bytes(transfer.limits, spec.name, spec.nbytes, verified=True)
+            columns.append(Column(spec, [Segment(file, offset, spec.nbytes, count)]))
+            offset += count * spec.nbytes
+    return columns

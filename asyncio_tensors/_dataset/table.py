@@ -1,0 +1,106 @@
+"""Where a dataset's rows lie. All of it is plain data, and can be pickled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from .._core import StoredTensor, TensorSpec, quote_path
+from .._io import Version, split_url, url_label
+
+Indices: TypeAlias = npt.NDArray[np.int64]
+
+
+class Stamp(NamedTuple):
+    """What a local file was like when it was scanned.
+
+    Attributes:
+        mtime: None for a file that may grow past `size`.
+        sample: A checksum of the first and last of the bytes from `start` to `size`. It stands in
+            for the inode, which another machine or a later mount may number otherwise.
+    """
+
+    inode: int
+    start: int
+    size: int
+    mtime: int | None
+    sample: int
+
+
+def without_secrets(url: str) -> str:
+    root, path, _ = split_url(url)
+    scheme, _, authority = root.partition("://")
+    return f"{scheme}://{authority.rpartition('@')[2]}{path}"
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class File:
+    """An absolute path or a URL, and the version of it that was scanned."""
+
+    where: str
+    version: Stamp | Version
+
+    @property
+    def local(self) -> bool:
+        return isinstance(self.version, Stamp)
+
+    @property
+    def label(self) -> str:
+        return quote_path(self.where) if self.local else url_label(self.where)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return File, (self.where if self.local else without_secrets(self.where), self.version)
+
+
+class Coded(NamedTuple):
+    """A tensor whose rows do not lie in its file as they are.
+
+    Attributes:
+        chunk_rows: If only the format's library can read it, how many rows that decodes at once.
+            Its codec then lacks `read`, which belongs to an open file.
+    """
+
+    tensor: StoredTensor
+    chunk_rows: int = 0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Segment:
+    """Rows `first` to `first + rows` of a tensor whose row i begins at `offset + i * stride`."""
+
+    file: File
+    offset: int
+    stride: int
+    rows: int
+    first: int = 0
+    coded: Coded | None = None
+
+
+class Column:
+    """Rows of one dtype and shape, across segments.
+
+    Attributes:
+        spec: That of one row.
+        starts: The number of each segment's first row, and then the number of rows.
+    """
+
+    def __init__(self, spec: TensorSpec, segments: Sequence[Segment]) -> None:
+        self.spec = spec
+        self.width = spec.nbytes
+        self.segments = [segment for segment in segments if segment.rows]
+        self.starts: Indices = np.cumsum([0, *(s.rows for s in self.segments)], dtype=np.int64)
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def cut(self, start: int, stop: int) -> "Column":
+        if start >= stop:
+            return Column(self.spec, [])
+        low, high = (np.searchsorted(self.starts, [start, stop - 1], "right") - 1).tolist()
+        kept = self.segments[low : high + 1]
+        kept[-1] = replace(kept[-1], rows=stop - int(self.starts[high]))
+        skip = start - int(self.starts[low])
+        kept[0] = replace(kept[0], first=kept[0].first + skip, rows=kept[0].rows - skip)
+        return Column(self.spec, kept)

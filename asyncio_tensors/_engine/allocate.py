@@ -1,0 +1,112 @@
+"""Where tensors are put: in new arrays on a device, or in the caller's own."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._core import Array, DType, Layout, Shape, byte_view, native, quote, yield_gil
+from .._devices import HOST, Consumer, DeviceBackend, Fence, Operand, span_of
+from .._runtime import current_lane, mapped_bytes, wait_or_cancel
+from .plan import Conversion, Move
+from .transfer import Transfer
+
+_INSTANT_ARRAYS = 64
+_SETTLED = object()
+_ANYBODY = Consumer()
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    """A device, and who will use the results there.
+
+    Attributes:
+        lazy: Host arrays take memory only as they fill, and give it back when they are dropped.
+    """
+
+    backend: DeviceBackend
+    consumer: Consumer = _ANYBODY
+    lazy: bool = False
+
+    def _empties(self, layouts: Sequence[Layout]) -> tuple[list[Array], Fence | None]:
+        backend, arrays = self.backend, []
+        if not backend.instant:
+            backend.reserve([layout.nbytes for layout in layouts], self.consumer)
+        for layout in layouts:
+            dtype = backend.device_dtype(layout.dtype)
+            if self.lazy and backend is HOST:
+                array = np.ndarray(layout.stored_shape, dtype, mapped_bytes(layout.nbytes))
+            else:
+                array = backend.empty(layout.stored_shape, dtype, self.consumer)
+            arrays.append(array.T if layout.fortran else array)
+            yield_gil()
+        return arrays, backend.fence(self.consumer.stream)  # kernels may still use these blocks
+
+    async def allocate(self, transfer: Transfer, layouts: Sequence[Layout]) -> list[Array]:
+        """New arrays, which nothing that is queued on any stream still uses."""
+        few = len(layouts) <= _INSTANT_ARRAYS or current_lane() is not None
+        if not layouts or (self.backend.instant and few):
+            return self._empties(layouts)[0] if layouts else []
+        submit = transfer.proactor.waiters.submit
+        arrays, fence = await wait_or_cancel(submit(self._empties, layouts))
+        if fence is not None:
+            await transfer.wait_for_device(submit(fence))
+        return arrays
+
+    def own(self, array: Array) -> Operand:
+        """An array that was allocated here, and that no framework has work queued on."""
+        return Operand(array, array.dtype, array.shape, span_of(array), self.backend, _SETTLED)
+
+    def move(self, offset: int, array: Array, layout: Layout) -> Move:
+        """For an array that was allocated here, with this layout."""
+        if self.backend.staged or not layout.nbytes:
+            return operand_move(offset, self.own(array), layout)
+        return Move(offset, layout.nbytes, byte_view(array.T if layout.fortran else array))
+
+    def row_moves(self, offset: int, stride: int, block: Array, layout: Layout) -> list[Move]:
+        """As `move`, for each position of the first axis. They lie `stride` apart in the source."""
+        whole, count = self.move(offset, block, layout), layout.shape[0]
+        size, memory = whole.nbytes // count, whole.memory
+        if isinstance(memory, memoryview):
+            return [
+                Move(offset + row * stride, size, memory[row * size : (row + 1) * size])
+                for row in range(count)
+            ]
+        row_layout = Layout(layout.dtype, layout.shape[1:], size)
+        return [
+            self.move(offset + row * stride, block[row, ...], row_layout) for row in range(count)
+        ]
+
+
+ON_HOST = Destination(HOST)
+
+
+def operand_move(offset: int, operand: Operand, layout: Layout) -> Move:
+    assert operand.backend is not None
+    span = operand.span.transposed() if layout.fortran else operand.span
+    return Move.of(offset, span, operand.backend, Conversion.between(operand.dtype, layout.dtype))
+
+
+def mismatch(out: Operand, name: str, dtype: DType, shape: Shape) -> str | None:
+    """Why `out` cannot take this tensor, if it cannot."""
+    if out.shape == shape and out.dtype == (native(dtype) if out.any_order else dtype):
+        return None
+    return f"tensor {quote(name)} is {dtype} {shape}, but its out is {out.dtype} {out.shape}"
+
+
+def _wait_for_stream(backend: DeviceBackend, producer: object) -> None:
+    if (fence := backend.fence(producer)) is not None:
+        fence()
+
+
+async def await_producers(transfer: Transfer, operands: Iterable[Operand]) -> None:
+    """Wait, holding no slot, for the work that frameworks have queued on these arrays."""
+    streams = {
+        (operand.backend, getattr(operand.producer, "ptr", operand.producer)): operand.producer
+        for operand in operands
+        if operand.span.gpu is not None and operand.producer is not _SETTLED
+    }
+    for (backend, _), producer in streams.items():
+        assert backend is not None
+        job = transfer.proactor.waiters.submit(_wait_for_stream, backend, producer)
+        await transfer.wait_for_device(job)

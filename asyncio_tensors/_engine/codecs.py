@@ -1,0 +1,232 @@
+"""Codecs: checksums and deflate, on the way in and on the way out."""
+
+import math
+import threading
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from .._core import (
+    Checksum,
+    ChecksumError,
+    Deflate,
+    FormatError,
+    StoredTensor,
+    combine,
+    copy_bytes,
+    fast_zlib,
+    quote,
+    regroup,
+)
+from .._io import Sink, StreamSource
+from .._runtime import Pool, cancel_and_wait, map_bounded, scratch, wait_or_cancel
+from .cursor import Cursor
+
+
+def wrong_checksum(label: str, name: str, expected: int, found: int) -> ChecksumError:
+    return ChecksumError(
+        f"{label}: tensor {quote(name)} is damaged: expected the CRC-32 {expected:08x}, "
+        f"found {found:08x}"
+    )
+
+
+class Digest:
+    def __init__(self, label: str, name: str, checksum: Checksum, nbytes: int) -> None:
+        self._label = label
+        self._name = name
+        self._expected = checksum.crc
+        self._missing = nbytes
+        self._lock = threading.Lock()
+        self._runs = {0: (0, checksum.seed)}  # by where each ends: where it starts, and its CRC
+
+    def add(self, start: int, view: memoryview) -> None:
+        """This blocks. The piece that completes the tensor raises if it is damaged."""
+        with self._lock:
+            first, crc = self._runs.pop(start, (start, 0))
+        crc = fast_zlib().crc32(view, crc)
+        with self._lock:
+            self._runs[start + len(view)] = (first, crc)
+            self._missing -= len(view)
+            if self._missing:
+                return
+        (_, (_, found)), *rest = sorted(self._runs.items())
+        for end, (first, crc) in rest:
+            found = combine(found, crc, end - first)
+        if found != self._expected:
+            raise wrong_checksum(self._label, self._name, self._expected, found)
+
+
+_INPUT_BYTES = 4 << 20
+_FEED_BYTES = 128 << 10  # the inflater copies what it leaves unread, so it is fed little at a time
+_OUTPUT_BYTES = 256 << 10  # stays in the cache for the checksum and the copy
+
+
+def digest_of(label: str, stored: StoredTensor) -> Callable[[int, memoryview], None] | None:
+    blob, nbytes = stored.blob, stored.layout.nbytes
+    if blob.checksum is None or blob.codec is not None or nbytes != blob.size:
+        return None
+    return Digest(label, stored.name, blob.checksum, nbytes).add
+
+
+class InflateSource(StreamSource):
+    """Gives the declared bytes at most, whatever the stream holds. `verify` ends a whole read."""
+
+    def __init__(self, outer: Cursor, stored: StoredTensor) -> None:
+        super().__init__(outer.source.label, outer.source.proactor)
+        blob = stored.blob
+        assert isinstance(blob.codec, Deflate)
+        self.local = outer.source.local
+        self._outer = outer
+        self._name = stored.name
+        self._expected = blob.checksum
+        self._next, self._end = blob.offset, blob.offset + blob.size
+        self._left = self._declared = blob.codec.plain_size
+        self._buffer = scratch(min(blob.size, _INPUT_BYTES))
+        self._input = memoryview(b"")
+        self._inflater: Any = None
+        self._crc = 0
+
+    @property
+    def chunk_bytes(self) -> int:
+        return 16 << 20
+
+    def _broken(self, why: str) -> FormatError:
+        return FormatError(f"{self.label}: tensor {quote(self._name)} is damaged: {why}")
+
+    def _inflate(self, view: memoryview) -> int:
+        zlib = fast_zlib()
+        inflater = self._inflater = self._inflater or zlib.decompressobj(-15)
+        done = 0
+        while done < len(view) and not inflater.eof:
+            feed = inflater.unconsumed_tail
+            if not feed:
+                feed, self._input = self._input[:_FEED_BYTES], self._input[_FEED_BYTES:]
+            try:
+                piece = inflater.decompress(feed, min(_OUTPUT_BYTES, len(view) - done))
+            except zlib.error as error:
+                raise self._broken(f"its deflate stream is broken: {error}") from None
+            if not piece and not feed:
+                break
+            self._crc = zlib.crc32(piece, self._crc)
+            copy_bytes(view[done : done + len(piece)], memoryview(piece))
+            done += len(piece)
+        return done
+
+    async def _some(self, view: memoryview) -> int:
+        while True:
+            if not self._input and self._next < self._end:
+                piece = self._buffer[: self._end - self._next]
+                await self._outer.read_ranges([(self._next, piece)])
+                self._input, self._next = piece, self._next + len(piece)
+            count = await self.proactor.offload(self._inflate, view)
+            if count or self._inflater.eof or self._next == self._end:
+                return count
+
+    async def readinto(self, view: memoryview) -> int:
+        if not self._left:
+            return 0
+        count = await self._some(view[: self._left])
+        if not count:
+            found = self._declared - self._left
+            raise self._broken(
+                f"expected it to inflate to {self._declared:,} bytes, found {found:,}"
+            )
+        self._left -= count
+        return count
+
+    async def verify(self) -> None:
+        while self._left:  # the header of a tensor with no values
+            await self.readinto(scratch(self._left))
+        crc = self._crc
+        if not self._inflater.eof and await self._some(scratch(1)):
+            raise self._broken(f"it inflates past the {self._declared:,} bytes that it declares")
+        if self._expected is not None and crc != self._expected.crc:
+            raise wrong_checksum(self.label, self._name, self._expected.crc, crc)
+
+
+_SUM_INLINE_BYTES = 64 << 10
+_DEFLATE_BYTES = 1 << 20
+_LAST_BLOCK = b"\3\0"
+
+
+class BlobReader:
+    """The one way to a tensor's plain bytes, whatever its blob's codec and checksum.
+
+    Attributes:
+        cursor: Reads them. That of a compressed blob cannot go back.
+        start: The tensor's offset there.
+        digest: Must be shown each of its bytes, with their offset in the tensor, if it is not None.
+    """
+
+    def __init__(self, cursor: Cursor, stored: StoredTensor, pool: Pool) -> None:
+        self.cursor, self.start = cursor, stored.start
+        self.digest = digest_of(cursor.source.label, stored)
+        self._inflated = None
+        if isinstance(stored.blob.codec, Deflate):
+            self._inflated = InflateSource(cursor, stored)
+            self.cursor, self.start = Cursor(self._inflated, pool, horizon=math.inf), stored.offset
+
+    async def verify(self) -> None:
+        """Call this once all of the tensor has been read."""
+        if self._inflated is not None:
+            await self._inflated.verify()
+
+
+def _crc(views: list[memoryview], crc: int, library: Any = None) -> int:
+    for view in views:
+        crc = (library or fast_zlib()).crc32(view, crc)
+    return crc
+
+
+def _deflate(views: list[memoryview]) -> memoryview:
+    # Pieces that end on a byte boundary join into one stream, so each can have its own thread.
+    deflater = zlib.compressobj(wbits=-15)
+    return memoryview(b"".join([*map(deflater.compress, views), deflater.flush(zlib.Z_SYNC_FLUSH)]))
+
+
+class CrcSink(Sink):
+    """`written` counts what the inner sink was given. `flush` ends the tensor."""
+
+    def __init__(self, inner: Sink, *, deflate: bool) -> None:
+        super().__init__(inner.label, inner.proactor)
+        self.local = inner.local
+        self.crc = 0
+        self._inner = inner
+        self._deflate = deflate
+
+    @property
+    def chunk_bytes(self) -> int:
+        return (
+            4 * self.proactor.cores * _DEFLATE_BYTES if self._deflate else self._inner.chunk_bytes
+        )
+
+    async def _pass_on(self, views: list[memoryview]) -> None:
+        self.written += sum(map(len, views))
+        await self._inner.write(views)
+
+    async def write(self, views: list[memoryview]) -> None:
+        if not self._deflate and sum(map(len, views)) <= _SUM_INLINE_BYTES:
+            self.crc = _crc(views, self.crc, zlib)
+            await self._pass_on(views)
+            return
+        crc = self.proactor.bulk.submit(_crc, views, self.crc)
+        try:
+            await self._pass_on(await self._deflated(views) if self._deflate else views)
+            self.crc = await wait_or_cancel(crc)
+        finally:
+            await cancel_and_wait([crc])
+
+    async def _deflated(self, views: list[memoryview]) -> list[memoryview]:
+        proactor, groups = self.proactor, regroup(views, _DEFLATE_BYTES)
+
+        async def deflate_all() -> list[memoryview]:
+            await proactor.leave_workers()
+            return await map_bounded(
+                lambda g: proactor.offload(_deflate, g), groups, proactor.cores
+            )
+
+        return await proactor.on_lane(deflate_all)
+
+    async def flush(self) -> None:
+        if self._deflate:
+            await self._pass_on([memoryview(_LAST_BLOCK)])

@@ -1,0 +1,192 @@
+"""Copies between arrays. Host memory stands in for a file, so the same two loops do the work."""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+
+from .._core import Layout, Ranges, Span, copy_on_host
+from .._devices import HOST, DeviceBackend, Fence, Method, Operand, plan_copy, simplify, span_of
+from .._io import Store, StoreSink, StoreSource
+from .._runtime import Future, map_bounded, wait_or_cancel
+from .allocate import Destination, await_producers
+from .cursor import Cursor
+from .plan import Conversion, Move, Plan
+from .read import LANE_BYTES, read_plan
+from .staging import staged_lanes
+from .transfer import Transfer
+from .write import write_plan
+
+_BYTE = np.dtype(np.uint8)
+
+
+class SpanStore(Store):
+    """The bytes of some host spans, each in C order, end to end."""
+
+    label = "<array>"
+
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self._spans = [span.merged() for span in spans]
+        self.starts = list(accumulate((span.nbytes for span in spans), initial=0))
+        self.size = self.starts[-1]
+
+    def _pairs(self, offset: int, view: memoryview) -> Iterator[tuple[Span, Span]]:
+        """Blocks of the spans, each with its twin in `view`."""
+        flat, done = Span.of_bytes(view), 0
+        while done < len(view):
+            index = bisect_right(self.starts, offset + done) - 1
+            span, start = self._spans[index], offset + done - self.starts[index]
+            for block in span.blocks(start, min(span.nbytes, start + len(view) - done)):
+                yield block, flat.packed(done, block.shape)
+                done += block.nbytes
+
+    def read(self, ranges: Ranges, lane: int = 0) -> None:
+        for offset, view in ranges:
+            for block, twin in self._pairs(offset, view):
+                copy_on_host(twin, block)
+
+    def write(self, offset: int, views: Sequence[memoryview]) -> None:
+        for view in views:
+            for block, twin in self._pairs(offset, view):
+                copy_on_host(block, twin)
+            offset += len(view)
+
+
+def direct_device(
+    target: Span, into: DeviceBackend, source: Span, out_of: DeviceBackend, *, pinned: bool = False
+) -> DeviceBackend | None:
+    """The device whose stream can make this copy in one step, with no slot and no temporary.
+
+    With `pinned`, the host's side is taken to be page-locked, wherever it came from.
+    """
+    if not target.nbytes or target.may_overlap(source):
+        return None
+    if target.gpu == source.gpu:
+        return into if into.staged and out_of.staged else None
+    method = plan_copy(target, source).method
+    if target.gpu is not None and source.gpu is not None:
+        return into if method is Method.FLAT else None
+    gpu, host = (out_of, into) if target.gpu is None else (into, out_of)
+    # Rearranging takes a twin on the GPU, which the ring keeps down to the size of a slot.
+    return gpu if (pinned or host.pinned) and method is not Method.PACKED else None
+
+
+def issue_direct(
+    transfer: Transfer,
+    device: DeviceBackend,
+    copies: Sequence[tuple[Span, Span]],
+    producers: Iterable[object] = (),
+) -> list[Future[None]]:
+    """Have a device make these copies in order, behind what is queued on the `producers`.
+
+    This blocks. The futures are done as the copies are, and so is the transfer.
+    """
+    stream = device.stream(transfer.proactor.waiters)
+    fences: deque[tuple[Fence, Future[None]]] = deque()
+
+    def finish(kept: object) -> None:
+        try:
+            while fences:
+                fences[0][0]()
+                fences.popleft()[1].finish(None)
+        except BaseException as error:
+            with suppress(Exception):
+                stream.close()
+            for _, done in fences:
+                done.fail(error)
+            raise
+        stream.close()
+
+    try:
+        for producer in producers:
+            stream.follow(producer)
+        for copy in copies:
+            stream.copy([copy])
+            fences.append((stream.record(), Future()))
+        return [done for _, done in fences]
+    finally:
+        transfer.finish_later(stream, partial(finish, copies))
+
+
+async def copy_values(
+    transfer: Transfer, target: Operand, source: Operand, *, settled: bool = False
+) -> None:
+    """Copy between arrays of one shape, as if through a temporary. It is complete on return.
+
+    The dtypes differ in byte order at most. `settled` arrays have no framework's work queued.
+    """
+    assert target.backend is not None
+    assert source.backend is not None
+    if not settled:
+        await await_producers(transfer, [target, source])
+    into, out_of = target.span, source.span
+    if (conversion := Conversion.between(target.dtype, source.dtype)).granule > 1:
+        into = conversion.applied(into)
+        out_of = out_of.at(0, into.shape, (*out_of.strides[:-1], into.shape[-1], 1))
+    await _copy_span(transfer, into, target.backend, out_of, source.backend)
+
+
+async def _copy_span(
+    transfer: Transfer, target: Span, into: DeviceBackend, source: Span, out_of: DeviceBackend
+) -> None:
+    if not target.nbytes or (target.gpu, target.address, target.strides) == (
+        (source.gpu, source.address, source.strides)
+    ):
+        return
+    target, source = simplify(target, source)
+    across_gpus = None not in (target.gpu, source.gpu) and target.gpu != source.gpu
+    if target.may_overlap(source) or (across_gpus and not (target.flat and source.flat)):
+        # Only flat runs cross between GPUs, so each side packs or unpacks its own.
+        where = into if across_gpus and source.merged().flat else out_of
+        [block] = await Destination(where).allocate(transfer, [Layout.of(_BYTE, (target.nbytes,))])
+        middle = span_of(block).packed(0, target.shape)
+        await _copy_span(transfer, middle, where, source, out_of)
+        await _copy_span(transfer, target, into, middle, where)
+        return
+    proactor, device = transfer.proactor, direct_device(target, into, source, out_of)
+    if device is None and (target.gpu is None) != (source.gpu is None):
+        device = await _if_pinned(transfer, target, into, source, out_of)
+        # To a GPU, `cpu:N` is host memory.
+        into, out_of = (HOST, out_of) if target.gpu is None else (into, HOST)
+    plan = Plan()
+    if device is not None:
+        await wait_or_cancel(
+            proactor.waiters.submit(issue_direct, transfer, device, [(target, source)])
+        )
+    elif into.staged or (not out_of.staged and not source.flat):
+        plan.add(Move.of(0, target, into))
+        cursor = Cursor(StoreSource(SpanStore([source]), proactor), transfer.pool)
+        await read_plan(transfer, cursor, plan, counted=False)
+    else:
+        await proactor.on_lane(_to_host, transfer, SpanStore([target]), Move.of(0, source, out_of))
+    await transfer.drain()
+
+
+async def _to_host(transfer: Transfer, store: SpanStore, move: Move) -> None:
+    lanes = transfer.proactor.cores
+    if move.device is not None:
+        lanes = min(lanes, staged_lanes(transfer.ring(move.device)))
+    share = max(2 * LANE_BYTES, -(-move.nbytes // lanes))
+
+    async def write(start: int) -> None:
+        plan = Plan([(move, start, min(start + share, move.nbytes))])
+        sink = StoreSink(store, transfer.proactor, start=start)
+        await write_plan(transfer, sink, plan, counted=False)
+
+    await map_bounded(write, range(0, move.nbytes, share), lanes)
+
+
+async def _if_pinned(
+    transfer: Transfer, target: Span, into: DeviceBackend, source: Span, out_of: DeviceBackend
+) -> DeviceBackend | None:
+    """As `direct_device`, after asking CUDA whether somebody else has pinned the host's side."""
+    gpu = direct_device(target, into, source, out_of, pinned=True)
+    if gpu is None:
+        return None
+    host = target if target.gpu is None else source
+    pinned = await wait_or_cancel(transfer.proactor.waiters.submit(gpu.is_pinned, host))
+    return gpu if pinned else None

@@ -1,0 +1,388 @@
+"""Reads stored tensors, or a region of one, into arrays: the engine's front door for loading.
+
+What is not plain bytes in the source is dressed as a source, so that the read loop does the rest.
+"""
+
+import operator
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate
+from types import MappingProxyType
+
+import numpy as np
+
+from .._core import (
+    Array,
+    Blob,
+    DeviceError,
+    FormatError,
+    HostArray,
+    Layout,
+    LibraryCodec,
+    LimitError,
+    Limits,
+    Region,
+    Span,
+    StoredTensor,
+    TruncatedError,
+    c_strides,
+    check_tensor_bytes,
+    prefixed,
+    quote,
+)
+from .._devices import DeviceBackend, Operand, span_of
+from .._io import Source, StoreSource
+from .._runtime import SHARED_BYTES, pace, wait_detached
+from .allocate import ON_HOST, Destination, await_producers, mismatch, operand_move
+from .codecs import BlobReader, digest_of
+from .copy import SpanStore, copy_values
+from .cursor import Cursor, EndOfDataError
+from .plan import Move, Plan
+from .read import read_plan
+from .strided import StridedSource
+from .transfer import Transfer
+
+_PACKED_BYTES = 256 << 10
+"""New arrays of up to this size share blocks, each of which is one allocation and one read."""
+_BATCH_TENSORS = 4096
+_BATCH_BYTES = 256 << 20
+_UNVERIFIED_BATCH_BYTES = 64 << 20
+"""How much is allocated ahead of a source that cannot show that it has the bytes."""
+_SLAB_BYTES = 16 << 20
+_BYTE = np.dtype(np.uint8)
+_NO_OUTS: Mapping[str, Operand] = MappingProxyType({})
+
+
+def result_layout(stored: StoredTensor, region: Region | None) -> Layout:
+    layout = stored.layout
+    return layout if region is None else Layout.of(layout.dtype, region.shape, layout.fortran)
+
+
+def check_tensor(
+    source: Source,
+    limits: Limits,
+    stored: StoredTensor,
+    backend: DeviceBackend | None = None,
+    region: Region | None = None,
+) -> None:
+    """Raise if this tensor may not be loaded. The others are not affected."""
+    label, name = source.label, stored.name
+    if stored.error is not None:
+        raise FormatError(f"{label}: tensor {quote(name)} {stored.error}")
+    try:
+        verified = source.size is not None and stored.plain
+        check_tensor_bytes(limits, name, result_layout(stored, region).nbytes, verified=verified)
+        if backend is not None:
+            backend.device_dtype(stored.layout.dtype)
+    except LimitError as error:
+        raise prefixed(label, error) from None
+    except DeviceError as error:
+        raise prefixed(f"{label}: tensor {quote(name)}", error) from None
+
+
+def cut_short(label: str, tensors: Iterable[StoredTensor], end: int) -> TruncatedError:
+    """The error for a source that ends at `end`, before these tensors do."""
+    cut = next((each for each in tensors if each.end > end), None)
+    if cut is None:
+        return TruncatedError(f"{label}: the data ends at offset {end:,}, before its record does")
+    return TruncatedError(
+        f"{label}: the data ends at offset {end:,}, but tensor {quote(cut.name)} takes "
+        f"{cut.end - cut.start:,} bytes from offset {cut.start:,}: "
+        f"expected {cut.end:,} bytes, found {end:,}"
+    )
+
+
+async def read_tensor(
+    transfer: Transfer,
+    cursor: Cursor,
+    stored: StoredTensor,
+    destination: Destination,
+    out: Operand | None = None,
+    index: object = None,
+) -> Array:
+    """Check and read a tensor, or its region `index`, into `out` or a new array."""
+    source = cursor.source
+    region = None if index is None or stored.error else Region.of(index, stored.layout.shape)
+    check_tensor(source, transfer.limits, stored, None if out else destination.backend, region)
+    layout = result_layout(stored, region)
+    if out is not None and (fault := mismatch(out, stored.name, layout.dtype, layout.shape)):
+        raise ValueError(f"{source.label}: {fault}")
+    transfer.meter.expect(layout.nbytes)
+    outs = _NO_OUTS if out is None else {stored.name: out}
+    return (await read_tensors(transfer, cursor, [stored], destination, outs, region))[0]
+
+
+async def read_tensors(
+    transfer: Transfer,
+    cursor: Cursor,
+    tensors: Sequence[StoredTensor],
+    destination: Destination,
+    outs: Mapping[str, Operand] = _NO_OUTS,
+    region: Region | None = None,
+    *,
+    counted: bool = True,
+) -> list[Array]:
+    """Read checked tensors, given in the order of their bytes, into `outs` or new arrays.
+
+    They are allocated a batch at a time, while lanes read the batches before.
+    """
+    seekable = cursor.source.size is not None
+    batches = await _batches(tensors, _BATCH_BYTES if seekable else _UNVERIFIED_BATCH_BYTES, region)
+    planner = Planner(transfer, cursor.source.label, destination)
+    plan, arrays = planner.plan, []
+
+    async def add_next() -> None:
+        arrays.extend(await planner.add(batches.popleft()[0], outs, region))
+        plan.expect(sum(nbytes for _, nbytes in batches) if seekable else 0)
+
+    async def add_rest() -> None:
+        while batches and not plan.aborted:
+            await add_next()
+
+    await await_producers(transfer, outs.values())
+    try:
+        while batches:
+            await add_next()
+            extend = add_rest if seekable and batches else None
+            await read_plan(transfer, cursor, plan, extend=extend, counted=counted)
+    except BaseException as error:
+        arrays.clear()
+        plan.abort()
+        if isinstance(error, EndOfDataError):
+            raise cut_short(cursor.source.label, tensors, error.offset) from None
+        raise
+    return arrays
+
+
+async def _batches(
+    tensors: Sequence[StoredTensor], most: int, region: Region | None
+) -> deque[tuple[Sequence[StoredTensor], int]]:
+    """Each with its bytes. A tensor that is larger than `most` is a batch of its own."""
+    if len(tensors) == 1:
+        return deque([(tensors, result_layout(tensors[0], region).nbytes)])
+    batches: deque[tuple[Sequence[StoredTensor], int]] = deque()
+    for first in range(0, len(tensors), _BATCH_TENSORS):
+        group, start = tensors[first : first + _BATCH_TENSORS], 0
+        ends = [0, *accumulate([stored.layout.nbytes for stored in group])]
+        while start < len(group):
+            stop = max(start + 1, bisect_right(ends, ends[start] + most) - 1)
+            batches.append((group[start:stop], ends[stop] - ends[start]))
+            start = stop
+        await pace()
+    return batches
+
+
+@dataclass(slots=True)
+class _Block:
+    """Small tensors that follow one another in a list, and will share an allocation.
+
+    Attributes:
+        places: Each one's layout, and its offset in the block.
+        segments: The first tensor, and the offset in the block, of each run that is one move.
+        ends: Where each of those runs but the last ends in the block.
+    """
+
+    places: list[tuple[Layout, int]] = field(default_factory=list)
+    segments: list[tuple[StoredTensor, int]] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
+    nbytes: int = 0
+
+
+class Planner:
+    """Allocates arrays for tensors, and adds to `plan` what will fill them."""
+
+    def __init__(self, transfer: Transfer, label: str, destination: Destination) -> None:
+        self.plan = Plan()
+        self._transfer = transfer
+        self._label = label
+        self._destination = destination
+
+    async def _pack(
+        self, tensors: Sequence[StoredTensor], outs: Mapping[str, Operand]
+    ) -> list[_Block | StoredTensor]:
+        backend = self._destination.backend
+        align, any_order = backend.alignment, backend.gpu is None
+        items: list[_Block | StoredTensor] = []
+        block, used, run_blob, run_end = None, 0, None, 0
+        for count, stored in enumerate(tensors):
+            name, layout, blob, offset, strides, _ = stored
+            nbytes = layout.nbytes
+            if not count & 255:
+                await pace()
+            if (
+                not 0 < nbytes <= _PACKED_BYTES
+                or blob.codec is not None
+                or strides is not None
+                or name in outs
+                or not (any_order or layout.dtype.isnative)
+            ):
+                items.append(stored)
+                block = None
+                continue
+            at = used + -used % align
+            if block is None or at + nbytes > SHARED_BYTES:
+                items.append(block := _Block())
+                block.segments.append((stored, at := 0))
+            elif at != used or blob is not run_blob or offset != run_end:
+                block.ends.append(used)
+                block.segments.append((stored, at))
+            block.places.append((layout, at))
+            used = block.nbytes = at + nbytes
+            run_blob, run_end = blob, offset + nbytes
+        return [
+            each.segments[0][0] if isinstance(each, _Block) and len(each.places) == 1 else each
+            for each in items
+        ]
+
+    async def add(
+        self,
+        tensors: Sequence[StoredTensor],
+        outs: Mapping[str, Operand] = _NO_OUTS,
+        region: Region | None = None,
+    ) -> list[Array]:
+        items = list(tensors) if len(tensors) == 1 else await self._pack(tensors, outs)
+        layouts = [
+            Layout(_BYTE, (each.nbytes,), each.nbytes)
+            if isinstance(each, _Block)
+            else result_layout(each, region)
+            for each in items
+            if isinstance(each, _Block) or each.name not in outs
+        ]
+        fresh = deque(await self._destination.allocate(self._transfer, layouts))
+        arrays: list[Array] = []
+        moves: list[Move] = []
+        for each in items:
+            if isinstance(each, _Block):
+                moves += self._block_moves(each, memory := fresh.popleft())
+                for first in range(0, len(each.places), 1024):
+                    arrays += self._destination.backend.views(
+                        memory, each.places[first : first + 1024]
+                    )
+                    await pace()
+                continue
+            out = outs.get(each.name)
+            arrays.append(fresh.popleft() if out is None else out.array)
+            if out is None and region is None and each.plain and each.strides is None:
+                moves.append(self._destination.move(each.start, arrays[-1], each.layout))
+                await self._set_digest(moves[-1], each)
+            else:
+                moves += await self._moves(each, out or self._destination.own(arrays[-1]), region)
+            await pace()
+        self.plan.add(*sorted(moves, key=_OFFSET))
+        return arrays
+
+    def _block_moves(self, block: _Block, memory: Array) -> Iterator[Move]:
+        backend, span = self._destination.backend, span_of(memory)
+        view = None if backend.staged else memory.data
+        for (stored, start), stop in zip(block.segments, [*block.ends, block.nbytes], strict=True):
+            if view is None:
+                move = Move(
+                    stored.start, stop - start, span.at(start, (stop - start,), (1,)), backend
+                )
+            else:
+                move = Move(stored.start, stop - start, view[start:stop])
+            move.digest = digest_of(self._label, stored)
+            yield move
+
+    async def _set_digest(self, move: Move, stored: StoredTensor) -> None:
+        move.digest = digest_of(self._label, stored)
+        if move.digest is not None and not move.nbytes:
+            await self._transfer.proactor.offload(move.digest, 0, memoryview(b""))
+
+    async def _moves(
+        self, stored: StoredTensor, into: Operand, region: Region | None
+    ) -> list[Move]:
+        """For any tensor. What one move cannot read joins the plan's `decodes` instead."""
+        layout, codec = stored.layout, stored.blob.codec
+        span = into.span if region is None else region.in_result(into.span)
+        whole = span.nbytes == layout.nbytes
+        if not span.nbytes and not whole:
+            return []
+        into = replace(into, span=span)
+        if isinstance(codec, LibraryCodec):
+            self.plan.decodes.append(partial(_decode, self._transfer, stored, region, into))
+            return []
+        move, within = operand_move(stored.start, into, layout), None
+        if span.nbytes and (stored.strides is not None or not whole):
+            within = _stored_span(stored, region)
+        if codec is None and (within is None or within.flat):
+            move.offset += 0 if within is None else within.address
+            if whole:
+                await self._set_digest(move, stored)
+            return [move]
+        self.plan.decodes.append(partial(_read_through, self._transfer, stored, within, move))
+        return []
+
+
+_OFFSET = operator.attrgetter("offset")
+
+
+def _stored_span(stored: StoredTensor, region: Region | None) -> Span:
+    """The bytes in the order that they are stored, with offsets in the tensor for addresses."""
+    dtype, shape, _, fortran = stored.layout
+    packed = c_strides(stored.layout.stored_shape, dtype.itemsize)
+    strides = stored.strides or (packed[::-1] if fortran else packed)
+    span = Span(0, (*shape, dtype.itemsize), (*strides, 1), None)
+    span = span if region is None else region.within(span)
+    return (span.transposed() if fortran else span).merged()
+
+
+async def _read_through(
+    transfer: Transfer, stored: StoredTensor, within: Span | None, move: Move, cursor: Cursor
+) -> None:
+    """Read the bytes `within` a tensor, or all of them, through its codec."""
+    blob = BlobReader(cursor, stored, transfer.pool)
+    cursor, move.offset = blob.cursor, blob.start
+    if within is not None and within.flat:
+        move.offset += within.address
+    elif within is not None:
+        source = StridedSource(cursor, within.at(blob.start, within.shape, within.strides))
+        cursor, move.offset = Cursor(source, transfer.pool), 0
+    plan = Plan()
+    plan.add(move)
+    await read_plan(transfer, cursor, plan)
+    if move.nbytes == stored.layout.nbytes:
+        await blob.verify()
+
+
+async def _decode(
+    transfer: Transfer, stored: StoredTensor, region: Region | None, into: Operand, cursor: Cursor
+) -> None:
+    """Have the format's library decode slabs of the first axis, and copy each into place."""
+    layout, codec, span = stored.layout, stored.blob.codec, into.span
+    assert isinstance(codec, LibraryCodec)
+    assert codec.read is not None
+    picks = (region or Region.of((), layout.shape)).ascending
+    slices = tuple(slice(pick.start, pick[-1] + 1, pick.step) for pick in picks)
+    rows = picks[0] if picks else range(1)
+    step = max(1, _SLAB_BYTES // (span.nbytes // len(rows)) * rows.step // codec.rows) * codec.rows
+    done = 0
+    while done < len(rows):
+        stop = min((rows[done] // step + 1) * step, rows[-1] + 1)  # whole chunks, each read once
+        wanted = (slice(rows[done], stop, rows.step), *slices[1:]) if picks else ()
+        try:
+            values = await wait_detached(transfer.proactor.waiters.submit(codec.read, wanted))
+        except FormatError as error:
+            raise prefixed(cursor.source.label, error) from None
+        slab = ON_HOST.own(values)
+        part = span.at(done * span.strides[0], slab.span.shape, span.strides)
+        await copy_values(transfer, replace(into, span=part), slab, settled=True)
+        transfer.meter.add(values.nbytes)
+        done += len(values) if picks else 1
+
+
+async def place(
+    transfer: Transfer, destination: Destination, arrays: Sequence[HostArray]
+) -> list[Array]:
+    """Copies of contiguous host arrays, sharing slots. They are complete when the transfer is."""
+    store = SpanStore([Span.of(a if a.flags.c_contiguous else a.T) for a in arrays])
+    blob = Blob(0, store.size)
+    tensors = [
+        StoredTensor("", Layout(a.dtype, a.shape, a.nbytes, not a.flags.c_contiguous), blob, offset)
+        for a, offset in zip(arrays, store.starts, strict=False)
+    ]
+    cursor = Cursor(StoreSource(store, transfer.proactor), transfer.pool)
+    return await read_tensors(transfer, cursor, tensors, destination, counted=False)

@@ -1,0 +1,252 @@
+"""Reads one tensor, or a set of them, from an open source."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from .._core import Array, EndOfTensors, Index, StoredTensor, listing, no_tensor
+from .._devices import Operand
+from .._engine import Destination, Transfer, mismatch, read_tensor, read_tensors
+from .._formats import Format
+from .._io import Opener, Source
+from .._runtime import pace
+from .records import RecordStream, with_records
+from .runs import RunBatch, is_small, place_runs, take_buffered
+
+_SLICE = 1024
+"""How many tensors are handled between two looks at the clock."""
+_BATCH_BYTES = 64 << 20
+
+
+async def _only(records: RecordStream) -> StoredTensor:
+    stored = await records.begin()
+    source = records.source
+    if stored is None:
+        raise EndOfTensors(f"{source.label}: the file holds no tensor")
+    if source.whole and records.index.end != source.size:
+        records.take()
+        await records.peek()  # raises if what follows is no record
+        raise ValueError(
+            f"{source.label} holds more than one record; give a name such as 'arr_0', "
+            "or use load_dict or open_reader"
+        )
+    if len(records.index.tensors) > 1:
+        names = [each.name for each in records.index.tensors]
+        raise ValueError(
+            f"{source.label} holds {len(names):,} tensors ({listing(names)}); give a name, "
+            "or use load_dict"
+        )
+    return stored
+
+
+async def _named(records: RecordStream, name: str) -> StoredTensor:
+    stored = await records.begin()
+    passed = []
+    while stored is not None and stored.name != name:
+        passed.append(records.take().name)
+        stored = await records.peek()
+    if stored is None:
+        raise KeyError(no_tensor(records.source.label, [name], passed))
+    return stored
+
+
+async def load_one(
+    transfer: Transfer,
+    opener: Opener[Source],
+    format: Format | None,
+    destination: Destination,
+    out: Operand | None,
+    name: str | None = None,
+    region: object = None,
+) -> Array:
+    """The tensor called `name`; or else the only one, or the next of a stream."""
+
+    async def read(records: RecordStream) -> Array:
+        stored = await (_only(records) if name is None else _named(records, name))
+        array = await read_tensor(transfer, records.cursor, stored, destination, out, region)
+        await records.finish_record()
+        return array
+
+    names = None if name is None else [name]
+    return await with_records(transfer, opener, read, format, no_overread=True, names=names)
+
+
+async def load_named(
+    transfer: Transfer,
+    opener: Opener[Source],
+    format: Format | None,
+    destination: Destination,
+    outs: Mapping[str, Operand],
+    names: Sequence[str] | None,
+) -> dict[str, Array]:
+    """The tensors called `names`, or all. Those in `outs` are read into them."""
+    wanted = None if names is None else dict.fromkeys(names)
+
+    async def read(records: RecordStream) -> dict[str, Array]:
+        return await _DictLoad(records, wanted, outs, destination).run()
+
+    return await with_records(
+        transfer, opener, read, format, no_overread=names is not None, names=wanted
+    )
+
+
+def _firsts(items: Sequence[object]) -> list[int]:
+    """Where each object first occurs."""
+    places = range(len(items) - 1, -1, -1)
+    return sorted(dict(zip(map(id, reversed(items)), places, strict=True)).values())
+
+
+def _memory(out: Operand) -> object:
+    return out.span.gpu, out.span.address, out.span.shape, out.span.strides, out.dtype
+
+
+class _DictLoad:
+    def __init__(
+        self,
+        records: RecordStream,
+        wanted: Collection[str] | None,
+        outs: Mapping[str, Operand],
+        destination: Destination,
+    ) -> None:
+        self._records = records
+        self._wanted = wanted
+        self._outs = outs
+        self._destination = destination
+        self._arrays: dict[str, Array] = {}
+        self._seen: list[str] = []
+
+    async def run(self) -> dict[str, Array]:
+        records = self._records
+        await records.begin()
+        if records.is_one_record:
+            tied = await self._load_index(records.index)
+        elif self._outs and records.source.size is not None:  # see every header before any write
+            tied = await self._load_index(await records.read_index())
+        else:
+            tied = await self._load_records()
+        await records.finish_record()
+        self._arrays.update((name, self._outs[name].array) for name in tied)
+        if self._wanted is None:
+            return self._arrays
+        return {name: self._arrays[name] for name in self._wanted}
+
+    async def _select(self, tensors: Sequence[StoredTensor]) -> Sequence[StoredTensor]:
+        if self._wanted is None:
+            return tensors
+        selected = []
+        for first in range(0, len(tensors), _SLICE):
+            selected += [
+                each for each in tensors[first : first + _SLICE] if each.name in self._wanted
+            ]
+            await pace()
+        return selected
+
+    def _check_outs(self, tensors: Iterable[StoredTensor]) -> None:
+        faults = []
+        for stored in tensors:
+            if (out := self._outs.get(stored.name)) is not None:
+                self._records.check(stored)
+                if fault := mismatch(out, stored.name, *stored.layout[:2]):
+                    faults.append(fault)
+        if faults:
+            more = f"; and {len(faults) - 8:,} more" if len(faults) > 8 else ""
+            raise ValueError(f"{self._records.source.label}: {'; '.join(faults[:8])}{more}")
+
+    def _require(self, tensors: Iterable[StoredTensor]) -> list[str]:
+        """Raise for names that are not there; return those of outs that another one fills."""
+        outs, present = self._outs, self._arrays
+        filled = {_memory(out) for name, out in outs.items() if name in present and out.span.nbytes}
+        absent = [name for name in self._wanted or outs if name not in present]
+        tied = [name for name in absent if name in outs and _memory(outs[name]) in filled]
+        if len(tied) < len(absent):
+            lost = [name for name in absent if name not in tied]
+            message = no_tensor(self._records.source.label, lost, self._seen)
+            try:
+                self._check_outs(tensors)
+            except ValueError as error:
+                message += f". Also, {error}"
+            raise KeyError(message)
+        return tied
+
+    async def _load_index(self, index: Index) -> list[str]:
+        records, listed, total = self._records, await self._select(index.tensors), 0
+        for first in range(0, len(listed), _SLICE):
+            names, layouts, _, _, _, errors = zip(
+                *(part := listed[first : first + _SLICE]), strict=True
+            )
+            self._arrays.update(dict.fromkeys(names))
+            total += sum([layout.nbytes for layout in layouts])
+            # Tensors of one blob and one layout pass or fail together.
+            if not self._outs and not any(errors) and part[0].blob is part[-1].blob:
+                part = [part[place] for place in _firsts(layouts)]
+            for stored in part:
+                if stored.name not in self._outs:
+                    records.check(stored, self._destination.backend)
+            await pace()
+        stored_order = listed if index.stored is index.tensors else await self._select(index.stored)
+        if self._wanted is not None or self._outs:
+            self._seen = [each.name for each in index.tensors]
+        tied = self._require(stored_order)
+        if self._outs:
+            self._check_outs(stored_order)
+        records.transfer.meter.expect(total)
+        await self._read(stored_order)
+        return tied
+
+    async def _read(self, tensors: Sequence[StoredTensor]) -> None:
+        transfer, cursor = self._records.transfer, self._records.cursor
+        arrays = await read_tensors(transfer, cursor, tensors, self._destination, self._outs)
+        for first in range(0, len(tensors), _SLICE):
+            part = slice(first, first + _SLICE)
+            self._arrays.update(
+                zip([each.name for each in tensors[part]], arrays[part], strict=True)
+            )
+            await pace()
+
+    async def _count_ahead(self) -> None:
+        """Refuse too many records before any takes memory, where their size hints at that."""
+        records = self._records
+        size, most = records.source.size, records.transfer.limits.max_tensors
+        if size is None:
+            return
+        ahead = RecordStream(records.transfer, records.source, records.format)
+        count, stride = 0, records.stride
+        while count + (size - ahead.boundary) // stride > most and (run := await ahead.skip_run()):
+            count, stride = count + run.number, run.stride
+            records.check_count(count)
+
+    async def _load_records(self) -> list[str]:
+        records, wanted, arrays = self._records, self._wanted, self._arrays
+        if wanted is None:
+            await self._count_ahead()
+        while wanted is None or len(arrays) < len(wanted):
+            stored = await records.peek()
+            if stored is None:
+                break
+            if len(self._seen) < 100:
+                self._seen.append(stored.name)
+            if wanted is not None and stored.name not in wanted:
+                records.take()
+                continue
+            self._check_outs([stored])
+            if stored.name not in self._outs:
+                records.check(stored, self._destination.backend)
+            if wanted is None and not self._outs:
+                await self._read_runs(stored)
+            else:
+                await self._read([records.take()])
+            records.check_count(len(arrays))
+        return self._require(())
+
+    async def _read_runs(self, stored: StoredTensor) -> None:
+        records, destination = self._records, self._destination
+        if is_small(stored):
+            await records.buffer(stored, stored.layout.nbytes)
+            runs = take_buffered(records, destination.backend)
+            await place_runs(records.transfer, destination, runs)
+        else:
+            batch = RunBatch(records, destination, _BATCH_BYTES)
+            await batch.allocate()
+            runs = await batch.read()
+        for run in runs:
+            for start in range(0, run.count, _SLICE):
+                self._arrays.update(map(run.item, range(start, min(start + _SLICE, run.count))))
+                await pace()

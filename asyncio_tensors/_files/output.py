@@ -1,0 +1,356 @@
+"""One file that is being written: its encoder, its sink, and the bytes held back between them."""
+
+import io
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from contextlib import aclosing
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+
+import numpy as np
+
+from .._core import HostArray, TensorSpec, byte_view
+from .._devices import Operand
+from .._engine import (
+    ON_HOST,
+    CrcSink,
+    Move,
+    Plan,
+    Transfer,
+    await_producers,
+    operand_move,
+    write_plan,
+)
+from .._formats import Encoder, Format, Record
+from .._io import (
+    INLINE_BYTES,
+    AppendSink,
+    BufferedSink,
+    NullSink,
+    Opener,
+    RewriteSink,
+    Sink,
+    at_once,
+)
+from .._runtime import Place, Proactor, current_lane, current_scheduler, pace, wait_detached
+from .appending import find_end
+
+T = TypeVar("T")
+
+
+class Pieces(NamedTuple):
+    """Values that are never all in memory.
+
+    Attributes:
+        fortran: The order that they come in most cheaply.
+        read: Gives them as flat arrays; in Fortran order, if its argument is true.
+    """
+
+    fortran: bool
+    read: Callable[[bool], AsyncGenerator[HostArray, None]]
+
+
+INLINE_TENSORS = 32
+"""A header that lists no more than this is made on a loop."""
+
+
+Values: TypeAlias = HostArray | Operand | Pieces
+"""A bare array is one for which `is_plain_array` holds."""
+Items: TypeAlias = Sequence[tuple[TensorSpec, Values]]
+_JOINED_BYTES = 4096
+"""Up to this size, copying a tensor costs less than a buffer of its own in a system call."""
+
+
+class Output(ABC):
+    """Where a save or a writer puts tensors. Making one touches nothing.
+
+    The steps are `open`, `start`, any number of writes, `prepare` and `commit`; `aclose` discards
+    what was not committed. Leaving an `async with` takes the last two steps, as fits its outcome.
+
+    Attributes:
+        order: The tensors as they must be written, where they were declared.
+        intact: No write has failed after moving bytes.
+        private, local: As for a `Sink`.
+    """
+
+    label = ""
+    order: Sequence[TensorSpec] | None = None
+    intact = True
+    private = local = False
+
+    @abstractmethod
+    async def open(
+        self, transfer: Transfer, specs: Sequence[TensorSpec] | None, *, any_order: bool
+    ) -> None:
+        """What the format cannot hold is refused first. With `any_order`, it chooses `order`."""
+
+    @abstractmethod
+    async def start(self, transfer: Transfer, items: Items | None = None) -> None:
+        """Begin the file. `items` are all its tensors, if they are at hand."""
+
+    @abstractmethod
+    async def write(self, transfer: Transfer, items: Items) -> None: ...
+
+    @abstractmethod
+    def head(self, spec: TensorSpec) -> bytes | None:
+        """What goes before the next tensor's values, if they then follow as they lie in C order."""
+
+    @abstractmethod
+    def write_now(self, record: list[memoryview]) -> int:
+        """Write what needs no waiting of a `head` and its values, and say how much that was."""
+
+    @abstractmethod
+    async def write_rest(self, rest: list[memoryview]) -> None: ...
+
+    @abstractmethod
+    async def flush(self) -> None: ...
+
+    @abstractmethod
+    async def prepare(self, transfer: Transfer) -> None:
+        """Complete and flush everything, so that only publishing is left."""
+
+    @abstractmethod
+    async def commit(self) -> None: ...
+
+    @abstractmethod
+    async def aclose(self) -> None: ...
+
+    async def write_all(self, transfer: Transfer, items: Items) -> None:
+        """The steps from `start` to `prepare`."""
+        await self.start(transfer, items)
+        await self.write(transfer, items)
+        await self.prepare(transfer)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None:
+                await current_scheduler().checkpoint()  # the last chance to keep the old file
+                await self.commit()
+        finally:
+            await self.aclose()
+
+
+async def total_bytes(specs: Iterable[TensorSpec]) -> int:
+    total = 0
+    for spec in specs:
+        total += spec.nbytes
+        await pace()
+    return total
+
+
+async def declare(
+    proactor: Proactor, format: Format, specs: Sequence[TensorSpec] | None, make: Callable[[], T]
+) -> T:
+    """Call `make`, which begins encoders for these tensors, where it holds up nobody."""
+    if not format.has_library and (len(specs or ()) <= INLINE_TENSORS or current_lane()):
+        return make()
+    return await wait_detached(proactor.waiters.submit(make))
+
+
+def _add_bytes(plan: Plan, data: bytes | memoryview, *, payload: bool = False) -> None:
+    plan.add(Move(plan.nbytes, len(data), memoryview(data), payload=payload))
+
+
+async def _add_tensor(
+    transfer: Transfer, sink: Sink, plan: Plan, record: Record, values: Values
+) -> None:
+    """An array joins the plan. Pieces cannot wait there, so they are written now."""
+    layout = record.layout
+    _add_bytes(plan, record.inner)
+    if not isinstance(values, Pieces):
+        if isinstance(values, Operand):
+            plan.add(operand_move(plan.nbytes, values, layout))
+        elif values.dtype == layout.dtype and not layout.fortran:
+            _add_bytes(plan, byte_view(values), payload=True)
+        else:
+            plan.add(operand_move(plan.nbytes, ON_HOST.own(values), layout))
+        return
+    async with aclosing(values.read(layout.fortran)) as pieces:
+        async for piece in pieces:
+            plan.add(operand_move(plan.nbytes, ON_HOST.own(piece), layout))
+            await write_plan(transfer, sink, plan)
+
+
+def _add_bare(plan: Plan, items: Items, first: int) -> int:
+    """Add a run of arrays that need nothing around them, and return where it ends in `items`."""
+    small: list[Any] = []
+    moves, offset = [], plan.nbytes
+
+    def add(view: memoryview) -> None:
+        nonlocal offset
+        moves.append(Move(offset, len(view), view))
+        offset += len(view)
+
+    for _, array in items[first : first + 256]:
+        if type(array) is not np.ndarray or not array.dtype.isnative:
+            break
+        first += 1
+        if array.nbytes <= _JOINED_BYTES:
+            small.append(array)
+            continue
+        if small:
+            add(memoryview(b"".join(small)))
+            small.clear()
+        add(byte_view(array))
+    add(memoryview(b"".join(small)))
+    plan.add(*moves)
+    return first
+
+
+class FileOutput(Output):
+    """`encode` begins its encoder. `write_behind` is for a caller who goes on between writes."""
+
+    def __init__(
+        self,
+        opener: Opener[Sink],
+        format: Format,
+        encode: Callable[[Sequence[TensorSpec] | None, bool], Encoder],
+        *,
+        write_behind: bool = False,
+    ) -> None:
+        self._opener = opener
+        self._format = format
+        self._encode = encode
+        self._write_behind = write_behind
+        self._sink: BufferedSink | None = None
+        self._sealed = False
+
+    async def open(
+        self, transfer: Transfer, specs: Sequence[TensorSpec] | None, *, any_order: bool
+    ) -> None:
+        encode = partial(self._encode, specs, any_order)
+        self._encoder = await declare(transfer.proactor, self._format, specs, encode)
+        self.order = self._encoder.order
+        sink = await self._opener.open(transfer.proactor)
+        self._sink = BufferedSink(sink, write_behind=self._write_behind)
+        self.label, self.private, self.local = sink.label, sink.private, sink.local
+        if isinstance(sink, AppendSink):
+            await find_end(transfer, sink)
+
+    async def start(self, transfer: Transfer, items: Items | None = None) -> None:
+        sink, encoder = self._opened, self._encoder
+        if items is not None and encoder.needs_two_passes and not sink.can_rewrite:
+            await self._first_pass(transfer, items)
+        begin = partial(encoder.start, rewritable=sink.can_rewrite)
+        few = len(encoder.order or ()) <= INLINE_TENSORS
+        try:
+            head = begin() if few else await sink.proactor.offload(begin)
+        except io.UnsupportedOperation as error:
+            raise io.UnsupportedOperation(f"{sink.label} cannot seek, but {error}") from None
+        sink.hold(head)
+        if encoder.order and not encoder.shrinks and items is None:
+            await sink.reserve(await total_bytes(encoder.order))
+
+    async def _first_pass(self, transfer: Transfer, items: Items) -> None:
+        """Write the tensors to nowhere, so that the encoder learns what its header must say."""
+        nowhere: Opener[Sink] = at_once(partial(NullSink, self.label), Place.LANE)
+        output = FileOutput(nowhere, self._format, lambda *_: self._encoder)
+        async with transfer.counting("") as quiet:
+            await output.open(quiet, None, any_order=False)
+            await output.start(quiet)
+            await output.write(quiet, items)
+
+    @property
+    def _opened(self) -> BufferedSink:
+        assert self._sink is not None
+        return self._sink
+
+    async def write(self, transfer: Transfer, items: Items) -> None:
+        await self._all_or_nothing(self._write(transfer, items))
+
+    def head(self, spec: TensorSpec) -> bytes | None:
+        record = self._encoder.record(spec, self._opened.written, fortran=False)
+        layout = record.layout
+        plain = not (record.needs_crc or layout.fortran) and record.back_at is None
+        return record.prefix + record.inner if plain and layout.dtype == spec.dtype else None
+
+    def write_now(self, record: list[memoryview]) -> int:
+        sink = self._opened
+        count = sink.write_now(record)
+        if count == sum(map(len, record)):
+            sink.inner.whole_record()
+        return count
+
+    async def write_rest(self, rest: list[memoryview]) -> None:
+        await self._all_or_nothing(self._write_bytes(rest))
+
+    async def _write_bytes(self, views: list[memoryview]) -> None:
+        await self._opened.reserve(sum(map(len, views)))
+        await self._opened.write(views)
+
+    async def _all_or_nothing(self, writing: Awaitable[None]) -> None:
+        """If `writing` fails, take back its bytes. Where that is too late, the file is broken."""
+        sink = self._opened
+        mark, self._sealed = sink.mark(), False
+        try:
+            await writing
+            if not sink.private:
+                await sink.drain()
+        except BaseException:
+            self.intact = self.intact and not self._sealed and sink.back_to(mark)
+            raise
+        sink.inner.whole_record()
+
+    async def _write(self, transfer: Transfer, items: Items) -> None:
+        sink, encoder, plan, done = self._opened, self._encoder, Plan(), 0
+        await await_producers(transfer, [each for _, each in items if type(each) is Operand])
+        while done < len(items):
+            await pace()
+            if encoder.bare and (stop := _add_bare(plan, items, done)) > done:
+                done = stop
+                continue
+            (spec, values), position = items[done], sink.written + plan.nbytes
+            fortran = not isinstance(values, np.ndarray) and values.fortran
+            record = encoder.record(spec, position, fortran=fortran)
+            done += 1
+            _add_bytes(plan, record.prefix)
+            if not record.needs_crc and record.back_at is None:
+                await _add_tensor(transfer, sink, plan, record, values)
+                continue
+            if done == 1 and not encoder.shrinks:
+                await sink.reserve(await total_bytes(spec for spec, _ in items))
+            await write_plan(transfer, sink, plan)
+            if record.back_at is not None:
+                earlier = RewriteSink(sink, record.back_at)
+                await _add_tensor(transfer, earlier, plan, record, values)
+                await write_plan(transfer, earlier, plan)
+                continue
+            member = CrcSink(sink, deflate=record.deflated)
+            await _add_tensor(transfer, member, plan, record, values)
+            await write_plan(transfer, member, plan)
+            await member.flush()
+            self._sealed = True
+            sink.hold(encoder.seal(spec, record, position, member.crc, member.written))
+        await sink.reserve(plan.nbytes)
+        await write_plan(transfer, sink, plan)
+
+    async def flush(self) -> None:
+        sink = self._opened
+        mark = sink.mark()
+        try:
+            await sink.flush()
+        except BaseException as error:
+            # After a failed sync, a second one may succeed with the data lost.
+            self.intact = self.intact and not isinstance(error, OSError) and sink.back_to(mark)
+            raise
+
+    async def prepare(self, transfer: Transfer) -> None:
+        sink = self._opened
+        if sink.written <= INLINE_BYTES:
+            tail, patches = self._encoder.finish(sink.written)
+        else:  # there may be many tensors to list
+            tail, patches = await sink.proactor.offload(self._encoder.finish, sink.written)
+        sink.hold(tail)
+        if patches:
+            await sink.rewrite([(offset, memoryview(data)) for offset, data in patches])
+        await sink.flush()
+
+    async def commit(self) -> None:
+        await self._opened.commit()
+
+    async def aclose(self) -> None:
+        if self._sink is not None:
+            await self._sink.aclose()

@@ -1,0 +1,336 @@
+"""Walks through the tensors of a source, in the order of their bytes, in any format."""
+
+import io
+import math
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from contextlib import AsyncExitStack
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from .._core import (
+    MAX_RANK,
+    EndOfTensors,
+    FormatError,
+    Index,
+    StoredTensor,
+    TruncatedError,
+    check_tensor_count,
+    index_of,
+)
+from .._devices import DeviceBackend
+from .._engine import Cursor, EndOfDataError, Transfer, check_tensor
+from .._formats import NPY, ROWS, SNIFF_BYTES, Format, by_content, by_name, looks_like_index
+from .._io import Opener, RangeSource, Source, StreamSource
+from .._runtime import pace
+from .headers import (
+    check_fit,
+    library_header,
+    parse_header,
+    sniff,
+    sniff_further,
+    truncated,
+    with_source_name,
+)
+from .row_folder import RowsSource
+from .sharded import open_sharded
+
+T = TypeVar("T")
+
+
+class Alike(NamedTuple):
+    """Records that follow one another with one header, and have not been read."""
+
+    first: StoredTensor
+    number: int
+    stride: int
+
+
+def numbered(runs: Iterable[Alike]) -> Iterator[StoredTensor]:
+    """Each record of a source, from all of its runs."""
+    count = 0
+    for first, number, stride in runs:
+        for offset in range(first.start, first.start + number * stride, stride):
+            yield StoredTensor.at(f"arr_{count}", first.layout, offset)
+            count += 1
+
+
+class RecordStream:
+    """A source's records, front to back. A record is a header and its tensors: most files are one.
+
+    It owns the source. With `no_overread`, a stream that cannot seek loses no byte beyond the
+    records that were taken. With `names`, only those tensors will be asked for.
+
+    Attributes:
+        opened: The source as it was given. `cursor` reads the one that offsets refer to.
+        format: None until the first header has been read.
+        index: What the current header says.
+        pending: Its tensors that have not been taken.
+        count: How many tensors have been taken.
+        boundary: Where the first record that has not been taken starts.
+        header: The current header's bytes, if it needed no parsing.
+        streak: How many records in a row have had that header.
+    """
+
+    def __init__(
+        self,
+        transfer: Transfer,
+        source: Source,
+        expected: Format | None = None,
+        *,
+        no_overread: bool = False,
+        names: Collection[str] | None = None,
+    ) -> None:
+        self.transfer = transfer
+        self.opened = source
+        self.format: Format | None = None
+        self.pending: deque[StoredTensor] = deque()
+        self.count = self.streak = 0
+        self.header = b""
+        self._expected = expected
+        self._no_overread = no_overread
+        self._names = names
+        self._cleanup: AsyncExitStack | None = None
+        self._read_from(source)
+
+    def _read_from(self, source: Source) -> None:
+        horizon = 0 if source.size is None else math.inf
+        self.source, self.cursor = source, Cursor(source, self.transfer.pool, horizon=horizon)
+        self.index, self.boundary = index_of("", (), source.start), source.start
+        self._end = source.start
+
+    async def aclose(self) -> None:
+        """Close the source, and whatever was opened through it."""
+        await (self._cleanup or self.opened).aclose()
+
+    def _on_close(self) -> AsyncExitStack:
+        if self._cleanup is None:
+            self._cleanup = AsyncExitStack()
+            self._cleanup.push_async_callback(self.opened.aclose)
+        return self._cleanup
+
+    @property
+    def repeats(self) -> bool:
+        return self.format is not None and self.format.repeats
+
+    @property
+    def is_one_record(self) -> bool:
+        """Whether the current header lists all that the source holds."""
+        return not self.repeats or self.index.end == self.source.size
+
+    async def make_seekable(self, purpose: str) -> RangeSource:
+        """Call this before anything is taken."""
+        source = self.source
+        if isinstance(source, StreamSource):
+            if (ranges := await source.by_ranges(len(self.cursor.buffered))) is None:
+                raise io.UnsupportedOperation(f"{source.label} cannot seek, which {purpose} needs")
+            self._read_from(source := ranges)
+        assert isinstance(source, RangeSource)
+        return source
+
+    async def begin(self) -> StoredTensor | None:
+        """The first tensor. A source of no bytes is an error, so that it is not taken for empty."""
+        stored = await self.peek()
+        if self.format is None:
+            start = self.source.start
+            hint = f" from its position, {start:,}; to read from its start, seek(0) first"
+            raise EndOfTensors(f"{self.source.label}: there is no data{hint if start else ''}")
+        return stored
+
+    async def peek(self) -> StoredTensor | None:
+        """The next tensor, or None at a clean end."""
+        await pace()
+        if not self.pending:
+            await self.finish_record()
+            if self.format is None:
+                await self._read_first_header()
+            elif self.format.repeats and await self.cursor.need(SNIFF_BYTES):
+                await self._read_header(self.format)
+        return self.pending[0] if self.pending else None
+
+    async def finish_record(self) -> None:
+        """Skip what is left of the current header's tensors."""
+        try:
+            await self.cursor.advance_to(self._end)
+        except EndOfDataError as end:
+            raise self.truncated(end.offset) from None
+        self.pending.clear()
+        self.boundary = self._end
+
+    def truncated(self, end: int) -> TruncatedError:
+        return truncated(self.source, self.index, end)
+
+    async def _read_first_header(self) -> None:
+        if isinstance(self.source, RowsSource):
+            if self._expected not in (None, NPY):
+                raise FormatError(
+                    f"{self.source.label}: expected {self._expected.name}, found rows"
+                )
+            self.format = ROWS
+            self._accept(self.source.index)
+        elif head := await sniff(self.cursor):
+            format = await self._detect(head)
+            if self.format is not None:
+                return
+            if format.needs_seeking:
+                source = await self.make_seekable(format.name)
+            self._begin(format)
+            if format.has_library:
+                self._accept(await library_header(self.transfer, source, format, self._on_close()))
+            else:
+                await self._read_header(format)
+
+    async def _detect(self, head: bytes) -> Format:
+        """For a shard index, this opens the shards, and so reads the header too."""
+        try:
+            with with_source_name(self.source):
+                return by_content(head, self._expected)
+        except FormatError:
+            shardable = self._expected is None or self._expected.shardable
+            if self.source.beside and shardable and looks_like_index(head):
+                cleanup = self._on_close()
+                source, index = await open_sharded(self.transfer, self.cursor, self._names, cleanup)
+                self._read_from(source)
+                self.format = by_name(index.format)
+                self._accept(index)
+                return self.format
+            if (later := await sniff_further(self.cursor, self._expected)) is None:
+                raise
+            return later
+
+    def _begin(self, format: Format) -> None:
+        self.format = format
+        if format.repeats and not self._no_overread:
+            self.cursor.horizon = math.inf
+
+    async def _read_header(self, format: Format) -> None:
+        if not self.take_cached_header(whole=False):
+            self.header, self.streak = b"", 0
+            self._accept(await parse_header(self.transfer, self.cursor, format))
+        self.cursor.horizon = max(self.cursor.horizon, self.index.end)
+        check_fit(self.source, format, self.index)
+
+    def take_cached_header(self, *, whole: bool) -> bool:
+        """Take the next header from the buffer, if it needs no parsing.
+
+        With `whole`, its values must be there too.
+        """
+        cursor, format = self.cursor, self.format or self._expected
+        known = format and format.parse_cached(cursor.buffered, self.transfer.limits)
+        if not format or not known or (whole and known[0] + known[1].nbytes > len(cursor.buffered)):
+            return False
+        if self.format is None:
+            self._begin(format)
+        header = bytes(cursor.buffered[: known[0]])
+        self.header, self.streak = header, self.streak if header == self.header else 0
+        cursor.consume(len(header))
+        stored = StoredTensor.at(f"arr_{self.count}", known[1], cursor.position)
+        self._accept(index_of(format.name, (stored,), cursor.position + known[1].nbytes))
+        return True
+
+    def _accept(self, index: Index) -> None:
+        if self.repeats and not index.tensors[0].name:
+            named = index.tensors[0]._replace(name=f"arr_{self.count}")
+            index = index_of(index.format, (named,), index.end)
+        self.index, self._end = index, index.end
+        self.pending.extend(index.stored)
+
+    def check(self, stored: StoredTensor, backend: DeviceBackend | None = None) -> None:
+        """Raise if this tensor may not be loaded. The others are not affected."""
+        check_tensor(self.source, self.transfer.limits, stored, backend)
+
+    def check_count(self, count: int) -> None:
+        with with_source_name(self.source):
+            check_tensor_count(self.transfer.limits, count)
+
+    @property
+    def stride(self) -> int:
+        """The bytes from the boundary to the end of the next tensor."""
+        return self.pending[0].end - self.boundary
+
+    def take(self, count: int = 1) -> StoredTensor:
+        """Count the next tensor as taken, or `count` records like it. Their bytes are not read."""
+        self._end += (count - 1) * self.stride
+        stored = self.pending.popleft()
+        self.count += count
+        self.streak += count
+        self.boundary = stored.end if self.pending else self._end
+        return stored
+
+    def count_buffered(self) -> int:
+        """How many records like the next lie whole in the buffer; at least 1."""
+        layout, data, stride = self.pending[0].layout, self.cursor.buffered, self.stride
+        more = (len(data) - layout.nbytes) // stride if self.header else 0
+        if more < 1 or len(layout.shape) == MAX_RANK:
+            return 1
+        return 1 + count_headers(self.header, data[layout.nbytes :], more, stride)
+
+    async def skip_run(self) -> Alike | None:
+        """Skip the next record, and any buffered ones that have the same header."""
+        if await self.peek() is None:
+            return None
+        count, stride = self.count_buffered(), self.stride
+        return Alike(self.take(count), count, stride)
+
+    async def read_index(self) -> Index:
+        """Take all the tensors without reading them."""
+        await self.begin()
+        if not self.repeats:
+            self.pending.clear()
+            return self.index
+        runs, tensors = [], []
+        while run := await self.skip_run():
+            runs.append(run)
+            self.check_count(self.count)
+        for stored in numbered(runs):
+            tensors.append(stored)
+            await pace()
+        return index_of(self.index.format, tensors, self._end)
+
+    async def buffer(self, stored: StoredTensor, nbytes: int) -> None:
+        """Wait until the first `nbytes` of a tensor are in the cursor's buffer."""
+        try:
+            await self.cursor.advance_to(stored.start)
+            held = len(await self.cursor.need(nbytes))
+        except EndOfDataError as end:
+            raise self.truncated(end.offset) from None
+        if held < nbytes:
+            raise self.truncated(stored.start + held)
+
+
+def count_headers(header: bytes, data: memoryview, most: int, stride: int) -> int:
+    """How many of the `most` places in `data`, `stride` apart, have this header, from the first."""
+    if data[: len(header)] != header:
+        return 0
+    kind = np.dtype(np.uint8 if len(header) % 8 else np.uint64)
+    shape, strides = (most, len(header) // kind.itemsize), (stride, kind.itemsize)
+    headers = np.ndarray(shape, kind, data, 0, strides)
+    done, step = 1, 32
+    while done < most:  # in growing steps, so that short runs cost little
+        same = headers[done : done + step] == headers[0]
+        if not same.all():
+            return done + int(same.all(axis=1).argmin())
+        done, step = done + step, step * 32
+    return most
+
+
+async def with_records(
+    transfer: Transfer,
+    opener: Opener[Source],
+    read: Callable[[RecordStream], Awaitable[T]],
+    expected: Format | None = None,
+    *,
+    no_overread: bool = False,
+    names: Collection[str] | None = None,
+) -> T:
+    """Open a source, `read` from it, and close it, just after the last record that was taken."""
+    source = await opener.open(transfer.proactor)
+    records = RecordStream(transfer, source, expected, no_overread=no_overread, names=names)
+    try:
+        result = await transfer.proactor.on_loop_if(not source.local, read, records)
+        await transfer.drain()
+        source.position = records.boundary
+        return result
+    finally:
+        await records.aclose()

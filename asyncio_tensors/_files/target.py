@@ -1,0 +1,136 @@
+"""Turns the arguments of `save` and `open_writer` into an output."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from typing import Any, TypeAlias
+
+from .._core import (
+    HostArray,
+    TensorSpec,
+    check_tensor_bytes,
+    check_tensor_count,
+    quote,
+    trusted_spec,
+    whole_number,
+)
+from .._devices import Operand
+from .._engine import Transfer
+from .._formats import (
+    NPY,
+    SAFETENSORS,
+    SHARD_FORMAT,
+    Encoder,
+    Format,
+    WriteOptions,
+    by_name,
+    by_suffix,
+    supporting,
+)
+from .._io import Access, Writing, resolve_target
+from .._runtime import pace
+from .folders import resolve_folder
+from .output import FileOutput, Output, Values
+from .sharded_output import ShardedOutput
+
+TargetLike: TypeAlias = object
+"""A path, a bucket's URL, a writable buffer, a binary file, a socket, or a byte stream."""
+
+
+_NO_NAMES = 'npy cannot store names; for a mapping, use format="safetensors" or "npz"'
+
+
+def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a mapping, not {type(metadata).__name__}")
+    for key, value in (metadata or {}).items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise TypeError(f"metadata maps str to str, not {quote(key)} to {quote(value)}")
+    return dict(metadata or {})
+
+
+def checked_specs(specs: Iterable[TensorSpec] | Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+    named = {}
+    for spec in specs.values() if isinstance(specs, Mapping) else specs:
+        if not isinstance(spec, TensorSpec):
+            raise TypeError(f"specs must be TensorSpecs, not {type(spec).__name__}")
+        if spec.name in named:
+            raise ValueError(f"specs has the name {quote(spec.name)} twice")
+        named[spec.name] = spec
+    return named
+
+
+class Target:
+    """Making one checks the arguments, and touches nothing. `named` tensors prefer safetensors."""
+
+    def __init__(
+        self,
+        target: TargetLike,
+        format: str | None,
+        options: WriteOptions,
+        writing: Writing,
+        max_shard_bytes: int | None,
+        storage_options: Mapping[str, Any] | None,
+        *,
+        named: bool,
+    ) -> None:
+        access = Access(None, storage_options)
+        self._opener = resolve_target(target, access, writing)
+        self.place, self.small = self._opener.place, self._opener.small
+        sharded = max_shard_bytes is not None
+        usual = SHARD_FORMAT if sharded else SAFETENSORS if named and not writing.append else NPY
+        self.format = (
+            by_name(format) if format is not None else by_suffix(self._opener.name) or usual
+        )
+        self._options = options
+        self._shards = None
+        name = self.format.name
+        for field in fields(options):
+            if getattr(options, field.name) and field.name not in self.format.options:
+                raise ValueError(
+                    f"{name} does not support {field.name}; use {supporting(field.name)}"
+                )
+        if writing.append and not self.format.repeats:
+            raise ValueError(f"only npy can be appended to, not {name}")
+        if sharded:
+            if not self.format.shardable:
+                raise ValueError(f"only safetensors can be sharded, not {name}")
+            size = whole_number("max_shard_bytes", max_shard_bytes, least=1)
+            self._shards = (resolve_folder(target, access, writing), size)
+
+    def _encoder(self, specs: Sequence[TensorSpec] | None, any_order: bool) -> Encoder:
+        return self.format.encoder(specs, self._options, any_order=any_order)
+
+    def output(self, *, write_behind: bool = False) -> Output:
+        if self._shards is None:
+            return FileOutput(self._opener, self.format, self._encoder, write_behind=write_behind)
+        folder, size = self._shards
+        return ShardedOutput(folder, self.format, self._options, size, write_behind=write_behind)
+
+
+async def save_all(
+    transfer: Transfer, output: Output, format: Format, arrays: Mapping[str, HostArray | Operand]
+) -> None:
+    """Everything but the commit."""
+    limits, total = transfer.limits, 0
+    items: dict[str, tuple[TensorSpec, Values]] = {}
+    check_tensor_count(limits, len(arrays))
+    if not format.stores_names and (
+        not arrays or any(name != f"arr_{number}" for number, name in enumerate(arrays))
+    ):
+        raise ValueError(_NO_NAMES)
+    for name, array in arrays.items():
+        items[name] = trusted_spec(name, array.dtype, array.shape), array
+        total += array.nbytes
+        if limits.max_tensor_bytes is not None:
+            check_tensor_bytes(limits, name, array.nbytes, verified=True)
+        if not len(items) & 255:
+            await pace()
+    specs = [spec for spec, _ in items.values()]
+    await output.open(transfer, specs, any_order=True)
+    transfer.meter.expect(total)
+    ordered = (
+        list(items.values())
+        if output.order is specs
+        else [items[spec.name] for spec in output.order or ()]
+    )
+    await transfer.proactor.on_loop_if(not output.local, output.write_all, transfer, ordered)

@@ -1,0 +1,49 @@
+"""Where bytes come from and go to. Nothing here knows a format or a device."""
+
+from .base import (
+    DIRECT_SLACK,
+    INLINE_BYTES,
+    PIECE_BYTES,
+    Opener,
+    RangeReadable,
+    RangeSource,
+    Readable,
+    Sink,
+    Source,
+    StreamSource,
+    Writable,
+    at_once,
+    on_worker,
+)
+from .buffered import BufferedSink
+from .channels import ChannelSink, Readiness, SocketChannel, queued_bytes
+from .file_sinks import (
+    AppendSink,
+    Writing,
+    in_use,
+    lock_exclusively,
+    make_folder,
+    sync_folder,
+    unlock,
+)
+from .files import FileStore, expand, open_without_waiting, read_at, sync_file, write_at
+from .open_path import path_source
+from .remote import list_url, open_url
+from .remote.access import Access
+from .remote.download import RemoteSource, Version, not_found
+from .remote.sources import CONNECTIONS
+from .remote.urls import (
+    BUCKETS,
+    child_url,
+    sibling_url,
+    split_url,
+    url_file_name,
+    url_label,
+    url_scheme,
+)
+from .resolve import local_path, resolve_source, resolve_target
+from .seekable import FileStream, MemoryStream, VectoredStream
+from .sinks import NullSink, RewriteSink, StoreSink
+from .sources import JoinedSource, PieceSource, StoreSource
+from .spool import Rewindable, Spool
+from .stores import MemoryStore, Store

@@ -1,0 +1,212 @@
+"""Regular files: paths, positional reads and writes, and a file as a store. All of it blocks."""
+
+import errno
+import io
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import TypeAlias
+
+from .._core import Ranges, SourceChangedError, contiguous, drop_bytes
+from .base import DIRECT_SLACK
+from .stores import Store
+
+PathLike: TypeAlias = str | os.PathLike[str] | os.PathLike[bytes]
+
+_NONBLOCK = getattr(os, "O_NONBLOCK", 0)
+_BINARY = getattr(os, "O_BINARY", 0)
+
+
+def expand(path: str | bytes) -> str:
+    """Expand a leading `~`, unless something here really has that name. This may block."""
+    text = os.fsdecode(path)
+    if text.startswith("~") and not os.path.lexists(text.partition(os.sep)[0]):
+        return os.path.expanduser(text)
+    return text
+
+
+def open_without_waiting(path: str | bytes, flags: int) -> int:
+    """`os.open`, but a FIFO with nobody at the other end does not hold the thread."""
+    return os.open(path, flags | _NONBLOCK | _BINARY, 0o666)
+
+
+IOV_MAX = 1024
+
+_seeking = threading.Lock()
+
+
+def _read_once(fd: int, views: list[memoryview], offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(fd, views, offset)
+    with _seeking, open(fd, "rb", buffering=0, closefd=False) as file:
+        file.seek(offset)
+        return file.readinto(views[0])
+
+
+def _write_once(fd: int, views: list[memoryview], offset: int) -> int:
+    if hasattr(os, "pwritev"):
+        return os.pwritev(fd, views, offset)
+    with _seeking:
+        os.lseek(fd, offset, os.SEEK_SET)
+        return os.write(fd, views[0])
+
+
+def read_at(fd: int, buffers: Sequence[memoryview], offset: int) -> int:
+    """Fill `buffers` from `offset` on. The count is short only at the end of the file."""
+    position = offset
+    for first in range(0, len(buffers), IOV_MAX):
+        views = [view for view in buffers[first : first + IOV_MAX] if view]
+        while views:
+            count = _read_once(fd, views, position)
+            if not count:
+                return position - offset
+            position += count
+            drop_bytes(views, count)
+    return position - offset
+
+
+def write_at(fd: int, buffers: Sequence[memoryview], offset: int) -> None:
+    for first in range(0, len(buffers), IOV_MAX):
+        views = [view for view in buffers[first : first + IOV_MAX] if view]
+        while views:
+            count = _write_once(fd, views, offset)
+            offset += count
+            drop_bytes(views, count)
+
+
+def sync_file(fd: int, *, times: bool = True) -> None:
+    """Wait until the disk has the file. It is quicker without the `times` of its changes."""
+    if sys.platform == "darwin":  # its fsync stops at the drive's cache
+        import fcntl
+
+        with suppress(OSError):  # a file system that cannot ask for more
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+    (os.fsync if times else getattr(os, "fdatasync", os.fsync))(fd)
+
+
+_SAMPLE_BYTES = 4096
+_SECTOR_BYTES = DIRECT_SLACK // 2
+_PROBE_FROM = 2 << 20
+
+
+class FileStore(Store):
+    """Owns `file`. With `guard`, every read checks that nobody has changed the file since."""
+
+    def __init__(self, file: io.FileIO, label: str, *, guard: bool = False) -> None:
+        self.label = label
+        self.file = file
+        self.readable, self.writable = file.readable(), file.writable()
+        status = os.fstat(file.fileno())
+        self.size = status.st_size
+        self._lanes = {0: file}
+        self._version = (status.st_size, status.st_mtime_ns) if guard else None
+        self._sample = self.ends(0, self.size) if guard else b""
+        self.in_memory = guard and self.size >= _PROBE_FROM and self._seems_cached()
+
+    def _seems_cached(self) -> bool:
+        return all(self._is_cached(self.size * eighth // 8) for eighth in (1, 4, 7))
+
+    def is_quick(self, nbytes: int, pieces: int) -> bool:
+        return False
+
+    def _descriptor(self, lane: int) -> int:
+        # The kernel keeps its read-ahead for each open file, so lanes that share one defeat it.
+        if lane not in self._lanes:
+            file = self.file
+            if sys.platform == "linux":
+                with suppress(OSError):
+                    file = io.FileIO(self._own_path)
+            self._keep(lane, file)
+        return self._lanes[lane].fileno()
+
+    @property
+    def _own_path(self) -> str:
+        return f"/proc/self/fd/{self.file.fileno()}"
+
+    def _keep(self, lane: int, file: io.FileIO) -> io.FileIO:
+        if self._lanes.setdefault(lane, file) is not file and file is not self.file:
+            file.close()  # another thread was first
+        return self._lanes[lane]
+
+    def read(self, ranges: Ranges, lane: int = 0) -> None:
+        fd = self._descriptor(0 if self.in_memory else lane)
+        for offset, views, nbytes in contiguous(ranges):
+            count = read_at(fd, views, offset)
+            if count < nbytes:
+                raise SourceChangedError(
+                    f"{self.label}: the file had {self.size:,} bytes, "
+                    f"and now ends at or before offset {offset + count:,}"
+                )
+        self._check_unchanged()
+
+    def _is_cached(self, offset: int) -> bool:
+        with suppress(OSError):  # not cached, or a file system that cannot tell
+            if hasattr(os, "RWF_NOWAIT"):
+                return bool(os.preadv(self.file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT))
+        return False
+
+    @cached_property
+    def _direct(self) -> io.FileIO | None:
+        with suppress(OSError):  # not every file system can
+            if hasattr(os, "O_DIRECT"):
+                file = io.FileIO(self._own_path, opener=lambda p, f: os.open(p, f | os.O_DIRECT))
+                return self._keep(-1, file)
+        return None
+
+    def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
+        if self.in_memory or self._direct is None:
+            return None
+        skip = offset % _SECTOR_BYTES
+        cover = buffer[: skip + nbytes + -(skip + nbytes) % _SECTOR_BYTES]
+        try:
+            count = os.preadv(self._direct.fileno(), [cover], offset - skip)
+        except OSError:  # an ordinary read will say whether that is the file's fault
+            count, self._direct = 0, None
+        self._check_unchanged()
+        return skip if count >= skip + nbytes else None
+
+    def ends(self, start: int, stop: int) -> bytearray:
+        """The first and the last page of these bytes, to tell later whether they have changed."""
+        size = min(stop - start, _SAMPLE_BYTES)
+        sample = bytearray(2 * size)
+        read_at(self.file.fileno(), [memoryview(sample)[:size]], start)
+        read_at(self.file.fileno(), [memoryview(sample)[size:]], stop - size)
+        return sample
+
+    def _check_unchanged(self) -> None:
+        if self._version is None:
+            return
+        status = os.fstat(self.file.fileno())
+        if (status.st_size, status.st_mtime_ns) == self._version:
+            return
+        # A file that has grown, with the old first and last pages intact, is being appended to.
+        if status.st_size <= self.size or self.ends(0, self.size) != self._sample:
+            raise SourceChangedError(f"{self.label}: the file was modified while it was being read")
+
+    def write(self, offset: int, views: Sequence[memoryview]) -> None:
+        self.reserve(offset, 0)
+        write_at(self.file.fileno(), views, offset)
+        if any(views):
+            self.size = max(self.size, offset + sum(map(len, views)))
+
+    def preallocate(self, offset: int, nbytes: int) -> None:
+        """Give a new file its blocks at once: writing is faster, and a full disk shows early."""
+        if hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(self.file.fileno(), offset, nbytes)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
+
+    def start_writeback(self, offset: int, nbytes: int) -> None:
+        """Have the disk begin on these bytes, so that a later sync has little left to do."""
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.file.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        while self._lanes:
+            self._lanes.popitem()[1].close()

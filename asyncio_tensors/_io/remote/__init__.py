@@ -1,0 +1,105 @@
+"""Sources and sinks behind URLs. Importing this imports no extra.
+
+    urls, access       text and options, without I/O
+    http, buckets      origins: each turns one request into one reply
+    connections        what http sends its requests over
+    download           the one loop that retries, resumes and holds to a version
+    sources            for origins that offer ranges and for those that do not
+    upload             the sink
+    session            keeps all of it on one proactor's loop, whoever calls
+
+Every coroutine here may be awaited from any scheduler.
+"""
+
+import io
+from contextlib import AsyncExitStack
+from functools import partial
+
+from ..._runtime import Proactor, wait_detached
+from ..base import Sink
+from .access import Access, RemoteOptions
+from .buckets import Bucket, BucketOrigin
+from .download import Download, Origin, RemoteSource
+from .http import HttpOrigin, hub_origin
+from .session import Session
+from .sources import HEAD_BYTES, RangedSource, SpooledSource, StreamedSource
+from .upload import UploadSink
+from .urls import BUCKETS, HUB, WEB, sibling_url, url_label, url_scheme
+
+
+def _checked_scheme(url: str) -> str:
+    found = url_scheme(url)
+    if found not in (*WEB, HUB, *BUCKETS):
+        raise ValueError(
+            f"{url_label(url)}: {found}:// URLs are not supported; "
+            "use http, https, hf, s3, gs or az"
+        )
+    return found
+
+
+async def open_url(url: str, access: Access, proactor: Proactor) -> RemoteSource:
+    kind = _checked_scheme(url)
+    options = RemoteOptions.of(access)
+    make = BucketOrigin if kind in BUCKETS else hub_origin if kind == HUB else HttpOrigin
+
+    async def build(session: Session, cleanup: AsyncExitStack) -> RemoteSource:
+        # An origin holds nothing until its first request, so cancellation may abandon this.
+        origin: Origin = await wait_detached(proactor.waiters.submit(make, url, options))
+        cleanup.push_async_callback(origin.aclose)
+        download = Download(origin, 0, HEAD_BYTES)
+        cleanup.push_async_callback(download.aclose)
+        reply = await download.begin()
+        # Without a tag, nothing would show that two ranges are of one version.
+        by_ranges = reply.ranged and reply.version.tag
+        if not by_ranges:
+            await download.take_whole()
+        size = download.version.size
+        if size is None:
+            return StreamedSource(session, download)
+        if by_ranges or size <= HEAD_BYTES:
+            head = memoryview(bytearray(min(size, HEAD_BYTES)))
+            await download.fill([(0, head)])
+            return RangedSource(session, origin, download.version, head)
+        source = SpooledSource(session, download)
+        cleanup.push_async_callback(source.discard)
+        return source
+
+    source = await Session(proactor, url_label(url)).open(build)
+    source.beside = lambda name: open_url(sibling_url(url, name), access, proactor)
+    return source
+
+
+async def create_url(url: str, access: Access, proactor: Proactor) -> Sink:
+    if (kind := _checked_scheme(url)) not in BUCKETS:
+        raise io.UnsupportedOperation(
+            f"{url_label(url)}: cannot write to {kind}:// URLs, only to s3://, gs:// and az://"
+        )
+    make = partial(Bucket, url, RemoteOptions.of(access), writing=True)
+
+    async def build(session: Session, cleanup: AsyncExitStack) -> Sink:
+        bucket = await wait_detached(proactor.waiters.submit(make))
+        cleanup.callback(bucket.close)
+        sink = UploadSink(session, bucket)
+        cleanup.push_async_callback(sink.abort)
+        return sink
+
+    return await Session(proactor, url_label(url)).open(build)
+
+
+async def list_url(url: str, access: Access, proactor: Proactor) -> list[str]:
+    """The URLs of all objects under a bucket's folder, at any depth, sorted."""
+    if (kind := _checked_scheme(url)) not in BUCKETS:
+        raise io.UnsupportedOperation(
+            f"{url_label(url)}: cannot list {kind}:// URLs; give the URL of each file"
+        )
+    options = RemoteOptions.of(access)
+
+    async def build(session: Session, cleanup: AsyncExitStack) -> list[str]:
+        bucket = await wait_detached(proactor.waiters.submit(Bucket, url, options))
+        cleanup.callback(bucket.close)
+        return await bucket.urls()
+
+    session = Session(proactor, url_label(url))
+    found = await session.open(build)
+    await session.aclose()
+    return found

@@ -1,0 +1,204 @@
+"""Objects in S3, Google Cloud Storage and Azure, through obstore."""
+
+import errno
+import os
+import re
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from ..._core import Buffer, SourceChangedError, require
+from . import download
+from .access import RemoteOptions
+from .download import Origin, Reply, TransientError, Version, changed, not_found, refused
+from .urls import split_url, url_label, url_scheme
+
+_PIECE_BYTES = 1 << 20
+_UPLOAD_PATIENCE = 10
+"""A server says nothing while a part is on its way to it, so a part gets this many timeouts."""
+
+_ALLOW_HTTP = {"s3": "AWS_ALLOW_HTTP", "gs": "GOOGLE_ALLOW_HTTP", "az": "AZURE_ALLOW_HTTP"}
+_STATUS = re.compile(r"status code: (\d{3})\b")
+_CODE = re.compile(r"<Code>([A-Za-z.]{1,64})</Code>")
+
+_first_process: dict[None, int] = {}
+
+
+def _check_process(label: str) -> None:
+    """obstore's threads do not survive `fork`, and a request in the child would wait for ever."""
+    if _first_process.setdefault(None, os.getpid()) != os.getpid():
+        raise RuntimeError(
+            f"{label}: a bucket cannot be reached from a process that was forked after its parent "
+            "had used one; start workers with the 'spawn' or 'forkserver' method"
+        )
+
+
+def _texts(options: object) -> Iterator[str]:
+    if isinstance(options, Mapping):
+        for value in options.values():
+            yield from _texts(value)
+    elif isinstance(options, str) and options:
+        yield options
+
+
+class Bucket:
+    """A store, and a key in it. The constructor blocks."""
+
+    def __init__(self, url: str, options: RemoteOptions, *, writing: bool = False) -> None:
+        self.label = url_label(url)
+        self.options = options
+        root, path, _ = split_url(url)
+        name = root.partition("://")[2]
+        if not re.fullmatch(r"[\w.-]+", name):
+            raise ValueError(
+                f"{self.label}: expected a bucket's name after the scheme; "
+                "credentials and endpoints go in storage_options"
+            )
+        if options.headers:
+            raise ValueError(f"{self.label}: headers are for http(s) and hf; use storage_options")
+        self._root = f"{url_scheme(url)}://{name}"
+        self.key = path[1:]
+        if self.key and {"", ".", ".."} & set(self.key.removesuffix("/").split("/")):
+            raise ValueError(f"{self.label}: a key cannot have an empty part, '.' or '..'")
+        self.obstore = require("obstore", "cloud", f"reaching {self.label}")
+        _check_process(self.label)
+        self.store = self._store(writing=writing)
+        if writing:
+            self.check_is_file()
+
+    def close(self) -> None:
+        """obstore closes its connections when the store is dropped, and has no other way to."""
+        self.store = None
+
+    def check_is_file(self) -> None:
+        if not self.key or self.key.endswith("/"):
+            raise IsADirectoryError(errno.EISDIR, f"{self.label} is a folder")
+
+    def _store(self, *, writing: bool) -> Any:
+        given = dict(self.options.rest)
+        timeout = timedelta(seconds=self.options.timeout)
+        client: dict[str, Any] = {"connect_timeout": timeout}
+        if writing:
+            client["timeout"] = timeout * _UPLOAD_PATIENCE
+        else:  # `timeout` covers a whole body, which may rightly take long
+            client |= {"read_timeout": timeout, "timeout": timedelta(days=1)}
+        if any(
+            "endpoint" in key.lower() and str(given[key]).startswith("http://") for key in given
+        ):
+            client["allow_http"] = True
+        elif allowed := os.environ.get(_ALLOW_HTTP[url_scheme(self._root)]):
+            client["allow_http"] = allowed  # given any client options, obstore reads none itself
+        retry = {
+            "max_retries": self.options.retries,
+            "retry_timeout": timedelta(days=1),
+            "backoff": {
+                "init_backoff": timedelta(seconds=download.FIRST_PAUSE_SECONDS),
+                "max_backoff": timedelta(seconds=download.LONGEST_PAUSE_SECONDS),
+                "base": 2,
+            },
+        }
+        try:
+            given["client_options"] = client | dict(given.get("client_options") or {})
+            given["retry_config"] = retry | dict(given.get("retry_config") or {})
+            return self.obstore.store.from_url(self._root, **given)
+        except Exception as error:
+            why = str(error).partition("\n")[0]
+            for text in sorted(_texts(self.options.rest), key=len, reverse=True):
+                why = why.replace(text, "...")
+            raise ValueError(f"{self.label}: obstore refuses the storage_options: {why}") from None
+
+    @contextmanager
+    def translated(self) -> Iterator[None]:
+        """Word obstore's errors afresh: theirs quote signed URLs and the server's whole reply."""
+        kinds = self.obstore.exceptions
+        try:
+            yield
+        except Exception as error:
+            text = str(error)
+            status, code = _STATUS.search(text), _CODE.search(text)
+            why = "the store answered" + "".join(f" {m[1]}" for m in (status, code) if m)
+            if isinstance(error, FileNotFoundError) or (status and status[1] == "404"):
+                raise not_found(self.label, why if status else "no such object") from None
+            if isinstance(error, kinds.PreconditionError):
+                raise changed(self.label, "its ETag is no longer the same") from None
+            if isinstance(error, (kinds.PermissionDeniedError, kinds.UnauthenticatedError)) or (
+                status and status[1] in ("401", "403")
+            ):
+                raise refused(self.label, why if status else "access is denied") from None
+            if status:
+                raise OSError(f"{self.label}: {why}") from None
+            if "TimedOut" in text or "timed out" in text:
+                raise TimeoutError(f"{self.label}: the store did not answer in time") from None
+            raise ConnectionError(f"{self.label}: {_explained(text, error)}") from None
+
+    async def urls(self) -> list[str]:
+        found: list[str] = []
+        with self.translated():
+            async for batch in self.obstore.list(self.store, self.key or None, chunk_size=500):
+                found += (f"{self._root}/{entry['path']}" for entry in batch)
+        # Consoles mark a folder with an empty object, which obstore lists without its slash.
+        folders = {url.rpartition("/")[0] for url in found} | {
+            f"{self._root}/{self.key}".rstrip("/")
+        }
+        return sorted(url for url in found if url not in folders)
+
+
+def _explained(text: str, error: Exception) -> str:
+    if re.search(r"169\.254\.169\.254|metadata\.google|TokenRequest|[Cc]redential", text):
+        return "cannot get credentials; give them in storage_options or the environment"
+    if "redirect" in text.lower():
+        return "the store redirects the request; is the region in storage_options right?"
+    if "BadScheme" in text:
+        return (
+            "the endpoint is plain http, which needs allow_http in client_options, "
+            "or for S3, AWS_ALLOW_HTTP=true"
+        )
+    for sign, meaning in (
+        ("ConnectionRefused", "the connection was refused"),
+        ("dns error", "its name is unknown"),
+        ("InvalidCertificate", "its certificate is not trusted"),
+    ):
+        if sign in text:
+            return f"cannot reach the store: {meaning}"
+    return f"the request failed, or its reply was cut short ({type(error).__name__})"
+
+
+class BucketOrigin(Origin):
+    """obstore repeats a request that fails, so only a failure within a body is transient here."""
+
+    def __init__(self, url: str, options: RemoteOptions) -> None:
+        super().__init__(url_label(url), options)
+        self._bucket = Bucket(url, options)
+        self._bucket.check_is_file()
+
+    async def get(self, span: tuple[int, int] | None, pinned: Version | None) -> Reply:
+        bucket = self._bucket
+        wanted: dict[str, object] = {} if span is None else {"range": span}
+        if pinned is not None and pinned.tag:
+            wanted["if_match"] = pinned.tag
+        try:
+            with bucket.translated():
+                result = await bucket.obstore.get_async(bucket.store, bucket.key, options=wanted)
+        except OSError as error:
+            if span is None or " answered 416" not in str(error):
+                raise
+            if pinned is not None:
+                raise changed(self.label, "it has become shorter") from None
+            return await self.get(None, None)  # it is empty
+        version = Version(result.meta["size"], result.meta["e_tag"])
+        start, stop = result.range
+        return Reply(version, start, stop, span is not None, self._pieces(result))
+
+    async def aclose(self) -> None:
+        self._bucket.close()
+
+    async def _pieces(self, result: Any) -> AsyncGenerator[Buffer, None]:
+        try:
+            with self._bucket.translated():
+                async for piece in result.stream(min_chunk_size=_PIECE_BYTES):
+                    yield piece
+        except TimeoutError:
+            raise TransientError("the store did not answer in time", TimeoutError) from None
+        except (OSError, SourceChangedError):  # the next request will tell which
+            raise TransientError("the reply was cut short") from None

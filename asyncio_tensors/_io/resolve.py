@@ -1,0 +1,163 @@
+"""Decides what kind of source or target the caller has given, without touching it."""
+
+import io
+import os
+import re
+import socket
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from .._core import byte_view, quote_path
+from .._runtime import Place, Proactor
+from .async_objects import async_sink, async_source
+from .base import INLINE_BYTES, Endpoint, Opener, Sink, Source, at_once, on_worker, refuse_durable
+from .channels import Channel, ChannelSink, ChannelSource, SocketChannel
+from .file_objects import ForeignSink, ForeignSource, blocking_form, file_sink, file_source
+from .file_sinks import SyncedSink, Writing
+from .files import FileStore
+from .open_path import path_sink
+from .remote import create_url
+from .remote.access import Access
+from .remote.urls import url_file_name
+from .seekable import SeekableStream
+from .sinks import StoreSink
+from .sources import StoreSource
+from .stores import MemoryStore
+
+E = TypeVar("E", bound=Endpoint)
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_NO_ACCESS = Access()
+_REPLACE = Writing()
+
+
+def local_path(given: object) -> str | bytes | None:
+    """The path that `given` is, or None."""
+    if isinstance(given, str):
+        return None if "://" in given and _URL.match(given) else given
+    return os.fspath(given) if hasattr(given, "__fspath__") else None
+
+
+def _file_name(given: object) -> str:
+    name = getattr(given, "name", None)
+    return os.fsdecode(name) if isinstance(name, (str, bytes, os.PathLike)) else ""
+
+
+def _label(given: object) -> str:
+    name = _file_name(given)
+    return quote_path(name) if name else f"<{type(given).__name__}>"
+
+
+def _is_ours(given: object, method: str) -> bool:
+    return getattr(type(given), method, None) is getattr(SeekableStream, method)
+
+
+def _buffer(given: Any) -> memoryview | None:
+    try:
+        memoryview(given)
+    except TypeError:
+        return None
+    return byte_view(given)
+
+
+def _is_plain_socket(given: socket.socket) -> bool:
+    """False where only the socket's own blocking methods will do, as with TLS."""
+    if given.type != socket.SOCK_STREAM:
+        raise TypeError(f"expected a stream socket, not {given.type!r}")
+    tls = "ssl" in sys.modules and isinstance(given, sys.modules["ssl"].SSLSocket)
+    return not tls and hasattr(socket, "MSG_DONTWAIT")
+
+
+def _over_socket(
+    kind: Callable[[Channel, str, Proactor], E], given: socket.socket, label: str
+) -> Opener[E]:
+    return at_once(lambda near: kind(SocketChannel.duplicate(given), label, near), Place.POOL_LOOP)
+
+
+def _refuse(given: object, role: str) -> Exception:
+    if isinstance(given, io.TextIOBase):
+        return TypeError(f"{_label(given)} is open in text mode; tensors need a binary file")
+    return TypeError(
+        f"a {role} is a path, a URL, a buffer, a binary file, a socket or a byte stream, "
+        f"not {type(given).__name__}"
+    )
+
+
+def resolve_source(given: Any) -> Opener[Source]:
+    """For anything but a path or a URL."""
+    label, given = _label(given), blocking_form(given)
+    if isinstance(given, io.TextIOBase):
+        raise _refuse(given, "source")
+    if _is_ours(given, "readinto"):
+        store, start = given._usable(reading=True), given.tell()
+        small = store.is_quick(store.size - start, 1)
+        leave_at = partial(setattr, given, "_position")
+        return at_once(
+            partial(StoreSource, store, start=start, leave_at=leave_at), Place.LANE, small=small
+        )
+    if (view := _buffer(given)) is not None:
+        small = len(view) <= INLINE_BYTES
+        return at_once(
+            partial(StoreSource, MemoryStore(view, label), owned=True), Place.LANE, small=small
+        )
+    if isinstance(given, socket.socket):
+        if _is_plain_socket(given):
+            return _over_socket(ChannelSource, given, label)
+        return at_once(partial(ForeignSource, given.recv, label), Place.POOL_LOOP)
+    if (make := async_source(given, label)) is not None:
+        return at_once(make, Place.CALLER_LOOP)
+    if hasattr(given, "read") or hasattr(given, "readinto"):
+        return on_worker(partial(file_source, given, label))
+    raise _refuse(given, "source")
+
+
+def _diskless_target(given: Any, label: str, name: str) -> Opener[Sink] | None:
+    if (view := _buffer(given)) is not None:
+        return at_once(partial(StoreSink, MemoryStore(view, label), owned=True), Place.LANE)
+    if isinstance(given, socket.socket):
+        if _is_plain_socket(given):
+            return _over_socket(ChannelSink, given, label)
+        return at_once(
+            partial(ForeignSink, SimpleNamespace(write=given.send), label), Place.POOL_LOOP
+        )
+    make = async_sink(given, label)
+    return None if make is None else at_once(make, Place.CALLER_LOOP, name=name)
+
+
+def resolve_target(
+    given: Any, access: Access = _NO_ACCESS, writing: Writing = _REPLACE
+) -> Opener[Sink]:
+    if isinstance(given, Opener):
+        return given
+    path = local_path(given)
+    if path is not None:
+        name = os.fsdecode(path)
+        make = partial(path_sink, path, quote_path(name), writing)
+        return on_worker(make, name=name)
+    if writing.append:
+        raise io.UnsupportedOperation(
+            "append=True needs a local path; a stream is written where it is"
+        )
+    if isinstance(given, str):
+        return Opener(
+            partial(create_url, given, access), Place.POOL_LOOP, name=url_file_name(given)
+        )
+    label, name, given = _label(given), _file_name(given), blocking_form(given)
+    if isinstance(given, io.TextIOBase):
+        raise _refuse(given, "target")
+    if _is_ours(given, "write"):
+        store, leave_at = given._usable(), partial(setattr, given, "_position")
+        refuse_durable(label, writing.durable and not isinstance(store, FileStore))
+        kind = SyncedSink if writing.durable else StoreSink
+        return at_once(
+            partial(kind, store, start=given.tell(), leave_at=leave_at), Place.LANE, name=store.name
+        )
+    if (opener := _diskless_target(given, label, name)) is not None:
+        refuse_durable(label, writing.durable)
+        return opener
+    if hasattr(given, "write"):
+        return on_worker(partial(file_sink, given, label, durable=writing.durable), name=name)
+    raise _refuse(given, "target")

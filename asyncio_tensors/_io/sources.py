@@ -1,0 +1,210 @@
+"""Sources over stores, over pieces of bytes, over each other, and over the user's own protocols."""
+
+import operator
+from bisect import bisect_right
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import accumulate, groupby
+from typing import Any
+
+from .._core import Buffer, Ranges, SourceChangedError, byte_view, copy_bytes
+from .._runtime import Proactor, pace
+from .base import PIECE_BYTES, RangeReadable, RangeSource, Readable, Source, StreamSource
+from .files import FileStore
+from .stores import Store
+
+_USER_LANES = 4
+_FEW_PARTS = 8
+
+
+class StoreSource(RangeSource):
+    """`leave_at` is told, on closing, where a stream's next reader should go on.
+
+    An `owned` store is closed with the source.
+    """
+
+    local = True
+
+    def __init__(
+        self,
+        store: Store,
+        proactor: Proactor,
+        *,
+        start: int = 0,
+        leave_at: Callable[[int], object] | None = None,
+        owned: bool = False,
+    ) -> None:
+        super().__init__(store.label, proactor)
+        self.size = max(store.size, start)
+        self.start = start
+        self.whole = leave_at is None
+        self.store = store
+        self._leave_at = leave_at
+        self._owned = owned
+
+    @property
+    def lanes(self) -> int:
+        # More copying threads than cores only take the CPU from the caller's loop.
+        return self.proactor.cores if self.store.in_memory else self.proactor.workers.limit or 1
+
+    @property
+    def chunk_bytes(self) -> int:
+        # A core idles between two jobs, and the page cache gives this much in about 12 ms.
+        cached = isinstance(self.store, FileStore) and self.store.in_memory
+        return 64 << 20 if cached else super().chunk_bytes
+
+    async def read_ranges(self, ranges: Ranges, lane: int) -> None:
+        if self.store.is_quick(sum(len(view) for _, view in ranges), len(ranges)):
+            self.store.read(ranges)
+        else:
+            await self.proactor.offload(self.store.read, ranges, lane)
+
+    def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
+        return self.store.read_uncached(offset, nbytes, buffer)
+
+    async def aclose(self) -> None:
+        if self._owned and isinstance(self.store, FileStore):
+            await self.proactor.offload_shielded(self._close)
+        else:
+            self._close()
+
+    def _close(self) -> None:
+        if self._owned:
+            self.store.close()
+        if self._leave_at is not None and self.position is not None:
+            self._leave_at(self.position)
+
+
+class PieceSource(StreamSource):
+    """Bytes that come as objects. `pull(n)` gives the next, of about n bytes, or None at the end.
+
+    A piece is used up before the next is pulled, so its producer may reuse one buffer.
+    """
+
+    def __init__(
+        self, pull: Callable[[int], Awaitable[Buffer | None]], label: str, proactor: Proactor
+    ) -> None:
+        super().__init__(label, proactor)
+        self._pull = pull
+        self._piece = memoryview(b"")
+
+    def available(self) -> int:
+        return len(self._piece)
+
+    async def readinto(self, view: memoryview) -> int:
+        await pace()
+        while not self._piece:
+            piece = await self._pull(len(view))
+            if piece is None:
+                return 0
+            try:
+                self._piece = byte_view(piece)
+            except TypeError:
+                raise TypeError(f"{self.label} gave {type(piece).__name__}, not bytes") from None
+            if not self._piece:
+                await pace()
+        count = min(len(view), len(self._piece))
+        if count <= PIECE_BYTES:
+            copy_bytes(view[:count], self._piece[:count])
+        else:
+            await self.proactor.offload(copy_bytes, view[:count], self._piece[:count])
+        self._piece = self._piece[count:] if count < len(self._piece) else memoryview(b"")
+        return count
+
+
+class SeekingSource(RangeSource):
+    """Ranges from `piece_at(offset, n)`, which gives up to n bytes as an object."""
+
+    def __init__(
+        self, piece_at: Callable[[int, int], Awaitable[Any]], stream: Source, start: int, size: int
+    ) -> None:
+        super().__init__(stream.label, stream.proactor)
+        self.start, self.size = start, size
+        self._piece_at = piece_at
+
+    async def read_ranges(self, ranges: Ranges, lane: int) -> None:
+        for offset, view in ranges:
+            done = 0
+            while done < len(view):
+                piece = await self._piece_at(offset + done, min(len(view) - done, PIECE_BYTES))
+                if not piece:
+                    raise SourceChangedError(f"{self.label} now ends at offset {offset + done:,}")
+                copy_bytes(view[done : done + len(piece)], memoryview(piece))
+                done += len(piece)
+
+
+class ReadableSource(StreamSource):
+    def __init__(self, readable: Readable, label: str, proactor: Proactor) -> None:
+        super().__init__(label, proactor)
+        self._readable = readable
+
+    async def by_ranges(self, consumed: int) -> RangeSource | None:
+        if not isinstance(self._readable, RangeReadable):
+            return None
+        return RangeReadableSource(self._readable, self.label, self.proactor)
+
+    async def readinto(self, view: memoryview) -> int:
+        await pace()
+        count = await self._readable.readinto(view)
+        if not hasattr(count, "__index__") or not 0 <= count <= len(view):
+            raise ValueError(f"{self.label}.readinto gave {count!r} for {len(view):,} bytes")
+        return operator.index(count)
+
+
+class RangeReadableSource(RangeSource):
+    whole = True
+
+    def __init__(self, readable: RangeReadable, label: str, proactor: Proactor) -> None:
+        super().__init__(label, proactor)
+        self.size = operator.index(readable.size)
+        self._readable = readable
+
+    @property
+    def lanes(self) -> int:
+        return _USER_LANES
+
+    async def read_ranges(self, ranges: Ranges, lane: int) -> None:
+        await pace()
+        await self._readable.read_ranges(list(ranges))
+
+
+class JoinedSource(RangeSource):
+    """Sources end to end, each from its `start`. It does not own them."""
+
+    whole = True
+
+    def __init__(self, parts: Sequence[RangeSource], label: str, proactor: Proactor) -> None:
+        super().__init__(label, proactor)
+        self.local = all(part.local for part in parts)
+        self.starts = list(accumulate((part.size - part.start for part in parts), initial=0))
+        self.size = self.starts[-1]
+        self.parts = parts
+
+    @property
+    def lanes(self) -> int:
+        return max((part.lanes for part in self.parts), default=1)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.parts[0].chunk_bytes if self.parts else super().chunk_bytes
+
+    def _locate(self, offset: int) -> tuple[RangeSource, int]:
+        index = bisect_right(self.starts, offset) - 1
+        return self.parts[index], offset - self.starts[index] + self.parts[index].start
+
+    async def read_ranges(self, ranges: Ranges, lane: int) -> None:
+        pieces = []
+        for offset, view in ranges:
+            done = 0
+            while done < len(view):
+                part, within = self._locate(offset + done)
+                piece = view[done : done + part.size - within]
+                pieces.append((part, (within, piece)))
+                done += len(piece)
+        # Lanes would multiply the descriptors of many parts, and rarely meet in one.
+        lane = lane if len(self.parts) <= _FEW_PARTS else 0
+        for part, group in groupby(pieces, key=lambda each: each[0]):
+            await part.read_ranges([each[1] for each in group], lane)
+
+    def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
+        part, within = self._locate(offset)
+        return part.read_uncached(within, nbytes, buffer) if within + nbytes <= part.size else None

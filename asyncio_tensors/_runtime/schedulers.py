@@ -1,0 +1,289 @@
+"""Where a coroutine runs: an asyncio loop, a trio run, a lane, or a thread that may block.
+
+Code that waits only through `current_scheduler()` runs on any of them. Other threads reach a loop
+through `post`, which wakes it once for a whole batch.
+"""
+
+import asyncio
+import importlib
+import os
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context, copy_context
+from functools import partial
+from time import perf_counter
+from typing import Any, TypeAlias, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+from .._core import SLICE_SECONDS, activity, on_library_thread, start_slice, this_thread, yield_gil
+from .futures import Future
+from .relief import GilRelief
+
+T = TypeVar("T")
+Main: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
+
+_POSTS_PER_TURN = 128
+_SIGNAL_SECONDS = 0.2  # a Ctrl-C that comes just before a wait does not interrupt it
+
+with suppress(ImportError):  # anyio would import this on first use, holding the loop for 20 ms
+    importlib.import_module("anyio._backends._asyncio")
+
+
+class Scheduler(ABC):
+    key: object
+    """The same for all schedulers of one loop."""
+
+    @abstractmethod
+    async def wait(self, future: Future[Any]) -> None:
+        """Wait for `future`. Cancellation ends the wait and leaves the future alone."""
+
+    @abstractmethod
+    async def settle(self, future: Future[Any]) -> None:
+        """Wait for `future` whatever happens; an interruption is raised afterwards."""
+
+    @abstractmethod
+    async def checkpoint(self) -> None:
+        """Let other tasks run, and notice cancellation."""
+
+
+class LoopScheduler(Scheduler):
+    def __init__(self, key: object, call_soon: Callable[[Callable[[], None]], object]) -> None:
+        self.key = key
+        self._call_soon = call_soon
+        self._inbox: deque[Callable[[], object]] = deque()
+        self._woken = False
+        self._relief = None if on_library_thread() else GilRelief()
+
+    def post(self, callback: Callable[[], object]) -> None:
+        """From any thread: run `callback` on this loop."""
+        self._inbox.append(callback)
+        self._wake()
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        """On this loop: run `callback` after the tasks that are ready now."""
+        self.post(callback)
+
+    def _wake(self) -> None:
+        if not self._woken:
+            self._woken = True
+            with suppress(RuntimeError):  # the loop has ended, so nobody is waiting
+                self._call_soon(self._drain)
+
+    def _drain(self) -> None:
+        self._woken = False
+        activity.steps += self._relief is None
+        for _ in range(min(len(self._inbox), _POSTS_PER_TURN)):
+            self._inbox.popleft()()
+        if self._inbox:
+            self._wake()
+
+    @abstractmethod
+    def spawn(self, main: Main, context: Context | None, ended: Callable[[], None]) -> None:
+        """On this loop: start `main`, which must not raise, outside every task group.
+
+        Where a task can be cancelled before its first step, `ended` is called after it.
+        """
+
+    async def checkpoint(self) -> None:
+        await anyio.lowlevel.checkpoint()
+        this_thread.checkpoint_at = perf_counter() + SLICE_SECONDS
+
+    @abstractmethod
+    def _plan_check(self, relief: GilRelief) -> None:
+        """Have `relief.check` called after its interval, and so on for as long as it has one."""
+
+    async def _suspend(
+        self, future: Future[Any], woken: Awaitable[object], wake: Callable[[], object]
+    ) -> None:
+        relief, post = self._relief, partial(self.post, wake)
+        if relief is not None:
+            relief.waiters += 1
+            if relief.hasten():
+                self._plan_check(relief)
+        future.on_done(post)
+        try:
+            await woken
+        except BaseException:
+            future.forget(post)
+            raise
+        finally:
+            if relief is not None:
+                relief.waiters -= 1
+        start_slice()
+
+    async def settle(self, future: Future[Any]) -> None:
+        interruption = None
+        with anyio.CancelScope(shield=True):
+            while not future.done:
+                try:
+                    await self.wait(future)
+                except (asyncio.CancelledError, KeyboardInterrupt) as error:
+                    interruption = error  # Task.cancel() goes through a shield
+        if interruption is not None:
+            raise interruption
+
+
+def _resolve(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+class AsyncioScheduler(LoopScheduler):
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop, loop.call_soon_threadsafe)
+        self._loop = loop
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.Handle | None = None
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        self._loop.call_soon(callback)
+
+    async def wait(self, future: Future[Any]) -> None:
+        waiter = self._loop.create_future()
+        await self._suspend(future, waiter, partial(_resolve, waiter))
+
+    def _plan_check(self, relief: GilRelief) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if relief.interval is not None:
+            self._timer = self._loop.call_later(
+                relief.interval, self._check, relief, context=Context()
+            )
+
+    def _check(self, relief: GilRelief) -> None:
+        self._timer = None
+        try:
+            relief.check()
+        finally:
+            self._plan_check(relief)
+
+    def spawn(self, main: Main, context: Context | None, ended: Callable[[], None]) -> None:
+        task = self._loop.create_task(main(), name="asyncio_tensors", context=context)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: ended())
+
+
+class TrioScheduler(LoopScheduler):
+    async def wait(self, future: Future[Any]) -> None:
+        event = sys.modules["trio"].Event()
+        await self._suspend(future, event.wait(), event.set)
+
+    def _plan_check(self, relief: GilRelief) -> None:
+        sys.modules["trio"].lowlevel.add_instrument(self)  # a timer would move a test's mock clock
+
+    def before_io_wait(self, timeout: float) -> None:
+        """trio calls this on its instruments once a turn."""
+        if not timeout and self._relief is not None and self._relief.due:
+            self._relief.check()
+            if self._relief.interval is None:
+                sys.modules["trio"].lowlevel.remove_instrument(self)
+
+    def spawn(self, main: Main, context: Context | None, ended: Callable[[], None]) -> None:
+        context = copy_context() if context is None else context
+        sys.modules["trio"].lowlevel.spawn_system_task(main, context=context)
+
+
+class BlockingScheduler(Scheduler):
+    """The blocking API. Its waits block, so its coroutines never suspend."""
+
+    def __init__(self) -> None:
+        self.key = self
+
+    async def wait(self, future: Future[Any]) -> None:
+        lock = threading.Lock()
+        lock.acquire()
+        future.on_done(lock.release)
+        while not lock.acquire(timeout=_SIGNAL_SECONDS):
+            pass
+
+    async def settle(self, future: Future[Any]) -> None:
+        interruption = None
+        while not future.done:
+            try:
+                await self.wait(future)
+            except BaseException as error:  # whatever a signal handler raises
+                interruption = error
+        if interruption is not None:
+            raise interruption
+
+    async def checkpoint(self) -> None:
+        start_slice()
+
+
+class _Local(threading.local):
+    loop: LoopScheduler | None = None
+    other: Scheduler | None = None
+
+
+_local = _Local()
+_threads = BlockingScheduler()
+
+
+def current_scheduler() -> Scheduler:
+    return _local.other or current_loop()
+
+
+def use_scheduler(scheduler: Scheduler | None) -> Scheduler | None:
+    """Make it this thread's, in place of any loop, and return the one before."""
+    outer, _local.other = _local.other, scheduler
+    return outer
+
+
+async def pace() -> None:
+    """In a long stretch of Python, let other tasks and threads run once a millisecond."""
+    if perf_counter() > this_thread.checkpoint_at:
+        await current_scheduler().checkpoint()
+        yield_gil()
+
+
+def current_loop() -> LoopScheduler:
+    scheduler = _local.loop
+    loop = asyncio._get_running_loop()
+    trio = sys.modules.get("trio.lowlevel")
+    if trio is not None and (loop is None or asyncio.current_task(loop) is None):
+        with suppress(RuntimeError):
+            token = trio.current_trio_token()
+            if scheduler is None or scheduler.key is not token:
+                scheduler = _local.loop = TrioScheduler(token, token.run_sync_soon)
+            return scheduler
+    if loop is None:
+        raise RuntimeError("no event loop is running; for blocking code, use asyncio_tensors.sync")
+    if scheduler is None or scheduler.key is not loop:
+        scheduler = _local.loop = AsyncioScheduler(loop)
+    return scheduler
+
+
+def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run on this thread a coroutine that waits only through `current_home()`."""
+    if this_thread.library and asyncio._get_running_loop() is not None:
+        coroutine.close()
+        raise RuntimeError("a blocking call would stall the pool's own loop; await it instead")
+    outer = use_scheduler(_threads)
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    finally:
+        use_scheduler(outer)
+    raise AssertionError("a coroutine of the blocking API tried to suspend")
+
+
+def _after_fork() -> None:
+    global _threads
+    _threads = (
+        BlockingScheduler()
+    )  # readers and writers of the parent now belong to another scheduler
+    _local.loop = _local.other = None
+    this_thread.library = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,1 +1,0 @@
-"""Where bytes come from and go to. Nothing here knows a format or a device."""

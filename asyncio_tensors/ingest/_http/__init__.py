@@ -1,0 +1,1 @@
+"""Tensors in HTTP bodies: `asgi_app`."""

@@ -1,0 +1,211 @@
+"""One HTTP request and its response, as bytes: deadlines, sizes, inflating and borrowed memory."""
+
+import math
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from time import monotonic
+from typing import Any, TypeAlias
+
+import anyio
+
+from ..._core import Buffer, FormatError, LimitError, TruncatedError, fast_gzip, quote
+from ..._io import PIECE_BYTES
+from ..._runtime import Budget, Proactor, pace, wait_or_cancel
+from .._bounds import Allowance, TimeoutPolicy
+from .._faults import BusyError, PeerGoneError, TooSlowError
+
+Message: TypeAlias = MutableMapping[str, Any]
+Receive: TypeAlias = Callable[[], Awaitable[Message]]
+Send: TypeAlias = Callable[[Message], Awaitable[None]]
+
+LABEL = "the request"
+_EMPTY = memoryview(b"")
+_GZIP_START = 0x1F
+_FREE_MEMBERS, _BYTES_PER_MEMBER = 256, 4096
+"""Each member of a gzip body costs a hop, so past the first few they must bring some bytes."""
+
+
+def size_header(headers: dict[bytes, bytes], name: str) -> int | None:
+    text = headers.get(name.lower().encode())
+    if text is not None and not (text.isdigit() and len(text) < 20):
+        raise FormatError(f"the header {name} is {quote(text)}, not a size")
+    return None if text is None else int(text)
+
+
+class Body:
+    """A request's body after inflating. `release` gives back the memory that it borrowed.
+
+    Attributes:
+        length: Its size, where the headers tell that.
+    """
+
+    def __init__(
+        self,
+        headers: dict[bytes, bytes],
+        receive: Receive,
+        most: int,
+        timeouts: TimeoutPolicy,
+        memory: Budget,
+        proactor: Proactor,
+    ) -> None:
+        self._receive = receive
+        self._most = most
+        self._timeout = timeouts.timeout
+        self._allowance = Allowance(timeouts)
+        self._memory = memory
+        self._proactor = proactor
+        self._borrowed = self._received = self._inflated = 0
+        self._raw = self._unread = _EMPTY
+        self._more = True
+        self.length = size_header(headers, "Content-Length")
+        self.check_size(self.length or 0)
+        self._inflater: Any = None
+        self._members = 0
+        encoding = headers.get(b"content-encoding", b"identity").strip().lower()
+        self._compressed = encoding in (b"gzip", b"x-gzip", b"deflate")
+        if self._compressed:
+            self.length = None
+        elif encoding != b"identity":
+            raise FormatError(f"the Content-Encoding {quote(encoding)} is not gzip or deflate")
+
+    def _begin_member(self) -> Any:
+        self._members += 1
+        if self._members > _FREE_MEMBERS + self._inflated // _BYTES_PER_MEMBER:
+            raise FormatError(f"{LABEL} has {self._members:,} gzip members with little in them")
+        zlib = fast_gzip()
+        self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either kind of header
+        return self._inflater
+
+    def check_size(self, nbytes: int) -> None:
+        if nbytes > self._most:
+            raise LimitError(
+                f"{LABEL} has {nbytes:,} bytes or more, past the limit "
+                f"max_request_bytes={self._most:,}"
+            )
+
+    async def cover(self, nbytes: int) -> None:
+        """Have `nbytes` borrowed in all.
+
+        Only the first loan waits: requests that each held some and waited for more could deadlock.
+        """
+        memory = self._memory
+        more = min(max(nbytes, self.length or 0), memory.limit) - self._borrowed
+        if more <= 0:
+            return
+        granted = memory.try_acquire(more, ahead_of_line=self._borrowed > 0) is not None
+        if not granted and not self._borrowed:
+            with anyio.move_on_after(self._timeout):
+                await memory.acquire(more)
+                granted = True
+        if not granted:
+            raise BusyError(f"the server is at its limit max_buffered_bytes={memory.limit:,}")
+        self._borrowed += more
+
+    def release(self) -> None:
+        self._memory.change(lent=-self._borrowed)
+        self._borrowed = 0
+
+    async def _next_raw(self) -> memoryview:
+        """Empty only at the end."""
+        await pace()
+        while not self._raw and self._more:
+            self._allowance.check(LABEL, "sent")
+            began = monotonic()
+            with anyio.move_on_after(self._allowance.left) as scope:
+                message = await self._receive()
+                if message["type"] != "http.request":
+                    raise PeerGoneError("the client left before the end of its request")
+                self._raw = memoryview(message.get("body", b""))
+                self._more = message.get("more_body", False)
+            # A timer may fire early, and a `receive` that was cancelled may have lost bytes.
+            self._allowance.left -= math.inf if scope.cancelled_caught else monotonic() - began
+            self._allowance.earn(len(self._raw))
+            self._received += len(self._raw)
+            self.check_size(self._received)
+        piece, self._raw = self._raw[:PIECE_BYTES], self._raw[PIECE_BYTES:]
+        return piece
+
+    async def _next_inflated(self) -> memoryview:
+        if self._inflater is None:
+            await wait_or_cancel(self._proactor.workers.submit(fast_gzip))
+            self._begin_member()
+        while True:
+            inflater = self._inflater
+            ahead = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            data = ahead or await self._next_raw()
+            if inflater.eof:
+                if not data:
+                    return _EMPTY
+                if data[0] != _GZIP_START:
+                    raise FormatError(f"{LABEL} has bytes after its compressed data")
+                inflater = self._begin_member()
+            try:
+                job = self._proactor.workers.submit(inflater.decompress, data, PIECE_BYTES)
+                piece = await wait_or_cancel(job)
+            except fast_gzip().error as error:
+                raise FormatError(f"{LABEL} cannot be inflated: {error}") from None
+            if piece:
+                self._inflated += len(piece)
+                self.check_size(self._inflated)
+                return memoryview(piece)
+            if not data and not inflater.eof:
+                raise TruncatedError(f"{LABEL} ends inside its compressed data")
+
+    async def pull(self, _: int = 0) -> memoryview | None:
+        """The next piece, or None at the end."""
+        piece, self._unread = self._unread, _EMPTY
+        if not piece:
+            piece = await (self._next_inflated() if self._compressed else self._next_raw())
+        return piece or None
+
+    async def peek(self, nbytes: int) -> bytes:
+        head = _EMPTY
+        while len(head) < nbytes and (piece := await self.pull()):
+            head = memoryview(b"".join([head, piece])) if head else piece
+        self._unread = head
+        return bytes(head[:nbytes])
+
+    async def take(self, nbytes: int | None, *, weight: int = 1) -> bytearray:
+        """Up to `nbytes`, or all. Each is counted as `weight` bytes of memory."""
+        data = bytearray()
+        await self.cover(weight * (nbytes or self.length or 0))
+        while len(data) != nbytes and (piece := await self.pull()):
+            count = len(piece) if nbytes is None else nbytes - len(data)
+            await self.cover(weight * (len(data) + min(count, len(piece))))
+            data += piece[:count]
+            self._unread = piece[count:]
+        return data
+
+
+class Response:
+    """The status goes out with the first piece, so that an error before then can replace it."""
+
+    def __init__(self, send: Send, timeouts: TimeoutPolicy) -> None:
+        self.started = False
+        self.headers: dict[str, object] = {}
+        self._send = send
+        self._timeouts = timeouts
+
+    async def _message(self, message: Message) -> None:
+        rate, nbytes = self._timeouts.rate, len(message.get("body", b""))
+        with anyio.move_on_after(self._timeouts.timeout + (nbytes / rate if rate else 0)):
+            return await self._send(message)
+        raise TooSlowError("the client read its response too slowly")
+
+    async def send(self, piece: bytes, *, status: int = 200, more: bool = True) -> None:
+        if not self.started:
+            self.started = True
+            headers = [(name.encode(), str(value).encode()) for name, value in self.headers.items()]
+            await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._message({"type": "http.response.body", "body": piece, "more_body": more})
+
+    async def send_whole(self, parts: Iterable[Buffer], *, status: int = 200) -> None:
+        views = [memoryview(part) for part in parts]
+        self.headers["content-length"] = size = sum(map(len, views))
+        if size <= PIECE_BYTES:
+            await self.send(b"".join(views), status=status, more=False)
+            return
+        for view in views:
+            for start in range(0, len(view), PIECE_BYTES):
+                await self.send(bytes(view[start : start + PIECE_BYTES]), status=status)
+                await pace()
+        await self.send(b"", more=False)

@@ -1,0 +1,126 @@
+"""Turns a request's body into tensors. Each is checked from its header, before it takes memory."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+
+from ..._api import Operation
+from ..._core import (
+    DType,
+    FormatError,
+    MismatchError,
+    Shape,
+    TensorSpec,
+    check_tensor_bytes,
+    check_tensor_count,
+    listing,
+    quote,
+)
+from ..._engine import Destination, read_tensors
+from ..._files import SNIFF_BYTES, Format, LongHeaders, RecordStream, by_content, with_records
+from ..._io import Opener, PieceSource, Source, Spool, at_once
+from ..._runtime import Place, Proactor, pace
+from .._rows import Tensors, check_names, common_count, count_rows
+from .body import LABEL, Body
+
+_FORMATS = ("npy", "npz", "safetensors")
+
+
+class Decoding:
+    """One request's tensors, as far as their headers have been seen."""
+
+    def __init__(
+        self,
+        body: Body,
+        operation: Operation,
+        destination: Destination,
+        specs: Mapping[str, TensorSpec] | None,
+    ) -> None:
+        self.body = body
+        self.operation = operation
+        self.destination = destination
+        self.nbytes = 0
+        self._specs = specs
+        self._counts: dict[str, int | None] = {}
+
+    def declare(self, name: str, dtype: DType, shape: Shape, nbytes: int) -> None:
+        specs, counts = self._specs, self._counts
+        if name in counts:
+            raise FormatError(f"{LABEL} has the tensor {quote(name)} twice")
+        check_tensor_count(self.operation.limits, len(counts) + 1)
+        counts[name] = None
+        if specs is not None:
+            if name not in specs:
+                raise MismatchError(f"expected the tensors {listing(specs)}, found {quote(name)}")
+            counts[name] = count_rows(specs[name], dtype, shape)
+            common_count(counts)
+        self.nbytes += nbytes
+        self.body.check_size(self.nbytes)
+        check_tensor_bytes(self.operation.limits, name, nbytes, verified=False)
+
+    def check_complete(self) -> None:
+        if self._specs is not None:
+            check_names(self._specs, self._counts)
+
+    async def from_stream(
+        self, format: Format | None, read: Callable[[RecordStream], Awaitable[Tensors]]
+    ) -> Tensors:
+        """`read` the rest of the body as it arrives. It must use up every byte."""
+
+        async def read_all(records: RecordStream) -> Tensors:
+            tensors = await read(records)
+            if await records.cursor.need(1):
+                raise FormatError(f"{LABEL} has bytes after its last tensor")
+            return tensors
+
+        opener: Opener[Source] = at_once(
+            partial(PieceSource, self.body.pull, LABEL), Place.CALLER_LOOP
+        )
+        return await self.operation.with_transfer(with_records, opener, read_all, format)
+
+    async def _spooled(self, proactor: Proactor) -> Source:
+        spool = await Spool.create(LABEL, proactor)
+        try:
+            while piece := await self.body.pull():
+                await self.body.cover(spool.size + len(piece))  # the folder may be in memory
+                await spool.append(piece)
+        except BaseException:
+            await spool.aclose()
+            raise
+        return spool
+
+    async def _read_file(self, records: RecordStream) -> Tensors:
+        tensors: Tensors = {}
+        unused, long = iter(self._specs or ()), LongHeaders(self.operation.limits)
+        while await records.peek() is not None:
+            listed, stored = records.index.tensors, records.index.stored
+            if records.repeats:  # npy has no names, so the specs give theirs in order
+                long.add(stored[0].start - records.boundary)
+                listed = stored = [stored[0]._replace(name=next(unused, stored[0].name))]
+            for tensor in listed:
+                self.declare(tensor.name, *tensor.layout[:3])
+                records.check(tensor, self.destination.backend)
+                tensors[tensor.name] = None
+                await pace()
+            if not records.repeats:
+                self.check_complete()
+            await self.body.cover(self.nbytes)
+            arrays = await read_tensors(records.transfer, records.cursor, stored, self.destination)
+            tensors.update(zip((tensor.name for tensor in stored), arrays, strict=True))
+            while records.pending:
+                records.take()
+        self.check_complete()
+        return tensors
+
+    async def file(self) -> tuple[str, Tensors]:
+        """The name of the body's format, and its tensors."""
+        head = await self.body.peek(SNIFF_BYTES)
+        if not head:
+            raise FormatError(f"{LABEL} has no body")
+        format = by_content(head, None)
+        if format.name not in _FORMATS:
+            raise FormatError(f"expected one of {', '.join(_FORMATS)}, found {format.name}")
+        if not format.needs_seeking:
+            return format.name, await self.from_stream(format, self._read_file)
+        opener = Opener(self._spooled, Place.CALLER_LOOP)  # a zip archive's index is at its end
+        tensors = await self.operation.with_transfer(with_records, opener, self._read_file, format)
+        return format.name, tensors

@@ -1,0 +1,1 @@
+"""npy records over sockets: `serve` and `connect`."""

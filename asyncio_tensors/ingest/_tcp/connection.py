@@ -1,0 +1,169 @@
+"""One connection's bytes, with its deadlines.
+
+Each direction is used by one thread at a time: the library's, or for small records the caller's.
+"""
+
+import math
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+import anyio
+
+from ..._core import drop_bytes
+from ..._io import ChannelSink, Readiness, SocketChannel, queued_bytes
+from ..._runtime import Proactor, pace
+from .._bounds import Allowance, TimeoutPolicy
+from .._faults import PeerGoneError, TooSlowError
+
+_LINGER_STEP_SECONDS = 0.005
+
+
+class Connection:
+    """Owns a connected socket that does not block.
+
+    Attributes:
+        between: The next byte would begin a record.
+        wanted_since: When the consumer began to wait for a tensor, if it does. Only then is a
+            silent peer idle: otherwise, it may well be waiting for us.
+        draining: Silence between records now counts as the end.
+        watchable: The socket is readable whenever `receive_now` has something to give.
+    """
+
+    watchable = True
+
+    def __init__(
+        self, sock: socket.socket, label: str, timeouts: TimeoutPolicy, proactor: Proactor
+    ) -> None:
+        self.label = label
+        self.between = self.draining = self._emptied = False
+        self.wanted_since: float | None = None
+        self.incoming = Allowance(timeouts)
+        self._outgoing = Allowance(timeouts)
+        self._timeout = timeouts.timeout
+        self._socket = sock
+        self._channel = SocketChannel(sock)
+        self._sink = ChannelSink(self._channel, label, proactor)
+        self._sent_at = -math.inf
+        self._readiness = Readiness()
+        if sock.family in (socket.AF_INET, socket.AF_INET6):
+            with suppress(OSError):  # the peer may be gone already
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def drain(self) -> None:
+        """From any thread."""
+        self.draining = True
+        self._readiness.interrupt()
+
+    def available(self) -> int:
+        return queued_bytes(self._socket.fileno())
+
+    def _idle_left(self) -> float:
+        since, sent = self.wanted_since, self._sent_at
+        if since is None or sent == math.inf:
+            return self._timeout
+        return max(0, max(since, sent) + self._timeout - monotonic())
+
+    async def watch(self, arrived: Callable[[], bool]) -> None:
+        """Between records. It leaves an idle peer and `drain` for `receive` to deal with."""
+        fd = self._socket.fileno()
+        await self._readiness.watch(fd, self._timeout, arrived, lambda: self.draining)
+
+    async def _await_input(self, timeout: float) -> None:
+        """Or a timeout, or `drain`."""
+        fd = self._socket.fileno()
+        await self._readiness.wait(fd, timeout, lambda: self.draining and self.between)
+
+    def receive_now(self, *views: memoryview) -> int:
+        """Raises `BlockingIOError` if there is no input."""
+        try:
+            count = self._channel.receive(list(views))
+        except ConnectionError as error:
+            raise self._gone(error) from None
+        self._emptied = count < sum(map(len, views))
+        return count
+
+    async def receive(self, *views: memoryview) -> int:
+        if self.between and self._emptied:  # the peer is likely to wait for a reply first
+            await self._await_input(self._idle_left())
+        while True:
+            draining = self.draining
+            try:
+                count = self.receive_now(*views)
+            except BlockingIOError:
+                pass
+            else:
+                self.incoming.earn(count)
+                return count
+            if not self.between:
+                self.incoming.check(self.label, "sent")
+                began = monotonic()
+                await self._await_input(self.incoming.left)
+                self.incoming.left -= monotonic() - began
+            elif draining:
+                return 0
+            elif left := self._idle_left():
+                await self._await_input(left)
+            else:
+                raise TooSlowError(
+                    f"{self.label}: the client sent nothing within idle_timeout={self._timeout:g}"
+                )
+
+    def _gone(self, error: OSError) -> PeerGoneError:
+        return PeerGoneError(error.errno, f"{self.label}: {error.strerror}")
+
+    def send_now(self, views: list[memoryview]) -> int:
+        """Send what needs no waiting, and return how much that was. `send` reports any error."""
+        try:
+            count = self._channel.send(views)
+        except OSError:
+            return 0
+        self._sent_at = monotonic()
+        return count
+
+    async def send(self, views: list[memoryview]) -> None:
+        views, self._sent_at = list(views), math.inf
+        try:
+            while views:
+                self._outgoing.check(self.label, "read")
+                began, before = monotonic(), self._sink.written
+                with anyio.move_on_after(self._outgoing.left):
+                    await self._sink.write(views)
+                self._outgoing.left -= monotonic() - began
+                self._outgoing.earn(self._sink.written - before)
+                drop_bytes(views, self._sink.written - before)
+            self._outgoing.renew()
+        except ConnectionError as error:
+            raise self._gone(error) from None
+        finally:
+            self._sent_at = monotonic()
+
+    async def send_end(self) -> None:
+        with suppress(OSError):  # the peer is gone, or this was done before
+            self._socket.shutdown(socket.SHUT_WR)
+
+    async def linger(self, least: float) -> None:
+        """Discard input until the peer ends it, or has all our bytes and `least` seconds are over.
+
+        Closing with input unread resets the connection, which destroys output not yet delivered.
+        """
+        began = monotonic()
+        waste = memoryview(bytearray(16 << 10))
+        with suppress(OSError), anyio.move_on_after(self._timeout):
+            while monotonic() < began + least or self._undelivered():
+                try:
+                    if not self._channel.receive([waste]):
+                        return
+                    await pace()
+                except BlockingIOError:
+                    with anyio.move_on_after(_LINGER_STEP_SECONDS):
+                        await anyio.wait_readable(self._socket.fileno())
+
+    def _undelivered(self) -> bool:
+        # A Unix socket puts its bytes straight into the peer's queue.
+        tcp = self._socket.family in (socket.AF_INET, socket.AF_INET6)
+        return tcp and queued_bytes(self._socket.fileno(), "TIOCOUTQ") > 1  # the end counts as one
+
+    def close(self) -> None:
+        self._channel.close()

@@ -1,0 +1,314 @@
+"""`serve`. Each connection has a task on the caller's loop, and a proactor for its bulk."""
+
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from ssl import SSLContext
+from typing import Any, TypeAlias
+
+import anyio
+
+from ..._api import DeviceChoice, DeviceLike, Handle, Operation, ProactorPool, Reader, Writer
+from ..._core import EndOfTensors, Limits, TensorIOError, whole_number
+from ..._engine import BUFFER_BYTES
+from ..._runtime import (
+    Budget,
+    Future,
+    Place,
+    acquire,
+    all_done,
+    cancel_and_wait,
+    pace,
+    spawn,
+    wait_detached,
+    wait_shielded,
+)
+from .._bounds import (
+    BUFFERED_BYTES,
+    IDLE_SECONDS,
+    MIN_BYTES_PER_SECOND,
+    TENSOR_BYTES,
+    TimeoutPolicy,
+    server_limits,
+)
+from .._faults import BusyError, Counters, Stats, log, refuse, report
+from .connection import Connection
+from .sockets import Address, Listener
+from .streams import ServerFlow, error_line, reader_of, writer_of
+from .tls import TlsConnection, check_context
+
+Handler: TypeAlias = Callable[[Reader, Writer], Awaitable[object]]
+
+_REFUSAL_SECONDS = 1.0
+"""How long a client that is still sending gets to finish, so that it goes on to read the reason."""
+
+
+async def converse(
+    handler: Handler,
+    reader: Reader,
+    writer: Writer,
+    flow: ServerFlow,
+    operation: Operation,
+    counters: Counters,
+) -> None:
+    """Run the handler. Its error is logged, counted and told to the client, and not raised."""
+    connection, failed = flow.connection, False
+    try:
+        if isinstance(connection, TlsConnection):
+            await operation.execute(Place.POOL_LOOP, connection.shake_hands)
+        async with writer:
+            try:
+                async with reader:
+                    await handler(reader, writer)
+            except Exception as error:
+                # That is how a loop of `reader.read()` ends.
+                failed = not (isinstance(error, EndOfTensors) and flow.ended)
+                if failed:
+                    _, reason = await report(operation.proactor, error, connection.label, counters)
+                    await _tell(connection, writer, reason)
+    except Exception as error:
+        if not failed:
+            await report(operation.proactor, error, connection.label, counters)
+    else:
+        await connection.linger(_REFUSAL_SECONDS * failed)
+
+
+async def _tell(connection: Connection, writer: Writer, reason: str) -> None:
+    with suppress(OSError, TensorIOError, ValueError):
+        # This raises if a record was cut short, which the text could otherwise complete.
+        await writer.flush()
+        await connection.send([memoryview(error_line(reason))])
+
+
+_HEADER_BYTES = 64 << 10
+_LEAST_WINDOW = 16 << 10
+_WINDOWS_PER_CONNECTION = 4
+"""The buffer, two that are decoded and waiting, and the one that the handler is taking from."""
+
+_MOST_WATCHED = 256
+"""Connections whose small records are decoded on the caller's loop. All may fall in one turn."""
+
+_ACCEPTS_PER_TURN = 8
+_ACCEPT_PAUSE_SECONDS = 0.1
+
+
+class Server(Handle):
+    """Listens, and runs a handler for each connection; get one from `serve`."""
+
+    _kind = "server"
+
+    def __init__(
+        self,
+        _handler: Handler,
+        _address: Address,
+        _ssl: SSLContext | None,
+        _device: DeviceLike,
+        _max_connections: int,
+        _memory: Budget,
+        _timeouts: TimeoutPolicy,
+        _limits: Limits,
+        _pool: ProactorPool | None,
+    ) -> None:
+        super().__init__()
+        self._handler = _handler
+        self._address = _address
+        self._ssl = _ssl
+        self._device = _device
+        self._max_connections = _max_connections
+        self._memory = _memory
+        self._timeouts = _timeouts
+        self._pool = _pool
+        self._new_operation = partial(Operation, "bytes_read", _pool, _limits, None)
+        self._operation = self._new_operation()
+        self._choice = DeviceChoice(_device)
+        # About half of the budget at most is for the connections' own buffers.
+        share = _memory.limit // (2 * _WINDOWS_PER_CONNECTION * _max_connections)
+        self._window = min(max(_LEAST_WINDOW, share), BUFFER_BYTES)
+        self._counters = Counters()
+        self._handling: set[int] = set()
+        self._connections: dict[Future[Any], Connection] = {}
+
+    @property
+    def port(self) -> int:
+        """The port that it listens on; 0 for a Unix socket."""
+        if self._scheduler is None:
+            raise self._not_open()
+        return self._listener.port
+
+    def stats(self) -> Stats:
+        """Its counters as they are now. Any thread may call this."""
+        memory = self._memory
+        return self._counters.snapshot(
+            active=len(self._connections),
+            queue_depth=len(memory.line),
+            buffered_bytes=memory.lent + memory.standing,
+        )
+
+    async def aclose(self) -> None:
+        """Drain and close it, from any task of its loop other than a handler's."""
+        if anyio.get_current_task().id in self._handling:
+            raise RuntimeError("closing waits for the handlers, so one of them cannot do it")
+        await super().aclose()
+
+    async def _open(self) -> None:
+        operation = self._operation
+        operation.pool.check_open()
+        await self._choice.open(operation)  # a missing device fails here, not at each connection
+        submit = operation.proactor.waiters.submit
+        job = submit(Listener, self._address)
+        self._listener = await acquire(job, lambda listener: wait_shielded(submit(listener.close)))
+        self._acceptor = spawn(self._accept_for_ever)
+        address = self._address
+        log.info("listening on %s", Address(address.host, self._listener.port, address.path))
+
+    async def _accept_for_ever(self) -> None:
+        while True:
+            await anyio.wait_readable(self._listener.socket.fileno())
+            try:
+                for _ in range(_ACCEPTS_PER_TURN):  # each brings work for the next turns
+                    self._accept()
+            except BlockingIOError:
+                pass
+            except Exception as error:  # out of descriptors, as a rule
+                log.error("cannot accept a connection: %s", error)
+                await anyio.sleep(_ACCEPT_PAUSE_SECONDS)
+
+    def _accept(self) -> None:
+        try:
+            sock, peer = self._listener.socket.accept()
+        except ConnectionError:
+            return
+        try:
+            sock.setblocking(False)
+            label = f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else "a local client"
+            if len(self._connections) < self._max_connections:
+                self._admit(sock, label)
+                return
+            busy = BusyError(f"the server is at its limit max_connections={self._max_connections}")
+            reason = refuse(busy, label, self._counters)
+            if self._ssl is None:
+                with suppress(OSError):
+                    sock.send(error_line(reason))
+        except BaseException:
+            sock.close()
+            raise
+        sock.close()
+
+    def _admit(self, sock: socket.socket, label: str) -> None:
+        operation = self._new_operation()  # on the least busy proactor
+        if self._ssl is None:
+            connection = Connection(sock, label, self._timeouts, operation.proactor)
+        else:
+            connection = TlsConnection(
+                sock, label, self._timeouts, operation.proactor, self._ssl, None
+            )
+        # While there are few, they get the widest window, which decodes small records fastest.
+        few = (
+            16 * (self._memory.standing + _WINDOWS_PER_CONNECTION * BUFFER_BYTES)
+            <= self._memory.limit
+        )
+        window = BUFFER_BYTES if few else self._window
+        watch = len(self._connections) < _MOST_WATCHED
+        flow = ServerFlow(connection, window, self._memory, self._counters, watch=watch)
+        task = operation.start(
+            Place.CALLER_LOOP, partial(self._converse, operation, flow), background=True
+        )
+        standing = _WINDOWS_PER_CONNECTION * window
+        self._connections[task] = connection
+        self._memory.change(standing=standing)
+
+        def forget() -> None:
+            connection.close()
+            del self._connections[task]
+            self._memory.change(standing=-standing)
+            log.debug("%s is disconnected", label)
+
+        task.on_done(forget)
+        log.debug("%s is connected", label)
+
+    async def _converse(self, operation: Operation, flow: ServerFlow) -> None:
+        reader = reader_of(flow, operation, self._device, 2 * flow.window)
+        writer = writer_of(flow.connection, self._pool)
+        self._handling.add(task_id := anyio.get_current_task().id)
+        try:
+            await converse(self._handler, reader, writer, flow, operation, self._counters)
+        finally:
+            self._handling.discard(task_id)
+
+    async def _close(self, error: BaseException | None) -> None:
+        try:
+            try:
+                await cancel_and_wait([self._acceptor])
+                if error is None:  # these clients are connected too, and may have sent everything
+                    with suppress(OSError, RuntimeError):
+                        for _ in range(self._max_connections):
+                            self._accept()
+                            await pace()
+            finally:
+                await wait_shielded(self._operation.proactor.waiters.submit(self._listener.close))
+            if error is None:
+                await self._drain()
+        finally:
+            await cancel_and_wait(list(self._connections))
+
+    async def _drain(self) -> None:
+        for connection in self._connections.values():
+            connection.drain()
+        with anyio.move_on_after(self._timeouts.timeout) as scope:
+            await wait_detached(all_done(self._connections))
+        if scope.cancelled_caught:
+            log.warning("closing: cancelling %d handlers that still run", len(self._connections))
+
+
+def serve(
+    handler: Handler,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    *,
+    path: str | os.PathLike[str] | None = None,
+    ssl: SSLContext | None = None,
+    device: DeviceLike = None,
+    max_connections: int = 1024,
+    max_buffered_bytes: int = BUFFERED_BYTES,
+    idle_timeout: float | None = IDLE_SECONDS,
+    min_bytes_per_second: int = MIN_BYTES_PER_SECOND,
+    limits: Limits | None = None,
+    pool: ProactorPool | None = None,
+) -> Server:
+    """A server of npy records, to use with `async with`.
+
+    It awaits `handler(reader, writer)` on this loop for each connection. An error there ends only
+    that connection. Leaving the block ends each reader after the tensors that are on their way, and
+    waits up to `idle_timeout` for the handlers; leaving by an error cancels them.
+
+    Args:
+        host: For every interface, "0.0.0.0" or "::". Only TLS can then keep strangers out.
+        port: With 0, the system picks one, which is then `server.port`.
+        path: Listen on this Unix socket, in place of a port.
+        ssl: Use TLS.
+        device: Where the handlers' readers put tensors.
+        max_connections: Further clients are turned away.
+        max_buffered_bytes: The memory for the tensors of all connections. A tensor waits, and so
+            does its sender, until there is room for it.
+        idle_timeout: How many seconds a client may keep its handler waiting; None for no limit.
+        min_bytes_per_second: Inside a tensor, a client may fall `idle_timeout` behind this rate.
+        limits: By default, a tensor may have 256 MiB, and a header 64 KiB.
+        pool: As for `load`.
+    """
+    if not callable(handler):
+        raise TypeError(f"handler must be an async function, not {type(handler).__name__}")
+    check_context(ssl)
+    memory = Budget(whole_number("max_buffered_bytes", max_buffered_bytes, least=1))
+    return Server(
+        handler,
+        Address.checked(host, port, path),
+        ssl,
+        device,
+        whole_number("max_connections", max_connections, least=1),
+        memory,
+        TimeoutPolicy.checked(idle_timeout, min_bytes_per_second),
+        server_limits(limits, memory.limit, tensor=TENSOR_BYTES, header=_HEADER_BYTES),
+        pool,
+    )

@@ -1,0 +1,179 @@
+"""The library's reader and writer over a connection, with a server's or a client's flow control."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+
+from ..._api import DeviceLike, FlowControl, Operation, ProactorPool, Reader, Writer
+from ..._core import quote
+from ..._engine import SMALL_BYTES, Cursor
+from ..._files import SNIFF_BYTES, Target, WriteOptions
+from ..._io import Sink, StreamSource, Writing, at_once
+from ..._runtime import Budget, Place, Proactor, pace
+from .._faults import Counters
+from .connection import Connection
+
+_ERROR = b"ERROR "
+_REASON_BYTES = 4096
+_DRAIN_BYTES = 16 << 20
+"""More than the kernel holds for one connection: a client that sends more was not finishing."""
+
+
+def error_line(reason: str) -> bytes:
+    """What a server sends in place of a record. No reader of npy can take it for a reply."""
+    text = " ".join(reason.split()).encode(errors="replace")[: _REASON_BYTES // 2]
+    return (_ERROR + text).ljust(SNIFF_BYTES) + b"\n"
+
+
+class ConnectionFlow(FlowControl):
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.watchable = connection.watchable
+
+    async def watch(self, arrived: Callable[[], bool]) -> None:
+        await self.connection.watch(arrived)
+
+    def receive_now(self, view: memoryview) -> int:
+        return self.connection.receive_now(view)
+
+
+class ClientFlow(ConnectionFlow):
+    """Raises the server's `error_line`."""
+
+    async def next_record(self, cursor: Cursor) -> bool:
+        if (await cursor.need(len(_ERROR)))[: len(_ERROR)] != _ERROR:
+            return True
+        line, held = b"", -1
+        while b"\n" not in line and held < len(line) < _REASON_BYTES:
+            held, line = len(line), bytes(await cursor.need(len(line) + 1))
+        reason = line[len(_ERROR) :].partition(b"\n")[0].decode(errors="replace").strip()
+        raise ConnectionAbortedError(
+            f"{self.connection.label} ended the connection: {quote(reason, _REASON_BYTES)}"
+        )
+
+
+class ServerFlow(ConnectionFlow):
+    """Small tensors live within the connection's windows.
+
+    Each large one borrows its size from `memory`, until the handler asks for the next.
+
+    Attributes:
+        ended: No more records will come.
+    """
+
+    min_bytes_before_alloc = SMALL_BYTES // 4  # a header alone must not tie up memory
+
+    def __init__(
+        self,
+        connection: Connection,
+        window: int,
+        memory: Budget,
+        counters: Counters,
+        *,
+        watch: bool,
+    ) -> None:
+        super().__init__(connection)
+        self.window = window
+        self.watchable &= watch
+        self.ended = False
+        self._memory = memory
+        self._counters = counters
+        self._loans: deque[tuple[int, int]] = deque()
+        self._last_start = math.inf
+
+    async def next_record(self, cursor: Cursor) -> bool:
+        connection = self.connection
+        if connection.draining:
+            self._last_start = min(self._last_start, cursor.position + _DRAIN_BYTES)
+        self.ended = cursor.position > self._last_start
+        connection.incoming.renew()
+        if not self.ended and not cursor.buffered:
+            connection.between = True
+            self.ended = not await cursor.need(1)
+            connection.between = False
+        return not self.ended
+
+    def receive_now(self, view: memoryview) -> int:
+        count = self.connection.receive_now(view)
+        self.ended = not count
+        return count
+
+    @property
+    def crowded(self) -> bool:
+        return 16 * self._memory.lent >= self._memory.limit
+
+    async def borrow(self, nbytes: int) -> None:
+        await self._memory.acquire(nbytes)
+
+    def repay(self, nbytes: int, mark: int | None) -> None:
+        if mark is None:
+            self._memory.release(nbytes)
+        else:
+            self._loans.append((nbytes, mark))
+
+    def count(self, tensors: int, nbytes: int) -> None:
+        self._counters.took(tensors, nbytes)
+
+    def release(self, mark: float) -> None:
+        while self._loans and self._loans[0][1] <= mark:
+            self._memory.release(self._loans.popleft()[0])
+
+    def set_wanted(self, wanted: bool) -> None:
+        self.connection.wanted_since = monotonic() if wanted else None
+
+
+class _ConnectionSource(StreamSource):
+    def __init__(self, connection: Connection, proactor: Proactor) -> None:
+        super().__init__(connection.label, proactor)
+        self._connection = connection
+
+    def available(self) -> int:
+        return self._connection.available()
+
+    async def readinto(self, view: memoryview) -> int:
+        return await self.scatter([view])
+
+    async def scatter(self, views: list[memoryview]) -> int:
+        await pace()
+        return await self._connection.receive(*views)
+
+
+class _ConnectionSink(Sink):
+    """Closing its writer tells the peer that nothing more will come."""
+
+    def __init__(self, connection: Connection, proactor: Proactor) -> None:
+        super().__init__(connection.label, proactor)
+        self._connection = connection
+
+    def write_now(self, views: list[memoryview]) -> int:
+        count = self._connection.send_now(views)
+        self.written += count
+        return count
+
+    async def write(self, views: list[memoryview]) -> None:
+        self.written += sum(map(len, views))
+        await self._connection.send(views)
+
+    async def commit(self) -> None:
+        await self._connection.send_end()
+
+
+def reader_of(
+    flow: ConnectionFlow, operation: Operation, device: DeviceLike, read_ahead: int
+) -> Reader:
+    return Reader(
+        operation,
+        at_once(partial(_ConnectionSource, flow.connection), Place.POOL_LOOP),
+        device,
+        "npy",
+        read_ahead,
+        flow,
+    )
+
+
+def writer_of(connection: Connection, pool: ProactorPool | None) -> Writer:
+    opener = at_once(partial(_ConnectionSink, connection), Place.POOL_LOOP, small=True)
+    target = Target(opener, "npy", WriteOptions(), Writing(), None, None, named=False)
+    return Writer(Operation("bytes_written", pool, None, None), target, None)
