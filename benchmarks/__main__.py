@@ -10,6 +10,10 @@ from . import report
 from .harness import Bench, describe_machine
 
 SUITES = (
+    "sizes",
+    "sockets",
+    "saturated",
+    "service",
     "large_file",
     "checkpoint",
     "small_files",
@@ -23,7 +27,7 @@ SUITES = (
 )
 PACKAGES = (
     "numpy", "anyio", "uvloop", "safetensors", "torch", "tensorstore", "tensorizer",
-    "fastsafetensors", "runai-model-streamer", "isal", "httpx",
+    "fastsafetensors", "runai-model-streamer", "isal", "httpx", "pyzmq", "pyarrow", "uvicorn", "trio",
 )  # fmt: skip
 
 
@@ -46,7 +50,15 @@ async def main() -> None:
             bench = Bench(Path(folder), rounds, scale)
             await importlib.import_module(f"{__package__}.{suite}").run(bench)
         figures[suite] = {"machine": machine, **bench.figures()}
-    print("", report.comparisons(figures), "", report.notes(figures), sep="\n")
+    print(
+        "",
+        report.sweep(figures),
+        "",
+        report.comparisons(figures),
+        "",
+        report.notes(figures),
+        sep="\n",
+    )
     if arguments.record:
         report.record(figures)
 

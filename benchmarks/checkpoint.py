@@ -128,3 +128,11 @@ async def run(bench: Bench) -> None:
             target=target,
             before=before,
         )
+    await bench.compare(
+        "GPT-2 checkpoint, 548 MB, warm, with no trimming of the heap",
+        {name: contenders[name] for name in (OURS, "safetensors.numpy")},
+        check=check,
+        nbytes=path.stat().st_size,
+        target=4,
+        trim=False,
+    )

@@ -5,16 +5,20 @@ import ctypes
 import gc
 import importlib.metadata
 import inspect
+import json
 import os
 import platform
 import statistics
+import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+
+from asyncio_tensors._runtime.memory import block_cache
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -33,6 +37,8 @@ class Result:
     nbytes: int | None = None
     target: float | None = None
     delays: list[float] = field(default_factory=list)
+    point: tuple[str, int] | None = None
+    """The series and the tensor size, if it is part of a sweep."""
 
     def median(self, name: str) -> float:
         return statistics.median(self.seconds[name])
@@ -46,6 +52,7 @@ class Result:
                 for name, times in self.seconds.items()
             },
             "target": self.target,
+            **({"point": self.point} if self.point else {}),
             "delay_ms": round(statistics.median(self.delays) * 1e3, 2) if self.delays else None,
         }
 
@@ -78,13 +85,15 @@ def evict(paths: Iterable[Path | str]) -> None:
             os.close(fd)
 
 
-def _settle(working_set: int, before: Callable[[], object] | None) -> None:
+def settle(working_set: int, before: Callable[[], object] | None = None, trim: bool = True) -> None:
     if before is not None:
         before()
     gc.collect()
     # Else a contender may be handed pages that an earlier one faulted in and left on the heap.
-    with suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    if trim:
+        block_cache.trim(0)
+        with suppress(AttributeError, OSError, TypeError):
+            ctypes.CDLL(None).malloc_trim(0)
     # Memory that a virtual machine has not touched lately is erratically slow to get.
     np.ones(2 * working_set, np.uint8)
 
@@ -138,17 +147,20 @@ class Bench:
         before: Callable[[], object] | None = None,
         rounds: int | None = None,
         ticker: bool = True,
+        trim: bool = True,
+        point: tuple[str, int] | None = None,
     ) -> Result:
         """Time each contender in turn, after an untimed round whose results must pass `check`.
 
-        `before` runs ahead of every call, untimed. One contender is called `OURS`.
+        `before` runs ahead of every call, untimed. One contender is called `OURS`. Without
+        `trim`, each may reuse the memory that it freed in the round before.
         """
-        result = Result(title, {name: [] for name in contenders}, nbytes, target)
+        result = Result(title, {name: [] for name in contenders}, nbytes, target, point=point)
         names = list(contenders)
         for index in range(1 + min(rounds or self.rounds, self.rounds)):
             turn = index % len(names)
             for name in names[turn:] + names[:turn]:
-                _settle(nbytes or 0, before)
+                settle(nbytes or 0, before, trim)
                 began = time.perf_counter()
                 made = await _call(contenders[name])
                 seconds = time.perf_counter() - began
@@ -158,16 +170,24 @@ class Bench:
                     raise AssertionError(f"{title}: {name} gave a wrong result")
                 del made
             if index and ticker:
-                _settle(nbytes or 0, before)
+                settle(nbytes or 0, before, trim)
                 result.delays.append(await worst_delay(contenders[OURS]))
         result.show()
         self.results.append(result)
         return result
 
-    def note(self, title: str, value: float, unit: str, most: float | None = None) -> None:
-        """A figure that compares no times. `most` is its target, and `unit` follows it directly."""
+    def note(
+        self,
+        title: str,
+        value: float,
+        unit: str,
+        most: float | None = None,
+        least: float | None = None,
+    ) -> None:
+        """A figure that compares no times. `most` or `least` is its target; `unit` follows it."""
         print(f"  {title}: {value:.3g}{unit}", flush=True)
-        self.notes.append({"title": title, "value": round(value, 3), "unit": unit, "most": most})
+        note = {"title": title, "value": round(value, 3), "unit": unit, "most": most}
+        self.notes.append(note if least is None else {**note, "least": least})
 
     def figures(self) -> dict:
         return {"results": [result.figures() for result in self.results], "notes": self.notes}
@@ -183,3 +203,34 @@ def describe_machine(packages: Iterable[str]) -> str:
         with suppress(importlib.metadata.PackageNotFoundError):
             facts.append(f"{package} {importlib.metadata.version(package)}")
     return ", ".join(facts)
+
+
+def size_text(nbytes: int) -> str:
+    unit = (nbytes.bit_length() - 1) // 10
+    return f"{nbytes >> 10 * unit} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
+
+
+@asynccontextmanager
+async def helper(module: str, *arguments: object) -> AsyncIterator[Callable[..., Awaitable]]:
+    """Runs a module of this package in a process, which answers each line of JSON with another."""
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", f"{__package__}.{module}", *map(str, arguments)),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+    )
+
+    async def ask(*question: object) -> object:
+        process.stdin.write(json.dumps(question).encode() + b"\n")
+        if not (line := await process.stdout.readline()):
+            raise RuntimeError(f"the helper {module} has ended")
+        return json.loads(line)
+
+    try:
+        yield ask
+    finally:
+        process.stdin.close()
+        try:
+            await asyncio.wait_for(process.wait(), 10)
+        except TimeoutError:
+            process.kill()
+            await process.wait()

@@ -4,26 +4,33 @@ The figures are plain data, as `Bench.figures` gives them, by suite.
 """
 
 import json
+import math
 import re
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from .harness import LIMIT, OURS
+from .harness import LIMIT, OURS, size_text
 
 ROOT = Path(__file__).parents[1]
 RECORD = ROOT / "benchmarks/results.json"
 CHART = ROOT / "docs/speed.svg"
 DELAY_TARGET_MS = 10
 
-CHARTED = "GPT-2 checkpoint, 548 MB, warm"
+
 HEADLINES = (
-    CHARTED,
+    "GPT-2 checkpoint, 548 MB, warm",
+    "GPT-2 checkpoint, inside a saturated uvicorn",
     "One npy file of 1 GiB, warm",
     "20,000 npy files of 4 KiB, warm",
-    "200,000 records of 1 KiB, one by one",
-    "50,000 records of 1 KiB over TCP",
-    "Shuffled batches of 256 x 3 KiB, cold",
 )
+"""The README adds the worst size of each sweep, and every other row that we lose."""
+PANELS = {
+    "Reader, against np.load": ("Reader, kept", "Reader, dropped"),
+    "load_dict, against safetensors": ("load_dict, kept", "load_dict, dropped"),
+    "TCP, against ZeroMQ or Flight": ("TCP, kept", "TCP, dropped"),
+    "Writing, against np.save and safetensors": ("Writer", "save"),
+}
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -35,8 +42,17 @@ def _marked(text: str, *, missed: bool) -> str:
     return f"**{text}**" if missed else text
 
 
-def _results(suites: dict) -> Iterator[tuple[str, dict]]:
-    return ((name, result) for name, suite in suites.items() for result in suite["results"])
+def _results(suites: dict, *, swept: bool = False) -> Iterator[tuple[str, dict]]:
+    for name, suite in suites.items():
+        yield from ((name, each) for each in suite["results"] if ("point" in each) == swept)
+
+
+def series(suites: dict) -> dict[str, dict[int, dict]]:
+    """The results of the sweeps, by their series and tensor size."""
+    found: dict[str, dict[int, dict]] = {}
+    for _, result in _results(suites, swept=True):
+        found.setdefault(result["point"][0], {})[result["point"][1]] = result
+    return found
 
 
 def _medians(result: dict, *, limits: bool) -> dict[str, float]:
@@ -50,6 +66,8 @@ def _medians(result: dict, *, limits: bool) -> dict[str, float]:
 def _best_peer(result: dict) -> tuple[str, float]:
     """Its name, and its time over ours."""
     peers = _medians(result, limits=False)
+    if not peers:
+        return "none installed", math.nan
     name = min(peers, key=peers.get)
     return name, peers[name] / result["ms"][OURS]["median"]
 
@@ -75,13 +93,31 @@ def comparisons(suites: dict) -> str:
     return _table([*header, "Loop delay, ms"], (_row(*each) for each in _results(suites)))
 
 
+def sweep(suites: dict) -> str:
+    def cell(result: dict | None) -> str:
+        if result is None:
+            return ""
+        ratio = _best_peer(result)[1]
+        return _marked(f"{ratio:.2f}", missed=ratio < (result["target"] or 0))
+
+    columns = series(suites)
+    sizes = sorted({size for column in columns.values() for size in column})
+    rows = (
+        [size_text(size), *(cell(each.get(size)) for each in columns.values())] for size in sizes
+    )
+    return _table(["Tensor size", *columns], rows)
+
+
 def notes(suites: dict) -> str:
     rows = []
     for name, suite in suites.items():
         for note in suite["notes"]:
             value, unit, most = note["value"], note["unit"], note["most"]
-            result = _marked(f"{value:.3g}{unit}", missed=most is not None and value > most)
+            least = note.get("least")
+            missed = (most is not None and value > most) or (least is not None and value < least)
+            result = _marked(f"{value:.3g}{unit}", missed=missed)
             target = "" if most is None else f"at most {most:g}{unit}"
+            target = target if least is None else f"at least {least:g}{unit}"
             rows.append([f"`{name}`", note["title"], result, target])
     return _table(["Suite", "Measure", "Result", "Target"], rows)
 
@@ -97,18 +133,30 @@ def machines(suites: dict) -> str:
 
 
 def headlines(suites: dict) -> str:
+    def ratio(result: dict) -> float:
+        return _best_peer(result)[1]
+
     results = {result["title"]: result for _, result in _results(suites)}
-    rows = []
-    for title in HEADLINES:
-        peer, ratio = _best_peer(results[title])
-        delay = results[title]["delay_ms"]
-        rows.append([title, peer, f"{ratio:.1f}", f"{delay:.0f} ms"])
-    return _table(["Work", "Best other way", "Times as fast", "Worst loop delay"], rows)
+    shown = [results[title] for title in HEADLINES]
+    shown += [each for each in results.values() if ratio(each) < 1 and each not in shown]
+    rows = [[each["title"], _best_peer(each)[0], f"{ratio(each):.2f}"] for each in shown]
+    for name, column in series(suites).items():
+        size = min(column, key=lambda size: ratio(column[size]))
+        peer, worst = _best_peer(column[size])
+        median = statistics.median(map(ratio, column.values()))
+        rows.append(
+            [
+                f"{name}: median of all sizes; worst",
+                peer,
+                f"{median:.2f}; {worst:.2f} at {size_text(size)}",
+            ]
+        )
+    return _table(["Work", "Best other way", "Times as fast"], rows)
 
 
 SECTIONS = {
     "README.md": [headlines],
-    "docs/performance.md": [machines, comparisons, notes],
+    "docs/performance.md": [machines, sweep, comparisons, notes],
 }
 
 
@@ -122,21 +170,31 @@ def page(name: str, suites: dict) -> str:
     return text
 
 
+def chart_label(name: str, column: dict[int, dict]) -> str:
+    return f"{name} (at worst {min(_best_peer(each)[1] for each in column.values()):.2f})"
+
+
 def draw(suites: dict, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    result = next(result for _, result in _results(suites) if result["title"] == CHARTED)
-    times = {OURS: result["ms"][OURS]["median"], **_medians(result, limits=False)}
-    names = sorted(times, key=times.get, reverse=True)
-    figure = Figure(figsize=(7, 2.6), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#0b6bcb" if name == OURS else "#b4bcc4" for name in names]
-    bars = axes.barh(names, [times[name] for name in names], color=colours)
-    axes.bar_label(bars, fmt="{:,.0f} ms", padding=4)
-    axes.set(title=f"{CHARTED}: time to load", xticks=[], xmargin=0.12)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.tick_params(length=0)
+    columns = series(suites)
+    figure = Figure(figsize=(9, 5.6), layout="constrained")
+    figure.suptitle("Times as fast as the peer, by tensor size; below the line, we lose")
+    grid = figure.subplots(2, 2, sharex=True, sharey=True)
+    for axes, (title, names) in zip(grid.flat, PANELS.items(), strict=True):
+        axes.axhline(1, color="#444", linewidth=1)
+        for name, colour in zip(names, ("#0b6bcb", "#d9730d"), strict=True):
+            ratios = [_best_peer(each)[1] for each in columns[name].values()]
+            label = chart_label(name, columns[name])
+            axes.loglog(list(columns[name]), ratios, "o-", color=colour, markersize=3, label=label)
+        sizes, steps = [16**power for power in range(2, 8)], [0.5, 1, 2, 4, 8, 16, 32]
+        axes.set_xticks(sizes, map(size_text, sizes), fontsize=8)
+        axes.set_yticks(steps, map(str, steps))
+        axes.minorticks_off()
+        axes.set_title(title, fontsize=10)
+        axes.legend(frameon=False, fontsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None})
 

@@ -40,6 +40,19 @@ async def run(bench: Bench) -> None:
             rounds=None if before is None else 3,
         )
 
+    shapes = [(side, 1024 // side + extra) for side in (1, 2, 4, 8, 16, 32) for extra in range(4)]
+    mixed = [np.resize(row, shapes[n % len(shapes)]) for n, row in enumerate(rows[::2])]
+    others = [str(bench.folder / f"mixed-{index}.npy") for index in range(len(mixed))]
+    for path, array in zip(others, mixed, strict=True):
+        np.save(path, array)
+    await bench.compare(
+        "10,000 npy files of 4 KiB in 24 shapes, warm",
+        {OURS: lambda: at.load_many(others), "np.load loop": lambda: list(map(np.load, others))},
+        check=lambda got: all(map(np.array_equal, got, mixed)) and len(got) == len(mixed),
+        nbytes=sum(array.nbytes for array in mixed),
+        target=4,
+    )
+
     few = paths[:1000]
 
     async def one_by_one(load) -> list:

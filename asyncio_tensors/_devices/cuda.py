@@ -88,8 +88,9 @@ def current_gpu() -> int | None:
     cuda = getattr(sys.modules.get("cupy"), "cuda", None)
     if cuda is not None:
         with suppress(AttributeError, RuntimeError):
-            if cuda.driver.ctxGetCurrent():
-                return int(cuda.runtime.getDevice())
+            started = cuda.driver.ctxGetCurrent()  # raises until the driver has started
+            gpu = int(cuda.runtime.getDevice())
+            return gpu if gpu or started else None
     return None
 
 

@@ -12,12 +12,10 @@ def test_a_page_shows_the_recorded_figures(name):
 
 
 def test_the_chart_shows_the_recorded_figures():
-    results = report.recorded()["checkpoint"]["results"]
-    [times] = (result["ms"] for result in results if result["title"] == report.CHARTED)
-    chart = report.CHART.read_text(encoding="utf-8")
-    for name in (name for name in times if not name.startswith(LIMIT)):
-        assert f">{name}<" in chart
-        assert f">{times[name]['median']:,.0f} ms<" in chart
+    chart, columns = report.CHART.read_text(encoding="utf-8"), report.series(report.recorded())
+    assert len(columns) == 8
+    for name, column in columns.items():
+        assert f">{report.chart_label(name, column)}<" in chart
 
 
 def test_a_ratio_is_against_the_best_peer_and_a_miss_is_bold():
