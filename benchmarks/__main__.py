@@ -27,7 +27,8 @@ SUITES = (
 )
 PACKAGES = (
     "numpy", "anyio", "uvloop", "safetensors", "torch", "tensorstore", "tensorizer",
-    "fastsafetensors", "runai-model-streamer", "isal", "httpx", "pyzmq", "pyarrow", "uvicorn", "trio",
+    "fastsafetensors", "runai-model-streamer", "isal", "httpx",
+    "pyzmq", "pyarrow", "uvicorn", "trio",
 )  # fmt: skip
 
 

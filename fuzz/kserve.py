@@ -12,14 +12,14 @@ import numpy as np
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors.ingest._http import kserve, kserve_values
+from asyncio_tensors.ingest._http import kserve
 
 from . import common
 
 TOKENS = [
     *b'"inputs" "outputs" "id" "name" "datatype" "shape" "data" "parameters" [0] [1] [[1]]'.split(),
     *b'"binary_data" "binary_data_size" "binary_data_output" "classification"'.split(),
-    *(b'"%b"' % name.encode() for name in kserve_values.DTYPES),
+    *(b'"%b"' % name.encode() for name in kserve.DTYPES),
     *common.JSON_TOKENS,
 ]
 _SHORT_RUNS = {"_RUN_CHARS": 16, "_PLAIN": re.compile(r'[^][{"]{0,16}')}
@@ -109,7 +109,7 @@ def check(data):
     app, seen = _service()
     seen.clear()
     runs = _SHORT_RUNS if len(data) % 2 else {}
-    with common.narrow_window(data), common.patched(kserve_values, **runs):
+    with common.narrow_window(data), common.patched(kserve, **runs):
         try:
             kserve._parse(bytearray(text), common.LIMITS)  # most inputs end here, with no loop
         except at.TensorIOError:

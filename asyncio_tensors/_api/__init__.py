@@ -3,13 +3,19 @@
 from .archive import Archive, open_archive
 from .blocking import BlockingHandle
 from .copying import copy, to_device
-from .devices import Device, DeviceChoice, DeviceLike, get_device, open_device, pinned_empty
+from .devices import (
+    Device,
+    DeviceChoice,
+    DeviceLike,
+    get_device,
+    open_device,
+    pinned_empty,
+    to_torch,
+)
 from .handle import Handle
-from .interop import to_torch
 from .loading import load, load_dict, load_many
 from .operation import Operation, Progress
 from .pool import PoolStats, ProactorPool, inner_pool
 from .queue import Event, Queue
 from .reader import READ_AHEAD_BYTES, FlowControl, Reader, open_reader
-from .saving import save
-from .writer import Writer, open_writer
+from .saving import Writer, open_writer, save

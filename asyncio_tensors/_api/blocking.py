@@ -18,9 +18,9 @@ from .loading import load_dict as async_load_dict
 from .loading import load_many as async_load_many
 from .reader import Reader as AsyncReader
 from .reader import open_reader as async_open_reader
+from .saving import Writer as AsyncWriter
+from .saving import open_writer as async_open_writer
 from .saving import save as async_save
-from .writer import Writer as AsyncWriter
-from .writer import open_writer as async_open_writer
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -1,6 +1,6 @@
 """`load`, `load_dict` and `load_many`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -18,16 +18,8 @@ from .._files import (
     source_opener,
     suits_one_job,
 )
-from .._io import Access, local_path
-from .._runtime import (
-    Future,
-    Place,
-    Prefetcher,
-    cancel_and_wait,
-    pace,
-    wait_detached,
-    wait_or_cancel,
-)
+from .._io import Access, Opener, Source, local_path
+from .._runtime import Fallback, Future, Place, Prefetcher, cancel_and_wait, pace, wait_detached
 from .devices import DeviceChoice, DeviceLike
 from .operation import Operation, Progress
 from .pool import ProactorPool
@@ -87,22 +79,32 @@ async def load(
         destination = await choice.open(operation)
         if target is not None:
             await operation.locate([target], destination if choice.given else None)
+
+        def general() -> tuple[Opener[Source], Callable[[], Awaitable[Array]]]:
+            opener = source_opener(source, Access(headers, storage_options))
+            arguments = opener, expected, destination, target, name, region
+            return opener, partial(operation.with_transfer, load_one, *arguments)
+
         path = local_path(source)
-        if path is not None and name is None and region is None and suits_one_job(expected, target):
-            array = await wait_or_cancel(
-                read_small_file(operation.proactor, (path, target, operation.limits))
-            )
-            if array is not None:
-                operation.meter.total = array.nbytes
-                operation.meter.add(array.nbytes)
-                if target is not None or destination.backend is HOST:
-                    return array
-                return (await operation.run(Place.LANE, place, destination, [array]))[0]
-        opener = source_opener(source, Access(headers, storage_options))
-        return await operation.run(
-            opener.place, load_one, opener, expected, destination, target, name, region,
-            small=opener.small,
-        )  # fmt: skip
+        if (
+            path is None
+            or name is not None
+            or region is not None
+            or not suits_one_job(expected, target)
+        ):
+            opener, work = general()
+            return await operation.execute(opener.place, work, small=opener.small)
+        # Any other file goes straight on to a lane, since a turn of this loop may be long.
+        small = read_small_file(operation.proactor, (path, target, operation.limits))
+        either = Fallback(small, lambda: operation.start(Place.LANE, general()[1]))
+        either.on_done(operation.wakeup.fire)
+        array = await operation.wait(either)
+        if array is small.result():
+            operation.meter.total = array.nbytes
+            operation.meter.add(array.nbytes)
+            if target is None and destination.backend is not HOST:
+                [array] = await operation.run(Place.LANE, place, destination, [array])
+        return array
 
 
 async def named_operands(

@@ -19,7 +19,6 @@ from contextlib import (
 )
 from dataclasses import replace
 from functools import partial
-from threading import get_ident
 from time import perf_counter
 from typing import Any, Self
 
@@ -39,6 +38,7 @@ from .._core import (
 from .._devices import HOST, Operand, operand
 from .._engine import BUFFER_BYTES, Cursor, Destination, await_producers, mismatch, read_tensors
 from .._files import (
+    AlikeReader,
     RecordStream,
     Run,
     RunBatch,
@@ -50,6 +50,7 @@ from .._files import (
 )
 from .._io import Access, Opener, Source
 from .._runtime import (
+    HUGE_PAGE,
     SHARED_BYTES,
     Cancelled,
     FifoLock,
@@ -67,7 +68,72 @@ from .handle import Handle
 from .loading import SourceLike
 from .operation import Operation, Progress
 from .pool import ProactorPool
-from .stacking import Stack
+
+_FIRST_BYTES = 64 << 20
+"""How much is allocated at first, where the source cannot show that it has more."""
+
+
+class Stack:
+    """Up to `wanted` rows. `most` is how many the source could hold, if that is known."""
+
+    def __init__(
+        self,
+        operation: Operation,
+        destination: Destination,
+        row: Layout,
+        wanted: int,
+        most: int | None,
+    ) -> None:
+        self._operation = operation
+        self._destination = destination
+        self._row = row
+        self._wanted = wanted
+        self._first = max(1, _FIRST_BYTES // max(1, row.nbytes)) if most is None else most
+        self._array: Array = ()
+        self._count = 0
+        self._origins: list[tuple[Run, int]] = []
+
+    @property
+    def full(self) -> bool:
+        return self._count == self._wanted
+
+    async def _copy(self, target: Array, source: Array) -> None:
+        own = self._destination.own
+        await self._operation.copy(own(target), own(source))
+
+    async def _resize(self, rows: int) -> None:
+        layout = Layout(self._row.dtype, (rows, *self._row.shape), rows * self._row.nbytes)
+        array = await self._operation.allocate(self._destination, layout)
+        if self._count:
+            await self._copy(array[: self._count], self._array[: self._count])
+        self._array = array
+
+    async def add(self, run: Run) -> int:
+        """Copy what is wanted of `run`, and return how many rows that was."""
+        count = min(run.count - run.taken, self._wanted - self._count)
+        end = self._count + count
+        if end > len(self._array):
+            await self._resize(min(self._wanted, max(end, self._first, 2 * len(self._array))))
+        await self._copy(self._array[self._count : end], run.rows(count))
+        self._origins.append((run.without_values(count), self._count))
+        self._count = end
+        return count
+
+    async def result(self) -> Array:
+        unused = (len(self._array) - self._count) * self._row.nbytes
+        # Host pages that were never touched take no memory; those of a GPU, or pinned ones, do.
+        if unused > HUGE_PAGE and not self._destination.backend.instant:
+            await self._resize(self._count)
+        return self._array if len(self._array) == self._count else self._array[: self._count]
+
+    def give_back(self) -> list[Run]:
+        """The rows so far, as runs again."""
+        for run, start in self._origins:
+            rows = self._array[start : start + run.count]
+            run.block = rows[0, ...] if run.count == 1 else rows
+            run.borrowed = self._array.nbytes > HUGE_PAGE
+        return [run for run, _ in self._origins]
+
 
 READ_AHEAD_BYTES = 16 << 20
 
@@ -80,11 +146,12 @@ class FlowControl:
     Attributes:
         window: The most that is read into the buffer at once.
         earnest: How many bytes of a large tensor must have come before `borrow` is called.
+        large_read_ahead: What the budget may grow to for large tensors, which `borrow` covers.
         watchable: Whether it has `watch` and `receive_now`.
     """
 
     window = BUFFER_BYTES
-    min_bytes_before_alloc = 0
+    min_bytes_before_alloc = large_read_ahead = 0
     watchable = False
 
     @property
@@ -157,7 +224,8 @@ class ReadAhead:
         self.records = records
         self.destination = destination
         self.flow = flow
-        self.budget = budget
+        self.budget = self._budget = self._large_budget = budget
+        self._was_full = False
         self.ready: deque[Run] = deque()
         self.wakeup = wakeup
         self.upcoming: StoredTensor | None = None
@@ -167,6 +235,16 @@ class ReadAhead:
         self.produced = self.consumed = 0
         self.following = self._may_follow = flow.watchable and destination.backend is HOST
         records.cursor.widest = flow.window
+
+    def _room(self) -> int:
+        return self.budget - (self.produced - self.consumed) if self.eager else 0
+
+    def widen(self) -> None:
+        """The consumer must wait: raise the budget, if that is what held decoding up."""
+        if self._was_full:
+            self._was_full = False
+            most = max(self._budget, self.flow.large_read_ahead)
+            self._large_budget = min(2 * self._large_budget, most)
 
     def _has_room(self) -> bool:
         return not self.ready or self.produced - self.consumed < self.budget
@@ -220,6 +298,9 @@ class ReadAhead:
             self.wakeup.fire()
             records.check(tensor, backend)
             small = is_small(tensor)
+            if small and self.budget != self._budget:
+                self.budget = self._budget
+                continue
             came_whole = bool(records.header) and tensor.layout.nbytes <= len(
                 records.cursor.buffered
             )
@@ -237,6 +318,7 @@ class ReadAhead:
                 return
             elif not small:
                 await self._read_large(tensor)
+        self._was_full = True
 
     @contextmanager
     def guard(self, what: str = "its read-ahead") -> Iterator[None]:
@@ -263,7 +345,13 @@ class ReadAhead:
     async def _read_large(self, tensor: StoredTensor) -> None:
         if self.flow.min_bytes_before_alloc:
             await self.buffer(tensor, min(tensor.layout.nbytes, self.flow.min_bytes_before_alloc))
-        room = self.budget - (self.produced - self.consumed)
+        self.budget = self._large_budget
+        if self.records.source.local and self.records.streak:
+            with self.guard():
+                alike = AlikeReader(self.records, self.destination, self._room, self._publish)
+                if await alike.run(self.budget):
+                    return
+        room = self._room()
         # Half is read while the other half is used, unless each step must wait long for the GIL.
         most = room if gil_is_contended() else min(room, max(self.budget // 2, SHARED_BYTES))
         destination = (
@@ -338,7 +426,7 @@ class Reader(Handle):
         self._budget = _budget
         self._flow = _flow
         self._mutex = FifoLock()
-        self._thread: int | None = None
+        self._thread: object = None
         self._task: Future[Any] | None = None
 
     async def _open(self) -> None:
@@ -407,14 +495,14 @@ class Reader(Handle):
         flow.release(ahead.consumed)
         if ahead.ready or ahead.upcoming or ahead.ended or ahead.failure is not None:
             await pace()  # otherwise there is a wait, which gives way
-        mine = None
+        mine, polled = None, False
         flow.set_wanted(True)
         try:
             while True:
                 woken = operation.wakeup.arm()
                 if self._closed is not None:  # the caller has checked the rest
                     self._check_usable()
-                self._thread = get_ident()
+                self._thread = this_thread.token
                 # Read in this order, these are consistent whatever the task does meanwhile.
                 idle = self._task is None or self._task.done
                 upcoming = ahead.upcoming
@@ -439,7 +527,12 @@ class Reader(Handle):
                     if mine is not None:
                         mine.result()
                     mine = self._start_decoding()
-                await (pace() if woken.done else wait_detached(woken))
+                ahead.widen()
+                if gil_is_contended() and not polled:  # that takes one long turn, and a wait two
+                    polled = True
+                    await current_scheduler().checkpoint()
+                else:
+                    await (pace() if woken.done else wait_detached(woken))
         finally:
             flow.set_wanted(False)
 
@@ -491,7 +584,7 @@ class Reader(Handle):
     def _take_if_ready(self) -> tuple[str, Array] | None:
         """The way of most small records: no wait, no lock, and a checkpoint only when it is due."""
         if (
-            get_ident() != self._thread
+            this_thread.token is not self._thread
             or self._mutex.line
             or perf_counter() > this_thread.checkpoint_at
         ):

@@ -11,7 +11,19 @@ from .buffers import (
     regroup,
 )
 from .crc import combine, fast_gzip, fast_zlib
-from .dtypes import Array, DType, HostArray, Shape, is_extension, native, swap_unit
+from .dtypes import (
+    Array,
+    DType,
+    HostArray,
+    Shape,
+    TensorSpec,
+    check_name,
+    is_extension,
+    native,
+    swap_unit,
+    trusted_spec,
+    whole_number,
+)
 from .errors import (
     ChecksumError,
     DeviceError,
@@ -23,7 +35,11 @@ from .errors import (
     TensorIOError,
     TruncatedError,
     advising,
+    listing,
+    no_tensor,
     prefixed,
+    quote,
+    quote_path,
 )
 from .gil import (
     SLICE_SECONDS,
@@ -58,7 +74,4 @@ from .limits import (
     check_tensor_count,
 )
 from .modules import install_command, publish, require
-from .regions import Region
-from .spans import Exposed, Span, address_of, c_strides, copy_on_host, merge_axes
-from .spec import TensorSpec, check_name, trusted_spec, whole_number
-from .text import listing, no_tensor, quote, quote_path
+from .spans import Exposed, Region, Span, address_of, c_strides, copy_on_host, merge_axes

@@ -1,6 +1,10 @@
-"""Facts about dtypes."""
+"""Dtypes and `TensorSpec`, and the checks of the names and numbers that callers pass."""
 
-from typing import Any, TypeAlias
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, SupportsIndex, TypeAlias
 
 import ml_dtypes  # noqa: F401  (gives np.dtype the names "bfloat16", "float8_e4m3fn", ...)
 import numpy as np
@@ -29,3 +33,67 @@ def native(dtype: DType) -> DType:
 def swap_unit(dtype: DType) -> int:
     """How many bytes are reversed at a time to change a numeric dtype's byte order."""
     return dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
+
+
+def whole_number(name: str, value: Any, *, least: int) -> int:
+    """`value` as an int of at least `least`."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a tensor's name must be a str, not {type(name).__name__}")
+
+
+def _as_shape(shape: SupportsIndex | Iterable[SupportsIndex]) -> Shape:
+    sizes = shape if isinstance(shape, Iterable) else (shape,)
+    return tuple(whole_number("a dimension", size, least=0) for size in sizes)
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class TensorSpec:
+    """A tensor's name, dtype and shape. It is immutable and hashable.
+
+    Attributes:
+        name: Any text.
+        dtype: A `numpy.dtype`, given as anything that makes one, such as "bfloat16".
+        shape: A tuple of sizes, given as any iterable of them or as one.
+    """
+
+    name: str
+    dtype: DType
+    shape: Shape
+
+    def __init__(
+        self, name: str, dtype: npt.DTypeLike, shape: SupportsIndex | Iterable[SupportsIndex]
+    ) -> None:
+        check_name(name)
+        full = np.dtype(dtype)
+        object.__setattr__(self, "name", name)
+        object.__setattr__(self, "dtype", full.base)
+        object.__setattr__(self, "shape", _as_shape(shape) + full.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the tensor's values."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+_set_name, _set_dtype, _set_shape = (
+    vars(TensorSpec)[each].__set__ for each in TensorSpec.__slots__
+)
+
+
+def trusted_spec(name: str, dtype: DType, shape: Shape) -> TensorSpec:
+    """The spec of an array or a checked layout, made several times faster."""
+    spec = object.__new__(TensorSpec)
+    _set_name(spec, name)
+    _set_dtype(spec, dtype)
+    _set_shape(spec, shape)
+    return spec

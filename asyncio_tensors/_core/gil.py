@@ -7,6 +7,7 @@ end. After a quick system call, the holder takes it back first, and those 5 ms s
 import threading
 import time
 from time import perf_counter
+from typing import ClassVar
 
 SLICE_SECONDS = 0.001
 _YIELD_SECONDS = 1e-5
@@ -17,21 +18,27 @@ _HANDOVER_SECONDS = 1e-4
 class _ThreadState(threading.local):
     """Attributes:
     library: The thread is one of the library's own.
+    token: Tells it from every other, even from itself before a fork.
     yield_at, checkpoint_at: When it should next let other threads, and other tasks, run.
     """
 
     library = False
     yield_at = checkpoint_at = 0.0
 
+    def __init__(self) -> None:
+        self.token = object()
+
 
 class _Activity:
     """Attributes:
     steps: Rises whenever a library thread runs, so a paused caller can tell if one did.
+    working: The threads that are in a job, each with whether that ends by itself.
     contended_until: Until then, library threads are taken to wait long for the GIL.
     """
 
     steps = 0
     contended_until = 0.0
+    working: ClassVar[dict[object, bool]] = {}
 
 
 this_thread = _ThreadState()
@@ -59,10 +66,11 @@ def blocked_since(began: float) -> float:
 
 def yield_gil() -> None:
     """In a long stretch of Python on a library thread, let others run once a millisecond."""
-    if perf_counter() > this_thread.yield_at and this_thread.library:
-        time.sleep(_YIELD_SECONDS)
-        this_thread.yield_at = perf_counter() + SLICE_SECONDS
+    if this_thread.library:
         activity.steps += 1
+        if perf_counter() > this_thread.yield_at:
+            time.sleep(_YIELD_SECONDS)
+            this_thread.yield_at = perf_counter() + SLICE_SECONDS
 
 
 def gil_is_contended() -> bool:

@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .dtypes import DType, HostArray, Shape
-from .errors import FormatError
+from .dtypes import DType, HostArray, Shape, TensorSpec, trusted_spec
+from .errors import FormatError, quote
 from .limits import MAX_RANK
-from .spec import TensorSpec, trusted_spec
-from .text import quote
 
 
 class Layout(NamedTuple):

@@ -10,9 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .errors import FormatError
+from .errors import FormatError, quote
 from .gil import yield_gil
-from .text import quote
 
 _WINDOW = 256 << 10
 _RUN_CHARS = 32 << 10

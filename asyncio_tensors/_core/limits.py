@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, fields
 
-from .errors import LimitError, advising
-from .spec import whole_number
-from .text import quote
+from .dtypes import whole_number
+from .errors import LimitError, advising, quote
 
 MAX_RANK = 64
 MAX_NESTING = 32

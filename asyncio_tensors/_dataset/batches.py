@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from .._api import BlockingHandle, DeviceChoice, Handle, Operation
-from .._core import Array, DeviceError, listing, quote, this_thread
+from .._core import Array, DeviceError, gil_is_contended, listing, quote, this_thread
 from .._devices import HOST, Operand, operand
 from .._engine import ON_HOST, await_producers, copy_values, mismatch
 from .._io import Access
@@ -98,9 +98,9 @@ class Batches(Handle):
         nbytes = max(1, min(size, len(self._columns[0])) * self._row_bytes)
         room = min(_READ_BYTES, budget // _LEAST_READS) // nbytes
         self._widest = max(1, min(room, _READ_BATCHES, _READ_ROWS // size))
-        most = max(_LEAST_READS, 2 * operation.proactor.cores)
-        depth = max(1, min(budget // (self._widest * nbytes), most))
-        self._reads = Prefetcher(self._start_next, depth)
+        self._most_reads = max(1, budget // (self._widest * nbytes))
+        self._usual_reads = min(self._most_reads, max(_LEAST_READS, 2 * operation.proactor.cores))
+        self._reads = Prefetcher(self._start_next, self._usual_reads)
         ways = settings.key, settings.mmap, settings.cache_bytes
         self._epoch = Epoch(self._columns, size, *ways)
         make = operation.proactor.waiters.submit(
@@ -149,6 +149,10 @@ class Batches(Handle):
         return read
 
     async def _refill(self) -> None:
+        # A saturated loop comes back seldom, so more must be ready each time.
+        self._reads.depth = min(
+            self._most_reads, self._usual_reads * (4 if gil_is_contended() else 1)
+        )
         try:
             batches = await anext(self._reads)
         except Cancelled:

@@ -15,8 +15,8 @@ from .listing import checked_place, is_url
 from .scan import scan, scan_raw
 from .table import Column, without_secrets
 
-READ_AHEAD_BYTES = 64 << 20
-CACHE_BYTES = 1 << 30
+_READ_AHEAD_BYTES = 64 << 20
+_CACHE_BYTES = 1 << 30
 
 _PUBLIC_OPTIONS = (
     "allow_http", "endpoint", "endpoint_url", "region", "retries", "skip_signature", "timeout",
@@ -208,8 +208,8 @@ class Dataset:
         start_batch: int = 0,
         drop_last: bool = False,
         device: DeviceLike = None,
-        read_ahead: int = READ_AHEAD_BYTES,
-        cache_bytes: int = CACHE_BYTES,
+        read_ahead: int = _READ_AHEAD_BYTES,
+        cache_bytes: int = _CACHE_BYTES,
         mmap: bool = True,
         headers: Mapping[str, str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -264,8 +264,8 @@ class Dataset:
         start_batch: int = 0,
         drop_last: bool = False,
         device: DeviceLike = None,
-        read_ahead: int = READ_AHEAD_BYTES,
-        cache_bytes: int = CACHE_BYTES,
+        read_ahead: int = _READ_AHEAD_BYTES,
+        cache_bytes: int = _CACHE_BYTES,
         mmap: bool = True,
         headers: Mapping[str, str] | None = None,
         storage_options: Mapping[str, Any] | None = None,

@@ -10,10 +10,11 @@ import threading
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from itertools import repeat
+from time import perf_counter
 
 import numpy as np
 
-from .._core import Exposed, address_of
+from .._core import Exposed, address_of, blocked_since, yield_gil
 from .cold import announce
 from .files import changed, check_unchanged, reopen_store
 from .picks import RowBuffer, Rows
@@ -36,6 +37,7 @@ class _Mapping:
     def check(self) -> None:
         if not check_unchanged(self._file, self._store).st_nlink and self._named:
             raise changed(self._file, "it was removed or replaced")
+        yield_gil()
 
     def _unmap(self) -> None:
         with suppress(BufferError):  # a traceback holds a view, and the mapping will go with it
@@ -79,7 +81,9 @@ class _MappedColumn:
                 memory, np.uint8, shape[0] * shape[1], int(self._offsets[0])
             ).reshape(shape)
             for index, block in enumerate(target.blocks):  # any other mode copies twice
+                began = perf_counter()
                 table.take(rows[index * size : (index + 1) * size], 0, block, "clip")
+                blocked_since(began)
             return
         # One view of all the mappings, in which a row may begin at any byte. Only the addresses
         # of real rows are ever looked up in it.

@@ -11,6 +11,7 @@ import threading
 
 import numpy as np
 
+from .._core import yield_gil
 from .table import Indices
 
 _ROUNDS = 8
@@ -35,6 +36,7 @@ class Shuffle:
         right = cells - left * self._side
         for table in self._tables:
             left, right = right, self._wrapped.take(left + table.take(right))
+            yield_gil()
         return left * self._side + right
 
     def rows(self, start: int, stop: int) -> Indices:

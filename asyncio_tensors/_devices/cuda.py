@@ -1,4 +1,4 @@
-"""`cuda:N`, through CuPy.
+"""`cuda:N` and page-locked host memory, through CuPy.
 
 Rules that keep it correct:
 - CUDA is called only on the library's threads, each time after selecting the device, since the
@@ -11,6 +11,8 @@ Rules that keep it correct:
 """
 
 import sys
+import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -21,6 +23,7 @@ from .._core import (
     Array,
     DeviceError,
     DType,
+    HostArray,
     Layout,
     Shape,
     Span,
@@ -29,9 +32,10 @@ from .._core import (
     native,
     require,
 )
-from .._runtime import Ring, Workers
+from .._runtime import HUGE_PAGE, Ring, Workers, mapped_bytes, release_later
 from . import cuda_driver
 from .base import Consumer, Copies, DeviceBackend, Fence, Stream, strided_bytes
+from .host import HOST, Allocation, Host
 from .strided import (
     KERNEL_NAME,
     KERNEL_SOURCE,
@@ -264,18 +268,25 @@ class _CudaStream(Stream):
             self.native.wait_event(self._backend.event_after(producer))
 
     def record(self) -> Fence:
-        with self._backend.selected():
+        """The device is selected already, by the `copy` or `close` that comes first."""
+        self._thread = threading.get_ident()
+        try:
             event = self._events.pop() if self._events else self._backend.new_event()
             self._cuda.runtime.eventRecord(event.ptr, self.native.ptr)
+        except RuntimeError as error:
+            raise self._backend.explain(error) from error
         return partial(self._wait, event)
 
     def _wait(self, event: Any) -> None:
-        self._backend.wait_for(event)
+        # A query keeps the GIL, unlike a wait; but it needs the device to be selected.
+        if threading.get_ident() != self._thread or self._cuda.runtime.eventQuery(event.ptr):
+            self._backend.wait_for(event)
         self._events.append(event)
 
     def close(self) -> None:
         try:
-            fence = self.record()
+            with self._backend.selected():
+                fence = self.record()
         except DeviceError:
             self._backend.wait_for(self.native)  # the copies that were queued must end first
             raise
@@ -324,3 +335,37 @@ class _CudaStream(Stream):
         )
         for step in steps:
             self._run(plan_copy(*step))
+
+
+class Pinned(Host):
+    name = "pinned"
+    pinned = True
+    instant = False
+
+    def __init__(self, cuda: Cuda) -> None:
+        """Memory is pinned for every GPU, but that takes the context of one."""
+        self._cuda = cuda
+
+    def empty(
+        self, shape: Shape, dtype: DType, consumer: Consumer, strides: Shape | None = None
+    ) -> HostArray:
+        try:
+            allocation = self._allocate(max(1, strided_bytes(shape, dtype, strides)))
+        except DeviceError as error:
+            message = f"could not pin memory, so it will be pageable: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            return HOST.empty(shape, dtype, consumer, strides)
+        return allocation.array(shape, dtype, strides)
+
+    def _allocate(self, nbytes: int) -> Allocation:
+        cupy = self._cuda.cupy
+        if nbytes <= HUGE_PAGE:  # CuPy's pool rounds up to a power of two, but is quick
+            with self._cuda.selected():
+                block = cupy.cuda.alloc_pinned_memory(nbytes)
+            return Allocation(self, block, block.ptr, nbytes)
+        span = Span.of(mapped_bytes(nbytes))
+        with self._cuda.selected():
+            register(cupy, span)
+        allocation = Allocation(self, span, span.address, nbytes)
+        release_later(allocation, partial(self._cuda.unregister, span))
+        return allocation

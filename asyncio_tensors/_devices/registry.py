@@ -7,10 +7,9 @@ import warnings
 
 from .._core import DeviceError, quote
 from .base import DeviceBackend
-from .cuda import Cuda, device_count
+from .cuda import Cuda, Pinned, device_count
 from .cuda_driver import gpu_count
 from .host import HOST, CpuDevice
-from .pinned import Pinned
 
 _NAME = re.compile(r"(cpu|cuda):([0-9]{1,6})")
 

@@ -63,20 +63,6 @@ class Destination:
             return operand_move(offset, self.own(array), layout)
         return Move(offset, layout.nbytes, byte_view(array.T if layout.fortran else array))
 
-    def row_moves(self, offset: int, stride: int, block: Array, layout: Layout) -> list[Move]:
-        """As `move`, for each position of the first axis. They lie `stride` apart in the source."""
-        whole, count = self.move(offset, block, layout), layout.shape[0]
-        size, memory = whole.nbytes // count, whole.memory
-        if isinstance(memory, memoryview):
-            return [
-                Move(offset + row * stride, size, memory[row * size : (row + 1) * size])
-                for row in range(count)
-            ]
-        row_layout = Layout(layout.dtype, layout.shape[1:], size)
-        return [
-            self.move(offset + row * stride, block[row, ...], row_layout) for row in range(count)
-        ]
-
 
 ON_HOST = Destination(HOST)
 

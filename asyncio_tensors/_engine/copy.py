@@ -17,7 +17,6 @@ from .allocate import Destination, await_producers
 from .cursor import Cursor
 from .plan import Conversion, Move, Plan
 from .read import LANE_BYTES, read_plan
-from .staging import staged_lanes
 from .transfer import Transfer
 from .write import write_plan
 
@@ -169,7 +168,7 @@ async def _copy_span(
 async def _to_host(transfer: Transfer, store: SpanStore, move: Move) -> None:
     lanes = transfer.proactor.cores
     if move.device is not None:
-        lanes = min(lanes, staged_lanes(transfer.ring(move.device)))
+        lanes = min(lanes, max(1, transfer.ring(move.device).share // 2))
     share = max(2 * LANE_BYTES, -(-move.nbytes // lanes))
 
     async def write(start: int) -> None:

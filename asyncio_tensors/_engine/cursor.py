@@ -54,10 +54,11 @@ class Cursor:
         self.buffered = self.buffered[nbytes:]
         self.position += nbytes
 
-    async def _read_ranges(self, ranges: Ranges) -> None:
+    async def _read_ranges(self, ranges: Ranges, verified: bool = True) -> None:
         assert self._ranges is not None
         began = perf_counter()
-        await self._ranges.read_ranges(ranges, self._lane)
+        read = self._ranges.read_ranges if verified else self._ranges.read_unverified
+        await read(ranges, self._lane)
         self._pool.add("source_wait", blocked_since(began))
 
     async def _receive(self, views: list[memoryview]) -> int:
@@ -160,8 +161,8 @@ class Cursor:
             raise EndOfDataError(offset + len(self.buffered))
         return offset + (len(self.buffered) if self._stream is None else self.available())
 
-    async def read_ranges(self, ranges: Ranges) -> None:
-        """Fill each buffer. Offsets ascend."""
+    async def read_ranges(self, ranges: Ranges, *, verified: bool = True) -> None:
+        """Fill each buffer. Offsets ascend. For `verified`, see `RangeSource.read_unverified`."""
         if self._stream is not None:
             for offset, views, nbytes in contiguous(ranges):
                 await self.advance_to(offset)
@@ -178,7 +179,7 @@ class Cursor:
                     copy_bytes, view, held[offset - first :][: len(view)]
                 )
         if missing or not held:
-            await self._read_ranges(missing or ranges)
+            await self._read_ranges(missing or ranges, verified)
 
     async def _stream_into(self, views: list[memoryview], nbytes: int) -> None:
         if nbytes <= SMALL_BYTES and self.horizon > self.position + nbytes:

@@ -91,7 +91,7 @@ class Chunk(NamedTuple):
 
     @property
     def payload(self) -> int:
-        return sum(stop - start for move, start, stop in self.pieces if move.payload)
+        return sum([stop - start for move, start, stop in self.pieces if move.payload])
 
     def lay_out(
         self, slot: Slot | None, first: int = 0, align: int = _SLOT_ALIGN

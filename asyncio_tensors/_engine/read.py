@@ -10,13 +10,13 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from time import perf_counter
 
-from .._core import Ranges, blocked_since, gil_is_contended
+from .._core import ChecksumError, Ranges, blocked_since, gil_is_contended
 from .._devices import DeviceBackend
 from .._io import DIRECT_SLACK, RangeSource
 from .._runtime import map_bounded, pace, together, wait_detached
 from .cursor import Cursor
 from .plan import Chunk, Plan
-from .staging import Lease, staged_lanes
+from .staging import Lease
 from .transfer import Transfer
 
 LANE_BYTES = 2 << 20
@@ -79,10 +79,11 @@ class _Read:
         self._total = plan.nbytes + plan.coming
         least = LANE_BYTES if source.local else _REMOTE_LANE_BYTES
         self._lanes = max(1, min(source.lanes, self._total // least))
+        self._verify_last = source.local and (bool(plan.devices) or self._total > LANE_BYTES)
         self._uncached = False
         if source.local and plan.devices:
             rings = [transfer.ring(device) for device in plan.devices]
-            self._lanes = min(self._lanes, *map(staged_lanes, rings))
+            self._lanes = min(self._lanes, *(ring.share for ring in rings))
             self._uncached = transfer.pool.bypasses_page_cache(self._total) and all(
                 ring.slot_bytes > 2 * DIRECT_SLACK for ring in rings
             )
@@ -95,11 +96,19 @@ class _Read:
                 await self._share(0)
             else:
                 await together([partial(self._share, n) for n in range(self._lanes)], helpers=True)
-        except BaseException:
+        except BaseException as error:
             self._plan.decodes.clear()
+            if isinstance(error, ChecksumError):  # a change of the file would be the cause
+                await self._verify_source()
             raise
+        else:
+            await self._verify_source()
         finally:
             self._extend = None
+
+    async def _verify_source(self) -> None:
+        if self._verify_last and isinstance(self._source, RangeSource):
+            await self._transfer.proactor.offload(self._source.verify)
 
     def _room(self, device: DeviceBackend | None) -> int:
         if device is not None:
@@ -113,7 +122,9 @@ class _Read:
         # Ever smaller steps make the lanes end together, unless each must wait long for the GIL.
         left = self._plan.nbytes + self._plan.coming
         if gil_is_contended():
-            return min(most, max(2 * LANE_BYTES, self._total // self._lanes + 1))
+            return min(
+                most, max(2 * BULK_BYTES, left // (2 * self._lanes)), self._total // self._lanes + 1
+            )
         return min(most, max(LANE_BYTES, left // (2 * self._lanes)))
 
     async def _share(self, number: int) -> None:
@@ -122,7 +133,7 @@ class _Read:
         try:
             if not number and self._extend is not None:
                 await self._extend()
-            with Lease(self._transfer) as lease:
+            with Lease(self._transfer, self._lanes) as lease:
                 while True:
                     chunk = plan.take(self._room, gapless=self._uncached or not local)
                     if chunk is None:
@@ -145,7 +156,7 @@ class _Read:
     async def _fill(self, cursor: Cursor | None, chunk: Chunk, ranges: Ranges) -> None:
         """Read a chunk's bytes, unless there is no need of a cursor, and account for them."""
         if cursor is not None:
-            await cursor.read_ranges(ranges)
+            await cursor.read_ranges(ranges, verified=not self._verify_last)
         if any(move.digest for move, _, _ in chunk.pieces):
             await self._transfer.proactor.offload(_verify, chunk, ranges)
         if self._counted:

@@ -13,13 +13,6 @@ from .._devices import Copies, DeviceBackend, Fence, Stream
 from .._runtime import Ring, Slot, Workers, current_lane
 from .transfer import Transfer
 
-_SLOTS_PER_LANE = 2
-
-
-def staged_lanes(ring: Ring) -> int:
-    """How many lanes one device can have, without their waiting for each other's slots."""
-    return max(1, ring.share // _SLOTS_PER_LANE)
-
 
 class Lease:
     """Use it on a lane, with `with`. Call `release` before waiting for anything but the device."""
@@ -29,7 +22,9 @@ class Lease:
     _threads: Workers
     """The lane's own, which it goes back to."""
 
-    def __init__(self, transfer: Transfer) -> None:
+    def __init__(self, transfer: Transfer, lanes: int = 1) -> None:
+        """`lanes` share the device. It takes a second slot only if there are two for each."""
+        self._lanes = lanes
         self._transfer = transfer
         self._device: DeviceBackend | None = None
         self._slots: list[Slot] = []  # the one in hand is last
@@ -56,10 +51,10 @@ class Lease:
         """A slot other than the one in hand, if that takes no waiting in line."""
         if device is not self._device or self._ring.line:
             return None
-        if len(self._slots) == _SLOTS_PER_LANE:
+        if len(self._slots) == 2:
             self._slots.reverse()
             self.settle(self._slots[-1])
-        elif (slot := self._ring.try_acquire(device)) is not None:
+        elif 2 * self._lanes <= self._ring.share and (slot := self._ring.try_acquire(device)):
             self._slots.append(slot)
         else:
             return None

@@ -13,15 +13,20 @@ from .._formats import (
     row_columns,
     row_dtype,
 )
-from .contents import Contents, descriptor, open_contents
+from .contents import Contents, PieceReader, PieceStream, descriptor, open_contents
 from .folders import FOLDER_ENTRIES, resolve_folder, source_opener
 from .headers import with_source_name
-from .load import load_named, load_one
+from .load import (
+    BATCH_FILES,
+    load_named,
+    load_one,
+    read_small_file,
+    read_small_files,
+    suits_one_job,
+)
 from .output import Output, Pieces, total_bytes
 from .records import Alike, RecordStream, numbered, with_records
 from .row_folder import RowsSource, ShardFolder, is_row_shard, row_shard_index
-from .runs import Run, RunBatch, is_small, place_runs, take_buffered
+from .runs import AlikeReader, Run, RunBatch, is_small, place_runs, take_buffered
 from .sharded import MissingShardError, read_shard_index
-from .small import BATCH_FILES, read_small_file, read_small_files, suits_one_job
 from .target import Target, TargetLike, checked_metadata, checked_specs, save_all
-from .values import PieceReader, PieceStream

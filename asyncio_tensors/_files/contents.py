@@ -1,12 +1,27 @@
-"""What a source holds, from its headers. Unlike an archive, it may be a pipe."""
+"""Walks through all that a source holds, which may be a pipe, in bounded memory.
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+A large tensor is read in slabs, and small ones many at a time.
+"""
 
-from .._core import FormatError, Index, StoredTensor
-from .._engine import Transfer
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
+from typing import TypeAlias
+
+from .._core import FormatError, HostArray, Index, LibraryCodec, StoredTensor, byte_view
+from .._engine import (
+    ON_HOST,
+    Box,
+    Cursor,
+    SlabReader,
+    Transfer,
+    box_layout,
+    boxes,
+    read_tensor,
+    read_tensors,
+)
 from .._formats import ROWS, Format
-from .._io import Access, FileStore, JoinedSource, Rewindable, Source, StreamSource
+from .._io import Access, FileStore, JoinedSource, Rewindable, Source, Spool, StreamSource
+from .._runtime import Future, Prefetcher, host_empty, spawn
 from .folders import source_opener
 from .records import RecordStream
 
@@ -108,3 +123,141 @@ async def open_contents(transfer: Transfer, given: object) -> AsyncIterator[Cont
         yield contents
     finally:
         await records.aclose()
+
+
+PieceStream: TypeAlias = AsyncGenerator[HostArray, None]
+
+SLAB_BYTES = 16 << 20
+_BATCH_TENSORS = 1024
+_WIDE = 2
+"""Where a box costs more than its own bytes, it is this many pieces large."""
+
+
+def _within(part: Box, whole: Box) -> Box:
+    pairs = zip(part, whole, strict=True)
+    return tuple(slice(own.start - outer.start, own.stop - outer.start) for own, outer in pairs)
+
+
+def _overlap(one: Box, other: Box) -> Box | None:
+    pairs = zip(one, other, strict=True)
+    common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+    return common if all(each.start < each.stop for each in common) else None
+
+
+def _flat(array: HostArray, order_f: bool) -> HostArray:
+    """NumPy would leave the padding of a structured dtype undefined in a copy."""
+    if array.dtype.names is None or not array.nbytes:
+        return array.ravel("F" if order_f else "C")
+    return _flat(array.view(f"V{array.itemsize}"), order_f).view(array.dtype)
+
+
+class PieceReader:
+    """`order` is that in which tensors will be asked for; in a pipe, that of their bytes."""
+
+    def __init__(self, contents: Contents, order: Sequence[StoredTensor] = ()) -> None:
+        contents.go_on()
+        self._seekable = contents.seekable
+        self._records = contents.records
+        self._transfer = contents.records.transfer
+        self._order = order
+        self._places = {tensor.name: place for place, tensor in enumerate(order)}
+        self._ready: dict[str, HostArray] = {}
+        self._singly_until = 0
+
+    def _batch(self, first: StoredTensor) -> list[StoredTensor]:
+        """`first`, and the small tensors that will be asked for next."""
+        batch, room = [first], SLAB_BYTES - first.layout.nbytes
+        place = self._places.get(first.name, -1)
+        # A pipe could not give the others again, if one failed its checksum.
+        if place >= self._singly_until and (self._seekable or not first.checked):
+            for index in range(place + 1, min(place + _BATCH_TENSORS, len(self._order))):
+                tensor = self._order[index]
+                room -= tensor.layout.nbytes
+                if room < 0 or tensor.error or (tensor.checked and not self._seekable):
+                    break
+                batch.append(tensor)
+        return sorted(batch, key=lambda tensor: tensor.start)
+
+    async def _whole(self, tensor: StoredTensor) -> HostArray:
+        if tensor.name not in self._ready:
+            batch = self._batch(tensor)
+            try:
+                arrays = await read_tensors(self._transfer, self._records.cursor, batch, ON_HOST)
+            except FormatError:
+                if len(batch) == 1 or not self._seekable:
+                    raise
+                self._singly_until = self._places[tensor.name] + len(
+                    batch
+                )  # to blame the right one
+                return await self._whole(tensor)
+            await self._transfer.drain()
+            self._ready = {each.name: array for each, array in zip(batch, arrays, strict=True)}
+        return self._ready.pop(tensor.name)
+
+    async def _slabs(
+        self, tensor: StoredTensor, most: int
+    ) -> AsyncGenerator[tuple[Box, HostArray], None]:
+        """The boxes of its `stored_shape`. The next is read while the caller has one."""
+        layout, codec, rows = tensor.layout, tensor.blob.codec, 1
+        if isinstance(codec, LibraryCodec):
+            most, rows = _WIDE * SLAB_BYTES, codec.rows
+        reader = SlabReader(self._transfer, self._records.cursor, tensor)
+        left = boxes(layout.stored_shape, layout.dtype.itemsize, most, rows)
+
+        async def read(box: Box) -> tuple[Box, HostArray]:
+            return box, await reader.read(self._transfer, box)
+
+        def start() -> Future[tuple[Box, HostArray]] | None:
+            return None if (box := next(left, None)) is None else spawn(read, box)
+
+        async with aclosing(Prefetcher(start, 1)) as slabs:
+            async for slab in slabs:
+                slabs.fill()
+                yield slab
+
+    async def _as_stored(self, tensor: StoredTensor) -> PieceStream:
+        async with aclosing(self._slabs(tensor, SLAB_BYTES)) as slabs:
+            async for _, array in slabs:
+                yield array.reshape(-1)
+
+    async def _transposed(self, tensor: StoredTensor) -> PieceStream:
+        """Each box is transposed into a temporary file, so its share of a piece is one run."""
+        dtype, most, proactor = tensor.layout.dtype, _WIDE * SLAB_BYTES, self._transfer.proactor
+        quiet = self._transfer.counting("")
+        spool = await Spool.create(self._records.source.label, proactor, advise=True)
+        try:
+            tiles = []
+            async with aclosing(self._slabs(tensor, most)) as slabs:
+                async for box, array in slabs:
+                    spooled = StoredTensor.at("", box_layout(dtype, box[::-1]), spool.size)
+                    tiles.append((box[::-1], spooled))
+                    turned = await proactor.offload(_flat, array, True)
+                    await spool.append(byte_view(turned))
+                    del array, turned
+            cursor = Cursor(spool, quiet.pool)
+            for box in boxes(tensor.layout.stored_shape[::-1], dtype.itemsize, most):
+                piece = host_empty(box_layout(dtype, box).shape, dtype)
+                async with quiet:  # leaving it waits for the strided copies
+                    for tile, spooled in tiles:
+                        if (common := _overlap(box, tile)) is not None:
+                            out = ON_HOST.own(piece[_within(common, box)])
+                            await read_tensor(
+                                quiet, cursor, spooled, ON_HOST, out, _within(common, tile)
+                            )
+                yield piece.reshape(-1)
+        finally:
+            await spool.aclose()
+
+    async def pieces(self, tensor: StoredTensor, fortran: bool) -> PieceStream:
+        """A tensor as flat arrays, in Fortran or C order. Damage may show only after the last."""
+        self._records.check(tensor)
+        layout = tensor.layout
+        if layout.nbytes <= SLAB_BYTES or not layout.shape:
+            array = await self._whole(tensor)
+            if layout.nbytes:
+                yield _flat(array, fortran)
+            return
+        cut = self._as_stored if fortran == layout.fortran else self._transposed
+        async with aclosing(cut(tensor)) as pieces:
+            async for piece in pieces:
+                yield piece

@@ -2,7 +2,7 @@
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
@@ -57,7 +57,8 @@ INLINE_TENSORS = 32
 Values: TypeAlias = HostArray | Operand | Pieces
 """A bare array is one for which `is_plain_array` holds."""
 Items: TypeAlias = Sequence[tuple[TensorSpec, Values]]
-_JOINED_BYTES = 4096
+_GATHERED_BYTES = 4 << 20
+_JOINED_BYTES = 16 << 10
 """Up to this size, copying a tensor costs less than a buffer of its own in a system call."""
 
 
@@ -133,10 +134,10 @@ class Output(ABC):
             await self.aclose()
 
 
-async def total_bytes(specs: Iterable[TensorSpec]) -> int:
+async def total_bytes(specs: Sequence[TensorSpec]) -> int:
     total = 0
-    for spec in specs:
-        total += spec.nbytes
+    for first in range(0, len(specs), 256):
+        total += sum([spec.nbytes for spec in specs[first : first + 256]])
         await pace()
     return total
 
@@ -300,7 +301,11 @@ class FileOutput(Output):
         while done < len(items):
             await pace()
             if encoder.bare and (stop := _add_bare(plan, items, done)) > done:
+                if not done:
+                    await sink.reserve(await total_bytes([spec for spec, _ in items]))
                 done = stop
+                if plan.nbytes >= _GATHERED_BYTES:  # it may hold copies, which are in the cache now
+                    await write_plan(transfer, sink, plan)
                 continue
             (spec, values), position = items[done], sink.written + plan.nbytes
             fortran = not isinstance(values, np.ndarray) and values.fortran
@@ -311,7 +316,7 @@ class FileOutput(Output):
                 await _add_tensor(transfer, sink, plan, record, values)
                 continue
             if done == 1 and not encoder.shrinks:
-                await sink.reserve(await total_bytes(spec for spec, _ in items))
+                await sink.reserve(await total_bytes([spec for spec, _ in items]))
             await write_plan(transfer, sink, plan)
             if record.back_at is not None:
                 earlier = RewriteSink(sink, record.back_at)

@@ -4,7 +4,10 @@ Small ones are copied out of the cursor's buffer in one NumPy operation. Larger 
 system call, on the guess that their header repeats; the headers are compared afterwards.
 """
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 from time import perf_counter
 
@@ -20,11 +23,14 @@ from .._core import (
     Layout,
     LimitError,
     StoredTensor,
+    byte_view,
+    gil_is_contended,
 )
 from .._devices import HOST, DeviceBackend
 from .._engine import (
     ON_HOST,
     SMALL_BYTES,
+    Cursor,
     Destination,
     EndOfDataError,
     Move,
@@ -35,10 +41,11 @@ from .._engine import (
     place,
     read_plan,
 )
-from .._runtime import SHARED_BYTES, Future, host_empty
+from .._runtime import SHARED_BYTES, Future, host_empty, together, wait_detached
 from .records import RecordStream, count_headers
 
 _RUNS_PER_BATCH = 128
+_STEP_BYTES = 4 << 20
 
 
 class Run:
@@ -168,6 +175,80 @@ async def place_runs(transfer: Transfer, destination: Destination, runs: Sequenc
             run.block = block
 
 
+class _Guess:
+    """Records that are expected to repeat the current header, from the `skip`th after the next.
+
+    Attributes:
+        nbytes: Of their values.
+    """
+
+    def __init__(self, records: RecordStream, skip: int, count: int) -> None:
+        self._records = records
+        self._first, self._stride, self._header = records.pending[0], records.stride, records.header
+        self._number, self._start = records.count + skip, records.boundary + skip * self._stride
+        self._known = 0 if skip else 1  # the header that has been read already
+        self.count, self.nbytes = count, count * self._first.layout.nbytes
+
+    async def allocate(self, destination: Destination) -> None:
+        layout, size, stride = self._first.layout, len(self._header), self._stride
+        rows, shape = max(1, SHARED_BYTES // layout.nbytes), layout.stored_shape
+        layouts = [
+            Layout.of(layout.dtype, (min(rows, self.count - row), *shape))
+            for row in range(0, self.count, rows)
+        ]
+        self._blocks = await destination.allocate(self._records.transfer, layouts)
+        self._headers = memoryview(bytearray(self._header * self.count))
+        self._ranges: list[tuple[int, memoryview]] = []
+        self._uploads: list[Move] = []
+        number, row_layout = 0, Layout(layout.dtype, shape, layout.nbytes)
+        for block in self._blocks:
+            view = None if destination.backend.staged else byte_view(block)
+            for row in range(len(block)):
+                offset = self._start + number * stride
+                if number >= self._known:
+                    self._ranges.append((offset, self._headers[number * size :][:size]))
+                if view is None:
+                    self._uploads.append(
+                        destination.move(offset + size, block[row, ...], row_layout)
+                    )
+                else:
+                    self._ranges.append(
+                        (offset + size, view[row * layout.nbytes :][: layout.nbytes])
+                    )
+                number += 1
+
+    async def read(self, cursor: Cursor) -> list[Run]:
+        """Those before the first whose header differs. A stream is given the rest back."""
+        transfer, header, layout = self._records.transfer, self._header, self._first.layout
+        if self._uploads:
+            plan, headers = Plan(), (Move(at, len(view), view) for at, view in self._ranges)
+            plan.add(*sorted([*headers, *self._uploads], key=lambda move: move.offset))
+            await read_plan(transfer, cursor, plan, counted=False)
+        else:
+            await cursor.read_ranges(self._ranges)
+        count = self.count
+        if self._headers.obj != header * count:
+            count = count_headers(header, self._headers, count, len(header))
+            if cursor.source.size is None:
+                cursor.unread([view for _, view in self._ranges[2 * count - self._known :]])
+        runs, number, start = [], self._number, self._start
+        for block in self._blocks:
+            if (rows := min(len(block), self._number + count - number)) == 1:
+                block = block[0, ...].T if layout.fortran else block[0, ...]
+            if rows:
+                runs.append(Run(f"arr_{number}", number, rows, layout, block, start, self._stride))
+            number, start = number + rows, start + rows * self._stride
+        return runs
+
+
+def _alike_at_hand(records: RecordStream) -> int:
+    """How many records like the next could be read without waiting, if more are likely."""
+    first, cursor = records.pending[0], records.cursor
+    if not (records.streak and records.header) or len(first.layout.shape) == MAX_RANK:
+        return 0
+    return 1 + (cursor.position + cursor.available() - first.end) // records.stride
+
+
 class RunBatch:
     """The next tensor, which has been checked, and those that can be read with it without waiting.
 
@@ -177,22 +258,20 @@ class RunBatch:
 
     def __init__(self, records: RecordStream, destination: Destination, most: int) -> None:
         self._records = records
-        self._destination = self._first_stop = destination
+        self._destination = destination
         first = records.pending[0]
-        self._tensors, self._count, self.nbytes = [first], 1, first.layout.nbytes
+        self._tensors, self._guess, self.nbytes = [first], None, first.layout.nbytes
         if 2 * self.nbytes > most or not _is_bare(first):
             return
-        end = records.cursor.position + records.cursor.available()
-        if records.header and len(first.layout.shape) < MAX_RANK:
-            arrived = 1 + (end - first.end) // records.stride
-            self._count = max(1, min(arrived, most // self.nbytes, records.streak))
-            self.nbytes *= self._count
+        if (count := min(_alike_at_hand(records), most // self.nbytes, records.streak)) > 1:
+            self._guess = _Guess(records, 0, count)
+            self.nbytes = self._guess.nbytes
         for stored in islice(records.pending, 1, _RUNS_PER_BATCH):
+            end = records.cursor.position + records.cursor.available()
             if (
                 self.nbytes + stored.layout.nbytes > most
-                or not (
-                    _is_bare(stored) and self._tensors[-1].end <= stored.start <= stored.end <= end
-                )
+                or not _is_bare(stored)
+                or not self._tensors[-1].end <= stored.start <= stored.end <= end
                 or not _passes(records, stored, destination.backend)
             ):
                 break
@@ -201,55 +280,117 @@ class RunBatch:
 
     async def allocate(self) -> None:
         """A failure here has taken nothing from the source."""
-        records = self._records
-        if self._count == 1:
-            planner = Planner(records.transfer, records.source.label, self._destination)
-            self._blocks, self._plan = await planner.add(self._tensors), planner.plan
-            return
-        if records.source.size is None and self._destination.backend.staged:
-            self._first_stop = ON_HOST  # after a wrong guess, the bytes must be given back
-        first, stride, size = self._tensors[0], records.stride, len(records.header)
-        dtype, _, nbytes, _ = first.layout
-        self._rows = max(1, SHARED_BYTES // nbytes)
-        layouts = [
-            Layout.of(dtype, (min(self._rows, self._count - row), *first.layout.stored_shape))
-            for row in range(0, self._count, self._rows)
-        ]
-        self._blocks = await self._first_stop.allocate(records.transfer, layouts)
-        self._headers = memoryview(bytearray((self._count - 1) * size))
-        self._moves: list[Move] = []
-        offset = first.start
-        for block, layout in zip(self._blocks, layouts, strict=True):
-            for values in self._first_stop.row_moves(offset, stride, block, layout):
-                at = len(self._moves) // 2 * size
-                header = self._headers[at : at + size]
-                self._moves += values, Move(values.offset + nbytes, len(header), header)
-            offset += len(block) * stride
-        self._plan = Plan()
-        self._plan.add(*self._moves)
+        records, destination = self._records, self._destination
+        if self._guess is None:
+            planner = Planner(records.transfer, records.source.label, destination)
+            self._arrays, self._plan = await planner.add(self._tensors), planner.plan
+        else:  # after a wrong guess, a stream needs its bytes back
+            self._via_host = records.source.size is None and destination.backend.staged
+            await self._guess.allocate(ON_HOST if self._via_host else destination)
 
     async def read(self) -> list[Run]:
         """On a device, they are complete once the transfer's copies are."""
         records = self._records
         try:
-            await read_plan(records.transfer, records.cursor, self._plan, counted=self._count == 1)
+            if self._guess is None:
+                await read_plan(records.transfer, records.cursor, self._plan)
+                return [_take_run(records, 1, array) for array in self._arrays]
+            runs = await self._guess.read(records.cursor)
         except EndOfDataError as end:
             raise cut_short(records.source.label, self._tensors, end.offset) from None
-        if self._count == 1:
-            return [_take_run(records, 1, block) for block in self._blocks]
-        size = len(records.header)
-        count = 1 + count_headers(records.header, self._headers, self._count - 1, size)
-        if count < self._count and records.source.size is None:
-            wrong = (move.memory for move in self._moves[2 * count - 1 :])
-            records.cursor.unread([view for view in wrong if isinstance(view, memoryview)])
-        all_of, runs = _take_run(records, count, None), []
-        for block, row in zip(self._blocks, range(0, count, self._rows), strict=False):
-            all_of.taken = row
-            runs.append(run := all_of.without_values(min(self._rows, count - row)))
-            run.layout, run.block = all_of.layout, block
-            if run.count == 1:
-                run.block = block[0, ...].T if run.layout.fortran else block[0, ...]
-        records.transfer.meter.add(count * all_of.layout.nbytes)
-        if self._first_stop is not self._destination:
+        count = sum(run.count for run in runs)
+        records.transfer.meter.add(count * records.take(count).layout.nbytes)
+        if self._via_host:
             await place_runs(records.transfer, self._destination, runs)
         return runs
+
+
+class AlikeReader:
+    """Reads on through like records of a local source, on several lanes, until one differs.
+
+    Each lane reads the next guess for which there is `room`, and the runs go to `publish` in order.
+    """
+
+    def __init__(
+        self,
+        records: RecordStream,
+        destination: Destination,
+        room: Callable[[], int],
+        publish: Callable[[list[Run]], None],
+    ) -> None:
+        self._records = records
+        self._destination = destination
+        self._room = room
+        self._publish = publish
+        self._each = records.pending[0].layout.nbytes
+        self._left = _alike_at_hand(records) if records.source.local else 0
+        self._lock = threading.Lock()
+        self._claimed = self._done = 0
+        self._guesses: dict[_Guess, list[Run] | None] = {}  # in order, with what they have given
+        self._advanced: Future[None] = Future()
+
+    async def run(self, budget: int) -> bool:
+        """Whether it took any. It takes none that are larger than half of `budget`."""
+        records = self._records
+        lanes = min(records.source.lanes, budget // max(self._each, SHARED_BYTES))
+        if self._left < 2 or 2 * self._each > budget:
+            return False
+        self._share = budget // max(2, lanes)
+        try:
+            await together([partial(self._lane, n) for n in range(max(1, lanes))], helpers=True)
+        finally:
+            self._guesses.clear()
+            if self._done:
+                records.take(self._done)
+        return self._done > 0
+
+    def _claim(self) -> _Guess | Future[None] | None:
+        with self._lock:
+            room = self._room() - (self._claimed - self._done) * self._each
+            # A paused caller waits for a lane only if its steps are short.
+            step = SHARED_BYTES if gil_is_contended() else min(self._share, _STEP_BYTES)
+            # A wrong guess then wastes no more than has been right so far.
+            count = min(
+                max(1, min(step, room) // self._each), self._left, self._records.streak + self._done
+            )
+            if not self._left or room <= 0:
+                if not self._guesses:  # all lanes end together, and start again together
+                    self._left = 0
+                return self._advanced if self._left else None
+            guess = _Guess(self._records, self._claimed, count)
+            self._guesses[guess] = None
+            self._claimed, self._left = self._claimed + count, self._left - count
+            return guess
+
+    def _finish(self, guess: _Guess, runs: list[Run]) -> None:
+        with self._lock:
+            if guess in self._guesses:
+                self._guesses[guess] = runs
+            for first, ready in list(self._guesses.items()):
+                if ready is None:
+                    break
+                del self._guesses[first]
+                self._done += (count := sum([run.count for run in ready]))
+                self._records.transfer.meter.add(count * self._each)
+                self._publish(ready)
+                if count < first.count:
+                    self._left = 0
+                    self._guesses.clear()
+                    break
+            advanced, self._advanced = self._advanced, Future()
+        advanced.finish(None)
+
+    async def _lane(self, number: int) -> None:
+        cursor = self._records.cursor.fork(number)
+        while (claim := self._claim()) is not None:
+            if isinstance(claim, Future):
+                await wait_detached(claim)
+                continue
+            runs: list[Run] = []
+            try:
+                with suppress(MemoryError, DeviceError):  # that is for the general path to report
+                    await claim.allocate(self._destination)
+                    runs = await claim.read(cursor)
+            finally:
+                self._finish(claim, runs)
+            del claim, runs

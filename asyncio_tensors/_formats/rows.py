@@ -26,7 +26,7 @@ from .._core import (
     quote,
 )
 from .base import Encoder, Format, WriteOptions
-from .literal import parse_literal
+from .npy import parse_literal
 
 ROWS_SUFFIX = ".rows.npy"
 

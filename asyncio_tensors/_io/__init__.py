@@ -15,7 +15,6 @@ from .base import (
     at_once,
     on_worker,
 )
-from .buffered import BufferedSink
 from .channels import ChannelSink, Readiness, SocketChannel, queued_bytes
 from .file_sinks import (
     AppendSink,
@@ -27,13 +26,12 @@ from .file_sinks import (
     unlock,
 )
 from .files import FileStore, expand, open_without_waiting, read_at, sync_file, write_at
-from .open_path import path_source
 from .remote import list_url, open_url
-from .remote.access import Access
 from .remote.download import RemoteSource, Version, not_found
 from .remote.sources import CONNECTIONS
 from .remote.urls import (
     BUCKETS,
+    Access,
     child_url,
     sibling_url,
     split_url,
@@ -41,9 +39,8 @@ from .remote.urls import (
     url_label,
     url_scheme,
 )
-from .resolve import local_path, resolve_source, resolve_target
+from .resolve import local_path, path_source, resolve_source, resolve_target
 from .seekable import FileStream, MemoryStream, VectoredStream
-from .sinks import NullSink, RewriteSink, StoreSink
-from .sources import JoinedSource, PieceSource, StoreSource
-from .spool import Rewindable, Spool
+from .sinks import BufferedSink, NullSink, RewriteSink, StoreSink
+from .sources import JoinedSource, PieceSource, Rewindable, Spool, StoreSource
 from .stores import MemoryStore, Store

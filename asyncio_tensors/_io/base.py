@@ -126,10 +126,18 @@ class RangeSource(Source, ABC):
     async def read_ranges(self, ranges: Ranges, lane: int) -> None:
         """Fill each buffer. Offsets ascend. Reads at the same time give different `lane`s."""
 
+    async def read_unverified(self, ranges: Ranges, lane: int) -> None:
+        """As `read_ranges`, for a caller that will `verify` once, after many reads."""
+        await self.read_ranges(ranges, lane)
+
+    def verify(self) -> None:
+        """Raise if the source has changed under those reads. This blocks."""
+
     def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
-        """Read past the page cache, if the bytes are cold and that is possible. This blocks.
+        """Read, unverified, past the page cache, if the bytes are cold and that is possible.
 
         `buffer` is page-aligned, with `DIRECT_SLACK` to spare. The result is their offset there.
+        This blocks.
         """
         return None
 

@@ -14,11 +14,12 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable
 from contextlib import suppress
+from time import perf_counter
 from typing import Self
 
 import anyio
 
-from .._core import drop_bytes, regroup, start_slice
+from .._core import blocked_since, drop_bytes, regroup, start_slice
 from .._runtime import AsyncioScheduler, Proactor, current_loop, pace
 from .base import Sink, StreamSource
 from .files import IOV_MAX
@@ -227,11 +228,13 @@ class ChannelSink(Sink):
     async def write(self, views: list[memoryview]) -> None:
         views = [view for view in views if view]
         while views:
+            began = perf_counter()
             try:
                 count = self._channel.send(_one_call(views))
             except BlockingIOError:
                 await self.proactor.on_loop(anyio.wait_writable, self._channel.fileno())
             else:
+                blocked_since(began)
                 self.written += count
                 drop_bytes(views, count)
                 if views:

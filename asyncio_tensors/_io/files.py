@@ -94,7 +94,7 @@ _PROBE_FROM = 2 << 20
 
 
 class FileStore(Store):
-    """Owns `file`. With `guard`, every read checks that nobody has changed the file since."""
+    """Owns `file`. With `guard`, `verify` checks that nobody has changed the file since."""
 
     def __init__(self, file: io.FileIO, label: str, *, guard: bool = False) -> None:
         self.label = label
@@ -141,7 +141,6 @@ class FileStore(Store):
                     f"{self.label}: the file had {self.size:,} bytes, "
                     f"and now ends at or before offset {offset + count:,}"
                 )
-        self._check_unchanged()
 
     def _is_cached(self, offset: int) -> bool:
         with suppress(OSError):  # not cached, or a file system that cannot tell
@@ -166,7 +165,6 @@ class FileStore(Store):
             count = os.preadv(self._direct.fileno(), [cover], offset - skip)
         except OSError:  # an ordinary read will say whether that is the file's fault
             count, self._direct = 0, None
-        self._check_unchanged()
         return skip if count >= skip + nbytes else None
 
     def ends(self, start: int, stop: int) -> bytearray:
@@ -177,7 +175,7 @@ class FileStore(Store):
         read_at(self.file.fileno(), [memoryview(sample)[size:]], stop - size)
         return sample
 
-    def _check_unchanged(self) -> None:
+    def verify(self) -> None:
         if self._version is None:
             return
         status = os.fstat(self.file.fileno())

@@ -1,14 +1,16 @@
 """Sources over stores, over pieces of bytes, over each other, and over the user's own protocols."""
 
 import operator
+import tempfile
 from bisect import bisect_right
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, Self
 
-from .._core import Buffer, Ranges, SourceChangedError, byte_view, copy_bytes
-from .._runtime import Proactor, pace
-from .base import PIECE_BYTES, RangeReadable, RangeSource, Readable, Source, StreamSource
+from .._core import Buffer, Ranges, SourceChangedError, byte_view, copy_bytes, gil_is_contended
+from .._runtime import Proactor, pace, scratch
+from .base import PIECE_BYTES, RangeReadable, RangeSource, Readable, Source, StreamSource, on_worker
 from .files import FileStore
 from .stores import Store
 
@@ -48,15 +50,25 @@ class StoreSource(RangeSource):
 
     @property
     def chunk_bytes(self) -> int:
-        # A core idles between two jobs, and the page cache gives this much in about 12 ms.
-        cached = isinstance(self.store, FileStore) and self.store.in_memory
-        return 64 << 20 if cached else super().chunk_bytes
+        if not (isinstance(self.store, FileStore) and self.store.in_memory):
+            return super().chunk_bytes
+        return (256 if gil_is_contended() else 64) << 20  # the page cache gives 64 MiB in 10 ms
+
+    def read_blocking(self, ranges: Ranges, lane: int = 0) -> None:
+        self.store.read(ranges, lane)
+        self.store.verify()
 
     async def read_ranges(self, ranges: Ranges, lane: int) -> None:
-        if self.store.is_quick(sum(len(view) for _, view in ranges), len(ranges)):
+        if self.store.is_quick(sum([len(view) for _, view in ranges]), len(ranges)):
             self.store.read(ranges)
         else:
-            await self.proactor.offload(self.store.read, ranges, lane)
+            await self.proactor.offload(self.read_blocking, ranges, lane)
+
+    async def read_unverified(self, ranges: Ranges, lane: int) -> None:
+        await self.proactor.offload(self.store.read, ranges, lane)
+
+    def verify(self) -> None:
+        self.store.verify()
 
     def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
         return self.store.read_uncached(offset, nbytes, buffer)
@@ -191,7 +203,7 @@ class JoinedSource(RangeSource):
         index = bisect_right(self.starts, offset) - 1
         return self.parts[index], offset - self.starts[index] + self.parts[index].start
 
-    async def read_ranges(self, ranges: Ranges, lane: int) -> None:
+    def _split(self, ranges: Ranges, lane: int) -> Iterator[tuple[RangeSource, Ranges, int]]:
         pieces = []
         for offset, view in ranges:
             done = 0
@@ -203,8 +215,89 @@ class JoinedSource(RangeSource):
         # Lanes would multiply the descriptors of many parts, and rarely meet in one.
         lane = lane if len(self.parts) <= _FEW_PARTS else 0
         for part, group in groupby(pieces, key=lambda each: each[0]):
-            await part.read_ranges([each[1] for each in group], lane)
+            yield part, [each[1] for each in group], lane
+
+    async def read_ranges(self, ranges: Ranges, lane: int) -> None:
+        for part, own, number in self._split(ranges, lane):
+            await part.read_ranges(own, number)
+
+    async def read_unverified(self, ranges: Ranges, lane: int) -> None:
+        for part, own, number in self._split(ranges, lane):
+            await part.read_unverified(own, number)
+
+    def verify(self) -> None:
+        for part in self.parts:
+            part.verify()
 
     def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
         part, within = self._locate(offset)
         return part.read_uncached(within, nbytes, buffer) if within + nbytes <= part.size else None
+
+
+_COPY_BYTES = 1 << 20
+
+
+class Spool(StoreSource):
+    """Written front to back, and read in any order. It has no name, so it is never left behind.
+
+    With `advise`, an error tells the machine's owner what to do, which a server's must not.
+    """
+
+    def __init__(self, label: str, advise: bool, proactor: Proactor) -> None:
+        file: Any = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        super().__init__(FileStore(file, label), proactor, owned=True)
+        self._advise = advise
+
+    @classmethod
+    async def create(cls, label: str, proactor: Proactor, *, advise: bool = False) -> Self:
+        return await on_worker(partial(cls, label, advise)).open(proactor)
+
+    async def append(self, *pieces: memoryview) -> None:
+        try:
+            await self.proactor.offload(self.store.write, self.size, pieces)
+        except OSError as error:
+            if not self._advise:
+                raise
+            reason = f"{error.strerror}, for a copy of {self.label}; set TMPDIR to another folder"
+            raise OSError(error.errno, reason, tempfile.gettempdir()) from None
+        self.size += sum(map(len, pieces))
+
+
+class Rewindable(StreamSource):
+    """A stream that can still become a file, until `forget` drops the bytes that were read."""
+
+    def __init__(self, stream: StreamSource) -> None:
+        super().__init__(stream.label, stream.proactor)
+        self.beside = stream.beside
+        self._stream = stream
+        self._seen: bytearray | None = bytearray()
+        self._spool: Spool | None = None
+
+    def forget(self) -> None:
+        self._seen = None
+
+    def available(self) -> int:
+        return self._stream.available()
+
+    async def readinto(self, view: memoryview) -> int:
+        count = await self._stream.readinto(view)
+        if self._seen is not None:
+            self._seen += view[:count]
+        return count
+
+    async def by_ranges(self, consumed: int) -> RangeSource:
+        assert self._seen is not None
+        copy = self._spool = await Spool.create(self.label, self.proactor, advise=True)
+        await copy.append(memoryview(self._seen))
+        self.forget()
+        buffer = scratch(_COPY_BYTES)
+        while count := await self._stream.readinto(buffer):
+            await copy.append(buffer[:count])
+        return copy
+
+    async def aclose(self) -> None:
+        try:
+            await self._stream.aclose()
+        finally:
+            if self._spool is not None:
+                await self._spool.aclose()

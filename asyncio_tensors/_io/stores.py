@@ -33,6 +33,9 @@ class Store(ABC):
     @abstractmethod
     def write(self, offset: int, views: Sequence[memoryview]) -> None: ...
 
+    def verify(self) -> None:  # noqa: B027
+        """Raise if somebody has changed what was read."""
+
     def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
         """As for a `RangeSource`."""
         return None

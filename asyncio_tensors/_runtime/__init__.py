@@ -1,6 +1,6 @@
 """Threads, loops and host memory. Nothing here knows what a tensor is."""
 
-from .futures import Cancelled, Future, Wakeup, finished, release_frames
+from .futures import Cancelled, Fallback, Future, Wakeup, finished, release_frames
 from .lanes import Lane, current_lane
 from .limiters import Budget, FifoLock
 from .memory import HUGE_PAGE, SHARED_BYTES, host_empty, mapped_bytes, release_later, scratch

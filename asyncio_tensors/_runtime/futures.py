@@ -8,7 +8,7 @@ import gc
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -105,3 +105,36 @@ def release_frames(error: BaseException | None) -> None:
                 with suppress(RuntimeError):
                     frame.clear()
         error = error.__cause__ or error.__context__
+
+
+class Fallback(Future[T]):
+    """The result of `first`, or if that is None, of what `second` starts on its thread."""
+
+    __slots__ = ("_cancelled", "_current", "_second")
+
+    def __init__(self, first: Future[T | None], second: Callable[[], Future[T]]) -> None:
+        super().__init__()
+        self._current: Future[Any] = first
+        self._second = [second]
+        self._cancelled = False
+        first.on_done(self._step)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._current.cancel()
+
+    def _step(self) -> None:
+        ended = self._current
+        if ended.error is not None:
+            self.fail(ended.error)
+        elif ended.result() is not None or not self._second:
+            self.finish(ended.result())
+        else:
+            try:
+                self._current = self._second.pop()()
+            except Exception as error:
+                self.fail(error)
+                return
+            if self._cancelled:
+                self._current.cancel()
+            self._current.on_done(self._step)

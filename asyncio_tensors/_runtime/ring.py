@@ -17,8 +17,8 @@ from .._core import DeviceError, Span
 from .limiters import WaitQueue
 from .memory import mapped_bytes, release_later
 
-_SLOT_BYTES = 4 << 20
-_LARGE_RING_SLOTS = 32
+_SLOT_BYTES, _MOST_SLOT_BYTES = 4 << 20, 16 << 20
+_USUAL_SLOTS = 16
 
 
 class Slot:
@@ -39,9 +39,9 @@ class Ring(WaitQueue[object, Slot]):
         super().__init__()
         # Small rings get small slots, so that there are enough of them to overlap; large rings
         # get large ones, since each slot costs a fixed time under the GIL.
-        count = max(4, round(nbytes / _SLOT_BYTES))
-        if count > _LARGE_RING_SLOTS:
-            count = max(_LARGE_RING_SLOTS, count // 2)
+        count = min(
+            max(4, round(nbytes / _SLOT_BYTES)), max(_USUAL_SLOTS, nbytes // _MOST_SLOT_BYTES)
+        )
         pages = max(1, nbytes // mmap.PAGESIZE)
         self.count = min(count, pages)
         self.slot_bytes = pages // self.count * mmap.PAGESIZE

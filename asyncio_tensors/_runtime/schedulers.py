@@ -29,6 +29,7 @@ T = TypeVar("T")
 Main: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
 
 _POSTS_PER_TURN = 128
+_BUSY_TURN_SECONDS = 1.5e-4
 _SIGNAL_SECONDS = 0.2  # a Ctrl-C that comes just before a wait does not interrupt it
 
 with suppress(ImportError):  # anyio would import this on first use, holding the loop for 20 ms
@@ -91,8 +92,15 @@ class LoopScheduler(Scheduler):
         """
 
     async def checkpoint(self) -> None:
-        await anyio.lowlevel.checkpoint()
-        this_thread.checkpoint_at = perf_counter() + SLICE_SECONDS
+        began = perf_counter()
+        await self._pass_turn()
+        now = perf_counter()
+        # Among other busy tasks, this one takes no more than they do.
+        turn = now - began if now - began > _BUSY_TURN_SECONDS else SLICE_SECONDS
+        this_thread.checkpoint_at = now + min(turn, SLICE_SECONDS)
+
+    @abstractmethod
+    def _pass_turn(self) -> Awaitable[None]: ...
 
     @abstractmethod
     def _plan_check(self, relief: GilRelief) -> None:
@@ -148,6 +156,9 @@ class AsyncioScheduler(LoopScheduler):
         waiter = self._loop.create_future()
         await self._suspend(future, waiter, partial(_resolve, waiter))
 
+    def _pass_turn(self) -> Awaitable[None]:
+        return asyncio.sleep(0)
+
     def _plan_check(self, relief: GilRelief) -> None:
         if self._timer is not None:
             self._timer.cancel()
@@ -174,6 +185,9 @@ class TrioScheduler(LoopScheduler):
     async def wait(self, future: Future[Any]) -> None:
         event = sys.modules["trio"].Event()
         await self._suspend(future, event.wait(), event.set)
+
+    def _pass_turn(self) -> Awaitable[None]:
+        return anyio.lowlevel.checkpoint()
 
     def _plan_check(self, relief: GilRelief) -> None:
         sys.modules["trio"].lowlevel.add_instrument(self)  # a timer would move a test's mock clock
@@ -282,7 +296,8 @@ def _after_fork() -> None:
         BlockingScheduler()
     )  # readers and writers of the parent now belong to another scheduler
     _local.loop = _local.other = None
-    this_thread.library = False
+    this_thread.library, this_thread.token = False, object()
+    activity.working.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -233,10 +233,10 @@ class Prefetcher(Generic[T]):
     def __init__(self, start: Callable[[], Future[T] | None], depth: int) -> None:
         self.running: deque[Future[T]] = deque()
         self._start = start
-        self._depth = depth
+        self.depth = depth
 
     def fill(self) -> None:
-        while len(self.running) < self._depth and (future := self._start()) is not None:
+        while len(self.running) < self.depth and (future := self._start()) is not None:
             self.running.append(future)
 
     def __aiter__(self) -> Self:

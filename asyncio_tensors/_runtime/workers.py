@@ -8,7 +8,7 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
-from .._core import start_slice, this_thread
+from .._core import activity, start_slice, this_thread
 from .futures import Cancelled, Future, release_frames
 from .schedulers import LoopScheduler, Scheduler
 from .topology import Node
@@ -127,7 +127,9 @@ class Workers:
             if job is None:
                 expired = not bell.acquire(timeout=_IDLE_SECONDS)
             else:
+                activity.working[me] = self.limit is not None
                 job.run()
+                activity.working.pop(me, None)
                 job, expired = None, False
 
     def close(self, *, grace: float | None = None) -> None:
@@ -223,8 +225,8 @@ class BatchedJob(Future[T], Generic[A, T]):
 class JobBatcher(Generic[A, T]):
     """`handle` takes a list of arguments on a worker, and gives a result for each.
 
-    A worker that began at the first request would only trade the GIL with the loop that is making
-    the others, so the jobs are submitted when the loop's turn is over.
+    The first request of a loop's turn goes at once. A worker that began on each of the others would
+    only trade the GIL with the loop that is making them, so they go when the turn is over.
     """
 
     def __init__(
@@ -242,9 +244,9 @@ class JobBatcher(Generic[A, T]):
         if waiting is not None:
             waiting.append(request)
         elif isinstance(scheduler, LoopScheduler):
-            self._waiting[scheduler] = deque([request])
+            self._waiting[scheduler] = deque()
             scheduler.soon(lambda: self._flush(scheduler))
-        else:
+        if waiting is None:
             self._submit([request])
         return request
 

@@ -31,9 +31,8 @@ from .._runtime import (
     pace,
     wait_detached,
 )
-from ._bounds import seconds
+from ._bounds import SpecsLike, Tensors, by_name, check_names, common_count, count_rows, seconds
 from ._faults import Counters, Stats, log_failure
-from ._rows import SpecsLike, Tensors, by_name, check_names, common_count, count_rows
 
 BatchSink: TypeAlias = Callable[[Tensors], Awaitable[Any]]
 

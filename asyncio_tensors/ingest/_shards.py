@@ -29,8 +29,8 @@ from .._runtime import (
     wait_or_cancel,
     wait_shielded,
 )
+from ._bounds import Tensors, check_names, common_count, count_rows
 from ._faults import Counters, Stats, log
-from ._rows import Tensors, check_names, common_count, count_rows
 
 _GROUP_BYTES = 32 << 20
 """Bounds the copy that a commit makes, unless one batch alone is larger."""

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import asyncio_tensors as at
 from asyncio_tensors._engine.slabs import boxes
-from asyncio_tensors._io import spool
+from asyncio_tensors._io import sources as spool
 
 from .files import assert_same, damage, listed, read, records, sample, write
 

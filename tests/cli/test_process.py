@@ -16,7 +16,7 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors._cli import info
-from asyncio_tensors._files import values
+from asyncio_tensors._files import contents as values
 from asyncio_tensors._runtime import memory
 
 from ..support.children import ROOT

@@ -1,7 +1,7 @@
 import pytest
 
 from ..devices.conftest import double, rig  # noqa: F401
-from ..streams.remote.conftest import isolated, server  # noqa: F401
+from ..io.remote.conftest import isolated, server  # noqa: F401
 
 
 @pytest.fixture

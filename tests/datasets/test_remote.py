@@ -9,8 +9,8 @@ import asyncio_tensors as at
 from asyncio_tensors._dataset import gather
 from asyncio_tensors.testing._http import Behaviour
 
-from ..streams.remote.support import SECRET, assert_idle, until
-from ..streams.remote.test_buckets import KEYS, s3  # noqa: F401
+from ..io.remote.support import SECRET, assert_idle, until
+from ..io.remote.test_buckets import KEYS, s3  # noqa: F401
 from .support import WRITERS, epoch, numbers, table, write, write_shards
 
 pytestmark = pytest.mark.anyio

@@ -386,7 +386,7 @@ class Double:
         return 0
 
     def getDevice(self):  # noqa: N802
-        return self.gpu.number
+        return getattr(self._local, "gpu", 0)
 
     def getDeviceCount(self):  # noqa: N802
         return len(self.gpus)
@@ -429,7 +429,7 @@ class Double:
     def eventQuery(self, pointer):  # noqa: N802
         event = self._events[pointer]
         if event.idle:
-            event.mark()
+            self.wait(event.mark, event.gpu)
         return 0 if event.idle else NOT_READY
 
 

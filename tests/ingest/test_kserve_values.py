@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors.ingest._http.kserve_values import RequestScanner, from_json
+from asyncio_tensors.ingest._http.kserve import RequestScanner, from_json
 
 
 def decoded(text, shape):

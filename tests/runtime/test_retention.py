@@ -31,15 +31,12 @@ def test_a_cancelled_load_frees_its_arrays_without_the_collector(tmp_path):
 
         async def main():
             loop, stalled = asyncio.get_running_loop(), asyncio.Event()
-            read = StoreSource.read_ranges
 
             async def stalling(source, ranges, lane):
-                if len(ranges[0][1]) > 1 << 20:
-                    loop.call_soon_threadsafe(stalled.set)
-                    await wait_detached(Future())
-                await read(source, ranges, lane)
+                loop.call_soon_threadsafe(stalled.set)
+                await wait_detached(Future())
 
-            StoreSource.read_ranges = stalling
+            StoreSource.read_unverified = stalling
             load = asyncio.create_task(at.load_dict(sys.argv[1]))
             await stalled.wait()
             print(len(_mappings))

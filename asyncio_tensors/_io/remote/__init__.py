@@ -1,11 +1,10 @@
 """Sources and sinks behind URLs. Importing this imports no extra.
 
-    urls, access       text and options, without I/O
-    http, buckets      origins: each turns one request into one reply
+    urls               text and options, without I/O
+    http, buckets      origins: each turns one request into one reply; buckets has the sink too
     connections        what http sends its requests over
     download           the one loop that retries, resumes and holds to a version
     sources            for origins that offer ranges and for those that do not
-    upload             the sink
     session            keeps all of it on one proactor's loop, whoever calls
 
 Every coroutine here may be awaited from any scheduler.
@@ -17,14 +16,12 @@ from functools import partial
 
 from ..._runtime import Proactor, wait_detached
 from ..base import Sink
-from .access import Access, RemoteOptions
-from .buckets import Bucket, BucketOrigin
+from .buckets import Bucket, BucketOrigin, UploadSink
 from .download import Download, Origin, RemoteSource
 from .http import HttpOrigin, hub_origin
 from .session import Session
 from .sources import HEAD_BYTES, RangedSource, SpooledSource, StreamedSource
-from .upload import UploadSink
-from .urls import BUCKETS, HUB, WEB, sibling_url, url_label, url_scheme
+from .urls import BUCKETS, HUB, WEB, Access, RemoteOptions, sibling_url, url_label, url_scheme
 
 
 def _checked_scheme(url: str) -> str:

@@ -21,8 +21,8 @@ from ..._core import (
     yield_gil,
 )
 from ..base import Source
-from .access import RemoteOptions
 from .session import Session
+from .urls import RemoteOptions
 
 FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 30.0

@@ -15,10 +15,9 @@ from urllib.parse import unquote
 import anyio.lowlevel
 
 from ..._core import quote, require
-from .access import RemoteOptions, checked_headers
 from .connections import Connections, drop
 from .download import Origin, Reply, TransientError, Version, changed, not_found, refused
-from .urls import WEB, url_label
+from .urls import WEB, RemoteOptions, checked_headers, url_label
 
 if TYPE_CHECKING:
     import httpx

@@ -12,8 +12,7 @@ import anyio
 from ..._core import Ranges, copy_bytes, yield_gil
 from ..._runtime import Task, pace, scratch, together, wait_detached
 from ..base import RangeSource
-from ..sources import PieceSource
-from ..spool import Spool
+from ..sources import PieceSource, Spool
 from .download import Download, Origin, RemoteSource, Version
 from .session import Session
 

@@ -21,11 +21,13 @@ from .._bounds import (
     IDLE_SECONDS,
     MIN_BYTES_PER_SECOND,
     TENSOR_BYTES,
+    SpecsLike,
+    Tensors,
     TimeoutPolicy,
+    by_name,
     server_limits,
 )
 from .._faults import Counters, Stats, TooSlowError, log, report
-from .._rows import SpecsLike, Tensors, by_name
 from . import kserve
 from .body import Body, Message, Receive, Response, Send, size_header
 from .decoding import Decoding

@@ -19,7 +19,7 @@ from ..._engine import Destination, read_tensors
 from ..._files import SNIFF_BYTES, Format, LongHeaders, RecordStream, by_content, with_records
 from ..._io import Opener, PieceSource, Source, Spool, at_once
 from ..._runtime import Place, Proactor, pace
-from .._rows import Tensors, check_names, common_count, count_rows
+from .._bounds import Tensors, check_names, common_count, count_rows
 from .body import LABEL, Body
 
 _FORMATS = ("npy", "npz", "safetensors")

@@ -11,10 +11,9 @@ from ..._api import READ_AHEAD_BYTES, DeviceLike, Operation, ProactorPool, Reade
 from ..._core import Limits
 from ..._runtime import Place
 from .._bounds import TimeoutPolicy
-from .connection import Connection
+from .connection import Connection, TlsConnection, check_context
 from .sockets import Address, dial
 from .streams import ClientFlow, reader_of, writer_of
-from .tls import TlsConnection, check_context
 
 
 @asynccontextmanager

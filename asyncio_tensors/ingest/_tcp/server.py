@@ -34,10 +34,9 @@ from .._bounds import (
     server_limits,
 )
 from .._faults import BusyError, Counters, Stats, log, refuse, report
-from .connection import Connection
+from .connection import Connection, TlsConnection, check_context
 from .sockets import Address, Listener
 from .streams import ServerFlow, error_line, reader_of, writer_of
-from .tls import TlsConnection, check_context
 
 Handler: TypeAlias = Callable[[Reader, Writer], Awaitable[object]]
 

@@ -6,7 +6,15 @@ from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
-from ..._api import DeviceLike, FlowControl, Operation, ProactorPool, Reader, Writer
+from ..._api import (
+    READ_AHEAD_BYTES,
+    DeviceLike,
+    FlowControl,
+    Operation,
+    ProactorPool,
+    Reader,
+    Writer,
+)
 from ..._core import quote
 from ..._engine import SMALL_BYTES, Cursor
 from ..._files import SNIFF_BYTES, Target, WriteOptions
@@ -76,6 +84,7 @@ class ServerFlow(ConnectionFlow):
     ) -> None:
         super().__init__(connection)
         self.window = window
+        self.large_read_ahead = min(READ_AHEAD_BYTES, memory.limit // 64)
         self.watchable &= watch
         self.ended = False
         self._memory = memory

@@ -2,8 +2,14 @@ import pickle
 
 import pytest
 
-from asyncio_tensors._io.remote.access import Access, RemoteOptions
-from asyncio_tensors._io.remote.urls import child_url, sibling_url, url_file_name, url_label
+from asyncio_tensors._io.remote.urls import (
+    Access,
+    RemoteOptions,
+    child_url,
+    sibling_url,
+    url_file_name,
+    url_label,
+)
 
 from .support import SECRET, everything_in
 

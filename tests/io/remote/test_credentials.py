@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import asyncio_tensors as at
-from asyncio_tensors._io.remote.access import Access, RemoteOptions
 from asyncio_tensors._io.remote.http import HttpOrigin
+from asyncio_tensors._io.remote.urls import Access, RemoteOptions
 from asyncio_tensors.testing import assert_close
 from asyncio_tensors.testing._http import Behaviour, HttpServer
 
