@@ -17,5 +17,6 @@ from .loading import load, load_dict, load_many
 from .operation import Operation, Progress
 from .pool import PoolStats, ProactorPool, inner_pool
 from .queue import Event, Queue
-from .reader import READ_AHEAD_BYTES, FlowControl, Reader, open_reader
+from .read_ahead import READ_AHEAD_BYTES, FlowControl
+from .reader import Reader, open_reader
 from .saving import Writer, open_writer, save

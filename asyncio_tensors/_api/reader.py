@@ -1,23 +1,8 @@
-"""`open_reader`, and the whole state machine behind it.
-
-`ReadAhead.fill` decodes ahead of the consumer, up to a budget of bytes, and puts runs of tensors in
-`ready`. It is a task of its own: a lane for a local source, and else on a loop. The consumer only
-ever waits for a wakeup, so cancelling it loses nothing. At most one task works on the source at a
-time, and the consumer touches `records` only while there is none.
-
-A peer that waits for a reply to each small record would pay for two hops between threads each time.
-So while records come whole and one by one, the task is `follow`, on the consumer's loop.
-"""
+"""`open_reader` and `Reader`: the consuming side, which takes runs from a `ReadAhead`."""
 
 import math
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import (
-    AsyncExitStack,
-    contextmanager,
-    suppress,
-)
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from time import perf_counter
 from typing import Any, Self
@@ -31,32 +16,19 @@ from .._core import (
     TensorIOError,
     TensorSpec,
     gil_is_contended,
-    quote,
     this_thread,
     whole_number,
 )
-from .._devices import HOST, Operand, operand
-from .._engine import BUFFER_BYTES, Cursor, Destination, await_producers, mismatch, read_tensors
-from .._files import (
-    AlikeReader,
-    RecordStream,
-    Run,
-    RunBatch,
-    expected_format,
-    is_small,
-    place_runs,
-    source_opener,
-    take_buffered,
-)
+from .._devices import Operand, operand
+from .._engine import Destination, mismatch
+from .._files import RecordStream, Run, expected_format, source_opener
 from .._io import Access, Opener, Source
 from .._runtime import (
     HUGE_PAGE,
-    SHARED_BYTES,
     Cancelled,
     FifoLock,
     Future,
     Place,
-    Wakeup,
     cancel_and_wait,
     current_loop,
     current_scheduler,
@@ -68,6 +40,7 @@ from .handle import Handle
 from .loading import SourceLike
 from .operation import Operation, Progress
 from .pool import ProactorPool
+from .read_ahead import READ_AHEAD_BYTES, FlowControl, ReadAhead, cost, reading_into
 
 _FIRST_BYTES = 64 << 20
 """How much is allocated at first, where the source cannot show that it has more."""
@@ -133,268 +106,6 @@ class Stack:
             run.block = rows[0, ...] if run.count == 1 else rows
             run.borrowed = self._array.nbytes > HUGE_PAGE
         return [run for run, _ in self._origins]
-
-
-READ_AHEAD_BYTES = 16 << 20
-
-
-class FlowControl:
-    """Where the owner of a connection has a say in how a reader takes from it.
-
-    This one lets everything through. Marks are values of `ReadAhead.consumed`.
-
-    Attributes:
-        window: The most that is read into the buffer at once.
-        earnest: How many bytes of a large tensor must have come before `borrow` is called.
-        large_read_ahead: What the budget may grow to for large tensors, which `borrow` covers.
-        watchable: Whether it has `watch` and `receive_now`.
-    """
-
-    window = BUFFER_BYTES
-    min_bytes_before_alloc = large_read_ahead = 0
-    watchable = False
-
-    @property
-    def crowded(self) -> bool:
-        """Whether so many large tensors are on their way that memory matters more than speed."""
-        return False
-
-    async def next_record(self, cursor: Cursor) -> bool:
-        """Called where a record would begin. False ends the source there."""
-        return True
-
-    async def borrow(self, nbytes: int) -> None:
-        """Wait until there is room for large tensors. `repay` follows."""
-
-    def repay(self, nbytes: int, mark: int | None) -> None:
-        """They are done with at `mark`; or now, if that is None."""
-
-    def count(self, tensors: int, nbytes: int) -> None:
-        """These have been read whole."""
-
-    def release(self, mark: float) -> None:
-        """The consumer is done with the tensors up to `mark`."""
-
-    def set_wanted(self, wanted: bool) -> None:
-        """Whether the consumer is waiting for a tensor."""
-
-    async def watch(self, arrived: Callable[[], bool]) -> None:
-        """On the consumer's loop, between records: call `arrived` whenever there is input.
-
-        It ends when `arrived` returns False, or sooner if `next_record` has something to decide.
-        """
-        raise NotImplementedError
-
-    def receive_now(self, view: memoryview) -> int:
-        """As the source's `readinto`, but it raises `BlockingIOError` in place of waiting."""
-        raise NotImplementedError
-
-
-_RUN_OVERHEAD_BYTES = 1024
-_BATCH_BYTES = 32 << 20
-
-
-def cost(run: Run) -> int:
-    return run.count * max(run.stride, run.layout.nbytes) + _RUN_OVERHEAD_BYTES
-
-
-def reading_into(tensor: StoredTensor) -> str:
-    return f"reading tensor {quote(tensor.name)} into an array"
-
-
-class ReadAhead:
-    """What a reader's two sides share.
-
-    Attributes:
-        upcoming: The tensor after those in `ready`, once its header has been read.
-        eager: Whether to go past a header whose values have not arrived, or are large. The
-            consumer turns this off when it may want to say where they go.
-        failure: What made the source unreadable from here on.
-        following: The next task is to be `follow`, rather than `fill`.
-    """
-
-    def __init__(
-        self,
-        records: RecordStream,
-        destination: Destination,
-        budget: int,
-        wakeup: Wakeup,
-        flow: FlowControl,
-    ) -> None:
-        self.records = records
-        self.destination = destination
-        self.flow = flow
-        self.budget = self._budget = self._large_budget = budget
-        self._was_full = False
-        self.ready: deque[Run] = deque()
-        self.wakeup = wakeup
-        self.upcoming: StoredTensor | None = None
-        self.eager = False
-        self.ended = False
-        self.failure: BaseException | None = None
-        self.produced = self.consumed = 0
-        self.following = self._may_follow = flow.watchable and destination.backend is HOST
-        records.cursor.widest = flow.window
-
-    def _room(self) -> int:
-        return self.budget - (self.produced - self.consumed) if self.eager else 0
-
-    def widen(self) -> None:
-        """The consumer must wait: raise the budget, if that is what held decoding up."""
-        if self._was_full:
-            self._was_full = False
-            most = max(self._budget, self.flow.large_read_ahead)
-            self._large_budget = min(2 * self._large_budget, most)
-
-    def _has_room(self) -> bool:
-        return not self.ready or self.produced - self.consumed < self.budget
-
-    def _at_rest(self) -> bool:
-        return not self.records.pending and not self.records.cursor.buffered
-
-    async def follow(self) -> None:
-        """Decode small records as they arrive. Anything else is left to `fill`."""
-        self.following = False
-        await self.flow.watch(self._take_arrived)
-
-    def _take_arrived(self) -> bool:
-        if not self._has_room():
-            return False
-        records = self.records
-        try:
-            more = records.cursor.refill(self.flow.receive_now)
-            if not records.cursor.buffered:
-                self.ended = True
-            elif records.take_cached_header(whole=True) and (runs := take_buffered(records, HOST)):
-                self._publish(runs)
-                return not more and self._at_rest()
-        except BlockingIOError:
-            return True
-        except Exception as error:
-            self.failure = error
-        return False
-
-    async def _next_tensor(self) -> StoredTensor | None:
-        records = self.records
-        if not records.pending:
-            await records.finish_record()
-            if not await self.flow.next_record(records.cursor):
-                return None
-        return await records.peek()
-
-    async def fill(self) -> None:
-        """An error that leaves the source intact, such as a limit, does not set `failure`."""
-        records, destination = self.records, self.destination
-        backend = destination.backend
-        while self._has_room():
-            with self.guard():
-                first = records.format is None
-                tensor = self.upcoming = await self._next_tensor()
-            if first and records.format and records.is_one_record:
-                records.transfer.meter.expect(sum(t.layout.nbytes for t in records.index.stored))
-            if tensor is None:
-                self.ended = True
-                return
-            self.wakeup.fire()
-            records.check(tensor, backend)
-            small = is_small(tensor)
-            if small and self.budget != self._budget:
-                self.budget = self._budget
-                continue
-            came_whole = bool(records.header) and tensor.layout.nbytes <= len(
-                records.cursor.buffered
-            )
-            if small and self.eager:
-                await self.buffer(tensor, tensor.layout.nbytes)
-            if small and (runs := take_buffered(records, backend)):
-                if backend is not HOST:
-                    with self.guard():
-                        await place_runs(records.transfer, destination, runs)
-                self._publish(runs)
-                if self._may_follow and came_whole and self._at_rest():
-                    self.following = True
-                    return
-            elif not self.eager:
-                return
-            elif not small:
-                await self._read_large(tensor)
-        self._was_full = True
-
-    @contextmanager
-    def guard(self, what: str = "its read-ahead") -> Iterator[None]:
-        """Around steps after whose failure the position in the source is unknown."""
-        try:
-            yield
-        except Exception as error:
-            self.failure = error
-            raise
-        except BaseException:
-            self.interrupted(what)
-            raise
-
-    def interrupted(self, what: str) -> None:
-        label = self.records.source.label
-        self.failure = TensorIOError(
-            f"{label}: the reader is broken, because {what} was cancelled part-way"
-        )
-
-    async def buffer(self, tensor: StoredTensor, nbytes: int) -> None:
-        with self.guard():
-            await self.records.buffer(tensor, nbytes)
-
-    async def _read_large(self, tensor: StoredTensor) -> None:
-        if self.flow.min_bytes_before_alloc:
-            await self.buffer(tensor, min(tensor.layout.nbytes, self.flow.min_bytes_before_alloc))
-        self.budget = self._large_budget
-        if self.records.source.local and self.records.streak:
-            with self.guard():
-                alike = AlikeReader(self.records, self.destination, self._room, self._publish)
-                if await alike.run(self.budget):
-                    return
-        room = self._room()
-        # Half is read while the other half is used, unless each step must wait long for the GIL.
-        most = room if gil_is_contended() else min(room, max(self.budget // 2, SHARED_BYTES))
-        destination = (
-            replace(self.destination, lazy=True) if self.flow.crowded else self.destination
-        )
-        batch = RunBatch(self.records, destination, min(most, _BATCH_BYTES))
-        await self.flow.borrow(batch.nbytes)
-        mark = None
-        try:
-            await batch.allocate()
-            with self.guard():
-                runs = await batch.read()
-            mark = self.produced + sum(map(cost, runs))
-        finally:
-            self.flow.repay(batch.nbytes, mark)
-        self._publish(runs)
-
-    def _publish(self, runs: list[Run]) -> None:
-        backend = self.destination.backend
-        ready = self.records.transfer.copies_done() if backend.staged else None
-        tensors = nbytes = produced = 0
-        for run in runs:
-            run.ready = ready
-            tensors += run.count
-            nbytes += run.count * run.layout.nbytes
-            produced += cost(run)
-        self.flow.count(tensors, nbytes)
-        self.upcoming = None
-        self.produced += produced
-        self.ready.extend(runs)
-        self.wakeup.fire()
-
-    async def read_into(self, tensor: StoredTensor, out: Operand) -> None:
-        """Read the upcoming tensor into the caller's array."""
-        records = self.records
-        async with records.transfer as transfer:
-            await await_producers(transfer, [out])
-            self.upcoming = None
-            with self.guard(reading_into(tensor)):
-                outs = {records.take().name: out}
-                await read_tensors(transfer, records.cursor, [tensor], self.destination, outs)
-                await transfer.drain()
-            self.flow.count(1, tensor.layout.nbytes)
 
 
 class Reader(Handle):
@@ -486,7 +197,7 @@ class Reader(Handle):
     ) -> Run | StoredTensor | None:
         """The next tensor, or None at the end.
 
-        It is a complete run if `eager`. Else it may be just an tensor, and then no task is
+        It is a complete run if `eager`. Else it may be just a header, and then no task is
         running, unless a `glance` at it was all that was asked for. With `alike`, a header of
         another dtype or shape counts as the end.
         """

@@ -7,14 +7,7 @@ import pytest
 import asyncio_tensors as at
 from asyncio_tensors.testing import FaultyStream
 
-from ..support.arrays import (
-    assert_all_same,
-    assert_same,
-    noise,
-    npy,
-    random_array,
-    safetensors,
-)
+from ..support.arrays import assert_all_same, assert_same, noise, npy, random_array, safetensors
 from ..support.endpoints import SEEKABLE, cut_anywhere, source_of
 from ..support.peers import Feed, on_host_and_device, on_one_loop, read_all, until
 

@@ -28,17 +28,7 @@ from asyncio_tensors.testing import assert_close
 from asyncio_tensors.testing._http import Behaviour
 
 from ...support.children import run_child
-from .support import (
-    MIB,
-    SECRET,
-    checkpoint,
-    everything_in,
-    noise,
-    npy,
-    opened,
-    read,
-    until,
-)
+from .support import MIB, SECRET, checkpoint, everything_in, noise, npy, opened, read, until
 
 pytestmark = pytest.mark.anyio
 
