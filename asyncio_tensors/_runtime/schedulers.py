@@ -275,7 +275,7 @@ def current_loop() -> LoopScheduler:
 
 
 def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run on this thread a coroutine that waits only through `current_home()`."""
+    """Run on this thread a coroutine that waits only through `current_scheduler()`."""
     if this_thread.library and asyncio._get_running_loop() is not None:
         coroutine.close()
         raise RuntimeError("a blocking call would stall the pool's own loop; await it instead")
