@@ -46,14 +46,18 @@ async def _timed(work: Work, step: float) -> tuple[float, float]:
     return seconds, spun / seconds
 
 
-async def _rounds(work: Work, nbytes: int, before, rounds: int) -> dict[float, list]:
+async def medians(work: Work, nbytes: int, before, rounds: int) -> dict[float, list[float]]:
+    """What `_timed` gives, by the length of a step in milliseconds; 0 is an idle loop."""
     figures = {step: [] for step in (0, *STEPS_MS)}
     await work()
     for _ in range(rounds):
         for step, measured in figures.items():
             settle(nbytes, before)
             measured.append(await _timed(work, step / 1e3))
-    return figures
+    return {
+        step: [statistics.median(each) for each in zip(*measured, strict=True)]
+        for step, measured in figures.items()
+    }
 
 
 async def _drain(opening) -> None:
@@ -86,16 +90,12 @@ async def _works(bench: Bench) -> dict[str, tuple[Work, int, Callable | None, fl
 async def run(bench: Bench) -> None:
     for number, (title, (work, nbytes, before, target)) in enumerate((await _works(bench)).items()):
         for loop, (backend, options) in list(LOOPS.items())[: None if number < 2 else 1]:
-            measure = partial(_rounds, work, nbytes, before, min(5, bench.rounds))
+            measure = partial(medians, work, nbytes, before, min(5, bench.rounds))
             figures = await anyio.to_thread.run_sync(
                 partial(anyio.run, measure, backend=backend, backend_options=options)
             )
-            medians = {
-                step: [statistics.median(each) for each in zip(*measured, strict=True)]
-                for step, measured in figures.items()
-            }
             for step in STEPS_MS:
-                seconds, share = medians[step]
+                seconds, share = figures[step]
                 where = f"{title}, {loop} with steps of {step} ms"
-                bench.note(f"{where}: time over idle", seconds / medians[0][0], "x", target)
+                bench.note(f"{where}: time over idle", seconds / figures[0][0], "x", target)
                 bench.note(f"{where}: the loop's share", 100 * share, "%", least=33)

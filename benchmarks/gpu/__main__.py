@@ -32,17 +32,14 @@ async def tests(bench: Bench, target: Cpu) -> sections.Rows:
     chosen = ["-m", "gpu"] if isinstance(target, Gpu) else ["-k", "cpu and test_queue"]
     plugins = ["-p", "anyio", "-p", "timeout", "-p", "no:cacheprovider"]
     options = ["-q", "--tb=short", "--maxfail=10", "--timeout=60"]
-    run = subprocess.run(
-        [sys.executable, "-m", "pytest", "tests/devices", *chosen, *plugins, *options],
+    subprocess.run(  # its output is ours, so a run that is cut off still shows how far it got
+        [sys.executable, "-u", "-m", "pytest", "tests/devices", *chosen, *plugins, *options],
         cwd=ROOT,
         env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
-        stdout=subprocess.PIPE,
         timeout=TEST_SECONDS,
-        text=True,
+        check=True,
     )
-    print(run.stdout, flush=True)
-    yield "Tests", run.stdout.strip().rpartition("\n")[2], ""
-    run.check_returncode()
+    yield "Tests", "passed", ""
 
 
 PARTS = {
@@ -52,6 +49,8 @@ PARTS = {
         sections.pinned_copies,
         sections.large_file,
         sections.checkpoint,
+        sections.small_tensors,
+        sections.busy_loop,
         sections.save,
         sections.concurrent_kernel,
         simulated_save,

@@ -5,15 +5,17 @@ import os
 import statistics
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import asyncio_tensors as at
 
+from .. import saturated
 from ..harness import GIB, LIMIT, MIB, OURS, Bench, Result
 from . import peers
-from .targets import Cpu, installed
+from .targets import Cpu, Gpu, installed
 
 Rows = AsyncIterator[tuple[str, str, str]]
 _READ_BYTES = 4 * MIB
@@ -114,8 +116,9 @@ def matches(target: Cpu, got: dict, tensors: dict[str, np.ndarray]) -> bool:
     return got.keys() == tensors.keys() and all(target.equal(got[n], tensors[n]) for n in tensors)
 
 
-async def checkpoint(bench: Bench, target: Cpu) -> Rows:
-    tensors, path = model(bench), bench.folder / "model.safetensors"
+async def _race(bench: Bench, target: Cpu, title: str, tensors: dict, *, targets: bool) -> Rows:
+    """Load these tensors from one warm file, beside the peers."""
+    path = bench.folder / "model.safetensors"
     await at.save(path, tensors)
     for name, array in tensors.items():
         np.save(bench.folder / f"{name}.npy", array)
@@ -123,17 +126,49 @@ async def checkpoint(bench: Bench, target: Cpu) -> Rows:
     others = peers.loaders(path, target)
     size = path.stat().st_size
     result = await bench.compare(
-        "A warm checkpoint to the device",
+        title,
         {OURS: lambda: at.load_dict(path, device=target.name), **others},
         check=lambda got: matches(target, got, tensors),
         nbytes=size,
         before=target.free_cached_memory,
         rounds=3,
     )
-    yield f"A checkpoint of {size / 1e9:.1f} GB", rate(result), ""
+    yield f"{title}, {size / 1e9:.1f} GB", rate(result), ""
     for name in others:
-        yield f"  beside {name}", ratio(result, name), f"{peers.TARGETS[name]}x"
+        yield f"  beside {name}", ratio(result, name), f"{peers.TARGETS[name]}x" if targets else ""
     yield "  the loop's worst delay", result.delay_text, "10 ms"
+    if isinstance(target, Gpu):
+        with target.timed_mallocs() as mallocs:
+            await at.load_dict(path, device=target.name)
+        share = sum(mallocs) / result.median(OURS)
+        yield (
+            f"  {len(mallocs)} calls of cudaMalloc",
+            f"{sum(mallocs) * 1e3:.1f} ms ({share:.0%})",
+            "",
+        )
+
+
+def checkpoint(bench: Bench, target: Cpu) -> Rows:
+    return _race(bench, target, "A warm checkpoint", model(bench), targets=True)
+
+
+def small_tensors(bench: Bench, target: Cpu) -> Rows:
+    """As in a mixture of experts, or an adapter: 4 KiB to 1 MiB each."""
+    sizes = np.resize(4096 * 4 ** np.arange(5), bench.scaled(5000))
+    parts = np.split(noise(sizes.sum()), np.cumsum(sizes)[:-1])
+    tensors = {f"t{number}": part.view(np.float16) for number, part in enumerate(parts)}
+    return _race(bench, target, f"{len(tensors):,} small tensors", tensors, targets=False)
+
+
+async def busy_loop(bench: Bench, target: Cpu) -> Rows:
+    await at.save(path := bench.folder / "model.safetensors", model(bench))
+    load = partial(at.load_dict, path, device=target.name)
+    medians = await saturated.medians(load, 0, target.free_cached_memory, min(3, bench.rounds))
+    for step in saturated.STEPS_MS:
+        seconds, share = medians[step]
+        title = f"A checkpoint beside Python steps of {step} ms"
+        yield f"{title}, over idle", f"{seconds / medians[0][0]:.1f}x", "5x"
+        yield "  the loop's share of the time", f"{share:.0%}", "33%"
 
 
 async def save(bench: Bench, target: Cpu) -> Rows:

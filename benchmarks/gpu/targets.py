@@ -2,7 +2,8 @@
 
 import importlib.util
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -96,6 +97,23 @@ class Gpu(Cpu):
         self.cupy.get_default_memory_pool().free_all_blocks()
         if self.torch is not None:
             self.torch.cuda.empty_cache()
+
+    @contextmanager
+    def timed_mallocs(self) -> Iterator[list[float]]:
+        """Within it, arrays come from a new, empty pool. It gives the seconds of each miss."""
+        cuda, seconds = self.cupy.cuda, []
+
+        def malloc(size: int) -> Any:
+            began = time.perf_counter()
+            memory = cuda.Memory(size)
+            seconds.append(time.perf_counter() - began)
+            return cuda.MemoryPointer(memory, 0)
+
+        self.free_cached_memory()
+        pool = cuda.MemoryPool(malloc)
+        with cuda.using_allocator(pool.malloc):
+            yield seconds
+        pool.free_all_blocks()
 
     def plain_copy(self, target: Any, source: Any) -> None:
         runtime = self.runtime

@@ -1,6 +1,7 @@
 """A device that fails, runs out of memory or stalls hangs nothing, and leaves the pool usable."""
 
 import asyncio
+import gc
 import itertools
 
 import anyio
@@ -164,6 +165,24 @@ async def test_out_of_memory_part_way(cuda, pool, limit_memory, tmp_path, work):
         await work("cuda:0", None, pool, tmp_path / "x.npy")
     limit_memory(0)
     await check_usable(cuda, pool, "cuda:0")
+
+
+@pytest.mark.parametrize("wrap", [bytes, pieces])
+async def test_a_failed_load_frees_its_arrays_without_the_collector(fake, pool, wrap):
+    gpu, copies = fake.double.gpus[0], itertools.count()
+
+    def refuse_the_third(*_):
+        if next(copies) == 2:
+            raise fake.runtime.CUDARuntimeError(1)
+
+    fake.double.spies["memcpyAsync"] = refuse_the_third
+    gc.disable()
+    try:
+        with pytest.raises(at.DeviceError):
+            await at.load_dict(wrap(DATA), device="cuda:0", pool=pool)
+        await until(lambda: gpu.peak and not gpu.used)
+    finally:
+        gc.enable()
 
 
 async def test_a_reader_goes_on_once_memory_is_free(fake, pool):

@@ -2,12 +2,13 @@
 
 import io
 
+import anyio
 import numpy as np
 import pytest
 
 import asyncio_tensors as at
 
-from .rigs import npy, pieces, same, until, values
+from .rigs import Gate, npy, pieces, same, until, values
 
 pytestmark = pytest.mark.anyio
 
@@ -167,6 +168,48 @@ async def test_a_result_belongs_to_the_callers_stream(fake, pool):
     del arrays
     arena = fake.double.gpus[0].free[fake.double.line(stream.ptr), SIZE * 4]
     await until(lambda: set(arena) == addresses)
+
+
+async def test_results_come_from_the_allocator_of_the_call(fake, pool):
+    used, own, cuda = [], fake.double.alloc, fake.cupy.cuda
+    fake.double.spies["alloc"] = lambda size: used.append(cuda.get_allocator())
+    with cuda.using_allocator(own):
+        await at.load(npy(values(SIZE)), device="cuda:0", pool=pool)
+    await at.load(npy(values(SIZE)), device="cuda:0", pool=pool)
+    assert used == [own, cuda.get_allocator()]
+
+
+@pytest.mark.parametrize("given", [False, True], ids=["new", "out"])
+async def test_a_load_behind_a_kernel_holds_no_slot(fake, pool, given):
+    host, stream, found = values(SIZE), fake.stream(), []
+    options = {"out": fake.put(np.zeros_like(host))} if given else {"device": "cuda:0"}
+
+    async def load_behind():
+        with stream:
+            found.append(await at.load(npy(host), pool=pool, **options))
+
+    async with anyio.create_task_group() as group:
+        with Gate() as kernel:
+            fake.double.line(stream.ptr).add(kernel)
+            group.start_soon(load_behind)
+            await until(lambda: kernel.reached)
+            assert pool.stats().slots_in_use == 0
+            with fake.stream():
+                assert fake.holds(await at.load(npy(host), device="cuda:0", pool=pool), host)
+            assert not found
+    assert fake.holds(found[0], host)
+
+
+async def test_transfers_leave_another_threads_graph_capture_alone(fake, pool, tmp_path):
+    host = values((300, 300))
+    fake.double.capturing = True
+    array = await at.load(npy(host), device="cuda:0", pool=pool)
+    await at.save(tmp_path / "x.npy", array.T, pool=pool)
+    await at.to_device(array, "pinned", pool=pool)
+    await pool.aclose()
+    assert same(np.load(tmp_path / "x.npy"), host.T)
+    assert {"alloc", "Event.synchronize", "hostRegister"} <= set(fake.double.calls)
+    assert fake.double.faults == []
 
 
 async def test_work_on_gpu_1_leaves_gpu_0_alone(double, pool, tmp_path):

@@ -1,9 +1,12 @@
 """What is page-locked, where it is, and when it is released."""
 
 import contextlib
+import gc
 import os
+import sys
 import threading
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -37,6 +40,16 @@ async def test_the_ring_pins_its_budget_and_frees_it_on_close(cuda, make_pool):
     assert cuda.double is None or list(cuda.double.pinned.values()) == [pinned]
     await pool.aclose()
     assert not is_pinned()
+
+
+async def test_the_ring_of_a_dropped_pool_is_unregistered_before_it_is_unmapped(fake):
+    pool, mapped = at.ProactorPool(staging_bytes=MIB), []
+    await at.load(npy(values(3)), device="cuda:0", pool=pool)
+    memory = weakref.ref(next(iter(pool._pool.rings.values()))._memory.obj)
+    fake.double.spies["hostUnregister"] = lambda _: mapped.append(memory() is not None)
+    del pool
+    await until(lambda: (gc.collect(), memory() is None)[1])
+    assert (mapped, fake.double.pinned) == ([True], {})
 
 
 async def test_dropped_tensors_leave_memory_flat(fake, make_pool):
@@ -104,6 +117,19 @@ def test_without_a_gpu_pinned_and_auto_are_the_host(double, pool):
     assert type(at.sync.load(npy(values(3)), device="pinned", pool=pool)) is np.ndarray
     with pytest.raises(at.DeviceError, match="CUDA sees 0"):
         at.get_device("cuda:0")
+
+
+def test_auto_warns_where_there_is_a_gpu_but_no_cupy(double, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.warns(RuntimeWarning, match=r"there is a GPU.*\[cuda13\]"):
+        assert at.get_device("auto") == at.get_device("cpu")
+
+
+def test_pinning_starts_only_the_current_gpu(double):
+    sys.modules["cupy"].cuda.runtime.setDevice(1)
+    double.started = True
+    at.pinned_empty(10, "u1")
+    assert double.touched == {1}
 
 
 @pytest.fixture

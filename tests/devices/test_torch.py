@@ -184,3 +184,21 @@ def test_a_tensor_keeps_pinned_memory_pinned(fake):
 def test_what_torch_cannot_share(array, error, message):
     with pytest.raises(error, match=f"'w'.*{message}"):
         at.to_torch({"w": array})
+
+
+def test_a_torch_device_with_no_index_is_the_current_gpu(fake):
+    with fake.on(1):
+        assert at.get_device(torch.device("cuda")).name == "cuda:1"
+        assert at.get_device(torch.device("cuda:0")).name == "cuda:0"
+
+
+@on_a_gpu
+async def test_a_load_does_not_spoil_a_graph_that_torch_is_capturing(pool, device):
+    host, total, graph = values(1 << 20), torch.zeros(4, device=device), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        total += 1
+        array = await at.load(npy(host), device=device, pool=pool)
+        total += 1
+    graph.replay()
+    assert total.tolist() == [2] * 4
+    assert same(array.get(), host)

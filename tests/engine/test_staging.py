@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from functools import partial
 
 import anyio
@@ -208,3 +208,23 @@ async def test_a_device_that_fails_gives_its_slots_back(call, pool, tmp_path):
     with pytest.raises(at.DeviceError, match="fell off the bus"):
         await calls[call]()
     assert_same(await at.load(path, device="cpu:0", pool=pool), array)
+
+
+async def test_a_blocking_load_on_a_loop_whose_own_sources_are_loading(one_slot):
+    data, found = npy(A), []
+
+    async def body():
+        for start in range(0, len(data), 30_000):
+            yield data[start : start + 30_000]
+
+    async def load():
+        async with aclosing(body()) as source:
+            found.append(await at.load(source, device="cpu:0", pool=one_slot))
+
+    async with anyio.create_task_group() as group:
+        for _ in range(3):
+            group.start_soon(load)
+        while len(found) < 3:
+            await anyio.lowlevel.checkpoint()
+            assert_same(at.sync.load(npy(A[:9]), device="cpu:0", pool=one_slot), A[:9])
+    assert_all_same(found, [A] * 3)

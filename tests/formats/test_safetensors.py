@@ -206,3 +206,29 @@ def test_what_the_format_cannot_hold_is_refused_before_a_byte_is_written(data, s
     with pytest.raises(ValueError, match=says):
         at.sync.save(file := io.BytesIO(), {"fine": noise(2), **data})
     assert not file.getvalue()
+
+
+SPELLINGS = {
+    "compact": lambda header: json.dumps(header, separators=(",", ":")),
+    "spaced": json.dumps,
+    "indented": lambda header: json.dumps(header, indent=1),
+    "sorted": lambda header: json.dumps(header, sort_keys=True),
+}
+
+
+@pytest.mark.parametrize("spell", SPELLINGS.values(), ids=SPELLINGS)
+def test_a_long_header_means_the_same_however_it_is_spelt(spell):
+    values = np.arange(15_000, dtype="<i4").reshape(5000, 3)
+    names = [f"é{n}" if n % 700 == 3 else f"t{n}" for n in range(len(values))]
+    header = {name: entry("I32", [3], 12 * n, 12 * n + 12) for n, name in enumerate(names)}
+
+    def load(text):
+        return at.sync.load_dict(raw_safetensors(text.encode(), values.tobytes()))
+
+    found = load(spell(header))
+    assert_same(np.stack([found[name] for name in names]), values)
+    with pytest.raises(at.FormatError, match="lists 't7' twice"):
+        load(spell(header).replace('"t4000"', '"t7"'))
+    header["t2500"]["shape"] = [4]
+    with pytest.raises(at.FormatError, match=r"'t2500'.* takes 16 bytes"):
+        load(spell(header))

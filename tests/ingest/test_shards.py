@@ -44,6 +44,18 @@ async def test_numpy_sees_each_row_once_it_is_acknowledged(tmp_path):
     assert len(await at.load(folder / FIRST)) == len(np.load(folder / FIRST))
 
 
+async def test_the_folder_is_a_source_like_any_other(tmp_path):
+    async with ingest.ShardWriter(tmp_path, max_shard_bytes=1000) as sink:
+        for first in range(0, 120, 3):
+            await sink(rows(first, first + 1, first + 2))
+    expected, found = rows(*range(120)), await at.load_dict(tmp_path)
+    assert found.keys() == expected.keys()
+    for name, column in expected.items():
+        assert_array_equal(found[name], column, strict=True)
+    async with at.open_archive(tmp_path) as archive:
+        assert (await archive.read("id", region=np.s_[30:90:7])).tolist() == [*range(30, 90, 7)]
+
+
 async def test_a_dataset_reads_the_folder_while_it_is_written(tmp_path):
     async def write():
         for each in range(1, 150):

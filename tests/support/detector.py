@@ -25,7 +25,7 @@ from contextlib import contextmanager, suppress
 from asyncio_tensors._core.gil import on_library_thread
 
 _MAY_BLOCK = {"block_on", "get_device", "pinned_empty", "Device.empty", "to_torch"}
-_MAY_BLOCK |= {"GilRelief.check"}  # it pauses, to hand over the GIL
+_MAY_BLOCK |= {"_pause"}  # to hand over the GIL
 _OS_NAMES = """
     access chmod fchmod fchown fdatasync fstat fsync ftruncate link listdir lstat mkdir open
     posix_fadvise posix_fallocate pread preadv pwrite pwritev readlink remove rename replace rmdir
