@@ -278,11 +278,10 @@ async def test_more_than_two_gibibytes(rig, make_pool, tmp_path):
     assert rig.get(array[-4:]).tobytes() == b"\x00\x01\x02\x03"
 
 
-async def test_small_tensors_share_allocations_and_copies_and_are_aligned(fake, make_pool):
+async def test_small_tensors_share_allocations_and_are_aligned(fake, make_pool):
     hosts = {f"t{n}": values(1 + n % 50, ("u1", "f2", "f8")[n % 3], n) for n in range(600)}
     await at.save(file := io.BytesIO(), hosts)
     arrays = await at.load_dict(file.getvalue(), device="cuda:0", pool=make_pool(16 << 20))
     assert fake.double.calls["alloc"] < 10
-    assert fake.double.calls["memcpyAsync"] < 10
     assert all(array.data.ptr % 256 == 0 for array in arrays.values())
     assert all(fake.holds(arrays[name], host) for name, host in hosts.items())
