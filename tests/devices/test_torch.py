@@ -2,6 +2,7 @@
 
 import gc
 import io
+import warnings
 from pathlib import Path
 
 import ml_dtypes
@@ -22,11 +23,13 @@ DTYPES = (
     "bool", "uint8", "int8", "uint16", "int16", "int32", "int64", "float16", "bfloat16", "float32",
     "float64", "complex64", "float8_e4m3fn", "float8_e5m2",
 )  # fmt: skip
+with warnings.catch_warnings(action="ignore"):  # of a driver that this torch cannot use
+    SEES_A_GPU = torch.cuda.is_available()
 GPU = pytest.param(
     "cuda:0",
     marks=[
         pytest.mark.gpu,
-        pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU that torch sees"),
+        pytest.mark.skipif(not SEES_A_GPU, reason="needs a GPU that torch sees"),
     ],
 )
 anywhere = pytest.mark.parametrize("device", ["cpu", GPU])
