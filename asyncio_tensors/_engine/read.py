@@ -40,7 +40,8 @@ async def read_plan(
     early, this raises `EndOfDataError`.
     """
     read = _Read(transfer, cursor, plan, extend, counted)
-    if cursor.source.local and (plan.devices or plan.nbytes + plan.coming > LANE_BYTES):
+    may_stage = plan.devices or extend is not None
+    if cursor.source.local and (may_stage or plan.nbytes + plan.coming > LANE_BYTES):
         await transfer.proactor.on_lane(read.run)
     else:
         await read.run()

@@ -108,8 +108,9 @@ class _Lease:
             "typestr": "|u1",
         }
 
-    def __del__(self) -> None:
-        self._cache.put(self._block)
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not exiting():  # a daemon thread may have been stopped with the cache's lock
+            self._cache.put(self._block)
 
 
 class _BlockCache:

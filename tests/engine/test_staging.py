@@ -9,8 +9,10 @@ from functools import partial
 import anyio
 import numpy as np
 import pytest
+from safetensors.numpy import save as save_safetensors
 
 import asyncio_tensors as at
+from asyncio_tensors._io.base import INLINE_BYTES
 from asyncio_tensors.testing import SimulatedDevice
 
 from ..support.arrays import (
@@ -228,3 +230,13 @@ async def test_a_blocking_load_on_a_loop_whose_own_sources_are_loading(one_slot)
             await anyio.lowlevel.checkpoint()
             assert_same(at.sync.load(npy(A[:9]), device="cpu:0", pool=one_slot), A[:9])
     assert_all_same(found, [A] * 3)
+
+
+async def test_a_small_source_whose_only_staged_tensor_follows_thousands_of_others(pool):
+    arrays = {f"{number:x}": np.full(2, number % 200, "u1") for number in range(4100)}
+    arrays = dict(sorted(arrays.items()))
+    data = save_safetensors(arrays)
+    assert len(data) <= INLINE_BYTES
+    out = {"fff": np.zeros(4, "u1")[::2]}
+    assert_all_same(await at.load_dict(data, out=out, pool=pool), arrays)
+    assert_same(out["fff"], arrays["fff"])

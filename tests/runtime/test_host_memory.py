@@ -182,3 +182,19 @@ def test_a_forked_child_has_its_own_copy_of_results_and_of_free_memory(tmp_path)
         print(os.waitpid(child, 0)[1], (kept == 1).all())
     """
     assert run_child(code, tmp_path) == "0 True"
+
+
+def test_results_that_are_dropped_at_exit_do_not_wait_for_a_daemon_thread():
+    code = """
+        from asyncio_tensors._runtime.memory import block_cache, host_empty
+
+        def allocate_for_ever():
+            with block_cache._lock:
+                inside.set()
+                threading.Event().wait()
+
+        sys.kept, inside = host_empty((1 << 20,)), threading.Event()
+        threading.Thread(target=allocate_for_ever, daemon=True).start()
+        print(inside.wait())
+    """
+    assert run_child(code) == "True"
