@@ -65,7 +65,7 @@ async def _main_job(bench: Bench, model, ask) -> None:
     await asyncio.sleep(bench.scale)
     after, ended = await ask()
     title = "GPT-2 and a live feed of 1,024 x 256 KiB at once, onto cpu:0, in the busy service"
-    bench.note(title, seconds * 1e3, " ms")
+    bench.note(title, seconds, " s")
     share = statistics.median(rates) * (ended - began) / max(1, after - before)
     bench.note(
         "The service's rate of replies meanwhile, against that with no job", 100 * share, "%"
