@@ -128,6 +128,19 @@ class _Read:
             )
         return min(most, max(LANE_BYTES, left // (2 * self._lanes)))
 
+    def _stretch(self, device: DeviceBackend | None) -> int:
+        """The kernel reads ahead of each lane, which pays only if the lane goes straight on."""
+        return self._room(device) if device is not None else -(-self._total // self._lanes)
+
+    async def _fill_directly(self, cursor: Cursor, chunk: Chunk) -> None:
+        if not self._source.cold:
+            await self._fill(cursor, chunk, chunk.lay_out(None)[0])
+            return
+        stretch, most = Plan(chunk.pieces), self._source.chunk_bytes
+        while not self._plan.aborted and (step := stretch.take(lambda _: most)):
+            await self._fill(cursor, step, step.lay_out(None)[0])
+            await pace()
+
     async def _share(self, number: int) -> None:
         plan, local = self._plan, self._source.local
         cursor = self._cursor.fork(number) if number else self._cursor
@@ -136,7 +149,8 @@ class _Read:
                 await self._extend()
             with Lease(self._transfer, self._lanes) as lease:
                 while True:
-                    chunk = plan.take(self._room, gapless=self._uncached or not local)
+                    room = self._stretch if self._source.cold else self._room
+                    chunk = plan.take(room, gapless=self._uncached or not local)
                     if chunk is None:
                         if (more := plan.more()) is None:
                             return
@@ -144,7 +158,7 @@ class _Read:
                         await wait_detached(more)
                     elif chunk.device is None:
                         lease.release()
-                        await self._fill(cursor, chunk, chunk.lay_out(None)[0])
+                        await self._fill_directly(cursor, chunk)
                     elif local:
                         await self._upload(cursor, lease, chunk)
                     else:

@@ -97,13 +97,14 @@ class Source(Endpoint):
     Attributes:
         start: The offset of the first byte to read.
         whole: It is an entire file, rather than a stream that others may go on reading.
+        cold: It is a local file that seems not to be in the page cache.
         beside: Opens a file by its path from this one's folder, if it is in one.
         position: Where a stream that can seek is left on closing, if not where it was.
     """
 
     size: int | None = None
     start = 0
-    whole = False
+    whole = cold = False
     position: int | None = None
     beside: Callable[[str], Awaitable["Source"]] | None = None
 

@@ -40,6 +40,7 @@ class StoreSource(RangeSource):
         self.start = start
         self.whole = leave_at is None
         self.store = store
+        self.cold = not store.in_memory
         self._leave_at = leave_at
         self._owned = owned
 
@@ -187,6 +188,7 @@ class JoinedSource(RangeSource):
     def __init__(self, parts: Sequence[RangeSource], label: str, proactor: Proactor) -> None:
         super().__init__(label, proactor)
         self.local = all(part.local for part in parts)
+        self.cold = any(part.cold for part in parts)
         self.starts = list(accumulate((part.size - part.start for part in parts), initial=0))
         self.size = self.starts[-1]
         self.parts = parts
