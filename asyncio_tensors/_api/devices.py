@@ -177,7 +177,7 @@ class DeviceChoice:
             self._name = _name(device)
             self._backend = known_backend(self._name)
         gpu = gpu_named(self._name) if self._backend is None else self._backend.gpu
-        self._consumer = Consumer() if gpu is None else current_consumer(gpu)
+        self._consumer = ON_HOST.consumer if gpu is None else current_consumer(gpu)
         self._current = None if self._backend else current_gpu()
 
     async def open(self, operation: Operation) -> Destination:

@@ -19,13 +19,29 @@ from .._files import (
     suits_one_job,
 )
 from .._io import Access, Opener, Source, local_path
-from .._runtime import Fallback, Future, Place, Prefetcher, cancel_and_wait, pace, wait_detached
+from .._runtime import Fallback, Future, Place, Prefetcher, cancel_and_wait, pace, wait_detached, wait_or_cancel
 from .devices import DeviceChoice, DeviceLike
 from .operation import Operation, Progress
 from .pool import ProactorPool
 
 SourceLike: TypeAlias = object
 """A path, a URL, a buffer, a binary file, a socket, a byte stream, or an async iterable."""
+
+
+def _load_work(
+    operation: Operation,
+    source: SourceLike,
+    headers: Mapping[str, str] | None,
+    storage_options: Mapping[str, Any] | None,
+    *arguments: Any,
+) -> tuple[Opener[Source], Callable[[], Awaitable[Array]]]:
+    """Not a closure in `load`, whose cells every small load would have to make."""
+    opener = source_opener(source, Access(headers, storage_options))
+    return opener, partial(operation.with_transfer, load_one, opener, *arguments)
+
+
+def _start_load(operation: Operation, *arguments: Any) -> Future[Array]:
+    return operation.start(Place.LANE, _load_work(operation, *arguments)[1])
 
 
 async def load(
@@ -79,12 +95,7 @@ async def load(
         destination = await choice.open(operation)
         if target is not None:
             await operation.locate([target], destination if choice.given else None)
-
-        def general() -> tuple[Opener[Source], Callable[[], Awaitable[Array]]]:
-            opener = source_opener(source, Access(headers, storage_options))
-            arguments = opener, expected, destination, target, name, region
-            return opener, partial(operation.with_transfer, load_one, *arguments)
-
+        general = source, headers, storage_options, expected, destination, target, name, region
         path = local_path(source)
         if (
             path is None
@@ -92,13 +103,16 @@ async def load(
             or region is not None
             or not suits_one_job(expected, target)
         ):
-            opener, work = general()
+            opener, work = _load_work(operation, *general)
             return await operation.execute(opener.place, work, small=opener.small)
         # Any other file goes straight on to a lane, since a turn of this loop may be long.
         small = read_small_file(operation.proactor, (path, target, operation.limits))
-        either = Fallback(small, lambda: operation.start(Place.LANE, general()[1]))
-        either.on_done(operation.wakeup.fire)
-        array = await operation.wait(either)
+        either = Fallback(small, _start_load, operation, *general)
+        if operation.reporter is None:
+            array = await wait_or_cancel(either)
+        else:
+            either.on_done(operation.wakeup.fire)
+            array = await operation.wait(either)
         if array is small.result():
             operation.meter.total = array.nbytes
             operation.meter.add(array.nbytes)

@@ -108,14 +108,15 @@ def release_frames(error: BaseException | None) -> None:
 
 
 class Fallback(Future[T]):
-    """The result of `first`, or if that is None, of what `second` starts on its thread."""
+    """The result of `first`, or if that is None, of what `second(*args)` starts on its thread."""
 
-    __slots__ = ("_cancelled", "_current", "_second")
+    __slots__ = ("_args", "_cancelled", "_current", "_second")
 
-    def __init__(self, first: Future[T | None], second: Callable[[], Future[T]]) -> None:
+    def __init__(self, first: Future[T | None], second: Callable[..., Future[T]], *args: object) -> None:
         super().__init__()
         self._current: Future[Any] = first
-        self._second = [second]
+        self._second: Callable[..., Future[T]] | None = second
+        self._args = args
         self._cancelled = False
         first.on_done(self._step)
 
@@ -124,14 +125,15 @@ class Fallback(Future[T]):
         self._current.cancel()
 
     def _step(self) -> None:
-        ended = self._current
+        ended, second, args = self._current, self._second, self._args
+        self._second, self._args = None, ()
         if ended.error is not None:
             self.fail(ended.error)
-        elif ended.result() is not None or not self._second:
+        elif ended.result() is not None or second is None:
             self.finish(ended.result())
         else:
             try:
-                self._current = self._second.pop()()
+                self._current = second(*args)
             except Exception as error:
                 self.fail(error)
                 return
