@@ -19,7 +19,16 @@ from .._files import (
     suits_one_job,
 )
 from .._io import Access, Opener, Source, local_path
-from .._runtime import Fallback, Future, Place, Prefetcher, cancel_and_wait, pace, wait_detached, wait_or_cancel
+from .._runtime import (
+    Fallback,
+    Future,
+    Place,
+    Prefetcher,
+    cancel_and_wait,
+    pace,
+    wait_detached,
+    wait_or_cancel,
+)
 from .devices import DeviceChoice, DeviceLike
 from .operation import Operation, Progress
 from .pool import ProactorPool

@@ -112,7 +112,9 @@ class Fallback(Future[T]):
 
     __slots__ = ("_args", "_cancelled", "_current", "_second")
 
-    def __init__(self, first: Future[T | None], second: Callable[..., Future[T]], *args: object) -> None:
+    def __init__(
+        self, first: Future[T | None], second: Callable[..., Future[T]], *args: object
+    ) -> None:
         super().__init__()
         self._current: Future[Any] = first
         self._second: Callable[..., Future[T]] | None = second

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import perf_counter
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
@@ -225,8 +226,8 @@ class BatchedJob(Future[T], Generic[A, T]):
 class JobBatcher(Generic[A, T]):
     """`handle` takes a list of arguments on a worker, and gives a result for each.
 
-    The first request of a loop's turn goes at once. A worker that began on each of the others would
-    only trade the GIL with the loop that is making them, so they go when the turn is over.
+    A worker that began on each request would only trade the GIL with the loop that is making them,
+    so they go when its turn is over. Unless the last turn was short, the first goes at once.
     """
 
     def __init__(
@@ -235,23 +236,26 @@ class JobBatcher(Generic[A, T]):
         self._lane = lane
         self._handle = handle
         self._size = size
+        self._short_turns = False
         self._waiting: dict[Scheduler, deque[BatchedJob[A, T]]] = {}
 
     def request(self, scheduler: Scheduler, argument: A) -> BatchedJob[A, T]:
         request: BatchedJob[A, T] = BatchedJob()
         request.claim = [argument]
         waiting = self._waiting.get(scheduler)
-        if waiting is not None:
-            waiting.append(request)
-        elif isinstance(scheduler, LoopScheduler):
-            self._waiting[scheduler] = deque()
-            scheduler.soon(lambda: self._flush(scheduler))
+        if waiting is None and isinstance(scheduler, LoopScheduler):
+            self._waiting[scheduler] = batch = deque()
+            scheduler.soon(partial(self._flush, scheduler, perf_counter()))
+            waiting = batch if self._short_turns else None
         if waiting is None:
             self._submit([request])
+        else:
+            waiting.append(request)
         return request
 
-    def _flush(self, scheduler: Scheduler) -> None:
+    def _flush(self, scheduler: Scheduler, began: float) -> None:
         waiting = self._waiting.pop(scheduler)
+        self._short_turns = perf_counter() - began < _SLOW_SECONDS
         while waiting:
             self._submit([waiting.popleft() for _ in range(min(self._size, len(waiting)))])
 
