@@ -244,9 +244,9 @@ class JobBatcher(Generic[A, T]):
         request.claim = [argument]
         waiting = self._waiting.get(scheduler)
         if waiting is None and isinstance(scheduler, LoopScheduler):
-            self._waiting[scheduler] = batch = deque()
+            self._waiting[scheduler] = deque()
             scheduler.soon(partial(self._flush, scheduler, perf_counter()))
-            waiting = batch if self._short_turns else None
+            waiting = self._waiting[scheduler] if self._short_turns else None
         if waiting is None:
             self._submit([request])
         else:
