@@ -35,9 +35,8 @@ class Archive(Handle):
         _opener: Opener[Source],
         _format: Format | None,
     ) -> None:
-        super().__init__()
+        super().__init__(Operation("bytes_read", *_options))
         self._options = _options
-        self._operation = Operation("bytes_read", *_options)
         self._opener = _opener
         self._format = _format
         self._records: RecordStream | None = None

@@ -1,14 +1,14 @@
 """The blocking API: the async calls themselves, run on a thread whose waits block."""
 
 import inspect
-import os
-import threading
-from collections.abc import Callable, Coroutine, Mapping
-from functools import wraps
-from typing import Any, Generic, ParamSpec, Self, TypeVar
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from functools import partial, wraps
+from typing import Any, Generic, ParamSpec, Self, TypeVar, TypeVarTuple
 
-from .._core import Array, TensorSpec
-from .._runtime import block_on
+from .._core import Array, DType, HostArray, Shape, TensorSpec, this_thread, whole_number
+from .._devices import is_plain_array
+from .._runtime import FifoLock, block_on, pace
 from .archive import Archive as AsyncArchive
 from .archive import open_archive as async_open_archive
 from .devices import DeviceLike
@@ -16,6 +16,7 @@ from .handle import Handle
 from .loading import load as async_load
 from .loading import load_dict as async_load_dict
 from .loading import load_many as async_load_many
+from .reader import Offers, Undo
 from .reader import Reader as AsyncReader
 from .reader import open_reader as async_open_reader
 from .saving import Writer as AsyncWriter
@@ -24,13 +25,14 @@ from .saving import save as async_save
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 H = TypeVar("H", bound=Handle)
 
 
 def _blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     @wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        return block_on(function(*args, **kwargs))
+        return block_on(partial(function, *args, **kwargs))
 
     return call
 
@@ -38,7 +40,10 @@ def _blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
 def _opening(function: Callable[P, H], wrap: Callable[[H], T]) -> Callable[P, T]:
     @wraps(function, assigned=("__name__", "__qualname__"))
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        return wrap(function(*args, **kwargs))
+        async def make() -> T:
+            return wrap(function(*args, **kwargs))
+
+        return block_on(make)
 
     call.__doc__ = (function.__doc__ or "").replace("async with", "with")
     vars(call)["__signature__"] = inspect.signature(function).replace(return_annotation=wrap)
@@ -46,73 +51,160 @@ def _opening(function: Callable[P, H], wrap: Callable[[H], T]) -> Callable[P, T]
 
 
 class BlockingHandle(Generic[H]):
+    """Its methods may be interrupted anywhere, so outside `block_on` each step is atomic."""
+
     def __init__(self, _handle: H) -> None:
         self._handle = _handle
-        self._lock = threading.RLock()
-        self._process = os.getpid()
         _handle._statement = "with"
 
     def __repr__(self) -> str:
         return self._handle._describe(type(self))
 
-    def _in_turn(self, call: Callable[..., Coroutine[Any, Any, T]], *args: object) -> T:
-        """For a handle that skips its turns between two awaits, where only a thread can cut in."""
-        if self._process != os.getpid():  # the lock may be held for ever
-            return block_on(call(*args))
-        with self._lock:
-            return block_on(call(*args))
+    def _check_not_reentered(self) -> None:
+        reporter = self._handle._operation.reporter
+        if reporter is not None and this_thread.caller in reporter.callers:
+            raise RuntimeError(
+                f"the {self._handle._kind} is in its progress callback, and cannot be used until "
+                "that has returned"
+            )
+
+    def _call(self, function: Callable[[*Ts], Coroutine[Any, Any, T]], *args: *Ts) -> T:
+        self._check_not_reentered()
+        return block_on(function, *args)
+
+    async def _close(self, error: BaseException | None) -> None:
+        await self._handle.__aexit__(None, error, None)
 
     def __enter__(self) -> Self:
-        block_on(self._handle.__aenter__())
-        return self
+        fresh = self._handle._scheduler is None
+        try:
+            block_on(self._handle.__aenter__)
+            return self
+        except BaseException as error:
+            if fresh and self._handle._scheduler is not None:  # a signal, just as it had opened
+                block_on(self._close, error)
+            raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        block_on(self._handle.__aexit__(kind, error, traceback))
+        self._check_not_reentered()
+        try:
+            block_on(self._close, error)
+        except BaseException as failure:
+            if self._handle._closed is None:  # a signal, before it had begun
+                block_on(self._close, failure)
+            raise
 
     def close(self) -> None:
         """Close it, from any thread. A second call only waits for the first."""
-        block_on(self._handle.aclose())
+        self.__exit__(None, None, None)
 
 
 class Reader(BlockingHandle[AsyncReader]):
     """The blocking form of `asyncio_tensors.Reader`, from `sync.open_reader`."""
 
+    def __init__(self, _handle: AsyncReader) -> None:
+        super().__init__(_handle)
+        self._tensors: Offers = deque()
+
     def __iter__(self) -> Self:
         return self
 
+    def _next(self, at_end: Callable[[], Exception]) -> tuple[str, Array]:
+        while True:
+            try:
+                return self._tensors.popleft()[0]  # type: ignore[no-any-return]
+            except IndexError:
+                pass
+            if not self._call(self._handle._offer_tensors, self._tensors):
+                raise at_end()
+
+    def _take(self, take: Callable[[], Awaitable[tuple[Any, Undo]]]) -> Any:
+        offers: Offers = deque()
+        while True:
+            self._call(self._handle._offer, offers, take)
+            try:
+                return offers.popleft()[0]
+            except IndexError:  # another thread's call has taken it back
+                pass
+
     def __next__(self) -> tuple[str, Array]:
-        try:
-            return self._in_turn(self._handle.__anext__)
-        except StopAsyncIteration:
-            raise StopIteration from None
+        return self._next(StopIteration)
 
     def read(self, out: Array | None = None) -> tuple[str, Array]:
         """The next tensor's name and values. Raises `EndOfTensors` at a clean end."""
-        return self._in_turn(self._handle.read, out)
+        if out is None:
+            return self._next(self._handle._no_more)
+        return self._call(self._handle.read, out)
 
     def peek(self) -> TensorSpec:
         """The next tensor's spec. The tensor stays next."""
-        return self._in_turn(self._handle.peek)
+        return self._call(self._handle.peek)
 
     def skip(self) -> None:
         """Pass over the next tensor."""
-        self._in_turn(self._handle.skip)
+        self._take(self._handle._take_skipped)
 
     def read_stack(self, n: int) -> Array:
         """Up to `n` tensors of one dtype and shape, along a new first axis."""
-        return self._in_turn(self._handle.read_stack, n)
+        return self._take(partial(self._handle._take_stack, whole_number("n", n, least=1)))
+
+
+_HELD_BYTES, _HELD_RECORDS = 1 << 20, 1024
 
 
 class Writer(BlockingHandle[AsyncWriter]):
     """The blocking form of `asyncio_tensors.Writer`, from `sync.open_writer`."""
 
+    def __init__(self, _handle: AsyncWriter) -> None:
+        super().__init__(_handle)
+        # A call costs more than a small copy, so like records wait here for the next one.
+        self._held: deque[HostArray] = deque()
+        self._alike: tuple[DType, Shape] | None = None
+        self._mutex = FifoLock()
+
+    async def _write_held(self) -> None:
+        async with self._mutex:
+            while self._held:
+                await self._handle.write(self._held[0])
+                self._held.popleft()
+
+    async def _after_held(self, call: Callable[[*Ts], Awaitable[None]], *args: *Ts) -> None:
+        self._alike = None
+        if self._held:
+            block_on(self._write_held)  # a call of its own, which a signal does not cancel
+        await call(*args)
+        self._alike = self._handle._deferrable()
+
+    async def _close(self, error: BaseException | None) -> None:
+        self._alike = None
+        try:
+            if self._held and error is None and self._handle._closed is None:
+                await self._write_held()
+        except BaseException as failure:
+            await super()._close(failure)
+            raise
+        await super()._close(error)
+
     def write(self, array: Array, name: str | None = None) -> None:
         """Write the next tensor. The array may be changed once this returns."""
-        block_on(self._handle.write(array, name))
+        alike, count = self._alike, len(self._held) + 2
+        if (
+            alike is not None
+            and name is None
+            and is_plain_array(array)
+            and (array.dtype, array.shape) == alike
+            and count <= _HELD_RECORDS
+            and count * array.nbytes <= _HELD_BYTES
+        ):
+            self._held.append(array.copy())
+            if self._alike is None:  # another thread has begun a call, perhaps the last
+                self._call(self._after_held, pace)
+        else:
+            self._call(self._after_held, self._handle.write, array, name)
 
     def flush(self) -> None:
         """Pass on all that was written; with `durable=True`, wait until it is on the disk."""
-        block_on(self._handle.flush())
+        self._call(self._after_held, self._handle.flush)
 
 
 class Archive(BlockingHandle[AsyncArchive]):
@@ -137,7 +229,7 @@ class Archive(BlockingHandle[AsyncArchive]):
         device: DeviceLike = None,
     ) -> Array:
         """Read a tensor, or a `region` of it, as `load` does."""
-        return block_on(self._handle.read(name, region=region, out=out, device=device))
+        return block_on(partial(self._handle.read, name, region=region, out=out, device=device))
 
 
 open_archive = _opening(async_open_archive, Archive)

@@ -1,7 +1,8 @@
 """Devices as the caller sees them, and the hand-over of their arrays to torch."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -31,7 +32,7 @@ from .._devices import (
     open_backend,
 )
 from .._engine import ON_HOST, Destination
-from .._runtime import block, default_pool, wait_detached
+from .._runtime import block_on, default_pool, wait_detached
 from .operation import Operation
 from .pool import ProactorPool
 from .queue import Queue
@@ -96,8 +97,8 @@ class Device:
             return backend.empty(spec.shape, spec.dtype, Consumer(), strides)
         # On a library thread, so that the caller's current CUDA device stays as it is.
         consumer = Consumer() if backend.gpu is None else current_consumer(backend.gpu)
-        threads = default_pool().choose(backend.node).waiters
-        return block(threads.submit(backend.empty, spec.shape, spec.dtype, consumer, strides))
+        make = partial(backend.empty, spec.shape, spec.dtype, consumer, strides)
+        return block_on(_on_library_thread, backend.node, make, brief=True)
 
     def queue(self, *, pool: ProactorPool | None = None) -> Queue:
         """A new queue of work that is done in order. Use it with `async with`."""
@@ -105,6 +106,10 @@ class Device:
 
 
 DeviceLike: TypeAlias = Device | str | None
+
+
+async def _on_library_thread(node: int | None, make: Callable[[], Array]) -> Array:
+    return await wait_detached(default_pool().choose(node).waiters.submit(make))
 
 
 def _padded(shape: Shape, dtype: DType, axis: int, align: int) -> Shape:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, Self
 
 from .._runtime import Future, Scheduler, current_scheduler, wait_shielded
+from .operation import Operation
 
 
 class Handle(ABC):
@@ -12,7 +13,8 @@ class Handle(ABC):
     _kind: ClassVar[str]
     _statement = "async with"
 
-    def __init__(self) -> None:
+    def __init__(self, operation: Operation) -> None:
+        self._operation = operation
         self._scheduler: Scheduler | None = None
         self._closed: Future[None] | None = None
 

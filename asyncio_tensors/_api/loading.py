@@ -22,9 +22,12 @@ from .._io import Access, Opener, Source, local_path
 from .._runtime import (
     Fallback,
     Future,
+    LoopScheduler,
     Place,
     Prefetcher,
     cancel_and_wait,
+    current_scheduler,
+    on_calling_thread,
     pace,
     wait_detached,
     wait_or_cancel,
@@ -200,7 +203,7 @@ async def load_dict(
 def _name_list(names: Iterable[str]) -> list[str]:
     if isinstance(names, (str, bytes)):
         raise TypeError(f"names must be a list of names; for one, pass [{quote(names)}]")
-    wanted = list(names)
+    wanted = list(names) if isinstance(names, (list, tuple)) else on_calling_thread(list, names)
     if not all(isinstance(name, str) for name in wanted):
         raise TypeError(f"names must all be str, not {listing(wanted)}")
     return wanted
@@ -312,6 +315,8 @@ class _Many:
 async def _listed(sources: Iterable[SourceLike]) -> list[SourceLike]:
     if isinstance(sources, (list, tuple)):
         return list(sources)
+    if not isinstance(current_scheduler(), LoopScheduler):
+        return on_calling_thread(list, sources)
     listed = []
     for source in sources:
         listed.append(source)

@@ -6,7 +6,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any, TypeAlias, TypeVar, TypeVarTuple
 
-from .._core import Array, Layout, Limits, copy_on_host
+from .._core import Array, Layout, Limits, copy_on_host, this_thread
 from .._devices import DeviceBackend, Operand, known_backend, open_backend
 from .._engine import Destination, Meter, Transfer, copy_values
 from .._io import INLINE_BYTES, PIECE_BYTES
@@ -22,6 +22,7 @@ from .._runtime import (
     Workers,
     cancel_and_wait,
     current_scheduler,
+    on_calling_thread,
     release_frames,
     wait_detached,
     wait_or_cancel,
@@ -63,13 +64,18 @@ class _Bar:
 
 
 class Reporter:
-    """Passes on what a meter has counted. Use it only where the caller's code may run."""
+    """Passes on what a meter has counted. Use it only where the caller's code may run.
+
+    Attributes:
+        callers: The threads that are in the user's callback, or are about to be.
+    """
 
     def __init__(self, progress: Progress, meter: Meter, threads: Workers) -> None:
         if progress is not True and not callable(progress):
             raise TypeError(f"progress must be a bool or a callable, not {type(progress).__name__}")
         if inspect.iscoroutinefunction(progress):
             raise TypeError("progress must be a plain function: it is called, and not awaited")
+        self.callers: list[int] = []
         self._meter = meter
         self._threads = threads
         self._callback = progress if callable(progress) else None
@@ -81,7 +87,14 @@ class Reporter:
             self._reported = now
             if self._callback is None:
                 self._callback = _Bar(self._threads)
-            self._callback(*now)
+            self.callers.append(this_thread.caller)
+            try:
+                if isinstance(self._callback, _Bar):
+                    self._callback(*now)
+                else:
+                    on_calling_thread(self._callback, *now)
+            finally:
+                self.callers.remove(this_thread.caller)
 
     async def aclose(self) -> None:
         if isinstance(self._callback, _Bar):

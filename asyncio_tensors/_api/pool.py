@@ -93,8 +93,7 @@ class ProactorPool:
     def stats(self) -> PoolStats:
         """A snapshot; safe from any thread."""
         pool = self._pool
-        with pool.lock:
-            totals, rings = pool.totals.copy(), list(pool.rings.values())
+        totals, rings = pool.totals.copy(), list(pool.rings.values())
         return PoolStats(
             loops=len(pool.proactors),
             bytes_read=int(totals["bytes_read"]),
@@ -137,7 +136,7 @@ class ProactorPool:
                 "calls on this thread's loop are using the pool, and blocking until they end "
                 "would never return; use `async with` or `await pool.aclose()`"
             )
-        block_on(self._close(cancel=cancel))
+        block_on(partial(self._close, cancel=cancel))
 
     async def __aenter__(self) -> Self:
         return self.__enter__()

@@ -115,9 +115,8 @@ class Queue(Handle):
     _kind = "queue"
 
     def __init__(self, _backend: DeviceBackend, _pool: ProactorPool | None) -> None:
-        super().__init__()
+        super().__init__(Operation("bytes_copied", _pool, None, None))
         self._backend = _backend
-        self._operation = Operation("bytes_copied", _pool, None, None)
         self._operation.work_near(_backend)
         self._lock = threading.Lock()
         self._steps: deque[tuple[_Step, Future[None]]] = deque()

@@ -1,11 +1,12 @@
 """`open_reader` and `Reader`: the consuming side, which takes runs from a `ReadAhead`."""
 
 import math
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from .._core import (
     Array,
@@ -44,6 +45,14 @@ from .read_ahead import READ_AHEAD_BYTES, FlowControl, ReadAhead, cost, reading_
 
 _FIRST_BYTES = 64 << 20
 """How much is allocated at first, where the source cannot show that it has more."""
+_MOST_OFFERS = 1024
+
+Undo: TypeAlias = Callable[[], None]
+Offers: TypeAlias = deque[tuple[Any, Undo]]
+"""Results for a blocking caller, who claims the first with one atomic `popleft`.
+
+The next call takes back those that are left, so a caller that is interrupted loses none.
+"""
 
 
 class Stack:
@@ -129,8 +138,7 @@ class Reader(Handle):
         _budget: int,
         _flow: FlowControl,
     ) -> None:
-        super().__init__()
-        self._operation = _operation
+        super().__init__(_operation)
         self._opener = _opener
         self._choice = DeviceChoice(_device)
         self._format = expected_format(_format)
@@ -139,6 +147,8 @@ class Reader(Handle):
         self._mutex = FifoLock()
         self._thread: object = None
         self._task: Future[Any] | None = None
+        self._offers: Offers = deque()
+        self._offer_count = 1
 
     async def _open(self) -> None:
         operation = self._operation
@@ -169,6 +179,7 @@ class Reader(Handle):
         await cancel_and_wait([self._task] if self._task else [])
 
     def _forget(self) -> None:
+        self._withdraw()
         ready = self._ahead.ready
         if ready:
             self._position = ready[0].start + ready[0].taken * ready[0].stride
@@ -202,6 +213,8 @@ class Reader(Handle):
         another dtype or shape counts as the end.
         """
         ahead, operation, flow = self._ahead, self._operation, self._flow
+        if self._offers:
+            self._withdraw()
         ahead.eager = eager
         flow.release(ahead.consumed)
         if ahead.ready or ahead.upcoming or ahead.ended or ahead.failure is not None:
@@ -275,6 +288,19 @@ class Reader(Handle):
         self._position = run.start + run.count * run.stride
         self._resume()
 
+    def _retreat(self, run: Run, count: int) -> None:
+        if run.taken == run.count:
+            self._ahead.ready.appendleft(run)
+            self._ahead.consumed -= cost(run)
+        run.taken -= count
+
+    def _withdraw(self) -> None:
+        """Take back the offers that have not been claimed, the last first."""
+        with suppress(IndexError):
+            while True:
+                self._offers.pop()[1]()
+                self._offer_count = 1
+
     def _resume(self) -> None:
         """Go on reading ahead, if that has stopped and there is room."""
         ahead, task = self._ahead, self._task
@@ -307,17 +333,46 @@ class Reader(Handle):
         self._advance(run, 1)
         return item
 
+    async def _take_new(self) -> tuple[tuple[str, Array], Undo] | None:
+        run = await self._front(eager=True)
+        if not isinstance(run, Run):
+            return None
+        name, array = run.item(run.taken)
+        if run.borrowed:
+            array = await self._own_copy(array)
+        self._advance(run, 1)
+        return (name, array), partial(self._retreat, run, 1)
+
     async def _read_new(self) -> tuple[str, Array] | None:
         self._check_usable()
         async with self._mutex:
-            run = await self._front(eager=True)
-            if not isinstance(run, Run):
-                return None
-            name, array = run.item(run.taken)
-            if run.borrowed:
-                array = await self._own_copy(array)
-            self._advance(run, 1)
-            return name, array
+            taken = await self._take_new()
+            return None if taken is None else taken[0]
+
+    async def _offer(self, offers: Offers, take: Callable[[], Awaitable[tuple[Any, Undo]]]) -> None:
+        self._check_usable()
+        async with self._mutex:
+            offers.append(await take())
+            self._offers = offers
+
+    async def _offer_tensors(self, offers: Offers) -> bool:
+        """The next tensor, and more of those that are ready each time. False at the end."""
+        self._check_usable()
+        async with self._mutex:
+            if offers:  # another thread was first
+                return True
+            if (first := await self._take_new()) is None:
+                return False
+            made, ready, room = [first], self._ahead.ready, self._budget // 4
+            while ready and len(made) < self._offer_count:
+                run = ready[0]
+                if run.ready is not None or run.borrowed or (room := room - run.layout.nbytes) < 0:
+                    break
+                made.append((run.item(run.taken), partial(self._retreat, run, 1)))
+                self._advance(run, 1)
+            offers.extend(made)
+            self._offers, self._offer_count = offers, min(2 * self._offer_count, _MOST_OFFERS)
+            return True
 
     async def _own_copy(self, array: Array) -> Array:
         layout = Layout(array.dtype, array.shape, array.nbytes)
@@ -399,13 +454,23 @@ class Reader(Handle):
         """Pass over the next tensor. Raises `EndOfTensors` if there is none."""
         self._check_usable()
         async with self._mutex:
-            front = await self._next(eager=False)
-            if isinstance(front, Run):
-                self._advance(front, 1)
-            else:
-                self._ahead.upcoming = None
-                self._ahead.records.take()
-                self._position = self._ahead.records.boundary
+            await self._take_skipped()
+
+    async def _take_skipped(self) -> tuple[None, Undo]:
+        front, ahead = await self._next(eager=False), self._ahead
+        if isinstance(front, Run):
+            self._advance(front, 1)
+            return None, partial(self._retreat, front, 1)
+        boundary, position = ahead.records.boundary, self._position
+        ahead.upcoming = None
+        ahead.records.take()
+        self._position = ahead.records.boundary
+
+        def undo() -> None:
+            ahead.records.untake(front, boundary)
+            ahead.upcoming, self._position = front, position
+
+        return None, undo
 
     async def read_stack(self, n: int) -> Array:
         """The next `n` tensors along a new first axis.
@@ -416,27 +481,33 @@ class Reader(Handle):
         n = whole_number("n", n, least=1)
         self._check_usable()
         async with self._mutex:
-            run = await self._next(eager=True)
-            assert isinstance(run, Run)
-            if run.count - run.taken >= n and not run.borrowed and not run.layout.fortran:
-                rows = run.rows(n)
-                self._advance(run, n)
-                return rows
-            size = self._ahead.records.source.size
-            most = None if size is None else (size - run.start) // max(1, run.layout.nbytes)
-            stack = Stack(self._operation, self._ahead.destination, run.layout, n, most)
-            try:
-                more: Run | None = run
-                del run
-                while more is not None:
-                    self._advance(more, await stack.add(more))
-                    more = None if stack.full else await self._more_like(more.layout)
-                return await stack.result()
-            except BaseException:
-                returned = stack.give_back()
-                self._ahead.consumed -= sum(map(cost, returned))
-                self._ahead.ready.extendleft(reversed(returned))
-                raise
+            return (await self._take_stack(n))[0]
+
+    async def _take_stack(self, n: int) -> tuple[Array, Undo]:
+        run = await self._next(eager=True)
+        assert isinstance(run, Run)
+        if run.count - run.taken >= n and not run.borrowed and not run.layout.fortran:
+            rows = run.rows(n)
+            self._advance(run, n)
+            return rows, partial(self._retreat, run, n)
+        size = self._ahead.records.source.size
+        most = None if size is None else (size - run.start) // max(1, run.layout.nbytes)
+        stack = Stack(self._operation, self._ahead.destination, run.layout, n, most)
+        try:
+            more: Run | None = run
+            del run
+            while more is not None:
+                self._advance(more, await stack.add(more))
+                more = None if stack.full else await self._more_like(more.layout)
+            return await stack.result(), partial(self._unstack, stack)
+        except BaseException:
+            self._unstack(stack)
+            raise
+
+    def _unstack(self, stack: Stack) -> None:
+        returned = stack.give_back()
+        self._ahead.consumed -= sum(map(cost, returned))
+        self._ahead.ready.extendleft(reversed(returned))
 
     async def _more_like(self, layout: Layout) -> Run | None:
         try:

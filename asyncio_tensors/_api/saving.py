@@ -44,6 +44,7 @@ from .._runtime import (
     Task,
     cancel_and_wait,
     current_scheduler,
+    on_calling_thread,
     pace,
 )
 from .handle import Handle
@@ -54,6 +55,8 @@ from .pool import ProactorPool
 async def _arrays(data: Mapping[str, Array]) -> dict[str, HostArray | Operand]:
     arrays: dict[str, HostArray | Operand] = {}
     on_gpu = False
+    if not isinstance(data, dict) and not isinstance(current_scheduler(), LoopScheduler):
+        data = on_calling_thread(dict, data)  # its lookups may be the user's code
     for name in list(data):
         if type(name) is not str:
             check_name(name)
@@ -148,8 +151,7 @@ class Writer(Handle):
     def __init__(
         self, _operation: Operation, _target: Target, _specs: list[TensorSpec] | None
     ) -> None:
-        super().__init__()
-        self._operation = _operation
+        super().__init__(_operation)
         self._target = _target
         self._specs = _specs
         self._count = 0
@@ -261,6 +263,11 @@ class Writer(Handle):
         ):
             self._last = array.dtype, array.shape, head
         return head
+
+    def _deferrable(self) -> tuple[DType, Shape] | None:
+        """The dtype and shape of nameless records that cannot be refused, and are not yet seen."""
+        unseen = self._output.private and self._output.local and self._operation.reporter is None
+        return self._last[:2] if unseen and self._last and self._closed is None else None
 
     async def _write_planned(self, source: Operand, name: str | None) -> None:
         spec = self._spec(source, name)
@@ -377,5 +384,5 @@ def open_writer(
     writing = Writing(durable=durable, atomic=atomic, append=append)
     named = specs is not None
     where = Target(target, format, options, writing, max_shard_bytes, storage_options, named=named)
-    declared = None if specs is None else list(checked_specs(specs).values())
+    declared = None if specs is None else list(on_calling_thread(checked_specs, specs).values())
     return Writer(Operation("bytes_written", pool, limits, progress), where, declared)

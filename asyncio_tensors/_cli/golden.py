@@ -30,7 +30,7 @@ def run(options: Namespace) -> int:
     elif prefix is None:
         prefix = os.path.splitext(model)[0]
     seed = secrets.randbits(32) if options.seed is None else options.seed
-    case = block_on(_record(model, prefix, seed, options))
+    case = block_on(_record, model, prefix, seed, options)
     files = [("input", "input", case.inputs), ("expected", "output", case.outputs)]
     for kind, noun, arrays in files:
         path = terminal.name(f"{prefix}.{kind}.h5")

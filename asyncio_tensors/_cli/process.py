@@ -143,4 +143,4 @@ def run_transfer(
         async with Operation("bytes_read", None, limits_of(options), bar) as operation:
             return await operation.run(Place.POOL_LOOP, work, *args)
 
-    return block_on(supervise())
+    return block_on(supervise)

@@ -152,11 +152,8 @@ def run(options: Namespace) -> int:
     greeting = f"listening at {_url(listener.getsockname())} {access}; storing rows in {folder}"
     operation = Operation("bytes_read", None, None, None)
     with listener, _logging(), suppress(KeyboardInterrupt):  # a signal is how it is meant to end
-        block_on(
-            operation.execute(
-                Place.POOL_LOOP, partial(_serve, sink, options.column, app, listener, greeting)
-            )
-        )
+        work = partial(_serve, sink, options.column, app, listener, greeting)
+        block_on(operation.execute, Place.POOL_LOOP, work)
     with suppress(BrokenPipeError):  # its reader may have wanted only the address
         terminal.show([f"stopped; stored {terminal.size(sink.stats().bytes)} in {folder}"])
     return 0

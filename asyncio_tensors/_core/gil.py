@@ -19,14 +19,18 @@ class _ThreadState(threading.local):
     """Attributes:
     library: The thread is one of the library's own.
     token: Tells it from every other, even from itself before a fork.
+    caller: The id of the thread that it works for: its own, unless it runs a blocking call for
+        the main thread.
+    spare_pool: That call must keep off the default pool, whose locks the main thread may hold.
     yield_at, checkpoint_at: When it should next let other threads, and other tasks, run.
     """
 
-    library = False
+    library = spare_pool = False
     yield_at = checkpoint_at = 0.0
 
     def __init__(self) -> None:
         self.token = object()
+        self.caller = threading.get_ident()
 
 
 class _Activity:

@@ -68,12 +68,11 @@ class Batches(Handle):
         _choice: DeviceChoice,
         _operation: Operation,
     ) -> None:
-        super().__init__()
+        super().__init__(_operation)
         self._columns = _columns
         self._settings = _settings
         self._access = _access
         self._choice = _choice
-        self._operation = _operation
         self._row_bytes = sum(column.width for column in _columns)
         self._next = _settings.numbers.start
         self._gets: set[Future[Any]] = set()
@@ -176,6 +175,18 @@ class Batches(Handle):
                 return self._hand_out()
         return self._hand_out()
 
+    async def _offer(self, offers: deque[Batch]) -> None:
+        """For a blocking caller, who claims each with one atomic `popleft`."""
+        self._check_usable()
+        async with self._mutex:
+            self._check_usable()
+            if not offers:
+                if not self._ready:
+                    await self._refill()
+                offers.append(self._hand_out())
+                while len(self._ready) > 1 and self._operation.reporter is None:
+                    offers.append(self._ready.popleft())
+
     def _hand_out(self) -> Batch:
         if self._operation.reporter is not None:
             self._operation.meter.done += sum(array.nbytes for array in self._ready[0].values())
@@ -252,9 +263,19 @@ def _rows_of(column: Column, out: Operand) -> Rows | None:
 class BlockingBatches(BlockingHandle[Batches]):
     """The blocking form of `Batches`. Without `with`, a `for` loop opens and closes it."""
 
+    def __init__(self, _handle: Batches) -> None:
+        super().__init__(_handle)
+        self._offers: deque[Batch] = deque()
+
     def __len__(self) -> int:
         """How many batches the epoch has, with those before `start_batch`."""
         return len(self._handle)
+
+    async def _close(self, error: BaseException | None) -> None:
+        try:
+            await super()._close(error)
+        finally:
+            self._offers.clear()
 
     def __iter__(self) -> Iterator[Batch]:
         if self._handle._closed is not None:
@@ -267,11 +288,16 @@ class BlockingBatches(BlockingHandle[Batches]):
                 yield batch
 
     def __next__(self) -> Batch:
-        try:
-            return self._in_turn(self._handle.__anext__)
-        except StopAsyncIteration:
-            raise StopIteration from None
+        while True:
+            try:
+                return self._offers.popleft()
+            except IndexError:
+                pass
+            try:
+                self._call(self._handle._offer, self._offers)
+            except StopAsyncIteration:
+                raise StopIteration from None
 
     def get(self, k: int, out: Mapping[str, Array] | None = None) -> Batch:
         """Batch `k` of the epoch. This does not move the iteration."""
-        return block_on(self._handle.get(k, out))
+        return block_on(self._handle.get, k, out)

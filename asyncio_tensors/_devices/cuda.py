@@ -32,7 +32,7 @@ from .._core import (
     native,
     require,
 )
-from .._runtime import HUGE_PAGE, Ring, Workers, mapped_bytes, release_later
+from .._runtime import HUGE_PAGE, Ring, Workers, mapped_bytes, release_later, thread_state
 from . import cuda_driver
 from .base import Consumer, Copies, DeviceBackend, Fence, Stream, strided_bytes
 from .host import HOST, Allocation, Host
@@ -69,6 +69,7 @@ def device_count() -> int:
         raise DeviceError(f"CUDA is not available: {error}") from error
 
 
+@thread_state
 def current_stream(gpu: int) -> Any:
     """CuPy's current stream on the calling thread, or None for the default. It starts nothing."""
     cuda = getattr(sys.modules.get("cupy"), "cuda", None)
@@ -79,11 +80,13 @@ def current_stream(gpu: int) -> Any:
     return None
 
 
+@thread_state
 def current_consumer(gpu: int) -> Consumer:
     allocator = getattr(getattr(sys.modules.get("cupy"), "cuda", None), "get_allocator", None)
     return Consumer(current_stream(gpu), allocator and allocator())
 
 
+@thread_state
 def current_gpu() -> int | None:
     """The GPU that torch or CuPy has made current on the calling thread. It starts nothing."""
     torch = getattr(sys.modules.get("torch"), "cuda", None)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._core import Array, DType, HostArray, Shape, Span, native
+from .._runtime import on_calling_thread, thread_state
 from . import dlpack
 from .base import DeviceBackend
 from .cuda import current_stream
@@ -72,6 +73,11 @@ def _from_cupy(array: Any) -> Operand:
     return Operand(array, array.dtype, array.shape, span, None, current_stream(span.gpu), True)
 
 
+@thread_state
+def _torch_stream(device: Any) -> int:
+    return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+
+
 def _from_torch(tensor: Any, role: str, writable: bool) -> Operand:
     torch = sys.modules["torch"]
     if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
@@ -97,12 +103,11 @@ def _from_torch(tensor: Any, role: str, writable: bool) -> Operand:
     if tensor.device.type == "cpu":
         return Operand(tensor, dtype, shape, span, HOST, None, True)
     span.gpu = tensor.device.index
-    producer = torch.cuda.current_stream(tensor.device).cuda_stream
-    return Operand(tensor, dtype, shape, span, None, producer, True)
+    return Operand(tensor, dtype, shape, span, None, _torch_stream(tensor.device), True)
 
 
 def _from_dlpack(given: object, role: str, writable: bool) -> Operand:
-    span, dtype, may_write = dlpack.export(given, role)
+    span, dtype, may_write = on_calling_thread(dlpack.export, given, role)
     if writable and not may_write:
         raise ValueError(f"{role} is read-only, or its framework does not say that it is writable")
     return Operand(

@@ -1,5 +1,6 @@
 """What one transfer works with."""
 
+import threading
 from collections.abc import Callable
 from time import perf_counter
 from typing import Self, TypeVar
@@ -24,7 +25,7 @@ T = TypeVar("T")
 class Meter:
     """Counts a call's payload bytes, for its progress and for the pool's totals."""
 
-    __slots__ = ("_kind", "_pool", "done", "listener", "shared", "total")
+    __slots__ = ("_kind", "_lock", "_pool", "done", "listener", "shared", "total")
 
     def __init__(self, pool: Pool, kind: str) -> None:
         self.done = 0
@@ -33,6 +34,7 @@ class Meter:
         self.listener: Callable[[], None] | None = None
         self._pool = pool
         self._kind = kind
+        self._lock = threading.Lock()
 
     def expect(self, nbytes: int) -> None:
         """Say how many bytes there are in all, unless other sources share this meter."""
@@ -40,9 +42,9 @@ class Meter:
             self.total = nbytes
 
     def add(self, nbytes: int) -> None:
-        with self._pool.lock:
+        with self._lock:
             self.done += nbytes
-            self._pool.totals[self._kind] += nbytes
+        self._pool.add(self._kind, nbytes)
         if self.listener is not None:
             self.listener()
 

@@ -258,6 +258,11 @@ class RecordStream:
         self.boundary = stored.end if self.pending else self._end
         return stored
 
+    def untake(self, stored: StoredTensor, boundary: int) -> None:
+        """Undo the last `take`, of one tensor, before anything more is read."""
+        self.pending.appendleft(stored)
+        self.count, self.streak, self.boundary = self.count - 1, self.streak - 1, boundary
+
     def count_buffered(self) -> int:
         """How many records like the next lie whole in the buffer; at least 1."""
         layout, data, stride = self.pending[0].layout, self.cursor.buffered, self.stride

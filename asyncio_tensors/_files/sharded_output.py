@@ -136,7 +136,7 @@ class ShardedOutput(Output):
         await self._write_index(self._names)
 
     async def commit(self) -> None:
-        await wait_shielded(self._folder.proactor.spawn(self._commit))
+        await wait_shielded(self._folder.proactor.start_lane(self._commit))
 
     async def _publish(self, names: Sequence[str]) -> None:
         assert self._index is not None

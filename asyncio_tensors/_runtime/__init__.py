@@ -1,5 +1,6 @@
 """Threads, loops and host memory. Nothing here knows what a tensor is."""
 
+from .blocking import block_on, on_calling_thread, thread_state
 from .futures import Cancelled, Fallback, Future, Wakeup, finished, release_frames
 from .lanes import Lane, current_lane
 from .limiters import Budget, FifoLock
@@ -11,7 +12,6 @@ from .schedulers import (
     AsyncioScheduler,
     LoopScheduler,
     Scheduler,
-    block_on,
     current_loop,
     current_scheduler,
     pace,

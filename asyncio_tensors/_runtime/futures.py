@@ -22,6 +22,10 @@ class Cancelled(RuntimeError):  # noqa: N818
         super().__init__("the operation was stopped, because what it ran on was closed")
 
 
+class Interrupt(BaseException):
+    """Raised at each wait and checkpoint of a lane or a blocking call that has been cancelled."""
+
+
 class Future(Generic[T]):
     """The outcome of work that one thread finishes and any thread waits for."""
 

@@ -10,17 +10,13 @@ from time import perf_counter
 from typing import Any, Self, TypeVar
 
 from .._core import SLICE_SECONDS, activity, this_thread
-from .futures import Cancelled, Future, release_frames
+from .futures import Cancelled, Future, Interrupt, release_frames
 from .schedulers import Scheduler, current_scheduler, use_scheduler
 from .workers import Workers
 
 T = TypeVar("T")
 
 _TURN_SECONDS = 0.005
-
-
-class _Interrupt(BaseException):
-    """Raised at each wait and checkpoint of a lane that has been cancelled."""
 
 
 class _Park:
@@ -101,7 +97,7 @@ class Lane(Future[T], Scheduler):
             park: _Park = self._coroutine.send(None)
         except StopIteration as stop:
             self.finish(stop.value)
-        except (_Interrupt, Cancelled) as error:
+        except (Interrupt, Cancelled) as error:
             release_frames(error)
             self.fail(self._stranded or Cancelled())
         except BaseException as error:
@@ -127,7 +123,7 @@ class Lane(Future[T], Scheduler):
         if not future.done and not self._cancelled:
             await _Park(future)
         if self._cancelled:
-            raise _Interrupt
+            raise Interrupt
 
     async def settle(self, future: Future[Any]) -> None:
         if not future.done:
@@ -142,7 +138,7 @@ class Lane(Future[T], Scheduler):
             self.threads = self.bulk
             await _Park(None)
         if self._cancelled:
-            raise _Interrupt
+            raise Interrupt
 
     async def move_to(self, threads: Workers) -> None:
         """Go on in another pool of threads."""

@@ -117,13 +117,14 @@ class _BlockCache:
     """Free blocks, merged with their neighbours, and split to fit.
 
     It never raises the peak: to cut fresh memory, it first gives as much back to the system. Blocks
-    return in finalizers, on any thread and even in the middle of these methods.
+    return in finalizers, on any thread and even in the middle of these methods. Nobody waits for
+    the main thread to leave them, since a signal handler there may be waiting in turn.
     """
 
     def __init__(self) -> None:
         self.nbytes = 0
         self._lock = threading.RLock()
-        self._busy = False
+        self._busy = 0  # the id of the thread that is inside
         self._returned: deque[_Block] = deque()
         self._by_size: list[_Block] = []
         self._by_start: dict[int, _Block] = {}  # the oldest first
@@ -170,12 +171,14 @@ class _BlockCache:
         return _Block(nbytes, arena.free - nbytes, arena)
 
     def take(self, nbytes: int) -> HostArray:
-        size = nbytes + -nbytes % mmap.PAGESIZE
+        size, thread = nbytes + -nbytes % mmap.PAGESIZE, threading.get_ident()
+        if self._busy and self._busy == threading.main_thread().ident:
+            return np.empty(nbytes, _BYTE)
         with self._lock:
             if self._busy:  # a finalizer or a signal handler, inside another call
                 return np.empty(nbytes, _BYTE)
             try:
-                self._busy = True
+                self._busy = thread
                 index = bisect_left(self._by_size, (size,))
                 fits = index < len(self._by_size)
                 block = self._remove(self._by_size[index], size) if fits else self._cut(size)
@@ -183,7 +186,7 @@ class _BlockCache:
                 self._forget()
                 raise
             finally:
-                self._busy = False
+                self._busy = 0
         return np.asarray(_Lease(self, block, nbytes))
 
     def put(self, block: _Block) -> None:
@@ -192,17 +195,20 @@ class _BlockCache:
 
     def trim(self, nbytes: int) -> None:
         """Give the oldest blocks back to the system, until no more than `nbytes` are left."""
+        thread = threading.get_ident()
+        if self._busy and self._busy == threading.main_thread().ident:
+            return
         with self._lock:
             if self._busy:
                 return
             try:
-                self._busy = True
+                self._busy = thread
                 self._shrink(nbytes)
             except BaseException:
                 self._forget()
                 raise
             finally:
-                self._busy = False
+                self._busy = 0
 
     def _forget(self) -> None:
         """After an interruption the books may disagree. The blocks then go with their arenas."""

@@ -6,12 +6,13 @@ import weakref
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
+from .._core import this_thread
 from . import topology
 from .futures import Future
 from .proactor import Proactor
 from .ring import Ring
 from .schedulers import Scheduler
-from .workers import Workers
+from .workers import Job, Workers
 
 _STAGING_BYTES_PER_CORE = 16 << 20
 _STAGING_BYTES_RANGE = (32 << 20, 256 << 20)
@@ -83,18 +84,17 @@ class Pool:
             raise RuntimeError("the pool is closed")
 
     def has_calls_on_this_loop(self) -> bool:
-        with self.lock:
-            return self._calls[threading.get_ident()] > 0
+        return self._calls[this_thread.caller] > 0
 
     def enter(self) -> None:
         """Count a call as in flight. Closing waits for its `leave`, on the same thread."""
         with self.lock:
             self.check_open()
-            self._calls[threading.get_ident()] += 1
+            self._calls[this_thread.caller] += 1
 
     def leave(self) -> None:
         with self.lock:
-            thread = threading.get_ident()
+            thread = this_thread.caller
             self._calls[thread] -= 1
             if not self._calls[thread]:
                 del self._calls[thread]
@@ -133,10 +133,10 @@ class Pool:
 
     @property
     def in_flight(self) -> int:
-        with self.lock:
-            return self._calls.total() + sum(
-                not (how.in_call or task.done) for task, how in self._tasks.items()
-            )
+        """It takes no lock, since a signal handler may interrupt it."""
+        return self._calls.total() + sum(
+            not (how.in_call or task.done) for task, how in self._tasks.copy().items()
+        )
 
     def add(self, total: str, amount: float) -> None:
         with self.lock:
@@ -151,11 +151,12 @@ class Pool:
     def close(self) -> Future[None]:
         """Refuse new calls, and end the threads once the work in flight is done."""
         with self.lock:
-            if self._closed is None:
-                closer = Workers("asyncio_tensors-closer", self.proactors[0].node, 1)
-                closer.close()
-                self._closed = closer.submit(self._shut_down)
-            return self._closed
+            if self._closed is not None:
+                return self._closed
+            job = self._closed = Job[None](self._shut_down, ())
+        closer = Workers("asyncio_tensors-closer", self.proactors[0].node, 1)
+        closer.close()
+        return closer.start(job)
 
     def _is_idle(self) -> bool:
         # A read-ahead on the caller's loop ends by itself, and that loop may be the one closing.
@@ -175,13 +176,14 @@ class Pool:
 
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
-_default: dict[None, Pool] = {}
+_default: dict[bool, Pool] = {}
 _inherited: list[object] = []
 
 
 def default_pool() -> Pool:
     """The pool of calls that name none. Its threads are daemons, and it is never closed."""
-    return _default.get(None) or _default.setdefault(None, Pool())
+    spare = this_thread.spare_pool
+    return _default.get(spare) or _default.setdefault(spare, Pool())
 
 
 def _after_fork() -> None:

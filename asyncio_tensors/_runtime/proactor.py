@@ -14,6 +14,7 @@ from .futures import Cancelled
 from .lanes import Lane, current_lane
 from .schedulers import LoopScheduler, current_loop, current_scheduler
 from .tasks import Task, wait_or_cancel, wait_shielded
+from .threadless import threadless_loop
 from .topology import Node
 from .workers import JobBatcher, SerialExecutor, Workers
 
@@ -149,8 +150,12 @@ class Proactor:
         with self._lock:
             early, self._early, self._thread = self._early, [], None
             self._started.set()
+        scheduler = threadless_loop(new_loop)
         for task in early:
-            task.fail(error)
+            if scheduler is None:
+                task.fail(error)
+            else:
+                scheduler.post(partial(task.start, scheduler))
 
     def _serve(self) -> None:
         this_thread.library = True
@@ -175,7 +180,9 @@ class Proactor:
         await stopped.wait()
 
     def owns_this_thread(self) -> bool:
-        return threading.current_thread() is self._thread
+        loop, pools = self._thread, (self.workers, self.bulk, self.waiters)
+        on_loop = loop is not None and loop.ident == threading.get_ident()
+        return on_loop or any(threads.owns_this_thread() for threads in pools)
 
     def close(self) -> None:
         """End the threads. This blocks, and cancels the tasks that are still running."""

@@ -16,7 +16,7 @@ from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
 from time import perf_counter
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import anyio
 import anyio.lowlevel
@@ -25,12 +25,10 @@ from .._core import SLICE_SECONDS, activity, on_library_thread, start_slice, thi
 from .futures import Future
 from .relief import GilRelief
 
-T = TypeVar("T")
 Main: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
 
 _POSTS_PER_TURN = 128
 _BUSY_TURN_SECONDS = 1.5e-4
-_SIGNAL_SECONDS = 0.2  # a Ctrl-C that comes just before a wait does not interrupt it
 
 with suppress(ImportError):  # anyio would import this on first use, holding the loop for 20 ms
     importlib.import_module("anyio._backends._asyncio")
@@ -204,40 +202,12 @@ class TrioScheduler(LoopScheduler):
         sys.modules["trio"].lowlevel.spawn_system_task(main, context=context)
 
 
-class BlockingScheduler(Scheduler):
-    """The blocking API. Its waits block, so its coroutines never suspend."""
-
-    def __init__(self) -> None:
-        self.key = self
-
-    async def wait(self, future: Future[Any]) -> None:
-        lock = threading.Lock()
-        lock.acquire()
-        future.on_done(lock.release)
-        while not lock.acquire(timeout=_SIGNAL_SECONDS):
-            pass
-
-    async def settle(self, future: Future[Any]) -> None:
-        interruption = None
-        while not future.done:
-            try:
-                await self.wait(future)
-            except BaseException as error:  # whatever a signal handler raises
-                interruption = error
-        if interruption is not None:
-            raise interruption
-
-    async def checkpoint(self) -> None:
-        start_slice()
-
-
 class _Local(threading.local):
     loop: LoopScheduler | None = None
     other: Scheduler | None = None
 
 
 _local = _Local()
-_threads = BlockingScheduler()
 
 
 def current_scheduler() -> Scheduler:
@@ -274,27 +244,7 @@ def current_loop() -> LoopScheduler:
     return scheduler
 
 
-def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run on this thread a coroutine that waits only through `current_scheduler()`."""
-    if this_thread.library and asyncio._get_running_loop() is not None:
-        coroutine.close()
-        raise RuntimeError("a blocking call would stall the pool's own loop; await it instead")
-    outer = use_scheduler(_threads)
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-    finally:
-        use_scheduler(outer)
-    raise AssertionError("a coroutine of the blocking API tried to suspend")
-
-
 def _after_fork() -> None:
-    global _threads
-    _threads = (
-        BlockingScheduler()
-    )  # readers and writers of the parent now belong to another scheduler
     _local.loop = _local.other = None
     this_thread.library, this_thread.token = False, object()
     activity.working.clear()

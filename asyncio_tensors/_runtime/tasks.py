@@ -13,9 +13,10 @@ from typing import Any, Generic, Self, TypeVar, TypeVarTuple
 
 import anyio
 
+from .blocking import BlockingCall
 from .futures import Cancelled, Future, Wakeup, release_frames
 from .lanes import Lane, current_lane
-from .schedulers import BlockingScheduler, LoopScheduler, current_loop, current_scheduler
+from .schedulers import LoopScheduler, current_loop, current_scheduler
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -179,7 +180,7 @@ async def together(
     work, so a lane does not wait for those that have found no thread by its end.
     """
     scheduler = current_scheduler()
-    if len(calls) == 1 or isinstance(scheduler, BlockingScheduler):
+    if len(calls) == 1 or isinstance(scheduler, BlockingCall):
         for call in calls:
             await call()
         return

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 from .._core import activity, start_slice, this_thread
 from .futures import Cancelled, Future, release_frames
 from .schedulers import LoopScheduler, Scheduler
+from .threadless import python_is_exiting
 from .topology import Node
 
 T = TypeVar("T")
@@ -87,7 +88,9 @@ class Workers:
         return bool(self._jobs)
 
     def submit(self, function: Callable[[*Ts], T], *args: *Ts) -> Job[T]:
-        job = Job(function, args)
+        return self.start(Job(function, args))
+
+    def start(self, job: Job[T]) -> Job[T]:
         thread = None
         with self._lock:
             self._jobs.append(job)
@@ -103,9 +106,16 @@ class Workers:
                 with self._lock:
                     self._threads.discard(thread)
                     stranded = self.limit is None or not self._threads
-                if stranded:
+                    if stranded and job in self._jobs:
+                        self._jobs.remove(job)
+                if stranded and python_is_exiting():
+                    job.run()
+                elif stranded:
                     job.refuse(error)
         return job
+
+    def owns_this_thread(self) -> bool:
+        return any(thread.ident == threading.get_ident() for thread in self._threads.copy())
 
     def _serve(self) -> None:
         this_thread.library = True

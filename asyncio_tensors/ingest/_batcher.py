@@ -90,7 +90,7 @@ class Batcher(Handle):
         device: DeviceLike = None,
         pool: ProactorPool | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(Operation("bytes_copied", pool, None, None))
         if not callable(sink):
             raise TypeError(f"sink must be an async function, not {type(sink).__name__}")
         self._sink = sink
@@ -102,7 +102,6 @@ class Batcher(Handle):
         self._max_rows = whole_number("max_rows", max_rows, least=1)
         self._max_delay = seconds("max_delay", max_delay, zero=True)
         self._choice = DeviceChoice(device)
-        self._operation = Operation("bytes_copied", pool, None, None)
         self._mutex = FifoLock()
         self._filling: _Batch | None = None
         self._tasks: list[Task[None]] = []
@@ -110,6 +109,7 @@ class Batcher(Handle):
         self._counters = Counters()
         self._queued = 0
         self._stopped = False
+        self._sinking: int | None = None
 
     def stats(self) -> Stats:
         """Its counters as they are now. Any thread may call this."""
@@ -119,6 +119,15 @@ class Batcher(Handle):
             queue_depth=self._queued,
             buffered_bytes=batches * self._max_rows * self._row_bytes,
         )
+
+    def _check_not_the_sink(self, what: str) -> None:
+        if self._sinking is not None and self._sinking == anyio.get_current_task().id:
+            raise RuntimeError(f"{what} waits for the sink, so the sink cannot do it")
+
+    async def aclose(self) -> None:
+        """Close it, from any task of its loop other than the sink's."""
+        self._check_not_the_sink("closing")
+        await super().aclose()
 
     async def _open(self) -> None:
         operation = self._operation
@@ -176,6 +185,7 @@ class Batcher(Handle):
             Exception: Whatever the sink raised for this batch.
         """
         self._check_usable()
+        self._check_not_the_sink("submitting")
         if not isinstance(tensors, (dict, Mapping)):  # the first is much the quicker
             raise TypeError(f"tensors must map names to arrays, not be a {type(tensors).__name__}")
         try:
@@ -264,7 +274,11 @@ class Batcher(Handle):
             await wait_detached(before)
             self._queued -= batch.rows
             rows, batch.rows = batch.rows, 0
-            result = await self._sink(arrays)
+            self._sinking = anyio.get_current_task().id
+            try:
+                result = await self._sink(arrays)
+            finally:
+                self._sinking = None
             check_result(result, rows)
             for index, future in batch.shares:
                 future.finish(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .._api import Handle, ProactorPool, inner_pool, to_device
+from .._api import Handle, Operation, ProactorPool, to_device
 from .._core import (
     Array,
     DType,
@@ -74,13 +74,13 @@ class ShardWriter(Handle):
         max_shard_bytes: int = 1 << 30,
         pool: ProactorPool | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(Operation("bytes_written", pool, None, None))
         self._path = os.fsdecode(folder)
         if "://" in self._path:
             raise ValueError("the folder must be local, not a URL")
         self._max_shard_bytes = whole_number("max_shard_bytes", max_shard_bytes, least=1)
         self._pool = pool
-        self._lane = SerialExecutor(inner_pool(pool).choose().waiters)
+        self._lane = SerialExecutor(self._operation.proactor.waiters)
         self._entries: deque[_Entry] = deque()
         self._kicked = False
         self._counters = Counters()
@@ -92,7 +92,7 @@ class ShardWriter(Handle):
         return self._counters.snapshot()
 
     async def _open(self) -> None:
-        inner_pool(self._pool).check_open()
+        self._operation.pool.check_open()
         job = self._lane.submit(lambda: ShardFolder(os.path.expanduser(self._path)))
         self._folder = await acquire(
             job, lambda folder: wait_shielded(self._lane.submit(folder.close))

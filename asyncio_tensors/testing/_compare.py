@@ -61,7 +61,7 @@ def _on_host(given: object, role: str) -> HostArray:
     check_no_objects(operand(given, role).dtype, role)
     if isinstance(given, (np.ndarray, np.generic, int, float, complex)):
         return np.asarray(given)
-    array: HostArray = block_on(to_device(given, None))
+    array: HostArray = block_on(to_device, given, None)
     return array
 
 

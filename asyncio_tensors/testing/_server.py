@@ -21,7 +21,7 @@ def _encoded(name: str, data: Array | Mapping[str, Array] | bytes) -> bytes:
         return bytes(data)
     file = BytesIO()
     file.name = name  # its suffix chooses the format
-    block_on(save(file, data))
+    block_on(save, file, data)
     return file.getvalue()
 
 

@@ -55,10 +55,10 @@ class Snapshots:
             if text := report(differences(actual, actual, tolerance, "actual")):
                 raise AssertionError(f"{text}\n{label} was not written: nothing could match it")
             self._folder.mkdir(parents=True, exist_ok=True)
-            block_on(save(path, actual))
+            block_on(save, path, actual)
             return
         try:
-            expected = block_on(load_dict(path))
+            expected = block_on(load_dict, path)
         except FileNotFoundError:
             message = f"{label} does not exist; to write it, run pytest --update-tensors"
             raise AssertionError(message) from None

@@ -83,8 +83,7 @@ def press_ctrl_c_once_waiting(condition=lambda: True):
 
     def parked():
         frame = sys._current_frames()[main]
-        waiter = frame.f_back  # the innermost frame is the detector's, around `lock.acquire`
-        if not condition() or waiter.f_code.co_qualname != "BlockingScheduler.wait":
+        if not condition() or frame.f_code.co_qualname != "BlockingCall.attend":
             return False
         time.sleep(0.05)  # CPython sleeps through a signal that comes just as a lock's wait begins
         return sys._current_frames()[main] is frame

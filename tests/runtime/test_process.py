@@ -57,15 +57,43 @@ def test_a_plain_with_on_a_loop_does_not_wait_for_that_loop():
     assert run_child(code) == "[0 1 2]"
 
 
-def test_an_exit_handler_may_still_save(tmp_path):
-    code = """
-        import atexit
+LATE = {
+    "after others": "at.sync.save(io.BytesIO(), data); atexit.register(save)",
+    "first": "atexit.register(save)",
+    "thread": "threading.Thread(target=lambda: threading.main_thread().join() or save()).start()",
+    "with no more threads": "atexit.register(save); atexit.register(forbid_threads)",
+}
 
-        at.sync.save(sys.argv[1], np.arange(2))
-        atexit.register(lambda: print(np.load(sys.argv[1])))
-        atexit.register(at.sync.save, sys.argv[1], np.arange(3))
+
+@pytest.mark.parametrize("when", LATE.values(), ids=LATE)
+def test_calls_work_while_python_exits(tmp_path, when):
+    code = f"""
+        import _thread, atexit, socket, warnings
+
+        def forbid_threads():  # as Python 3.12 does
+            def refuse(*_):
+                raise RuntimeError("can't create new thread at interpreter shutdown")
+
+            _thread.start_new_thread = threading.Thread.start = refuse
+
+        def save():
+            warnings.simplefilter("ignore", ResourceWarning)
+            os.chdir(sys.argv[1])
+            at.sync.save("a.npz", data, compress=True)
+            at.sync.save("b", data, max_shard_bytes=1, durable=True)
+            asyncio.run(at.save("c.safetensors", data))
+            with at.ProactorPool() as pool, at.sync.open_writer("d.npz", pool=pool) as writer:
+                writer.write(data["x"], "x")
+            names = "a.npz", "b", "c.safetensors", "d.npz"
+            print([int(at.sync.load(name, "x", device="cpu:0")[-1]) for name in names])
+            one, other = socket.socketpair()
+            at.sync.save(one, np.arange(3))
+            print(at.sync.load(other))
+
+        data = {{"x": np.arange(1_000_000), "y": np.ones(3)}}
+        {when}
     """
-    assert run_child(code, tmp_path / "a.npy") == "[0 1 2]"
+    assert run_child(code, tmp_path).splitlines() == [str([999_999] * 4), "[0 1 2]"]
 
 
 @needs_fork

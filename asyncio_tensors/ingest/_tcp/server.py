@@ -110,7 +110,8 @@ class Server(Handle):
         _limits: Limits,
         _pool: ProactorPool | None,
     ) -> None:
-        super().__init__()
+        self._new_operation = partial(Operation, "bytes_read", _pool, _limits, None)
+        super().__init__(self._new_operation())
         self._handler = _handler
         self._address = _address
         self._ssl = _ssl
@@ -119,8 +120,6 @@ class Server(Handle):
         self._memory = _memory
         self._timeouts = _timeouts
         self._pool = _pool
-        self._new_operation = partial(Operation, "bytes_read", _pool, _limits, None)
-        self._operation = self._new_operation()
         self._choice = DeviceChoice(_device)
         # About half of the budget at most is for the connections' own buffers.
         share = _memory.limit // (2 * _WINDOWS_PER_CONNECTION * _max_connections)

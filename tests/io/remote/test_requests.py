@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import asyncio_tensors as at
 from asyncio_tensors._io.remote import sources as ranged
-from asyncio_tensors._runtime.schedulers import block_on
+from asyncio_tensors._runtime import block_on
 from asyncio_tensors.testing import assert_close
 from asyncio_tensors.testing._http import Behaviour, HttpServer
 
@@ -124,7 +124,7 @@ def test_any_ranges_get_their_bytes(monkeypatch, behaviour):
                 for call in onward + calls:
                     assert await read(source, *call) == [data[o : o + n] for o, n in call]
 
-        block_on(main())
+        block_on(main)
 
     with HttpServer(behaviour) as server:
         url = server.put("a", data)
