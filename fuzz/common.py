@@ -69,10 +69,18 @@ def parses(format, data):
         return False
 
 
+@contextmanager
+def _leaving_out():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(not every tensor is read|bytes follow the last)")
+        yield
+
+
 def loaded(source, format=None):
     """The tensors, or None if they were refused."""
     try:
-        return at.sync.load_dict(source, format=format, limits=LIMITS)
+        with _leaving_out():
+            return at.sync.load_dict(source, format=format, limits=LIMITS)
     except at.TensorIOError:
         return None
 
@@ -86,7 +94,7 @@ def through_the_engine(format, data, *, streams=True):
         return tensors
     specs = None
     try:
-        with at.sync.open_archive(data, format=format, limits=LIMITS) as archive:
+        with _leaving_out(), at.sync.open_archive(data, format=format, limits=LIMITS) as archive:
             specs = dict(archive.specs)
             for name, spec in specs.items():
                 array = archive.read(name)

@@ -1,4 +1,4 @@
-"""MegEngine dumps. With no peer at hand, what is read must be the dump's own last bytes."""
+"""MegEngine dumps. With no peer at hand, what is read must be the dump's own bytes."""
 
 import struct
 
@@ -25,5 +25,5 @@ def check(data):
         [array] = ours.values()
         name_bytes, _, _, *shape = struct.unpack_from("<10I", data)
         assert [*array.shape, *[0] * (7 - array.ndim)] == shape
-        assert array.tobytes() == data[40 + name_bytes :]
+        assert array.tobytes() == data[40 + name_bytes :][: array.nbytes]
     return ours is not None

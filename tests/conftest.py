@@ -5,7 +5,6 @@ import pytest
 
 import _asyncio_tensors_pytest
 
-from .support import h5py_garbage
 from .support.cancelling import Canceller
 from .support.detector import watch
 
@@ -22,14 +21,6 @@ def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would the children that tests send it to.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-def pytest_sessionstart():
-    h5py_garbage.track()
-
-
-def pytest_runtest_setup():
-    h5py_garbage.collect()
 
 
 def pytest_addoption(pluginmanager):

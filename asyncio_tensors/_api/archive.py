@@ -7,7 +7,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from .._core import Array, Limits, StoredTensor, TensorSpec, check_name, no_tensor
+from .._core import Array, Limits, StoredTensor, TensorSpec, check_name
 from .._devices import operand
 from .._engine import Cursor, read_tensor
 from .._files import Format, RecordStream, expected_format, source_opener
@@ -56,6 +56,11 @@ class Archive(Handle):
     def metadata(self) -> Mapping[str, str]:
         """The file's own strings: safetensors' metadata, or those of HDF5's root attributes."""
         return MappingProxyType(self._opened().index.metadata)
+
+    @property
+    def unreadable(self) -> Mapping[str, str]:
+        """The tensors that the file holds and `specs` lacks, by name, each with the reason."""
+        return MappingProxyType(self._opened().index.unreadable)
 
     def _opened(self) -> RecordStream:
         if self._records is None:
@@ -122,7 +127,7 @@ class Archive(Handle):
         source, choice = self._opened().source, DeviceChoice(device)
         check_name(name)
         if name not in self._tensors:
-            raise KeyError(no_tensor(source.label, [name], self._tensors))
+            raise KeyError(self._opened().no_tensor([name], self._tensors))
         target = None if out is None else operand(out, "out", writable=True)
         async with Operation("bytes_read", *self._options) as operation:
             destination = await choice.open(operation)

@@ -220,6 +220,11 @@ class Archive(BlockingHandle[AsyncArchive]):
         """The file's own strings."""
         return self._handle.metadata
 
+    @property
+    def unreadable(self) -> Mapping[str, str]:
+        """The tensors that the file holds and `specs` lacks, by name, each with the reason."""
+        return self._handle.unreadable
+
     def read(
         self,
         name: str,

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from .._core import Array, HostArray, Limits, check_name, listing, quote
 from .._devices import HOST, Operand, operand
-from .._engine import Destination, place
+from .._engine import Destination, Overlaps, place
 from .._files import (
     BATCH_FILES,
     Format,
@@ -363,11 +363,22 @@ async def load_many(
     expected, choice = expected_format(format), DeviceChoice(device)
     async with Operation("bytes_read", pool, limits, progress) as operation:
         listed = await _listed(sources)
+        outs: list[Operand | None]
         outs = [None] * len(listed) if out is None else await _operands(out, len(listed))
         destination = await choice.open(operation)
         if out is not None:
             await operation.locate(filter(None, outs), destination if choice.given else None)
         operation.meter.shared = True
-        return await _Many(
-            operation, listed, outs, destination, expected, Access(headers, storage_options)
-        ).run()
+        apart = out is None or hasattr(out, "shape")
+        given = {} if apart else {index: each for index, each in enumerate(outs) if each}
+        overlaps = Overlaps(given, "out[{}]".format)
+        await overlaps.find()
+        for index, private in overlaps.private.items():
+            outs[index] = private
+        access = Access(headers, storage_options)
+        arrays = await _Many(operation, listed, outs, destination, expected, access).run()
+        if overlaps.private:
+            await operation.run(Place.LANE, overlaps.deliver)
+            for index in overlaps.private:
+                arrays[index] = given[index].array
+        return arrays

@@ -6,8 +6,10 @@ from contextvars import Context
 from functools import partial
 from typing import Any, TypeAlias, TypeVar, TypeVarTuple
 
-from .._core import Array, Layout, Limits, copy_on_host, this_thread
-from .._devices import DeviceBackend, Operand, known_backend, open_backend
+import numpy as np
+
+from .._core import Array, Layout, Limits, Span, copy_on_host, this_thread
+from .._devices import HOST, DeviceBackend, Operand, known_backend, open_backend
 from .._engine import Destination, Meter, Transfer, copy_values
 from .._io import INLINE_BYTES, PIECE_BYTES
 from .._runtime import (
@@ -173,7 +175,10 @@ class Operation:
         for count, operand in enumerate(operands, 1):
             if not count % _OPERANDS_PER_TURN:
                 await current_scheduler().checkpoint()
-            if operand.backend is None:
+            if operand.backend is None and operand.span.gpu is None:
+                gathering = self.proactor.waiters.submit(np.asarray, operand.array)
+                operand.span, operand.backend = Span.of(await wait_detached(gathering)), HOST
+            elif operand.backend is None:
                 operand.backend = await self.backend(f"cuda:{operand.span.gpu}")
                 self.work_near(operand.backend)
             if within is None or operand.backend is within.backend:

@@ -172,7 +172,10 @@ class ReadAhead:
         while self._has_room():
             with self.guard():
                 first = records.format is None
-                tensor = self.upcoming = await self._next_tensor()
+                tensor = await self._next_tensor()
+                if first:
+                    records.warn_left_out()
+                self.upcoming = tensor
             if first and records.format and records.is_one_record:
                 records.transfer.meter.expect(sum(t.layout.nbytes for t in records.index.stored))
             if tensor is None:

@@ -32,6 +32,8 @@ from .selection import Selection
 
 def _of_source(source: Source) -> object:
     """What tells a file from others, whatever it is called."""
+    if source.status is not None:
+        return _of_status(source.status)
     fd = descriptor(source)
     return source.label if fd is None else _of_status(os.fstat(fd))
 
@@ -41,10 +43,10 @@ def _of_status(status: os.stat_result) -> object:
 
 
 def _of_place(place: str) -> object:
-    if local_path(place) is None:
+    if (path := local_path(place)) is None:
         return url_label(place)
     try:
-        return _of_status(os.stat(expand(place)))
+        return _of_status(os.stat(expand(path)))
     except (OSError, ValueError):
         return object()
 
@@ -60,7 +62,9 @@ def _replaced(options: Namespace) -> set[object]:
 
 def _is_a_part(options: Namespace, contents: Contents, replaced: set[object]) -> bool:
     if contents.is_row_folder:
-        folder, name = os.path.split(os.path.realpath(expand(options.target)))
+        folder, name = os.path.split(
+            os.path.realpath(expand(local_path(options.target) or options.target))
+        )
         return is_row_shard(name) and _of_place(folder) == _of_place(options.source)
     if options.shard_size is not None or contents.files == [contents.records.opened]:
         return False
@@ -110,15 +114,17 @@ def _check_flags(options: Namespace, format: Format) -> None:
             raise ValueError(f"{flag} does not apply to {format.name}")
 
 
-def _losses(contents: Contents, chosen: Sequence[StoredTensor], format: Format) -> Iterator[str]:
+def _losses(
+    contents: Contents, chosen: Sequence[StoredTensor], left_out: Sequence[str], format: Format
+) -> Iterator[str]:
     if contents.format.stores_names and not format.stores_names:
         renamed = [each.name for place, each in enumerate(chosen) if each.name != f"arr_{place}"]
         if renamed:
             yield f"{format.name} cannot hold names, only their order: {listing(renamed)}"
     if contents.metadata and "metadata" not in format.options:
         yield f"{format.name} cannot hold the metadata {listing(contents.metadata)}"
-    if contents.skipped:
-        yield f"only tensors and metadata are copied, not {contents.left_out()}"
+    if others := contents.not_read(left_out):
+        yield f"only readable tensors and metadata are copied, not {others}"
 
 
 def _item(values: PieceReader, tensor: StoredTensor) -> tuple[TensorSpec, Pieces]:
@@ -161,10 +167,11 @@ async def _convert(
     async with open_contents(transfer, source) as contents:
         format = format or (SHARD_FORMAT if contents.is_row_folder else contents.format)
         _check_flags(options, format)
-        chosen = None
+        chosen, left_out = None, []
         if contents.index is not None or format.needs_specs or options.only or options.exclude:
             tensors = await contents.tensors()
-            selection = Selection(options, (tensor.name for tensor in tensors))
+            selection = Selection(options, [*(each.name for each in tensors), *contents.left_out])
+            left_out = [name for name in contents.left_out if selection.takes(name)]
             chosen = [tensor for tensor in tensors if selection.takes(tensor.name)]
             for tensor in chosen:
                 if tensor.error is not None:
@@ -172,8 +179,8 @@ async def _convert(
                     raise ValueError(f"{what}; --exclude would leave it out")
             if format.repeats and not chosen:
                 raise ValueError(f"{contents.label} has no tensors, and npy needs at least one")
-        losses = list(_losses(contents, chosen or (), format))
-        check_target(options, contents, losses)
+        losses = list(_losses(contents, chosen or (), left_out, format))
+        check_target(options, contents, losses + contents.stray)
         checksum = options.checksum
         if checksum is None:
             checksum = (
@@ -200,7 +207,7 @@ async def _convert(
             if error.errno in _NO_ROOM and error.filename is None:
                 error.filename = options.target
             raise
-    return losses
+    return losses + contents.stray
 
 
 def run(options: Namespace) -> int:

@@ -217,8 +217,10 @@ async def _diff(
                 found[place] = differences
         for contents in (left, right):
             await contents.check_end()
-            if contents.skipped:
-                terminal.tell("warning", f"{contents.label}: not compared: {contents.left_out()}")
+            if others := contents.not_read(contents.left_out):
+                terminal.tell("warning", f"{contents.label}: not compared: {others}")
+            for message in contents.stray:
+                terminal.tell("warning", message)
     lines = []
     for place in sorted(found):
         name = next(terminal.name(each.name) for each in pairs[place] if each is not None)

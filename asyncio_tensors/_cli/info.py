@@ -23,7 +23,7 @@ async def _look(transfer: Transfer, source: object) -> tuple[Contents, Sequence[
 
 
 def _as_json(
-    contents: Contents, readable: list[StoredTensor], refused: list[StoredTensor]
+    contents: Contents, readable: list[StoredTensor], refused: dict[str, str]
 ) -> Iterator[str]:
     tensors = [
         {
@@ -40,13 +40,13 @@ def _as_json(
             "nbytes": sum(each.layout.nbytes for each in readable),
             "metadata": dict(contents.metadata),
             "tensors": tensors,
-            "unreadable": [{"name": each.name, "reason": each.error} for each in refused],
+            "unreadable": [{"name": name, "reason": why} for name, why in refused.items()],
         }
     )
 
 
 def _as_text(
-    contents: Contents, readable: list[StoredTensor], refused: list[StoredTensor]
+    contents: Contents, readable: list[StoredTensor], refused: dict[str, str]
 ) -> Iterator[str]:
     total = terminal.size(sum(each.layout.nbytes for each in readable))
     yield f"{contents.format.name}, {terminal.counted(len(readable), 'tensor')}, {total}"
@@ -58,16 +58,18 @@ def _as_text(
         yield from terminal.table(rows)
     for key, value in contents.metadata.items():
         yield f"metadata: {terminal.name(key)} = {terminal.name(value)}"
-    for each in refused:
-        yield f"unreadable: {terminal.name(each.name)} {each.error}"
+    for name, why in refused.items():
+        yield f"unreadable: {terminal.name(name)} {why}"
     if contents.skipped:
-        yield f"not read: {contents.left_out()}"
+        yield f"not read: {contents.not_read(())}"
 
 
 def run(options: Namespace) -> int:
     source = terminal.endpoint(options.source, writing=False)
     contents, tensors = run_transfer(options, _look, source, progress=False)
     readable = [tensor for tensor in tensors if tensor.error is None]
-    refused = [tensor for tensor in tensors if tensor.error is not None]
+    refused = {each.name: each.error for each in tensors if each.error} | dict(contents.left_out)
+    for message in contents.stray:
+        terminal.tell("warning", message)
     terminal.show((_as_json if options.json else _as_text)(contents, readable, refused))
     return 0

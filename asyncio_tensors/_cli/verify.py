@@ -33,7 +33,7 @@ class _Findings:
 
 async def _read_all(transfer: Transfer, source: object, found: _Findings) -> None:
     async with open_contents(transfer, source) as contents:
-        found.label, found.left_out = contents.label, contents.left_out()
+        found.label, found.left_out = contents.label, contents.not_read(contents.left_out)
         values = PieceReader(contents, contents.index.stored if contents.index else ())
         if contents.index is not None:
             transfer.meter.expect(sum(tensor.layout.nbytes for tensor in contents.index.tensors))
@@ -49,6 +49,7 @@ async def _read_all(transfer: Transfer, source: object, found: _Findings) -> Non
             found.tensors += 1
             found.checksums += tensor.checked
         await contents.check_end()
+        found.faults += contents.stray
 
 
 def run(options: Namespace) -> int:

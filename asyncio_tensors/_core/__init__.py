@@ -11,6 +11,7 @@ from .buffers import (
     regroup,
 )
 from .crc import combine, fast_gzip, fast_zlib
+from .decompress import Decompressor
 from .dtypes import (
     Array,
     DType,
@@ -40,6 +41,7 @@ from .errors import (
     prefixed,
     quote,
     quote_path,
+    reasons,
 )
 from .gil import (
     SLICE_SECONDS,
@@ -55,7 +57,7 @@ from .index import (
     NOTHING,
     Blob,
     Checksum,
-    Deflate,
+    Compressed,
     Index,
     Layout,
     LibraryCodec,

@@ -3,7 +3,7 @@
 Such text is always escaped, and never unbounded.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 from typing import TypeVar
 
@@ -82,8 +82,18 @@ def listing(names: Collection[str], most: int = 8) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
-def no_tensor(label: str, names: Sequence[str], present: Collection[str]) -> str:
+def reasons(left_out: Mapping[str, str], most: int = 8) -> str:
+    """The first few tensors, each with why it is left out, and how many more there are."""
+    shown = "; ".join(f"{quote(name)} {why}" for name, why in islice(left_out.items(), most))
+    return shown if len(left_out) <= most else f"{shown}; and {len(left_out) - most:,} more"
+
+
+def no_tensor(
+    label: str, names: Sequence[str], present: Collection[str], left_out: Mapping[str, str]
+) -> str:
     """The usual mistake is a prefix too many or too few, so such a name is pointed out."""
+    if held := {name: left_out[name] for name in names if name in left_out}:
+        return f"{label}: tensor {reasons(held)}"
     name = names[0]
     for other in islice(present, _SEARCHED_NAMES):
         shorter, longer = sorted((name, other), key=len)

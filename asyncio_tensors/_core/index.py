@@ -2,9 +2,9 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -36,28 +36,30 @@ NOTHING = Layout(np.dtype(np.uint8), (0,), 0)
 
 
 class Checksum(NamedTuple):
-    """The CRC-32 of a blob's plain bytes, continued from `seed`."""
+    """The CRC-32 of a blob's plain bytes, continued from `seed`, and then of `padding`."""
 
     crc: int
     seed: int = 0
+    padding: bytes = b""
 
 
-class Deflate(NamedTuple):
-    """The codec of a blob that inflates to `plain_size` bytes."""
+class Compressed(NamedTuple):
+    """The codec of a blob that inflates to `plain_size` bytes. The methods are as in a zip file."""
 
     plain_size: int
+    method: Literal["deflate", "bzip2", "LZMA"]
 
 
 class LibraryCodec(NamedTuple):
     """The codec of a blob that only the format's library can read.
 
     Attributes:
-        read: Gives a part of the tensor. It blocks. None once its file is closed.
+        read: Gives a part of the tensor. None once its file is closed.
         rows: It is best read in multiples of this many positions of the first axis.
         checked: The library verifies a checksum of its own.
     """
 
-    read: Callable[[tuple[slice, ...]], HostArray] | None
+    read: Callable[[tuple[slice, ...]], Awaitable[HostArray]] | None
     rows: int
     checked: bool = False
 
@@ -67,7 +69,7 @@ class Blob(NamedTuple):
 
     offset: int
     size: int
-    codec: Deflate | LibraryCodec | None = None
+    codec: Compressed | LibraryCodec | None = None
     checksum: Checksum | None = None
 
 
@@ -128,6 +130,7 @@ class Index:
         stored: The same, in the order that a reader gives them. Where the format needs no
             seeking, that is the order of their bytes.
         end: The offset just past the last byte that it describes.
+        left_out: Tensors that the file holds and `tensors` lacks, each with the reason.
         skipped: What else the file holds, in words, for a caller that must lose nothing.
     """
 
@@ -136,7 +139,13 @@ class Index:
     stored: Sequence[StoredTensor]
     end: int
     metadata: Mapping[str, str]
+    left_out: Mapping[str, str]
     skipped: Sequence[str]
+
+    @property
+    def unreadable(self) -> dict[str, str]:
+        """Why each tensor that cannot be read is so, whether it is listed or left out."""
+        return {**self.left_out, **{each.name: each.error for each in self.tensors if each.error}}
 
 
 def index_of(
@@ -146,11 +155,11 @@ def index_of(
     *,
     stored: Sequence[StoredTensor] | None = None,
     metadata: Mapping[str, str] | None = None,
+    left_out: Mapping[str, str] | None = None,
     skipped: Sequence[str] = (),
 ) -> Index:
-    return Index(
-        format, tensors, tensors if stored is None else stored, end, metadata or {}, skipped
-    )
+    stored = tensors if stored is None else stored
+    return Index(format, tensors, stored, end, metadata or {}, left_out or {}, skipped)
 
 
 def checked_layout(dtype: DType, shape: object, *, fortran: bool = False) -> Layout:

@@ -164,8 +164,12 @@ class JsonScanner:
         for _ in self.elements("{}"):
             yield self.key()
 
-    def strings(self, what: str, counted: Callable[[int], None]) -> Iterator[tuple[str, str]]:
+    def strings(
+        self, what: str | None, counted: Callable[[int], None]
+    ) -> Iterator[tuple[str, str]]:
         """The members of the next object, whose values are strings that each give `what`.
+
+        With None for `what`, any other value is given as its JSON text.
 
         Runs of them are first only counted, which is many times faster than decoding them, so
         that `counted` can refuse too many before they take time and memory.
@@ -184,7 +188,9 @@ class JsonScanner:
                     quotes -= run.replace("\\\\", "").count('\\"')
                 count += quotes // 4
             key, value = self.key(), self.value()
-            if not isinstance(value, str):
+            if not isinstance(value, str) and what is None:
+                value = json.dumps(value)
+            elif not isinstance(value, str):
                 raise FormatError(f"{what} {quote(key)} is {quote(value)}, not a string")
             runs.append((key, value))
             counted(count := count + 1)

@@ -14,7 +14,7 @@ import numpy as np
 from .._api import BlockingHandle, DeviceChoice, Handle, Operation
 from .._core import Array, DeviceError, gil_is_contended, listing, quote, this_thread
 from .._devices import HOST, Operand, operand
-from .._engine import ON_HOST, await_producers, copy_values, mismatch
+from .._engine import ON_HOST, Overlaps, await_producers, copy_values, mismatch
 from .._io import Access
 from .._runtime import (
     Cancelled,
@@ -118,7 +118,9 @@ class Batches(Handle):
 
     async def _read(self, numbers: range, outs: Mapping[Column, Operand] | None) -> list[Batch]:
         """`outs` is None on the way through the epoch."""
-        operation, targets = self._operation, outs or {}
+        overlaps = Overlaps(outs or {}, lambda column: f"out[{quote(column.spec.name)}]")
+        await overlaps.find()
+        operation, targets = self._operation, {**(outs or {}), **overlaps.private}
         direct = {column: _rows_of(column, out) for column, out in targets.items()}
         given = {column: rows for column, rows in direct.items() if rows is not None}
         # Progress counts rows, and not what is decoded around them.
@@ -129,6 +131,8 @@ class Batches(Handle):
                 values = batches[0].pop(column.spec.name)
                 if column not in given:
                     await copy_values(transfer, out, ON_HOST.own(values))
+            if overlaps.private:
+                await overlaps.deliver(transfer)
             return await deliver(transfer, self._destination, batches)
 
     def _start(self, numbers: range, outs: Mapping[Column, Operand] | None) -> Future[list[Batch]]:

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from .._core import Deflate, HostArray, LimitError, StoredTensor, quote
+from .._core import Compressed, HostArray, LimitError, StoredTensor, quote
 from .._engine import ON_HOST, Cursor, SlabReader, Transfer, read_tensor
 from .._files import RecordStream
 from .._io import Source
@@ -99,7 +99,7 @@ class Decoder:
         tensor, chunk_rows = segment.coded
         async with self._files.use(segment.file) as (source, opened):
             cursor = Cursor(source, transfer.pool)
-            if isinstance(tensor.blob.codec, Deflate) and not tensor.layout.fortran:
+            if isinstance(tensor.blob.codec, Compressed) and not tensor.layout.fortran:
                 # It goes on from the last block of this tensor, if that is possible.
                 slabs = opened.slabs.pop(tensor.name, None) or SlabReader(transfer, cursor, tensor)
                 rest = (slice(0, size) for size in tensor.layout.shape[1:])
@@ -123,7 +123,7 @@ class Decoder:
 async def _tensors(transfer: Transfer, source: Source, opened: Opened) -> dict[str, StoredTensor]:
     async with opened.mutex:
         if not opened.tensors:
-            records = RecordStream(transfer, source)
+            records = RecordStream(transfer, source, tell=bool)
             opened.cleanup.push_async_callback(records.aclose)
             opened.tensors = {each.name: each for each in (await records.read_index()).tensors}
     return opened.tensors

@@ -3,7 +3,6 @@
 import io
 import os
 import stat
-import sys
 import zlib
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -23,18 +22,6 @@ from .._io import (
 )
 from .._runtime import FifoLock, Future, Proactor, wait_detached
 from .table import File, Stamp
-
-_MOST_FILES = 512
-
-
-def file_allowance() -> int:
-    """How many files one epoch may keep open. A mapped one takes two descriptors."""
-    if sys.platform == "win32":
-        return _MOST_FILES
-    import resource
-
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return _MOST_FILES if limit < 0 else max(1, min(limit // 8, _MOST_FILES))
 
 
 def open_store(path: str, *, guard: bool = False) -> FileStore:

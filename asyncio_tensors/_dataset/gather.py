@@ -14,7 +14,7 @@ import numpy as np
 
 from .._core import Array, HostArray
 from .._engine import ON_HOST, Destination, Transfer, place
-from .._io import CONNECTIONS, Access
+from .._io import CONNECTIONS, Access, file_allowance
 from .._runtime import (
     SHARED_BYTES,
     FifoLock,
@@ -31,7 +31,7 @@ from .._runtime import (
 )
 from .cold import PageCacheProbe, Sweep
 from .decoded import Decoder
-from .files import OpenFiles, file_allowance
+from .files import OpenFiles
 from .mapped import MappedColumns
 from .order import Shuffle
 from .picks import Pick, RowBuffer, Rows, picks, read_local

@@ -1,11 +1,12 @@
 """The files that a path, URL, folder or glob stands for."""
 
-import glob
+import errno
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
+from fnmatch import fnmatch, fnmatchcase
+from pathlib import Path
 
 from .._core import quote_path, yield_gil
 from .._files import FOLDER_ENTRIES, by_suffix
@@ -39,7 +40,7 @@ def checked_place(given: object) -> str:
             "a dataset opens its files again for each epoch, so it takes a path or URL, or a list "
             f"of them, not {type(given).__name__}"
         )
-    return os.fsdecode(given)
+    return os.fsdecode(local_path(given) or given)
 
 
 def absolute(path: str) -> str:
@@ -68,6 +69,32 @@ def _shards_among(names: Sequence[str]) -> list[str]:
     )
 
 
+def _glob(path: str, pattern: Sequence[str]) -> Iterator[str]:
+    """The files that `glob` would give, but a folder that cannot be listed is an error."""
+    if not pattern:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            os.lstat(path)
+            if not os.path.isdir(path):
+                yield path
+        return
+    part, rest = pattern[0], pattern[1:]
+    names = [part]
+    if _MAGIC.search(part):
+        try:
+            names = [
+                n for n in os.listdir(path) if fnmatch(n, part) and (n[0] != "." or part[0] == ".")
+            ]
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                return
+            raise
+    if part == "**":
+        yield from _glob(path, rest or ["*"])
+        names, rest = [n for n in names if os.path.isdir(os.path.join(path, n))], pattern
+    for name in names:
+        yield from _glob(os.path.join(path, name), rest)
+
+
 def _local_files(given: str) -> list[str]:
     path = absolute(given)
     if os.path.isdir(path):
@@ -82,8 +109,7 @@ def _local_files(given: str) -> list[str]:
     while not os.path.isdir(folder):  # a folder that exists is no pattern either
         folder, name = os.path.split(folder)
         pattern = os.path.join(name, pattern)
-    found = (os.path.join(folder, n) for n in glob.iglob(pattern, root_dir=folder, recursive=True))
-    files = natural_order({name for name in found if not os.path.isdir(name)})
+    files = natural_order(set(_glob(folder, Path(pattern).parts)))
     if not files:
         raise not_found(quote_path(path), "no file has that name or matches it")
     return files

@@ -4,19 +4,40 @@ from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
-from .._core import HostArray, is_extension, native, quote, require
+import numpy as np
+
+from .._core import DType, HostArray, Shape, is_extension, native, quote, require
 from .dataset import Dataset
 
 _BLOCK_BYTES = 64 << 20
+_SECONDS = {"h": "s", "m": "s", "s": "s", "ms": "ms", "us": "us", "ns": "ns"}
+_TIME_UNITS = {
+    "M": {"Y": "D", "M": "D", "W": "D", "D": "D", **_SECONDS},
+    "m": {"W": "s", "D": "s", **_SECONDS},
+}
 
 
 def _row_bytes(data: Dataset) -> int:
     return sum(spec.nbytes for spec in data.specs.values())
 
 
+def _arrow_dtype(dtype: DType, shape: Shape) -> DType | None:
+    """One that Arrow has, and that holds the same values."""
+    if dtype.kind in "biuf":
+        return native(dtype) if dtype.itemsize <= 8 and not is_extension(dtype) else None
+    if shape or dtype.kind not in "MmSU":
+        return None
+    if dtype.kind in "SU":
+        return native(dtype)
+    unit = _TIME_UNITS[dtype.kind].get(np.datetime_data(dtype)[0])
+    return None if unit is None else np.dtype(f"{dtype.kind}8[{unit}]")
+
+
 def _arrow(values: HostArray) -> Any:
     """Rows that are arrays become a tensor column, and scalars a plain one."""
-    values = values.astype(native(values.dtype), copy=False)
+    values = values.astype(_arrow_dtype(values.dtype, values.shape[1:]), copy=False)
+    if values.dtype.kind in "SU":  # from NumPy, Arrow would end each at its first NUL
+        return require("pyarrow", "ray", "Ray").array(values.tolist())
     if values.ndim == 1:
         return require("pyarrow", "ray", "Ray").array(values)
     return require("ray.data.extensions", "ray", "Ray").ArrowTensorArray.from_numpy(values)
@@ -76,14 +97,13 @@ def read(data: Dataset, **options: Any) -> Any:
         options: Those of `ray.data.read_datasource`, such as `override_num_blocks`.
 
     Raises:
-        TypeError: A column has a dtype that Arrow lacks, such as bfloat16. Nothing is cast.
+        TypeError: A column has a dtype that Arrow lacks, such as bfloat16. Nothing is cast,
+            but times in hours, say, are given in a finer unit.
     """
     if not isinstance(data, Dataset):
         raise TypeError(f"data must be a Dataset, not {type(data).__name__}")
     for name, spec in data.specs.items():
-        kind, size = spec.dtype.kind, spec.dtype.itemsize
-        number = kind in "biuf" and size <= 8 and not is_extension(spec.dtype)
-        if not number and (spec.shape or kind not in "MmSU"):
+        if _arrow_dtype(spec.dtype, spec.shape) is None:
             raise TypeError(
                 f"Ray cannot hold column {quote(name)}, whose rows are {spec.dtype} {spec.shape}; "
                 "leave it out with Dataset.scan({name: source, ...})"

@@ -11,6 +11,7 @@ from typing import Any
 
 from .._core import (
     FormatError,
+    Index,
     LibraryCodec,
     Region,
     StoredTensor,
@@ -19,6 +20,7 @@ from .._core import (
     check_tensor_bytes,
     check_tensor_count,
     listing,
+    no_tensor,
     quote,
     yield_gil,
 )
@@ -33,6 +35,7 @@ from .._files import (
     read_shard_index,
     row_shard_index,
     source_opener,
+    warn_left_out,
     with_source_name,
 )
 from .._io import (
@@ -64,6 +67,7 @@ class ScannedFile:
         errors: Why other tensors cannot be columns.
         stacked: Its rows are npy records.
         record: Its only npy record, as one row.
+        partial: Its index, if that leaves tensors out.
     """
 
     label: str
@@ -71,6 +75,7 @@ class ScannedFile:
     errors: dict[str, Exception] = field(default_factory=dict)
     stacked: bool = False
     record: tuple[TensorSpec, list[Segment]] | None = None
+    partial: Index | None = None
 
 
 def _plain_source(path: str, proactor: Proactor) -> Source:
@@ -211,6 +216,7 @@ async def describe(
         file, shard = await identify(transfer, where, source), ScannedFile(source.label)
         async with aclosing(RecordStream(transfer, source, format)) as records:
             await records.begin()
+            shard.partial = records.index if records.index.left_out else None
             if records.repeats:
                 await _describe_records(shard, records, file)
                 return shard
@@ -229,8 +235,11 @@ async def describe(
             parts[holder] = await describe(transfer, access, format, beside)
         if column in parts[holder].errors:
             shard.errors[column] = parts[holder].errors[column]
-        else:
+        elif column in parts[holder].columns:
             shard.columns[column] = parts[holder].columns[column]
+        else:
+            why = records.index.unreadable.get(column, "is no longer in its shard")
+            shard.errors[column] = FormatError(f"{shard.label}: tensor {quote(column)} {why}")
     return shard
 
 
@@ -272,6 +281,8 @@ def _all_columns(shards: Sequence[ScannedFile]) -> list[Column]:
     for shard in shards:
         for error in shard.errors.values():
             raise error
+        if shard.partial is not None:
+            warn_left_out(shard.label, shard.partial)
         if not shard.columns:
             raise FormatError(f"{shard.label} has no tensors")
         if shard.columns.keys() != names:
@@ -292,8 +303,9 @@ def _all_columns(shards: Sequence[ScannedFile]) -> list[Column]:
 
 def _key_of(name: str, shard: ScannedFile) -> str:
     held = [*shard.columns, *shard.errors]
-    if name not in held and len(held) != 1:
-        raise KeyError(f"{shard.label} has no tensor {quote(name)}; it has {listing(held)}")
+    left_out = shard.partial.left_out if shard.partial else {}
+    if name not in held and (len(held) != 1 or name in left_out):
+        raise KeyError(no_tensor(shard.label, [name], held, left_out))
     key = name if name in held else held[0]
     if key in shard.errors:
         raise shard.errors[key]

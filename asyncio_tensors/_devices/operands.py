@@ -19,7 +19,8 @@ class Operand:
     """An array, as seen on the caller's thread.
 
     Attributes:
-        backend: None for a GPU whose back end has not been looked up yet.
+        backend: None for a GPU whose back end has not been looked up yet, and for an array that is
+            yet to be gathered from several devices.
         producer: For a GPU array, its framework's current stream.
         any_order: Its framework has native byte order only, so values are converted to that.
     """
@@ -106,8 +107,16 @@ def _from_torch(tensor: Any, role: str, writable: bool) -> Operand:
     return Operand(tensor, dtype, shape, span, None, _torch_stream(tensor.device), True)
 
 
-def _from_dlpack(given: object, role: str, writable: bool) -> Operand:
-    span, dtype, may_write = on_calling_thread(dlpack.export, given, role)
+def _from_dlpack(given: Any, role: str, writable: bool) -> Operand:
+    try:
+        span, dtype, may_write = on_calling_thread(dlpack.export, given, role)
+    except BufferError as error:  # as from a JAX array that is sharded or replicated
+        if writable or not hasattr(given, "__array__"):
+            raise TypeError(f"{role} cannot share its memory: {error}") from None
+        dtype, shape = np.dtype(given.dtype), tuple(given.shape)
+        return Operand(
+            given, dtype, shape, Span(0, (), (), None).packed(0, (*shape, dtype.itemsize)), None
+        )
     if writable and not may_write:
         raise ValueError(f"{role} is read-only, or its framework does not say that it is writable")
     return Operand(

@@ -4,6 +4,7 @@ from .allocate import ON_HOST, Destination, await_producers, mismatch, operand_m
 from .codecs import CrcSink
 from .copy import copy_values, direct_device, issue_direct
 from .cursor import BUFFER_BYTES, SMALL_BYTES, Cursor, EndOfDataError
+from .overlaps import Overlaps
 from .plan import Move, Plan
 from .read import read_plan
 from .slabs import Box, SlabReader, box_layout, boxes

@@ -1,25 +1,28 @@
-"""Codecs: checksums and deflate, on the way in and on the way out."""
+"""Codecs: checksums and compression, on the way in and on the way out."""
 
 import math
 import threading
 import zlib
 from collections.abc import Callable
-from typing import Any
+from contextlib import aclosing
+from functools import cached_property
 
 from .._core import (
     Checksum,
     ChecksumError,
-    Deflate,
+    Compressed,
+    Decompressor,
     FormatError,
     StoredTensor,
     combine,
     copy_bytes,
     fast_zlib,
+    gather_bytes,
     quote,
     regroup,
 )
 from .._io import Sink, StreamSource
-from .._runtime import Pool, cancel_and_wait, map_bounded, scratch, wait_or_cancel
+from .._runtime import Future, Pool, Prefetcher, scratch
 from .cursor import Cursor
 
 
@@ -34,7 +37,7 @@ class Digest:
     def __init__(self, label: str, name: str, checksum: Checksum, nbytes: int) -> None:
         self._label = label
         self._name = name
-        self._expected = checksum.crc
+        self._expected, self._padding = checksum.crc, checksum.padding
         self._missing = nbytes
         self._lock = threading.Lock()
         self._runs = {0: (0, checksum.seed)}  # by where each ends: where it starts, and its CRC
@@ -52,7 +55,7 @@ class Digest:
         (_, (_, found)), *rest = sorted(self._runs.items())
         for end, (first, crc) in rest:
             found = combine(found, crc, end - first)
-        if found != self._expected:
+        if (found := zlib.crc32(self._padding, found)) != self._expected:
             raise wrong_checksum(self._label, self._name, self._expected, found)
 
 
@@ -74,7 +77,7 @@ class InflateSource(StreamSource):
     def __init__(self, outer: Cursor, stored: StoredTensor) -> None:
         super().__init__(outer.source.label, outer.source.proactor)
         blob = stored.blob
-        assert isinstance(blob.codec, Deflate)
+        assert isinstance(blob.codec, Compressed)
         self.local = outer.source.local
         self._outer = outer
         self._name = stored.name
@@ -83,7 +86,7 @@ class InflateSource(StreamSource):
         self._left = self._declared = blob.codec.plain_size
         self._buffer = scratch(min(blob.size, _INPUT_BYTES))
         self._input = memoryview(b"")
-        self._inflater: Any = None
+        self._codec = blob.codec
         self._crc = 0
 
     @property
@@ -93,19 +96,20 @@ class InflateSource(StreamSource):
     def _broken(self, why: str) -> FormatError:
         return FormatError(f"{self.label}: tensor {quote(self._name)} is damaged: {why}")
 
+    @cached_property
+    def _inflater(self) -> Decompressor:
+        return Decompressor(self._codec, fast_zlib())
+
     def _inflate(self, view: memoryview) -> int:
-        zlib = fast_zlib()
-        inflater = self._inflater = self._inflater or zlib.decompressobj(-15)
-        done = 0
+        zlib, inflater, done = fast_zlib(), self._inflater, 0
         while done < len(view) and not inflater.eof:
-            feed = inflater.unconsumed_tail
-            if not feed:
-                feed, self._input = self._input[:_FEED_BYTES], self._input[_FEED_BYTES:]
+            fed = _FEED_BYTES * inflater.needs_input
+            feed, self._input = self._input[:fed], self._input[fed:]
             try:
                 piece = inflater.decompress(feed, min(_OUTPUT_BYTES, len(view) - done))
-            except zlib.error as error:
-                raise self._broken(f"its deflate stream is broken: {error}") from None
-            if not piece and not feed:
+            except FormatError as error:
+                raise self._broken(str(error)) from None
+            if not piece and not self._input and inflater.needs_input:
                 break
             self._crc = zlib.crc32(piece, self._crc)
             copy_bytes(view[done : done + len(piece)], memoryview(piece))
@@ -135,16 +139,18 @@ class InflateSource(StreamSource):
         return count
 
     async def verify(self) -> None:
-        while self._left:  # the header of a tensor with no values
+        while self._left:  # padding, or the header of a tensor with no values
             await self.readinto(scratch(self._left))
         crc = self._crc
-        if not self._inflater.eof and await self._some(scratch(1)):
+        ends = self._codec.method != "LZMA"  # which need not mark its end
+        if ends and not self._inflater.eof and await self._some(scratch(1)):
             raise self._broken(f"it inflates past the {self._declared:,} bytes that it declares")
         if self._expected is not None and crc != self._expected.crc:
             raise wrong_checksum(self.label, self._name, self._expected.crc, crc)
 
 
 _SUM_INLINE_BYTES = 64 << 10
+_SUM_BYTES = 4 << 20
 _DEFLATE_BYTES = 1 << 20
 _LAST_BLOCK = b"\3\0"
 
@@ -162,7 +168,7 @@ class BlobReader:
         self.cursor, self.start = cursor, stored.start
         self.digest = digest_of(cursor.source.label, stored)
         self._inflated = None
-        if isinstance(stored.blob.codec, Deflate):
+        if isinstance(stored.blob.codec, Compressed):
             self._inflated = InflateSource(cursor, stored)
             self.cursor, self.start = Cursor(self._inflated, pool, horizon=math.inf), stored.offset
 
@@ -172,16 +178,18 @@ class BlobReader:
             await self._inflated.verify()
 
 
-def _crc(views: list[memoryview], crc: int, library: Any = None) -> int:
-    for view in views:
-        crc = (library or fast_zlib()).crc32(view, crc)
-    return crc
+def _snapshot(views: list[memoryview], deflate: bool) -> tuple[memoryview, int, int]:
+    """What to write, and the CRC and length of its plain bytes.
 
-
-def _deflate(views: list[memoryview]) -> memoryview:
-    # Pieces that end on a byte boundary join into one stream, so each can have its own thread.
-    deflater = zlib.compressobj(wbits=-15)
-    return memoryview(b"".join([*map(deflater.compress, views), deflater.flush(zlib.Z_SYNC_FLUSH)]))
+    They are copied first, so that the two agree even if the caller changes its array meanwhile.
+    """
+    data = scratch(nbytes := sum(map(len, views)))
+    gather_bytes(data, views)
+    crc = fast_zlib().crc32(data)
+    if deflate:  # pieces that end on a byte boundary join into one stream
+        deflater = zlib.compressobj(wbits=-15)
+        data = memoryview(deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH))
+    return data, crc, nbytes
 
 
 class CrcSink(Sink):
@@ -206,26 +214,27 @@ class CrcSink(Sink):
 
     async def write(self, views: list[memoryview]) -> None:
         if not self._deflate and sum(map(len, views)) <= _SUM_INLINE_BYTES:
-            self.crc = _crc(views, self.crc, zlib)
-            await self._pass_on(views)
+            data = memoryview(b"".join(views))
+            self.crc = zlib.crc32(data, self.crc)
+            await self._pass_on([data])
             return
-        crc = self.proactor.bulk.submit(_crc, views, self.crc)
-        try:
-            await self._pass_on(await self._deflated(views) if self._deflate else views)
-            self.crc = await wait_or_cancel(crc)
-        finally:
-            await cancel_and_wait([crc])
+        groups = iter(regroup(views, _DEFLATE_BYTES if self._deflate else _SUM_BYTES))
 
-    async def _deflated(self, views: list[memoryview]) -> list[memoryview]:
-        proactor, groups = self.proactor, regroup(views, _DEFLATE_BYTES)
-
-        async def deflate_all() -> list[memoryview]:
-            await proactor.leave_workers()
-            return await map_bounded(
-                lambda g: proactor.offload(_deflate, g), groups, proactor.cores
+        def start() -> Future[tuple[memoryview, int, int]] | None:
+            group = next(groups, None)
+            return (
+                None
+                if group is None
+                else self.proactor.bulk.submit(_snapshot, group, self._deflate)
             )
 
-        return await proactor.on_lane(deflate_all)
+        async with aclosing(
+            Prefetcher(start, self.proactor.cores if self._deflate else 2)
+        ) as pieces:
+            async for data, crc, nbytes in pieces:
+                pieces.fill()
+                self.crc = combine(self.crc, crc, nbytes)
+                await self._pass_on([data])
 
     async def flush(self) -> None:
         if self._deflate:

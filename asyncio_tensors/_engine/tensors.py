@@ -35,7 +35,7 @@ from .._core import (
 )
 from .._devices import DeviceBackend, Operand, span_of
 from .._io import Source, StoreSource
-from .._runtime import SHARED_BYTES, pace, wait_detached
+from .._runtime import SHARED_BYTES, pace
 from .allocate import ON_HOST, Destination, await_producers, mismatch, operand_move
 from .codecs import BlobReader, digest_of
 from .copy import SpanStore, copy_values
@@ -364,7 +364,7 @@ async def _decode(
         stop = min((rows[done] // step + 1) * step, rows[-1] + 1)  # whole chunks, each read once
         wanted = (slice(rows[done], stop, rows.step), *slices[1:]) if picks else ()
         try:
-            values = await wait_detached(transfer.proactor.waiters.submit(codec.read, wanted))
+            values = await codec.read(wanted)
         except FormatError as error:
             raise prefixed(cursor.source.label, error) from None
         slab = ON_HOST.own(values)

@@ -25,7 +25,7 @@ from .load import (
     suits_one_job,
 )
 from .output import Output, Pieces, total_bytes
-from .records import Alike, RecordStream, numbered, with_records
+from .records import Alike, RecordStream, numbered, warn_left_out, with_records
 from .row_folder import RowsSource, ShardFolder, is_row_shard, row_shard_index
 from .runs import AlikeReader, Run, RunBatch, is_small, place_runs, take_buffered
 from .sharded import MissingShardError, read_shard_index

@@ -3,11 +3,11 @@
 A large tensor is read in slabs, and small ones many at a time.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from typing import TypeAlias
 
-from .._core import FormatError, HostArray, Index, LibraryCodec, StoredTensor, byte_view
+from .._core import FormatError, HostArray, Index, LibraryCodec, StoredTensor, byte_view, quote
 from .._engine import (
     ON_HOST,
     Box,
@@ -39,14 +39,16 @@ class Contents:
 
     Attributes:
         index: All its tensors. None for records in a pipe, which show themselves only as they come.
+        stray: Messages about bytes that belong to no tensor.
     """
 
     format: Format
     index: Index | None
 
-    def __init__(self, records: RecordStream) -> None:
-        self.records = records
-        self.label = records.source.label
+    def __init__(self, transfer: Transfer, source: Source) -> None:
+        self.stray: list[str] = []
+        self.records = RecordStream(transfer, source, tell=self.stray.append)
+        self.label = source.label
 
     async def _begin(self) -> None:
         records = self.records
@@ -54,6 +56,7 @@ class Contents:
         assert records.format is not None
         self.format = records.format
         self.metadata, self.skipped = records.index.metadata, records.index.skipped
+        self.left_out = records.index.left_out
         self.index = await records.read_index() if self.seekable or not records.repeats else None
 
     @property
@@ -74,7 +77,9 @@ class Contents:
         """Copy a pipe to a temporary file. Call this before any values are read."""
         if isinstance(source := self.records.source, Rewindable):
             spool = await source.by_ranges(0)
-            self.records = RecordStream(self.records.transfer, spool, self.format)
+            self.records = RecordStream(
+                self.records.transfer, spool, self.format, tell=self.stray.append
+            )
             await self._begin()
         assert self.index is not None
         return self.index
@@ -102,23 +107,25 @@ class Contents:
         """A file's size was checked against its header; a pipe's shows only now."""
         self.go_on()
         await self.records.finish_record()
-        if await self.records.cursor.need(1):
-            raise FormatError(f"{self.label}: bytes follow the last tensor")
+        if not self.stray and await self.records.cursor.need(1):
+            self.stray.append(f"{self.label}: bytes follow the last tensor, and are not read")
 
-    def left_out(self) -> str:
-        """What the source holds besides tensors and metadata, if anything."""
-        more = len(self.skipped) - _MOST_LISTED
-        return ", ".join(self.skipped[:_MOST_LISTED]) + f" and {more:,} more" * (more > 0)
+    def not_read(self, tensors: Iterable[str]) -> str:
+        """These tensors of `left_out`, and what the source holds besides tensors and metadata."""
+        things = [f"{quote(name)}, which {self.left_out[name]}" for name in tensors]
+        things += self.skipped
+        more = len(things) - _MOST_LISTED
+        return "; ".join(things[:_MOST_LISTED]) + f"; and {more:,} more" * (more > 0)
 
 
 @asynccontextmanager
 async def open_contents(transfer: Transfer, given: object) -> AsyncIterator[Contents]:
     source = await source_opener(given, Access()).open(transfer.proactor)
-    records = RecordStream(
+    contents = Contents(
         transfer, Rewindable(source) if isinstance(source, StreamSource) else source
     )
+    records = contents.records
     try:
-        contents = Contents(records)
         await contents._begin()
         yield contents
     finally:

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -20,6 +21,7 @@ from .._io import (
     Writing,
     child_url,
     expand,
+    has_name,
     in_use,
     local_path,
     lock_exclusively,
@@ -143,9 +145,8 @@ def _lock_file(path: str) -> int:
         raise
     try:
         lock_exclusively(fd, path)
-        with suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(fd), os.stat(path)):
-                return fd
+        if has_name(fd, path):
+            return fd
         raise in_use(path)
     except BaseException:
         os.close(fd)
@@ -213,7 +214,7 @@ class LocalFolder(Folder):
         self.stem = stem or "model"
         self.label = quote_path(path)
         self._path = path if stem is None else os.path.dirname(path) or os.curdir
-        self._writing = writing
+        self._writing = replace(writing, family=self.stem + _INDEX_SUFFIX)
         self._created: set[str] = set()
         self._made: list[Path] = []
         self._lock_name = f".{self.stem}.lock"

@@ -21,10 +21,11 @@ from .._core import (
     Span,
     StoredTensor,
     listing,
-    no_tensor,
+    quote,
+    reasons,
 )
 from .._devices import Operand
-from .._engine import Destination, Transfer, mismatch, read_tensor, read_tensors
+from .._engine import Destination, Overlaps, Transfer, mismatch, read_tensor, read_tensors
 from .._formats import NPY, Format
 from .._io import Opener, Source, read_at
 from .._runtime import Future, JobBatcher, Proactor, current_scheduler, host_empty, pace
@@ -117,10 +118,14 @@ async def _only(records: RecordStream) -> StoredTensor:
     stored = await records.begin()
     source = records.source
     if stored is None:
-        raise EndOfTensors(f"{source.label}: the file holds no tensor")
-    if source.whole and records.index.end != source.size:
+        held = f" that can be read: {reasons(records.index.left_out)}" * bool(
+            records.index.left_out
+        )
+        raise EndOfTensors(f"{source.label}: the file holds no tensor{held}")
+    if source.whole and records.repeats and records.index.end != source.size:
         records.take()
-        await records.peek()  # raises if what follows is no record
+        if await records.peek() is None:  # it raises if what follows is no record
+            return stored
         raise ValueError(
             f"{source.label} holds more than one record; give a name such as 'arr_0', "
             "or use load_dict or open_reader"
@@ -131,6 +136,7 @@ async def _only(records: RecordStream) -> StoredTensor:
             f"{source.label} holds {len(names):,} tensors ({listing(names)}); give a name, "
             "or use load_dict"
         )
+    records.warn_left_out()
     return stored
 
 
@@ -141,7 +147,7 @@ async def _named(records: RecordStream, name: str) -> StoredTensor:
         passed.append(records.take().name)
         stored = await records.peek()
     if stored is None:
-        raise KeyError(no_tensor(records.source.label, [name], passed))
+        raise KeyError(records.no_tensor([name], passed))
     return stored
 
 
@@ -205,7 +211,8 @@ class _DictLoad:
     ) -> None:
         self._records = records
         self._wanted = wanted
-        self._outs = outs
+        self._outs = self._targets = outs
+        self._overlaps: Overlaps[str] | None = None
         self._destination = destination
         self._arrays: dict[str, Array] = {}
         self._seen: list[str] = []
@@ -213,17 +220,29 @@ class _DictLoad:
     async def run(self) -> dict[str, Array]:
         records = self._records
         await records.begin()
+        if self._wanted is None:
+            records.warn_left_out()
         if records.is_one_record:
             tied = await self._load_index(records.index)
         elif self._outs and records.source.size is not None:  # see every header before any write
             tied = await self._load_index(await records.read_index())
         else:
+            await self._set_apart(self._outs)
             tied = await self._load_records()
         await records.finish_record()
+        if self._overlaps is not None and self._overlaps.private:
+            await self._overlaps.deliver(records.transfer, self._arrays)
+            tied += [name for name in self._overlaps.private if name in self._arrays]
         self._arrays.update((name, self._outs[name].array) for name in tied)
         if self._wanted is None:
             return self._arrays
         return {name: self._arrays[name] for name in self._wanted}
+
+    async def _set_apart(self, outs: Mapping[str, Operand]) -> None:
+        if len(outs) > 1:
+            self._overlaps = Overlaps(outs, lambda name: f"out[{quote(name)}]")
+            await self._overlaps.find()
+            self._targets = {**outs, **self._overlaps.private}
 
     async def _select(self, tensors: Sequence[StoredTensor]) -> Sequence[StoredTensor]:
         if self._wanted is None:
@@ -255,7 +274,7 @@ class _DictLoad:
         tied = [name for name in absent if name in outs and _memory(outs[name]) in filled]
         if len(tied) < len(absent):
             lost = [name for name in absent if name not in tied]
-            message = no_tensor(self._records.source.label, lost, self._seen)
+            message = self._records.no_tensor(lost, self._seen)
             try:
                 self._check_outs(tensors)
             except ValueError as error:
@@ -284,13 +303,14 @@ class _DictLoad:
         tied = self._require(stored_order)
         if self._outs:
             self._check_outs(stored_order)
+            await self._set_apart({n: out for n, out in self._outs.items() if n in self._arrays})
         records.transfer.meter.expect(total)
         await self._read(stored_order)
         return tied
 
     async def _read(self, tensors: Sequence[StoredTensor]) -> None:
         transfer, cursor = self._records.transfer, self._records.cursor
-        arrays = await read_tensors(transfer, cursor, tensors, self._destination, self._outs)
+        arrays = await read_tensors(transfer, cursor, tensors, self._destination, self._targets)
         for first in range(0, len(tensors), _SLICE):
             part = slice(first, first + _SLICE)
             self._arrays.update(
@@ -304,7 +324,7 @@ class _DictLoad:
         size, most = records.source.size, records.transfer.limits.max_tensors
         if size is None:
             return
-        ahead = RecordStream(records.transfer, records.source, records.format)
+        ahead = RecordStream(records.transfer, records.source, records.format, tell=bool)
         count, stride = 0, records.stride
         while count + (size - ahead.boundary) // stride > most and (run := await ahead.skip_run()):
             count, stride = count + run.number, run.stride

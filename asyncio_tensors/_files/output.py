@@ -32,7 +32,15 @@ from .._io import (
     Sink,
     at_once,
 )
-from .._runtime import Place, Proactor, current_lane, current_scheduler, pace, wait_detached
+from .._runtime import (
+    Place,
+    Proactor,
+    current_lane,
+    current_scheduler,
+    pace,
+    wait_detached,
+    wait_or_cancel,
+)
 from .appending import find_end
 
 T = TypeVar("T")
@@ -148,7 +156,8 @@ async def declare(
     """Call `make`, which begins encoders for these tensors, where it holds up nobody."""
     if not format.has_library and (len(specs or ()) <= INLINE_TENSORS or current_lane()):
         return make()
-    return await wait_detached(proactor.waiters.submit(make))
+    wait = wait_or_cancel if format.has_library else wait_detached  # it must have left the library
+    return await wait(proactor.waiters.submit(make))
 
 
 def _add_bytes(plan: Plan, data: bytes | memoryview, *, payload: bool = False) -> None:

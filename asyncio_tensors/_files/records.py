@@ -2,8 +2,9 @@
 
 import io
 import math
+import warnings
 from collections import deque
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from typing import NamedTuple, TypeVar
 
@@ -18,25 +19,39 @@ from .._core import (
     TruncatedError,
     check_tensor_count,
     index_of,
+    no_tensor,
+    reasons,
 )
 from .._devices import DeviceBackend
-from .._engine import Cursor, EndOfDataError, Transfer, check_tensor
+from .._engine import BUFFER_BYTES, Cursor, EndOfDataError, Transfer, check_tensor
 from .._formats import NPY, ROWS, SNIFF_BYTES, Format, by_content, by_name, looks_like_index
 from .._io import Opener, RangeSource, Source, StreamSource
-from .._runtime import pace
+from .._runtime import pace, scratch
 from .headers import (
     check_fit,
-    library_header,
+    is_buffer,
     parse_header,
     sniff,
     sniff_further,
+    stray_bytes,
     truncated,
     with_source_name,
 )
+from .library import library_header
 from .row_folder import RowsSource
 from .sharded import open_sharded
 
 T = TypeVar("T")
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def warn_left_out(label: str, index: Index) -> None:
+    """For a call that was asked for all that a source holds."""
+    if index.left_out:
+        warn(f"{label}: not every tensor is read: {reasons(index.left_out)}")
 
 
 class Alike(NamedTuple):
@@ -60,7 +75,8 @@ class RecordStream:
     """A source's records, front to back. A record is a header and its tensors: most files are one.
 
     It owns the source. With `no_overread`, a stream that cannot seek loses no byte beyond the
-    records that were taken. With `names`, only those tensors will be asked for.
+    records that were taken. With `names`, only those tensors will be asked for. Bytes
+    that belong to no tensor are described to `tell`.
 
     Attributes:
         opened: The source as it was given. `cursor` reads the one that offsets refer to.
@@ -81,6 +97,7 @@ class RecordStream:
         *,
         no_overread: bool = False,
         names: Collection[str] | None = None,
+        tell: Callable[[str], object] = warn,
     ) -> None:
         self.transfer = transfer
         self.opened = source
@@ -91,6 +108,8 @@ class RecordStream:
         self._expected = expected
         self._no_overread = no_overread
         self._names = names
+        self._tell = tell
+        self._padded = False
         self._cleanup: AsyncExitStack | None = None
         self._read_from(source)
 
@@ -145,9 +164,33 @@ class RecordStream:
             await self.finish_record()
             if self.format is None:
                 await self._read_first_header()
-            elif self.format.repeats and await self.cursor.need(SNIFF_BYTES):
-                await self._read_header(self.format)
+            elif self.format.repeats:
+                head = await self.cursor.need(SNIFF_BYTES)
+                if head and (head[0] or not await self._only_zeros_follow()):
+                    await self._read_header(self.format)
         return self.pending[0] if self.pending else None
+
+    async def _only_zeros_follow(self) -> bool:
+        """As in a file that was padded, or a buffer that is larger. They end the records."""
+        source = self.source
+        if self._padded or not source.whole or source.size is None:
+            return self._padded
+        for offset in range(self._end, source.size, BUFFER_BYTES):
+            data = scratch(min(BUFFER_BYTES, source.size - offset))
+            await self.cursor.read_ranges([(offset, data)])
+            if np.frombuffer(data, np.uint8).any():
+                return False
+            await pace()
+        self._padded = True
+        if not is_buffer(source):
+            self._tell(stray_bytes(source, self._end))
+        return True
+
+    def warn_left_out(self) -> None:
+        warn_left_out(self.source.label, self.index)
+
+    def no_tensor(self, names: Sequence[str], present: Collection[str]) -> str:
+        return no_tensor(self.source.label, names, present, self.index.left_out)
 
     async def finish_record(self) -> None:
         """Skip what is left of the current header's tensors."""
@@ -189,8 +232,9 @@ class RecordStream:
         except FormatError:
             shardable = self._expected is None or self._expected.shardable
             if self.source.beside and shardable and looks_like_index(head):
-                cleanup = self._on_close()
-                source, index = await open_sharded(self.transfer, self.cursor, self._names, cleanup)
+                source, index = await open_sharded(
+                    self.transfer, self.cursor, self._names, self._on_close(), self._tell
+                )
                 self._read_from(source)
                 self.format = by_name(index.format)
                 self._accept(index)
@@ -209,7 +253,7 @@ class RecordStream:
             self.header, self.streak = b"", 0
             self._accept(await parse_header(self.transfer, self.cursor, format))
         self.cursor.horizon = max(self.cursor.horizon, self.index.end)
-        check_fit(self.source, format, self.index)
+        await check_fit(self.cursor, format, self.index, self._tell)
 
     def take_cached_header(self, *, whole: bool) -> bool:
         """Take the next header from the buffer, if it needs no parsing.

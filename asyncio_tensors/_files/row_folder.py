@@ -45,6 +45,7 @@ from .._io import (
     JoinedSource,
     RangeSource,
     Source,
+    has_name,
     lock_exclusively,
     make_folder,
     sync_file,
@@ -167,12 +168,20 @@ class ShardFolder:
             _sync(file)
 
     def commit(self, rows: HostArray) -> None:
-        """Append to the open shard, or to a new one. If this raises, the rows are not committed."""
+        """Append to the open shard, or to a new one. If this raises, the rows are not stored."""
         if self._doubt is not None:
             raise TensorIOError(
                 f"{quote_path(self._path)}: the writer is broken, because the disk failed during "
                 f"a commit ({self._doubt}); open a new one"
             )
+        if self._file is not None and not self._is_in_place(self._file, self._newest):
+            _log.warning(
+                "%s was moved or removed; beginning a new shard", quote_path(self._at(self._newest))
+            )
+            self.finish_shard()
+        if self._file is None and not self._is_in_place(self._lock, _LOCK):
+            message = "The folder or its lock was moved or removed; open a new ShardWriter"
+            raise FileNotFoundError(errno.ENOENT, message, self._path)
         views = [rows.view(np.uint8).data] if rows.nbytes else []
         if self._file is None:
             views.insert(0, memoryview(rows_header(rows.dtype)))
@@ -199,6 +208,16 @@ class ShardFolder:
             raise
         self._rows = count
         self.size += sum(map(len, views))
+        if not self._is_in_place(file, self._newest):
+            message = "The shard was moved or removed during the commit"
+            raise FileNotFoundError(errno.ENOENT, message, self._at(self._newest))
+
+    @property
+    def _newest(self) -> str:
+        return f"{self._number - 1:08}{ROWS_SUFFIX}"
+
+    def _is_in_place(self, file: io.FileIO, name: str) -> bool:
+        return has_name(file.fileno(), self._at(name))
 
     def _write_count(self, rows: int) -> None:
         assert self._file is not None

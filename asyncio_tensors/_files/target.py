@@ -1,5 +1,8 @@
 """Turns the arguments of `save` and `open_writer` into an output."""
 
+import os
+import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypeAlias
@@ -37,6 +40,14 @@ TargetLike: TypeAlias = object
 
 
 _NO_NAMES = 'npy cannot store names; for a mapping, use format="safetensors" or "npz"'
+
+
+_FOREIGN_NAME = re.compile(
+    r"(\.(pth?|ckpt|pkl|pickle|joblib|gguf|onnx|tflite|pb|keras|msgpack|mat|nc|zarr|parquet|arrow"
+    r"|csv|json|txt|gz|bz2|xz|zst|lz4|zip|tar)|pytorch_model[^/]*\.bin)$",
+    re.IGNORECASE,
+)
+"""Names that other programs would take for a format that is not written here."""
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
@@ -89,6 +100,14 @@ class Target:
                 raise ValueError(
                     f"{name} does not support {field.name}; use {supporting(field.name)}"
                 )
+        chosen = format is not None or sharded or not isinstance(target, (str, os.PathLike))
+        if not chosen and (foreign := _FOREIGN_NAME.search(self._opener.name)):
+            warnings.warn(
+                f"the target's name ends in {quote(foreign[0])}, but the file is {name}; "
+                f'to confirm that, pass format="{name}"',
+                RuntimeWarning,
+                stacklevel=3,
+            )
         if writing.append and not self.format.repeats:
             raise ValueError(f"only npy can be appended to, not {name}")
         if sharded:

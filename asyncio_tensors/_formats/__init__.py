@@ -1,6 +1,6 @@
 """The formats. They describe bytes, and never move them."""
 
-from .base import SNIFF_BYTES, Encoder, Format, Parser, Record, Want, WriteOptions
+from .base import SNIFF_BYTES, Encoder, Format, Parser, Record, Steps, Want, WriteOptions
 from .npy import MAGIC, LongHeaders
 from .registry import (
     NPY,

@@ -1,9 +1,9 @@
 """What every format gives the engine. Formats describe bytes; they never move them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Awaitable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from .._core import FormatError, Index, Layout, Limits, TensorSpec, quote
 
@@ -19,10 +19,33 @@ A format that needs seeking may yield a list of them in ascending order, and is 
 """
 
 
-class Library(Protocol):
-    """A file that the format's own library holds open. Its methods block."""
+T = TypeVar("T")
+Steps: TypeAlias = Generator[None, None, T]
+"""Work in a format's library. It yields whenever bytes are missing."""
 
-    def index(self, limits: Limits) -> Index: ...
+
+class LibraryFile(Protocol):
+    """A source as a blocking file for a format's own library. A read never waits for a peer.
+
+    Attributes:
+        missing: Bytes that a read has failed for, because they must first be fetched.
+        failure: The source's own latest error, which the library may have wrapped or dropped.
+    """
+
+    missing: Want | None
+    failure: BaseException | None
+
+    def run(self, steps: Steps[T]) -> Awaitable[T]:
+        """Take the steps on the library's thread, and fetch what is `missing` between them."""
+
+    def release(self) -> None:
+        """A call of the library has got all its bytes, so they need not be kept."""
+
+
+class Library(Protocol):
+    """A file that the format's own library holds open. Only that file's thread may use it."""
+
+    def index(self, limits: Limits) -> Steps[Index]: ...
 
     def close(self) -> None: ...
 
@@ -111,11 +134,8 @@ class Format(ABC):
         """Read the header of the record at `start`, in a source that ends at `size`."""
         raise NotImplementedError
 
-    def library(self, file: Any, start: int, size: int) -> Library:
-        """`file` is a blocking file of the source's bytes from `start` to `size`.
-
-        Its `stop()` makes reads fail, and its `failure` is the source's own latest error.
-        """
+    def library(self, file: LibraryFile, start: int, size: int) -> Library:
+        """`file` has the source's bytes from `start` to `size`."""
         raise NotImplementedError
 
     def parse_cached(self, data: memoryview, limits: Limits) -> tuple[int, Layout] | None:

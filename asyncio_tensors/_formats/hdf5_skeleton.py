@@ -3,28 +3,28 @@
 import io
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from .._core import Layout, TensorSpec, is_extension, quote, require, yield_gil
+from .._core import Layout, TensorSpec, is_extension, quote, require
+from .._runtime import job_checkpoint
 from .base import Encoder, Record, WriteOptions, unstorable, utf8
-
-T = TypeVar("T")
 
 _PAGE = 4096
 
 
-def without_handles(operation: Callable[..., T], *args: object) -> T:
-    """`call(*args)`, whose error carries none of h5py's handles away from this thread.
+@contextmanager
+def without_handles() -> Iterator[None]:
+    """An error carries none of h5py's handles out of this block.
 
-    Dropping one takes h5py's lock, whose holder may be waiting for the loop that drops it. And if
-    a handle to a Python file outlives the interpreter, HDF5 crashes at exit.
+    If a handle to a Python file outlives the interpreter, HDF5 crashes at exit.
     """
     try:
-        return operation(*args)
+        yield
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)
         raise
@@ -148,7 +148,7 @@ class Hdf5Encoder(Encoder):
                     self._offsets[spec.name] = offset
                 if names:
                     _write_name(h5py, root["name"], str(index), names[index])
-                yield_gil()
+                job_checkpoint()
         self.order = (
             sorted(specs, key=lambda s: self._offsets.get(s.name, 0)) if any_order else specs
         )

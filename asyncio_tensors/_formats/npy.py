@@ -241,6 +241,13 @@ def check_dtype(spec: TensorSpec) -> None:
             "would read back as raw bytes; "
         )
         raise advising(error, "format", 'use format="safetensors"')
+    try:
+        _ = spec.dtype.names is None or spec.dtype.descr
+    except ValueError:
+        raise FormatError(
+            f"npy cannot store the dtype of tensor {quote(spec.name)}, whose fields overlap or are "
+            "out of order"
+        ) from None
 
 
 class _NpyEncoder(Encoder):

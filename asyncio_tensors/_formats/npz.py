@@ -1,15 +1,16 @@
-"""NumPy's npz: a zip archive of npy files, stored or deflated."""
+"""NumPy's npz: a zip archive of npy files, stored or compressed."""
 
 import struct
 import zlib
 from collections.abc import Generator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from .._core import (
     NOTHING,
     Blob,
     Checksum,
-    Deflate,
+    Compressed,
+    Decompressor,
     FormatError,
     Layout,
     LimitError,
@@ -32,6 +33,12 @@ _PEEK_BYTES = 1024  # nearly always holds a member's own header and its npy head
 _MEMBERS_PER_READ = 128
 _DEFLATE_RATIO = 1032  # the most that deflate can expand
 _HEADER_RATIO = 128  # parsing is slow, so by default a small member may not unfold a huge header
+_METHODS: dict[int, Literal["deflate", "bzip2", "LZMA"]] = {
+    zips.DEFLATED: "deflate",
+    12: "bzip2",
+    14: "LZMA",
+}
+_MOST_PADDING = 1 << 20
 _DATE = 0x21  # 1980-01-01, so that equal tensors give equal files
 
 
@@ -40,29 +47,25 @@ class _Opening:
 
     def __init__(self, member: Member, offset: int, peeked: bytes) -> None:
         self._next, self._end = offset + len(peeked), offset + member.stored
-        self._inflater = zlib.decompressobj(-15) if member.method == zips.DEFLATED else None
+        method = _METHODS.get(member.method)
+        self.codec = None if method is None else Compressed(member.size, method)
+        self._inflater = None if self.codec is None else Decompressor(self.codec)
         self._input = peeked
         self.offset, self.stored = offset, member.stored
         self.data = bytearray()
 
     def need(self, nbytes: int) -> Generator[Want, Any, None]:
-        while len(self.data) < nbytes and not (self._inflater and self._inflater.eof):
-            size = 0
-            if not self._input:
+        inflater = self._inflater
+        while len(self.data) < nbytes and not (inflater and inflater.eof):
+            hungry = inflater is None or inflater.needs_input
+            if hungry and not self._input:
                 size = min(max(nbytes, 64 * _PEEK_BYTES), self._end - self._next)
                 self._input = bytes((yield self._next, size)) if size else b""
                 self._next += size
-            exhausted = not self._input
-            if self._inflater is None:
-                self.data += self._input
-                self._input = b""
-            else:
-                try:
-                    self.data += self._inflater.decompress(self._input, nbytes - len(self.data))
-                except zlib.error as error:
-                    raise FormatError(f"its deflate stream is broken: {error}") from None
-                self._input = self._inflater.unconsumed_tail
-            if exhausted:
+            feed, self._input = self._input, b""
+            piece = feed if inflater is None else inflater.decompress(feed, nbytes - len(self.data))
+            self.data += piece
+            if hungry and not feed and not piece:
                 return
 
 
@@ -95,8 +98,8 @@ def _open(member: Member, head: bytes) -> Generator[Want, Any, _Opening | None]:
         raise FormatError("its zip header is broken")
     if member.flags & zips.ENCRYPTED:
         raise FormatError("it is encrypted")
-    if member.method not in (zips.STORED, zips.DEFLATED):
-        raise FormatError(f"its zip method is {member.method}, neither stored nor deflated")
+    if member.method != zips.STORED and member.method not in _METHODS:
+        raise FormatError(f"its zip method is {member.method}, not stored, deflate, bzip2 or LZMA")
     opening = _Opening(member, offset, head[skip : skip + member.stored])
     yield from opening.need(len(MAGIC))
     if not opening.data.startswith(MAGIC):
@@ -108,20 +111,26 @@ def _open(member: Member, head: bytes) -> Generator[Want, Any, _Opening | None]:
 
 def _array(
     member: Member, opening: _Opening, limits: Limits, long: LongHeaders
-) -> Generator[Want, Any, StoredTensor]:
+) -> Generator[Want, Any, tuple[StoredTensor, bool]]:
+    """The member's tensor, and whether another may follow it there."""
     inner = yield from _inner_header(opening, limits, long)
-    offset = opening.offset
-    name, expected = member.name.removesuffix(".npy"), inner.start + inner.layout.nbytes
-    if member.size != expected or (member.method == zips.STORED and member.stored != expected):
-        raise FormatError(f"its npy header calls for {expected:,} bytes, found {member.size:,}")
-    if member.method == zips.STORED:
-        checksum = Checksum(member.crc, zlib.crc32(opening.data[: inner.start]))
+    offset, codec = opening.offset, opening.codec
+    name, end = member.name.removesuffix(".npy"), inner.start + inner.layout.nbytes
+    extra = member.size - end
+    if not 0 <= extra <= _MOST_PADDING or (codec is None and member.stored != member.size):
+        raise FormatError(f"its npy header calls for {end:,} bytes, found {member.size:,}")
+    if codec is None:
+        padding = bytes((yield offset + end, extra)) if extra else b""
+        checksum = Checksum(member.crc, zlib.crc32(opening.data[: inner.start]), padding)
         blob = Blob(offset + inner.start, inner.layout.nbytes, None, checksum)
-        return StoredTensor(name, inner.layout, blob)
-    if member.size > member.stored * _DEFLATE_RATIO:
+        return StoredTensor(name, inner.layout, blob), padding.startswith(MAGIC)
+    if codec.method == "deflate" and member.size > member.stored * _DEFLATE_RATIO:
         raise FormatError(f"{member.stored:,} bytes cannot inflate to the {member.size:,} declared")
-    blob = Blob(offset, member.stored, Deflate(member.size), Checksum(member.crc))
-    return StoredTensor(name, inner.layout, blob, inner.start)
+    if (more := extra > len(MAGIC)) and end <= _MOST_PADDING:
+        yield from opening.need(end + len(MAGIC))
+        more = opening.data.startswith(MAGIC, end)
+    blob = Blob(offset, member.stored, codec, Checksum(member.crc))
+    return StoredTensor(name, inner.layout, blob, inner.start), more
 
 
 class _NpzEncoder(Encoder):
@@ -217,7 +226,7 @@ class Npz(Format):
         if any(member.name.endswith("/data.pkl") for member in members):
             raise FormatError("this is a pickle, as torch.save writes; pickles are never loaded")
         tensors: dict[str, StoredTensor] = {}
-        others = []
+        others, left_out = [], {}
         long = LongHeaders(limits)
         for first in range(0, len(members), _MEMBERS_PER_READ):
             batch = members[first : first + _MEMBERS_PER_READ]
@@ -226,7 +235,11 @@ class Npz(Format):
                 name, opening, stored = member.name.removesuffix(".npy"), None, None
                 try:
                     if opening := (yield from _open(member, head)):
-                        stored = yield from _array(member, opening, limits, long)
+                        stored, more = yield from _array(member, opening, limits, long)
+                        if more:
+                            left_out[member.name] = (
+                                "goes on after its first array, which alone is read"
+                            )
                 except LimitError as error:
                     raise prefixed(f"member {quote(member.name)}", error) from None
                 except FormatError as error:
@@ -235,7 +248,8 @@ class Npz(Format):
                             name, NOTHING, member.offset, f"cannot be read: {error}"
                         )
                 if stored is not None:
-                    tensors.pop(name, None)  # of two with one name, zipfile reads the later
+                    if tensors.pop(name, None):  # of two with one name, zipfile reads the later
+                        left_out[member.name] = "is there twice, and only the later one is read"
                     tensors[name] = stored
                 elif not member.name.endswith("/") and not member.name.startswith("__MACOSX/"):
                     others.append(f"member {quote(member.name)}")
@@ -243,7 +257,7 @@ class Npz(Format):
         if members and not tensors:
             names = listing([member.name for member in members])
             raise FormatError(f"this zip archive holds no arrays, only {names}")
-        return index_of(self.name, list(tensors.values()), size, skipped=others)
+        return index_of(self.name, list(tensors.values()), size, left_out=left_out, skipped=others)
 
     def encoder(
         self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool

@@ -33,6 +33,7 @@ from .._core import (
     Layout,
     Limits,
     Shape,
+    SourceChangedError,
     StoredTensor,
     TensorSpec,
     check_header_bytes,
@@ -121,7 +122,7 @@ def _entry(name: str, entry: object) -> tuple[Layout, int, str | None]:
 def _metadata(scanner: JsonScanner, limits: Limits) -> dict[str, str]:
     if scanner.peek() == "n" and scanner.value() is None:
         return {}
-    return dict(scanner.strings("the metadata", partial(check_metadata_count, limits)))
+    return dict(scanner.strings(None, partial(check_metadata_count, limits)))
 
 
 class _Entries:
@@ -319,9 +320,14 @@ class _SafetensorsEncoder(Encoder):
 
     def record(self, spec: TensorSpec, position: int, *, fortran: bool) -> Record:
         layout = Layout(_DTYPES[_code(spec)], spec.shape, spec.nbytes)
-        return Record(b"", layout, needs_crc=self._summing)
+        return Record(b"", layout, needs_crc=self.needs_two_passes)
 
     def seal(self, spec: TensorSpec, record: Record, position: int, crc: int, stored: int) -> bytes:
+        if not self._summing and crc != self._crcs[spec.name]:
+            raise SourceChangedError(
+                f"tensor {quote(spec.name)} changed while it was being saved, so it does not match "
+                "the checksum that was sent ahead of it"
+            )
         self._crcs[spec.name] = crc
         return b""
 

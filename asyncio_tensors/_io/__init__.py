@@ -19,6 +19,7 @@ from .channels import ChannelSink, Readiness, SocketChannel, queued_bytes
 from .file_sinks import (
     AppendSink,
     Writing,
+    has_name,
     in_use,
     lock_exclusively,
     make_folder,
@@ -39,6 +40,7 @@ from .remote.urls import (
     url_label,
     url_scheme,
 )
+from .reopening import OpenSources, file_allowance
 from .resolve import local_path, path_source, resolve_source, resolve_target
 from .seekable import FileStream, MemoryStream, VectoredStream
 from .sinks import BufferedSink, NullSink, RewriteSink, StoreSink

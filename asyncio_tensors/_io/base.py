@@ -1,6 +1,7 @@
 """Sources and sinks: the public protocols, what the engine sees, and how they are opened."""
 
 import io
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -100,18 +101,24 @@ class Source(Endpoint):
         cold: It is a local file that seems not to be in the page cache.
         beside: Opens a file by its path from this one's folder, if it is in one.
         position: Where a stream that can seek is left on closing, if not where it was.
+        status: That of its file, if it was opened by a path.
     """
 
     size: int | None = None
     start = 0
     whole = cold = False
     position: int | None = None
+    status: os.stat_result | None = None
     beside: Callable[[str], Awaitable["Source"]] | None = None
 
     @property
     def lanes(self) -> int:
         """How many reads are worth running at once."""
         return 1
+
+    def is_same(self, other: "Source") -> bool:
+        """Whether `other`, opened by the same name, is known to be this version."""
+        return False
 
     async def replaced(self) -> bool:
         """Whether its name has come to mean another file since it was opened."""

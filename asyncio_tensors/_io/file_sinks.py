@@ -4,12 +4,16 @@ Making a sink blocks.
 """
 
 import errno
+import hashlib
 import io
 import os
+import socket
 import stat
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import count
 from time import perf_counter
 
 from .._runtime import Proactor, wait_or_cancel
@@ -30,9 +34,12 @@ _JOB_SECONDS = 0.05
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Writing:
+    """Files of one `family` are written in turn, and share the names of their temporary files."""
+
     durable: bool = False
     atomic: bool = True
     append: bool = False
+    family: str | None = None
 
 
 def in_use(path: str) -> BlockingIOError:
@@ -62,6 +69,46 @@ def unlock(fd: int) -> None:
     if sys.platform != "win32":
         with suppress(OSError):
             fcntl.flock(fd, fcntl.LOCK_UN)
+
+
+def has_name(fd: int, path: str) -> bool:
+    """Whether `path` still leads to this open file."""
+    try:
+        return os.path.samestat(os.fstat(fd), os.stat(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def _temporary_names(folder: str, key: str) -> Iterator[str]:
+    """They follow from the target, so that its next save finds what a killed one has left."""
+    digest = hashlib.sha256(os.fsencode(key)).hexdigest()[:16]
+    return (os.path.join(folder, f".tensors-{digest}-{number}.tmp") for number in count())
+
+
+def _remove_abandoned(names: Iterator[str]) -> None:
+    """A save that is alive holds the lock on its file."""
+    for number, path in enumerate(names):
+        if os.path.lexists(path):
+            with suppress(OSError), io.FileIO(path, "r+", opener=open_without_waiting) as file:
+                lock_exclusively(file.fileno(), path, required=True)
+                if has_name(file.fileno(), path):
+                    os.unlink(path)
+        elif number:  # the first may have been committed since the second was made
+            return
+
+
+def _named_file(names: Iterator[str], mode: int) -> tuple[int, str]:
+    flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+    while True:
+        try:
+            fd = os.open(path := next(names), flags, mode)
+        except FileExistsError:
+            continue
+        with suppress(BlockingIOError):  # another save may take it for abandoned, until now
+            lock_exclusively(fd, path)
+            if has_name(fd, path):
+                return fd, path
+        os.close(fd)
 
 
 def _nameless_file(folder: str, mode: int) -> int | None:
@@ -160,6 +207,17 @@ class InPlaceSink(_FileSink):
         folder = os.path.dirname(os.path.realpath(path))
         super().__init__(FileStore(file, label), folder, proactor, durable=durable)
         self._entry_synced = False
+        self._path = path
+        self._linked = os.fstat(file.fileno()).st_nlink > 0
+
+    def _check_not_removed(self) -> None:
+        if self._linked and not os.fstat(self.store.file.fileno()).st_nlink:
+            message = "The file was removed or replaced while it was being written"
+            raise FileNotFoundError(errno.ENOENT, message, self._path)
+
+    async def flush(self) -> None:
+        await super().flush()
+        await self.proactor.offload(self._check_not_removed)
 
     def _sync(self) -> None:
         super()._sync()
@@ -215,21 +273,21 @@ class ReplacementSink(_FileSink):
         old: os.stat_result | None,
         label: str,
         proactor: Proactor,
-        *,
-        durable: bool,
+        writing: Writing,
     ) -> None:
         self._path = os.path.realpath(path)  # a symbolic link stays, and its target is replaced
-        self._folder = os.path.dirname(self._path)
-        self._temporary = os.path.join(self._folder, f".tensors-{os.urandom(8).hex()}.tmp")
+        self._folder, name = os.path.split(self._path)
         if old is not None and not os.access(self._path, os.W_OK, effective_ids=_EFFECTIVE_IDS):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
         mode = 0o666 if old is None else 0o600
         fd = _nameless_file(self._folder, mode)
-        self._named = fd is None
+        # Where there are no nameless files, as on a network mount, locks may be each host's own.
+        key = (writing.family or name) + ("" if fd is not None else f"/{socket.gethostname()}")
+        _remove_abandoned(_temporary_names(self._folder, key))
+        self._names, self._temporary = _temporary_names(self._folder, key), None
         if fd is None:
-            flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
             try:
-                fd = os.open(self._temporary, flags, mode)
+                fd, self._temporary = _named_file(self._names, mode)
             except OSError as error:
                 raise OSError(error.errno, error.strerror, path) from None
         if old is not None and hasattr(os, "fchown"):
@@ -239,7 +297,7 @@ class ReplacementSink(_FileSink):
             with suppress(OSError):  # a mount without permissions
                 os.fchmod(fd, stat.S_IMODE(old.st_mode))
         store = FileStore(io.FileIO(fd, "r+"), label)
-        super().__init__(store, self._folder, proactor, durable=durable)
+        super().__init__(store, self._folder, proactor, durable=writing.durable)
         self._reserved = 0
 
     async def reserve(self, nbytes: int) -> None:
@@ -256,19 +314,35 @@ class ReplacementSink(_FileSink):
             os.ftruncate(fd, self.written)
             if self._durable:
                 sync_file(fd)
-        if not self._named:
-            # Only with a directory argument, which goes unused, does os.link follow the link.
-            os.link(f"/proc/self/fd/{fd}", self._temporary, src_dir_fd=fd, follow_symlinks=True)
-            self._named = True
-        super()._commit()
-        os.replace(self._temporary, self._path)
-        self._named = False
+        with ExitStack() as locked:
+            if sys.platform != "win32":  # which has no such lock, and cannot rename an open file
+                lock_exclusively(fd, self._path)
+                locked.callback(os.close, twin := os.dup(fd))
+                locked.callback(unlock, twin)
+            locked.callback(self._remove_temporary)
+            while self._temporary is None:
+                with suppress(FileExistsError):
+                    # Only with a directory argument, which goes unused, does this follow the link.
+                    name = next(self._names)
+                    os.link(f"/proc/self/fd/{fd}", name, src_dir_fd=fd, follow_symlinks=True)
+                    self._temporary = name
+            super()._commit()
+            os.replace(self._temporary, self._path)
+            self._temporary = None
         if self._durable:
             sync_folder(self._folder)
 
-    def _discard(self) -> None:
-        super()._discard()
-        if self._named:
-            self._named = False
+    def _remove_temporary(self) -> None:
+        """While its lock is held, since the name may be another save's at once."""
+        temporary, self._temporary = self._temporary, None
+        if temporary is not None:
             with suppress(FileNotFoundError):
-                os.unlink(self._temporary)
+                os.unlink(temporary)
+
+    def _discard(self) -> None:
+        if sys.platform == "win32":  # which cannot remove an open file
+            super()._discard()
+        try:
+            self._remove_temporary()
+        finally:
+            super()._discard()

@@ -5,6 +5,7 @@ The functions that open a path block, but never on a peer.
 
 import errno
 import io
+import operator
 import os
 import re
 import socket
@@ -14,6 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeVar
+from urllib.parse import unquote_to_bytes
 
 from .._core import byte_view, quote_path
 from .._runtime import Place, Proactor
@@ -50,17 +52,25 @@ from .stores import MemoryStore
 _DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(?:dev|proc/self)/fd/(\d+)")
 
 
+_VERSION = operator.attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns")
+
+
 class _PathSource(StoreSource):
+    status: os.stat_result
+
     def __init__(self, store: FileStore, path: str, proactor: Proactor) -> None:
         super().__init__(store, proactor, owned=True)
         self._path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path
-        self._status = os.fstat(store.file.fileno())
+        self.status = os.fstat(store.file.fileno())
         # The folder is that of the path as given: in a model cache, every file is a link.
         self.beside = partial(_open_in, os.path.dirname(self._path), proactor)
 
+    def is_same(self, other: Source) -> bool:
+        return other.status is not None and _VERSION(other.status) == _VERSION(self.status)
+
     async def replaced(self) -> bool:
         status = await self.proactor.offload(os.stat, self._path)
-        return not os.path.samestat(status, self._status)
+        return not os.path.samestat(status, self.status)
 
 
 async def _open_in(folder: str, proactor: Proactor, name: str) -> Source:
@@ -107,7 +117,7 @@ def _regular_sink(
         return (AppendSink if writing.append else InPlaceSink)(
             path, label, proactor, durable=writing.durable
         )
-    return ReplacementSink(path, old, label, proactor, durable=writing.durable)
+    return ReplacementSink(path, old, label, proactor, writing)
 
 
 def path_sink(path: str | bytes, label: str, writing: Writing, proactor: Proactor) -> Sink:
@@ -144,14 +154,21 @@ def path_sink(path: str | bytes, label: str, writing: Writing, proactor: Proacto
 E = TypeVar("E", bound=Endpoint)
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_FILE_URL = re.compile(
+    r"file://(?:localhost)?" + (r"/([a-z]:.*)" if os.name == "nt" else r"(/.*)"),
+    re.IGNORECASE | re.DOTALL,
+)
 _NO_ACCESS = Access()
 _REPLACE = Writing()
 
 
 def local_path(given: object) -> str | bytes | None:
-    """The path that `given` is, or None."""
+    """The path that `given` is, or that its `file://` URL names, or None."""
     if isinstance(given, str):
-        return None if "://" in given and _URL.match(given) else given
+        if "://" not in given or not _URL.match(given):
+            return given
+        local = _FILE_URL.fullmatch(given)
+        return local and os.fsdecode(unquote_to_bytes(os.fsencode(local[1])))
     return os.fspath(given) if hasattr(given, "__fspath__") else None
 
 

@@ -31,4 +31,4 @@ from .tasks import (
     wait_shielded,
 )
 from .topology import MACHINE
-from .workers import BatchedJob, Job, JobBatcher, SerialExecutor, Workers
+from .workers import BatchedJob, Job, JobBatcher, SerialExecutor, Workers, job_checkpoint

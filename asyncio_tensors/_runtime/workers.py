@@ -9,7 +9,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
-from .._core import activity, start_slice, this_thread
+from .._core import activity, start_slice, this_thread, yield_gil
 from .futures import Cancelled, Future, release_frames
 from .schedulers import LoopScheduler, Scheduler
 from .threadless import python_is_exiting
@@ -31,13 +31,14 @@ def _wake_politely() -> None:
 
 
 class Job(Future[T]):
-    """A blocking call. Cancelling stops it only if it has not begun."""
+    """A blocking call. Once it has begun, cancelling stops it only at a `job_checkpoint`."""
 
-    __slots__ = ("_claim",)
+    __slots__ = ("_claim", "cancelled")
 
     def __init__(self, function: Callable[..., T], args: tuple[object, ...]) -> None:
         super().__init__()
         self._claim = [(function, args)]  # whoever pops this decides the outcome
+        self.cancelled = False
 
     def run(self) -> None:
         try:
@@ -45,6 +46,7 @@ class Job(Future[T]):
         except IndexError:
             return
         start_slice()
+        outer, _current.job = _current.job, self
         try:
             value = function(*args)
         except BaseException as error:
@@ -54,8 +56,11 @@ class Job(Future[T]):
         else:
             del function, args  # let go of the caller's buffers before it wakes
             self.finish(value)
+        finally:
+            _current.job = outer
 
     def cancel(self) -> None:
+        self.cancelled = True
         self.refuse(Cancelled())
 
     def refuse(self, error: BaseException) -> None:
@@ -64,6 +69,20 @@ class Job(Future[T]):
         except IndexError:
             return
         self.fail(error)
+
+
+class _Current(threading.local):
+    job: Job[Any] | None = None
+
+
+_current = _Current()
+
+
+def job_checkpoint() -> None:
+    """In a long job: let other threads run, and raise `Cancelled` if it has been cancelled."""
+    yield_gil()
+    if _current.job is not None and _current.job.cancelled:
+        raise Cancelled
 
 
 class Workers:

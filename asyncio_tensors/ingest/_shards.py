@@ -20,6 +20,7 @@ from .._core import (
 )
 from .._devices import operand
 from .._files import ShardFolder, row_columns, row_dtype
+from .._io import local_path
 from .._runtime import (
     BatchedJob,
     SerialExecutor,
@@ -75,7 +76,7 @@ class ShardWriter(Handle):
         pool: ProactorPool | None = None,
     ) -> None:
         super().__init__(Operation("bytes_written", pool, None, None))
-        self._path = os.fsdecode(folder)
+        self._path = os.fsdecode(local_path(folder) or folder)
         if "://" in self._path:
             raise ValueError("the folder must be local, not a URL")
         self._max_shard_bytes = whole_number("max_shard_bytes", max_shard_bytes, least=1)

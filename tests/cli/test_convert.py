@@ -135,7 +135,7 @@ def test_what_is_no_tensor_is_told_of(cli):
             status, _, err = cli(*command)
             assert status == 0
             assert all(name in err for name in names)
-        assert names[0] in cli("info", source).out
+        assert names[0].strip("'") in cli("info", source).out
         cli("convert", source, source).failed("the target is the source")
 
 
@@ -241,9 +241,10 @@ def test_a_pipe_that_ends_early_or_late(cli):
     data = write("safetensors", sample()).read_bytes()
     cli("convert", "-", "out.npz", stdin=data[:-900]).failed("'wide' takes 1,540 bytes")
     cli("convert", "-", "out.npz", "--only", "long", stdin=data[:-1]).failed("the data ends")
-    cli("convert", "-", "out.npz", stdin=data * 2).failed("bytes follow")
     cli("convert", "-", "out.npz").failed("no data")
     assert listed() == ["in.safetensors"]
+    status, _, err = cli("convert", "-", "out.npz", stdin=data * 2)
+    assert (status, "bytes follow" in err) == (0, True)
 
 
 def test_wrong_targets(cli):

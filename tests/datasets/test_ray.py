@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
+from asyncio_tensors._dataset import ray_source
 
 from ..support.children import python
 
@@ -96,3 +97,23 @@ def test_without_ray_the_error_gives_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setattr("importlib.import_module", missing)
     with pytest.raises(ModuleNotFoundError, match=r"pip install .*\[ray\]"):
         at.ray.read(data)
+
+
+@needs_ray
+def test_strings_and_times_keep_their_values(tmp_path):
+    columns = {
+        "bytes": np.array([b"\1\0\2\3"], "S4"),
+        "text": np.array(["a\0b"]),
+        "hour": np.array(["2026-01-02T03"], "M8[h]"),
+        "month": np.array(["2026-02"], "M8[M]"),
+        "days": np.array([3], "m8[D]"),
+    }
+    np.savez(tmp_path / "a.npz", **columns)
+    [block] = ray_source._blocks(asyncio.run(at.Dataset.scan(tmp_path)), 1000)
+    assert block.to_pydict() == {name: values.tolist() for name, values in columns.items()}
+
+
+def test_a_time_that_arrow_cannot_hold_is_refused_at_the_call(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(2, "m8[M]"))
+    with pytest.raises(TypeError, match=r"timedelta64\[M\]"):
+        at.ray.read(asyncio.run(at.Dataset.scan(tmp_path)))

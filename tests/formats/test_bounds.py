@@ -102,12 +102,8 @@ def test_an_hdf5_header_lists_what_is_no_tensor(skipped, tmp_path):
         root["g/x"], root["text"], root["outside"] = 1, "any", h5py.ExternalLink("other.h5", "x")
         root["g/x"].attrs["unit"] = "m"
         root.attrs.update(author="a", number=3)
-    assert skipped(tmp_path / "a.h5") == [
-        "the attributes of 'g/x'",
-        "the external link 'outside'",
-        "dataset 'text'",
-        "attribute 'number'",
-    ]
+    with pytest.warns(RuntimeWarning, match="'outside' is a link.*'text' holds"):
+        assert skipped(tmp_path / "a.h5") == ["the attributes of 'g/x'", "attribute 'number'"]
 
 
 def test_a_group_that_is_linked_many_times_has_all_its_names(tmp_path):

@@ -7,6 +7,8 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors._engine import tensors
+from asyncio_tensors._files import library
+from asyncio_tensors._formats import hdf5
 
 from ..support.arrays import NUMBERS, assert_all_same, assert_same, noise, random_array
 from ..support.children import run_child
@@ -317,3 +319,84 @@ def test_the_process_exits_cleanly_whatever_is_left(ending, tmp_path):
     script = "import ctypes, pathlib\ndata = pathlib.Path(sys.argv[1]).read_bytes()\n" + ending
     never_freed = "\nctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars())))\nprint('end')"
     assert run_child(script + never_freed, tmp_path / "a") == "end"
+
+
+@pytest.mark.parametrize("chunks", [None, (2,)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+async def test_keras_names_the_dtype_of_opaque_bytes(tmp_path, dtype, chunks):
+    values = np.array([1.5, 2.5, -3], dtype)
+    with h5py.File(tmp_path / "a.h5", "w") as root:
+        opaque = values.view(f"V{values.itemsize}")
+        root.create_dataset("w", data=opaque, chunks=chunks).attrs["dtype"] = dtype
+    assert_same(await at.load(tmp_path / "a.h5"), values)
+
+
+async def test_a_virtual_dataset_is_read_only_within_its_file(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as root:
+        root["base"], root["link"] = np.arange(3), h5py.ExternalLink("b.h5", "/base")
+        for name, source in {"view": "base", "nested": "view", "out": "link", "o": "o"}.items():
+            layout = h5py.VirtualLayout((3,), "i8")
+            layout[:] = h5py.VirtualSource(".", source, shape=(3,))
+            root.create_virtual_dataset(name, layout)
+    for source in path, Ranged(path.read_bytes()):
+        async with at.open_archive(source) as archive:
+            assert_same(await archive.read("nested"), np.arange(3))
+            assert "other files" in archive.unreadable["out"]
+            assert "circle" in archive.unreadable["o"]
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+async def test_a_source_is_fetched_while_h5py_is_free(tmp_path, monkeypatch, libver):
+    """With tiny blocks, nearly every call of h5py misses bytes, and is made again."""
+    monkeypatch.setattr(library, "_BLOCK_BYTES", 128)
+    monkeypatch.setattr(hdf5, "_RETRIED_BYTES", 500)
+    arrays = {f"g{n % 3}/d{n}": noise((40, 30), ">i2", n) for n in range(20)}
+    with h5py.File(path := tmp_path / "a.h5", "w", libver=libver) as root:
+        root.attrs["note"] = "any"
+        for n, (name, array) in enumerate(arrays.items()):
+            options = {"chunks": (7, 11), "compression": [None, "gzip"][n % 2]} if n % 4 else {}
+            root.create_dataset(name, data=array, **options)
+        root["soft"], arrays["soft"] = h5py.SoftLink("g1/d1"), arrays["g1/d1"]
+
+    class Source:
+        size = len(data := path.read_bytes())
+
+        async def read_ranges(self, ranges):
+            assert h5py.h5t.py_create(np.dtype("f4")).get_size() == 4  # this takes h5py's lock
+            for offset, view in ranges:
+                view[:] = self.data[offset : offset + len(view)]
+
+    async with at.open_archive(Source()) as archive:
+        assert archive.metadata == {"note": "any"}
+        assert_same(
+            await archive.read("soft", region=np.s_[::-3, 5::4]), arrays["soft"][::-3, 5::4]
+        )
+    assert_all_same(by_name(await at.load_dict(Source())), by_name(arrays))
+
+
+def test_a_cancelled_save_has_left_h5py_before_the_exit(tmp_path):
+    code = """
+        from asyncio_tensors._formats import hdf5_skeleton
+
+        began, calls, reserve = threading.Event(), [], hdf5_skeleton._reserve
+
+        def counted(*arguments, **options):
+            began.set()
+            calls.append(None)
+            return reserve(*arguments, **options)
+
+        async def main():
+            data = {f"t{i}": np.ones(3) for i in range(50_000)}
+            task = asyncio.create_task(at.save(sys.argv[1], data))
+            await asyncio.to_thread(began.wait)
+            task.cancel()
+            await asyncio.wait([task])
+            stacks = [traceback.walk_stack(frame) for frame in sys._current_frames().values()]
+            inside = any("hdf5" in f.f_code.co_filename for stack in stacks for f, _ in stack)
+            print(task.cancelled(), inside, len(calls) < len(data))
+
+        import traceback
+        hdf5_skeleton._reserve = counted
+        asyncio.run(main())
+    """
+    assert run_child(code, tmp_path / "a.h5") == "True False True"

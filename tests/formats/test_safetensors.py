@@ -177,8 +177,6 @@ BROKEN = {
     "expected dtype": {"a": {"dtype": "U8", "shape": [4]}},
     "not a size": {"a": entry("U8", [-2, -2], 0, 4)},
     "too large": {"a": entry("U8", [2**40, 2**40], 0, 4)},
-    "bytes follow": {"a": entry("U8", [3], 0, 3)},
-    "not a string": {"__metadata__": {"k": 1}, "a": entry("U8", [4], 0, 4)},
     "twice": b'{"a":%b,"a":%b}' % (ONE, ONE),
     "UTF-8": b'{"\xff":%b}' % ONE,
     "expected the end": b'{"a":%b}x' % ONE,

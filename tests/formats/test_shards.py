@@ -89,8 +89,8 @@ async def test_a_cache_of_symbolic_links_is_read(folder):
 
 async def test_other_faults_are_named(folder):
     write_index(folder, {"x": "A"})
-    with pytest.raises(at.FormatError, match="'x' in 'A', which lacks it"):
-        await at.load_dict(folder)
+    with pytest.raises(at.FormatError, match="'x' is not in the shard 'A'"):
+        await at.load(folder, "x")
     (folder / "A").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(at.FormatError, match=r"/A'.*Git LFS"):
         await at.load_dict(folder)
@@ -112,7 +112,8 @@ async def test_one_file_saved_over_shards_is_what_the_folder_gives(tmp_path):
     await at.save(tmp_path / "model.safetensors", weights(1))
     assert_all_same(await at.load_dict(tmp_path), weights(1))
     write_index(tmp_path, {"w0": "model.safetensors", "w2": USUAL[1]})
-    assert_all_same(await at.load_dict(tmp_path), {"w0": weights(1)["w0"], "w2": weights(0)["w2"]})
+    both = await at.load_dict(tmp_path, ["w0", "w2"])
+    assert_all_same(both, {"w0": weights(1)["w0"], "w2": weights(0)["w2"]})
 
 
 def stock_reads(folder):
@@ -192,10 +193,10 @@ async def test_a_checkpoint_replaced_between_its_shards_is_not_mixed(tmp_path, m
     await at.save(tmp_path, weights(0), max_shard_bytes=100)
     open_shard = sharded._open_shard
 
-    async def replace_after_the_first(transfer, index, cleanup, file):
-        if file == USUAL[1]:
+    async def replace_after_the_first(*arguments):
+        if arguments[-1] == USUAL[1]:
             at.sync.save(tmp_path, weights(1), max_shard_bytes=100)
-        return await open_shard(transfer, index, cleanup, file)
+        return await open_shard(*arguments)
 
     monkeypatch.setattr(sharded, "_OPEN_AT_ONCE", 1)
     monkeypatch.setattr(sharded, "_open_shard", replace_after_the_first)

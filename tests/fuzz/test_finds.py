@@ -21,7 +21,7 @@ def test_a_shard_whose_name_no_file_can_have(shard, tmp_path):
         at.sync.load_dict(index)
 
 
-@pytest.mark.parametrize("content", [RECORD + b"!", RECORD[:-1], RECORD[:20]], ids=len)
+@pytest.mark.parametrize("content", [RECORD[:-1], RECORD[:20]], ids=len)
 def test_an_unreadable_array_without_the_suffix_is_not_passed_over(content):
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("good.npy", RECORD)

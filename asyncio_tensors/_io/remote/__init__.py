@@ -29,7 +29,7 @@ def _checked_scheme(url: str) -> str:
     if found not in (*WEB, HUB, *BUCKETS):
         raise ValueError(
             f"{url_label(url)}: {found}:// URLs are not supported; "
-            "use http, https, hf, s3, gs or az"
+            "use http, https, hf, s3, gs, az, or file:/// with no host"
         )
     return found
 

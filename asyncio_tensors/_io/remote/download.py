@@ -119,6 +119,9 @@ class RemoteSource(Source):
         self.version = version
         self.size = version.size
 
+    def is_same(self, other: Source) -> bool:
+        return isinstance(other, RemoteSource) and self.version == other.version
+
     def check_range(self, offset: int, nbytes: int) -> None:
         assert self.size is not None
         if nbytes and not 0 <= offset <= self.size - nbytes:
