@@ -81,8 +81,11 @@ class _Bench:
         self._given = "/dev/stdin" if options.source == "-" else options.source
         files = contents.files if options.cold else []
         self._cold = [fd for fd in map(descriptor, files) if fd is not None]
-        if options.cold and not (self._cold and hasattr(os, "posix_fadvise")):
-            raise ValueError("--cold needs a local file, and a system that can drop it from memory")
+        if options.cold and not (len(self._cold) == len(files) and hasattr(os, "posix_fadvise")):
+            raise ValueError(
+                "--cold needs a local file, or no more shards than can be open at once, and a "
+                "system that can drop them from memory"
+            )
         self.sample = _sample(contents, index, options.sample)
         self._every = len(self.sample.tensors) == len(index.stored)
         self._start, self._stop = _stored_bytes(contents, index, self.sample)

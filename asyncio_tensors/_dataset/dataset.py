@@ -8,7 +8,7 @@ from typing import Any, Self
 from .._api import DeviceChoice, DeviceLike, Operation, ProactorPool, Progress
 from .._core import Limits, TensorSpec, quote, whole_number
 from .._files import expected_format
-from .._io import Access
+from .._io import Access, public_options
 from .._runtime import Place, pace
 from .batches import Batches, BlockingBatches, EpochSettings
 from .listing import checked_place, is_url
@@ -18,11 +18,11 @@ from .table import Column, without_secrets
 _READ_AHEAD_BYTES = 64 << 20
 _CACHE_BYTES = 1 << 30
 
-_PUBLIC_OPTIONS = (
-    "allow_http", "endpoint", "endpoint_url", "region", "retries", "skip_signature", "timeout",
-    "virtual_hosted_style_request",
-)  # fmt: skip
-"""Storage options that say where a store is, and hold no credential. All others may."""
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets(each) for key, each in value.items()}
+    return without_secrets(value) if isinstance(value, str) and is_url(value) else value
 
 
 async def _places(source: object) -> Sequence[str]:
@@ -152,11 +152,7 @@ class Dataset:
         return f"<Dataset of {len(self):,} rows, {columns}>"
 
     def __getstate__(self) -> tuple[Sequence[Column], dict[str, Any], Limits]:
-        options = {
-            key: without_secrets(value) if isinstance(value, str) and is_url(value) else value
-            for key, value in (self._access.storage_options or {}).items()
-            if str(key).lower().removeprefix("aws_").removeprefix("azure_") in _PUBLIC_OPTIONS
-        }
+        options = _without_secrets(public_options(self._access.storage_options or {}))
         return self._columns, options, self._limits
 
     def __setstate__(self, state: tuple[Sequence[Column], dict[str, Any], Limits]) -> None:

@@ -16,6 +16,7 @@ from .._io import (
     FileStore,
     RangeSource,
     StoreSource,
+    Version,
     on_worker,
     open_url,
     open_without_waiting,
@@ -89,7 +90,8 @@ async def _reopen(file: File, access: Access, proactor: Proactor) -> RangeSource
         source = await open_url(file.where, access, proactor)
     except FileNotFoundError:
         raise changed(file, "it is gone") from None
-    if source.version != file.version or not isinstance(source, RangeSource):
+    assert isinstance(file.version, Version)
+    if not file.version.matches(source.version) or not isinstance(source, RangeSource):
         await source.aclose()
         raise changed(file, f"expected {file.version}, found {source.version}")
     return source

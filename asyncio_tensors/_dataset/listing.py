@@ -9,11 +9,10 @@ from fnmatch import fnmatch, fnmatchcase
 from pathlib import Path
 
 from .._core import quote_path, yield_gil
-from .._files import FOLDER_ENTRIES, by_suffix
+from .._files import by_suffix, indexes_among, local_entry, remote_entry
 from .._io import (
     BUCKETS,
     Access,
-    child_url,
     expand,
     list_url,
     local_path,
@@ -27,7 +26,8 @@ from .._runtime import Proactor, pace, wait_detached
 
 _MAGIC = re.compile(r"[*?[]")
 _NUMBER = re.compile(r"([0-9]+)")
-_INDEX = FOLDER_ENTRIES[0].removeprefix("model")
+_EITHER = {"model.safetensors.index.json", "model.safetensors"}
+"""A folder with both is one checkpoint, and is read as `load_dict` reads it."""
 
 
 def is_url(where: str) -> bool:
@@ -63,7 +63,7 @@ def _shards_among(names: Sequence[str]) -> list[str]:
     """Of a folder's files: a checkpoint's index, or else those that look like tensor files."""
     names = [name for name in names if not name.startswith(".")]
     return natural_order(
-        [name for name in names if name.lower().endswith(_INDEX)]
+        indexes_among(names)
         or [name for name in names if by_suffix(name)]
         or [name for name in names if "." not in name and not name.startswith("_")]
     )
@@ -99,8 +99,10 @@ def _local_files(given: str) -> list[str]:
     path = absolute(given)
     if os.path.isdir(path):
         with os.scandir(path) as entries:
-            names = _shards_among([entry.name for entry in entries if not entry.is_dir()])
-        if not names:
+            names = [entry.name for entry in entries if not entry.is_dir()]
+        if _EITHER.issubset(names):
+            return [local_entry(path)]
+        if not (names := _shards_among(names)):
             raise not_found(quote_path(path), "the folder has no tensor files")
         return [os.path.join(path, name) for name in names]
     if os.path.lexists(path) or not _MAGIC.search(given):
@@ -142,6 +144,13 @@ async def _exists(url: str, access: Access, proactor: Proactor) -> bool:
     return False
 
 
+async def _checkpoint_in(folder: str, access: Access, proactor: Proactor) -> list[str]:
+    if (entry := await remote_entry(folder, access, proactor)) is None:
+        return []
+    await entry[1].aclose()
+    return [entry[0]]
+
+
 async def _remote_files(url: str, access: Access, proactor: Proactor) -> list[str]:
     listable = url_scheme(url) in BUCKETS
     magic = _MAGIC.search(url) if listable else None
@@ -149,10 +158,8 @@ async def _remote_files(url: str, access: Access, proactor: Proactor) -> list[st
     if named or (not url.endswith("/") and await _exists(url, access, proactor)):
         return [url]
     if not listable:
-        for name in FOLDER_ENTRIES:
-            with suppress(PermissionError):
-                if await _exists(child_url(url, name), access, proactor):
-                    return [child_url(url, name)]
+        if entry := await _checkpoint_in(url, access, proactor):
+            return entry
         why = "there is no such file, and only buckets can be listed; give the URL of each file"
         raise not_found(url_label(url), why)
     readings = [(url.rstrip("/") + "/", "")]
@@ -160,7 +167,9 @@ async def _remote_files(url: str, access: Access, proactor: Proactor) -> list[st
         cut = url.rfind("/", 0, magic.start()) + 1
         readings.append((url[:cut], url[cut:]))
     for folder, pattern in readings:
-        urls = await list_url(folder, access, proactor)
+        urls = await list_url(folder, access, proactor, deep="/" in pattern or "**" in pattern)
+        if not pattern and all(folder + name in urls for name in _EITHER):
+            return await _checkpoint_in(folder, access, proactor)
         if files := await wait_detached(
             proactor.waiters.submit(_choose_keys, urls, folder, pattern)
         ):

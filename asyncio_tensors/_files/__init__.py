@@ -14,7 +14,8 @@ from .._formats import (
     row_dtype,
 )
 from .contents import Contents, PieceReader, PieceStream, descriptor, open_contents
-from .folders import FOLDER_ENTRIES, resolve_folder, source_opener
+from .entries import indexes_among, local_entry, remote_entry, source_opener
+from .folders import resolve_folder
 from .headers import with_source_name
 from .load import (
     BATCH_FILES,

@@ -22,7 +22,7 @@ from .._engine import (
 from .._formats import ROWS, Format
 from .._io import Access, FileStore, JoinedSource, Rewindable, Source, Spool, StreamSource
 from .._runtime import Future, Prefetcher, host_empty, spawn
-from .folders import source_opener
+from .entries import source_opener
 from .records import RecordStream
 
 _MOST_LISTED = 8

@@ -1,6 +1,5 @@
-"""A checkpoint's folder, local or in a bucket: which file to read, and how shards are written."""
+"""The folder that a checkpoint's shards are written to, local or in a bucket."""
 
-import errno
 import io
 import os
 import re
@@ -12,12 +11,11 @@ from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
-from .._core import listing, quote_path
+from .._core import quote_path
 from .._io import (
     Access,
     Opener,
     Sink,
-    Source,
     Writing,
     child_url,
     expand,
@@ -26,113 +24,30 @@ from .._io import (
     local_path,
     lock_exclusively,
     make_folder,
-    on_worker,
     open_url,
-    open_without_waiting,
-    path_source,
-    resolve_source,
+    remove_url,
     resolve_target,
     sibling_url,
     sync_folder,
     url_file_name,
     url_label,
 )
-from .._runtime import Place, Proactor
-from .row_folder import RowsSource, holds_rows
+from .._runtime import Proactor
+from .entries import INDEX_NAME
 
-_INDEX_SUFFIX = ".safetensors.index.json"
-_FILE_SUFFIX = re.compile(r"\.(np[yz]|safetensors|json|h5|hdf5?|bin)$", re.IGNORECASE)
+_USUAL_NAMES = "model", "model.safetensors.index.json"
 _TAG = ".random-"
 
 
-_SHARD = re.compile(r"-of-\d+")
-
-
-_INDEX_BYTES = 100_000_000
-
-
-FOLDER_ENTRIES = ("model.safetensors.index.json", "model.safetensors")
-"""What a checkpoint's folder is read through, in order of preference."""
-
-
-def _lists(index: str, name: str) -> bool:
-    with open(index, "rb", opener=open_without_waiting) as file:
-        return (
-            re.search(rb'["/]%b"' % re.escape(name.encode()), file.read(_INDEX_BYTES)) is not None
-        )
-
-
-def _entry_of(folder: str) -> str:
-    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    index, single = FOLDER_ENTRIES
-    # Saving one file leaves an earlier checkpoint's index in place.
-    if index in names and single in names and not _lists(os.path.join(folder, index), single):
-        return os.path.join(folder, single)
-    for usual in FOLDER_ENTRIES:
-        found = [name for name in names if name.lower().endswith(usual.removeprefix("model"))]
-        if usual in found or (len(found) == 1 and not _SHARD.search(found[0])):
-            return os.path.join(folder, usual if usual in found else found[0])
-        if found:
-            break
-    what = "it has no safetensors checkpoint"
-    if found and all(_SHARD.search(name) for name in found):
-        what = f"it has the shards {listing(found)}, but not their index"
-    elif found:
-        what = f"give one of {listing(found)}"
-    raise IsADirectoryError(errno.EISDIR, f"Is a directory; {what}", folder)
-
-
-def _open_folder(folder: str, proactor: Proactor) -> Source:
-    if holds_rows(folder):
-        return RowsSource(folder, proactor)
-    path = _entry_of(folder)
-    return path_source(path, quote_path(path), proactor)
-
-
-def _open_path(path: str, proactor: Proactor) -> Source:
-    try:
-        return path_source(path, quote_path(path), proactor)
-    except (IsADirectoryError, PermissionError):  # the second is what Windows says
-        if not os.path.isdir(path := expand(path)):
-            raise
-    return _open_folder(path, proactor)
-
-
-async def _open_inside(url: str, access: Access, proactor: Proactor) -> Source | None:
-    for name in FOLDER_ENTRIES:
-        with suppress(FileNotFoundError, PermissionError):
-            return await open_url(child_url(url, name), access, proactor)
-    return None
-
-
-async def _open_url(url: str, access: Access, proactor: Proactor) -> Source:
-    name = url_file_name(url)
-    if name.endswith("/"):  # many servers would answer with a page that lists the folder
-        return await _open_inside(url, access, proactor) or await open_url(url, access, proactor)
-    try:
-        return await open_url(url, access, proactor)
-    except (IsADirectoryError, FileNotFoundError) as error:
-        is_file = isinstance(error, FileNotFoundError) and _FILE_SUFFIX.search(name)
-        if is_file or (source := await _open_inside(url, access, proactor)) is None:
-            raise
-        return source
-
-
-def source_opener(given: object, access: Access) -> Opener[Source]:
-    """How to open what the caller gave. A folder stands for the checkpoint or the rows in it."""
-    if (path := local_path(given)) is not None:
-        return on_worker(partial(_open_path, name := os.fsdecode(path)), name=name)
-    if isinstance(given, str):
-        return Opener(partial(_open_url, given, access), Place.POOL_LOOP, name=url_file_name(given))
-    return resolve_source(given)
-
-
-def _stem(name: str) -> str | None:
-    """The start of the shards' names, if `name` is that of a checkpoint's file."""
-    for suffix in (_INDEX_SUFFIX, ".safetensors"):
-        if name.lower().endswith(suffix):
-            return name[: -len(suffix)] or "model"
-    return None
+def _names(name: str) -> tuple[str, str] | None:
+    """The start of the shards' names, and the index's name, if `name` is a checkpoint's file."""
+    if index := INDEX_NAME.fullmatch(name):
+        stem, variant = index[1] or "model", index[2] or ""
+    elif name.lower().endswith(".safetensors"):
+        stem, variant = name[: -len(".safetensors")] or "model", ""
+    else:
+        return None
+    return stem + variant, f"{stem}.safetensors.index{variant}.json"
 
 
 def _lock_file(path: str) -> int:
@@ -154,21 +69,17 @@ def _lock_file(path: str) -> int:
 
 
 class Folder:
-    """In a bucket, where files can only be created. A local folder does more."""
+    """In a bucket, where files cannot be renamed. A local folder does more."""
 
     local = False
     proactor: Proactor
 
     def __init__(self, url: str, access: Access) -> None:
-        stem = _stem(url_file_name(url).rpartition("/")[2])
-        self.stem = stem or "model"
+        names = _names(url_file_name(url).rpartition("/")[2])
+        self.stem, self.index_name = names or _USUAL_NAMES
         self.label = url_label(url)
-        self._url_of = partial(child_url if stem is None else sibling_url, url)
+        self._url_of = partial(child_url if names is None else sibling_url, url)
         self._access = access
-
-    @property
-    def index_name(self) -> str:
-        return self.stem + _INDEX_SUFFIX
 
     def place_of(self, name: str) -> str:
         return self._url_of(name)
@@ -200,7 +111,8 @@ class Folder:
         return False
 
     async def remove_others(self, names: Sequence[str]) -> None:
-        """Remove the checkpoint's other files."""
+        """Remove the checkpoint's other files; in a bucket, only one that would hide the index."""
+        await remove_url(self.place_of(f"{self.stem}.safetensors"), self._access, self.proactor)
 
     async def aclose(self) -> None:
         """Remove the files that were created and not kept."""
@@ -210,11 +122,11 @@ class LocalFolder(Folder):
     local = True
 
     def __init__(self, path: str, writing: Writing) -> None:
-        stem = _stem(os.path.basename(path))
-        self.stem = stem or "model"
+        names = _names(os.path.basename(path))
+        self.stem, self.index_name = names or _USUAL_NAMES
         self.label = quote_path(path)
-        self._path = path if stem is None else os.path.dirname(path) or os.curdir
-        self._writing = replace(writing, family=self.stem + _INDEX_SUFFIX)
+        self._path = path if names is None else os.path.dirname(path) or os.curdir
+        self._writing = replace(writing, family=self.index_name)
         self._created: set[str] = set()
         self._made: list[Path] = []
         self._lock_name = f".{self.stem}.lock"

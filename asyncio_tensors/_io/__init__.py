@@ -27,8 +27,9 @@ from .file_sinks import (
     unlock,
 )
 from .files import FileStore, expand, open_without_waiting, read_at, sync_file, write_at
-from .remote import list_url, open_url
+from .remote import list_url, open_url, remove_url
 from .remote.download import RemoteSource, Version, not_found
+from .remote.settings import public_options
 from .remote.sources import CONNECTIONS
 from .remote.urls import (
     BUCKETS,

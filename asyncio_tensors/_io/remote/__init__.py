@@ -1,7 +1,8 @@
 """Sources and sinks behind URLs. Importing this imports no extra.
 
     urls               text and options, without I/O
-    http, buckets      origins: each turns one request into one reply; buckets has the sink too
+    http, hub, buckets origins: each turns one request into one reply; buckets has the sink too
+    settings           obstore's arguments, from the caller's options
     connections        what http sends its requests over
     download           the one loop that retries, resumes and holds to a version
     sources            for origins that offer ranges and for those that do not
@@ -11,17 +12,28 @@ Every coroutine here may be awaited from any scheduler.
 """
 
 import io
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import partial
+from typing import TypeVar
+
+import anyio
 
 from ..._runtime import Proactor, wait_detached
 from ..base import Sink
 from .buckets import Bucket, BucketOrigin, UploadSink
 from .download import Download, Origin, RemoteSource
-from .http import HttpOrigin, hub_origin
+from .http import HttpOrigin
+from .hub import HubOrigin
 from .session import Session
 from .sources import HEAD_BYTES, RangedSource, SpooledSource, StreamedSource
 from .urls import BUCKETS, HUB, WEB, Access, RemoteOptions, sibling_url, url_label, url_scheme
+
+T = TypeVar("T")
+
+_WORTH_WAITING_BYTES = 32 << 20
+_SETTLE_SECONDS = 2.0
+"""An object that has just changed is read in one request. A large one is first left to age."""
 
 
 def _checked_scheme(url: str) -> str:
@@ -37,7 +49,7 @@ def _checked_scheme(url: str) -> str:
 async def open_url(url: str, access: Access, proactor: Proactor) -> RemoteSource:
     kind = _checked_scheme(url)
     options = RemoteOptions.of(access)
-    make = BucketOrigin if kind in BUCKETS else hub_origin if kind == HUB else HttpOrigin
+    make = BucketOrigin if kind in BUCKETS else HubOrigin if kind == HUB else HttpOrigin
 
     async def build(session: Session, cleanup: AsyncExitStack) -> RemoteSource:
         # An origin holds nothing until its first request, so cancellation may abandon this.
@@ -46,23 +58,35 @@ async def open_url(url: str, access: Access, proactor: Proactor) -> RemoteSource
         download = Download(origin, 0, HEAD_BYTES)
         cleanup.push_async_callback(download.aclose)
         reply = await download.begin()
-        # Without a tag, nothing would show that two ranges are of one version.
-        by_ranges = reply.ranged and reply.version.tag
-        if not by_ranges:
-            await download.take_whole()
-        size = download.version.size
-        if size is None:
-            return StreamedSource(session, download)
-        if by_ranges or size <= HEAD_BYTES:
-            head = memoryview(bytearray(min(size, HEAD_BYTES)))
-            await download.fill([(0, head)])
-            return RangedSource(session, origin, download.version, head)
-        source = SpooledSource(session, download)
-        cleanup.push_async_callback(source.discard)
+        if reply.ranged and reply.recent and (reply.version.size or 0) > _WORTH_WAITING_BYTES:
+            await download.aclose()
+            await anyio.sleep(_SETTLE_SECONDS)
+            download = Download(origin, 0, HEAD_BYTES)
+            cleanup.push_async_callback(download.aclose)
+            reply = await download.begin()
+        source = await _source_of(session, origin, download, reply.combinable, cleanup)
+        source.modified = reply.modified
         return source
 
     source = await Session(proactor, url_label(url)).open(build)
     source.beside = lambda name: open_url(sibling_url(url, name), access, proactor)
+    return source
+
+
+async def _source_of(
+    session: Session, origin: Origin, download: Download, by_ranges: bool, cleanup: AsyncExitStack
+) -> RemoteSource:
+    if not by_ranges:
+        await download.take_whole()
+    size = download.version.size
+    if size is None:
+        return StreamedSource(session, download)
+    if by_ranges or size <= HEAD_BYTES:
+        head = memoryview(bytearray(min(size, HEAD_BYTES)))
+        await download.fill([(0, head)])
+        return RangedSource(session, origin, download.version, head)
+    source = SpooledSource(session, download)
+    cleanup.push_async_callback(source.discard)
     return source
 
 
@@ -83,20 +107,30 @@ async def create_url(url: str, access: Access, proactor: Proactor) -> Sink:
     return await Session(proactor, url_label(url)).open(build)
 
 
-async def list_url(url: str, access: Access, proactor: Proactor) -> list[str]:
-    """The URLs of all objects under a bucket's folder, at any depth, sorted."""
+async def _with_bucket(
+    url: str, access: Access, proactor: Proactor, work: Callable[[Bucket], Awaitable[T]]
+) -> T:
+    options = RemoteOptions.of(access)
+
+    async def build(session: Session, cleanup: AsyncExitStack) -> T:
+        bucket = await wait_detached(proactor.waiters.submit(Bucket, url, options))
+        cleanup.callback(bucket.close)
+        return await work(bucket)
+
+    session = Session(proactor, url_label(url))
+    result = await session.open(build)
+    await session.aclose()
+    return result
+
+
+async def list_url(url: str, access: Access, proactor: Proactor, *, deep: bool = True) -> list[str]:
+    """The URLs of the objects in a bucket's folder, sorted. If `deep`, also those further down."""
     if (kind := _checked_scheme(url)) not in BUCKETS:
         raise io.UnsupportedOperation(
             f"{url_label(url)}: cannot list {kind}:// URLs; give the URL of each file"
         )
-    options = RemoteOptions.of(access)
+    return await _with_bucket(url, access, proactor, partial(Bucket.urls, deep=deep))
 
-    async def build(session: Session, cleanup: AsyncExitStack) -> list[str]:
-        bucket = await wait_detached(proactor.waiters.submit(Bucket, url, options))
-        cleanup.callback(bucket.close)
-        return await bucket.urls()
 
-    session = Session(proactor, url_label(url))
-    found = await session.open(build)
-    await session.aclose()
-    return found
+async def remove_url(url: str, access: Access, proactor: Proactor) -> None:
+    await _with_bucket(url, access, proactor, Bucket.remove)

@@ -11,26 +11,24 @@ import re
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
 import anyio
 
-from ..._core import Buffer, SourceChangedError, require
+from ..._core import Buffer, SourceChangedError, quote, require
 from ..._runtime import wait_shielded
 from ..sinks import PieceSink
-from . import download
 from .download import Origin, Reply, TransientError, Version, changed, not_found, refused
 from .session import Session
+from .settings import store_arguments
 from .urls import RemoteOptions, split_url, url_label, url_scheme
 
 _PIECE_BYTES = 1 << 20
-_UPLOAD_PATIENCE = 10
-"""A server says nothing while a part is on its way to it, so a part gets this many timeouts."""
-
-_ALLOW_HTTP = {"s3": "AWS_ALLOW_HTTP", "gs": "GOOGLE_ALLOW_HTTP", "az": "AZURE_ALLOW_HTTP"}
 _STATUS = re.compile(r"status code: (\d{3})\b")
 _CODE = re.compile(r"<Code>([A-Za-z.]{1,64})</Code>")
+_BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
+_PROVIDER = re.compile(r"credential provider\W+(?:error\W+)?(\w+)", re.IGNORECASE)
+_BAD_KEY = re.compile(r'Path "(.*?)" contained')
 
 _first_process: dict[None, int] = {}
 
@@ -86,32 +84,12 @@ class Bucket:
             raise IsADirectoryError(errno.EISDIR, f"{self.label} is a folder")
 
     def _store(self, *, writing: bool) -> Any:
-        given = dict(self.options.rest)
-        timeout = timedelta(seconds=self.options.timeout)
-        client: dict[str, Any] = {"connect_timeout": timeout}
-        if writing:
-            client["timeout"] = timeout * _UPLOAD_PATIENCE
-        else:  # `timeout` covers a whole body, which may rightly take long
-            client |= {"read_timeout": timeout, "timeout": timedelta(days=1)}
-        if any(
-            "endpoint" in key.lower() and str(given[key]).startswith("http://") for key in given
-        ):
-            client["allow_http"] = True
-        elif allowed := os.environ.get(_ALLOW_HTTP[url_scheme(self._root)]):
-            client["allow_http"] = allowed  # given any client options, obstore reads none itself
-        retry = {
-            "max_retries": self.options.retries,
-            "retry_timeout": timedelta(days=1),
-            "backoff": {
-                "init_backoff": timedelta(seconds=download.FIRST_PAUSE_SECONDS),
-                "max_backoff": timedelta(seconds=download.LONGEST_PAUSE_SECONDS),
-                "base": 2,
-            },
-        }
         try:
-            given["client_options"] = client | dict(given.get("client_options") or {})
-            given["retry_config"] = retry | dict(given.get("retry_config") or {})
-            return self.obstore.store.from_url(self._root, **given)
+            scheme, _, name = self._root.partition("://")
+            arguments = store_arguments(scheme, self.options, writing=writing)
+            if scheme == "s3":  # `from_url` refuses the option aws_endpoint_url_s3
+                return self.obstore.store.S3Store(name, **arguments)
+            return self.obstore.store.from_url(self._root, **arguments)
         except Exception as error:
             why = str(error).partition("\n")[0]
             for text in sorted(_texts(self.options.rest), key=len, reverse=True):
@@ -128,6 +106,17 @@ class Bucket:
             text = str(error)
             status, code = _STATUS.search(text), _CODE.search(text)
             why = "the store answered" + "".join(f" {m[1]}" for m in (status, code) if m)
+            if failed := _PROVIDER.search(text):
+                raise refused(
+                    self.label, f"the credential_provider failed with {failed[1]}"
+                ) from None
+            if key := _BAD_KEY.search(text):
+                raise OSError(
+                    f"{self.label}: obstore cannot list the key {quote(key[1])}, which has an "
+                    "empty part, '.', '..' or a control character; give the URL of each file"
+                ) from None
+            if code and code[1] in _BAD_CREDENTIALS:
+                raise refused(self.label, why) from None
             if isinstance(error, FileNotFoundError) or (status and status[1] == "404"):
                 raise not_found(self.label, why if status else "no such object") from None
             if isinstance(error, kinds.PreconditionError):
@@ -135,18 +124,26 @@ class Bucket:
             if isinstance(error, (kinds.PermissionDeniedError, kinds.UnauthenticatedError)) or (
                 status and status[1] in ("401", "403")
             ):
-                raise refused(self.label, why if status else "access is denied") from None
+                raise refused(self.label, why if status or code else "access is denied") from None
             if status:
                 raise OSError(f"{self.label}: {why}") from None
             if "TimedOut" in text or "timed out" in text:
                 raise TimeoutError(f"{self.label}: the store did not answer in time") from None
             raise ConnectionError(f"{self.label}: {_explained(text, error)}") from None
 
-    async def urls(self) -> list[str]:
+    async def remove(self) -> None:
+        with self.translated():
+            await self.obstore.delete_async(self.store, self.key)
+
+    async def urls(self, *, deep: bool) -> list[str]:
         found: list[str] = []
         with self.translated():
-            async for batch in self.obstore.list(self.store, self.key or None, chunk_size=500):
-                found += (f"{self._root}/{entry['path']}" for entry in batch)
+            if deep:
+                async for batch in self.obstore.list(self.store, self.key or None, chunk_size=500):
+                    found += (f"{self._root}/{entry['path']}" for entry in batch)
+            else:
+                level = await self.obstore.list_with_delimiter_async(self.store, self.key or None)
+                found += (f"{self._root}/{entry['path']}" for entry in level["objects"])
         # Consoles mark a folder with an empty object, which obstore lists without its slash.
         folders = {url.rpartition("/")[0] for url in found} | {
             f"{self._root}/{self.key}".rstrip("/")
@@ -198,7 +195,10 @@ class BucketOrigin(Origin):
             return await self.get(None, None)  # it is empty
         version = Version(result.meta["size"], result.meta["e_tag"])
         start, stop = result.range
-        return Reply(version, start, stop, span is not None, self._pieces(result))
+        modified = result.meta["last_modified"].timestamp()
+        return Reply(
+            version, start, stop, span is not None, self._pieces(result), modified=modified
+        )
 
     async def aclose(self) -> None:
         self._bucket.close()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from ..._core import require
-from .download import TransientError
+from .download import TransientError, refused
 
 if TYPE_CHECKING:
     import ssl
@@ -33,10 +33,16 @@ def _not_ours(record: logging.LogRecord) -> bool:
 
 @cache
 def _tls_context(*authorities: str | None) -> "ssl.SSLContext":
-    """It takes tens of milliseconds to make. httpx reads the variables that the arguments are."""
+    """It takes tens of milliseconds to make. httpx reads the variables that the arguments are.
+
+    Without them it trusts httpx's authorities, and the system's, as huggingface_hub does.
+    """
     import httpx
 
-    return httpx.create_ssl_context()
+    context = httpx.create_ssl_context()
+    if not any(authorities):
+        context.load_default_certs()
+    return context
 
 
 def _widen_reads(response: "httpx.Response") -> None:
@@ -82,7 +88,10 @@ class Connections:
         import httpx
 
         proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
-        if proxy is not None and bypass(url.netloc.decode(), self._proxies):
+        exempt = {each.strip() for each in self._proxies.get("no", "").split(",")}
+        if exempt & {"*", url.host, f"{url.scheme}://{url.host}"} or bypass(
+            url.netloc.decode(), self._proxies
+        ):
             proxy = None
         if proxy not in self._transports:
             try:
@@ -111,6 +120,8 @@ class Connections:
             why = f": {cause.strerror}" if isinstance(cause, OSError) and cause.strerror else ""
             if isinstance(cause, ssl.SSLCertVerificationError):
                 raise ConnectionError(f"{self.label}: cannot trust the server{why}") from None
+            if isinstance(error, httpx.ProxyError) and str(error)[:3] in ("401", "403", "407"):
+                raise refused(self.label, f"the proxy answered {str(error)[:3]}") from None
             if isinstance(error, httpx.ProxyError):
                 raise TransientError("the proxy would not connect to the server") from None
             if isinstance(error, httpx.ConnectError):

@@ -34,14 +34,27 @@ _jitter = random.SystemRandom()  # the global generator is the user's, who may h
 
 
 class Version(NamedTuple):
-    """`tag` is the ETag, or else the time of the last change. Either field may be unknown."""
+    """An object's size and validators. Each may be unknown.
+
+    Attributes:
+        tag: The ETag, without a `W/`.
+        modified: The text of Last-Modified.
+    """
 
     size: int | None
     tag: str | None
+    modified: str | None = None
 
     def __str__(self) -> str:
         size = "unknown size" if self.size is None else f"{self.size:,} bytes"
-        return f"{quote(self.tag)} ({size})" if self.tag else size
+        validators = " of ".join(quote(each) for each in self[1:] if each)
+        return f"{validators} ({size})" if validators else size
+
+    def matches(self, later: "Version") -> bool:
+        """All that both give must agree, and if this has validators, `later` must give one."""
+        pairs = list(zip(self, later, strict=True))
+        shared = not any(self[1:]) or any(all(pair) for pair in pairs[1:])
+        return shared and all(None in pair or pair[0] == pair[1] for pair in pairs)
 
 
 class TransientError(Exception):
@@ -71,6 +84,10 @@ class Reply:
 
     Attributes:
         ranged: It answers a request for a range with one, rather than with the whole object.
+        strong: Its ETag is not marked as weak.
+        modified: When the object last changed, in seconds since 1970.
+        recent: That is within a second of this reply. It may yet change again under the same date,
+            and under the same ETag, which many servers make from the date.
     """
 
     version: Version
@@ -79,6 +96,15 @@ class Reply:
     ranged: bool
     pieces: AsyncGenerator[Buffer, None]
     release: Callable[[], Awaitable[object]] | None = None
+    strong: bool = True
+    modified: float | None = None
+    recent: bool = False
+
+    @property
+    def combinable(self) -> bool:
+        """Whether other ranges can be told to be of this version, as RFC 9110 requires."""
+        validated = (self.strong and self.version.tag) or self.version.modified
+        return self.ranged and bool(validated) and not self.recent
 
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):
@@ -91,8 +117,6 @@ class Origin(ABC):
     """Where an object comes from. Its constructor may block, but takes nothing that needs closing.
 
     Its errors, and those of its replies, hold no credential.
-
-    Attributes:
     """
 
     def __init__(self, label: str, options: RemoteOptions) -> None:
@@ -108,10 +132,11 @@ class Origin(ABC):
 
 
 class RemoteSource(Source):
-    """`version` differs between two opens if the server shows that the object changed."""
+    """`version` shows if the object has changed between two opens. `modified` is a `Reply`'s."""
 
     whole = True
     version: Version
+    modified: float | None = None
 
     def _attach(self, session: Session, version: Version) -> None:
         self._session = session
@@ -120,7 +145,7 @@ class RemoteSource(Source):
         self.size = version.size
 
     def is_same(self, other: Source) -> bool:
-        return isinstance(other, RemoteSource) and self.version == other.version
+        return isinstance(other, RemoteSource) and self.version.matches(other.version)
 
     def check_range(self, offset: int, nbytes: int) -> None:
         assert self.size is not None
@@ -187,12 +212,16 @@ class Download:
                 raise changed(label, "it is gone") from None
             raise
         self._reply, self._arrived, self._crc_again = reply, reply.start, 0
-        size, tag = reply.version
+        size = reply.version.size
         if not self._pinned:
             self.version, self._pinned = reply.version, True
+            if (
+                reply.recent and reply.strong and reply.version.tag
+            ):  # the date may be the reply's own
+                self.version = reply.version._replace(modified=None)
             if size is not None and self._stop is not None:
                 self._stop = min(self._stop, size)
-        elif tag != self.version.tag or len({size, self.version.size} - {None}) > 1:
+        elif not self.version.matches(reply.version):
             raise changed(label, f"expected {self.version}, found {reply.version}")
         end = reply.stop
         if reply.start > self.position or (reply.ranged and end and end <= self.position):
@@ -211,7 +240,7 @@ class Download:
             tries = f" ({self._failures} attempts)" if self._failures > 1 else ""
             raise error.kind(f"{self._origin.label}{at}: {error}{tries}")
         pause = FIRST_PAUSE_SECONDS * 2 ** min(self._failures - 1, 16) * _jitter.uniform(0.5, 1.5)
-        await anyio.sleep(min(max(pause, error.pause), LONGEST_PAUSE_SECONDS))
+        await anyio.sleep(max(min(pause, LONGEST_PAUSE_SECONDS), error.pause))
 
     async def next_piece(self) -> memoryview | None:
         """Some more bytes, or None at the end."""
@@ -221,6 +250,7 @@ class Download:
                 piece = await anext(reply.pieces, None)
                 if piece is not None:
                     yield_gil()
+                    self._check_length(reply, len(memoryview(piece)))
                     if fresh := self._unseen(memoryview(piece)):
                         return fresh
                 elif self._stop is None and self._arrived == self.position:
@@ -235,6 +265,13 @@ class Download:
                 await self._recover(error)
         await self._finish()
         return None
+
+    def _check_length(self, reply: Reply, more: int) -> None:
+        if reply.stop is not None and self._arrived + more > reply.stop:
+            raise OSError(
+                f"{self._origin.label}: the server announced the bytes from offset {reply.start:,} "
+                f"to {reply.stop:,}, but sent more"
+            )
 
     def _unseen(self, piece: memoryview) -> memoryview:
         seen = min(self.position - self._arrived, len(piece))
@@ -252,7 +289,8 @@ class Download:
         """A connection is used again only if the end of its reply has been seen."""
         if self._reply is not None and self._arrived == self._reply.stop:
             with suppress(TransientError):
-                await anext(self._reply.pieces, None)
+                if (piece := await anext(self._reply.pieces, None)) is not None:
+                    self._check_length(self._reply, len(memoryview(piece)))
         await self.aclose()
 
     async def fill(self, ranges: Ranges) -> None:

@@ -1,23 +1,23 @@
-"""An object on a web server or the Hugging Face Hub: where to ask, how, and what a reply means."""
+"""An object on a web server: where to ask, how, and what a reply means."""
 
 import base64
-import errno
 import re
 import time
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING
-from urllib.parse import unquote
 
+import anyio
 import anyio.lowlevel
 
-from ..._core import quote, require
+from ..._core import quote
+from . import download
 from .connections import Connections, drop
 from .download import Origin, Reply, TransientError, Version, changed, not_found, refused
-from .urls import WEB, RemoteOptions, checked_headers, url_label
+from .urls import WEB, RemoteOptions, url_label
 
 if TYPE_CHECKING:
     import httpx
@@ -27,6 +27,9 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _TRANSIENT = (408, 425, 429, 500, 502, 503, 504)
 _EXPIRED = (400, 401, 403, 404, 410)
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,19})-(\d{1,19})/(\d{1,19}|\*)", re.IGNORECASE)
+_INFLATED = ("gzip", "x-gzip", "deflate")
+_CODINGS = (*_INFLATED, "br", "zstd", "compress", "x-compress")
+"""As httpx does, any other Content-Encoding is ignored: it is a label, such as aws-chunked."""
 _INFLATE_BYTES = 256 << 10
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
@@ -41,23 +44,22 @@ def _parsed(text: str, base: "httpx.URL | None" = None) -> "httpx.URL | None":
     return None
 
 
-def _retry_after(value: str) -> float:
-    from email.utils import parsedate_to_datetime  # httpx has imported it
+def _timestamp(date: str | None) -> float | None:
+    from email.utils import mktime_tz, parsedate_tz  # httpx has imported them
 
     with suppress(ValueError, OverflowError):
-        if value.isdigit():
-            return int(value)
-        return parsedate_to_datetime(value).timestamp() - time.time()
-    return 0
+        if parts := parsedate_tz(date):
+            return mktime_tz(parts)
+    return None
 
 
-def _failure(label: str, response: "httpx.Response") -> Exception:
+def _failure(label: str, response: "httpx.Response", pause: float) -> Exception:
     status = response.status_code
     why = f"the server answered {status}"
     with suppress(ValueError):  # its own phrase and body might echo the request
         why += f" {HTTPStatus(status).phrase}"
     if status in _TRANSIENT:
-        return TransientError(why, OSError, _retry_after(response.headers.get("retry-after", "")))
+        return TransientError(why, OSError, pause)
     if status in (404, 410):
         return not_found(label, why)
     if status in (401, 403, 407):
@@ -100,6 +102,8 @@ class HttpOrigin(Origin):
             pair = base64.b64encode(f"{given.username}:{given.password}".encode()).decode()
             self._headers.setdefault("authorization", f"Basic {pair}")
         self._first = self._latest = given.copy_with(userinfo=b"")
+        self._resolving = anyio.Lock()
+        self._answered = False
 
     def _trusts(self, url: "httpx.URL") -> bool:
         first = self._first
@@ -107,16 +111,35 @@ class HttpOrigin(Origin):
         same = (url.host, url.port) == (first.host, first.port)
         return same and (url.scheme == first.scheme or upgraded)
 
+    def _pause(self, headers: "httpx.Headers") -> float:
+        """How long the server asks to be left alone."""
+        asked = headers.get("retry-after", "")
+        seconds = int(asked[:9]) if asked.isdecimal() else (_timestamp(asked) or 0) - time.time()
+        return min(seconds, download.LONGEST_PAUSE_SECONDS)
+
+    def _may_sign(self, url: "httpx.URL") -> bool:
+        """Whether `url` is likely to redirect. It may sign its target for the range it sees."""
+        return url == self._first != self._latest
+
     async def _follow(self, url: "httpx.URL", span: tuple[int, int] | None) -> "httpx.Response":
-        common = {"accept": "*/*", "accept-encoding": "identity", "user-agent": "asyncio_tensors"}
-        if span is not None:
-            common["range"] = f"bytes={span[0]}-{span[1] - 1}"
+        direct = False
         for _ in range(_MAX_REDIRECTS + 1):
-            headers = common | self._headers if self._trusts(url) else common
+            headers = {
+                "accept": "*/*",
+                "accept-encoding": "identity",
+                "user-agent": "asyncio_tensors",
+            }
+            if span is not None and (direct or not self._may_sign(url)):
+                headers["range"] = f"bytes={span[0]}-{span[1] - 1}"
+            headers |= self._headers if self._trusts(url) else {}
             response = await self._connections.get(url, headers)
             if response.status_code not in _REDIRECTS or "location" not in response.headers:
                 if response.is_success:
-                    self._latest = url
+                    self._latest, self._answered = url, True
+                    if span is not None and "range" not in headers:  # it has the object after all
+                        await drop(response)
+                        direct = True
+                        continue
                 return response
             await drop(response)
             target = _parsed(response.headers["location"], url)
@@ -132,7 +155,9 @@ class HttpOrigin(Origin):
         response = await self._follow(latest, span)
         if response.status_code in _EXPIRED and latest != self._first:
             await drop(response)  # where it redirected to may have been signed for a while only
-            response = await self._follow(self._first, span)
+            async with self._resolving:  # the first request to find that out does so for all
+                again = self._first if self._latest == latest else self._latest
+                response = await self._follow(again, span)
         try:
             reply = self._reply(response, span, pinned)
         except BaseException:
@@ -153,25 +178,35 @@ class HttpOrigin(Origin):
                 raise changed(self.label, f"it no longer has {pinned.size:,} bytes")
             return None  # it is empty
         if status != 200 and (status != 206 or span is None):
-            raise _failure(self.label, response)
-        tag = headers.get("etag") or headers.get("last-modified")
-        coding = headers.get("content-encoding", "").lower() or "identity"
+            raise _failure(self.label, response, self._pause(headers))
+        tag, date = headers.get("etag", ""), headers.get("last-modified")
+        validators, modified = (tag.removeprefix("W/") or None, date or None), _timestamp(date)
+        now = _timestamp(headers.get("date")) or int(time.time())
+        reply = partial(
+            Reply,
+            release=response.aclose,
+            strong=not tag.startswith("W/"),
+            modified=modified,
+            recent=modified is not None and abs(now - modified) <= 1,
+        )
+        labels = map(str.lower, headers.get_list("content-encoding", split_commas=True))
+        coding = ", ".join(each for each in labels if each in _CODINGS) or "identity"
         length = headers.get("content-length") if "transfer-encoding" not in headers else None
         pieces = self._connections.body(response)
         if status == 200:
             size = int(length) if length is not None and coding == "identity" else None
-            if coding in ("gzip", "x-gzip", "deflate"):
+            if coding in _INFLATED:
                 pieces = _inflated(self.label, pieces)
             elif coding != "identity":
                 raise OSError(f"{self.label}: cannot decode the Content-Encoding {quote(coding)}")
-            return Reply(Version(size, tag), 0, size, False, pieces, response.aclose)
+            return reply(Version(size, *validators), 0, size, False, pieces)
         found = _CONTENT_RANGE.fullmatch(described := headers.get("content-range", ""))
         if coding != "identity" or (found is not None and found[3] == "*"):
             return None
         if found is not None:
             start, stop, size = int(found[1]), int(found[2]) + 1, int(found[3])
             if start < stop <= size and (length is None or int(length) == stop - start):
-                return Reply(Version(size, tag), start, stop, True, pieces, response.aclose)
+                return reply(Version(size, *validators), start, stop, True, pieces)
         raise OSError(
             f"{self.label}: the server's Content-Range, {quote(described)}, "
             "is malformed or does not fit its reply"
@@ -179,36 +214,3 @@ class HttpOrigin(Origin):
 
     async def aclose(self) -> None:
         await self._connections.aclose()
-
-
-_PATH = re.compile(
-    r"(?:(?P<kind>model|dataset|space)s/)?+(?P<repo>[^/@:]+/[^/@]+)"
-    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
-)
-
-
-def hub_origin(url: str, options: RemoteOptions) -> Origin:
-    """This blocks."""
-    label = url_label(url)
-    options.allow(label, "token", "endpoint")
-    parts = _PATH.fullmatch(url.partition("://")[2])
-    if parts is None or {".", ".."} & set(unquote(url).split("/")):
-        raise ValueError(f"{label}: expected hf://[datasets/]owner/repo[@revision]/file")
-    if not parts["file"] or parts["file"].endswith("/"):
-        raise IsADirectoryError(errno.EISDIR, f"{label} is a folder")
-    hub = require("huggingface_hub", "hf", f"reading {label}")
-    require("httpx", "hf", f"reading {label}")
-    if require("huggingface_hub.constants", "hf", label).HF_HUB_OFFLINE:
-        raise ConnectionError(f"{label}: HF_HUB_OFFLINE is set")
-    endpoint = options.rest.get("endpoint")
-    address = hub.hf_hub_url(
-        parts["repo"],
-        parts["file"],
-        repo_type=parts["kind"],
-        revision=parts["revision"] and unquote(parts["revision"]),
-        endpoint=endpoint and endpoint.rstrip("/"),
-    )
-    utilities = require("huggingface_hub.utils", "hf", label)
-    token = utilities.get_token_to_send(options.rest.get("token"))
-    headers = checked_headers({"authorization": f"Bearer {token}"} if token else None)
-    return HttpOrigin(address, replace(options, headers=headers | options.headers, rest={}), label)

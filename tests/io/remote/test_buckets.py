@@ -1,9 +1,11 @@
 """S3 is moto's server. Reads from the other stores are plain GETs, which `server` answers."""
 
+import asyncio
 import base64
 import io
 import json
 import logging
+import pickle
 import threading
 import uuid
 from contextlib import suppress
@@ -342,3 +344,95 @@ def test_declared_specs_size_the_parts(s3, monkeypatch):
             writer.write(array, name)
     assert s3.parts == 2
     assert_close(dict(np.load(io.BytesIO(s3.get("a.npz")))), tensors)
+
+
+def test_a_folder_gives_what_was_saved_last(s3):
+    options, folder = {"storage_options": s3.options}, s3.url("ck")
+    for value in range(4):
+        tensors = {"a": np.full(2, value), "b": np.full(2, value)}
+        if value % 2:
+            at.sync.save(f"{folder}/model.safetensors", tensors, **options)
+        else:
+            at.sync.save(folder, tensors, max_shard_bytes=1, **options)
+        assert_close(at.sync.load_dict(folder, **options), tensors)
+        data = asyncio.run(at.Dataset.scan(folder, **options))
+        assert_close(list(data.iter_batches(2)), [tensors])
+
+
+def test_shards_that_are_newer_than_the_single_file_win(server, tmp_path):
+    """As earlier releases left a bucket, since they removed nothing."""
+    server.put("model.safetensors", safetensors.numpy.save({"a": np.zeros(2)}))
+    at.sync.save(tmp_path, {"a": np.ones(2)}, max_shard_bytes=1)
+    for path in tmp_path.iterdir():
+        server.put(path.name, path)
+    assert_close(at.sync.load(server.url()), np.ones(2))
+
+
+def test_a_folders_only_checkpoint_is_found_by_listing(s3):
+    target, options = (
+        s3.url("ck/model.safetensors.index.fp16.json"),
+        {"storage_options": s3.options},
+    )
+    at.sync.save(target, {"a": np.ones(2)}, max_shard_bytes=1, **options)
+    assert_close(at.sync.load(s3.url("ck"), **options), np.ones(2))
+
+
+def test_arguments_beat_the_environment(server, other_server, monkeypatch):
+    for each in server, other_server:
+        each.put("box/a", npy(np.array(each is server)))
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", other_server.url().rstrip("/"))
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "stray")
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    monkeypatch.setenv("AZURE_STORAGE_TOKEN", "stray")
+    endpoint = {"endpoint": server.url().rstrip("/")}
+    keys = {"access_key_id": "mine", "secret_access_key": "dummy", "region": "us-east-1"}
+    assert at.sync.load("s3://box/a", storage_options=endpoint | keys)
+    keys = {"account_name": "mine", "account_key": "ZHVtbXk="}
+    assert at.sync.load("az://box/a", storage_options=endpoint | keys)
+    assert all("mine" in request.headers["authorization"] for request in server.requests)
+    assert "stray" not in repr(server.requests)
+
+
+def test_google_takes_an_endpoint_too(server):
+    server.put("box/a", npy(np.ones(2)))
+    server.behaviour = Behaviour(headers={"Content-Encoding": "utf-8"})
+    options = {"endpoint": server.url().rstrip("/"), "skip_signature": True}
+    assert_close(at.sync.load("gs://box/a", storage_options=options), np.ones(2))
+
+
+def test_a_key_with_an_empty_part_is_named_if_it_is_in_the_way(s3):
+    for key in "d/x.npy", "d/a//b":
+        s3.put(key, npy(np.ones(2)))
+    assert len(asyncio.run(at.Dataset.scan(s3.url("d"), storage_options=s3.options))) == 2
+    with pytest.raises(OSError, match="the key 'd/a//b'"):
+        asyncio.run(at.Dataset.scan(s3.url("d/**"), storage_options=s3.options))
+
+
+@pytest.mark.parametrize("status", [400, 403])
+def test_an_expired_token_is_named(s3, status):
+    s3.script = lambda _: refusal(status, "ExpiredToken")
+    with pytest.raises(PermissionError, match="ExpiredToken"):
+        at.sync.load(s3.url("a.npy"), storage_options=s3.options)
+
+
+def test_a_credential_provider_that_fails_is_named(s3):
+    def provider():
+        raise KeyError(SECRET)
+
+    options = {**s3.options, "credential_provider": provider}
+    with pytest.raises(PermissionError, match="credential_provider failed with KeyError") as caught:
+        at.sync.load(s3.url("a.npy"), storage_options=options)
+    assert SECRET not in everything_in(caught.value)
+
+
+def test_a_pickled_dataset_keeps_where_its_store_is(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(2))
+    public = {
+        "azure_storage_account_name": "me",
+        "base_url": "http://127.0.0.1",
+        "request_payer": True,
+    }
+    secret = {"account_key": SECRET, "config": {"region": "x", "secret_access_key": SECRET}}
+    data = asyncio.run(at.Dataset.scan(tmp_path, storage_options=public | secret))
+    kept = pickle.loads(pickle.dumps(data))._access.storage_options
+    assert kept == {**public, "config": {"region": "x"}}

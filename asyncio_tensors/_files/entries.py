@@ -1,0 +1,168 @@
+"""Which file a checkpoint's folder is read through, locally or behind a URL."""
+
+import errno
+import os
+import re
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+
+from .._core import listing, quote_path
+from .._io import (
+    BUCKETS,
+    Access,
+    Opener,
+    RangeSource,
+    RemoteSource,
+    Source,
+    StreamSource,
+    child_url,
+    expand,
+    list_url,
+    local_path,
+    on_worker,
+    open_url,
+    open_without_waiting,
+    path_source,
+    resolve_source,
+    url_file_name,
+    url_scheme,
+)
+from .._runtime import Place, Proactor, scratch
+from .row_folder import RowsSource, holds_rows
+
+INDEX_NAME = re.compile(r"(.*)\.safetensors\.index(\.[^./]+)?\.json", re.IGNORECASE | re.DOTALL)
+"""Its stem, and its variant, such as `.fp16`."""
+
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_FILE_SUFFIX = re.compile(r"\.(np[yz]|safetensors|json|h5|hdf5?|bin)$", re.IGNORECASE)
+_SHARD = re.compile(r"-of-\d+")
+_LISTS_SINGLE = re.compile(rb'["/]model\.safetensors"')
+_INDEX_BYTES = 100_000_000
+
+
+def indexes_among(names: Sequence[str]) -> list[str]:
+    """Those with no variant, or else the variants."""
+    found = [match for match in map(INDEX_NAME.fullmatch, names) if match]
+    return [match[0] for match in found if not match[2]] or [match[0] for match in found]
+
+
+def _entry_among(names: Sequence[str], folder: str) -> str:
+    names = sorted(name for name in names if not name.startswith("."))
+    indexes = indexes_among(names)
+    files = [name for name in names if name.lower().endswith(".safetensors")]
+    whole = [name for name in files if not _SHARD.search(name)]
+    plain = [name for name in indexes if name.lower().endswith(".index.json")]
+    if _INDEX in plain or len(plain) == 1:
+        return _INDEX if _INDEX in plain else plain[0]
+    if not plain and (_SINGLE in files or len(files) == len(whole) == 1):
+        return _SINGLE if _SINGLE in files else files[0]
+    if len(indexes) == 1 and not whole:
+        return indexes[0]
+    what = "it has no safetensors checkpoint"
+    if indexes or whole:
+        what = f"give one of {listing(plain or indexes + whole if indexes else files)}"
+    elif files:
+        what = f"it has the shards {listing(files)}, but not their index"
+    raise IsADirectoryError(errno.EISDIR, f"Is a directory; {what}", folder)
+
+
+def local_entry(folder: str) -> str:
+    """This blocks."""
+    names = os.listdir(folder)
+    if _INDEX in names and _SINGLE in names:  # saving one file leaves an earlier index in place
+        with open(os.path.join(folder, _INDEX), "rb", opener=open_without_waiting) as file:
+            if not _LISTS_SINGLE.search(file.read(_INDEX_BYTES)):
+                return os.path.join(folder, _SINGLE)
+    return os.path.join(folder, _entry_among(names, folder))
+
+
+def _open_path(path: str, proactor: Proactor) -> Source:
+    try:
+        return path_source(path, quote_path(path), proactor)
+    except (IsADirectoryError, PermissionError):  # the second is what Windows says
+        if not os.path.isdir(path := expand(path)):
+            raise
+    if holds_rows(path):
+        return RowsSource(path, proactor)
+    path = local_entry(path)
+    return path_source(path, quote_path(path), proactor)
+
+
+async def _lists_single(index: Source) -> bool:
+    data, done = scratch(min(index.size or _INDEX_BYTES, _INDEX_BYTES)), 0
+    if isinstance(index, RangeSource):
+        await index.read_ranges([(0, data[: index.size])], 0)
+        done = index.size
+    while (
+        isinstance(index, StreamSource)
+        and done < len(data)
+        and (count := await index.readinto(data[done:]))
+    ):
+        done += count
+    return await index.proactor.offload(_LISTS_SINGLE.search, data[:done]) is not None
+
+
+async def remote_entry(url: str, access: Access, proactor: Proactor) -> tuple[str, Source] | None:
+    """The file's URL and its source, if the folder has one."""
+    found: dict[str, RemoteSource] = {}
+    refusals = []
+    async with AsyncExitStack() as unwanted:
+        for name in (_INDEX, _SINGLE):
+            try:
+                found[name] = await open_url(child_url(url, name), access, proactor)
+            except FileNotFoundError:
+                continue
+            except PermissionError as error:
+                refusals.append(error)
+                continue
+            unwanted.push_async_callback(found[name].aclose)
+        if len(found) == 1:
+            [(name, source)] = found.items()
+            unwanted.pop_all()
+            return child_url(url, name), source
+        if found:
+            # Shards that were saved later win, where the single file could not be removed.
+            index_time, single_time = (each.modified or 0 for each in found.values())
+            later = index_time > single_time > 0
+            name = _INDEX if later or await _lists_single(found[_INDEX]) else _SINGLE
+    if len(refusals) == 2:
+        raise refusals[0]
+    if not found:
+        if url_scheme(url) not in BUCKETS:
+            return None
+        try:
+            urls = await list_url(url, access, proactor, deep=False)
+            name = _entry_among([each.rpartition("/")[2] for each in urls], url)
+        except OSError:
+            return None
+    return child_url(url, name), await open_url(child_url(url, name), access, proactor)
+
+
+async def _open_url(url: str, access: Access, proactor: Proactor) -> Source:
+    name = url_file_name(url)
+    if name.endswith("/"):  # many servers would answer with a page that lists the folder
+        entry = await remote_entry(url, access, proactor)
+        return entry[1] if entry else await open_url(url, access, proactor)
+    try:
+        return await open_url(url, access, proactor)
+    except IsADirectoryError:
+        if entry := await remote_entry(url, access, proactor):
+            return entry[1]
+        raise
+    except FileNotFoundError:
+        with suppress(PermissionError):
+            if not _FILE_SUFFIX.search(name) and (
+                entry := await remote_entry(url, access, proactor)
+            ):
+                return entry[1]
+        raise
+
+
+def source_opener(given: object, access: Access) -> Opener[Source]:
+    """How to open what the caller gave. A folder stands for the checkpoint or the rows in it."""
+    if (path := local_path(given)) is not None:
+        return on_worker(partial(_open_path, name := os.fsdecode(path)), name=name)
+    if isinstance(given, str):
+        return Opener(partial(_open_url, given, access), Place.POOL_LOOP, name=url_file_name(given))
+    return resolve_source(given)
