@@ -112,7 +112,7 @@ def _watched_pool(request: pytest.FixtureRequest, **options: Any) -> Iterator[at
 
 @pytest.fixture
 def tensor_pool(request: pytest.FixtureRequest) -> Iterator[at.ProactorPool]:
-    """A new ProactorPool. A test that leaks a slot or leaves work running in it fails.
+    """A new ProactorPool. A test that leaks a slot, or leaves work running or a handle open, fails.
 
     Parametrize it indirectly with a dict to give the pool's arguments.
     """
@@ -146,5 +146,9 @@ def tensor_golden(request: pytest.FixtureRequest) -> Snapshots:
     from asyncio_tensors.testing._snapshots import Snapshots
 
     folder = request.path.parent / "golden" / request.path.stem
-    update = request.config.getoption("update_tensors")
-    return Snapshots(folder, _test_name(request.node), update=update)
+    updates = None
+    if request.config.getoption("update_tensors"):
+        run = request.getfixturevalue("tmp_path_factory").getbasetemp()
+        updates = (run.parent if hasattr(request.config, "workerinput") else run) / "tensor_golden"
+        updates.mkdir(exist_ok=True)
+    return Snapshots(folder, _test_name(request.node), updates=updates)

@@ -1,10 +1,24 @@
 """What readers, writers and queues share: they are opened, belong to one loop, and close."""
 
+import sys
 from abc import ABC, abstractmethod
 from typing import ClassVar, Self
 
-from .._runtime import Future, Scheduler, current_scheduler, wait_shielded
+from .._runtime import Future, Scheduler, current_scheduler, on_calling_thread, wait_shielded
 from .operation import Operation
+
+
+def _users_line() -> str | None:
+    """Where the library was called from; None in a task of its own."""
+    frame = sys._getframe().f_back
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in (__name__.partition(".")[0], "contextlib"):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        if frame.f_code.co_qualname == "Task._run":
+            break
+        frame = frame.f_back
+    return None
 
 
 class Handle(ABC):
@@ -15,6 +29,7 @@ class Handle(ABC):
 
     def __init__(self, operation: Operation) -> None:
         self._operation = operation
+        self._origin = None if operation.pool.handles is None else on_calling_thread(_users_line)
         self._scheduler: Scheduler | None = None
         self._closed: Future[None] | None = None
 
@@ -59,6 +74,8 @@ class Handle(ABC):
             error = ValueError(f"the {self._kind} is closed")
             await self._close(error)
             raise error
+        if self._origin and (handles := self._operation.pool.handles) is not None:
+            handles[self] = f"a {self._kind} that was opened at {self._origin}"
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -72,6 +89,7 @@ class Handle(ABC):
             if self._scheduler is not None:
                 await self._close(error)
         finally:
+            (self._operation.pool.handles or {}).pop(self, None)
             self._closed.finish(None)
 
     async def aclose(self) -> None:

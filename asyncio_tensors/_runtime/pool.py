@@ -31,6 +31,8 @@ class Pool:
         staging_bytes: int | None = None,
         direct_io: bool | None = None,
     ) -> None:
+        self.handles: dict[object, str] | None = None
+        """If a test's fixture sets this: the open readers, servers and so on, described."""
         self._direct_io = direct_io
         self._loops = loops
         self._staging_bytes = staging_bytes

@@ -57,12 +57,23 @@ class Tolerance:
         return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
 
 
-def _on_host(given: object, role: str) -> HostArray:
+def on_host(given: object, role: str) -> HostArray:
     check_no_objects(operand(given, role).dtype, role)
     if isinstance(given, (np.ndarray, np.generic, int, float, complex)):
         return np.asarray(given)
     array: HostArray = block_on(to_device, given, None)
     return array
+
+
+_NUMBER_KINDS: dict[type, str] = {bool: "b", int: "iufc", float: "fc", complex: "c"}
+
+
+def _typed_like(number: Any, dtype: DType) -> HostArray:
+    """A Python number has no dtype, so as in NumPy it takes the other's, if that can hold it."""
+    if kind_of(dtype) in _NUMBER_KINDS[type(number)]:
+        with suppress(OverflowError, FloatingPointError), np.errstate(over="raise"):
+            return np.array(number, dtype)
+    return np.asarray(number)
 
 
 def _truth(array: HostArray) -> HostArray:
@@ -186,8 +197,14 @@ def differences(actual: Any, expected: Any, tolerance: Tolerance, name: str) -> 
         if actual != expected:
             yield f"{name}: found {quote(actual)}, expected {quote(expected)}"
     else:
-        arrays = _on_host(actual, name), _on_host(expected, f"what {name} is compared with")
-        yield from _array_differences(*arrays, tolerance, name)
+        one, other = on_host(actual, name), on_host(expected, f"what {name} is compared with")
+        if type(expected) in _NUMBER_KINDS and type(actual) not in _NUMBER_KINDS:
+            other = _typed_like(expected, one.dtype)
+        elif type(actual) in _NUMBER_KINDS:
+            one = _typed_like(actual, other.dtype)
+            if type(expected) in _NUMBER_KINDS:
+                other = _typed_like(expected, one.dtype)
+        yield from _array_differences(one, other, tolerance, name)
 
 
 def report(lines: Iterator[str]) -> str:
@@ -207,8 +224,8 @@ def assert_close(
 ) -> None:
     """Raise `AssertionError` unless two arrays, or lists or mappings of them, agree.
 
-    Dtypes and shapes must match; devices, strides and byte orders need not. Integers are exact
-    whatever the tolerances, and bools compare by truth. Floats agree where
+    Dtypes and shapes must match; devices, strides and byte orders need not, and a Python number
+    takes the other's dtype. Integers are exact, and bools compare by truth. Floats agree where
     `abs(actual - expected) <= atol + rtol * abs(expected)`. This blocks while it compares.
 
     Args:

@@ -21,6 +21,8 @@ class LeakWatch:
 
     def __init__(self, pool: ProactorPool) -> None:
         self._pool = pool
+        self._open: dict[object, str] = {}
+        inner_pool(pool).handles = self._open
         self._seen = ""
         self._watcher: Future[None] | None = None
 
@@ -51,7 +53,8 @@ class LeakWatch:
         """Close the pool, and say what was leaked, if anything."""
         watcher = self._watcher
         leaks = self._seen if watcher is not None and watcher.done else ""
-        leaks = leaks or self._leaks()
+        unclosed = [f"not closed: {each}" for each in self._open.values()]
+        leaks = ", ".join(filter(None, [leaks or self._leaks(), *unclosed]))
         if watcher is not None:
             watcher.cancel()
         if not leaks:

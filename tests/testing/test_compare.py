@@ -176,3 +176,17 @@ def test_the_tolerance_is_not_rounded_to_a_small_float(dtype):
     one, two = np.array([[1], [2]]).astype(dtype)
     assert not passes(assert_close, one, two, rtol=0, atol=0.99)
     assert passes(assert_close, one, two, rtol=0, atol=300)
+
+
+def test_a_python_number_takes_the_others_dtype():
+    for actual, expected in [
+        (np.float32(0.1), 0.1),
+        (3, np.uint8(3)),
+        (np.float16(2), 2),
+        (1, 1.0),
+    ]:
+        assert_close(actual, expected)
+        assert_close(expected, actual)
+    for actual, expected in [(np.float32(0.5), 0.6), (np.int8(1), 1.5), (np.uint8(0), 256)]:
+        with pytest.raises(AssertionError):
+            assert_close(actual, expected)

@@ -163,9 +163,9 @@ async def test_clean_afterwards(tensor_pool):
     result = run(*options)
     result.assert_outcomes(passed=6 * loops, errors=4 * loops)
     assert all("leaks" in line for line in result.outlines if line.startswith("ERROR"))
-    message = "the test left work in tensor_pool (%s: 1)"
-    assert result.outlines.count(message % "calls or readers running") == 3 * loops
-    assert result.outlines.count(message % "slots in use") == loops
+    for leak, count in {"calls or readers running": 3, "slots in use": 1}.items():
+        message = f"the test left work in tensor_pool ({leak}: 1"
+        assert sum(line.startswith(message) for line in result.outlines) == count * loops
 
 
 def test_a_leak_on_a_loop_that_outlives_the_test(pytester, run):
@@ -257,3 +257,69 @@ def test_too_late(request):
         request.getfixturevalue("tensor_device")
 """)
     run().assert_outcomes(passed=3)
+
+
+def test_a_handle_that_is_left_open_is_reported_with_its_line(pytester, run, plugin):
+    options, _ = plugin("""
+from asyncio_tensors import ingest
+
+@pytest.mark.parametrize("make", [
+    lambda path, pool: ingest.serve(print, pool=pool),
+    lambda path, pool: ingest.ShardWriter(path, pool=pool),
+    lambda path, pool: at.open_writer(path / "a.npy", pool=pool),
+])
+async def test_leaks(tensor_pool, tmp_path, make):
+    await make(tmp_path, tensor_pool).__aenter__()
+
+def test_blocking(tensor_pool, tmp_path):
+    at.sync.open_writer(tmp_path / "a.npy", pool=tensor_pool).__enter__()
+""")
+    result = run(*options, "-k", "not trio and not uv")
+    assert result.parseoutcomes()["errors"] == 4
+    lines = pytester.path.joinpath("test_suite.py").read_text().splitlines()
+    for kind, call in [("server", ".serve("), ("shard writer", "Shard"), ("writer", ".sync.open")]:
+        number = next(n for n, line in enumerate(lines, 1) if call in line)
+        result.stdout.fnmatch_lines(
+            [f"*not closed: a {kind} that was opened at *suite.py:{number})"]
+        )
+
+
+def test_a_golden_holds_all_that_assert_close_takes(pytester, run):
+    pytester.makepyfile(
+        test_suite=PRELUDE
+        + """
+def test_tree(tensor_golden):
+    last = os.environ.get("LAST", "c")
+    record = np.ones(2, [("a", ">i2", (2,)), ("b", "c16")])
+    tensor_golden([[np.ones(2), [np.ones(1, "c16")]], {1: None, "t": "text", "r": record}])
+    tensor_golden({"s": np.array(["a", last]), "n": np.ones(3, "int4"), "x": 0.5}, "second")
+"""
+    )
+    run("--update-tensors").assert_outcomes(passed=1)
+    run().assert_outcomes(passed=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LAST", "d")
+        run().stdout.fnmatch_lines(["*actual[[]'s'[]]: 1 of 2 *is 'd', expected 'c'*"])
+
+
+@pytest.mark.parametrize("workers", [[], ["-n2"]])
+def test_an_update_keeps_what_matches_and_fails_where_devices_disagree(pytester, run, workers):
+    pytest.importorskip("xdist")
+    pytester.makepyfile(
+        test_suite=PRELUDE
+        + """
+@pytest.mark.parametrize("tensor_device", ["cpu", "cpu:0"], indirect=True)
+class TestDevices:
+    def test_same(self, tensor_device, tensor_golden):
+        tensor_golden(np.ones(2))
+
+    def test_differ(self, tensor_device, tensor_golden):
+        tensor_golden(np.array(len(tensor_device.name)))
+"""
+    )
+    run("--update-tensors", *workers).assert_outcomes(passed=3, failed=1)
+    [same] = pytester.path.glob("golden/*/*same*")
+    before = same.stat()
+    result = run("--update-tensors", *workers)
+    result.stdout.fnmatch_lines(["*shared with another device or loop*"])
+    assert (same.stat().st_ino, same.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
