@@ -32,14 +32,15 @@ class FlowControl:
 
     Attributes:
         window: The most that is read into the buffer at once.
-        earnest: How many bytes of a large tensor must have come before `borrow` is called.
+        min_bytes_before_alloc: How much of a large tensor must have come before `borrow`.
         large_read_ahead: What the budget may grow to for large tensors, which `borrow` covers.
         watchable: Whether it has `watch` and `receive_now`.
+        stopped: The reader ends now, even before tensors that have been decoded.
     """
 
     window = BUFFER_BYTES
     min_bytes_before_alloc = large_read_ahead = 0
-    watchable = False
+    watchable = stopped = False
 
     @property
     def crowded(self) -> bool:
@@ -53,7 +54,7 @@ class FlowControl:
     async def borrow(self, nbytes: int) -> None:
         """Wait until there is room for large tensors. `repay` follows."""
 
-    def repay(self, nbytes: int, mark: int | None) -> None:
+    def repay(self, mark: int | None) -> None:
         """They are done with at `mark`; or now, if that is None."""
 
     def count(self, tensors: int, nbytes: int) -> None:
@@ -252,7 +253,7 @@ class ReadAhead:
                 runs = await batch.read()
             mark = self.produced + sum(map(cost, runs))
         finally:
-            self.flow.repay(batch.nbytes, mark)
+            self.flow.repay(mark)
         self._publish(runs)
 
     def _publish(self, runs: list[Run]) -> None:

@@ -215,6 +215,8 @@ class Reader(Handle):
         ahead, operation, flow = self._ahead, self._operation, self._flow
         if self._offers:
             self._withdraw()
+        if flow.stopped:
+            return None
         ahead.eager = eager
         flow.release(ahead.consumed)
         if ahead.ready or ahead.upcoming or ahead.ended or ahead.failure is not None:

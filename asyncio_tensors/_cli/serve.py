@@ -21,7 +21,7 @@ from .._core import TensorSpec, quote, quote_path
 from .._files import row_dtype
 from .._runtime import Place, block_on, spawn, wait_detached, wait_shielded
 from ..ingest._http.app import App, asgi_app
-from ..ingest._shards import ShardWriter
+from ..ingest._shards import ShardWriter, check_columns
 from . import terminal
 from .arguments import TOKEN_VARIABLE
 from .process import explain
@@ -100,14 +100,6 @@ def _application(sink: ShardWriter, columns: list[TensorSpec], token: str | None
     return asgi_app(store, specs=columns or None, token=token)
 
 
-async def _check_columns(sink: ShardWriter, columns: list[TensorSpec]) -> None:
-    """Else every client would be blamed for them. A batch of no rows stores nothing."""
-    try:
-        await sink({each.name: np.empty((0, *each.shape), each.dtype) for each in columns})
-    except ValueError as error:
-        raise ValueError(f"--column does not fit the rows in the folder: {error}") from None
-
-
 async def _serve(
     sink: ShardWriter, columns: list[TensorSpec], app: App, listener: socket.socket, greeting: str
 ) -> None:
@@ -124,7 +116,10 @@ async def _serve(
     server = uvicorn.Server(config)
     async with sink:
         if columns:
-            await _check_columns(sink, columns)
+            try:
+                check_columns(sink, {each.name: each for each in columns})
+            except ValueError as error:  # else every client would be blamed
+                raise ValueError(f"--column does not fit the rows in the folder: {error}") from None
         terminal.show([greeting])
         serving = spawn(server.serve, [listener])
         try:

@@ -137,8 +137,9 @@ class Budget(WaitQueue[int, int]):
     def release(self, grant: int) -> None:
         self.change(lent=-grant)
 
-    def change(self, *, lent: int = 0, standing: int = 0) -> None:
+    def change(self, *, lent: int = 0, standing: int = 0, serve: bool = True) -> None:
         with self._lock:
             self.lent += lent
             self.standing += standing
-        self._serve()
+        if serve:
+            self._serve()

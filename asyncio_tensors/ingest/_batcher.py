@@ -32,7 +32,8 @@ from .._runtime import (
     wait_detached,
 )
 from ._bounds import SpecsLike, Tensors, by_name, check_names, common_count, count_rows, seconds
-from ._faults import Counters, Stats, log_failure
+from ._faults import ColumnsError, Counters, PeerGoneError, Stats, current_client, log_failure
+from ._shards import check_columns
 
 BatchSink: TypeAlias = Callable[[Tensors], Awaitable[Any]]
 
@@ -132,6 +133,7 @@ class Batcher(Handle):
     async def _open(self) -> None:
         operation = self._operation
         operation.pool.check_open()
+        check_columns(self._sink, self._specs)
         self._context = copy_context()  # the sink must not see that of some submitter
         self._destination = self._gathering = await self._choice.open(operation)
         backend = self._destination.backend
@@ -198,11 +200,14 @@ class Batcher(Handle):
         self._queued += rows
         try:
             await anyio.lowlevel.checkpoint_if_cancelled()
+            waits = bool(self._mutex.line) or len(self._tasks) >= _MOST_BATCHES
             async with self._mutex:
                 batch = self._filling
                 if batch is None or batch.due or batch.rows + rows > self._max_rows:
                     batch = await self._next_batch()
                 self._check_running()
+                if waits and (client := current_client.get()) is not None and client.gone:
+                    raise PeerGoneError("the client left while its rows waited for a batch")
                 index = batch.rows if count is None else slice(batch.rows, batch.rows + rows)
                 for name, source in sources.items():
                     if isinstance(source, Operand):
@@ -286,6 +291,8 @@ class Batcher(Handle):
                 )
                 await pace()
         except Exception as error:
+            if isinstance(error, ColumnsError):
+                error.fitted_specs = True
             self._counters.add(failures=1)
             await log_failure(self._operation.proactor, "a batch failed", error)
             for _, future in batch.shares:

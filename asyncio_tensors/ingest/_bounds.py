@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -24,6 +24,7 @@ TENSOR_BYTES = 256 << 20
 BUFFERED_BYTES = 1 << 30
 IDLE_SECONDS = 60.0
 MIN_BYTES_PER_SECOND = 16 << 10
+_SHORTEST_MOMENT_SECONDS = 0.25
 
 
 def seconds(name: str, value: Any, *, zero: bool = False) -> float:
@@ -64,22 +65,41 @@ class TimeoutPolicy:
 class Allowance:
     """How long a peer may still keep us waiting. Waiting spends it, and bytes earn it back.
 
-    It never exceeds the timeout, so a fast start does not pay for a long stall.
+    It never exceeds the timeout, so a fast start does not pay for a long stall. A peer that has
+    `queued` for memory gets that much less while others wait in turn, or those who stall would each
+    take a whole timeout, one after another. It keeps a moment, the shorter the more are waiting.
     """
 
-    __slots__ = ("_timeouts", "left")
+    __slots__ = ("_left", "_queued", "_timeouts", "_waiting")
 
     def __init__(self, timeouts: TimeoutPolicy) -> None:
         self._timeouts = timeouts
-        self.left = timeouts.timeout
+        self._left = timeouts.timeout
+        self.queued(0)
+
+    def queued(self, seconds: float, waiting: Callable[[], int] = int) -> None:
+        self._queued, self._waiting = seconds, waiting
+
+    def _forfeit(self, waiting: int) -> float:
+        if not self._queued or not waiting or (timeout := self._timeouts.timeout) == math.inf:
+            return 0
+        moment = max(timeout / (8 + 2 * waiting), min(timeout / 100, _SHORTEST_MOMENT_SECONDS))
+        return min(self._queued, timeout - moment)
+
+    @property
+    def left(self) -> float:
+        return self._left - self._forfeit(self._waiting())
+
+    def spend(self, seconds: float) -> None:
+        self._left -= seconds
 
     def renew(self) -> None:
-        self.left = self._timeouts.timeout
+        self._left = self._timeouts.timeout
 
     def earn(self, nbytes: int) -> None:
         timeout, rate = self._timeouts.timeout, self._timeouts.rate
         if nbytes:
-            self.left = min(timeout, self.left + nbytes / rate) if rate else timeout
+            self._left = min(timeout, self._left + nbytes / rate) if rate else timeout
 
     def check(self, label: str, doing: str) -> None:
         if self.left <= 0:

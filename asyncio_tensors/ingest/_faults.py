@@ -1,8 +1,10 @@
 """Counters and the log; whose fault an error is, and what the client may be told of it."""
 
 import logging
+import os
 import threading
-from contextvars import copy_context
+import traceback
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, fields
 from functools import partial
 
@@ -69,6 +71,31 @@ class PeerGoneError(ConnectionError):
     """The client left. Unlike a bare ConnectionError, it cannot come from the handler's own I/O."""
 
 
+class ColumnsError(MismatchError):
+    """A batch is not of a folder's columns. It is the server's fault if it fitted its `specs`."""
+
+    fitted_specs = False
+
+
+class Client:
+    """Whoever the current task is serving."""
+
+    gone = False
+
+
+current_client: ContextVar[Client | None] = ContextVar("asyncio_tensors_client", default=None)
+
+
+def _is_servers_fault(error: BaseException) -> bool:
+    """As for a broken file of the handler's. The library's messages begin with its quoted path."""
+    if isinstance(error, ColumnsError):
+        return error.fitted_specs
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    ours = bool(frames) and frames[-1].f_code.co_filename.startswith(_PACKAGE_FOLDER)
+    return ours and str(error).startswith(("'", '"'))
+
+
+_PACKAGE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _REFUSALS: tuple[tuple[type[Exception], int], ...] = (
     (LimitError, 413),
     (FormatError, 400),
@@ -98,7 +125,7 @@ async def report(
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     for kind, status in _REFUSALS:
-        if isinstance(error, kind):
+        if isinstance(error, kind) and not _is_servers_fault(error):
             return status, refuse(error, client, counters)
     counters.add(failures=1)
     await log_failure(proactor, f"failed while serving {client}", error)

@@ -31,7 +31,7 @@ from .._runtime import (
     wait_shielded,
 )
 from ._bounds import Tensors, check_names, common_count, count_rows
-from ._faults import Counters, Stats, log
+from ._faults import ColumnsError, Counters, Stats, log
 
 _GROUP_BYTES = 32 << 20
 """Bounds the copy that a commit makes, unless one batch alone is larger."""
@@ -114,8 +114,12 @@ class ShardWriter(Handle):
         if not arrays:
             raise MismatchError("the batch has no tensors")
         specs = self._specs or {n: TensorSpec(n, a.dtype, a.shape[1:]) for n, a in arrays.items()}
-        check_names(specs, arrays)
-        rows = common_count({n: count_rows(specs[n], a.dtype, a.shape) for n, a in arrays.items()})
+        try:
+            check_names(specs, arrays)
+            counts = {n: count_rows(specs[n], a.dtype, a.shape) for n, a in arrays.items()}
+        except MismatchError as error:
+            raise ColumnsError(*error.args) from None
+        rows = common_count(counts)
         if rows is None:
             raise MismatchError("the batch is one row; it needs a first axis that counts rows")
         if rows and not self._specs:
@@ -207,3 +211,13 @@ class ShardWriter(Handle):
             np.concatenate(parts, out=packed[name].view(spec.dtype), casting="no")
             yield_gil()
         return packed
+
+
+def check_columns(sink: object, specs: Mapping[str, TensorSpec]) -> None:
+    """Raise if `sink` is a `ShardWriter` whose folder could store no batch of these rows."""
+    if isinstance(sink, ShardWriter) and sink._specs and sink._specs != specs:
+        held, given = (
+            ", ".join(f"{quote(s.name)}: {s.dtype} {s.shape}" for s in each.values())
+            for each in (sink._specs, specs)
+        )
+        raise ValueError(f"{quote_path(sink._path)} has the columns {held}, but specs has {given}")

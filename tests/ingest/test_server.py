@@ -508,7 +508,9 @@ async def test_small_replies_stay_whole_when_the_socket_is_full():
 
     async with ingest.serve(handler) as server:
         async with await anyio.connect_tcp(LOOPBACK, server.port) as stream:
-            await until(lambda: any(w._sent_at == np.inf for w in server._connections.values()))
+            await until(
+                lambda: any(w.connection._sent_at == np.inf for w in server._connections.values())
+            )
             assert len(written) < len(arrays)
             assert await rest_of(stream) == npy(*arrays)
 

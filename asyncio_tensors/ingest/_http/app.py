@@ -15,7 +15,7 @@ import numpy as np
 from ... import __version__
 from ..._api import DeviceChoice, DeviceLike, Operation, ProactorPool, inner_pool, save, to_device
 from ..._core import FormatError, Limits, TensorSpec, whole_number
-from ..._runtime import Budget
+from ..._runtime import cancel_and_wait, current_scheduler, spawn
 from .._bounds import (
     BUFFERED_BYTES,
     IDLE_SECONDS,
@@ -27,7 +27,18 @@ from .._bounds import (
     by_name,
     server_limits,
 )
-from .._faults import Counters, Stats, TooSlowError, log, report
+from .._faults import (
+    ColumnsError,
+    Counters,
+    PeerGoneError,
+    Stats,
+    TooSlowError,
+    current_client,
+    log,
+    report,
+)
+from .._memory import Memory
+from .._shards import check_columns
 from . import kserve
 from .body import Body, Message, Receive, Response, Send, size_header
 from .decoding import Decoding
@@ -36,7 +47,9 @@ Handler: TypeAlias = Callable[[Tensors], Awaitable[Any]]
 
 _HEADER_BYTES = 1 << 20
 _TENSORS = 10_000
+_TURNS_TO_NOTICE = 4
 _MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/infer|/ready|/config)?")
+_STATISTICS = "/v2/models/stats"
 _HEALTH = {"/v2/health/live": {"live": True}, "/v2/health/ready": {"ready": True}}
 _SERVER = {"name": "asyncio_tensors", "version": __version__, "extensions": ["binary_tensor_data"]}
 _ERROR_HEADERS = {
@@ -73,7 +86,7 @@ class App:
         _token: str | None,
         _device: DeviceLike,
         _max_request_bytes: int,
-        _memory: Budget,
+        _memory: Memory,
         _timeouts: TimeoutPolicy,
         _limits: Limits,
         _pool: ProactorPool | None,
@@ -88,22 +101,22 @@ class App:
         self._limits = _limits
         self._pool = _pool
         self._counters = Counters()
+        self._check_sink()
 
     def stats(self) -> Stats:
         """Its counters as they are now. Any thread may call this."""
         memory = self._memory
-        return self._counters.snapshot(queue_depth=len(memory.line), buffered_bytes=memory.lent)
+        return self._counters.snapshot(queue_depth=memory.waiting(), buffered_bytes=memory.lent)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            for _ in ("startup", "shutdown"):
-                await send({"type": (await receive())["type"] + ".complete"})
+            await self._lifespan(receive, send)
             return
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
             return
         client = "{}:{}".format(*scope["client"]) if scope.get("client") else "a local client"
-        response = Response(send, self._timeouts)
+        response = Response(send, self._timeouts, head=scope["method"] == "HEAD")
         self._counters.add(active=1)
         try:
             await self._answer(scope, client, receive, response)
@@ -117,6 +130,20 @@ class App:
         finally:
             self._counters.add(active=-1)
 
+    def _check_sink(self) -> None:
+        if self._specs is not None:
+            check_columns(self._handler, self._specs)
+
+    async def _lifespan(self, receive: Receive, send: Send) -> None:
+        await receive()
+        try:
+            self._check_sink()
+        except ValueError as error:
+            await send({"type": "lifespan.startup.failed", "message": str(error)})
+            return
+        await send({"type": "lifespan.startup.complete"})
+        await send({"type": (await receive())["type"] + ".complete"})
+
     def _is_allowed(self, headers: dict[bytes, bytes]) -> bool:
         if self._token is None:
             return True
@@ -127,8 +154,8 @@ class App:
     async def _answer(
         self, scope: Message, client: str, receive: Receive, response: Response
     ) -> None:
-        route, headers = _route(scope), dict(scope["headers"])
-        model = _MODEL.fullmatch(route)
+        route, headers = _route(scope), {name.lower(): value for name, value in scope["headers"]}
+        model = None if route == _STATISTICS else _MODEL.fullmatch(route)
         if route not in _HEALTH and not self._is_allowed(headers):
             self._counters.add(refusals=1)
             log.info("refused %s: no valid bearer token", client)
@@ -138,7 +165,7 @@ class App:
         method = "POST" if plain or (model and model[3] == "/infer") else "GET"
         if not (plain or model or route in _HEALTH or route == "/v2"):
             await _reply(response, {"error": "there is no such route"}, 404)
-        elif scope["method"] != method:
+        elif scope["method"].replace("HEAD", "GET") != method:
             await _reply(response, {"error": f"this route takes {method}"}, 405, allow=method)
         elif method == "POST":
             await self._post(headers, model, receive, response)
@@ -173,7 +200,7 @@ class App:
                     json_bytes = size_header(headers, kserve.HEADER_LENGTH)
                     request, tensors = await kserve.decode(decoding, json_bytes)
             self._counters.took(len(tensors), decoding.nbytes)
-            result = await self._handler(tensors)
+            result = await self._handle(body, tensors)
             del tensors
             if result is not None and not isinstance(result, Mapping):
                 result = {"output": result}
@@ -183,6 +210,24 @@ class App:
                 await self._send_outputs(response, operation, request, model, result or {})
         finally:
             body.release()
+
+    async def _handle(self, body: Body, tensors: Tensors) -> Any:
+        """A request that had to wait is dropped if its client has gone. One that runs goes on."""
+        watcher, token = spawn(body.watch_client), current_client.set(body)
+        try:
+            if body.queued:
+                for _ in range(_TURNS_TO_NOTICE):
+                    await current_scheduler().checkpoint()
+                if body.gone:
+                    raise PeerGoneError("the client left while its request waited for memory")
+            return await self._handler(tensors)
+        except ColumnsError as error:
+            error.fitted_specs |= self._specs is not None
+            raise
+        finally:
+            current_client.reset(token)
+            await cancel_and_wait([watcher])
+            body.gone = False  # for tasks that the handler has left running
 
     async def _send_file(self, response: Response, format: str, result: Tensors | None) -> None:
         if not result:
@@ -253,7 +298,7 @@ def asgi_app(
         raise TypeError(f"token must be a str, not {type(token).__name__}")
     if token is not None and (not token or token != token.strip()):
         raise ValueError("token is empty, or has white space around it; for no token, pass None")
-    memory = Budget(whole_number("max_buffered_bytes", max_buffered_bytes, least=1))
+    memory = Memory(whole_number("max_buffered_bytes", max_buffered_bytes, least=1))
     most = min(TENSOR_BYTES, memory.limit) if max_request_bytes is None else max_request_bytes
     if (most := whole_number("max_request_bytes", most, least=1)) > memory.limit:
         raise ValueError(

@@ -9,9 +9,10 @@ import anyio
 
 from ..._core import Buffer, FormatError, LimitError, TruncatedError, fast_gzip, quote
 from ..._io import PIECE_BYTES
-from ..._runtime import Budget, Proactor, pace, wait_or_cancel
+from ..._runtime import Proactor, pace, wait_or_cancel
 from .._bounds import Allowance, TimeoutPolicy
-from .._faults import BusyError, PeerGoneError, TooSlowError
+from .._faults import BusyError, Client, PeerGoneError, TooSlowError
+from .._memory import Loan, Memory
 
 Message: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Message]]
@@ -31,11 +32,12 @@ def size_header(headers: dict[bytes, bytes], name: str) -> int | None:
     return None if text is None else int(text)
 
 
-class Body:
+class Body(Client):
     """A request's body after inflating. `release` gives back the memory that it borrowed.
 
     Attributes:
         length: Its size, where the headers tell that.
+        queued: It has had to wait for memory.
     """
 
     def __init__(
@@ -44,7 +46,7 @@ class Body:
         receive: Receive,
         most: int,
         timeouts: TimeoutPolicy,
-        memory: Budget,
+        memory: Memory,
         proactor: Proactor,
     ) -> None:
         self._receive = receive
@@ -53,7 +55,9 @@ class Body:
         self._allowance = Allowance(timeouts)
         self._memory = memory
         self._proactor = proactor
-        self._borrowed = self._received = self._inflated = 0
+        self.queued = False
+        self._loan: Loan | None = None
+        self._received = self._inflated = 0
         self._raw = self._unread = _EMPTY
         self._more = True
         self.length = size_header(headers, "Content-Length")
@@ -87,22 +91,28 @@ class Body:
 
         Only the first loan waits: requests that each held some and waited for more could deadlock.
         """
-        memory = self._memory
-        more = min(max(nbytes, self.length or 0), memory.limit) - self._borrowed
-        if more <= 0:
+        memory, held = self._memory, self._loan
+        nbytes = min(max(nbytes, self.length or 0), memory.limit)
+        if nbytes <= (held.nbytes if held else 0):
             return
-        granted = memory.try_acquire(more, ahead_of_line=self._borrowed > 0) is not None
-        if not granted and not self._borrowed:
+        loan = memory.try_extend(held, nbytes) if held else memory.try_borrow(nbytes)
+        if loan is None and held is None:
+            self.queued, began = True, monotonic()
             with anyio.move_on_after(self._timeout):
-                await memory.acquire(more)
-                granted = True
-        if not granted:
+                loan = await memory.borrow(nbytes)
+            self._allowance.queued(monotonic() - began, memory.waiting)
+        if loan is None:
             raise BusyError(f"the server is at its limit max_buffered_bytes={memory.limit:,}")
-        self._borrowed += more
+        self._loan = loan
 
     def release(self) -> None:
-        self._memory.change(lent=-self._borrowed)
-        self._borrowed = 0
+        if self._loan is not None:
+            self._loan.repay()
+            self._loan = None
+
+    async def watch_client(self) -> None:
+        """After the end of the body: note if the client leaves."""
+        self.gone = (await self._receive())["type"] == "http.disconnect"
 
     async def _next_raw(self) -> memoryview:
         """Empty only at the end."""
@@ -117,7 +127,7 @@ class Body:
                 self._raw = memoryview(message.get("body", b""))
                 self._more = message.get("more_body", False)
             # A timer may fire early, and a `receive` that was cancelled may have lost bytes.
-            self._allowance.left -= math.inf if scope.cancelled_caught else monotonic() - began
+            self._allowance.spend(math.inf if scope.cancelled_caught else monotonic() - began)
             self._allowance.earn(len(self._raw))
             self._received += len(self._raw)
             self.check_size(self._received)
@@ -179,7 +189,8 @@ class Body:
 class Response:
     """The status goes out with the first piece, so that an error before then can replace it."""
 
-    def __init__(self, send: Send, timeouts: TimeoutPolicy) -> None:
+    def __init__(self, send: Send, timeouts: TimeoutPolicy, *, head: bool) -> None:
+        self._head = head
         self.started = False
         self.headers: dict[str, object] = {}
         self._send = send
@@ -188,14 +199,20 @@ class Response:
     async def _message(self, message: Message) -> None:
         rate, nbytes = self._timeouts.rate, len(message.get("body", b""))
         with anyio.move_on_after(self._timeouts.timeout + (nbytes / rate if rate else 0)):
-            return await self._send(message)
+            try:
+                return await self._send(message)
+            except OSError:  # how an ASGI server says so
+                raise PeerGoneError("the client left before the end of its response") from None
         raise TooSlowError("the client read its response too slowly")
 
     async def send(self, piece: bytes, *, status: int = 200, more: bool = True) -> None:
         if not self.started:
             self.started = True
             headers = [(name.encode(), str(value).encode()) for name, value in self.headers.items()]
-            await self._send({"type": "http.response.start", "status": status, "headers": headers})
+            await self._message(
+                {"type": "http.response.start", "status": status, "headers": headers}
+            )
+        piece = b"" if self._head else piece
         await self._message({"type": "http.response.body", "body": piece, "more_body": more})
 
     async def send_whole(self, parts: Iterable[Buffer], *, status: int = 200) -> None:

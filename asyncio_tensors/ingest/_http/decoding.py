@@ -57,6 +57,11 @@ class Decoding:
         self.body.check_size(self.nbytes)
         check_tensor_bytes(self.operation.limits, name, nbytes, verified=False)
 
+    def text_dtype(self, name: str) -> DType | None:
+        """That of this tensor's spec, if it is one of strings."""
+        spec = (self._specs or {}).get(name)
+        return spec.dtype if spec is not None and spec.dtype.kind in "SU" else None
+
     def check_complete(self) -> None:
         if self._specs is not None:
             check_names(self._specs, self._counts)

@@ -159,7 +159,12 @@ def to_json(array: HostArray) -> bytes:
                 values = [_as_bytes(value).decode() for value in values]
             except UnicodeDecodeError:
                 raise FormatError("an output is not UTF-8 text; ask for binary_data") from None
-        runs.append(json.dumps(values, separators=(",", ":"))[1:-1].encode())
+        try:
+            runs.append(json.dumps(values, separators=(",", ":"), allow_nan=False)[1:-1].encode())
+        except ValueError:
+            raise FormatError(
+                "an output has NaN or infinity, which JSON lacks; ask for binary_data"
+            ) from None
         yield_gil()
     return b"[%b]" % b",".join(runs)
 
@@ -177,6 +182,22 @@ def unpack_bytes(name: str, packed: HostArray, shape: Shape) -> HostArray:
     if offset != len(data):
         raise FormatError(f"the bytes of input {quote(name)} are not {values.size:,} strings")
     return values.reshape(shape)
+
+
+def as_text(name: str, values: HostArray, dtype: DType) -> HostArray:
+    """BYTES, for a spec of NumPy's fixed-width strings. Nothing is cut off."""
+    try:
+        items = [value.decode() if dtype.kind == "U" else value for value in values.flat]
+    except UnicodeDecodeError:
+        raise FormatError(f"input {quote(name)} is not UTF-8 text") from None
+    array = np.array(items, dtype)
+    for given, kept in zip(items, array.tolist(), strict=True):
+        if given != kept:
+            raise MismatchError(
+                f"input {quote(name)} has {quote(given, 40)}, which {dtype} cannot hold"
+            )
+        yield_gil()
+    return array.reshape(values.shape)
 
 
 def pack_bytes(array: HostArray) -> bytearray:
@@ -263,7 +284,7 @@ def _parse(text: bytearray, limits: Limits) -> Request:
             continue
         value = scanner.value()
         if key == "id":
-            request.id = value
+            request.id = json.loads(json.dumps(value), parse_constant=str)  # NaN is not JSON
         elif key == "parameters":
             request.binary = bool(_parameters({key: value}).get("binary_data_output"))
         elif key == "outputs" and value is not None:
@@ -297,7 +318,10 @@ async def decode(decoding: Decoding, json_bytes: int | None) -> tuple[Request, T
     request = await _compute(operation, size, _parse, text, operation.limits)
     del text
     for each in request.inputs:
-        decoding.declare(each.name, *each.layout[:3])
+        dtype, shape, nbytes, _ = each.layout
+        if dtype == BYTES and (text_dtype := decoding.text_dtype(each.name)) is not None:
+            dtype, nbytes = text_dtype, nbytes + math.prod(shape) * text_dtype.itemsize
+        decoding.declare(each.name, dtype, shape, nbytes)
     decoding.check_complete()
     await body.cover(decoding.nbytes + size)
 
@@ -318,6 +342,10 @@ async def decode(decoding: Decoding, json_bytes: int | None) -> tuple[Request, T
                 stored = StoredTensor.at(name, each.layout, offset)
                 [array] = await read_tensors(
                     records.transfer, records.cursor, [stored], destination
+                )
+            if dtype == BYTES and (text_dtype := decoding.text_dtype(name)) is not None:
+                array = await _compute(
+                    operation, each.layout.nbytes, as_text, name, array, text_dtype
                 )
             tensors[name] = array
             offset += each.size

@@ -5,6 +5,7 @@ Each direction is used by one thread at a time: the library's, or for small reco
 """
 
 import math
+import select
 import socket
 import ssl
 import threading
@@ -43,7 +44,7 @@ class Connection:
         self.between = self.draining = self._emptied = False
         self.wanted_since: float | None = None
         self.incoming = Allowance(timeouts)
-        self._outgoing = Allowance(timeouts)
+        self.outgoing = Allowance(timeouts)
         self._timeout = timeouts.timeout
         self._socket = sock
         self._channel = SocketChannel(sock)
@@ -61,6 +62,17 @@ class Connection:
 
     def available(self) -> int:
         return queued_bytes(self._socket.fileno())
+
+    def peer_has_finished(self) -> bool:
+        """Whether the end of its stream has arrived, behind any bytes that are not yet read."""
+        if not hasattr(select, "POLLRDHUP"):
+            return False
+        poll = select.poll()
+        poll.register(self._socket, select.POLLRDHUP)
+        return bool(poll.poll(0))
+
+    def has_backlog(self) -> bool:
+        return self.wanted_since is None and Connection.available(self) > 0
 
     def _idle_left(self) -> float:
         since, sent = self.wanted_since, self._sent_at
@@ -103,7 +115,7 @@ class Connection:
                 self.incoming.check(self.label, "sent")
                 began = monotonic()
                 await self._await_input(self.incoming.left)
-                self.incoming.left -= monotonic() - began
+                self.incoming.spend(monotonic() - began)
             elif draining:
                 return 0
             elif left := self._idle_left():
@@ -129,14 +141,14 @@ class Connection:
         views, self._sent_at = list(views), math.inf
         try:
             while views:
-                self._outgoing.check(self.label, "read")
+                self.outgoing.check(self.label, "read")
                 began, before = monotonic(), self._sink.written
-                with anyio.move_on_after(self._outgoing.left):
+                with anyio.move_on_after(self.outgoing.left):
                     await self._sink.write(views)
-                self._outgoing.left -= monotonic() - began
-                self._outgoing.earn(self._sink.written - before)
+                self.outgoing.spend(monotonic() - began)
+                self.outgoing.earn(self._sink.written - before)
                 drop_bytes(views, self._sink.written - before)
-            self._outgoing.renew()
+            self.outgoing.renew()
         except ConnectionError as error:
             raise self._gone(error) from None
         finally:

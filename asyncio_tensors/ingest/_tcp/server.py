@@ -14,7 +14,6 @@ from ..._api import DeviceChoice, DeviceLike, Handle, Operation, ProactorPool, R
 from ..._core import EndOfTensors, Limits, TensorIOError, whole_number
 from ..._engine import BUFFER_BYTES
 from ..._runtime import (
-    Budget,
     Future,
     Place,
     acquire,
@@ -34,6 +33,7 @@ from .._bounds import (
     server_limits,
 )
 from .._faults import BusyError, Counters, Stats, log, refuse, report
+from .._memory import Memory
 from .connection import Connection, TlsConnection, check_context
 from .sockets import Address, Listener
 from .streams import ServerFlow, error_line, reader_of, writer_of
@@ -67,6 +67,12 @@ async def converse(
                 if failed:
                     _, reason = await report(operation.proactor, error, connection.label, counters)
                     await _tell(connection, writer, reason)
+            if flow.cut_off and not failed:
+                failed, closing = (
+                    True,
+                    BusyError("the server is closing, and has not taken the last tensors"),
+                )
+                await _tell(connection, writer, refuse(closing, connection.label, counters))
     except Exception as error:
         if not failed:
             await report(operation.proactor, error, connection.label, counters)
@@ -89,6 +95,9 @@ _WINDOWS_PER_CONNECTION = 4
 _MOST_WATCHED = 256
 """Connections whose small records are decoded on the caller's loop. All may fall in one turn."""
 
+_ON_THE_WAY_SECONDS = 1.0
+"""How long a server that is closing goes on taking tensors from a client that has not finished."""
+
 _ACCEPTS_PER_TURN = 8
 _ACCEPT_PAUSE_SECONDS = 0.1
 
@@ -105,7 +114,7 @@ class Server(Handle):
         _ssl: SSLContext | None,
         _device: DeviceLike,
         _max_connections: int,
-        _memory: Budget,
+        _memory: Memory,
         _timeouts: TimeoutPolicy,
         _limits: Limits,
         _pool: ProactorPool | None,
@@ -126,7 +135,7 @@ class Server(Handle):
         self._window = min(max(_LEAST_WINDOW, share), BUFFER_BYTES)
         self._counters = Counters()
         self._handling: set[int] = set()
-        self._connections: dict[Future[Any], Connection] = {}
+        self._connections: dict[Future[Any], ServerFlow] = {}
 
     @property
     def port(self) -> int:
@@ -140,7 +149,7 @@ class Server(Handle):
         memory = self._memory
         return self._counters.snapshot(
             active=len(self._connections),
-            queue_depth=len(memory.line),
+            queue_depth=memory.waiting(),
             buffered_bytes=memory.lent + memory.standing,
         )
 
@@ -214,13 +223,13 @@ class Server(Handle):
             Place.CALLER_LOOP, partial(self._converse, operation, flow), background=True
         )
         standing = _WINDOWS_PER_CONNECTION * window
-        self._connections[task] = connection
-        self._memory.change(standing=standing)
+        self._connections[task] = flow
+        self._memory.set_aside(standing)
 
         def forget() -> None:
             connection.close()
             del self._connections[task]
-            self._memory.change(standing=-standing)
+            self._memory.set_aside(-standing)
             log.debug("%s is disconnected", label)
 
         task.on_done(forget)
@@ -252,10 +261,15 @@ class Server(Handle):
             await cancel_and_wait(list(self._connections))
 
     async def _drain(self) -> None:
-        for connection in self._connections.values():
-            connection.drain()
+        for flow in self._connections.values():
+            flow.connection.drain()
+        over = all_done(self._connections)
         with anyio.move_on_after(self._timeouts.timeout) as scope:
-            await wait_detached(all_done(self._connections))
+            with anyio.move_on_after(_ON_THE_WAY_SECONDS):
+                await wait_detached(over)
+            for flow in self._connections.values():
+                flow.stop()
+            await wait_detached(over)
         if scope.cancelled_caught:
             log.warning("closing: cancelling %d handlers that still run", len(self._connections))
 
@@ -278,8 +292,9 @@ def serve(
     """A server of npy records, to use with `async with`.
 
     It awaits `handler(reader, writer)` on this loop for each connection. An error there ends only
-    that connection. Leaving the block ends each reader after the tensors that are on their way, and
-    waits up to `idle_timeout` for the handlers; leaving by an error cancels them.
+    that connection. Leaving the block takes the tensors that are on their way for one more second,
+    ends each reader, and waits up to `idle_timeout` for the handlers; leaving by an error cancels
+    them.
 
     Args:
         host: For every interface, "0.0.0.0" or "::". Only TLS can then keep strangers out.
@@ -298,7 +313,7 @@ def serve(
     if not callable(handler):
         raise TypeError(f"handler must be an async function, not {type(handler).__name__}")
     check_context(ssl)
-    memory = Budget(whole_number("max_buffered_bytes", max_buffered_bytes, least=1))
+    memory = Memory(whole_number("max_buffered_bytes", max_buffered_bytes, least=1))
     return Server(
         handler,
         Address.checked(host, port, path),

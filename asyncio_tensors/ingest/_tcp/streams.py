@@ -19,8 +19,9 @@ from ..._core import quote
 from ..._engine import SMALL_BYTES, Cursor
 from ..._files import SNIFF_BYTES, Target, WriteOptions
 from ..._io import Sink, StreamSource, Writing, at_once
-from ..._runtime import Budget, Place, Proactor, pace
+from ..._runtime import Place, Proactor, pace
 from .._faults import Counters
+from .._memory import Loan, Memory
 from .connection import Connection
 
 _ERROR = b"ERROR "
@@ -69,6 +70,7 @@ class ServerFlow(ConnectionFlow):
 
     Attributes:
         ended: No more records will come.
+        cut_off: The client was still sending when the server stopped taking records.
     """
 
     min_bytes_before_alloc = SMALL_BYTES // 4  # a header alone must not tie up memory
@@ -77,7 +79,7 @@ class ServerFlow(ConnectionFlow):
         self,
         connection: Connection,
         window: int,
-        memory: Budget,
+        memory: Memory,
         counters: Counters,
         *,
         watch: bool,
@@ -86,23 +88,33 @@ class ServerFlow(ConnectionFlow):
         self.window = window
         self.large_read_ahead = min(READ_AHEAD_BYTES, memory.limit // 64)
         self.watchable &= watch
-        self.ended = False
+        self.ended = self.cut_off = False
         self._memory = memory
         self._counters = counters
-        self._loans: deque[tuple[int, int]] = deque()
+        self._loans: deque[tuple[Loan, int]] = deque()
+        self._borrowed: Loan | None = None
         self._last_start = math.inf
 
     async def next_record(self, cursor: Cursor) -> bool:
         connection = self.connection
         if connection.draining:
             self._last_start = min(self._last_start, cursor.position + _DRAIN_BYTES)
-        self.ended = cursor.position > self._last_start
+        if cursor.position > self._last_start:
+            self.ended = True
+            self.cut_off |= bool(cursor.buffered) or connection.available() > 0
         connection.incoming.renew()
         if not self.ended and not cursor.buffered:
             connection.between = True
             self.ended = not await cursor.need(1)
             connection.between = False
         return not self.ended
+
+    def stop(self) -> None:
+        """Take no further record, unless the client has sent its last. Any backlog is dropped."""
+        if not self.ended and not self.connection.peer_has_finished():
+            self._last_start = -1
+            if self.connection.has_backlog():
+                self.ended = self.cut_off = self.stopped = True
 
     def receive_now(self, view: memoryview) -> int:
         count = self.connection.receive_now(view)
@@ -114,20 +126,32 @@ class ServerFlow(ConnectionFlow):
         return 16 * self._memory.lent >= self._memory.limit
 
     async def borrow(self, nbytes: int) -> None:
-        await self._memory.acquire(nbytes)
+        self._borrowed = self._memory.try_borrow(nbytes)
+        if self._borrowed is None:
+            began = monotonic()
+            self._borrowed = await self._memory.borrow(nbytes)
+            self._set_queued(monotonic() - began)
 
-    def repay(self, nbytes: int, mark: int | None) -> None:
+    def _set_queued(self, seconds: float) -> None:
+        for allowance in (self.connection.incoming, self.connection.outgoing):
+            allowance.queued(seconds, self._memory.waiting)
+
+    def repay(self, mark: int | None) -> None:
+        loan, self._borrowed = self._borrowed, None
+        assert loan is not None
         if mark is None:
-            self._memory.release(nbytes)
+            loan.repay()
         else:
-            self._loans.append((nbytes, mark))
+            self._loans.append((loan, mark))
 
     def count(self, tensors: int, nbytes: int) -> None:
         self._counters.took(tensors, nbytes)
 
     def release(self, mark: float) -> None:
         while self._loans and self._loans[0][1] <= mark:
-            self._memory.release(self._loans.popleft()[0])
+            self._loans.popleft()[0].repay()
+            if not self._loans and self._borrowed is None:
+                self._set_queued(0)
 
     def set_wanted(self, wanted: bool) -> None:
         self.connection.wanted_since = monotonic() if wanted else None

@@ -1,0 +1,62 @@
+"""Admission to a server's memory, such that clients that stall cost the others about one timeout.
+
+A part of the memory is reserved for small requests, which so never queue behind large ones. And a
+client's time in the queue counts against it if it then stalls while others wait: see `Allowance`.
+"""
+
+from typing import NamedTuple
+
+from .._runtime import Budget
+
+_RESERVE_SHARE = 16
+"""The reserve is this part of the memory, and a small request at most this part of that."""
+
+
+class Loan(NamedTuple):
+    budget: Budget
+    nbytes: int
+
+    def repay(self) -> None:
+        self.budget.release(self.nbytes)
+
+
+class Memory:
+    """`limit` bytes to borrow. A large request is always let in if no other is held."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._reserve = Budget(limit // _RESERVE_SHARE)
+        self._main = Budget(limit - self._reserve.limit)
+
+    @property
+    def lent(self) -> int:
+        return self._main.lent + self._reserve.lent
+
+    @property
+    def standing(self) -> int:
+        """What has been `set_aside`."""
+        return self._main.standing
+
+    def waiting(self) -> int:
+        return len(self._main.line)
+
+    def set_aside(self, nbytes: int) -> None:
+        """Without asking. A negative number gives it back."""
+        self._main.change(standing=nbytes)
+
+    def try_extend(self, loan: Loan, nbytes: int) -> Loan | None:
+        """A loan of `nbytes` in place of a smaller one, ahead of the queue."""
+        loan.budget.change(lent=-loan.nbytes, serve=False)
+        larger = self.try_borrow(nbytes, ahead_of_line=True)
+        loan.budget.change(lent=0 if larger else loan.nbytes)
+        return larger
+
+    def try_borrow(self, nbytes: int, *, ahead_of_line: bool = False) -> Loan | None:
+        small = nbytes <= self._reserve.limit // _RESERVE_SHARE
+        for budget in (self._reserve, self._main) if small else (self._main,):
+            if budget.try_acquire(nbytes, ahead_of_line=ahead_of_line) is not None:
+                return Loan(budget, nbytes)
+        return None
+
+    async def borrow(self, nbytes: int) -> Loan:
+        return self.try_borrow(nbytes) or Loan(self._main, await self._main.acquire(nbytes))
