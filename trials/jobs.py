@@ -4,14 +4,17 @@ import itertools
 import os
 import signal
 import socket
+import threading
+import time
 import traceback
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
 import anyio
+import h5py
 import numpy as np
 
 import asyncio_tensors as at
@@ -70,6 +73,9 @@ class Stock:
             at.sync.save(folder / f"{rows}.npy", table["x"], pool=pool)
             for suffix in SUFFIXES:
                 at.sync.save(folder / f"{rows}.{suffix}", table, pool=pool)
+            with h5py.File(folder / f"{rows}.hdf5", "w") as root:
+                for name, array in table.items():
+                    root.create_dataset(name, data=array, chunks=True, compression="lzf")
         for path in folder.iterdir():
             server.put(path.name, path)
             server.put(f"flaky/{path.name}", path)
@@ -276,6 +282,88 @@ async def meet_faults(turn):
 async def use_a_pool_of_its_own(turn):
     async with at.ProactorPool(staging_bytes=1 << 20) as pool:
         same(await at.load(turn.array_file, device=turn.device, pool=pool), turn.x)
+
+
+def _under_a_signal(turn, handler, call):
+    """Make a blocking call, on the running loop, with a real signal at some moment near it."""
+    armed = [True]
+
+    def handle(*_):
+        if armed:
+            armed.clear()
+            handler()
+
+    def send():
+        go.acquire()
+        time.sleep(10 ** turn.choice.uniform(-5, -2))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    old, go = signal.signal(signal.SIGUSR1, handle), threading.Lock()
+    go.acquire()
+    (sender := threading.Thread(target=send)).start()
+    try:
+        try:
+            go.release()
+            call()
+        finally:
+            armed.clear()
+    except KeyboardInterrupt:
+        pass
+    sender.join()
+    signal.signal(signal.SIGUSR1, old)
+
+
+def _ctrl_c():
+    raise KeyboardInterrupt
+
+
+@job
+async def press_ctrl_c(turn):
+    out, path = np.empty_like(turn.x), turn.folder / turn.table_file.name
+    _under_a_signal(turn, _ctrl_c, lambda: at.sync.load(turn.table_file, "x", out=out, **turn.to))
+    out.fill(-1)
+    _under_a_signal(turn, _ctrl_c, lambda: at.sync.save(path, turn.table, pool=turn.pool))
+    assert (out == -1).all(), "out was written after the call had returned"
+    with suppress(FileNotFoundError):
+        same(await at.load_dict(path, **turn.to), turn.table)
+
+
+@job
+async def save_in_a_signal_handler(turn):
+    path = turn.folder / turn.table_file.name
+    _under_a_signal(
+        turn,
+        lambda: at.sync.save(path, turn.table, pool=turn.pool),
+        lambda: same(at.sync.load_dict(turn.table_file, **turn.to), turn.table),
+    )
+    with suppress(FileNotFoundError):  # the signal came too late
+        same(await at.load_dict(path, **turn.to), turn.table)
+
+
+@job
+async def block_the_running_loop(turn):
+    with at.sync.open_reader(turn.stock.server.url(turn.table_file.name), **turn.to) as reader:
+        same(dict(reader), turn.table)
+    same(at.sync.load(turn.array_file, region=np.s_[::2], **turn.to), turn.x[::2])
+
+
+class _SlowRanges:
+    """It uses h5py itself, which would deadlock if the library held h5py's lock meanwhile."""
+
+    def __init__(self, data):
+        self.data, self.size = data, len(data)
+
+    async def read_ranges(self, ranges):
+        await anyio.sleep(0.0002)
+        h5py.h5t.py_create(np.dtype("f4"))
+        for offset, view in ranges:
+            view[:] = self.data[offset : offset + len(view)]
+
+
+@job
+async def read_hdf5_from_a_slow_source(turn):
+    source = _SlowRanges(turn.array_file.with_suffix(".hdf5").read_bytes())
+    same(await at.load_dict(source, **turn.to), turn.table)
 
 
 def _in_the_child(turn):

@@ -1,8 +1,8 @@
-"""Mixed work, cancellations, faults and forks end with flat memory, descriptors and threads.
+"""Mixed work, cancellations, signals, faults and forks end with flat resources.
 
 The work comes in rounds, each on a new event loop, all on one pool. The first third of them warms
 caches and workers up; the last third is compared with the second. Once the pool is closed, no
-descriptor or thread may be left at all.
+descriptor or thread may be left at all. If a round does not end, a watchdog prints all stacks.
 """
 
 import asyncio
@@ -143,10 +143,12 @@ def add_options(options):
 
 def run(seconds, seed=0, jobs=JOBS, patience=10):
     choice, unraisable = Random(seed), []
-    hook, sys.unraisablehook = (
-        sys.unraisablehook,
-        lambda each: unraisable.append(repr(each.exc_value)),
-    )
+
+    def note(each):
+        if each.exc_type is not KeyboardInterrupt:  # Python drops one that falls in a finalizer
+            unraisable.append(repr(each.exc_value))
+
+    hook, sys.unraisablehook = sys.unraisablehook, note
     try:
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
             warnings.simplefilter("error", ResourceWarning)
