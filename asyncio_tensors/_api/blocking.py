@@ -60,9 +60,12 @@ class BlockingHandle(Generic[H]):
     def __repr__(self) -> str:
         return self._handle._describe(type(self))
 
-    def _check_not_reentered(self) -> None:
+    def _in_callback(self) -> bool:
         reporter = self._handle._operation.reporter
-        if reporter is not None and this_thread.caller in reporter.callers:
+        return reporter is not None and this_thread.caller in reporter.callers
+
+    def _check_not_reentered(self) -> None:
+        if self._in_callback():
             raise RuntimeError(
                 f"the {self._handle._kind} is in its progress callback, and cannot be used until "
                 "that has returned"
@@ -105,6 +108,20 @@ class Reader(BlockingHandle[AsyncReader]):
     def __init__(self, _handle: AsyncReader) -> None:
         super().__init__(_handle)
         self._tensors: Offers = deque()
+        self._closing = False
+
+    def close(self) -> None:
+        """Close it, from any thread. From its progress callback, the current call ends first."""
+        self._closing = self._in_callback()
+        if not self._closing:
+            super().close()
+
+    def _call(self, function: Callable[[*Ts], Coroutine[Any, Any, T]], *args: *Ts) -> T:
+        try:
+            return super()._call(function, *args)
+        finally:
+            if self._closing and not self._in_callback():
+                block_on(self._handle._close_after_offer)
 
     def __iter__(self) -> Self:
         return self
@@ -204,7 +221,10 @@ class Writer(BlockingHandle[AsyncWriter]):
 
     def flush(self) -> None:
         """Pass on all that was written; with `durable=True`, wait until it is on the disk."""
-        self._call(self._after_held, self._handle.flush)
+        if self._in_callback():
+            block_on(self._handle._flush_within_call)
+        else:
+            self._call(self._after_held, self._handle.flush)
 
 
 class Archive(BlockingHandle[AsyncArchive]):

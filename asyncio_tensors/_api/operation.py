@@ -85,7 +85,7 @@ class Reporter:
 
     def report(self) -> None:
         now = (self._meter.done, self._meter.total)
-        if now != self._reported:
+        if now != self._reported and this_thread.caller not in self.callers:
             self._reported = now
             if self._callback is None:
                 self._callback = _Bar(self._threads)

@@ -376,6 +376,13 @@ class Reader(Handle):
             self._offers, self._offer_count = offers, min(2 * self._offer_count, _MOST_OFFERS)
             return True
 
+    async def _close_after_offer(self) -> None:
+        """Close, and leave the first offer for the call that made it to claim."""
+        while len(self._offers) > 1:
+            self._offers.pop()[1]()
+        self._offers = deque()
+        await self.aclose()
+
     async def _own_copy(self, array: Array) -> Array:
         layout = Layout(array.dtype, array.shape, array.nbytes)
         destination = self._ahead.destination

@@ -46,6 +46,7 @@ from .._runtime import (
     current_scheduler,
     on_calling_thread,
     pace,
+    wait_detached,
 )
 from .handle import Handle
 from .operation import Operation, Progress
@@ -318,6 +319,16 @@ class Writer(Handle):
             await self._run(
                 self._output.flush, "a flush", small=isinstance(current_scheduler(), LoopScheduler)
             )
+
+    async def _flush_within_call(self) -> None:
+        """From the progress callback, in the turn of the call that reports."""
+        if (task := self._task) is not None:
+            await wait_detached(task)
+        if self._closed is None:
+            try:
+                await self._run(self._output.flush, "a flush", small=False)
+            finally:
+                self._task = task
 
     async def _close(self, error: BaseException | None) -> None:
         async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted

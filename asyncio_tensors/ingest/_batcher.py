@@ -109,7 +109,7 @@ class Batcher(Handle):
         self._spare: list[Tensors] = []
         self._counters = Counters()
         self._queued = 0
-        self._stopped = False
+        self._stopped = self._refusing = False
         self._sinking: int | None = None
 
     def stats(self) -> Stats:
@@ -121,14 +121,20 @@ class Batcher(Handle):
             buffered_bytes=batches * self._max_rows * self._row_bytes,
         )
 
-    def _check_not_the_sink(self, what: str) -> None:
-        if self._sinking is not None and self._sinking == anyio.get_current_task().id:
-            raise RuntimeError(f"{what} waits for the sink, so the sink cannot do it")
+    def _in_sink(self) -> bool:
+        return self._sinking is not None and self._sinking == anyio.get_current_task().id
 
     async def aclose(self) -> None:
-        """Close it, from any task of its loop other than the sink's."""
-        self._check_not_the_sink("closing")
-        await super().aclose()
+        """Close it, from any task of its loop.
+
+        From the sink, this refuses new rows and returns at once. Those it has are still passed on.
+        """
+        if not self._in_sink():
+            await super().aclose()
+            return
+        self._refusing = True
+        if self._filling is not None:
+            self._filling.close()
 
     async def _open(self) -> None:
         operation = self._operation
@@ -187,7 +193,10 @@ class Batcher(Handle):
             Exception: Whatever the sink raised for this batch.
         """
         self._check_usable()
-        self._check_not_the_sink("submitting")
+        if self._refusing:
+            raise ValueError("the batcher is closed")
+        if self._in_sink():
+            raise RuntimeError("submitting waits for the sink, so the sink cannot do it")
         if not isinstance(tensors, (dict, Mapping)):  # the first is much the quicker
             raise TypeError(f"tensors must map names to arrays, not be a {type(tensors).__name__}")
         try:

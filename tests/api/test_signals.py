@@ -5,7 +5,7 @@ import itertools
 import signal
 import sys
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from traceback import walk_stack
 
@@ -186,13 +186,9 @@ def test_a_signal_handler_can_save_at_any_line(tmp_path, call):
 
 @pytest.mark.parametrize("progress", [None, lambda *_: None])
 def test_a_signal_handler_can_flush_the_writer_that_it_interrupts(tmp_path, progress):
-    def flush():
-        with suppress(*[RuntimeError] * bool(progress)):
-            writer.flush()
-
     with at.sync.open_writer(tmp_path / "a.npy", progress=progress) as writer:
         for number in itertools.count():
-            with handler_at(number, flush) as fired:
+            with handler_at(number, writer.flush) as fired:
                 writer.write(np.full(1 + number % 2, number))
             if not fired:
                 break
@@ -221,27 +217,55 @@ def test_a_real_signal_saves_a_checkpoint_during_a_wait(tmp_path):
     assert_same(np.load(tmp_path / "a"), A)
 
 
-@pytest.mark.parametrize("method", ["flush", "close"])
-def test_a_writer_refuses_calls_from_its_progress_callback(tmp_path, method):
-    writer = at.sync.open_writer(tmp_path / "a.npy", progress=lambda *_: getattr(writer, method)())
+@pytest.mark.parametrize("size", [3, 40 << 20])
+def test_a_progress_callback_can_flush_its_writer(tmp_path, size):
+    path, array, stored = tmp_path / "a.npy", np.ones(size, "u1"), []
+
+    def flush(*_):
+        writer.flush()
+        stored.append(path.stat().st_size)
+
+    with at.sync.open_writer(path, atomic=False, progress=flush) as writer:
+        writer.write(array)
+    assert set(stored) == {path.stat().st_size}
+    assert_same(np.load(path), array)
+
+
+def test_a_progress_callback_cannot_close_its_writer(tmp_path):
+    writer = at.sync.open_writer(tmp_path / "a.npy", progress=lambda *_: writer.close())
     with pytest.raises(RuntimeError, match="progress callback"), writer:
         writer.write(A)
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("method", ["peek", "close"])
-def test_a_reader_refuses_calls_from_its_progress_callback(method):
-    reader = at.sync.open_reader(npy(A), progress=lambda *_: getattr(reader, method)())
+def test_a_progress_callback_cannot_read():
+    reader = at.sync.open_reader(npy(A), progress=lambda *_: reader.peek())
     with pytest.raises(RuntimeError, match="progress callback"), reader:
         reader.read()
 
 
+@pytest.mark.parametrize("read", [lambda r: r.read()[1], lambda r: r.read_stack(1)[0]])
+def test_a_reader_that_its_progress_callback_closes_ends_the_call_first(tmp_path, read):
+    (path := tmp_path / "a.npy").write_bytes(npy(A, A))
+    with at.sync.open_reader(path, progress=lambda *_: reader.close()) as reader:
+        assert_same(read(reader), A)
+        assert not open_under(tmp_path)
+        with pytest.raises(ValueError, match="closed"):
+            reader.read()
+
+
 @pytest.mark.anyio
-@pytest.mark.parametrize("call", [lambda b: b.aclose(), lambda b: b.submit({"x": A[:2]})])
-async def test_a_sink_cannot_wait_for_its_own_batcher(call):
-    specs = [at.TensorSpec("x", "u1", (2,))]
-    async with ingest.Batcher(lambda _: call(batcher), specs, max_rows=1, max_delay=0) as batcher:
+async def test_a_sink_can_close_its_batcher_but_not_submit_to_it():
+    async def sink(batch):
         with pytest.raises(RuntimeError, match="the sink cannot"):
+            await batcher.submit(batch)
+        await batcher.aclose()
+        return batch["x"]
+
+    specs = [at.TensorSpec("x", "u1", (2,))]
+    async with ingest.Batcher(sink, specs, max_rows=1, max_delay=0) as batcher:
+        assert_same(await batcher.submit({"x": A[:2]}), A[:2])
+        with pytest.raises(ValueError, match="closed"):
             await batcher.submit({"x": A[:2]})
 
 
