@@ -1,7 +1,7 @@
 """The same calls, blocking. They may be used from any thread, even one that runs a loop.
 
 The pool's loops do the work. Progress callbacks run on the calling thread, and Ctrl-C cancels as
-cleanly as a cancel scope does.
+cleanly as a cancel scope does. They also work in signal handlers and exit handlers.
 """
 
 from ._api.blocking import (

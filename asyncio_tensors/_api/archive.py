@@ -115,8 +115,8 @@ class Archive(Handle):
         """Read a tensor, as `load` does.
 
         Args:
-            region: NumPy's basic indexing, such as `np.s_[:, 256:512]`. Only the bytes that it
-                needs are read, and the result has its shape.
+            region: NumPy's basic indexing, such as `np.s_[:, 256:512]`. It is read by byte
+                ranges, with small gaps between them, and the result has its shape.
             out: An array to fill and return. It must match in shape, dtype and device.
             device: Where the result goes; by default, where `out` is, or else into NumPy.
 
