@@ -16,6 +16,7 @@ SUITES = (
     "service",
     "large_file",
     "checkpoint",
+    "model_files",
     "small_files",
     "small_records",
     "overlap",
@@ -28,7 +29,7 @@ SUITES = (
 PACKAGES = (
     "numpy", "anyio", "uvloop", "safetensors", "torch", "tensorstore", "tensorizer",
     "fastsafetensors", "runai-model-streamer", "isal", "httpx",
-    "pyzmq", "pyarrow", "uvicorn", "trio",
+    "pyzmq", "pyarrow", "uvicorn", "trio", "ml_dtypes", "gguf",
 )  # fmt: skip
 
 

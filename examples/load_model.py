@@ -1,49 +1,118 @@
-"""Fill a torch model in place from a checkpoint, while the event loop goes on running.
+"""A FastAPI model server that starts from a URL, and swaps in new weights while it answers.
 
 python examples/load_model.py
 
-It saves a small transformer, and loads it into another whose weights were never initialised. The
-bytes go straight into the parameters, on the GPU if torch and CuPy both see one.
+New weights are loaded into a second module, on the event loop that serves the requests, and cast to
+bfloat16 on the way. One assignment then swaps the modules, so no reply mixes two versions. It needs
+torch, FastAPI and httpx.
 """
 
 import asyncio
+import socket
 import tempfile
+from collections import Counter
+from contextlib import asynccontextmanager
 from pathlib import Path
 
+import httpx
 import torch
+import uvicorn
+from fastapi import FastAPI, HTTPException
+from fastapi.staticfiles import StaticFiles
 
 import asyncio_tensors as at
 
-
-def transformer(device: str) -> torch.nn.Module:
-    with torch.device(device):
-        layer = torch.nn.TransformerEncoderLayer(256, 4, batch_first=True)
-        encoder = torch.nn.TransformerEncoder(layer, 4)
-        return torch.nn.Sequential(torch.nn.Embedding(5000, 256), encoder).bfloat16().eval()
+VERSIONS = ["v1.safetensors", "v2.pt"]
 
 
-async def main(path: Path) -> None:
-    device = (await at.open_device("auto")).name if torch.cuda.is_available() else "cpu"
-    trained = transformer(device)
-    await at.save(path, trained.state_dict(), metadata={"format": "pt"})
+def network() -> torch.nn.Module:
+    layers = [torch.nn.Linear(512, 512) for _ in range(16)]
+    return torch.nn.Sequential(torch.nn.Embedding(100, 512), *layers, torch.nn.Linear(512, 4))
 
-    model = transformer("meta").to_empty(device=device)
-    loaded = await at.load_dict(path, out=model.state_dict())
-    megabytes = sum(tensor.nbytes for tensor in loaded.values()) / 1e6
-    print(f"Filled {len(loaded)} tensors, {megabytes:.1f} MB, on {device}.")
 
-    tokens = torch.randint(5000, (2, 16), device=device)
-    with torch.no_grad():
-        torch.testing.assert_close(model(tokens), trained(tokens))
-    print("Its outputs match those of the saved model.")
+@torch.inference_mode()
+def scores(model: torch.nn.Module, token: int) -> list[float]:
+    return model(torch.tensor(token)).tolist()
 
-    model[0] = torch.nn.Embedding(6000, 256, device=device, dtype=torch.bfloat16)
-    try:
-        await at.load_dict(path, out=model.state_dict())
-    except ValueError as error:
-        print("A model that differs is refused before anything is written:\n ", error)
+
+def service(store: str, first: str, cache: Path) -> FastAPI:
+    async def load(version: str) -> None:
+        with torch.device("meta"):  # no memory yet, and no time spent on random values
+            model = network().eval()
+        options = {"cache_dir": cache}
+        await at.load_model(model, f"{store}/{version}", dtype="bfloat16", storage_options=options)
+        app.state.current = version, model
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI):
+        await load(first)
+        yield
+
+    app, swapping = FastAPI(lifespan=lifespan), asyncio.Lock()
+
+    @app.get("/scores/{token}")
+    async def predict(token: int) -> dict:
+        version, model = app.state.current  # this request keeps the module that it began with
+        return {"version": version, "scores": await asyncio.to_thread(scores, model, token % 100)}
+
+    @app.put("/weights/{version}")
+    async def swap(version: str) -> dict:
+        try:
+            async with swapping:
+                await load(version)
+        except (at.TensorIOError, OSError, KeyError, ValueError) as error:
+            raise HTTPException(422, str(error)) from error  # the old weights go on serving
+        return {"version": version}
+
+    return app
+
+
+@asynccontextmanager
+async def serving(app: FastAPI):
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        task = asyncio.create_task(server.serve([listener]))
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            await task
+
+
+async def main(folder: Path) -> None:
+    models = {version: network() for version in VERSIONS}
+    await at.save(folder / VERSIONS[0], models[VERSIONS[0]].state_dict())
+    torch.save(models[VERSIONS[1]].state_dict(), folder / VERSIONS[1])
+    await at.save(folder / "other.safetensors", torch.nn.Linear(3, 3).state_dict())
+    expected = {version: scores(model.bfloat16(), 7) for version, model in models.items()}
+    files, replies, swapping = FastAPI(), Counter(), True
+    files.mount("/", StaticFiles(directory=folder))
+
+    async def ask() -> None:
+        reply = (await client.get("/scores/7")).json()
+        replies[reply["version"] if reply["scores"] == expected[reply["version"]] else "torn"] += 1
+
+    async def keep_asking() -> None:
+        while swapping:
+            await ask()
+
+    async with (
+        serving(files) as store,
+        serving(service(store, VERSIONS[0], folder / "cache")) as url,
+        httpx.AsyncClient(base_url=url, timeout=60, trust_env=False) as client,
+        asyncio.TaskGroup() as clients,
+    ):
+        for _ in range(4):
+            clients.create_task(keep_asking())
+        for version in VERSIONS[::-1] * 2:
+            (await client.put(f"/weights/{version}")).raise_for_status()
+            await ask()
+        refusal = await client.put("/weights/other.safetensors")
+        swapping = False
+    print(f"Swapped the weights 4 times under {replies.total()} requests; {replies['torn']} torn.")
+    print("A file that does not fit is refused, and the old weights stay:\n ", refusal.text[:200])
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        asyncio.run(main(Path(folder, "model.safetensors")))
+        asyncio.run(main(Path(folder)))

@@ -3,4 +3,4 @@
 `check` returns whether the input was accepted, and raises where it has found a bug.
 """
 
-PARSERS = ("npy", "safetensors", "index", "zip", "megengine", "kserve")
+PARSERS = ("npy", "safetensors", "index", "zip", "torch", "gguf", "megengine", "kserve")

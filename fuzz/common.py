@@ -157,3 +157,10 @@ def mutate_text(text, bytewise, choice, tokens):
     old, other = choice.choice(words), choice.choice(words)
     new = choice.choice([choice.choice(tokens), other[0], old[0] + b"," + other[0]])
     return text[: old.start()] + new + text[old.end() :]
+
+
+def mutate_in_place(data, bytewise, choice):
+    """The offsets stay right."""
+    start = choice.randrange(len(data) + 1)
+    part = data[start : start + 8]
+    return data[:start] + (bytewise(part) + part)[: len(part)] + data[start + 8 :]

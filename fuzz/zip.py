@@ -21,7 +21,7 @@ class _Unseekable(io.BytesIO):
         return False
 
 
-def _zipped(members, method, comment=b""):
+def zipped(members, method, comment=b""):
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = comment
@@ -30,7 +30,7 @@ def _zipped(members, method, comment=b""):
     return file.getvalue()
 
 
-def _unzipped(data):
+def unzipped(data):
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         return {name: archive.open(name).read(1 << 21) for name in archive.namelist()}
 
@@ -55,23 +55,21 @@ def seeds():
         common.saved(common.samples(), "npz"),
         streamed.getvalue(),
         wide,
-        _zipped(mixed, zipfile.ZIP_DEFLATED, b"a comment"),
+        zipped(mixed, zipfile.ZIP_DEFLATED, b"a comment"),
     ]
 
 
 def mutate(data, bytewise, choice):
-    members = common.opinion(_unzipped, data) if choice.random() < 0.3 else None
-    if not members:  # in place, so that the offsets stay right
-        start = choice.randrange(len(data) + 1)
-        part = data[start : start + 8]
-        return data[:start] + (bytewise(part) + part)[: len(part)] + data[start + 8 :]
+    members = common.opinion(unzipped, data) if choice.random() < 0.3 else None
+    if not members:
+        return common.mutate_in_place(data, bytewise, choice)
     name = choice.choice(list(members))
     if choice.random() < 0.2:
         members[bytewise(name.encode()).decode(errors="replace")] = members[name]
     else:
         members[name] = npy.mutate(members[name], bytewise, choice)
     method = choice.choice([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
-    return common.opinion(_zipped, members, method) or data
+    return common.opinion(zipped, members, method) or data
 
 
 def _numpy(data):

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 import asyncio_tensors as at
 from asyncio_tensors import ingest
 
@@ -28,6 +30,7 @@ from .inputs import (
     zip_of,
     zipped,
 )
+from .model_files import Opcodes, gguf, key, opcodes, tensor, torch_legacy, torch_zip
 
 MIB, GIB = 1 << 20, 1 << 30
 JSON_CAP, NPY_CAP, TENSORS = 100_000_000, MIB - 100, 2_000_000
@@ -69,6 +72,18 @@ def pipe(start):
             at.sync.load_dict(source)
 
     return lambda path: load
+
+
+ONE = np.ones(1, "f4")
+
+
+def pickled(body):
+    return torch_zip(Opcodes(body), {"0": ONE})
+
+
+def long_pickle(mebibytes):
+    """A torch file whose pickle inflates to just over that size."""
+    return zip_of(deflated_zeros(b".", mebibytes), mebibytes * MIB + 1, name=b"a/data.pkl")
 
 
 def hdf5(depth, links):
@@ -205,6 +220,32 @@ CASES = [
         limits=at.Limits(max_header_bytes=65534))),
     Case("megengine: tensor larger than its file", "TruncatedError", file(lambda: HUGE_DUMP)),
     Case("megengine: tensor, in a pipe", TENSOR, pipe(HUGE_DUMP)),
+    Case("torch: pickle", HEADER, file(lambda: long_pickle(256))),
+    Case("torch: nesting", "FormatError.*nested", file(lambda: pickled(b")" + b"\x85" * 200_000))),
+    Case("torch: 2**40 names, by the memo", "FormatError.*too many times",
+         file(lambda: pickled(tensor("0", ONE) + b"q\0h\0\x86" * 40))),
+    Case("torch: 2**40 values but no tensor, by the memo", "no error",
+         file(lambda: pickled(b")" + b"q\0h\0\x86" * 40))),
+    Case("torch: long names, by the memo", HEADER, file(lambda: pickled(
+        opcodes({"k" * MIB: [Opcodes(tensor("0", ONE) + b"q\0"), *[Opcodes(b"h\0")] * 300]})))),
+    Case("torch: a memo's number", "no error", file(lambda: pickled(b"Nr\xff\xff\xff\xff"))),
+    Case("torch: a string of 2**62 bytes", "TruncatedError",
+         file(lambda: pickled(b"\x8d" + struct.pack("<Q", 2**62)))),
+    Case("torch: a view of 4 TiB", "LimitError.*expand",
+         file(lambda: pickled(tensor("0", ONE, (2**40,), (0,))))),
+    Case("torch: 2,000 views of 1 MiB", "LimitError.*expand",
+         file(lambda: pickled(opcodes([tensor("0", ONE, (MIB // 4,), (0,))] * 2000)))),
+    Case("torch: storage larger than its file", "TruncatedError",
+         file(lambda: torch_legacy(tensor("0", np.broadcast_to(ONE, 2**50)), {"0": ONE})[:-9])),
+    Case("gguf: count", COUNT, file(lambda: b"GGUF" + struct.pack("<IQQ", 3, TENSORS + 1, 0))),
+    Case("gguf: count of keys", COUNT, file(lambda: b"GGUF" + struct.pack("<IQQ", 3, 0, 2**40))),
+    Case("gguf: header", HEADER,
+         sparse(gguf({}, [key("a", 9, struct.pack("<IQ", 8, JSON_CAP // 8))]), 2 * JSON_CAP)),
+    Case("gguf: nesting", "FormatError.*nested",
+         file(lambda: gguf({}, [key("a", 9, struct.pack("<IQ", 9, 1) * 100_000)]))),
+    Case("gguf: rank 65", "FormatError.*65 axes", file(lambda: gguf({"a": (0, (1,) * 65, b"")}))),
+    Case("gguf: tensor larger than its file", "TruncatedError",
+         file(lambda: gguf({"a": (0, (2**50,), b"")}))),
     Case("hdf5: nesting", DEEP, hdf5(depth=257, links=1)),
     Case("hdf5: 2**40 names, by links", COUNT, hdf5(depth=40, links=2)),
     Case("serve: header", HEADER, socket(b"\x93NUMPY\2\0" + struct.pack("<I", 65537))),
@@ -256,6 +297,11 @@ CASES = [
     Case("safetensors: 100 MB in one string", "no error",
          file(lambda: safetensors(b'{"__metadata__":{"a":"%b"}}'
                                   % ("\N{FIRE}".encode().ljust(1000) * 99_999))), 5),
+    Case("torch: 6,000,000 opcodes", "LimitError.*opcodes",
+         file(lambda: pickled(b"]" * 6_000_000)), 30),
+    Case("gguf: 100 MB of strings", "no error", lambda path: partial(
+        at.sync.load_dict, write_sparse(
+            path, gguf({}, [key("a", 9, struct.pack("<IQ", 8, 12_000_000))]), 96_000_000)), 10),
     Case("index: 2,000,000 names", "FileNotFoundError", file(lambda: index(TENSORS)), 30),
     Case("zip: 2,000,000 entries", "FormatError.*overlaps",
          file(lambda: zip_of(b"", 0, TENSORS)), 60),

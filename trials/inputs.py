@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 
-from asyncio_tensors._formats import zip_directory as zips
+from asyncio_tensors._formats import zips
 
 
 def numbered(before, count, after, digits=7):
@@ -61,12 +61,12 @@ def zip_end(count, nbytes, offset):
     return end + zips.END.pack(b"PK\5\6", 0, 0, 0xFFFF, 0xFFFF, zips.MAX32, zips.MAX32, 0)
 
 
-def zip_of(stream, size, entries=1, claimed=None):
+def zip_of(stream, size, entries=1, claimed=None, name=b"a.npy"):
     """An archive whose entries all lead to one deflate stream, said to hold `size` bytes."""
-    fields = (45, 0, zips.DEFLATED, 0, 0, 0, len(stream), min(size, zips.MAX32), 5)
+    fields = (45, 0, zips.DEFLATED, 0, 0, 0, len(stream), min(size, zips.MAX32), len(name))
     extra = struct.pack("<HHQ", 1, 8, size) if size >= zips.MAX32 else b""
-    member = zips.LOCAL.pack(b"PK\3\4", *fields, 0) + b"a.npy" + stream
-    entry = zips.CENTRAL.pack(b"PK\1\2", 45, *fields, len(extra), 0, 0, 0, 0, 0) + b"a.npy" + extra
+    member = zips.LOCAL.pack(b"PK\3\4", *fields, 0) + name + stream
+    entry = zips.CENTRAL.pack(b"PK\1\2", 45, *fields, len(extra), 0, 0, 0, 0, 0) + name + extra
     return member + entry * entries + zip_end(claimed or entries, len(entry) * entries, len(member))
 
 

@@ -14,6 +14,7 @@ from .devices import (
 )
 from .handle import Handle
 from .loading import load, load_dict, load_many
+from .models import IncompatibleKeys, load_model
 from .operation import Operation, Progress
 from .pool import PoolStats, ProactorPool, inner_pool
 from .queue import Event, Queue

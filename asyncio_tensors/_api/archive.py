@@ -2,15 +2,17 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
-from .._core import Array, Limits, StoredTensor, TensorSpec, check_name
-from .._devices import operand
-from .._engine import Cursor, read_tensor
-from .._files import Format, RecordStream, expected_format, source_opener
+import numpy.typing as npt
+
+from .._core import Array, Casts, Limits, StoredTensor, TensorSpec, check_name
+from .._devices import Operand, operand
+from .._engine import ON_HOST, Cursor, read_tensor
+from .._files import DictLoad, Format, RecordStream, expected_format, source_opener
 from .._io import Access, Opener, Source
 from .._runtime import Cancelled, Future, Place, cancel_and_wait, pace
 from .devices import DeviceChoice, DeviceLike
@@ -18,6 +20,8 @@ from .handle import Handle
 from .loading import SourceLike
 from .operation import Operation, Progress
 from .pool import ProactorPool
+
+T = TypeVar("T")
 
 
 class Archive(Handle):
@@ -54,13 +58,23 @@ class Archive(Handle):
 
     @property
     def metadata(self) -> Mapping[str, str]:
-        """The file's own strings: safetensors' metadata, or those of HDF5's root attributes."""
+        """The file's own strings: safetensors' metadata, HDF5's root attributes, GGUF's keys."""
         return MappingProxyType(self._opened().index.metadata)
 
     @property
     def unreadable(self) -> Mapping[str, str]:
         """The tensors that the file holds and `specs` lacks, by name, each with the reason."""
         return MappingProxyType(self._opened().index.unreadable)
+
+    @property
+    def format(self) -> str:
+        """Its format's name, such as "safetensors", "torch" or "gguf"."""
+        return self._opened().index.format
+
+    @property
+    def packed(self) -> Mapping[str, str]:
+        """The tensors that come as their bytes, in uint8, each with its type, such as "Q4_K"."""
+        return MappingProxyType(self._opened().index.packed)
 
     def _opened(self) -> RecordStream:
         if self._records is None:
@@ -80,7 +94,8 @@ class Archive(Handle):
         source = await self._opener.open(proactor)
         records = self._records = RecordStream(self._operation.transfer(), source, self._format)
         await proactor.on_loop_if(not source.local, records.make_seekable, "an archive")
-        for tensor in (await records.read_index()).tensors:
+        self._index = await records.read_index()
+        for tensor in self._index.tensors:
             self._tensors[tensor.name] = tensor
             if tensor.error is None:
                 self._specs[tensor.name] = tensor.spec
@@ -111,6 +126,8 @@ class Archive(Handle):
         region: object = None,
         out: Array | None = None,
         device: DeviceLike = None,
+        dtype: npt.DTypeLike | None = None,
+        cast: bool = False,
     ) -> Array:
         """Read a tensor, as `load` does.
 
@@ -119,38 +136,56 @@ class Archive(Handle):
                 ranges, with small gaps between them, and the result has its shape.
             out: An array to fill and return. It must match in shape, dtype and device.
             device: Where the result goes; by default, where `out` is, or else into NumPy.
+            dtype: Cast the values to this.
+            cast: Let `out` have another dtype, to which the values are cast.
 
         Raises:
             KeyError: There is no tensor of that name.
         """
         self._check_usable()
-        source, choice = self._opened().source, DeviceChoice(device)
+        source, choice, casts = self._opened().source, DeviceChoice(device), Casts.exactly(dtype)
         check_name(name)
         if name not in self._tensors:
             raise KeyError(self._opened().no_tensor([name], self._tensors))
-        target = None if out is None else operand(out, "out", writable=True)
+        target = None if out is None else operand(out, "out", writable=True, cast=cast)
         async with Operation("bytes_read", *self._options) as operation:
-            destination = await choice.open(operation)
+            destination = await choice.open(operation, casts)
             if target is not None:
                 await operation.locate([target], destination if choice.given else None)
-            if not source.local:  # its connections live on that loop
-                operation.proactor = self._operation.proactor
             cursor, tensor = Cursor(source, operation.pool), self._tensors[name]
             work = partial(
                 operation.with_transfer, read_tensor, cursor, tensor, destination, target, region
             )
+            return await self._run(operation, work)
+
+    async def _fill(
+        self, operation: Operation, outs: Mapping[str, Operand], regions: Mapping[str, object]
+    ) -> None:
+        """Read tensors, or `regions` of them, into `outs`, as one plan."""
+        records = self._opened()
+        load = DictLoad(records, outs, outs, regions, ON_HOST)
+
+        async def work() -> None:
+            async with operation.transfer() as records.transfer:
+                await load.from_index(self._index)
+
+        await self._run(operation, work)
+
+    async def _run(self, operation: Operation, work: Callable[[], Awaitable[T]]) -> T:
+        if not self._opened().source.local:  # its connections live on that loop
+            operation.proactor = self._operation.proactor
+        with self._lock:
+            self._check_usable()
+            task = operation.start(self._opener.place, work)
+            self._reads.add(task)
+        try:
+            return await operation.wait(task)
+        except Cancelled:
+            self._check_usable()
+            raise
+        finally:
             with self._lock:
-                self._check_usable()
-                task = operation.start(self._opener.place, work)
-                self._reads.add(task)
-            try:
-                return await operation.wait(task)
-            except Cancelled:
-                self._check_usable()
-                raise
-            finally:
-                with self._lock:
-                    self._reads.discard(task)
+                self._reads.discard(task)
 
 
 def open_archive(

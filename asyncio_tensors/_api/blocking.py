@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from functools import partial, wraps
 from typing import Any, Generic, ParamSpec, Self, TypeVar, TypeVarTuple
 
+import numpy.typing as npt
+
 from .._core import Array, DType, HostArray, Shape, TensorSpec, this_thread, whole_number
 from .._devices import is_plain_array
 from .._runtime import FifoLock, block_on, pace
@@ -16,6 +18,7 @@ from .handle import Handle
 from .loading import load as async_load
 from .loading import load_dict as async_load_dict
 from .loading import load_many as async_load_many
+from .models import load_model as async_load_model
 from .reader import Offers, Undo
 from .reader import Reader as AsyncReader
 from .reader import open_reader as async_open_reader
@@ -147,11 +150,11 @@ class Reader(BlockingHandle[AsyncReader]):
     def __next__(self) -> tuple[str, Array]:
         return self._next(StopIteration)
 
-    def read(self, out: Array | None = None) -> tuple[str, Array]:
+    def read(self, out: Array | None = None, *, cast: bool = False) -> tuple[str, Array]:
         """The next tensor's name and values. Raises `EndOfTensors` at a clean end."""
         if out is None:
             return self._next(self._handle._no_more)
-        return self._call(self._handle.read, out)
+        return self._call(partial(self._handle.read, out, cast=cast))
 
     def peek(self) -> TensorSpec:
         """The next tensor's spec. The tensor stays next."""
@@ -245,6 +248,16 @@ class Archive(BlockingHandle[AsyncArchive]):
         """The tensors that the file holds and `specs` lacks, by name, each with the reason."""
         return self._handle.unreadable
 
+    @property
+    def format(self) -> str:
+        """Its format's name, such as "safetensors", "torch" or "gguf"."""
+        return self._handle.format
+
+    @property
+    def packed(self) -> Mapping[str, str]:
+        """The tensors that come as their bytes, in uint8, each with its type, such as "Q4_K"."""
+        return self._handle.packed
+
     def read(
         self,
         name: str,
@@ -252,15 +265,19 @@ class Archive(BlockingHandle[AsyncArchive]):
         region: object = None,
         out: Array | None = None,
         device: DeviceLike = None,
+        dtype: npt.DTypeLike | None = None,
+        cast: bool = False,
     ) -> Array:
         """Read a tensor, or a `region` of it, as `load` does."""
-        return block_on(partial(self._handle.read, name, region=region, out=out, device=device))
+        read = partial(self._handle.read, name, region=region, out=out, device=device)
+        return block_on(partial(read, dtype=dtype, cast=cast))
 
 
 open_archive = _opening(async_open_archive, Archive)
 load = _blocking(async_load)
 load_dict = _blocking(async_load_dict)
 load_many = _blocking(async_load_many)
+load_model = _blocking(async_load_model)
 save = _blocking(async_save)
 open_reader = _opening(async_open_reader, Reader)
 open_writer = _opening(async_open_writer, Writer)

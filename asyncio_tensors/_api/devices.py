@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from .._core import (
     Array,
+    Casts,
     DeviceError,
     DType,
     HostArray,
@@ -185,12 +186,12 @@ class DeviceChoice:
         self._consumer = ON_HOST.consumer if gpu is None else current_consumer(gpu)
         self._current = None if self._backend else current_gpu()
 
-    async def open(self, operation: Operation) -> Destination:
+    async def open(self, operation: Operation, casts: Casts | None = None) -> Destination:
         if not self.given:
-            return ON_HOST
+            return ON_HOST if casts is None else Destination(ON_HOST.backend, casts=casts)
         backend = self._backend or await operation.backend(self._name, self._current)
         operation.work_near(backend)
-        return Destination(backend, self._consumer)
+        return Destination(backend, self._consumer, casts=casts)
 
 
 def _tensor(torch: Any, array: Array, role: str) -> Any:

@@ -4,7 +4,9 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from .._core import Array, HostArray, Limits, check_name, listing, quote
+import numpy.typing as npt
+
+from .._core import Array, Casts, DTypes, HostArray, Limits, check_name, listing, quote
 from .._devices import HOST, Operand, operand
 from .._engine import Destination, Overlaps, place
 from .._files import (
@@ -63,6 +65,8 @@ async def load(
     region: object = None,
     out: Array | None = None,
     device: DeviceLike = None,
+    dtype: npt.DTypeLike | None = None,
+    cast: bool = False,
     headers: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
@@ -85,10 +89,12 @@ async def load(
         out: An array to fill and return. It must match in shape, dtype and device.
         device: Where the result goes; by default, where `out` is, or else into NumPy. See
             `get_device` for the names.
+        dtype: Cast the values to this as they arrive, with the results of NumPy's `astype`.
+        cast: Let `out` have another dtype, to which the values are cast.
         headers: HTTP headers, for an http(s) or hf URL. They go to that URL's host alone.
         storage_options: For a URL: `timeout`, `retries`, and the settings of its store.
-        format: Refuse any other than this: "npy", "npz", "safetensors", "hdf5" or "megengine".
-            The format is told by content, never by suffix.
+        format: Refuse any other than this: "npy", "npz", "safetensors", "hdf5", "torch",
+            "gguf" or "megengine". The format is told by content, never by suffix.
         limits: Bounds on what the source's headers may ask for.
         pool: By default, one that all calls share.
         progress: True for a bar, or a function that is called on the caller's loop with the bytes
@@ -102,9 +108,10 @@ async def load(
     if name is not None:
         check_name(name)
     expected, choice = expected_format(format), DeviceChoice(device)
-    target = None if out is None else operand(out, "out", writable=True)
+    target = None if out is None else operand(out, "out", writable=True, cast=cast)
+    casts = None if dtype is None else Casts.exactly(dtype)
     async with Operation("bytes_read", pool, limits, progress) as operation:
-        destination = await choice.open(operation)
+        destination = await choice.open(operation, casts)
         if target is not None:
             await operation.locate([target], destination if choice.given else None)
         general = source, headers, storage_options, expected, destination, target, name, region
@@ -113,6 +120,7 @@ async def load(
             path is None
             or name is not None
             or region is not None
+            or casts is not None
             or not suits_one_job(expected, target)
         ):
             opener, work = _load_work(operation, *general)
@@ -134,12 +142,14 @@ async def load(
 
 
 async def named_operands(
-    arrays: Mapping[str, Array], role: str, *, writable: bool
+    arrays: Mapping[str, Array], role: str, *, writable: bool, cast: bool = False
 ) -> dict[str, Operand]:
     operands = {}
     for name in list(arrays):
         check_name(name)
-        operands[name] = operand(arrays[name], f"{role}[{quote(name)}]", writable=writable)
+        operands[name] = operand(
+            arrays[name], f"{role}[{quote(name)}]", writable=writable, cast=cast
+        )
         if operands[name].span.gpu is None:  # another task may change the current CUDA stream
             await pace()
     return operands
@@ -149,8 +159,11 @@ async def load_dict(
     source: SourceLike,
     names: Iterable[str] | None = None,
     *,
+    regions: Mapping[str, object] | None = None,
     out: Mapping[str, Array] | None = None,
     device: DeviceLike = None,
+    dtype: DTypes = None,
+    cast: bool = False,
     headers: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
@@ -164,6 +177,8 @@ async def load_dict(
     whose columns are its tensors. The arguments that are not listed here are those of `load`.
 
     Args:
+        regions: The part to read of some tensors, by name, each as `load`'s `region`.
+        dtype: One dtype for the floating-point tensors, or a dtype for some tensors by name.
         out: Arrays to fill, by name; other tensors get new arrays on `device`. Whatever is
             missing or mismatched is named before anything is written, unless the source is a
             stream of npy records that cannot seek. A name that is missing is allowed if its array
@@ -172,21 +187,21 @@ async def load_dict(
 
     Raises:
         EndOfTensors: The source has no bytes.
-        KeyError: A name in `names` or `out` is not there.
+        KeyError: A name in `names` is not there; or without those, in `out`, `regions` or `dtype`.
     """
-    wanted = None if names is None else _name_list(names)
+    wanted = None if names is None else name_list(names)
     if out is not None and not isinstance(out, Mapping):
         raise TypeError(f"out must map names to arrays, not be a {type(out).__name__}")
-    expected, choice, opener = (
-        expected_format(format),
-        DeviceChoice(device),
-        source_opener(source, Access(headers, storage_options)),
-    )
+    if regions is not None and not isinstance(regions, Mapping):
+        raise TypeError(f"regions must map names to indices, not be a {type(regions).__name__}")
+    expected, choice = expected_format(format), DeviceChoice(device)
+    opener = source_opener(source, Access(headers, storage_options))
+    casts, indices = Casts.of(dtype, floats_only=True), dict(regions or {})
     if out is not None and wanted is not None:
         out = {name: out[name] for name in wanted if name in out}
-    outs = await named_operands(out or {}, "out", writable=True)
+    outs = await named_operands(out or {}, "out", writable=True, cast=cast)
     async with Operation("bytes_read", pool, limits, progress) as operation:
-        destination = await choice.open(operation)
+        destination = await choice.open(operation, casts)
         await operation.locate(outs.values(), destination if choice.given else None)
         return await operation.run(
             opener.place,
@@ -196,11 +211,12 @@ async def load_dict(
             destination,
             outs,
             wanted,
+            indices,
             small=opener.small,
         )
 
 
-def _name_list(names: Iterable[str]) -> list[str]:
+def name_list(names: Iterable[str]) -> list[str]:
     if isinstance(names, (str, bytes)):
         raise TypeError(f"names must be a list of names; for one, pass [{quote(names)}]")
     wanted = list(names) if isinstance(names, (list, tuple)) else on_calling_thread(list, names)
@@ -237,7 +253,7 @@ class _Many:
 
     async def run(self) -> list[Array]:
         # Batches wait on the host for their turn, so only a few go ahead of a device.
-        on_host = self._destination.backend is HOST
+        on_host = self._destination.takes_as_stored
         ahead = 2 * (self._operation.proactor.workers.limit or 1) if on_host else 2
         batches = Prefetcher(self._submit, ahead + 1)
         try:
@@ -255,9 +271,12 @@ class _Many:
         if (start := next(self._starts, None)) is None:
             return None
         part, operation = slice(start, start + BATCH_FILES), self._operation
+        casts = self._destination.casts
         wanted = [
             (
-                local_path(source) if suits_one_job(self._format, out) else None,
+                local_path(source)
+                if suits_one_job(self._format, out) and not (casts and out)
+                else None,
                 out,
                 operation.limits,
             )
@@ -270,7 +289,7 @@ class _Many:
         indices = range(len(results), len(results) + len(arrays))
         results += arrays
         operation.meter.add(sum(array.nbytes for array in arrays if array is not None))
-        if self._destination.backend is not HOST:
+        if not self._destination.takes_as_stored:
             fresh = [i for i in indices if results[i] is not None and self._outs[i] is None]
             if fresh:
                 await self._wait_until(2)
@@ -324,14 +343,16 @@ async def _listed(sources: Iterable[SourceLike]) -> list[SourceLike]:
     return listed
 
 
-async def _operands(out: Sequence[Array] | Array, count: int) -> list[Operand | None]:
+async def _operands(out: Sequence[Array] | Array, count: int, cast: bool) -> list[Operand | None]:
     if len(out) != count:
         raise ValueError(f"there are {count:,} sources, but out has {len(out):,} arrays")
     stacked = hasattr(out, "shape")
     operands: list[Operand | None] = []
     for index in range(count):
         array = out[index, ...] if stacked else out[index]  # type: ignore[call-overload]
-        target = None if array is None else operand(array, f"out[{index}]", writable=True)
+        target = (
+            None if array is None else operand(array, f"out[{index}]", writable=True, cast=cast)
+        )
         operands.append(target)
         if target is None or target.span.gpu is None:  # see named_operands
             await pace()
@@ -343,6 +364,8 @@ async def load_many(
     *,
     out: Sequence[Array] | Array | None = None,
     device: DeviceLike = None,
+    dtype: npt.DTypeLike | None = None,
+    cast: bool = False,
     headers: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
@@ -364,8 +387,8 @@ async def load_many(
     async with Operation("bytes_read", pool, limits, progress) as operation:
         listed = await _listed(sources)
         outs: list[Operand | None]
-        outs = [None] * len(listed) if out is None else await _operands(out, len(listed))
-        destination = await choice.open(operation)
+        outs = [None] * len(listed) if out is None else await _operands(out, len(listed), cast)
+        destination = await choice.open(operation, Casts.exactly(dtype))
         if out is not None:
             await operation.locate(filter(None, outs), destination if choice.given else None)
         operation.meter.shared = True

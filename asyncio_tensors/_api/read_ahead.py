@@ -9,20 +9,32 @@ A peer that waits for a reply to each small record would pay for two hops betwee
 So while records come whole and one by one, the task is `follow`, on the consumer's loop.
 """
 
+import math
+import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from .._core import StoredTensor, TensorIOError, gil_is_contended, quote
-from .._devices import HOST, Operand
-from .._engine import BUFFER_BYTES, Cursor, Destination, await_producers, read_tensors
-from .._files import AlikeReader, RecordStream, Run, RunBatch, is_small, place_runs, take_buffered
+from .._core import StoredTensor, TensorIOError, gil_is_contended, listing, quote
+from .._devices import Operand
+from .._engine import BUFFER_BYTES, ON_HOST, Cursor, Destination, await_producers, read_tensors
+from .._files import (
+    AlikeReader,
+    Format,
+    RecordStream,
+    Run,
+    RunBatch,
+    is_small,
+    place_runs,
+    take_buffered,
+)
 from .._runtime import SHARED_BYTES, Wakeup
 
 READ_AHEAD_BYTES = 16 << 20
 _RUN_OVERHEAD_BYTES = 1024
 _BATCH_BYTES = 32 << 20
+_RECORD_NAME = re.compile(r"arr_(0|[1-9][0-9]{0,17})")
 
 
 class FlowControl:
@@ -78,6 +90,12 @@ class FlowControl:
         raise NotImplementedError
 
 
+def record_number(name: str) -> float:
+    """Which record of a stream without names is called this; infinity if none is."""
+    match = _RECORD_NAME.fullmatch(name)
+    return int(match[1]) if match else math.inf
+
+
 def cost(run: Run) -> int:
     return run.count * max(run.stride, run.layout.nbytes) + _RUN_OVERHEAD_BYTES
 
@@ -104,7 +122,13 @@ class ReadAhead:
         budget: int,
         wakeup: Wakeup,
         flow: FlowControl,
+        names: Sequence[str] | None,
     ) -> None:
+        casts = destination.casts
+        records.singly = names is not None or bool(casts and casts.by_name)
+        self._names = names
+        self._asked = list(casts.by_name if casts else ()) if names is None else names
+        self._last_number = -1.0
         self.records = records
         self.destination = destination
         self.flow = flow
@@ -117,7 +141,7 @@ class ReadAhead:
         self.ended = False
         self.failure: BaseException | None = None
         self.produced = self.consumed = 0
-        self.following = self._may_follow = flow.watchable and destination.backend is HOST
+        self.following = self._may_follow = flow.watchable and destination.takes_as_stored
         records.cursor.widest = flow.window
 
     def _room(self) -> int:
@@ -149,7 +173,9 @@ class ReadAhead:
             more = records.cursor.refill(self.flow.receive_now)
             if not records.cursor.buffered:
                 self.ended = True
-            elif records.take_cached_header(whole=True) and (runs := take_buffered(records, HOST)):
+            elif records.take_cached_header(whole=True) and (
+                runs := take_buffered(records, ON_HOST)
+            ):
                 self._publish(runs)
                 return not more and self._at_rest()
         except BlockingIOError:
@@ -159,31 +185,59 @@ class ReadAhead:
         return False
 
     async def _next_tensor(self) -> StoredTensor | None:
+        """The next one that is wanted."""
         records = self.records
-        if not records.pending:
-            await records.finish_record()
-            if not await self.flow.next_record(records.cursor):
-                return None
-        return await records.peek()
+        while self._names is None or self._last_number >= records.count or not records.repeats:
+            if not records.pending:
+                await records.finish_record()
+                if not await self.flow.next_record(records.cursor):
+                    break
+            first = records.format is None
+            tensor = await records.peek()
+            if first and records.format is not None:
+                self._begin(records.format)
+            if tensor is None:
+                break
+            if records.wants(tensor):
+                return tensor
+            records.take()
+        absent = [name for name in self._asked if record_number(name) >= records.count]
+        if absent and records.repeats and not (records.format and records.format.stores_names):
+            label = records.source.label
+            raise KeyError(f"{label} has {records.count:,} records, and no {listing(absent)}")
+        return None
+
+    def _begin(self, format: Format) -> None:
+        """Once the first header has been read."""
+        records, casts = self.records, self.destination.casts
+        if casts is not None:
+            casts = replace(casts, floats_only=format.stores_names)
+            self.destination = replace(self.destination, casts=casts)
+        if self._names is None:
+            records.warn_left_out()
+        elif format.repeats:
+            self._last_number = max(map(record_number, self._names), default=-1)
+        if records.is_one_record:
+            tensors = records.index.stored
+            if records.singly:
+                present = dict.fromkeys(each.name for each in tensors)
+                if absent := [name for name in self._asked if name not in present]:
+                    raise KeyError(records.no_tensor(absent, present))
+                tensors = list(filter(records.wants, tensors))
+            records.transfer.meter.expect(sum(each.layout.nbytes for each in tensors))
 
     async def fill(self) -> None:
         """An error that leaves the source intact, such as a limit, does not set `failure`."""
-        records, destination = self.records, self.destination
-        backend = destination.backend
+        records = self.records
         while self._has_room():
             with self.guard():
-                first = records.format is None
-                tensor = await self._next_tensor()
-                if first:
-                    records.warn_left_out()
-                self.upcoming = tensor
-            if first and records.format and records.is_one_record:
-                records.transfer.meter.expect(sum(t.layout.nbytes for t in records.index.stored))
+                tensor = self.upcoming = await self._next_tensor()
+            destination = self.destination
             if tensor is None:
                 self.ended = True
                 return
             self.wakeup.fire()
-            records.check(tensor, backend)
+            records.check(tensor, destination)
             small = is_small(tensor)
             if small and self.budget != self._budget:
                 self.budget = self._budget
@@ -193,8 +247,8 @@ class ReadAhead:
             )
             if small and self.eager:
                 await self.buffer(tensor, tensor.layout.nbytes)
-            if small and (runs := take_buffered(records, backend)):
-                if backend is not HOST:
+            if small and (runs := take_buffered(records, destination)):
+                if not destination.takes_as_stored:
                     with self.guard():
                         await place_runs(records.transfer, destination, runs)
                 self._publish(runs)
@@ -257,8 +311,8 @@ class ReadAhead:
         self._publish(runs)
 
     def _publish(self, runs: list[Run]) -> None:
-        backend = self.destination.backend
-        ready = self.records.transfer.copies_done() if backend.staged else None
+        staged = self.destination.backend.staged
+        ready = self.records.transfer.copies_done() if staged else None
         tensors = nbytes = produced = 0
         for run in runs:
             run.ready = ready

@@ -2,14 +2,18 @@
 
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from time import perf_counter
 from typing import Any, Self, TypeAlias
 
+import numpy as np
+
 from .._core import (
     Array,
+    Casts,
+    DTypes,
     EndOfTensors,
     Layout,
     Limits,
@@ -38,7 +42,7 @@ from .._runtime import (
 )
 from .devices import DeviceChoice, DeviceLike
 from .handle import Handle
-from .loading import SourceLike
+from .loading import SourceLike, name_list
 from .operation import Operation, Progress
 from .pool import ProactorPool
 from .read_ahead import READ_AHEAD_BYTES, FlowControl, ReadAhead, cost, reading_into
@@ -137,8 +141,11 @@ class Reader(Handle):
         _format: str | None,
         _budget: int,
         _flow: FlowControl,
+        _names: list[str] | None = None,
+        _casts: Casts | None = None,
     ) -> None:
         super().__init__(_operation)
+        self._names, self._casts = _names, _casts
         self._opener = _opener
         self._choice = DeviceChoice(_device)
         self._format = expected_format(_format)
@@ -154,10 +161,13 @@ class Reader(Handle):
         operation = self._operation
         operation.pool.check_open()
         await current_scheduler().checkpoint()
-        destination = await self._choice.open(operation)
+        destination = await self._choice.open(operation, self._casts)
         source = await self._opener.open(operation.proactor)
-        records = RecordStream(operation.transfer(), source, self._format)
-        self._ahead = ReadAhead(records, destination, self._budget, operation.wakeup, self._flow)
+        names = None if self._names is None else set(self._names)
+        records = RecordStream(operation.transfer(), source, self._format, names=names)
+        self._ahead = ReadAhead(
+            records, destination, self._budget, operation.wakeup, self._flow, self._names
+        )
         self._position = source.start
         piped = self._opener.place is Place.LANE and not source.local
         self._place = Place.POOL_LOOP if piped else self._opener.place
@@ -244,7 +254,7 @@ class Reader(Handle):
                     raise ahead.failure
                 if upcoming is not None and not eager and (idle or glance):
                     return upcoming
-                if upcoming and alike and upcoming.layout[:2] != alike[:2]:
+                if upcoming and alike and ahead.destination.layout(upcoming)[:2] != alike[:2]:
                     return None
                 if idle and ahead.ended:
                     return None
@@ -399,11 +409,12 @@ class Reader(Handle):
             raise StopAsyncIteration
         return item
 
-    async def read(self, out: Array | None = None) -> tuple[str, Array]:
+    async def read(self, out: Array | None = None, *, cast: bool = False) -> tuple[str, Array]:
         """The next tensor's name and values. Raises `EndOfTensors` at a clean end.
 
         Args:
             out: An array to fill. If it does not match, the tensor stays next.
+            cast: Let `out` have another dtype, to which the values are cast.
         """
         if out is None:
             item = self._take_if_ready() or await self._read_new()
@@ -411,17 +422,24 @@ class Reader(Handle):
                 raise self._no_more()
             return item
         self._check_usable()
-        target = operand(out, "out", writable=True)
+        target = operand(out, "out", writable=True, cast=cast)
         async with self._mutex:
             await self._operation.locate(
                 [target], self._ahead.destination if self._choice.given else None
             )
             front = await self._next(eager=False)
-            name = front.next_name if isinstance(front, Run) else front.name
+            records, packed = self._ahead.records, None
             if isinstance(front, StoredTensor):
-                self._ahead.records.check(front)
-            if fault := mismatch(target, name, front.layout.dtype, front.layout.shape):
-                raise ValueError(f"{self._ahead.records.source.label}: {fault}")
+                records.check(front)
+                name, layout = front.name, self._ahead.destination.layout(front)
+            else:
+                name, layout = front.next_name, front.layout
+            if layout.dtype == np.uint8 != target.dtype:
+                packed = next((t.packed for t in records.index.tensors if t.name == name), None)
+            if fault := mismatch(target, name, layout.dtype, layout.shape, packed):
+                raise ValueError(f"{records.source.label}: {fault}")
+            if front.layout.dtype != layout.dtype != target.dtype:  # as if it had been read ahead
+                front = await self._next(eager=True)
             if isinstance(front, Run):
                 values = self._ahead.destination.own(front.item(front.taken)[1])
                 await self._operation.copy(target, values)
@@ -457,7 +475,7 @@ class Reader(Handle):
                 return TensorSpec(front.next_name, *front.layout[:2])
             if front.error is not None:
                 self._ahead.records.check(front)
-            return front.spec
+            return TensorSpec(front.name, *self._ahead.destination.layout(front)[:2])
 
     async def skip(self) -> None:
         """Pass over the next tensor. Raises `EndOfTensors` if there is none."""
@@ -522,7 +540,7 @@ class Reader(Handle):
         try:
             front = await self._front(eager=True, alike=layout)
         except Exception as error:
-            if error is self._ahead.failure or isinstance(error, TensorIOError):
+            if error is self._ahead.failure or isinstance(error, (TensorIOError, TypeError)):
                 return None
             raise
         return front if isinstance(front, Run) and front.layout[:2] == layout[:2] else None
@@ -531,7 +549,9 @@ class Reader(Handle):
 def open_reader(
     source: SourceLike,
     *,
+    names: Iterable[str] | None = None,
     device: DeviceLike = None,
+    dtype: DTypes = None,
     read_ahead: int = READ_AHEAD_BYTES,
     headers: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -546,6 +566,9 @@ def open_reader(
     arguments that are not listed here are those of `load`.
 
     Args:
+        names: Give only these tensors, in the source's order. One that is not there is a
+            `KeyError`: at the first read, or for npy records, at their end.
+        dtype: As for `load_dict`; but in npy, which has no names, one dtype applies to all.
         read_ahead: Decoding runs ahead of the consumer until this many bytes are waiting.
     """
     budget = whole_number("read_ahead", read_ahead, least=0)
@@ -556,4 +579,6 @@ def open_reader(
         format,
         budget,
         FlowControl(),
+        None if names is None else name_list(names),
+        Casts.of(dtype, floats_only=True),
     )

@@ -6,15 +6,20 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from .._core import (
     Array,
+    Casts,
     DType,
+    DTypes,
     HostArray,
     Limits,
     Shape,
     TensorIOError,
     TensorSpec,
     byte_view,
+    cast_values,
     check_name,
     check_tensor_bytes,
     check_tensor_count,
@@ -75,6 +80,7 @@ async def save(
     target: TargetLike,
     data: Array | Mapping[str, Array],
     *,
+    dtype: DTypes = None,
     metadata: Mapping[str, str] | None = None,
     durable: bool = False,
     checksum: bool = False,
@@ -98,6 +104,8 @@ async def save(
         target: A path, a bucket's URL, a writable buffer, a binary file object, a socket, an
             `asyncio.StreamWriter`, an anyio or trio byte stream, or a `Writable`.
         data: Arrays of NumPy, CuPy, torch or DLPack, with any strides.
+        dtype: Cast the values on the way. For a mapping, one dtype applies to the floating-point
+            tensors alone; or give a dtype for some tensors by name.
         metadata: Strings to store beside the tensors, in safetensors or HDF5.
         durable: Also wait until the file and its folder entry are on the disk.
         checksum: Store one for each tensor, which is verified whenever that is read whole.
@@ -110,7 +118,7 @@ async def save(
         storage_options, pool, progress: As for `load`.
 
     Raises:
-        FormatError: The format cannot hold a dtype. Nothing is ever cast.
+        FormatError: The format cannot hold a dtype. Nothing is cast without `dtype`.
         io.UnsupportedOperation: The target cannot seek where the format must, or cannot be
             synced for `durable`.
     """
@@ -124,10 +132,12 @@ async def save(
     writing = Writing(durable=durable, atomic=atomic)
     where = Target(target, format, options, writing, max_shard_bytes, storage_options, named=named)
     arrays = await _arrays(data) if named else {"arr_0": operand(data, "data")}
+    if (casts := Casts.of(dtype, floats_only=named)) is not None:
+        casts.check_names(arrays, "data")
     async with Operation("bytes_written", pool, limits, progress) as operation:
         await operation.locate([each for each in arrays.values() if type(each) is Operand])
         async with where.output() as output:
-            await operation.run(where.place, save_all, output, where.format, arrays)
+            await operation.run(where.place, save_all, output, where.format, arrays, casts)
             operation.report()
 
 
@@ -150,9 +160,14 @@ class Writer(Handle):
     _kind = "writer"
 
     def __init__(
-        self, _operation: Operation, _target: Target, _specs: list[TensorSpec] | None
+        self,
+        _operation: Operation,
+        _target: Target,
+        _specs: list[TensorSpec] | None,
+        _casts: Casts | None = None,
     ) -> None:
         super().__init__(_operation)
+        self._casts = _casts
         self._target = _target
         self._specs = _specs
         self._count = 0
@@ -198,20 +213,36 @@ class Writer(Handle):
         return spec
 
     def _next_spec(self, source: Operand | HostArray, name: str | None) -> TensorSpec:
-        specs, index = self._specs, self._count
+        specs, index, dtype = self._specs, self._count, source.dtype
         if specs is None:
-            return TensorSpec(f"arr_{index}" if name is None else name, source.dtype, source.shape)
-        if index == len(specs):
+            name = f"arr_{index}" if name is None else name
+        elif index == len(specs):
             raise ValueError(f"all {len(specs):,} tensors in specs have been written")
-        spec = specs[index]
-        if name is not None and name != spec.name:
-            raise ValueError(f"the next tensor in specs is {quote(spec.name)}, not {quote(name)}")
-        if (native(source.dtype), source.shape) != (native(spec.dtype), spec.shape):
+        elif name is not None and name != specs[index].name:
+            expected = quote(specs[index].name)
+            raise ValueError(f"the next tensor in specs is {expected}, not {quote(name)}")
+        else:
+            name = specs[index].name
+        if self._casts is not None:
+            dtype = self._casts.dtype_of(name, dtype)
+        if specs and (native(dtype), source.shape) != (
+            native(specs[index].dtype),
+            specs[index].shape,
+        ):
             raise ValueError(
-                f"tensor {quote(spec.name)} is declared as {spec.dtype} {spec.shape}, "
+                f"tensor {quote(name)} is declared as {specs[index].dtype} {specs[index].shape}, "
                 f"but the array is {source.dtype} {source.shape}"
             )
-        return TensorSpec(spec.name, source.dtype, source.shape)
+        return TensorSpec(name, dtype, source.shape)
+
+    def _cast_if_small(self, array: HostArray, name: str | None) -> HostArray | Operand:
+        """A small array is cast here, which is quicker than a hop. A large one needs a plan."""
+        if (dtype := self._next_spec(array, name).dtype) == array.dtype:
+            return array
+        if array.nbytes > INLINE_BYTES:
+            return operand(array, "array")
+        cast_values(result := np.empty(array.shape, dtype), array)
+        return result
 
     async def write(self, array: Array, name: str | None = None) -> None:
         """Write the next tensor. The array may be changed once this returns.
@@ -230,6 +261,8 @@ class Writer(Handle):
             await pace()
             self._check_whole()
             self._operation.pool.check_open()
+            if self._casts is not None and not isinstance(source, Operand):
+                source = self._cast_if_small(source, name)
             if isinstance(source, Operand):
                 await self._write_planned(source, name)
             elif source.nbytes > _PLAIN_BYTES or (head := self._head(source, name)) is None:
@@ -260,6 +293,7 @@ class Writer(Handle):
             head is not None
             and fixed
             and self._specs is None
+            and self._casts is None
             and not self._target.format.stores_names
         ):
             self._last = array.dtype, array.shape, head
@@ -366,6 +400,7 @@ def open_writer(
     target: TargetLike,
     *,
     specs: Iterable[TensorSpec] | Mapping[str, TensorSpec] | None = None,
+    dtype: DTypes = None,
     metadata: Mapping[str, str] | None = None,
     append: bool = False,
     durable: bool = False,
@@ -387,6 +422,7 @@ def open_writer(
 
     Args:
         specs: The tensors that will be written, in order. safetensors and HDF5 need them.
+        dtype: Cast the arrays, and `specs`, as `save` does; in npy, one dtype applies to all.
         append: Add npy records to the file at a path. Each is there once `write` has returned. A
             last record that a killed writer left cut short is removed first, with a warning.
         durable: Closing, and `flush`, wait until the file is on the disk.
@@ -396,4 +432,8 @@ def open_writer(
     named = specs is not None
     where = Target(target, format, options, writing, max_shard_bytes, storage_options, named=named)
     declared = None if specs is None else list(on_calling_thread(checked_specs, specs).values())
-    return Writer(Operation("bytes_written", pool, limits, progress), where, declared)
+    casts = Casts.of(dtype, floats_only=where.format.stores_names)
+    if casts is not None and declared is not None:
+        casts.check_names(dict.fromkeys(spec.name for spec in declared), "specs")
+        declared = list(map(casts.spec_of, declared))
+    return Writer(Operation("bytes_written", pool, limits, progress), where, declared, casts)

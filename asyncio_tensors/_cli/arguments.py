@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import NoReturn
 
 from .. import __version__
-from .._core import TensorSpec, quote
+from .._core import Casts, TensorSpec, quote
 from .terminal import PROGRAM
 
 TOKEN_VARIABLE = "ASYNCIO_TENSORS_TOKEN"
@@ -76,6 +76,13 @@ def _column(text: str) -> TensorSpec:
         raise _expected("a dtype such as float32", match[2]) from None
 
 
+def _dtype(text: str) -> Casts | None:
+    try:
+        return Casts.of(text, floats_only=True)
+    except (TypeError, ValueError, SyntaxError):
+        raise _expected("a type of number, such as bfloat16", text) from None
+
+
 def _reading(command: argparse.ArgumentParser, *sources: str, choose: bool = False) -> None:
     add = command.add_argument
     for source in sources:
@@ -94,6 +101,7 @@ def _convert(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("target", metavar="TARGET", help="a file, a folder for shards, a bucket's URL, or -")
     add("--format", help="npy, npz, safetensors, hdf5 or megengine (default: by TARGET's suffix)")
+    add("--dtype", type=_dtype, help="cast the floating-point tensors to this; from npy, all")
     add("--shard-size", type=_size, metavar="SIZE", help="write shards of this size, such as 5GB")
     add("--compress", action="store_true", help="deflate an npz file")
     add(
@@ -106,7 +114,7 @@ def _convert(command: argparse.ArgumentParser) -> None:
 def _diff(command: argparse.ArgumentParser) -> None:
     _reading(command, "A", "B", choose=True)
     add = command.add_argument
-    add("--rtol", type=_tolerance, help="let numbers differ by ATOL + RTOL * |B|")
+    add("--rtol", type=_tolerance, help="let numbers, of any dtypes, differ by ATOL + RTOL * |B|")
     add("--atol", type=_tolerance, help="with only one of the two, the other is 0")
     add("--ignore-names", action="store_true", help="pair the tensors by their order")
 
@@ -171,7 +179,9 @@ def parser() -> argparse.ArgumentParser:
     _reading(info, "SOURCE")
     info.add_argument("--json", action="store_true", help="print one JSON object")
     _convert(command("convert", "copy tensors into any format, in bounded memory"))
-    _reading(command("verify", "read every tensor, and check the stored checksums"), "SOURCE")
+    verify = command("verify", "read every tensor, and check the stored checksums")
+    _reading(verify, "SOURCE")
+    verify.add_argument("--finite", action="store_true", help="also refuse NaN and infinity")
     _diff(command("diff", "compare two sources' tensors, bit for bit or with tolerances"))
     _golden(command("golden", "run a model on random inputs, and record them and its outputs"))
     _serve(command("serve", "take rows over HTTP, and store them before acknowledging them"))

@@ -4,9 +4,10 @@ import errno
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
-from .._core import StoredTensor, TensorSpec, listing, quote, quote_path
+from .._core import Casts, StoredTensor, TensorSpec, listing, quote, quote_path
 from .._engine import Transfer
 from .._files import (
     SHARD_FORMAT,
@@ -79,6 +80,8 @@ def check_target(options: Namespace, contents: Contents, losses: Sequence[str]) 
     if not contents.is_row_folder and _of_source(contents.records.opened) in replaced:
         if contents.format.has_library:
             losses = [*losses, "its links, chunks and compression would be lost"]
+        if not contents.format.writable:
+            losses = [*losses, f"it would no longer be a {contents.format.name} file"]
         if losses:
             raise ValueError(f"the target is the source, and {losses[0]}; write another file")
 
@@ -127,16 +130,22 @@ def _losses(
         yield f"only readable tensors and metadata are copied, not {others}"
 
 
-def _item(values: PieceReader, tensor: StoredTensor) -> tuple[TensorSpec, Pieces]:
-    return tensor.spec, Pieces(tensor.layout.fortran, partial(values.pieces, tensor))
+def _spec(tensor: StoredTensor, casts: Casts | None) -> TensorSpec:
+    return tensor.spec if casts is None else casts.spec_of(tensor.spec)
 
 
-async def _copy_records(writing: Transfer, contents: Contents, output: Output) -> None:
+def _item(values: PieceReader, tensor: StoredTensor, spec: TensorSpec) -> tuple[TensorSpec, Pieces]:
+    return spec, Pieces(tensor.layout.fortran, partial(values.pieces, tensor))
+
+
+async def _copy_records(
+    writing: Transfer, contents: Contents, output: Output, casts: Casts | None
+) -> None:
     """Pass on npy records as they come."""
     values = PieceReader(contents)
     await output.start(writing)
     async for tensor in contents.walk():
-        await output.write(writing, [_item(values, tensor)])
+        await output.write(writing, [_item(values, tensor, _spec(tensor, casts))])
 
 
 async def _copy_listed(
@@ -156,7 +165,7 @@ async def _copy_listed(
             await contents.make_seekable()
     contents.records.transfer.meter.expect(sum(tensor.layout.nbytes for tensor in order))
     values = PieceReader(contents, order)
-    items = [_item(values, tensor) for tensor in order]
+    items = [_item(values, by_name[spec.name], spec) for spec in output.order or ()]
     await output.start(writing, items if twice else None)
     await output.write(writing, items)
 
@@ -165,8 +174,10 @@ async def _convert(
     transfer: Transfer, options: Namespace, source: object, target: object, format: Format | None
 ) -> list[str]:
     async with open_contents(transfer, source) as contents:
-        format = format or (SHARD_FORMAT if contents.is_row_folder else contents.format)
+        own = contents.format
+        format = format or (own if own.writable and not contents.is_row_folder else SHARD_FORMAT)
         _check_flags(options, format)
+        casts = options.dtype and replace(options.dtype, floats_only=contents.format.stores_names)
         chosen, left_out = None, []
         if contents.index is not None or format.needs_specs or options.only or options.exclude:
             tensors = await contents.tensors()
@@ -174,8 +185,11 @@ async def _convert(
             left_out = [name for name in contents.left_out if selection.takes(name)]
             chosen = [tensor for tensor in tensors if selection.takes(tensor.name)]
             for tensor in chosen:
-                if tensor.error is not None:
-                    what = f"{contents.label}: tensor {quote(tensor.name)} {tensor.error}"
+                packed = (
+                    tensor.packed and f"is packed as {tensor.packed.name}, which is not written"
+                )
+                if why := tensor.error or packed:
+                    what = f"{contents.label}: tensor {quote(tensor.name)} {why}"
                     raise ValueError(f"{what}; --exclude would leave it out")
             if format.repeats and not chosen:
                 raise ValueError(f"{contents.label} has no tensors, and npy needs at least one")
@@ -191,12 +205,12 @@ async def _convert(
         metadata = contents.metadata if "metadata" in format.options else {}
         wishes = WriteOptions(metadata, checksum, options.compress)
         where = Target(target, format.name, wishes, Writing(), options.shard_size, None, named=True)
-        specs = None if chosen is None else [each.spec for each in chosen]
+        specs = None if chosen is None else [_spec(each, casts) for each in chosen]
         try:
             async with where.output() as output, transfer.counting("bytes_written") as writing:
                 await output.open(writing, specs, any_order=True)
                 if chosen is None:
-                    await _copy_records(writing, contents, output)
+                    await _copy_records(writing, contents, output, casts)
                 else:
                     seeks = output.local and output.private
                     twice = checksum and format.needs_specs and not seeks

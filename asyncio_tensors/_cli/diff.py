@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._core import DType, HostArray, Shape, StoredTensor, native, quote
+from .._core import DType, HostArray, Shape, StoredTensor, cast_fault, is_extension, native, quote
 from .._engine import Transfer
 from .._files import Contents, PieceReader, PieceStream, open_contents
 from ..testing._compare import Tolerance, find_gaps, kind_of, show_value
@@ -49,6 +49,11 @@ def _shown(a: HostArray, b: HostArray) -> str:
     return " and ".join(texts)
 
 
+def _common_dtype(a: DType, b: DType) -> DType:
+    """One that holds the values of two types of number."""
+    return np.result_type(*(np.float64 if is_extension(each) else each for each in (a, b)))
+
+
 @dataclass
 class _Tally:
     count: int = 0
@@ -69,9 +74,14 @@ class Comparison:
 
     def add(self, a: HostArray, b: HostArray) -> None:
         """The next values of each, as flat arrays of one length. This blocks."""
-        step = max(1, _CHUNK_BYTES // a.itemsize)
+        step, wide = max(1, _CHUNK_BYTES // a.itemsize), None
+        if a.dtype != b.dtype and _essence(a.dtype) != _essence(b.dtype):
+            wide = _common_dtype(a.dtype, b.dtype)
         for start in range(0, len(a), step):
             one, other = a[start : start + step], b[start : start + step]
+            if wide is not None:
+                with np.errstate(invalid="ignore"):
+                    one, other = one.astype(wide), other.astype(wide)
             if one.dtype != other.dtype or one.tobytes() != other.tobytes():
                 self._field("", one, other, self._done + start)
         self._done += len(a)
@@ -155,13 +165,20 @@ def _essence(dtype: DType) -> object:
     return str(native(dtype))
 
 
-def _mismatch(a: StoredTensor | None, b: StoredTensor | None) -> str | None:
-    """What the headers already show."""
+def _mismatch(a: StoredTensor | None, b: StoredTensor | None, *, tolerant: bool) -> str | None:
+    """What the headers already show. With a tolerance, numbers may differ in dtype."""
     if a is None or b is None:
         return f"only in {'B' if a is None else 'A'}"
     found = []
-    if a.layout.dtype != b.layout.dtype and _essence(a.layout.dtype) != _essence(b.layout.dtype):
-        found.append(f"the dtypes are {a.layout.dtype} and {b.layout.dtype}")
+    one, other = a.layout.dtype, b.layout.dtype
+    if a.packed or b.packed:
+        alike = (a.packed and a.packed.name) == (b.packed and b.packed.name)
+    else:
+        numbers = tolerant and not (cast_fault(one, other) and cast_fault(other, one))
+        alike = one == other or numbers or _essence(one) == _essence(other)
+    if not alike:
+        kinds = (each.packed.name if each.packed else each.layout.dtype for each in (a, b))
+        found.append("the dtypes are {} and {}".format(*kinds))
     if a.layout.shape != b.layout.shape:
         found.append(f"the shapes are {list(a.layout.shape)} and {list(b.layout.shape)}")
     return "; ".join(found) or None
@@ -201,7 +218,7 @@ async def _diff(
             if a is not None and b is not None:
                 left.records.check(a)
                 right.records.check(b)
-            if (mismatch := _mismatch(a, b)) is not None:
+            if (mismatch := _mismatch(a, b, tolerant=tolerance is not None)) is not None:
                 found[place] = [("", mismatch)]
             elif a is not None and b is not None:
                 alike.append((place, a, b))
@@ -211,7 +228,9 @@ async def _diff(
         theirs = PieceReader(right, [b for _, _, b in alike])
         for place, a, b in alike:
             fortran = a.layout.fortran and b.layout.fortran
-            comparison = Comparison(a.layout.shape, tolerance, fortran=fortran)
+            comparison = Comparison(
+                a.layout.shape, None if a.packed else tolerance, fortran=fortran
+            )
             await _compare(transfer, comparison, ours.pieces(a, fortran), theirs.pieces(b, fortran))
             if differences := comparison.differences():
                 found[place] = differences

@@ -1,6 +1,7 @@
 """`info`."""
 
 import json
+import math
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
@@ -22,6 +23,20 @@ async def _look(transfer: Transfer, source: object) -> tuple[Contents, Sequence[
         return contents, tensors
 
 
+def _parameters(tensors: list[StoredTensor]) -> int:
+    """How many values they have. Those that several names share are counted once."""
+    distinct = {
+        (each.blob.offset, each.offset, each.layout, each.strides)
+        if each.plain
+        else each.name: each
+        for each in tensors
+    }
+    return sum(
+        each.packed.values if each.packed else math.prod(each.layout.shape)
+        for each in distinct.values()
+    )
+
+
 def _as_json(
     contents: Contents, readable: list[StoredTensor], refused: dict[str, str]
 ) -> Iterator[str]:
@@ -31,6 +46,7 @@ def _as_json(
             "dtype": str(each.layout.dtype),
             "shape": each.layout.shape,
             "nbytes": each.layout.nbytes,
+            **({"packed": each.packed.name} if each.packed else {}),
         }
         for each in readable
     ]
@@ -38,6 +54,7 @@ def _as_json(
         {
             "format": contents.format.name,
             "nbytes": sum(each.layout.nbytes for each in readable),
+            "parameters": _parameters(readable),
             "metadata": dict(contents.metadata),
             "tensors": tensors,
             "unreadable": [{"name": name, "reason": why} for name, why in refused.items()],
@@ -49,11 +66,16 @@ def _as_text(
     contents: Contents, readable: list[StoredTensor], refused: dict[str, str]
 ) -> Iterator[str]:
     total = terminal.size(sum(each.layout.nbytes for each in readable))
-    yield f"{contents.format.name}, {terminal.counted(len(readable), 'tensor')}, {total}"
+    counts = (
+        terminal.counted(len(readable), "tensor"),
+        terminal.counted(_parameters(readable), "parameter"),
+    )
+    yield f"{contents.format.name}, {counts[0]}, {total}, {counts[1]}"
     rows = [("name", "dtype", "shape", "size")]
     for each in readable:
         dtype, shape, nbytes, _ = each.layout
-        rows.append((terminal.name(each.name), str(dtype), str(list(shape)), terminal.size(nbytes)))
+        kind = f"{each.packed.name}, as {dtype}" if each.packed else str(dtype)
+        rows.append((terminal.name(each.name), kind, str(list(shape)), terminal.size(nbytes)))
     if readable:
         yield from terminal.table(rows)
     for key, value in contents.metadata.items():

@@ -1,10 +1,13 @@
 """`verify`."""
 
+import math
 from argparse import Namespace
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from .._core import EndOfTensors, FormatError, TruncatedError
+import numpy as np
+
+from .._core import EndOfTensors, FormatError, HostArray, TruncatedError, is_float, quote
 from .._engine import Transfer
 from .._files import MissingShardError, PieceReader, open_contents
 from . import terminal
@@ -18,6 +21,7 @@ class _Findings:
     tensors: int = 0
     nbytes: int = 0
     checksums: int = 0
+    packed: int = 0
     faults: list[str] = field(default_factory=list)
 
     def summary(self) -> str:
@@ -31,21 +35,37 @@ class _Findings:
         return f"ok: read {tensors}, {terminal.size(self.nbytes)}; {checked}"
 
 
-async def _read_all(transfer: Transfer, source: object, found: _Findings) -> None:
+def _not_finite(values: HostArray) -> int:
+    if values.dtype.names is not None:
+        return sum(_not_finite(values[name]) for name in values.dtype.names)
+    if not is_float(values.dtype) and values.dtype.kind != "c":
+        return 0
+    with np.errstate(invalid="ignore"):
+        return values.size - int(np.count_nonzero(np.isfinite(values)))
+
+
+async def _read_all(transfer: Transfer, source: object, found: _Findings, finite: bool) -> None:
     async with open_contents(transfer, source) as contents:
         found.label, found.left_out = contents.label, contents.not_read(contents.left_out)
         values = PieceReader(contents, contents.index.stored if contents.index else ())
         if contents.index is not None:
             transfer.meter.expect(sum(tensor.layout.nbytes for tensor in contents.index.tensors))
         async for tensor in contents.walk():
+            count = 0
             try:
                 async with aclosing(values.pieces(tensor, tensor.layout.fortran)) as pieces:
                     async for piece in pieces:
                         found.nbytes += piece.nbytes
+                        if finite:
+                            count += await transfer.proactor.offload(_not_finite, piece)
             except TruncatedError:
                 raise
             except FormatError as error:  # the others may be whole
                 found.faults.append(explain(error))
+            if count:
+                what = f"{count:,} of {math.prod(tensor.layout.shape):,} values are NaN or infinite"
+                found.faults.append(f"{contents.label}: in tensor {quote(tensor.name)}, {what}")
+            found.packed += finite and tensor.packed is not None
             found.tensors += 1
             found.checksums += tensor.checked
         await contents.check_end()
@@ -55,14 +75,18 @@ async def _read_all(transfer: Transfer, source: object, found: _Findings) -> Non
 def run(options: Namespace) -> int:
     found = _Findings()
     try:
-        run_transfer(options, _read_all, terminal.endpoint(options.source, writing=False), found)
+        source = terminal.endpoint(options.source, writing=False)
+        run_transfer(options, _read_all, source, found, options.finite)
     except (FormatError, EndOfTensors, MissingShardError) as error:
         found.faults.append(explain(error))
     if found.left_out:
         terminal.tell("warning", f"{found.label}: not read: {found.left_out}")
+    if found.packed:
+        packed = terminal.counted(found.packed, "packed tensor")
+        terminal.tell("warning", f"{found.label}: --finite cannot look into {packed}")
     for fault in found.faults:
         terminal.tell("error", fault)
     if found.faults:
         return 1
-    terminal.show([found.summary()])
+    terminal.show([found.summary() + "; no NaN or infinity was found" * options.finite])
     return 0

@@ -10,6 +10,7 @@ from .buffers import (
     gather_bytes,
     regroup,
 )
+from .casts import Casts, DTypes, cast_fault, cast_on_host, cast_values, is_float
 from .crc import combine, fast_gzip, fast_zlib
 from .decompress import Decompressor
 from .dtypes import (
@@ -61,6 +62,7 @@ from .index import (
     Index,
     Layout,
     LibraryCodec,
+    Packed,
     StoredTensor,
     checked_layout,
     index_of,

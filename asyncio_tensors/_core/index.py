@@ -73,14 +73,23 @@ class Blob(NamedTuple):
     checksum: Checksum | None = None
 
 
+class Packed(NamedTuple):
+    """A type whose values share bytes, such as "Q4_K", and how many values a tensor has of it."""
+
+    name: str
+    values: int
+
+
 class StoredTensor(NamedTuple):
     """One tensor in a source.
 
     Attributes:
         name: Empty until the record is numbered, where the format stores no names.
         offset: Of its first value, in the blob's plain bytes.
-        strides: In bytes, if there are gaps between its values. Else `layout` gives their order.
+        strides: In bytes, and not negative, unless its values lie densely in `layout`'s order.
         error: Why this tensor cannot be read. The others still can.
+        packed: Its real type, if `layout` describes only its bytes.
+        swapped: It is stored in the other byte order than `layout`'s.
     """
 
     name: str
@@ -89,6 +98,8 @@ class StoredTensor(NamedTuple):
     offset: int = 0
     strides: Shape | None = None
     error: str | None = None
+    packed: Packed | None = None
+    swapped: bool = False
 
     @staticmethod
     def at(name: str, layout: Layout, offset: int, error: str | None = None) -> "StoredTensor":
@@ -101,14 +112,29 @@ class StoredTensor(NamedTuple):
         return self.blob.codec is None
 
     @property
+    def dense(self) -> bool:
+        """Whether its plain bytes are exactly those of an array with its `layout`."""
+        return self.strides is None and not self.swapped
+
+    @property
+    def fills_blob(self) -> bool:
+        """Whether reading its bytes in order passes all that its blob's checksum covers."""
+        whole = self.blob.codec is not None or self.layout.nbytes == self.blob.size
+        return whole and self.strides is None
+
+    @property
+    def stored_dtype(self) -> DType:
+        return self.layout.dtype.newbyteorder() if self.swapped else self.layout.dtype
+
+    @property
     def start(self) -> int:
         """The offset in the source where reading it begins."""
         return self.blob.offset + (self.offset if self.blob.codec is None else 0)
 
     @property
     def end(self) -> int:
-        packed = self.blob.codec is None and self.strides is None
-        return self.start + self.layout.nbytes if packed else self.blob.offset + self.blob.size
+        one_run = self.blob.codec is None and self.strides is None
+        return self.start + self.layout.nbytes if one_run else self.blob.offset + self.blob.size
 
     @property
     def checked(self) -> bool:
@@ -146,6 +172,11 @@ class Index:
     def unreadable(self) -> dict[str, str]:
         """Why each tensor that cannot be read is so, whether it is listed or left out."""
         return {**self.left_out, **{each.name: each.error for each in self.tensors if each.error}}
+
+    @property
+    def packed(self) -> dict[str, str]:
+        """The real type of each tensor that comes as its bytes."""
+        return {each.name: each.packed.name for each in self.tensors if each.packed}
 
 
 def index_of(

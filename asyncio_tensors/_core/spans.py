@@ -2,12 +2,13 @@
 
 A span has no dtype: an element's bytes are its last axis. So a transfer may be cut at any byte,
 and a change of byte order is one more reversed axis. Its bytes in C order are what a file holds.
+Only a cast needs a span of elements, whose addresses are those of whole values.
 A region, which is NumPy's basic indexing, is arithmetic on spans.
 """
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +76,19 @@ class Span:
         return self.at(
             0, (*self.shape[-2::-1], self.shape[-1]), (*self.strides[-2::-1], self.strides[-1])
         )
+
+    def elements(self) -> "Span":
+        """Without the axis of an element's bytes. Its `nbytes` then counts elements."""
+        return self.at(0, self.shape[:-1] or (1,), self.strides[:-1] or (self.shape[-1],))
+
+    def with_bytes(self, itemsize: int) -> "Span":
+        """The reverse of `elements`."""
+        return self.at(0, (*self.shape, itemsize), (*self.strides, 1))
+
+    def permuted(self, order: Sequence[int]) -> "Span":
+        """The same elements, with their axes in this order."""
+        axes = (*order, -1)
+        return self.at(0, tuple(self.shape[i] for i in axes), tuple(self.strides[i] for i in axes))
 
     def swapped(self, unit: int) -> "Span":
         """The same elements, with every `unit` bytes in reverse order."""

@@ -12,8 +12,17 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from .._api import BlockingHandle, DeviceChoice, Handle, Operation
-from .._core import Array, DeviceError, gil_is_contended, listing, quote, this_thread
-from .._devices import HOST, Operand, operand
+from .._core import (
+    Array,
+    Casts,
+    DeviceError,
+    TensorSpec,
+    gil_is_contended,
+    listing,
+    quote,
+    this_thread,
+)
+from .._devices import Operand, operand
 from .._engine import ON_HOST, Overlaps, await_producers, copy_values, mismatch
 from .._io import Access
 from .._runtime import (
@@ -50,6 +59,7 @@ class EpochSettings:
     read_ahead: int
     cache_bytes: int
     mmap: bool
+    casts: Casts | None
 
 
 class Batches(Handle):
@@ -84,13 +94,18 @@ class Batches(Handle):
         """How many batches the epoch has, with those before `start_batch`."""
         return self._settings.numbers.stop
 
+    def _spec(self, column: Column) -> TensorSpec:
+        """That of a row of its results."""
+        casts = self._settings.casts
+        return column.spec if casts is None else casts.spec_of(column.spec)
+
     async def _open(self) -> None:
         operation, settings = self._operation, self._settings
         operation.pool.check_open()
-        self._destination = await self._choice.open(operation)
+        self._destination = await self._choice.open(operation, settings.casts)
         for column in self._columns:
             try:
-                self._destination.backend.device_dtype(column.spec.dtype)
+                self._destination.backend.device_dtype(self._spec(column).dtype)
             except DeviceError as error:
                 raise DeviceError(f"column {quote(column.spec.name)}: {error}") from None
         size, budget = settings.size, settings.read_ahead
@@ -136,7 +151,7 @@ class Batches(Handle):
             return await deliver(transfer, self._destination, batches)
 
     def _start(self, numbers: range, outs: Mapping[Column, Operand] | None) -> Future[list[Batch]]:
-        if outs is None and self._gatherer.simple and self._destination.backend is HOST:
+        if outs is None and self._gatherer.simple and self._destination.takes_as_stored:
             self._operation.pool.check_open()
             return self._gatherer.submit(numbers)
         return self._operation.start(
@@ -193,7 +208,7 @@ class Batches(Handle):
 
     def _hand_out(self) -> Batch:
         if self._operation.reporter is not None:
-            self._operation.meter.done += sum(array.nbytes for array in self._ready[0].values())
+            self._operation.meter.done += len(next(iter(self._ready[0].values()))) * self._row_bytes
             self._operation.report()
         batch = self._ready.popleft()
         if self._settings.read_ahead and not self._ready:
@@ -201,7 +216,7 @@ class Batches(Handle):
                 self._reads.fill()
         return batch
 
-    def _targets(self, out: Mapping[str, Array], rows: int) -> dict[Column, Operand]:
+    def _targets(self, out: Mapping[str, Array], rows: int, cast: bool) -> dict[Column, Operand]:
         if not isinstance(out, Mapping):
             raise TypeError(f"out must map names to arrays, not be a {type(out).__name__}")
         columns = {column.spec.name: column for column in self._columns}
@@ -209,16 +224,19 @@ class Batches(Handle):
         for name, array in out.items():
             if name not in columns:
                 raise KeyError(f"there is no column {quote(name)}; there are {listing(columns)}")
-            spec, role = columns[name].spec, f"out[{quote(name)}]"
-            target = operand(array, role, writable=True)
+            spec = columns[name].spec if cast else self._spec(columns[name])
+            role = f"out[{quote(name)}]"
+            target = operand(array, role, writable=True, cast=cast)
             if rows < self._settings.size and target.shape[:1] == (self._settings.size,):
-                target = operand(array[:rows], role, writable=True)
+                target = operand(array[:rows], role, writable=True, cast=cast)
             if fault := mismatch(target, name, spec.dtype, (rows, *spec.shape)):
                 raise ValueError(fault)
             targets[columns[name]] = target
         return targets
 
-    async def get(self, k: int, out: Mapping[str, Array] | None = None) -> Batch:
+    async def get(
+        self, k: int, out: Mapping[str, Array] | None = None, *, cast: bool = False
+    ) -> Batch:
         """Batch `k` of the epoch. This does not move the iteration.
 
         Once a cancelled call has returned, nothing touches `out`.
@@ -226,12 +244,13 @@ class Batches(Handle):
         Args:
             out: Arrays to fill and return, by column; other columns get new arrays. A short last
                 batch may be given arrays of the full size, and returns their first rows.
+            cast: Let them have other dtypes, to which the values are cast.
         """
         self._check_usable()
         if not -len(self) <= operator.index(k) < len(self):
             raise IndexError(f"there is no batch {k:,} among {len(self):,}")
         numbers = range(len(self))[k:][:1]
-        outs = {} if out is None else self._targets(out, len(self._epoch.positions(numbers)))
+        outs = {} if out is None else self._targets(out, len(self._epoch.positions(numbers)), cast)
         proactor = self._operation.proactor
         try:
             await self._operation.locate(
@@ -302,6 +321,6 @@ class BlockingBatches(BlockingHandle[Batches]):
             except StopAsyncIteration:
                 raise StopIteration from None
 
-    def get(self, k: int, out: Mapping[str, Array] | None = None) -> Batch:
+    def get(self, k: int, out: Mapping[str, Array] | None = None, *, cast: bool = False) -> Batch:
         """Batch `k` of the epoch. This does not move the iteration."""
-        return block_on(self._handle.get, k, out)
+        return block_on(partial(self._handle.get, k, out, cast=cast))

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from .._api import DeviceChoice, DeviceLike, Operation, ProactorPool, Progress
-from .._core import Limits, TensorSpec, quote, whole_number
+from .._core import Casts, DTypes, Limits, TensorSpec, quote, whole_number
 from .._files import expected_format
 from .._io import Access, public_options
 from .._runtime import Place, pace
@@ -204,6 +204,7 @@ class Dataset:
         start_batch: int = 0,
         drop_last: bool = False,
         device: DeviceLike = None,
+        dtype: DTypes = None,
         read_ahead: int = _READ_AHEAD_BYTES,
         cache_bytes: int = _CACHE_BYTES,
         mmap: bool = True,
@@ -217,6 +218,7 @@ class Dataset:
         Args:
             shuffle: The order then depends on `seed`, `epoch` and `len(self)` alone.
             start_batch: Iteration begins with this batch. Those before it are not read.
+            dtype: One dtype for the floating-point columns, or a dtype for some columns by name.
             read_ahead: The most bytes of batches that are read before they are asked for; but one
                 batch at least, unless this is 0.
             cache_bytes: The most that is kept of tensors that must be decoded to reach a row.
@@ -234,6 +236,8 @@ class Dataset:
         start = whole_number("start_batch", start_batch, least=0)
         if start > count:
             raise ValueError(f"start_batch is {start:,}, but the epoch has {count:,} batches")
+        if (casts := Casts.of(dtype, floats_only=True)) is not None:
+            casts.check_names(self.specs, "the dataset")
         settings = EpochSettings(
             size,
             key if shuffle else None,
@@ -241,6 +245,7 @@ class Dataset:
             whole_number("read_ahead", read_ahead, least=0),
             whole_number("cache_bytes", cache_bytes, least=0),
             bool(mmap),
+            casts,
         )
         old, new = self._access, Access(headers, storage_options).copy()
         access = Access(
@@ -260,6 +265,7 @@ class Dataset:
         start_batch: int = 0,
         drop_last: bool = False,
         device: DeviceLike = None,
+        dtype: DTypes = None,
         read_ahead: int = _READ_AHEAD_BYTES,
         cache_bytes: int = _CACHE_BYTES,
         mmap: bool = True,
@@ -277,6 +283,7 @@ class Dataset:
             start_batch=start_batch,
             drop_last=drop_last,
             device=device,
+            dtype=dtype,
             read_ahead=read_ahead,
             cache_bytes=cache_bytes,
             mmap=mmap,

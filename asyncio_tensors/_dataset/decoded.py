@@ -48,7 +48,8 @@ class Decoder:
         tensor, chunk_rows = segment.coded
         if chunk_rows == 1 or 0 < chunk_rows * segment.stride <= _SMALL_CHUNK_BYTES:
             return
-        how = "in Fortran order" if tensor.plain else "compressed"
+        how = "in Fortran order" if tensor.layout.fortran else "strided or byte-swapped"
+        how = how if tensor.plain else "compressed"
         raise LimitError(
             f"{segment.file.label}: tensor {quote(tensor.name)} is "
             f"{f'in chunks of {chunk_rows:,} rows' if chunk_rows else how}, so one row cannot be "

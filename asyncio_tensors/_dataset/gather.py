@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .._core import Array, HostArray
-from .._engine import ON_HOST, Destination, Transfer, place
+from .._engine import Destination, Transfer, place
 from .._io import CONNECTIONS, Access, file_allowance
 from .._runtime import (
     SHARED_BYTES,
@@ -206,8 +206,11 @@ class Gatherer:
 async def deliver(
     transfer: Transfer, destination: Destination, batches: list[dict[str, HostArray]]
 ) -> list[dict[str, Array]]:
-    """The same batches on a device. They are complete when the transfer is."""
-    if destination.backend is ON_HOST.backend:
+    """The same batches on a device, and cast. They are complete when the transfer is."""
+    if destination.takes_as_stored:
         return batches
-    arrays = iter(await place(transfer, destination, [a for b in batches for a in b.values()]))
+    names = [name for batch in batches for name in batch]
+    arrays = iter(
+        await place(transfer, destination, [a for b in batches for a in b.values()], names)
+    )
     return [{name: next(arrays) for name in batch} for batch in batches]

@@ -17,7 +17,7 @@ from .._io import (
     list_url,
     local_path,
     not_found,
-    open_url,
+    open_remote,
     url_file_name,
     url_label,
     url_scheme,
@@ -139,7 +139,7 @@ def _choose_keys(urls: list[str], folder: str, pattern: str) -> list[str]:
 
 async def _exists(url: str, access: Access, proactor: Proactor) -> bool:
     with suppress(FileNotFoundError, IsADirectoryError):
-        await (await open_url(url, access, proactor)).aclose()
+        await (await open_remote(url, access, proactor)).aclose()
         return True
     return False
 

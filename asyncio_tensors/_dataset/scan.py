@@ -17,6 +17,7 @@ from .._core import (
     StoredTensor,
     TensorSpec,
     TruncatedError,
+    c_strides,
     check_tensor_bytes,
     check_tensor_count,
     listing,
@@ -113,7 +114,17 @@ async def identify(
         return File(where, source.version)
     assert isinstance(source, StoreSource)
     assert isinstance(source.store, FileStore)
-    return File(where, await source.proactor.offload(stamp, source.store, settled))
+    return File(source.path or where, await source.proactor.offload(stamp, source.store, settled))
+
+
+def _has_plain_rows(tensor: StoredTensor) -> bool:
+    """Whether each row is one run of bytes, after the row before, as an array holds it."""
+    (dtype, shape, _, fortran), strides = tensor.layout, tensor.strides
+    if tensor.swapped or strides is None:
+        return not tensor.swapped and not (fortran and sum(size > 1 for size in shape) > 1)
+    dense = c_strides(shape, dtype.itemsize)
+    inner = zip(shape[1:], strides[1:], dense[1:], strict=True)
+    return strides[0] >= dense[0] and all(size < 2 or a == b for size, a, b in inner)
 
 
 def _segment(file: File, tensor: StoredTensor) -> Segment:
@@ -122,10 +133,10 @@ def _segment(file: File, tensor: StoredTensor) -> Segment:
     if isinstance(codec, LibraryCodec):
         closed = tensor.blob._replace(codec=codec._replace(read=None))
         coded = Coded(tensor._replace(blob=closed), codec.rows)
-    elif codec is not None or (layout.fortran and sum(size > 1 for size in layout.shape) > 1):
+    elif codec is not None or not _has_plain_rows(tensor):
         coded = Coded(tensor)
     rows = layout.shape[0]
-    stride = tensor.strides[0] if tensor.strides else layout.nbytes // max(1, rows)
+    stride = tensor.strides[0] if tensor.strides and not coded else layout.nbytes // max(1, rows)
     return Segment(file, tensor.start, stride, rows, coded=coded)
 
 
@@ -134,6 +145,11 @@ def _add(shard: ScannedFile, records: RecordStream, file: File, tensor: StoredTe
     try:
         row = Region.of(slice(1), layout.shape) if layout.shape and not tensor.error else None
         check_tensor(records.source, records.transfer.limits, tensor, None, row)
+        if tensor.packed is not None:
+            raise FormatError(
+                f"{shard.label}: tensor {quote(tensor.name)} is packed as {tensor.packed.name}, "
+                "and cannot be a column"
+            )
         if not layout.shape:
             raise FormatError(
                 f"{shard.label}: tensor {quote(tensor.name)} is a scalar, and has no rows; "
@@ -225,6 +241,8 @@ async def describe(
                     _add(shard, records, file, tensor)
                     await pace()
                 return shard
+            if records.format is not None and not records.format.shardable:
+                raise FormatError(f"{shard.label}: a split file cannot be a dataset")
             holders = await read_shard_index(transfer, Cursor(source, transfer.pool))
     # A checkpoint's files hold different columns of the same rows.
     parts: dict[str, ScannedFile] = {}

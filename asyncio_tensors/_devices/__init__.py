@@ -1,6 +1,6 @@
 """Device memory and ordered copies. Nothing here knows a format or a source."""
 
-from .base import Consumer, Copies, DeviceBackend, Fence, Stream
+from .base import Consumer, Copies, Copy, DeviceBackend, Fence, Stream
 from .cuda import current_consumer, current_gpu
 from .host import HOST, CpuDevice, HostStream
 from .operands import Operand, check_no_objects, is_plain_array, matched_operands, operand, span_of

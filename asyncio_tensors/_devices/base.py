@@ -10,8 +10,9 @@ import numpy as np
 from .._core import Array, DeviceError, DType, Layout, Shape, Span
 from .._runtime import Ring, Workers
 
-Copies: TypeAlias = Sequence[tuple[Span, Span]]
-"""Pairs of a target and a source, of one shape."""
+Copy: TypeAlias = tuple[Span, Span] | tuple[Span, Span, DType, DType]
+"""A target and a source, of one shape. For a cast, they are spans of elements of these dtypes."""
+Copies: TypeAlias = Sequence[Copy]
 
 
 Fence: TypeAlias = Callable[[], object]

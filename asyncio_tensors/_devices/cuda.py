@@ -27,13 +27,23 @@ from .._core import (
     Layout,
     Shape,
     Span,
+    c_strides,
+    cast_on_host,
     install_command,
     is_extension,
     native,
     require,
 )
-from .._runtime import HUGE_PAGE, Ring, Workers, mapped_bytes, release_later, thread_state
-from . import cuda_driver
+from .._runtime import (
+    HUGE_PAGE,
+    Ring,
+    Workers,
+    host_empty,
+    mapped_bytes,
+    release_later,
+    thread_state,
+)
+from . import cast_kernel, cuda_driver
 from .base import Consumer, Copies, DeviceBackend, Fence, Stream, strided_bytes
 from .host import HOST, Allocation, Host
 from .strided import (
@@ -120,6 +130,7 @@ class Cuda(DeviceBackend):
         self.gpu = gpu
         self.cupy = import_cupy()
         self.kernel = self.cupy.RawKernel(KERNEL_SOURCE, KERNEL_NAME)
+        self.cast_kernel = self.cupy.RawKernel(cast_kernel.KERNEL_SOURCE, cast_kernel.KERNEL_NAME)
         self.idle_streams: list[_CudaStream] = []
         self._warm = False
         with suppress(OSError, ValueError, RuntimeError):
@@ -260,9 +271,11 @@ class _CudaStream(Stream):
     def copy(self, copies: Copies) -> None:
         try:
             self._backend.select()
-            for target, source in copies:
-                if target.nbytes:
-                    self._run(plan_copy(target, source))
+            for copy in copies:
+                if len(copy) > 2:
+                    self._cast(*copy)
+                elif copy[0].nbytes:
+                    self._run(plan_copy(*copy))
         except Exception as error:
             raise self._backend.explain(error) from error
 
@@ -323,15 +336,52 @@ class _CudaStream(Stream):
         else:
             self._through_twin(target, source)
 
+    def _temporary(self, nbytes: int) -> Span:
+        with self.native:  # the pool reuses this block only for later work of this stream
+            memory = self._cuda.alloc(nbytes)
+        return Span(memory.ptr, (nbytes,), (1,), memory, self._backend.gpu)
+
+    def _cast(self, target: Span, source: Span, into: DType, out_of: DType) -> None:
+        """Between a slot and the GPU. The slot's bytes cross the bus, and the GPU casts them."""
+        uploads = source.gpu is None
+        (slot, stored), (array, held) = ((source, out_of), (target, into))[:: 1 if uploads else -1]
+        aligned = not any(number % held.itemsize for number in (array.address, *array.strides))
+        if not (aligned and cast_kernel.has_kernel(into, out_of)):
+            self._cast_on_host(target, source, into, out_of)
+            return
+        block = self._temporary(slot.nbytes * stored.itemsize)
+        whole, twin = slot.at(0, block.shape, (1,)), block.at(0, slot.shape, slot.strides)
+        if uploads:
+            self._run(plan_copy(block, whole))
+        spans = (array, twin) if uploads else (twin, array)
+        blocks, argument = cast_kernel.launch_arguments(*spans, into, out_of)
+        self._backend.cast_kernel((blocks,), (KERNEL_THREADS,), (argument,), stream=self.native)
+        if not uploads:
+            self._run(plan_copy(whole, block))
+
+    def _cast_on_host(self, target: Span, source: Span, into: DType, out_of: DType) -> None:
+        """For the rare dtypes that the kernel lacks. It waits for the stream."""
+        size = (into if source.gpu is None else out_of).itemsize
+        middle = Span.of(host_empty((target.nbytes * size,)))
+        middle = middle.at(0, target.shape, c_strides(target.shape, size))
+        try:
+            if source.gpu is None:
+                cast_on_host(middle, source, into, out_of)
+                self._run(plan_copy(target.with_bytes(size), middle.with_bytes(size)))
+            else:
+                self._run(plan_copy(middle.with_bytes(size), source.with_bytes(size)))
+        finally:
+            self.record()()
+        if source.gpu is not None:
+            cast_on_host(target, middle, into, out_of)
+
     def _through_twin(self, target: Span, source: Span) -> None:
         """Cross the bus in one piece, and rearrange on the GPU. The host's side has no gaps."""
         host = target if target.gpu is None else source
         low, high = host.bounds()
         assert high - low == host.nbytes
-        with self.native:  # the pool reuses this block only for later work of this stream
-            memory = self._cuda.alloc(host.nbytes)
         whole = host.at(low - host.address, (host.nbytes,), (1,))
-        block = Span(memory.ptr, whole.shape, (1,), memory, self._backend.gpu)
+        block = self._temporary(host.nbytes)
         twin = block.at(host.address - low, host.shape, host.strides)
         steps = (
             [(block, whole), (target, twin)] if host is source else [(twin, source), (whole, block)]

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from .._core import DType, Exposed, HostArray, Shape, address_of, copy_on_host
+from .._core import DType, Exposed, HostArray, Shape, address_of, cast_on_host, copy_on_host
 from .._runtime import Cancelled, Future, SerialExecutor, Workers, block, finished, host_empty
 from .base import Consumer, Copies, DeviceBackend, Fence, Stream, strided_bytes
 
@@ -36,12 +36,19 @@ def aligned_allocation(backend: DeviceBackend, nbytes: int) -> Allocation:
     return Allocation(backend, memory, address + -address % _ALIGN, nbytes)
 
 
+def _copy_all(copies: Copies) -> None:
+    for copy in copies:
+        if len(copy) == 2:
+            copy_on_host(*copy)
+        else:
+            cast_on_host(*copy)
+
+
 class _InlineStream(Stream):
     """The host copies on the thread that asks."""
 
     def copy(self, copies: Copies) -> None:
-        for target, source in copies:
-            copy_on_host(target, source)
+        _copy_all(copies)
 
     def record(self) -> Fence:
         return self.close
@@ -74,8 +81,7 @@ class HostStream(Stream):
         raise self._failure
 
     def _copy(self, copies: Copies) -> None:
-        for target, source in copies:
-            copy_on_host(target, source)
+        _copy_all(copies)
 
     def record(self) -> Fence:
         return partial(block, self._last)

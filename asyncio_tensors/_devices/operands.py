@@ -23,6 +23,7 @@ class Operand:
             yet to be gathered from several devices.
         producer: For a GPU array, its framework's current stream.
         any_order: Its framework has native byte order only, so values are converted to that.
+        any_dtype: It is an `out` into which values may be cast.
     """
 
     array: Array
@@ -32,6 +33,7 @@ class Operand:
     backend: DeviceBackend | None
     producer: object = None
     any_order: bool = False
+    any_dtype: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -138,7 +140,7 @@ def check_no_objects(dtype: DType, role: str) -> None:
         raise TypeError(f"{role} holds Python objects, which a tensor cannot")
 
 
-def operand(given: object, role: str, *, writable: bool = False) -> Operand:
+def operand(given: object, role: str, *, writable: bool = False, cast: bool = False) -> Operand:
     """Describe `given` without copying it. `role` is what errors call it."""
     if isinstance(given, np.ndarray):
         result = _from_numpy(given, given, role, writable)
@@ -154,7 +156,7 @@ def operand(given: object, role: str, *, writable: bool = False) -> Operand:
         raise TypeError(
             f"{role} must be a NumPy, CuPy, torch or DLPack array, not {type(given).__name__}"
         )
-    span = result.span
+    span, result.any_dtype = result.span, cast
     axes = zip(span.shape, span.strides, strict=True)
     if writable and span.nbytes and any(size > 1 and not step for size, step in axes):
         raise ValueError(f"{role} is a broadcast view, whose elements share memory")

@@ -1,4 +1,4 @@
-"""Strided copies on a GPU: the choice of method, and the one kernel.
+"""Strided copies on a GPU: the choice of method, and their kernel.
 
 The kernel includes no header, so NVRTC alone can build it.
 """
@@ -120,6 +120,10 @@ _LAYOUT = np.dtype(
 )
 
 
+def grid_blocks(count: int) -> int:
+    return min(-(-count // KERNEL_THREADS), _MAX_BLOCKS)
+
+
 def launch_arguments(plan: CopyPlan) -> tuple[int, HostArray]:
     """The number of blocks, and the kernel's argument: CuPy passes a one-element array by value."""
     unit, rank = plan.unit, len(plan.target.shape)
@@ -130,4 +134,4 @@ def launch_arguments(plan: CopyPlan) -> tuple[int, HostArray]:
     for name, span in (("target", plan.target), ("source", plan.source)):
         layout[name] = span.address
         layout[f"{name}_strides"][0, :rank] = (*span.strides[:-1], span.strides[-1] * unit)
-    return min(-(-count // KERNEL_THREADS), _MAX_BLOCKS), layout
+    return grid_blocks(count), layout

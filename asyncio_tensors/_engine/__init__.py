@@ -1,6 +1,6 @@
 """The one engine that moves tensors' bytes. It knows no format."""
 
-from .allocate import ON_HOST, Destination, await_producers, mismatch, operand_move
+from .allocate import ON_HOST, Destination, await_producers, mismatch, operand_move, part_layout
 from .codecs import CrcSink
 from .copy import copy_values, direct_device, issue_direct
 from .cursor import BUFFER_BYTES, SMALL_BYTES, Cursor, EndOfDataError
@@ -8,6 +8,14 @@ from .overlaps import Overlaps
 from .plan import Move, Plan
 from .read import read_plan
 from .slabs import Box, SlabReader, box_layout, boxes
-from .tensors import Planner, check_tensor, cut_short, place, read_tensor, read_tensors
+from .tensors import (
+    Planner,
+    check_tensor,
+    cut_short,
+    out_mismatch,
+    place,
+    read_tensor,
+    read_tensors,
+)
 from .transfer import Meter, Transfer
 from .write import write_plan

@@ -5,7 +5,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._core import Array, DType, Layout, Shape, byte_view, native, quote, yield_gil
+from .._core import (
+    Array,
+    Casts,
+    DType,
+    Layout,
+    Packed,
+    Region,
+    Shape,
+    StoredTensor,
+    byte_view,
+    cast_fault,
+    native,
+    quote,
+    yield_gil,
+)
 from .._devices import HOST, Consumer, DeviceBackend, Fence, Operand, span_of
 from .._runtime import current_lane, mapped_bytes, wait_or_cancel
 from .plan import Conversion, Move
@@ -22,11 +36,26 @@ class Destination:
 
     Attributes:
         lazy: Host arrays take memory only as they fill, and give it back when they are dropped.
+        casts: The dtypes that results are to have, if not those that are stored.
     """
 
     backend: DeviceBackend
     consumer: Consumer = _ANYBODY
     lazy: bool = False
+    casts: Casts | None = None
+
+    @property
+    def takes_as_stored(self) -> bool:
+        """Whether a plain host array of the stored values will do as a result."""
+        return self.backend is HOST and self.casts is None
+
+    def layout(self, stored: StoredTensor, region: Region | None = None) -> Layout:
+        """That of a tensor's result. Raises `TypeError` if it cannot be cast as asked."""
+        layout = stored.layout if region is None else part_layout(stored, region)
+        if self.casts is None:
+            return layout
+        dtype = self.casts.dtype_of(stored.name, layout.dtype, stored.packed and stored.packed.name)
+        return layout if dtype == layout.dtype else Layout.of(dtype, layout.shape, layout.fortran)
 
     def _empties(self, layouts: Sequence[Layout]) -> tuple[list[Array], Fence | None]:
         backend, arrays = self.backend, []
@@ -58,8 +87,8 @@ class Destination:
         return Operand(array, array.dtype, array.shape, span_of(array), self.backend, _SETTLED)
 
     def move(self, offset: int, array: Array, layout: Layout) -> Move:
-        """For an array that was allocated here, with this layout."""
-        if self.backend.staged or not layout.nbytes:
+        """For an array that was allocated here, whose values are stored with this layout."""
+        if self.backend.staged or not layout.nbytes or self.casts is not None:
             return operand_move(offset, self.own(array), layout)
         return Move(offset, layout.nbytes, byte_view(array.T if layout.fortran else array))
 
@@ -73,11 +102,25 @@ def operand_move(offset: int, operand: Operand, layout: Layout) -> Move:
     return Move.of(offset, span, operand.backend, Conversion.between(operand.dtype, layout.dtype))
 
 
-def mismatch(out: Operand, name: str, dtype: DType, shape: Shape) -> str | None:
+def part_layout(stored: StoredTensor, region: Region | None) -> Layout:
+    """That of the values that are read, before any cast."""
+    layout = stored.layout
+    return layout if region is None else Layout.of(layout.dtype, region.shape, layout.fortran)
+
+
+def mismatch(
+    out: Operand, name: str, dtype: DType, shape: Shape, packed: Packed | None = None
+) -> str | None:
     """Why `out` cannot take this tensor, if it cannot."""
-    if out.shape == shape and out.dtype == (native(dtype) if out.any_order else dtype):
+    fits, why = out.dtype == (native(dtype) if out.any_order else dtype), ""
+    if not fits and packed is not None:
+        why = f": it is packed as {packed.name}, which cannot be cast"
+    elif not fits and out.any_dtype:
+        fits = (fault := cast_fault(dtype, out.dtype)) is None
+        why = "" if fits else f": {fault}"
+    if fits and out.shape == shape:
         return None
-    return f"tensor {quote(name)} is {dtype} {shape}, but its out is {out.dtype} {out.shape}"
+    return f"tensor {quote(name)} is {dtype} {shape}, but its out is {out.dtype} {out.shape}{why}"
 
 
 def _wait_for_stream(backend: DeviceBackend, producer: object) -> None:

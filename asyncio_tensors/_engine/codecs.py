@@ -21,8 +21,8 @@ from .._core import (
     quote,
     regroup,
 )
-from .._io import Sink, StreamSource
-from .._runtime import Future, Pool, Prefetcher, scratch
+from .._io import Sink, Source, StreamSource
+from .._runtime import Future, Pool, Prefetcher, pace, scratch
 from .cursor import Cursor
 
 
@@ -66,9 +66,29 @@ _OUTPUT_BYTES = 256 << 10  # stays in the cache for the checksum and the copy
 
 def digest_of(label: str, stored: StoredTensor) -> Callable[[int, memoryview], None] | None:
     blob, nbytes = stored.blob, stored.layout.nbytes
-    if blob.checksum is None or blob.codec is not None or nbytes != blob.size:
+    if blob.checksum is None or blob.codec is not None or not stored.fills_blob:
         return None
     return Digest(label, stored.name, blob.checksum, nbytes).add
+
+
+def needs_own_pass(source: Source, stored: StoredTensor) -> bool:
+    """Whether it is a view of a blob whose checksum is yet to be verified, by `verify_blob`."""
+    blob = stored.blob
+    unseen = blob.checksum is not None and blob.codec is None and not stored.fills_blob
+    return unseen and blob.offset not in source.verified
+
+
+async def verify_blob(stored: StoredTensor, cursor: Cursor) -> None:
+    """Read all of a tensor's blob, only to verify its checksum."""
+    source, blob = cursor.source, stored.blob
+    assert blob.checksum is not None
+    digest = Digest(source.label, stored.name, blob.checksum, blob.size)
+    buffer = scratch(min(blob.size, _INPUT_BYTES))
+    for start in range(0, blob.size, _INPUT_BYTES):
+        await cursor.read_ranges([(blob.offset + start, piece := buffer[: blob.size - start])])
+        await source.proactor.offload(digest.add, start, piece)
+        await pace()
+    source.verified.add(blob.offset)
 
 
 class InflateSource(StreamSource):
@@ -139,8 +159,8 @@ class InflateSource(StreamSource):
         return count
 
     async def verify(self) -> None:
-        while self._left:  # padding, or the header of a tensor with no values
-            await self.readinto(scratch(self._left))
+        while self._left:  # padding, or the rest of a storage that a tensor is a view of
+            await self.readinto(scratch(min(self._left, _INPUT_BYTES)))
         crc = self._crc
         ends = self._codec.method != "LZMA"  # which need not mark its end
         if ends and not self._inflater.eof and await self._some(scratch(1)):
@@ -167,7 +187,7 @@ class BlobReader:
     def __init__(self, cursor: Cursor, stored: StoredTensor, pool: Pool) -> None:
         self.cursor, self.start = cursor, stored.start
         self.digest = digest_of(cursor.source.label, stored)
-        self._inflated = None
+        self._stored, self._inflated = stored, None
         if isinstance(stored.blob.codec, Compressed):
             self._inflated = InflateSource(cursor, stored)
             self.cursor, self.start = Cursor(self._inflated, pool, horizon=math.inf), stored.offset
@@ -176,6 +196,8 @@ class BlobReader:
         """Call this once all of the tensor has been read."""
         if self._inflated is not None:
             await self._inflated.verify()
+        elif needs_own_pass(self.cursor.source, self._stored):
+            await verify_blob(self._stored, self.cursor)
 
 
 def _snapshot(views: list[memoryview], deflate: bool) -> tuple[memoryview, int, int]:

@@ -13,7 +13,7 @@ from .._core import Layout, Ranges, Span, copy_on_host
 from .._devices import HOST, DeviceBackend, Fence, Method, Operand, plan_copy, simplify, span_of
 from .._io import Store, StoreSink, StoreSource
 from .._runtime import Future, map_bounded, wait_or_cancel
-from .allocate import Destination, await_producers
+from .allocate import ON_HOST, Destination, await_producers
 from .cursor import Cursor
 from .plan import Conversion, Move, Plan
 from .read import LANE_BYTES, read_plan
@@ -116,14 +116,21 @@ async def copy_values(
 ) -> None:
     """Copy between arrays of one shape, as if through a temporary. It is complete on return.
 
-    The dtypes differ in byte order at most. `settled` arrays have no framework's work queued.
+    Values are cast if the dtypes differ. `settled` arrays have no framework's work queued.
     """
     assert target.backend is not None
     assert source.backend is not None
     if not settled:
         await await_producers(transfer, [target, source])
     into, out_of = target.span, source.span
-    if (conversion := Conversion.between(target.dtype, source.dtype)).granule > 1:
+    if (conversion := Conversion.between(target.dtype, source.dtype)).cast is not None:
+        if out_of.gpu is not None:  # a cast has a slot on one side
+            [array] = await ON_HOST.allocate(transfer, [Layout.of(source.dtype, source.shape)])
+            await _copy_span(transfer, out_of := Span.of(array), HOST, source.span, source.backend)
+        await _from_host(transfer, Move.of(0, into, target.backend, conversion), out_of)
+        await transfer.drain()
+        return
+    if conversion.granule > 1:
         into = conversion.applied(into)
         out_of = out_of.at(0, into.shape, (*out_of.strides[:-1], into.shape[-1], 1))
     await _copy_span(transfer, into, target.backend, out_of, source.backend)
@@ -151,18 +158,22 @@ async def _copy_span(
         device = await _if_pinned(transfer, target, into, source, out_of)
         # To a GPU, `cpu:N` is host memory.
         into, out_of = (HOST, out_of) if target.gpu is None else (into, HOST)
-    plan = Plan()
     if device is not None:
         await wait_or_cancel(
             proactor.waiters.submit(issue_direct, transfer, device, [(target, source)])
         )
     elif into.staged or (not out_of.staged and not source.flat):
-        plan.add(Move.of(0, target, into))
-        cursor = Cursor(StoreSource(SpanStore([source]), proactor), transfer.pool)
-        await read_plan(transfer, cursor, plan, counted=False)
+        await _from_host(transfer, Move.of(0, target, into), source)
     else:
         await proactor.on_lane(_to_host, transfer, SpanStore([target]), Move.of(0, source, out_of))
     await transfer.drain()
+
+
+async def _from_host(transfer: Transfer, move: Move, source: Span) -> None:
+    plan = Plan()
+    plan.add(move)
+    cursor = Cursor(StoreSource(SpanStore([source]), transfer.proactor), transfer.pool)
+    await read_plan(transfer, cursor, plan, counted=False)
 
 
 async def _to_host(transfer: Transfer, store: SpanStore, move: Move) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from .._core import DType, Span, native, swap_unit
-from .._devices import HOST, DeviceBackend
+from .._core import DType, Span, c_strides, native, swap_unit
+from .._devices import HOST, Copy, DeviceBackend
 from .._runtime import Future, Slot, finished
 from .cursor import Cursor
 
@@ -19,24 +19,28 @@ _SLOT_ALIGN = 64
 
 
 class Conversion(NamedTuple):
-    """How stored values differ from those in memory: not at all, or in their byte order.
+    """How stored values differ from those in memory: not at all, in byte order, or in dtype.
 
     Attributes:
-        granule: The bytes that are converted together, which a chunk never cuts.
+        granule: The stored bytes that are converted together, which a chunk never cuts.
+        cast: The dtype in memory and the stored one, if they differ in more than byte order.
     """
 
     granule: int = 1
+    cast: tuple[DType, DType] | None = None
 
     @staticmethod
     def between(held: DType, stored: DType) -> "Conversion":
         if held == stored:
             return _NONE
         if native(held) != native(stored):
-            raise TypeError(f"there is no conversion between {held} and {stored}")
+            return Conversion(stored.itemsize, (held, stored))
         return Conversion(swap_unit(held))
 
     def applied(self, memory: Span) -> Span:
-        """The same memory, with its bytes in the stored order."""
+        """The same memory, with its bytes in the stored order; for a cast, its elements."""
+        if self.cast is not None:
+            return memory.elements()
         return memory if self.granule == 1 else memory.swapped(self.granule)
 
 
@@ -45,7 +49,7 @@ _NONE = Conversion()
 
 @dataclass(slots=True)
 class Move:
-    """Memory whose bytes, in C order, are the `nbytes` at `offset` in a source or sink.
+    """Memory whose values, in C order, are stored as the `nbytes` at `offset` in a source or sink.
 
     Attributes:
         memory: A buffer that I/O uses directly, or else a span that `device` copies through a slot.
@@ -66,8 +70,9 @@ class Move:
         offset: int, span: Span, backend: DeviceBackend, conversion: Conversion = _NONE
     ) -> "Move":
         span = conversion.applied(span).merged()
-        if backend.staged or not span.flat:
-            return Move(offset, span.nbytes, span, backend if backend.staged else HOST, conversion)
+        if backend.staged or not span.flat or conversion.cast:
+            nbytes = span.nbytes * (conversion.granule if conversion.cast else 1)
+            return Move(offset, nbytes, span, backend if backend.staged else HOST, conversion)
         return Move(offset, span.nbytes, span.view() if span.nbytes else memoryview(b""))
 
 
@@ -95,9 +100,10 @@ class Chunk(NamedTuple):
 
     def lay_out(
         self, slot: Slot | None, first: int = 0, align: int = _SLOT_ALIGN
-    ) -> tuple[list[tuple[int, memoryview]], list[tuple[Span, Span]]]:
-        """Each piece's offset and buffer, and the arrays' blocks with their twins in the slot."""
-        ranges, pairs = [], []
+    ) -> tuple[list[tuple[int, memoryview]], list[Copy]]:
+        """Each piece's offset and buffer, and the copies from the slot to the arrays."""
+        ranges: list[tuple[int, memoryview]] = []
+        pairs: list[Copy] = []
         for move, start, stop in self.pieces:
             memory = move.memory
             if isinstance(memory, memoryview):
@@ -105,7 +111,13 @@ class Chunk(NamedTuple):
                 continue
             assert slot is not None
             ranges.append((move.offset + start, slot.view[first : first + stop - start]))
-            if memory.flat:
+            if (cast := move.conversion.cast) is not None:
+                size = move.conversion.granule
+                for block in memory.blocks(start // size, stop // size):
+                    twin = slot.span.at(first, block.shape, c_strides(block.shape, size))
+                    pairs.append((block, twin, *cast))
+                    first += block.nbytes * size
+            elif memory.flat:
                 shape = (stop - start,)
                 pairs.append((memory.at(start, shape, (1,)), slot.span.at(first, shape, (1,))))
                 first += stop - start

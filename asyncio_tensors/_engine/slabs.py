@@ -59,9 +59,15 @@ class SlabReader:
         self._done = 0
 
     async def read(self, transfer: Transfer, box: Box) -> HostArray:
-        stored, (dtype, shape, nbytes, _) = self._stored, self._stored.layout
-        if isinstance(stored.blob.codec, LibraryCodec) or stored.strides is not None:
-            return await _read(transfer, self._cursor, stored, Region.of(box, shape))
+        stored, (dtype, shape, nbytes, fortran) = self._stored, self._stored.layout
+        if isinstance(stored.blob.codec, LibraryCodec) or not stored.dense:
+            region = Region.of(box[::-1] if fortran else box, shape)
+            array = await _read(transfer, self._cursor, stored, region)
+            self._done += array.nbytes
+            if self._done == nbytes > array.nbytes and stored.blob.checksum is not None:
+                as_view = stored._replace(strides=())
+                await BlobReader(self._cursor, as_view, transfer.pool).verify()
+            return array.T if fortran else array
         strides = c_strides(stored.layout.stored_shape, dtype.itemsize)
         offset = sum(each.start * stride for each, stride in zip(box, strides, strict=True))
         if offset < self._done:  # a compressed blob can only begin again
@@ -83,6 +89,7 @@ class SlabReader:
 async def _read(
     transfer: Transfer, cursor: Cursor, stored: StoredTensor, region: Region | None
 ) -> HostArray:
-    array: HostArray = (await read_tensors(transfer, cursor, [stored], ON_HOST, region=region))[0]
+    regions = {} if region is None else {stored.name: region}
+    array: HostArray = (await read_tensors(transfer, cursor, [stored], ON_HOST, {}, regions))[0]
     await transfer.drain()
     return array

@@ -29,7 +29,7 @@ def _reads(block: Span) -> Iterator[Span]:
     for size, step in zip(block.shape[::-1], block.strides[::-1], strict=True):
         close = close and (size == 1 or step - reach <= _GAP_BYTES)
         reach += (size - 1) * step
-    rows = (_COVER_BYTES - _reach(row)) // stride + 1 if close else 0
+    rows = (_COVER_BYTES - _reach(row)) // max(1, stride) + 1 if close else 0
     if rows > 1:
         for first in range(0, block.shape[0], rows):
             shape = (min(rows, block.shape[0] - first), *row.shape)
@@ -45,7 +45,7 @@ def _unpack(copies: list[tuple[Span, Span]]) -> None:
 
 
 class StridedSource(RangeSource):
-    """`span` is merged, ascends, and has offsets in `outer` for addresses."""
+    """`span` is merged, has its longest strides first, and offsets in `outer` for addresses."""
 
     def __init__(self, outer: Cursor, span: Span) -> None:
         super().__init__(outer.source.label, outer.source.proactor)
@@ -76,7 +76,7 @@ class StridedSource(RangeSource):
             for block in self._span.blocks(offset, offset + len(view)):
                 for read in _reads(block):
                     reach = read.nbytes if read.flat else _reach(read)
-                    direct = reach == read.nbytes
+                    direct = read.flat or (reach == read.nbytes and read.merged().flat)
                     if len(reads) == _READS_PER_CALL or (not direct and used + reach > len(covers)):
                         await flush()
                         used = 0

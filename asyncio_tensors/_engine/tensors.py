@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, repeat
 from types import MappingProxyType
 
 import numpy as np
@@ -33,14 +33,14 @@ from .._core import (
     prefixed,
     quote,
 )
-from .._devices import DeviceBackend, Operand, span_of
+from .._devices import Operand, span_of
 from .._io import Source, StoreSource
 from .._runtime import SHARED_BYTES, pace
-from .allocate import ON_HOST, Destination, await_producers, mismatch, operand_move
-from .codecs import BlobReader, digest_of
+from .allocate import ON_HOST, Destination, await_producers, mismatch, part_layout
+from .codecs import BlobReader, digest_of, needs_own_pass, verify_blob
 from .copy import SpanStore, copy_values
 from .cursor import Cursor, EndOfDataError
-from .plan import Move, Plan
+from .plan import Conversion, Move, Plan
 from .read import read_plan
 from .strided import StridedSource
 from .transfer import Transfer
@@ -54,18 +54,14 @@ _UNVERIFIED_BATCH_BYTES = 64 << 20
 _SLAB_BYTES = 16 << 20
 _BYTE = np.dtype(np.uint8)
 _NO_OUTS: Mapping[str, Operand] = MappingProxyType({})
-
-
-def result_layout(stored: StoredTensor, region: Region | None) -> Layout:
-    layout = stored.layout
-    return layout if region is None else Layout.of(layout.dtype, region.shape, layout.fortran)
+_NO_REGIONS: Mapping[str, Region] = MappingProxyType({})
 
 
 def check_tensor(
     source: Source,
     limits: Limits,
     stored: StoredTensor,
-    backend: DeviceBackend | None = None,
+    destination: Destination | None = None,
     region: Region | None = None,
 ) -> None:
     """Raise if this tensor may not be loaded. The others are not affected."""
@@ -73,14 +69,25 @@ def check_tensor(
     if stored.error is not None:
         raise FormatError(f"{label}: tensor {quote(name)} {stored.error}")
     try:
-        verified = source.size is not None and stored.plain
-        check_tensor_bytes(limits, name, result_layout(stored, region).nbytes, verified=verified)
-        if backend is not None:
-            backend.device_dtype(stored.layout.dtype)
+        nbytes = part_layout(stored, region).nbytes
+        verified = source.size is not None and stored.plain and nbytes <= stored.blob.size
+        check_tensor_bytes(limits, name, nbytes, verified=verified)
+        if destination is not None:
+            destination.backend.device_dtype(destination.layout(stored).dtype)
     except LimitError as error:
         raise prefixed(label, error) from None
     except DeviceError as error:
         raise prefixed(f"{label}: tensor {quote(name)}", error) from None
+    except TypeError as error:
+        raise TypeError(f"{label}: {error}") from None
+
+
+def out_mismatch(
+    out: Operand, stored: StoredTensor, destination: Destination, region: Region | None = None
+) -> str | None:
+    """Why `out` cannot take this tensor, or this region of it, if it cannot."""
+    layout = part_layout(stored, region) if out.any_dtype else destination.layout(stored, region)
+    return mismatch(out, stored.name, layout.dtype, layout.shape, stored.packed)
 
 
 def cut_short(label: str, tensors: Iterable[StoredTensor], end: int) -> TruncatedError:
@@ -106,13 +113,13 @@ async def read_tensor(
     """Check and read a tensor, or its region `index`, into `out` or a new array."""
     source = cursor.source
     region = None if index is None or stored.error else Region.of(index, stored.layout.shape)
-    check_tensor(source, transfer.limits, stored, None if out else destination.backend, region)
-    layout = result_layout(stored, region)
-    if out is not None and (fault := mismatch(out, stored.name, layout.dtype, layout.shape)):
+    check_tensor(source, transfer.limits, stored, None if out else destination, region)
+    if out is not None and (fault := out_mismatch(out, stored, destination, region)):
         raise ValueError(f"{source.label}: {fault}")
-    transfer.meter.expect(layout.nbytes)
+    transfer.meter.expect(part_layout(stored, region).nbytes)
     outs = _NO_OUTS if out is None else {stored.name: out}
-    return (await read_tensors(transfer, cursor, [stored], destination, outs, region))[0]
+    regions = _NO_REGIONS if region is None else {stored.name: region}
+    return (await read_tensors(transfer, cursor, [stored], destination, outs, regions))[0]
 
 
 async def read_tensors(
@@ -121,7 +128,7 @@ async def read_tensors(
     tensors: Sequence[StoredTensor],
     destination: Destination,
     outs: Mapping[str, Operand] = _NO_OUTS,
-    region: Region | None = None,
+    regions: Mapping[str, Region] = _NO_REGIONS,
     *,
     counted: bool = True,
 ) -> list[Array]:
@@ -130,12 +137,14 @@ async def read_tensors(
     They are allocated a batch at a time, while lanes read the batches before.
     """
     seekable = cursor.source.size is not None
-    batches = await _batches(tensors, _BATCH_BYTES if seekable else _UNVERIFIED_BATCH_BYTES, region)
-    planner = Planner(transfer, cursor.source.label, destination)
+    # A strided region is read after its batch's plan, and a stream could not go back to it.
+    most = _BATCH_BYTES if seekable else -1 if regions else _UNVERIFIED_BATCH_BYTES
+    batches = await _batches(tensors, most, regions)
+    planner = Planner(transfer, cursor.source, destination)
     plan, arrays = planner.plan, []
 
     async def add_next() -> None:
-        arrays.extend(await planner.add(batches.popleft()[0], outs, region))
+        arrays.extend(await planner.add(batches.popleft()[0], outs, regions))
         plan.expect(sum(nbytes for _, nbytes in batches) if seekable else 0)
 
     async def add_rest() -> None:
@@ -158,15 +167,19 @@ async def read_tensors(
 
 
 async def _batches(
-    tensors: Sequence[StoredTensor], most: int, region: Region | None
+    tensors: Sequence[StoredTensor], most: int, regions: Mapping[str, Region]
 ) -> deque[tuple[Sequence[StoredTensor], int]]:
     """Each with its bytes. A tensor that is larger than `most` is a batch of its own."""
     if len(tensors) == 1:
-        return deque([(tensors, result_layout(tensors[0], region).nbytes)])
+        return deque([(tensors, part_layout(tensors[0], regions.get(tensors[0].name)).nbytes)])
     batches: deque[tuple[Sequence[StoredTensor], int]] = deque()
     for first in range(0, len(tensors), _BATCH_TENSORS):
         group, start = tensors[first : first + _BATCH_TENSORS], 0
-        ends = [0, *accumulate([stored.layout.nbytes for stored in group])]
+        if regions:
+            sizes = [part_layout(stored, regions.get(stored.name)).nbytes for stored in group]
+        else:
+            sizes = [stored.layout.nbytes for stored in group]
+        ends = [0, *accumulate(sizes)]
         while start < len(group):
             stop = max(start + 1, bisect_right(ends, ends[start] + most) - 1)
             batches.append((group[start:stop], ends[stop] - ends[start]))
@@ -194,21 +207,25 @@ class _Block:
 class Planner:
     """Allocates arrays for tensors, and adds to `plan` what will fill them."""
 
-    def __init__(self, transfer: Transfer, label: str, destination: Destination) -> None:
+    def __init__(self, transfer: Transfer, source: Source, destination: Destination) -> None:
         self.plan = Plan()
         self._transfer = transfer
-        self._label = label
+        self._source, self._label = source, source.label
+        self._verifying: set[int] = set()
         self._destination = destination
 
     async def _pack(
-        self, tensors: Sequence[StoredTensor], outs: Mapping[str, Operand]
+        self,
+        tensors: Sequence[StoredTensor],
+        outs: Mapping[str, Operand],
+        regions: Mapping[str, Region],
     ) -> list[_Block | StoredTensor]:
-        backend = self._destination.backend
+        backend, casts = self._destination.backend, self._destination.casts
         align, any_order = backend.alignment, backend.gpu is None
         items: list[_Block | StoredTensor] = []
         block, used, run_blob, run_end = None, 0, None, 0
         for count, stored in enumerate(tensors):
-            name, layout, blob, offset, strides, _ = stored
+            name, layout, blob, offset, strides, _, _, swapped = stored
             nbytes = layout.nbytes
             if not count & 255:
                 await pace()
@@ -216,7 +233,11 @@ class Planner:
                 not 0 < nbytes <= _PACKED_BYTES
                 or blob.codec is not None
                 or strides is not None
+                or swapped
                 or name in outs
+                or name in regions
+                or (blob.checksum is not None and nbytes != blob.size)
+                or (casts is not None and self._destination.layout(stored) is not layout)
                 or not (any_order or layout.dtype.isnative)
             ):
                 items.append(stored)
@@ -241,13 +262,13 @@ class Planner:
         self,
         tensors: Sequence[StoredTensor],
         outs: Mapping[str, Operand] = _NO_OUTS,
-        region: Region | None = None,
+        regions: Mapping[str, Region] = _NO_REGIONS,
     ) -> list[Array]:
-        items = list(tensors) if len(tensors) == 1 else await self._pack(tensors, outs)
+        items = list(tensors) if len(tensors) == 1 else await self._pack(tensors, outs, regions)
         layouts = [
             Layout(_BYTE, (each.nbytes,), each.nbytes)
             if isinstance(each, _Block)
-            else result_layout(each, region)
+            else self._destination.layout(each, regions.get(each.name))
             for each in items
             if isinstance(each, _Block) or each.name not in outs
         ]
@@ -263,9 +284,9 @@ class Planner:
                     )
                     await pace()
                 continue
-            out = outs.get(each.name)
+            out, region = outs.get(each.name), regions.get(each.name)
             arrays.append(fresh.popleft() if out is None else out.array)
-            if out is None and region is None and each.plain and each.strides is None:
+            if out is None and region is None and each.plain and each.dense:
                 moves.append(self._destination.move(each.start, arrays[-1], each.layout))
                 await self._set_digest(moves[-1], each)
             else:
@@ -288,9 +309,13 @@ class Planner:
             yield move
 
     async def _set_digest(self, move: Move, stored: StoredTensor) -> None:
+        """Have the checksum of a plain blob verified: as `move` is read, or else by itself."""
         move.digest = digest_of(self._label, stored)
         if move.digest is not None and not move.nbytes:
             await self._transfer.proactor.offload(move.digest, 0, memoryview(b""))
+        elif needs_own_pass(self._source, stored) and stored.blob.offset not in self._verifying:
+            self._verifying.add(stored.blob.offset)
+            self.plan.decodes.append(partial(verify_blob, stored))
 
     async def _moves(
         self, stored: StoredTensor, into: Operand, region: Region | None
@@ -298,53 +323,85 @@ class Planner:
         """For any tensor. What one move cannot read joins the plan's `decodes` instead."""
         layout, codec = stored.layout, stored.blob.codec
         span = into.span if region is None else region.in_result(into.span)
-        whole = span.nbytes == layout.nbytes
+        whole = part_layout(stored, region).nbytes == layout.nbytes
         if not span.nbytes and not whole:
             return []
-        into = replace(into, span=span)
         if isinstance(codec, LibraryCodec):
+            into = replace(into, span=span)
             self.plan.decodes.append(partial(_decode, self._transfer, stored, region, into))
             return []
-        move, within = operand_move(stored.start, into, layout), None
-        if span.nbytes and (stored.strides is not None or not whole):
-            within = _stored_span(stored, region)
-        if codec is None and (within is None or within.flat):
-            move.offset += 0 if within is None else within.address
-            if whole:
-                await self._set_digest(move, stored)
+        within, span = _in_stored_order(stored, region, span)
+        assert into.backend is not None
+        conversion = Conversion.between(into.dtype, stored.stored_dtype)
+        move = Move.of(stored.start, span, into.backend, conversion)
+        if codec is None and whole:
+            await self._set_digest(move, stored)
+        if codec is None and within.flat:
+            move.offset += within.address
             return [move]
-        self.plan.decodes.append(partial(_read_through, self._transfer, stored, within, move))
+        verify = whole and codec is not None
+        self.plan.decodes.append(
+            partial(_read_through, self._transfer, stored, within, move, verify=verify)
+        )
         return []
 
 
 _OFFSET = operator.attrgetter("offset")
 
 
-def _stored_span(stored: StoredTensor, region: Region | None) -> Span:
-    """The bytes in the order that they are stored, with offsets in the tensor for addresses."""
+def _in_stored_order(
+    stored: StoredTensor, region: Region | None, result: Span
+) -> tuple[Span, Span]:
+    """The bytes to read, with offsets in the tensor for addresses, and the memory for them.
+
+    Both have their axes in the order that reads the source front to back.
+    """
     dtype, shape, _, fortran = stored.layout
     packed = c_strides(stored.layout.stored_shape, dtype.itemsize)
     strides = stored.strides or (packed[::-1] if fortran else packed)
     span = Span(0, (*shape, dtype.itemsize), (*strides, 1), None)
     span = span if region is None else region.within(span)
-    return (span.transposed() if fortran else span).merged()
+    order = range(len(shape))[:: -1 if fortran else 1]
+    axes = order if stored.strides is None else sorted(order, key=lambda axis: -span.strides[axis])
+    return span.permuted(axes).merged(), result.permuted(axes)
+
+
+def _ascends(span: Span) -> bool:
+    """Whether each of its bytes lies after the one before."""
+    reach = 1
+    for size, stride in zip(span.shape[::-1], span.strides[::-1], strict=True):
+        if stride < reach:
+            return False
+        reach += (size - 1) * stride
+    return True
 
 
 async def _read_through(
-    transfer: Transfer, stored: StoredTensor, within: Span | None, move: Move, cursor: Cursor
+    transfer: Transfer,
+    stored: StoredTensor,
+    within: Span,
+    move: Move,
+    cursor: Cursor,
+    *,
+    verify: bool,
 ) -> None:
-    """Read the bytes `within` a tensor, or all of them, through its codec."""
+    """Read the bytes `within` a tensor, through its codec."""
     blob = BlobReader(cursor, stored, transfer.pool)
-    cursor, move.offset = blob.cursor, blob.start
-    if within is not None and within.flat:
-        move.offset += within.address
-    elif within is not None:
+    cursor, move.offset = blob.cursor, blob.start + within.address
+    source: Source | None = None
+    if not (stored.plain or _ascends(within)):  # a compressed blob cannot go back
+        low, high = within.bounds()
+        held = Span.of_bytes(await cursor.take(blob.start + low, high - low))
+        store = SpanStore([held.at(0, within.shape, within.strides)])
+        source = StoreSource(store, transfer.proactor)
+    elif not within.flat:
         source = StridedSource(cursor, within.at(blob.start, within.shape, within.strides))
+    if source is not None:
         cursor, move.offset = Cursor(source, transfer.pool), 0
     plan = Plan()
     plan.add(move)
     await read_plan(transfer, cursor, plan)
-    if move.nbytes == stored.layout.nbytes:
+    if verify:
         await blob.verify()
 
 
@@ -368,21 +425,29 @@ async def _decode(
         except FormatError as error:
             raise prefixed(cursor.source.label, error) from None
         slab = ON_HOST.own(values)
-        part = span.at(done * span.strides[0], slab.span.shape, span.strides)
+        part = span.at(done * span.strides[0], (*values.shape, span.shape[-1]), span.strides)
         await copy_values(transfer, replace(into, span=part), slab, settled=True)
         transfer.meter.add(values.nbytes)
         done += len(values) if picks else 1
 
 
 async def place(
-    transfer: Transfer, destination: Destination, arrays: Sequence[HostArray]
+    transfer: Transfer,
+    destination: Destination,
+    arrays: Sequence[HostArray],
+    names: Iterable[str] | None = None,
 ) -> list[Array]:
-    """Copies of contiguous host arrays, sharing slots. They are complete when the transfer is."""
+    """Copies of contiguous host arrays, sharing slots. They are complete when the transfer is.
+
+    The destination's casts go by the `names`.
+    """
     store = SpanStore([Span.of(a if a.flags.c_contiguous else a.T) for a in arrays])
     blob = Blob(0, store.size)
     tensors = [
-        StoredTensor("", Layout(a.dtype, a.shape, a.nbytes, not a.flags.c_contiguous), blob, offset)
-        for a, offset in zip(arrays, store.starts, strict=False)
+        StoredTensor(
+            name, Layout(a.dtype, a.shape, a.nbytes, not a.flags.c_contiguous), blob, offset
+        )
+        for a, offset, name in zip(arrays, store.starts, names or repeat("arr_0"), strict=False)
     ]
     cursor = Cursor(StoreSource(store, transfer.proactor), transfer.pool)
     return await read_tensors(transfer, cursor, tensors, destination, counted=False)

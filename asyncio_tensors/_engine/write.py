@@ -4,7 +4,7 @@ from contextlib import aclosing
 from functools import partial
 
 from .._core import Ranges
-from .._devices import DeviceBackend
+from .._devices import Copy, DeviceBackend
 from .._io import PIECE_BYTES, MemoryStore, Sink, StoreSink
 from .._runtime import HUGE_PAGE, Future, Prefetcher, Slot, finished, pace, scratch
 from .plan import Chunk, Plan
@@ -26,6 +26,10 @@ async def write_plan(transfer: Transfer, sink: Sink, plan: Plan, *, counted: boo
         await transfer.proactor.on_lane(write.to_local)
     else:
         await write.to_local()
+
+
+def _reversed(copy: Copy) -> Copy:
+    return (copy[1], copy[0]) if len(copy) == 2 else (copy[1], copy[0], copy[3], copy[2])
 
 
 class _Write:
@@ -77,7 +81,7 @@ class _Write:
                     await flush()
                     slot = await lease.next_slot(chunk.device)
                 ranges, pairs = chunk.lay_out(slot)
-                lease.copy([(twin, block) for block, twin in pairs])
+                lease.copy(list(map(_reversed, pairs)))
                 await flush()
                 waiting.append((slot, chunk, ranges))
             await flush()

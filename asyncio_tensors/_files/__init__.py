@@ -19,6 +19,7 @@ from .folders import resolve_folder
 from .headers import with_source_name
 from .load import (
     BATCH_FILES,
+    DictLoad,
     load_named,
     load_one,
     read_small_file,

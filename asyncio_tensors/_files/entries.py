@@ -13,7 +13,6 @@ from .._io import (
     Access,
     Opener,
     RangeSource,
-    RemoteSource,
     Source,
     StreamSource,
     child_url,
@@ -21,7 +20,8 @@ from .._io import (
     list_url,
     local_path,
     on_worker,
-    open_url,
+    open_hub_copy,
+    open_remote,
     open_without_waiting,
     path_source,
     resolve_source,
@@ -35,7 +35,12 @@ INDEX_NAME = re.compile(r"(.*)\.safetensors\.index(\.[^./]+)?\.json", re.IGNOREC
 """Its stem, and its variant, such as `.fp16`."""
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_FILE_SUFFIX = re.compile(r"\.(np[yz]|safetensors|json|h5|hdf5?|bin)$", re.IGNORECASE)
+_TORCH_INDEX, _TORCH_SINGLE = "pytorch_model.bin.index.json", "pytorch_model.bin"
+_TORCH_VARIANT = re.compile(r".*pytorch_model((\.[^.-]+)?\.bin|\.bin\.index(\.[^.]+)?\.json)")
+_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
+_FILE_SUFFIX = re.compile(
+    r"\.(np[yz]|safetensors|json|h5|hdf5?|bin|pth?|ckpt|gguf)$", re.IGNORECASE
+)
 _SHARD = re.compile(r"-of-\d+")
 _LISTS_SINGLE = re.compile(rb'["/]model\.safetensors"')
 _INDEX_BYTES = 100_000_000
@@ -47,7 +52,18 @@ def indexes_among(names: Sequence[str]) -> list[str]:
     return [match[0] for match in found if not match[2]] or [match[0] for match in found]
 
 
+def _torch_entries(names: Sequence[str]) -> list[str]:
+    """The usual names first; else the variants, such as `pytorch_model.fp16.bin`."""
+    usual = [name for name in (_TORCH_SINGLE, _TORCH_INDEX) if name in names]
+    return usual[:1] or list(filter(_TORCH_VARIANT.fullmatch, names))
+
+
+def _gguf_entries(names: Sequence[str]) -> list[str]:
+    return [n for n in names if n.lower().endswith(".gguf") and not _LATER_PART.search(n)]
+
+
 def _entry_among(names: Sequence[str], folder: str) -> str:
+    """safetensors wins over torch, and that over GGUF."""
     names = sorted(name for name in names if not name.startswith("."))
     indexes = indexes_among(names)
     files = [name for name in names if name.lower().endswith(".safetensors")]
@@ -59,7 +75,11 @@ def _entry_among(names: Sequence[str], folder: str) -> str:
         return _SINGLE if _SINGLE in files else files[0]
     if len(indexes) == 1 and not whole:
         return indexes[0]
-    what = "it has no safetensors checkpoint"
+    if not indexes and not files:
+        whole = files = _torch_entries(names) or _gguf_entries(names)
+        if len(files) == 1:
+            return files[0]
+    what = "it has no safetensors, pytorch_model.bin or GGUF checkpoint"
     if indexes or whole:
         what = f"give one of {listing(plain or indexes + whole if indexes else files)}"
     elif files:
@@ -103,14 +123,31 @@ async def _lists_single(index: Source) -> bool:
     return await index.proactor.offload(_LISTS_SINGLE.search, data[:done]) is not None
 
 
+async def _other_entry(url: str, access: Access, proactor: Proactor) -> tuple[str, Source] | None:
+    """For a folder with neither of safetensors' usual names. Only a bucket can be listed."""
+    names = [_TORCH_SINGLE, _TORCH_INDEX]
+    if url_scheme(url) in BUCKETS:
+        with suppress(OSError):
+            urls = await list_url(url, access, proactor, deep=False)
+            name = _entry_among([each.rpartition("/")[2] for each in urls], url)
+            names = [name]
+    for name in names:
+        with suppress(FileNotFoundError, PermissionError):
+            return child_url(url, name), await open_remote(child_url(url, name), access, proactor)
+    return None
+
+
 async def remote_entry(url: str, access: Access, proactor: Proactor) -> tuple[str, Source] | None:
     """The file's URL and its source, if the folder has one."""
-    found: dict[str, RemoteSource] = {}
+    for name in (_SINGLE, _INDEX, _TORCH_SINGLE, _TORCH_INDEX):  # offline, nothing else would do
+        if copy := await open_hub_copy(child_url(url, name), access, proactor):
+            return child_url(url, name), copy
+    found: dict[str, Source] = {}
     refusals = []
     async with AsyncExitStack() as unwanted:
         for name in (_INDEX, _SINGLE):
             try:
-                found[name] = await open_url(child_url(url, name), access, proactor)
+                found[name] = await open_remote(child_url(url, name), access, proactor)
             except FileNotFoundError:
                 continue
             except PermissionError as error:
@@ -129,23 +166,17 @@ async def remote_entry(url: str, access: Access, proactor: Proactor) -> tuple[st
     if len(refusals) == 2:
         raise refusals[0]
     if not found:
-        if url_scheme(url) not in BUCKETS:
-            return None
-        try:
-            urls = await list_url(url, access, proactor, deep=False)
-            name = _entry_among([each.rpartition("/")[2] for each in urls], url)
-        except OSError:
-            return None
-    return child_url(url, name), await open_url(child_url(url, name), access, proactor)
+        return await _other_entry(url, access, proactor)
+    return child_url(url, name), await open_remote(child_url(url, name), access, proactor)
 
 
 async def _open_url(url: str, access: Access, proactor: Proactor) -> Source:
     name = url_file_name(url)
     if name.endswith("/"):  # many servers would answer with a page that lists the folder
         entry = await remote_entry(url, access, proactor)
-        return entry[1] if entry else await open_url(url, access, proactor)
+        return entry[1] if entry else await open_remote(url, access, proactor)
     try:
-        return await open_url(url, access, proactor)
+        return await open_remote(url, access, proactor)
     except IsADirectoryError:
         if entry := await remote_entry(url, access, proactor):
             return entry[1]

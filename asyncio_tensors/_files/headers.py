@@ -6,7 +6,7 @@ from typing import Any
 
 from .._core import FormatError, Index, LimitError, TruncatedError, prefixed
 from .._engine import Cursor, EndOfDataError, Transfer, cut_short
-from .._formats import SNIFF_BYTES, Format, Parser, Want, by_content, later_starts
+from .._formats import SNIFF_BYTES, Format, Parser, Want, by_content, by_name, later_starts
 from .._io import MemoryStore, Source
 from .._runtime import current_lane, scratch, wait_detached
 
@@ -86,6 +86,13 @@ def _resume(parser: Parser, data: Any) -> Want | list[Want] | Index:
     except StopIteration as stop:
         index: Index = stop.value
         return index
+
+
+def format_of(source: Source, index: Index, expected: Format | None) -> Format:
+    """Only its header tells which of the formats in one container a file has."""
+    if expected is not None and index.format != expected.name:
+        raise FormatError(f"{source.label}: expected {expected.name}, found {index.format}")
+    return by_name(index.format)
 
 
 async def parse_header(transfer: Transfer, cursor: Cursor, format: Format) -> Index:

@@ -18,6 +18,7 @@ from .._core import (
     HostArray,
     Index,
     Limits,
+    Region,
     Span,
     StoredTensor,
     listing,
@@ -25,7 +26,15 @@ from .._core import (
     reasons,
 )
 from .._devices import Operand
-from .._engine import Destination, Overlaps, Transfer, mismatch, read_tensor, read_tensors
+from .._engine import (
+    Destination,
+    Overlaps,
+    Transfer,
+    out_mismatch,
+    part_layout,
+    read_tensor,
+    read_tensors,
+)
 from .._formats import NPY, Format
 from .._io import Opener, Source, read_at
 from .._runtime import Future, JobBatcher, Proactor, current_scheduler, host_empty, pace
@@ -179,12 +188,13 @@ async def load_named(
     destination: Destination,
     outs: Mapping[str, Operand],
     names: Sequence[str] | None,
+    regions: Mapping[str, object],
 ) -> dict[str, Array]:
-    """The tensors called `names`, or all. Those in `outs` are read into them."""
+    """The tensors called `names`, or all, or their `regions`. Those in `outs` fill them."""
     wanted = None if names is None else dict.fromkeys(names)
 
     async def read(records: RecordStream) -> dict[str, Array]:
-        return await _DictLoad(records, wanted, outs, destination).run()
+        return await DictLoad(records, wanted, outs, regions, destination).run()
 
     return await with_records(
         transfer, opener, read, format, no_overread=names is not None, names=wanted
@@ -201,14 +211,21 @@ def _memory(out: Operand) -> object:
     return out.span.gpu, out.span.address, out.span.shape, out.span.strides, out.dtype
 
 
-class _DictLoad:
+class DictLoad:
+    """One read of many tensors, in which all is checked before anything is written."""
+
     def __init__(
         self,
         records: RecordStream,
         wanted: Collection[str] | None,
         outs: Mapping[str, Operand],
+        indices: Mapping[str, object],
         destination: Destination,
     ) -> None:
+        self._indices = indices
+        self._regions: dict[str, Region] = {}
+        casts = destination.casts
+        self._named = [*indices, *(casts.by_name if casts else ())]
         self._records = records
         self._wanted = wanted
         self._outs = self._targets = outs
@@ -230,6 +247,14 @@ class _DictLoad:
             await self._set_apart(self._outs)
             tied = await self._load_records()
         await records.finish_record()
+        return await self._deliver(tied)
+
+    async def from_index(self, index: Index) -> dict[str, Array]:
+        """As `run`, for a source whose headers have all been read."""
+        return await self._deliver(await self._load_index(index))
+
+    async def _deliver(self, tied: list[str]) -> dict[str, Array]:
+        records = self._records
         if self._overlaps is not None and self._overlaps.private:
             await self._overlaps.deliver(records.transfer, self._arrays)
             tied += [name for name in self._overlaps.private if name in self._arrays]
@@ -255,12 +280,21 @@ class _DictLoad:
             await pace()
         return selected
 
+    def _region(self, stored: StoredTensor) -> Region | None:
+        name = stored.name
+        if self._indices.get(name) is not None and not stored.error and name not in self._regions:
+            try:
+                self._regions[name] = Region.of(self._indices[name], stored.layout.shape)
+            except IndexError as error:
+                raise IndexError(f"regions[{quote(name)}]: {error}") from None
+        return self._regions.get(name)
+
     def _check_outs(self, tensors: Iterable[StoredTensor]) -> None:
         faults = []
         for stored in tensors:
             if (out := self._outs.get(stored.name)) is not None:
-                self._records.check(stored)
-                if fault := mismatch(out, stored.name, *stored.layout[:2]):
+                self._records.check(stored, None, region := self._region(stored))
+                if fault := out_mismatch(out, stored, self._destination, region):
                     faults.append(fault)
         if faults:
             more = f"; and {len(faults) - 8:,} more" if len(faults) > 8 else ""
@@ -270,7 +304,8 @@ class _DictLoad:
         """Raise for names that are not there; return those of outs that another one fills."""
         outs, present = self._outs, self._arrays
         filled = {_memory(out) for name, out in outs.items() if name in present and out.span.nbytes}
-        absent = [name for name in self._wanted or outs if name not in present]
+        asked = self._wanted or dict.fromkeys([*outs, *self._named])
+        absent = [name for name in asked if name not in present]
         tied = [name for name in absent if name in outs and _memory(outs[name]) in filled]
         if len(tied) < len(absent):
             lost = [name for name in absent if name not in tied]
@@ -285,20 +320,24 @@ class _DictLoad:
     async def _load_index(self, index: Index) -> list[str]:
         records, listed, total = self._records, await self._select(index.tensors), 0
         for first in range(0, len(listed), _SLICE):
-            names, layouts, _, _, _, errors = zip(
+            names, layouts, _, _, _, errors, packed, _ = zip(
                 *(part := listed[first : first + _SLICE]), strict=True
             )
             self._arrays.update(dict.fromkeys(names))
-            total += sum([layout.nbytes for layout in layouts])
+            if self._indices:
+                total += sum([part_layout(each, self._region(each)).nbytes for each in part])
+            else:
+                total += sum([layout.nbytes for layout in layouts])
             # Tensors of one blob and one layout pass or fail together.
-            if not self._outs and not any(errors) and part[0].blob is part[-1].blob:
+            special = self._outs or self._named or any(errors) or any(packed)
+            if not special and part[0].blob is part[-1].blob:
                 part = [part[place] for place in _firsts(layouts)]
             for stored in part:
                 if stored.name not in self._outs:
-                    records.check(stored, self._destination.backend)
+                    records.check(stored, self._destination, self._regions.get(stored.name))
             await pace()
         stored_order = listed if index.stored is index.tensors else await self._select(index.stored)
-        if self._wanted is not None or self._outs:
+        if self._wanted is not None or self._outs or self._named:
             self._seen = [each.name for each in index.tensors]
         tied = self._require(stored_order)
         if self._outs:
@@ -310,7 +349,9 @@ class _DictLoad:
 
     async def _read(self, tensors: Sequence[StoredTensor]) -> None:
         transfer, cursor = self._records.transfer, self._records.cursor
-        arrays = await read_tensors(transfer, cursor, tensors, self._destination, self._targets)
+        arrays = await read_tensors(
+            transfer, cursor, tensors, self._destination, self._targets, self._regions
+        )
         for first in range(0, len(tensors), _SLICE):
             part = slice(first, first + _SLICE)
             self._arrays.update(
@@ -345,8 +386,8 @@ class _DictLoad:
                 continue
             self._check_outs([stored])
             if stored.name not in self._outs:
-                records.check(stored, self._destination.backend)
-            if wanted is None and not self._outs:
+                records.check(stored, self._destination, self._region(stored))
+            if wanted is None and not self._outs and not self._named:
                 await self._read_runs(stored)
             else:
                 await self._read([records.take()])
@@ -357,7 +398,7 @@ class _DictLoad:
         records, destination = self._records, self._destination
         if is_small(stored):
             await records.buffer(stored, stored.layout.nbytes)
-            runs = take_buffered(records, destination.backend)
+            runs = take_buffered(records, destination)
             await place_runs(records.transfer, destination, runs)
         else:
             runs = []

@@ -194,8 +194,12 @@ def _add_bare(plan: Plan, items: Items, first: int) -> int:
         moves.append(Move(offset, len(view), view))
         offset += len(view)
 
-    for _, array in items[first : first + 256]:
-        if type(array) is not np.ndarray or not array.dtype.isnative:
+    for spec, array in items[first : first + 256]:
+        if (
+            type(array) is not np.ndarray
+            or array.dtype is not spec.dtype
+            or not spec.dtype.isnative
+        ):
             break
         first += 1
         if array.nbytes <= _JOINED_BYTES:

@@ -15,6 +15,7 @@ from .._core import (
     EndOfTensors,
     FormatError,
     Index,
+    Region,
     StoredTensor,
     TruncatedError,
     check_tensor_count,
@@ -22,13 +23,13 @@ from .._core import (
     no_tensor,
     reasons,
 )
-from .._devices import DeviceBackend
-from .._engine import BUFFER_BYTES, Cursor, EndOfDataError, Transfer, check_tensor
-from .._formats import NPY, ROWS, SNIFF_BYTES, Format, by_content, by_name, looks_like_index
+from .._engine import BUFFER_BYTES, Cursor, Destination, EndOfDataError, Transfer, check_tensor
+from .._formats import NPY, ROWS, SNIFF_BYTES, Format, by_content, looks_like_index
 from .._io import Opener, RangeSource, Source, StreamSource
 from .._runtime import pace, scratch
 from .headers import (
     check_fit,
+    format_of,
     is_buffer,
     parse_header,
     sniff,
@@ -39,7 +40,7 @@ from .headers import (
 )
 from .library import library_header
 from .row_folder import RowsSource
-from .sharded import open_sharded
+from .sharded import open_sharded, open_split
 
 T = TypeVar("T")
 
@@ -87,6 +88,7 @@ class RecordStream:
         boundary: Where the first record that has not been taken starts.
         header: The current header's bytes, if it needed no parsing.
         streak: How many records in a row have had that header.
+        singly: Records are told apart by name, so none is taken in a run with others.
     """
 
     def __init__(
@@ -104,7 +106,7 @@ class RecordStream:
         self.format: Format | None = None
         self.pending: deque[StoredTensor] = deque()
         self.count = self.streak = 0
-        self.header = b""
+        self.header, self.singly = b"", False
         self._expected = expected
         self._no_overread = no_overread
         self._names = names
@@ -223,6 +225,23 @@ class RecordStream:
                 self._accept(await library_header(self.transfer, source, format, self._on_close()))
             else:
                 await self._read_header(format)
+                if not format.repeats:
+                    self.format = format_of(self.source, self.index, self._expected)
+                    await self._join_parts(self.format)
+
+    async def _join_parts(self, format: Format) -> None:
+        first = self.source
+        with with_source_name(first):
+            names = format.other_parts(first.name, self.index)
+        if names:
+            assert isinstance(first, RangeSource)
+            opened = first, self.index
+            source, index = await open_split(
+                self.transfer, opened, names, self._on_close(), self._tell
+            )
+            self.pending.clear()
+            self._read_from(source)
+            self._accept(index)
 
     async def _detect(self, head: bytes) -> Format:
         """For a shard index, this opens the shards, and so reads the header too."""
@@ -236,7 +255,7 @@ class RecordStream:
                     self.transfer, self.cursor, self._names, self._on_close(), self._tell
                 )
                 self._read_from(source)
-                self.format = by_name(index.format)
+                self.format = format_of(source, index, self._expected)
                 self._accept(index)
                 return self.format
             if (later := await sniff_further(self.cursor, self._expected)) is None:
@@ -266,9 +285,9 @@ class RecordStream:
             return False
         if self.format is None:
             self._begin(format)
-        header = bytes(cursor.buffered[: known[0]])
+        header = b"" if self.singly else bytes(cursor.buffered[: known[0]])
         self.header, self.streak = header, self.streak if header == self.header else 0
-        cursor.consume(len(header))
+        cursor.consume(known[0])
         stored = StoredTensor.at(f"arr_{self.count}", known[1], cursor.position)
         self._accept(index_of(format.name, (stored,), cursor.position + known[1].nbytes))
         return True
@@ -280,9 +299,17 @@ class RecordStream:
         self.index, self._end = index, index.end
         self.pending.extend(index.stored)
 
-    def check(self, stored: StoredTensor, backend: DeviceBackend | None = None) -> None:
+    def check(
+        self,
+        stored: StoredTensor,
+        destination: Destination | None = None,
+        region: Region | None = None,
+    ) -> None:
         """Raise if this tensor may not be loaded. The others are not affected."""
-        check_tensor(self.source, self.transfer.limits, stored, backend)
+        check_tensor(self.source, self.transfer.limits, stored, destination, region)
+
+    def wants(self, stored: StoredTensor) -> bool:
+        return self._names is None or stored.name in self._names
 
     def check_count(self, count: int) -> None:
         with with_source_name(self.source):

@@ -18,6 +18,7 @@ from .._core import (
     SLICE_SECONDS,
     Array,
     DeviceError,
+    DType,
     FormatError,
     HostArray,
     Layout,
@@ -26,7 +27,6 @@ from .._core import (
     byte_view,
     gil_is_contended,
 )
-from .._devices import HOST, DeviceBackend
 from .._engine import (
     ON_HOST,
     SMALL_BYTES,
@@ -86,6 +86,11 @@ class Run:
         self.ready: Future[None] | None = None
         self.borrowed = False
 
+    def hold(self, block: Array, dtype: DType) -> None:
+        """Take these values, which were cast to `dtype` if that is another."""
+        self.block, layout = block, self.layout
+        self.layout = Layout.of(dtype, layout.shape, layout.fortran)
+
     @property
     def next_name(self) -> str:
         return f"arr_{self.index + self.taken}" if self.taken else self.name
@@ -116,21 +121,20 @@ def is_small(stored: StoredTensor) -> bool:
 
 
 def _is_bare(stored: StoredTensor) -> bool:
-    return stored.plain and stored.blob.checksum is None and stored.strides is None
+    return stored.plain and stored.blob.checksum is None and stored.dense
 
 
-def _passes(records: RecordStream, stored: StoredTensor, backend: DeviceBackend) -> bool:
+def _passes(records: RecordStream, stored: StoredTensor, destination: Destination) -> bool:
     try:
-        records.check(stored, backend)
-    except (FormatError, LimitError, DeviceError):
+        records.check(stored, destination)
+    except (FormatError, LimitError, DeviceError, TypeError):
         return False  # it is raised when this tensor's turn comes
-    return True
+    return records.wants(stored)
 
 
-def _take_run(records: RecordStream, count: int, block: Array) -> Run:
+def _take_run(records: RecordStream, count: int, block: Array, layout: Layout) -> Run:
     number, start, stride = records.count, records.boundary, records.stride
-    stored = records.take(count)
-    return Run(stored.name, number, count, stored.layout, block, start, stride)
+    return Run(records.take(count).name, number, count, layout, block, start, stride)
 
 
 def _decode(data: memoryview, layout: Layout, count: int, stride: int) -> HostArray:
@@ -145,7 +149,7 @@ def _decode(data: memoryview, layout: Layout, count: int, stride: int) -> HostAr
     return block
 
 
-def take_buffered(records: RecordStream, backend: DeviceBackend) -> list[Run]:
+def take_buffered(records: RecordStream, destination: Destination) -> list[Run]:
     """Decode onto the host the small tensors that lie whole in the buffer."""
     cursor, passed, moved = records.cursor, None, 0
     runs: list[Run] = []
@@ -155,10 +159,13 @@ def take_buffered(records: RecordStream, backend: DeviceBackend) -> list[Run]:
         layout, at_hand = stored.layout, len(cursor.buffered)
         if stored.start != cursor.position or not is_small(stored) or layout.nbytes > at_hand:
             break
-        if (layout is not passed or stored.error) and not _passes(records, stored, backend):
+        like_last = layout is passed and not (stored.error or stored.packed or records.singly)
+        if not (like_last or _passes(records, stored, destination)):
             break
         count, stride, passed = records.count_buffered(), records.stride, layout
-        runs.append(_take_run(records, count, _decode(cursor.buffered, layout, count, stride)))
+        runs.append(
+            _take_run(records, count, _decode(cursor.buffered, layout, count, stride), layout)
+        )
         cursor.consume(layout.nbytes + (count - 1) * stride)
         moved += count * layout.nbytes
         if records.repeats and cursor.buffered and perf_counter() < deadline:
@@ -168,11 +175,13 @@ def take_buffered(records: RecordStream, backend: DeviceBackend) -> list[Run]:
 
 
 async def place_runs(transfer: Transfer, destination: Destination, runs: Sequence[Run]) -> None:
-    """Move runs from the host to their device."""
-    if destination.backend is not HOST:
-        blocks = await place(transfer, destination, [run.block for run in runs])
+    """Move runs from the host to their device, and cast them."""
+    if not destination.takes_as_stored:
+        names = [run.name for run in runs]
+        blocks = await place(transfer, destination, [run.block for run in runs], names)
         for run, block in zip(runs, blocks, strict=True):
-            run.block = block
+            casts, dtype = destination.casts, run.layout.dtype
+            run.hold(block, dtype if casts is None else casts.dtype_of(run.name, dtype))
 
 
 class _Guess:
@@ -191,9 +200,10 @@ class _Guess:
 
     async def allocate(self, destination: Destination) -> None:
         layout, size, stride = self._first.layout, len(self._header), self._stride
-        rows, shape = max(1, SHARED_BYTES // layout.nbytes), layout.stored_shape
+        result = self._result = destination.layout(self._first)
+        rows, shape = max(1, SHARED_BYTES // result.nbytes), layout.stored_shape
         layouts = [
-            Layout.of(layout.dtype, (min(rows, self.count - row), *shape))
+            Layout.of(result.dtype, (min(rows, self.count - row), *shape))
             for row in range(0, self.count, rows)
         ]
         self._blocks = await destination.allocate(self._records.transfer, layouts)
@@ -202,7 +212,7 @@ class _Guess:
         self._uploads: list[Move] = []
         number, row_layout = 0, Layout(layout.dtype, shape, layout.nbytes)
         for block in self._blocks:
-            view = None if destination.backend.staged else byte_view(block)
+            view = None if destination.backend.staged or result is not layout else byte_view(block)
             for row in range(len(block)):
                 offset = self._start + number * stride
                 if number >= self._known:
@@ -219,7 +229,7 @@ class _Guess:
 
     async def read(self, cursor: Cursor) -> list[Run]:
         """Those before the first whose header differs. A stream is given the rest back."""
-        transfer, header, layout = self._records.transfer, self._header, self._first.layout
+        transfer, header, layout = self._records.transfer, self._header, self._result
         if self._uploads:
             plan, headers = Plan(), (Move(at, len(view), view) for at, view in self._ranges)
             plan.add(*sorted([*headers, *self._uploads], key=lambda move: move.offset))
@@ -272,7 +282,7 @@ class RunBatch:
                 self.nbytes + stored.layout.nbytes > most
                 or not _is_bare(stored)
                 or not self._tensors[-1].end <= stored.start <= stored.end <= end
-                or not _passes(records, stored, destination.backend)
+                or not _passes(records, stored, destination)
             ):
                 break
             self._tensors.append(stored)
@@ -282,10 +292,11 @@ class RunBatch:
         """A failure here has taken nothing from the source."""
         records, destination = self._records, self._destination
         if self._guess is None:
-            planner = Planner(records.transfer, records.source.label, destination)
+            planner = Planner(records.transfer, records.source, destination)
             self._arrays, self._plan = await planner.add(self._tensors), planner.plan
         else:  # after a wrong guess, a stream needs its bytes back
-            self._via_host = records.source.size is None and destination.backend.staged
+            indirect = destination.backend.staged or destination.casts is not None
+            self._via_host = records.source.size is None and indirect
             await self._guess.allocate(ON_HOST if self._via_host else destination)
 
     async def read(self) -> list[Run]:
@@ -294,7 +305,10 @@ class RunBatch:
         try:
             if self._guess is None:
                 await read_plan(records.transfer, records.cursor, self._plan)
-                return [_take_run(records, 1, array) for array in self._arrays]
+                layouts = map(self._destination.layout, self._tensors)
+                return [
+                    _take_run(records, 1, *pair) for pair in zip(self._arrays, layouts, strict=True)
+                ]
             runs = await self._guess.read(records.cursor)
         except EndOfDataError as end:
             raise cut_short(records.source.label, self._tensors, end.offset) from None

@@ -1,8 +1,9 @@
-"""A sharded checkpoint as one source: its shards end to end, under one header."""
+"""A sharded checkpoint, or a split file, as one source: its files end to end, under one header."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 
 from .._core import (
@@ -17,10 +18,10 @@ from .._core import (
     quote,
 )
 from .._engine import BUFFER_BYTES, Cursor, Transfer
-from .._formats import INDEX_LIMIT, SHARD_FORMAT, by_content, parse_index
+from .._formats import INDEX_LIMIT, SHARD_FORMAT, by_content, by_name, parse_index
 from .._io import JoinedSource, OpenSources, RangeSource, Source
 from .._runtime import map_bounded, pace, wait_detached
-from .headers import check_fit, parse_header, sniff, with_source_name
+from .headers import check_fit, format_of, parse_header, sniff, with_source_name
 
 _OPEN_AT_ONCE = 8
 
@@ -64,13 +65,55 @@ async def _open_shard(
         with with_source_name(shard):
             if not head:
                 raise FormatError("the shard is empty")
-            format = by_content(head, SHARD_FORMAT)
+            format = by_content(head, None)
+            if format.repeats or format.has_library:
+                raise FormatError(f"a shard cannot be {format.name}")
         header = await parse_header(transfer, cursor, format)
         await check_fit(cursor, format, header, tell)
     except BaseException:
         await shard.aclose()
         raise
     return await shards.add(shard, partial(index.beside, file)), header
+
+
+def _check_formats(opened: Sequence[tuple[RangeSource, Index]], format: str) -> None:
+    for source, header in opened:
+        format_of(source, header, by_name(format))
+
+
+def _moved(tensors: Iterable[StoredTensor], start: int) -> Iterator[StoredTensor]:
+    """As they lie in a source where their file begins at `start`."""
+    own, moved = None, Blob(0, 0)
+    for stored in tensors:
+        if stored.blob is not own:
+            own, moved = stored.blob, stored.blob._replace(offset=stored.blob.offset + start)
+        yield stored._replace(blob=moved)
+
+
+async def open_split(
+    transfer: Transfer,
+    first: tuple[RangeSource, Index],
+    names: Sequence[str],
+    cleanup: AsyncExitStack,
+    tell: Callable[[str], object],
+) -> tuple[JoinedSource, Index]:
+    """Open the other parts of a split file, which lie beside the first. `cleanup` closes them."""
+    head, header = first
+    parts = OpenSources(len(names), local=head.local)
+    cleanup.push_async_callback(parts.aclose)
+    open_part = partial(_open_shard, transfer, head, parts, tell)
+    opened = [first, *await map_bounded(open_part, names, _OPEN_AT_ONCE)]
+    _check_formats(opened, header.format)
+    source = JoinedSource([part for part, _ in opened], head.label, head.proactor)
+    found: dict[str, StoredTensor] = {}
+    for start, (part, own) in zip(source.starts, opened, strict=False):
+        for stored in _moved(own.tensors, start):
+            if found.setdefault(stored.name, stored) is not stored:
+                raise FormatError(f"{part.label}: an earlier part has {quote(stored.name)} too")
+            await pace()
+    tensors = list(found.values())
+    stored_order = sorted(tensors, key=lambda each: each.start)
+    return source, replace(header, tensors=tensors, stored=stored_order, end=source.size)
 
 
 async def open_sharded(
@@ -102,19 +145,17 @@ async def open_sharded(
         raise
     await check_one_version()
     source = JoinedSource([shard for shard, _ in opened], index.label, index.proactor)
+    format = opened[0][1].format if opened else SHARD_FORMAT.name
+    _check_formats(opened, format if by_name(format).shardable else SHARD_FORMAT.name)
     found: dict[str, StoredTensor] = {}
     metadata: dict[str, str] = {}
-    left_out = {}
+    left_out: dict[str, str] = {}
     for file, start, (_, header) in zip(names, source.starts, opened, strict=False):
-        metadata, own, moved = {**header.metadata, **metadata}, None, Blob(0, 0)
-        for stored in header.stored:
+        metadata = {**header.metadata, **metadata}
+        left_out |= header.left_out
+        for stored in _moved(header.stored, start):
             if files.get(stored.name) == file:  # a shard may also hold stale tensors
-                if stored.blob is not own:
-                    own, moved = (
-                        stored.blob,
-                        stored.blob._replace(offset=stored.blob.offset + start),
-                    )
-                found[stored.name] = stored._replace(blob=moved)
+                found[stored.name] = stored
             elif stored.name not in listed_files:
                 left_out[stored.name] = f"is in the shard {quote(file)}, but not in the index"
             await pace()
@@ -122,12 +163,12 @@ async def open_sharded(
     for name, file in files.items():
         if name not in found:
             why = f"is not in the shard {quote(file)}, where the index puts it"
-            lacking.append(StoredTensor.at(name, NOTHING, 0, why))
+            lacking.append(StoredTensor.at(name, NOTHING, 0, left_out.pop(name, why)))
         listed.append(found.get(name) or lacking[-1])
         await pace()
     in_order = [*lacking, *found.values()]
     return source, index_of(
-        SHARD_FORMAT.name,
+        format,
         listed,
         source.size,
         stored=in_order,

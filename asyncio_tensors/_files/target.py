@@ -8,6 +8,7 @@ from dataclasses import fields
 from typing import Any, TypeAlias
 
 from .._core import (
+    Casts,
     HostArray,
     TensorSpec,
     check_tensor_bytes,
@@ -95,6 +96,8 @@ class Target:
         self._options = options
         self._shards = None
         name = self.format.name
+        if not self.format.writable:
+            raise ValueError(f"{name} files are read, but not written; use safetensors")
         for field in fields(options):
             if getattr(options, field.name) and field.name not in self.format.options:
                 raise ValueError(
@@ -127,7 +130,11 @@ class Target:
 
 
 async def save_all(
-    transfer: Transfer, output: Output, format: Format, arrays: Mapping[str, HostArray | Operand]
+    transfer: Transfer,
+    output: Output,
+    format: Format,
+    arrays: Mapping[str, HostArray | Operand],
+    casts: Casts | None,
 ) -> None:
     """Everything but the commit."""
     limits, total = transfer.limits, 0
@@ -138,10 +145,11 @@ async def save_all(
     ):
         raise ValueError(_NO_NAMES)
     for name, array in arrays.items():
-        items[name] = trusted_spec(name, array.dtype, array.shape), array
-        total += array.nbytes
+        dtype = array.dtype if casts is None else casts.dtype_of(name, array.dtype)
+        items[name] = (spec := trusted_spec(name, dtype, array.shape)), array
+        total += array.nbytes if casts is None else spec.nbytes
         if limits.max_tensor_bytes is not None:
-            check_tensor_bytes(limits, name, array.nbytes, verified=True)
+            check_tensor_bytes(limits, name, spec.nbytes, verified=True)
         if not len(items) & 255:
             await pace()
     specs = [spec for spec, _ in items.values()]

@@ -142,7 +142,14 @@ class Format(ABC):
         """The header's length and meaning, if `data` begins with one that needs no parsing."""
         return None
 
-    @abstractmethod
+    def other_parts(self, name: str, index: Index) -> list[str]:
+        """If the file of this name is the first part of a split one, the names of the rest."""
+        return []
+
+    @property
+    def writable(self) -> bool:
+        return type(self).encoder is not Format.encoder
+
     def encoder(
         self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
     ) -> Encoder:
@@ -150,6 +157,7 @@ class Format(ABC):
 
         With `any_order`, the tensors are all at hand, and the encoder chooses their order.
         """
+        raise NotImplementedError
 
     def declared(self, specs: Sequence[TensorSpec] | None) -> Sequence[TensorSpec]:
         if specs is None:

@@ -3,14 +3,12 @@
 import struct
 import zlib
 from collections.abc import Generator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from .._core import (
     NOTHING,
     Blob,
     Checksum,
-    Compressed,
-    Decompressor,
     FormatError,
     Layout,
     LimitError,
@@ -24,53 +22,20 @@ from .._core import (
     quote,
     yield_gil,
 )
-from . import zip_directory as zips
-from .base import Encoder, Format, Parser, Record, Want, WriteOptions, utf8
+from . import zips
+from .base import Encoder, Parser, Record, Want, WriteOptions, utf8
 from .npy import MAGIC, LongHeaders, Npy, check_dtype, npy_header
-from .zip_directory import CENTRAL, END, END64, LOCAL, LOCATOR, MAX32, Member
+from .zips import CENTRAL, END, END64, LOCAL, LOCATOR, MAX32, Member, Opening, ZipFormat
 
 _PEEK_BYTES = 1024  # nearly always holds a member's own header and its npy header
 _MEMBERS_PER_READ = 128
-_DEFLATE_RATIO = 1032  # the most that deflate can expand
 _HEADER_RATIO = 128  # parsing is slow, so by default a small member may not unfold a huge header
-_METHODS: dict[int, Literal["deflate", "bzip2", "LZMA"]] = {
-    zips.DEFLATED: "deflate",
-    12: "bzip2",
-    14: "LZMA",
-}
 _MOST_PADDING = 1 << 20
 _DATE = 0x21  # 1980-01-01, so that equal tensors give equal files
 
 
-class _Opening:
-    """The first bytes of a member's content, fetched and inflated as they are needed."""
-
-    def __init__(self, member: Member, offset: int, peeked: bytes) -> None:
-        self._next, self._end = offset + len(peeked), offset + member.stored
-        method = _METHODS.get(member.method)
-        self.codec = None if method is None else Compressed(member.size, method)
-        self._inflater = None if self.codec is None else Decompressor(self.codec)
-        self._input = peeked
-        self.offset, self.stored = offset, member.stored
-        self.data = bytearray()
-
-    def need(self, nbytes: int) -> Generator[Want, Any, None]:
-        inflater = self._inflater
-        while len(self.data) < nbytes and not (inflater and inflater.eof):
-            hungry = inflater is None or inflater.needs_input
-            if hungry and not self._input:
-                size = min(max(nbytes, 64 * _PEEK_BYTES), self._end - self._next)
-                self._input = bytes((yield self._next, size)) if size else b""
-                self._next += size
-            feed, self._input = self._input, b""
-            piece = feed if inflater is None else inflater.decompress(feed, nbytes - len(self.data))
-            self.data += piece
-            if hungry and not feed and not piece:
-                return
-
-
 def _inner_header(
-    opening: _Opening, limits: Limits, long: LongHeaders
+    opening: Opening, limits: Limits, long: LongHeaders
 ) -> Generator[Want, Any, StoredTensor]:
     parser = Npy().parse(0, None, limits)
     data = None
@@ -89,18 +54,9 @@ def _inner_header(
         data = memoryview(opening.data[want[0] : sum(want)])
 
 
-def _open(member: Member, head: bytes) -> Generator[Want, Any, _Opening | None]:
+def _open(member: Member, head: bytes) -> Generator[Want, Any, Opening | None]:
     """The start of the member, or None if it is not an array."""
-    signature, *_, name_bytes, extra_bytes = LOCAL.unpack_from(head)
-    skip = LOCAL.size + name_bytes + extra_bytes
-    offset = member.offset + skip
-    if signature != b"PK\3\4" or offset + member.stored > member.limit:
-        raise FormatError("its zip header is broken")
-    if member.flags & zips.ENCRYPTED:
-        raise FormatError("it is encrypted")
-    if member.method != zips.STORED and member.method not in _METHODS:
-        raise FormatError(f"its zip method is {member.method}, not stored, deflate, bzip2 or LZMA")
-    opening = _Opening(member, offset, head[skip : skip + member.stored])
+    opening = Opening(member, head)
     yield from opening.need(len(MAGIC))
     if not opening.data.startswith(MAGIC):
         if member.name.endswith(".npy") and member.size > len(MAGIC) and "/._" not in member.name:
@@ -110,7 +66,7 @@ def _open(member: Member, head: bytes) -> Generator[Want, Any, _Opening | None]:
 
 
 def _array(
-    member: Member, opening: _Opening, limits: Limits, long: LongHeaders
+    member: Member, opening: Opening, limits: Limits, long: LongHeaders
 ) -> Generator[Want, Any, tuple[StoredTensor, bool]]:
     """The member's tensor, and whether another may follow it there."""
     inner = yield from _inner_header(opening, limits, long)
@@ -124,8 +80,7 @@ def _array(
         checksum = Checksum(member.crc, zlib.crc32(opening.data[: inner.start]), padding)
         blob = Blob(offset + inner.start, inner.layout.nbytes, None, checksum)
         return StoredTensor(name, inner.layout, blob), padding.startswith(MAGIC)
-    if codec.method == "deflate" and member.size > member.stored * _DEFLATE_RATIO:
-        raise FormatError(f"{member.stored:,} bytes cannot inflate to the {member.size:,} declared")
+    opening.check_sizes()
     if (more := extra > len(MAGIC)) and end <= _MOST_PADDING:
         yield from opening.need(end + len(MAGIC))
         more = opening.data.startswith(MAGIC, end)
@@ -211,20 +166,12 @@ def _is_wide(size: int) -> bool:
     return size + size // 100 + 1024 >= MAX32
 
 
-class Npz(Format):
+class Npz(ZipFormat):
     name = "npz"
     suffixes = (".npz",)
-    needs_seeking = True
     options = ("checksum", "compress")
 
-    def recognises(self, head: bytes) -> bool:
-        return head.startswith((b"PK\3\4", b"PK\5\6"))
-
-    def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
-        assert size is not None
-        members = yield from zips.read_directory(start, size, limits)
-        if any(member.name.endswith("/data.pkl") for member in members):
-            raise FormatError("this is a pickle, as torch.save writes; pickles are never loaded")
+    def parse_members(self, members: Sequence[Member], size: int, limits: Limits) -> Parser:
         tensors: dict[str, StoredTensor] = {}
         others, left_out = [], {}
         long = LongHeaders(limits)

@@ -2,19 +2,23 @@
 
 from .._core import FormatError, quote
 from .base import SNIFF_BYTES, Format
+from .gguf import Gguf
 from .hdf5 import Hdf5
 from .megengine import MegEngine
 from .npy import Npy
 from .npz import Npz
 from .safetensors import Safetensors
+from .torch import Torch
 
 NPY = Npy()
 SAFETENSORS = Safetensors()
 SHARD_FORMAT: Format = SAFETENSORS
-"""That of the files which a shard index lists."""
+"""That of the shards which are written."""
+_TORCH = Torch()
 _FORMATS: dict[str, Format] = {
-    each.name: each for each in (NPY, Npz(), SAFETENSORS, Hdf5(), MegEngine())
+    each.name: each for each in (NPY, Npz(_TORCH), _TORCH, Gguf(), Hdf5(), SAFETENSORS, MegEngine())
 }
+"""Those with a magic number come first."""
 
 _LOOKALIKES = {
     b"version ht": "a Git LFS pointer; fetch the real file with `git lfs pull`",
@@ -25,9 +29,8 @@ _LOOKALIKES = {
     b"\x28\xb5\x2f\xfd": "a zstd file; decompress it first",
     b"\xfd7zXZ": "an xz file; decompress it first",
     b"BZh": "a bzip2 file; decompress it first",
-    b"GGUF": "a GGUF file",
     **{
-        bytes([0x80, protocol]): "a pickle, as old torch.save writes; pickles are never loaded"
+        bytes([0x80, protocol]): "a pickle, and not one of torch.save; pickles are never loaded"
         for protocol in range(2, 6)
     },
 }

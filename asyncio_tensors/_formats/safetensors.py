@@ -7,6 +7,7 @@ bytes, as eight hexadecimal digits.
 
 import io
 import json
+import math
 import operator
 import re
 import sys
@@ -32,6 +33,7 @@ from .._core import (
     JsonScanner,
     Layout,
     Limits,
+    Packed,
     Shape,
     SourceChangedError,
     StoredTensor,
@@ -93,10 +95,21 @@ _DTYPES: dict[str, DType] = {
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
 _CODES = {native(dtype): code for code, dtype in _DTYPES.items()}
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
-def _entry(name: str, entry: object) -> tuple[Layout, int, str | None]:
-    """A tensor's layout, its offset, and why it cannot be read."""
+def _packed(code: str, shape: Shape) -> tuple[Layout, Packed]:
+    """Its bytes keep the leading axes, if each row is a whole number of them."""
+    bits, values = _PACKED_BITS[code], math.prod(shape)
+    if values * bits % 8:
+        raise FormatError(f"{values:,} values of {code} are not a whole number of bytes")
+    if shape[-1] * bits % 8:
+        shape = (values,)
+    return Layout.of(_DTYPES["U8"], (*shape[:-1], shape[-1] * bits // 8)), Packed(code, values)
+
+
+def _entry(name: str, entry: object) -> tuple[Layout, int, Packed | str | None]:
+    """A tensor's layout, its offset, and its packed type or why it cannot be read."""
     try:
         match entry:
             case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if (
@@ -105,10 +118,14 @@ def _entry(name: str, entry: object) -> tuple[Layout, int, str | None]:
                 pass
             case _:
                 raise FormatError(f"expected dtype, shape and data_offsets, found {quote(entry)}")
-        if code not in _DTYPES:
+        packed = None
+        if code in _PACKED_BITS:
+            layout, packed = _packed(code, checked_layout(_DTYPES["U8"], shape).shape)
+        elif code in _DTYPES:
+            layout = checked_layout(_DTYPES[code], shape)
+        else:
             opaque = checked_layout(_DTYPES["U8"], [end - begin])
             return opaque, begin, f"has the dtype {quote(code)}, unknown to NumPy"
-        layout = checked_layout(_DTYPES[code], shape)
         if layout.nbytes != end - begin:
             raise FormatError(
                 f"{code} of shape {quote(shape)} takes {layout.nbytes:,} bytes, "
@@ -116,7 +133,7 @@ def _entry(name: str, entry: object) -> tuple[Layout, int, str | None]:
             )
     except FormatError as error:
         raise prefixed(f"tensor {quote(name)}", error) from None
-    return layout, begin, None
+    return layout, begin, packed
 
 
 def _metadata(scanner: JsonScanner, limits: Limits) -> dict[str, str]:
@@ -132,6 +149,7 @@ class _Entries:
         self.names: list[str] = []
         self.layouts: list[Layout] = []
         self.errors: dict[str, str] = {}
+        self.packed: dict[str, Packed] = {}
         self.begins, self.sizes = array("q"), array("q")
         self._limits = limits
         self._seen: set[str] = set()
@@ -144,9 +162,11 @@ class _Entries:
 
     def add(self, name: str, entry: object) -> None:
         check_tensor_count(self._limits, len(self.names) + 1)
-        layout, begin, error = _entry(name, entry)
-        if error is not None:
-            self.errors[name] = error
+        layout, begin, remark = _entry(name, entry)
+        if isinstance(remark, Packed):
+            self.packed[name] = remark
+        elif remark is not None:
+            self.errors[name] = remark
         self.names.append(name)
         self.layouts.append(layout)
         self.begins.append(begin)
@@ -178,8 +198,17 @@ class _Entries:
             self.add(name, json.loads(f'{{"dtype":{kind},"data_offsets":[{begin},{end}]}}'))
 
     def tensors(self, blob: Blob) -> list[StoredTensor]:
-        errors = map(self.errors.get, self.names)
-        fields = zip(self.names, self.layouts, repeat(blob), self.begins, repeat(None), errors)
+        errors, packed = map(self.errors.get, self.names), map(self.packed.get, self.names)
+        fields = zip(
+            self.names,
+            self.layouts,
+            repeat(blob),
+            self.begins,
+            repeat(None),
+            errors,
+            packed,
+            repeat(False),
+        )
         tensors: list[StoredTensor] = []
         while len(tensors) < len(self.names):
             tensors += map(tuple.__new__, repeat(StoredTensor), islice(fields, _RUN_TENSORS))
@@ -217,7 +246,7 @@ def _with_checksums(tensors: list[StoredTensor], metadata: dict[str, str]) -> di
             if not _CRC.fullmatch(crc):
                 raise FormatError(f"tensor {quote(stored.name)} has the checksum {quote(crc)}")
             blob = Blob(stored.start, stored.layout.nbytes, None, Checksum(int(crc, 16)))
-            tensors[place] = StoredTensor(stored.name, stored.layout, blob, 0, None, stored.error)
+            tensors[place] = stored._replace(blob=blob, offset=0)
         yield_gil()
     return {key: value for key, value in metadata.items() if not key.startswith(_CRC_KEY)}
 

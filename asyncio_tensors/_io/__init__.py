@@ -42,7 +42,14 @@ from .remote.urls import (
     url_scheme,
 )
 from .reopening import OpenSources, file_allowance
-from .resolve import local_path, path_source, resolve_source, resolve_target
+from .resolve import (
+    local_path,
+    open_hub_copy,
+    open_remote,
+    path_source,
+    resolve_source,
+    resolve_target,
+)
 from .seekable import FileStream, MemoryStream, VectoredStream
 from .sinks import BufferedSink, NullSink, RewriteSink, StoreSink
 from .sources import JoinedSource, PieceSource, Rewindable, Spool, StoreSource

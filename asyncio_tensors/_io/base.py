@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 import anyio
@@ -101,15 +102,25 @@ class Source(Endpoint):
         cold: It is a local file that seems not to be in the page cache.
         beside: Opens a file by its path from this one's folder, if it is in one.
         position: Where a stream that can seek is left on closing, if not where it was.
-        status: That of its file, if it was opened by a path.
+        path, status: Those of its file, if it was opened by a path.
+        name: The last part of its path or URL.
+        modified: When a remote object last changed, in seconds since 1970, if that is known.
     """
 
     size: int | None = None
     start = 0
     whole = cold = False
     position: int | None = None
+    path: str | None = None
     status: os.stat_result | None = None
     beside: Callable[[str], Awaitable["Source"]] | None = None
+    name = ""
+    modified: float | None = None
+
+    @cached_property
+    def verified(self) -> set[int]:
+        """The offsets of the blobs that have been read only for their checksums, and are whole."""
+        return set()
 
     @property
     def lanes(self) -> int:

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote_to_bytes
 
 from .._core import byte_view, quote_path
-from .._runtime import Place, Proactor
+from .._runtime import Place, Proactor, wait_detached
 from .async_objects import async_sink, async_source
 from .base import (
     INLINE_BYTES,
@@ -42,8 +42,17 @@ from .file_objects import (
 )
 from .file_sinks import AppendSink, InPlaceSink, ReplacementSink, SyncedSink, Writing
 from .files import FileStore, expand, open_without_waiting
-from .remote import create_url
-from .remote.urls import Access, url_file_name
+from .remote import create_url, open_url
+from .remote.hub import cached_path
+from .remote.urls import (
+    HUB,
+    Access,
+    RemoteOptions,
+    sibling_url,
+    url_file_name,
+    url_label,
+    url_scheme,
+)
 from .seekable import SeekableStream
 from .sinks import StoreSink
 from .sources import StoreSource
@@ -57,25 +66,46 @@ _VERSION = operator.attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns")
 
 class _PathSource(StoreSource):
     status: os.stat_result
+    path: str
 
     def __init__(self, store: FileStore, path: str, proactor: Proactor) -> None:
         super().__init__(store, proactor, owned=True)
-        self._path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path
+        self.path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path
+        self.name = os.path.basename(path)
         self.status = os.fstat(store.file.fileno())
         # The folder is that of the path as given: in a model cache, every file is a link.
-        self.beside = partial(_open_in, os.path.dirname(self._path), proactor)
+        self.beside = partial(_open_in, os.path.dirname(self.path), proactor)
 
     def is_same(self, other: Source) -> bool:
         return other.status is not None and _VERSION(other.status) == _VERSION(self.status)
 
     async def replaced(self) -> bool:
-        status = await self.proactor.offload(os.stat, self._path)
+        status = await self.proactor.offload(os.stat, self.path)
         return not os.path.samestat(status, self.status)
 
 
 async def _open_in(folder: str, proactor: Proactor, name: str) -> Source:
     path = os.path.join(folder, name)
     return await on_worker(partial(_file_source, path, quote_path(path))).open(proactor)
+
+
+async def open_hub_copy(url: str, access: Access, proactor: Proactor) -> Source | None:
+    """For an hf:// URL, the file in Hugging Face's own cache, if that has it."""
+    if url_scheme(url) != HUB:
+        return None
+    path = await wait_detached(proactor.waiters.submit(cached_path, url, RemoteOptions.of(access)))
+    if path is None:
+        return None
+    source = await on_worker(partial(_file_source, path, url_label(url))).open(proactor)
+    source.beside = lambda name: open_remote(sibling_url(url, name), access, proactor)
+    return source
+
+
+async def open_remote(url: str, access: Access, proactor: Proactor) -> Source:
+    """As `open_url`, but a local copy will do."""
+    source = await open_hub_copy(url, access, proactor) or await open_url(url, access, proactor)
+    source.beside = lambda name: open_remote(sibling_url(url, name), access, proactor)
+    return source
 
 
 def _own_descriptor(path: str) -> int | None:

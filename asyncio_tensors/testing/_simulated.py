@@ -35,7 +35,7 @@ class _SlowStream(HostStream):
 
     def _copy_slowly(self, queued: float, copies: Copies) -> None:
         # As on a copy engine, queued copies follow without a gap, however late this thread wakes.
-        end = self._backend.book(sum(target.nbytes for target, _ in copies), queued)
+        end = self._backend.book(sum(target.nbytes for target, *_ in copies), queued)
         self._copy(copies)
         time.sleep(max(0, end - time.perf_counter()))
 

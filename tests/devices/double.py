@@ -26,7 +26,9 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from asyncio_tensors._devices import cuda_driver, strided
+from asyncio_tensors._devices import cast_kernel, cuda_driver, strided
+
+from .host_kernels import built, cast_on_the_host
 
 _LAUNCH = inspect.signature(cupy.cuda.Function.__call__)  # once: it leaves much garbage
 
@@ -470,10 +472,11 @@ class Event:
 
 
 class Kernel:
-    """Does what the copy kernel's argument asks. test_kernel.py runs the kernel's own source."""
+    """Does what the copy kernel's argument asks, or runs the cast kernel's own source."""
 
     def __init__(self, double, real, code, name):
         self._double, self._real = double, real(code, name)
+        self._casts = name == cast_kernel.KERNEL_NAME
 
     def compile(self):
         if NO_DRIVER:
@@ -489,6 +492,9 @@ class Kernel:
         assert {type(grid), type(block), type(args)} == {tuple}
         assert (type(layout), layout.size) == (np.ndarray, 1), "CuPy passes only these by value"
         double.require(0 < grid[0] < 2**31 and block == (strided.KERNEL_THREADS,), "a bad launch")
+        if self._casts:
+            self._cast(grid[0], layout.copy(), options["stream"].ptr)
+            return
         [layout] = layout
         rank, unit = int(layout["rank"]), int(layout["unit"])
         shape = layout["shape"][:rank].tolist()
@@ -500,3 +506,13 @@ class Kernel:
             double.require(not any(n % unit for n in (address, *strides)), "a misaligned access")
             sides += [address, (*strides, 1)]
         double.copy(*sides, (*shape, unit), options["stream"].ptr)
+
+    def _cast(self, blocks, argument, stream):
+        double, [fields] = self._double, argument
+        shape = fields["shape"][: fields["rank"]].tolist()
+        for side in ("target", "source"):
+            address, strides = int(fields[side]), fields[f"{side}_strides"][: len(shape)].tolist()
+            double.require(gpu_of(address) == double.gpu.number, "a kernel on foreign memory")
+            argument[side] = double.view(address, tuple(shape), tuple(strides)).ctypes.data
+        built(cast_kernel)
+        double.enqueue(stream, partial(cast_on_the_host, blocks, argument))

@@ -1,10 +1,7 @@
 """Any two layouts, copied by the planner's choice, give what NumPy's assignment gives."""
 
-import ctypes
 import itertools
 import math
-import shutil
-import subprocess
 
 import anyio
 import numpy as np
@@ -14,9 +11,10 @@ from hypothesis import strategies as st
 
 import asyncio_tensors as at
 from asyncio_tensors._core.spans import Span, copy_on_host
-from asyncio_tensors._devices import strided
+from asyncio_tensors._devices import cast_kernel, strided
 from asyncio_tensors._devices.strided import MAX_PITCH, Method, plan_copy
 
+from .host_kernels import launch
 from .rigs import same, values
 
 seeded = settings(
@@ -134,34 +132,9 @@ def test_sizes_and_distances_past_32_bits():
     assert layout["target_strides"][:2].tolist() == [2**33, 16]
 
 
-ON_THE_HOST = """
-#define __global__
-#define __align__(n) alignas(n)
-static struct {{ unsigned x; }} gridDim, blockDim, blockIdx, threadIdx;
-{source}
-extern "C" int layout_bytes() {{ return sizeof(Layout); }}
-extern "C" void launch(unsigned blocks, unsigned threads, const Layout* layout) {{
-    gridDim.x = blocks, blockDim.x = threads;
-    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
-        for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {name}(*layout);
-}}
-"""
-
-
-@pytest.fixture(scope="module")
-def kernel(tmp_path_factory):
-    """The kernel's own source, built for the host."""
-    compiler = shutil.which("c++") or pytest.skip("needs a C++ compiler")
-    library = tmp_path_factory.mktemp("kernel") / "kernel.so"
-    source = ON_THE_HOST.format(source=strided.KERNEL_SOURCE, name=strided.KERNEL_NAME)
-    command = [compiler, "-O1", "-shared", "-fPIC", "-xc++", "-", "-o", library]
-    subprocess.run(command, input=source, text=True, check=True)
-    return ctypes.CDLL(library)
-
-
 @settings(seeded, max_examples=200)
 @given(case=cases(), swap=st.booleans(), most_blocks=st.sampled_from([1, 2, math.inf]))
-def test_the_kernel_itself(kernel, case, swap, most_blocks):
+def test_the_kernel_itself(case, swap, most_blocks):
     target, into, source, out_of, expected = case
     spans = [Span.of(into(target)), Span.of(out_of(source))]
     if swap and target.dtype.kind != "c":
@@ -169,23 +142,22 @@ def test_the_kernel_itself(kernel, case, swap, most_blocks):
         into(expected).byteswap(inplace=True)
     if spans[0].nbytes:
         blocks, layout = strided.launch_arguments(plan_copy(*spans))
-        assert layout.nbytes == kernel.layout_bytes() <= 4096  # the most that a launch may take
-        argument = layout.ctypes.data_as(ctypes.c_void_p)
-        kernel.launch(min(blocks, most_blocks), strided.KERNEL_THREADS, argument)
+        launch(strided, min(blocks, most_blocks), layout)
     assert same(target, expected)
 
 
 @pytest.mark.parametrize("architecture", ["75", "90"])
-def test_nvrtc_compiles_the_kernel(architecture):
+@pytest.mark.parametrize("module", [strided, cast_kernel], ids=["copy", "cast"])
+def test_nvrtc_compiles_the_kernel(architecture, module):
     nvrtc = pytest.importorskip("cupy").cuda.nvrtc
     try:
-        program = nvrtc.createProgram(strided.KERNEL_SOURCE, "kernel.cu", (), ())
+        program = nvrtc.createProgram(module.KERNEL_SOURCE, "kernel.cu", (), ())
     except (ImportError, RuntimeError) as error:
         pytest.skip(f"needs NVRTC: {error}")
     try:
         nvrtc.compileProgram(program, ["--std=c++17", f"-arch=sm_{architecture}"])
         assert not nvrtc.getProgramLog(program)
-        assert strided.KERNEL_NAME.encode() in nvrtc.getCUBIN(program)
+        assert module.KERNEL_NAME.encode() in nvrtc.getCUBIN(program)
         assert b".local" not in nvrtc.getPTX(program)  # no thread copies the argument
     finally:
         nvrtc.destroyProgram(program)

@@ -6,6 +6,7 @@
     connections        what http sends its requests over
     download           the one loop that retries, resumes and holds to a version
     sources            for origins that offer ranges and for those that do not
+    cache              keeps blocks of them on the local disk
     session            keeps all of it on one proactor's loop, whoever calls
 
 Every coroutine here may be awaited from any scheduler.
@@ -20,14 +21,26 @@ from typing import TypeVar
 import anyio
 
 from ..._runtime import Proactor, wait_detached
-from ..base import Sink
+from ..base import RangeSource, Sink
 from .buckets import Bucket, BucketOrigin, UploadSink
+from .cache import BlockFolder, CachedSource
 from .download import Download, Origin, RemoteSource
 from .http import HttpOrigin
 from .hub import HubOrigin
 from .session import Session
+from .settings import endpoints
 from .sources import HEAD_BYTES, RangedSource, SpooledSource, StreamedSource
-from .urls import BUCKETS, HUB, WEB, Access, RemoteOptions, sibling_url, url_label, url_scheme
+from .urls import (
+    BUCKETS,
+    HUB,
+    WEB,
+    Access,
+    RemoteOptions,
+    sibling_url,
+    url_file_name,
+    url_label,
+    url_scheme,
+)
 
 T = TypeVar("T")
 
@@ -50,39 +63,47 @@ async def open_url(url: str, access: Access, proactor: Proactor) -> RemoteSource
     kind = _checked_scheme(url)
     options = RemoteOptions.of(access)
     make = BucketOrigin if kind in BUCKETS else HubOrigin if kind == HUB else HttpOrigin
+    head_bytes = HEAD_BYTES if options.cache_dir is None else 1  # which tells the version
 
     async def build(session: Session, cleanup: AsyncExitStack) -> RemoteSource:
         # An origin holds nothing until its first request, so cancellation may abandon this.
         origin: Origin = await wait_detached(proactor.waiters.submit(make, url, options))
         cleanup.push_async_callback(origin.aclose)
-        download = Download(origin, 0, HEAD_BYTES)
+        download = Download(origin, 0, head_bytes)
         cleanup.push_async_callback(download.aclose)
         reply = await download.begin()
         if reply.ranged and reply.recent and (reply.version.size or 0) > _WORTH_WAITING_BYTES:
             await download.aclose()
             await anyio.sleep(_SETTLE_SECONDS)
-            download = Download(origin, 0, HEAD_BYTES)
+            download = Download(origin, 0, head_bytes)
             cleanup.push_async_callback(download.aclose)
             reply = await download.begin()
-        source = await _source_of(session, origin, download, reply.combinable, cleanup)
+        source = await _source_of(
+            session, origin, download, head_bytes if reply.combinable else 0, cleanup
+        )
+        if options.cache_dir is not None and reply.identifiable and isinstance(source, RangeSource):
+            folder = await proactor.offload(BlockFolder, options.cache_dir, options.cache_max_bytes)
+            source = CachedSource(session, source, folder, f"{url}\0{endpoints(options)}")
         source.modified = reply.modified
         return source
 
     source = await Session(proactor, url_label(url)).open(build)
+    source.name = url_file_name(url).rpartition("/")[2]
     source.beside = lambda name: open_url(sibling_url(url, name), access, proactor)
     return source
 
 
 async def _source_of(
-    session: Session, origin: Origin, download: Download, by_ranges: bool, cleanup: AsyncExitStack
+    session: Session, origin: Origin, download: Download, head_bytes: int, cleanup: AsyncExitStack
 ) -> RemoteSource:
-    if not by_ranges:
+    """`head_bytes` have been asked for; none, if ranges cannot be combined."""
+    if not (by_ranges := head_bytes > 0):
         await download.take_whole()
     size = download.version.size
     if size is None:
         return StreamedSource(session, download)
     if by_ranges or size <= HEAD_BYTES:
-        head = memoryview(bytearray(min(size, HEAD_BYTES)))
+        head = memoryview(bytearray(min(size, head_bytes or HEAD_BYTES)))
         await download.fill([(0, head)])
         return RangedSource(session, origin, download.version, head)
     source = SpooledSource(session, download)

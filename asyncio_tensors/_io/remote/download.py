@@ -101,10 +101,13 @@ class Reply:
     recent: bool = False
 
     @property
+    def identifiable(self) -> bool:
+        """Whether other replies can be told to be of this version, as RFC 9110 requires."""
+        return bool((self.strong and self.version.tag) or self.version.modified) and not self.recent
+
+    @property
     def combinable(self) -> bool:
-        """Whether other ranges can be told to be of this version, as RFC 9110 requires."""
-        validated = (self.strong and self.version.tag) or self.version.modified
-        return self.ranged and bool(validated) and not self.recent
+        return self.ranged and self.identifiable
 
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):
@@ -132,11 +135,10 @@ class Origin(ABC):
 
 
 class RemoteSource(Source):
-    """`version` shows if the object has changed between two opens. `modified` is a `Reply`'s."""
+    """`version` shows if the object has changed between two opens."""
 
     whole = True
     version: Version
-    modified: float | None = None
 
     def _attach(self, session: Session, version: Version) -> None:
         self._session = session

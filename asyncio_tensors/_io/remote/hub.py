@@ -1,6 +1,8 @@
 """A file on the Hugging Face Hub. huggingface_hub knows its addresses, tokens and rate limits."""
 
 import errno
+import os
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote as escape
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     import httpx
 
 _LONGEST_WINDOW_SECONDS = 300
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def _parsed(hub: Any, url: str, label: str) -> Any:
@@ -27,6 +30,37 @@ def _parsed(hub: Any, url: str, label: str) -> Any:
     )
 
 
+def cached_path(url: str, options: RemoteOptions) -> str | None:
+    """The file in Hugging Face's own cache, unless the Hub has another version. This blocks."""
+    label = url_label(url)
+    hub = require("huggingface_hub", "hf", f"reading {label}")
+    uri = _parsed(hub, url, label)
+    if uri.is_bucket or not uri.path_in_repo:
+        return None
+    place = {"repo_id": uri.id, "filename": uri.path_in_repo, "repo_type": uri.type}
+    if not isinstance(path := hub.try_to_load_from_cache(**place, revision=uri.revision), str):
+        return None
+    offline = require("huggingface_hub.constants", "hf", label).HF_HUB_OFFLINE
+    if offline or _COMMIT.fullmatch(uri.revision or ""):
+        return path
+    endpoint = options.rest.get("endpoint")
+    try:
+        current = hub.get_hf_file_metadata(
+            hub.hf_hub_url(**place, revision=uri.revision, endpoint=endpoint),
+            token=options.rest.get("token"),
+            timeout=options.timeout,
+            headers=options.headers,
+            endpoint=endpoint,
+        )
+    except Exception as error:  # which HTTP library it uses, and so its errors, varies by version
+        status = getattr(getattr(error, "response", None), "status_code", 500)
+        return path if status >= 500 or status == 429 else None
+    if os.path.basename(os.path.realpath(path)) == current.etag:
+        return path
+    same = hub.try_to_load_from_cache(**place, revision=current.commit_hash)
+    return same if current.commit_hash and isinstance(same, str) else None
+
+
 class HubOrigin(HttpOrigin):
     def __init__(self, url: str, options: RemoteOptions) -> None:
         label = url_label(url)
@@ -38,7 +72,7 @@ class HubOrigin(HttpOrigin):
             raise IsADirectoryError(errno.EISDIR, f"{label} is a folder")
         constants = require("huggingface_hub.constants", "hf", label)
         if constants.HF_HUB_OFFLINE:
-            raise ConnectionError(f"{label}: HF_HUB_OFFLINE is set")
+            raise ConnectionError(f"{label}: HF_HUB_OFFLINE is set, and the file is not cached")
         endpoint = (options.rest.get("endpoint") or constants.ENDPOINT).rstrip("/")
         if uri.is_bucket:
             address = f"{endpoint}/buckets/{uri.id}/resolve/{escape(uri.path_in_repo)}"

@@ -20,13 +20,17 @@ _AZURE_CREDENTIALS = {
     "sas_token": ("sas_key", "sas_token"),
     "token": ("token", "bearer_token"),
 }
+_SERVER = re.compile(
+    r"((aws|google|azure|azure_storage|hf)_)?(endpoint\w*|base_url|account_name)", re.IGNORECASE
+)
 _STRAY_CREDENTIAL = re.compile(r"AWS_(SESSION_)?TOKEN|AZURE_\w*(KEY|TOKEN|SECRET|TOKEN_FILE)")
 
 _PUBLIC_OPTIONS = (
     *_ENDPOINTS, "account_name", "allow_http", "allow_invalid_certificates", "client_options",
-    "config", "connect_timeout", "default_region", "http1_only", "http2_only", "read_timeout",
-    "region", "request_payer", "retries", "s3_express", "skip_signature", "timeout", "use_emulator",
-    "use_fabric_endpoint", "virtual_hosted_style_request",
+    "cache_dir", "cache_max_bytes", "config", "connect_timeout", "default_region", "http1_only",
+    "http2_only", "read_timeout", "region", "request_payer", "retries", "s3_express",
+    "skip_signature", "timeout", "use_emulator", "use_fabric_endpoint",
+    "virtual_hosted_style_request",
 )  # fmt: skip
 
 
@@ -42,6 +46,12 @@ def public_options(options: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in options.items()
         if _plain(key) in _PUBLIC_OPTIONS
     }
+
+
+def endpoints(options: RemoteOptions) -> list[str]:
+    """What may say which server a URL means, in the options and the environment."""
+    settings = {**os.environ, **options.rest, **(options.rest.get("config") or {})}
+    return sorted(f"{key}={value}" for key, value in settings.items() if _SERVER.fullmatch(key))
 
 
 def _credential(scheme: str, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ is to the stores' own tools.
 """
 
 import math
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any, Self
 from urllib.parse import quote as escape
 from urllib.parse import unquote
 
-from ..._core import listing, quote, quote_path
+from ..._core import listing, quote, quote_path, whole_number
 
 WEB = ("http", "https")
 HUB = "hf"
@@ -120,6 +121,10 @@ def checked_headers(given: Mapping[str, str] | None) -> dict[str, str]:
     return headers
 
 
+_COMMON_OPTIONS = ("timeout", "retries", "cache_dir", "cache_max_bytes")
+_CACHE_BYTES = 32 << 30
+
+
 @dataclass(frozen=True, repr=False)
 class RemoteOptions:
     """A checked copy of an `Access`.
@@ -127,6 +132,7 @@ class RemoteOptions:
     Attributes:
         timeout: The seconds for which a server may be silent.
         retries: How many failures in a row are followed by another attempt.
+        cache_dir, cache_max_bytes: Where what is read is kept, if anywhere, and how much of it.
         rest: The storage options that only some kinds of URL understand.
     """
 
@@ -134,6 +140,8 @@ class RemoteOptions:
     timeout: float
     retries: int
     rest: dict[str, Any]
+    cache_dir: str | None = None
+    cache_max_bytes: int = _CACHE_BYTES
 
     @classmethod
     def of(cls, access: Access) -> Self:
@@ -146,11 +154,18 @@ class RemoteOptions:
                 "in storage_options, timeout must be positive and finite, and retries at least 0; "
                 f"found {timeout} and {retries}"
             )
-        return cls(checked_headers(access.headers), timeout, retries, rest)
+        folder, most = rest.pop("cache_dir", None), rest.pop("cache_max_bytes", None)
+        if not isinstance(folder, (str, os.PathLike, type(None))):
+            raise TypeError(f"cache_dir must be a path, not {type(folder).__name__}")
+        if folder is None and most is not None:
+            raise ValueError("in storage_options, cache_max_bytes needs a cache_dir")
+        most = _CACHE_BYTES if most is None else whole_number("cache_max_bytes", most, least=0)
+        folder = None if folder is None else os.fsdecode(folder)
+        return cls(checked_headers(access.headers), timeout, retries, rest, folder, most)
 
     def allow(self, label: str, *known: str) -> None:
         if unknown := [key for key in self.rest if key not in known]:
             raise ValueError(
                 f"{label}: unknown storage_options {listing(unknown)}; "
-                f"this kind of URL takes {listing(['timeout', 'retries', *known])}"
+                f"this kind of URL takes {listing([*_COMMON_OPTIONS, *known])}"
             )

@@ -103,7 +103,7 @@ class Decoding:
                 listed = stored = [stored[0]._replace(name=next(unused, stored[0].name))]
             for tensor in listed:
                 self.declare(tensor.name, *tensor.layout[:3])
-                records.check(tensor, self.destination.backend)
+                records.check(tensor, self.destination)
                 tensors[tensor.name] = None
                 await pace()
             if not records.repeats:

@@ -1,11 +1,14 @@
-"""The records of a zip file, zip64 included."""
+"""The zip container, zip64 included, which several formats share."""
 
 import struct
-from collections.abc import Generator
+from abc import abstractmethod
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from .._core import (
+    Compressed,
+    Decompressor,
     FormatError,
     Limits,
     TruncatedError,
@@ -14,7 +17,7 @@ from .._core import (
     quote,
     yield_gil,
 )
-from .base import Want
+from .base import Format, Parser, Want
 
 STORED, DEFLATED = 0, 8
 ENCRYPTED, DESCRIPTOR, UTF8 = 0x1, 0x8, 0x800
@@ -29,6 +32,13 @@ LOCATOR = struct.Struct("<4sIQI")
 _TAIL_BYTES = END64.size + LOCATOR.size + END.size + 0xFFFF  # with the longest comment
 _DIRECTORY_LIMIT = 256 << 20
 _COUNT_BYTES = 256 << 10
+_LEAST_READ = 64 << 10
+_DEFLATE_RATIO = 1032  # the most that deflate can expand
+_METHODS: dict[int, Literal["deflate", "bzip2", "LZMA"]] = {
+    DEFLATED: "deflate",
+    12: "bzip2",
+    14: "LZMA",
+}
 
 
 @dataclass(slots=True)
@@ -127,3 +137,76 @@ def read_directory(start: int, size: int, limits: Limits) -> Generator[Want, Any
         if member.offset < start or member.offset + LOCAL.size + member.stored > member.limit:
             raise FormatError(f"the zip member at offset {member.offset:,} overlaps its neighbours")
     return members
+
+
+class Opening:
+    """The first bytes of a member's content, fetched and inflated as they are needed.
+
+    `head` is its local header, and any of the bytes that follow.
+    """
+
+    def __init__(self, member: Member, head: bytes) -> None:
+        signature, *_, name_bytes, extra_bytes = LOCAL.unpack_from(head)
+        skip = LOCAL.size + name_bytes + extra_bytes
+        self.offset, self.stored = member.offset + skip, member.stored
+        if signature != b"PK\3\4" or self.offset + member.stored > member.limit:
+            raise FormatError("its zip header is broken")
+        if member.flags & ENCRYPTED:
+            raise FormatError("it is encrypted")
+        if (method := _METHODS.get(member.method)) is None and member.method != STORED:
+            raise FormatError(
+                f"its zip method is {member.method}, not stored, deflate, bzip2 or LZMA"
+            )
+        self.codec = None if method is None else Compressed(member.size, method)
+        self.data = bytearray()
+        self._member = member
+        self._inflater = None if self.codec is None else Decompressor(self.codec)
+        self._input = head[skip : skip + member.stored]
+        self._next, self._end = self.offset + len(self._input), self.offset + member.stored
+
+    def check_sizes(self) -> None:
+        """Raise if it cannot hold as many bytes as it declares."""
+        stored, size, method = self.stored, self._member.size, self._member.method
+        if (method == DEFLATED and size > stored * _DEFLATE_RATIO) or (
+            method == STORED and size != stored
+        ):
+            raise FormatError(f"{stored:,} bytes cannot inflate to the {size:,} declared")
+
+    def need(self, nbytes: int) -> Generator[Want, Any, None]:
+        inflater = self._inflater
+        while len(self.data) < nbytes and not (inflater and inflater.eof):
+            hungry = inflater is None or inflater.needs_input
+            if hungry and not self._input:
+                size = min(max(nbytes, _LEAST_READ), self._end - self._next)
+                self._input = bytes((yield self._next, size)) if size else b""
+                self._next += size
+            feed, self._input = self._input, b""
+            piece = feed if inflater is None else inflater.decompress(feed, nbytes - len(self.data))
+            self.data += piece
+            if hungry and not feed and not piece:
+                return
+
+
+class ZipFormat(Format):
+    """A format in a zip archive. A file is read as one of its `rivals`, if that `claims` it."""
+
+    needs_seeking = True
+
+    def __init__(self, *rivals: "ZipFormat") -> None:
+        self._rivals = rivals
+
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith((b"PK\3\4", b"PK\5\6"))
+
+    def claims(self, members: Sequence[Member]) -> bool:
+        return False
+
+    def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
+        assert size is not None
+        members = yield from read_directory(start, size, limits)
+        format = next((each for each in self._rivals if each.claims(members)), self)
+        return (yield from format.parse_members(members, size, limits))
+
+    @abstractmethod
+    def parse_members(self, members: Sequence[Member], size: int, limits: Limits) -> Parser:
+        """As `parse`, once the directory has been read."""

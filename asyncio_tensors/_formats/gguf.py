@@ -1,0 +1,237 @@
+"""GGUF 2 and 3, the format of llama.cpp: typed keys, a table of tensors, then their bytes."""
+
+import math
+import re
+import struct
+import sys
+from collections.abc import Generator
+from itertools import pairwise
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from .._core import (
+    MAX_NESTING,
+    MAX_RANK,
+    NOTHING,
+    Blob,
+    FormatError,
+    Index,
+    Limits,
+    Packed,
+    StoredTensor,
+    TruncatedError,
+    check_header_bytes,
+    check_metadata_count,
+    check_tensor_count,
+    checked_layout,
+    index_of,
+    prefixed,
+    quote,
+    yield_gil,
+)
+from .base import Format, Parser, Want
+
+T = TypeVar("T")
+Reading: TypeAlias = Generator[Want, Any, T]
+
+_HEADER_LIMIT = 100_000_000
+_FIRST_WINDOW, _WIDEST_WINDOW = 64 << 10, 4 << 20
+_STRING, _ARRAY = 8, 9
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_PLAIN = {0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8", 30: "bfloat16"}
+_BLOCKS = {
+    2: ("Q4_0", 32, 18), 3: ("Q4_1", 32, 20), 6: ("Q5_0", 32, 22), 7: ("Q5_1", 32, 24),
+    8: ("Q8_0", 32, 34), 9: ("Q8_1", 32, 40), 10: ("Q2_K", 256, 84), 11: ("Q3_K", 256, 110),
+    12: ("Q4_K", 256, 144), 13: ("Q5_K", 256, 176), 14: ("Q6_K", 256, 210),
+    15: ("Q8_K", 256, 292), 16: ("IQ2_XXS", 256, 66), 17: ("IQ2_XS", 256, 74),
+    18: ("IQ3_XXS", 256, 98), 19: ("IQ1_S", 256, 50), 20: ("IQ4_NL", 32, 18),
+    21: ("IQ3_S", 256, 110), 22: ("IQ2_S", 256, 82), 23: ("IQ4_XS", 256, 136),
+    29: ("IQ1_M", 256, 56), 34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66),
+    39: ("MXFP4", 32, 17), 40: ("NVFP4", 64, 36), 41: ("Q1_0", 128, 18),
+}  # fmt: skip
+"""Each quantized type's name, and the values and bytes of one block, as the gguf package has."""
+_FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+
+
+class _Header:
+    """Reads fields front to back, through a window of the file."""
+
+    def __init__(self, start: int, size: int, limits: Limits) -> None:
+        self.order = "<"
+        self.position = self._start = self._origin = start
+        self._size, self._limits = size, limits
+        self._data = b""
+        self._window = _FIRST_WINDOW
+
+    def _check_reach(self, end: int) -> None:
+        if end > self._size:
+            raise TruncatedError(f"the data ends at offset {self._size:,}, inside the gguf header")
+        check_header_bytes(
+            self._limits, end - self._start, _HEADER_LIMIT, "the header has at least"
+        )
+
+    def _need(self, nbytes: int) -> Reading[int]:
+        """Have `nbytes` from the position on in the window, and say where they are in it."""
+        self._check_reach(self.position + nbytes)
+        if self.position + nbytes > self._origin + len(self._data):
+            wanted = min(max(nbytes, self._window), self._size - self.position)
+            self._data, self._origin = bytes((yield self.position, wanted)), self.position
+            self._window = min(4 * self._window, _WIDEST_WINDOW)
+        return self.position - self._origin
+
+    def numbers(self, codes: str) -> Reading[tuple[Any, ...]]:
+        nbytes = struct.calcsize(codes := self.order + codes)
+        at = yield from self._need(nbytes)
+        self.position += nbytes
+        return struct.unpack_from(codes, self._data, at)
+
+    def text(self) -> Reading[str]:
+        [nbytes] = yield from self.numbers("Q")
+        at = yield from self._need(nbytes)
+        self.position += nbytes
+        return self._data[at : at + nbytes].decode(errors="backslashreplace")
+
+    def value(self, kind: int) -> Reading[str]:
+        if kind == _STRING:
+            return (yield from self.text())
+        [number] = yield from self.numbers(code := _scalar(kind))
+        return str(np.float32(number) if code == "f" else number).lower()
+
+    def _skip_strings(self, count: int) -> Reading[None]:
+        length = struct.Struct(self.order + "Q").unpack_from
+        while count:
+            at = yield from self._need(8)
+            data, last, step = self._data, len(self._data) - 8, min(count, 4096)
+            count -= step
+            while step and at <= last:
+                at += 8 + length(data, at)[0]
+                step -= 1
+            self.position, count = self._origin + at, count + step
+            yield_gil()
+
+    def skip_array(self, depth: int = 0) -> Reading[None]:
+        kind, count = yield from self.numbers("IQ")
+        least = 8 if kind == _STRING else 12 if kind == _ARRAY else struct.calcsize(_scalar(kind))
+        self._check_reach(self.position + count * least)
+        if kind == _STRING:
+            yield from self._skip_strings(count)
+        elif kind != _ARRAY:
+            self.position += count * least
+        elif depth == MAX_NESTING:
+            raise FormatError(f"its arrays are nested more than {MAX_NESTING} deep")
+        else:
+            for _ in range(count):
+                yield from self.skip_array(depth + 1)
+                yield_gil()
+        self._check_reach(self.position)
+
+
+def _scalar(kind: int) -> str:
+    if kind not in _SCALARS:
+        raise FormatError(f"the type {kind} is not one of GGUF's")
+    return _SCALARS[kind]
+
+
+def _keys(header: _Header, count: int) -> Reading[tuple[dict[str, str], list[str]]]:
+    """The scalars and strings, and what was skipped. Of two with one name, the later counts."""
+    metadata, skipped = {}, []
+    for _ in range(count):
+        key = yield from header.text()
+        try:
+            [kind] = yield from header.numbers("I")
+            if kind == _ARRAY:
+                yield from header.skip_array()
+                skipped.append(f"the array {quote(key)}")
+            else:
+                metadata[key] = yield from header.value(kind)
+        except FormatError as error:
+            raise prefixed(f"key {quote(key)}", error) from None
+        yield_gil()
+    return metadata, skipped
+
+
+def _described(name: str, kind: int, shape: tuple[int, ...], swapped: bool) -> StoredTensor:
+    """With no place yet."""
+    nowhere = Blob(0, 0)
+    if kind in _PLAIN:
+        layout = checked_layout(np.dtype(_PLAIN[kind]), shape)
+        return StoredTensor(name, layout, nowhere, swapped=swapped and layout.dtype.itemsize > 1)
+    if kind not in _BLOCKS:
+        return StoredTensor(name, NOTHING, nowhere, error=f"has the unknown GGML type {kind}")
+    type_name, values, nbytes = _BLOCKS[kind]
+    if not shape or shape[-1] % values:
+        why = f"is {type_name} {shape}, whose rows are not whole blocks of {values}"
+        return StoredTensor(name, NOTHING, nowhere, error=why)
+    layout = checked_layout(NOTHING.dtype, (*shape[:-1], shape[-1] // values * nbytes))
+    return StoredTensor(name, layout, nowhere, packed=Packed(type_name, math.prod(shape)))
+
+
+def _table(header: _Header, count: int) -> Reading[dict[str, StoredTensor]]:
+    tensors: dict[str, StoredTensor] = {}
+    swapped = (header.order == "<") != (sys.byteorder == "little")
+    for _ in range(count):
+        name = yield from header.text()
+        if name in tensors:
+            raise FormatError(f"the header lists {quote(name)} twice")
+        try:
+            [rank] = yield from header.numbers("I")
+            if rank > MAX_RANK:
+                raise FormatError(f"it has {rank:,} axes; an array has at most {MAX_RANK}")
+            *sizes, kind, offset = yield from header.numbers(f"{rank}QIQ")
+            tensor = _described(name, kind, tuple(sizes[::-1]), swapped)
+        except FormatError as error:
+            raise prefixed(f"tensor {quote(name)}", error) from None
+        tensors[name] = tensor._replace(offset=offset if tensor.layout.nbytes else 0)
+        yield_gil()
+    return tensors
+
+
+class Gguf(Format):
+    name = "gguf"
+    needs_seeking = True
+
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith(b"GGUF")
+
+    def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
+        assert size is not None
+        header = _Header(start, size, limits)
+        _, version = yield from header.numbers("4sI")
+        if not version & 0xFFFF:
+            header.order, version = ">", int.from_bytes(version.to_bytes(4, "little"), "big")
+        if version not in (2, 3):
+            raise FormatError(f"expected GGUF version 2 or 3, found {version}")
+        count, keys = yield from header.numbers("QQ")
+        check_tensor_count(limits, count)
+        check_metadata_count(limits, keys)
+        metadata, skipped = yield from _keys(header, keys)
+        table = yield from _table(header, count)
+        text = metadata.get("general.alignment", "32")
+        if not re.fullmatch("[1-9][0-9]{0,8}", text):
+            raise FormatError(f"general.alignment is {quote(text)}, not a size")
+        align = int(text)
+        base = header.position + -(header.position - start) % align
+        used = max((each.offset + each.layout.nbytes for each in table.values()), default=0)
+        blob = Blob(base if used else header.position, used)
+        tensors = [each._replace(blob=blob) for each in table.values()]
+        stored = sorted(tensors, key=lambda each: each.offset)
+        for one, other in pairwise(each for each in stored if each.layout.nbytes):
+            if one.end > other.start:
+                raise FormatError(f"tensor {quote(other.name)} overlaps {quote(one.name)}")
+        end = blob.offset + used
+        if 0 < size - end < align or any(each.error for each in tensors):  # padding, or their bytes
+            end = max(end, size)
+        return index_of(self.name, tensors, end, stored=stored, metadata=metadata, skipped=skipped)
+
+    def other_parts(self, name: str, index: Index) -> list[str]:
+        count = index.metadata.get("split.count", "1")
+        if count in ("0", "1") or index.metadata.get("split.no") != "0":
+            return []
+        match = _FIRST_PART.fullmatch(name)
+        if match is None or str(int(match[2])) != count:
+            raise FormatError(
+                f"this is the first of {quote(count)} parts, and the others cannot be found, "
+                "since its name is not of the form NAME-00001-of-0000N.gguf"
+            )
+        return [f"{match[1]}-{n:05}-of-{match[2]}{match[3]}" for n in range(2, int(count) + 1)]

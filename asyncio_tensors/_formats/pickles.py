@@ -1,0 +1,191 @@
+"""Reads a pickle as inert data. Nothing that it names is imported, called or hashed."""
+
+import io
+import pickletools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .._core import FormatError, LimitError, Limits, TruncatedError, advising, quote, yield_gil
+
+_MOST_OPCODES = 5_000_000
+"""Enough for about 100,000 tensors. Where `max_header_bytes` is set, that is the only bound."""
+
+
+class Global(NamedTuple):
+    """A class or function, by its name."""
+
+    module: str
+    name: str
+
+
+@dataclass(slots=True, eq=False)
+class Persistent:
+    """A reference to something outside the pickle."""
+
+    id: Any
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """What calling `maker` with `args` would give; or with no `maker`, a dict.
+
+    Attributes:
+        pairs: The keys and values that were set on it, in turn.
+        items: What was appended or added to it.
+        state: What it was built from afterwards; as a rule, its attributes.
+    """
+
+    maker: Any = None
+    args: tuple[Any, ...] = ()
+    pairs: list[Any] = field(default_factory=list)
+    items: list[Any] = field(default_factory=list)
+    state: Any = None
+
+
+_LITERALS = {
+    "INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "UNICODE",
+    "BINUNICODE", "BINUNICODE8", "SHORT_BINUNICODE", "BINBYTES", "BINBYTES8", "SHORT_BINBYTES",
+    "BYTEARRAY8", "NONE",
+}  # fmt: skip
+
+
+def _checked(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        raise ValueError(f"expected {kinds[0].__name__}, found {type(value).__name__}")
+    return value
+
+
+class _Machine:
+    """pickle's stack machine, over inert values."""
+
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+        self._outer: list[list[Any]] = []
+        self._memo: dict[int, Any] = {}
+        self.persistents: list[Persistent] = []
+
+    def _pop(self, count: int) -> list[Any]:
+        return [self.stack.pop() for _ in range(count)][::-1]
+
+    def _since_mark(self) -> list[Any]:
+        values, self.stack = self.stack, self._outer.pop()
+        return values
+
+    def _extend(self, values: list[Any]) -> None:
+        target = _checked(self.stack[-1], list, Node)
+        (target if type(target) is list else target.items).extend(values)
+
+    def _set(self, values: list[Any]) -> None:
+        if len(values) % 2:
+            raise ValueError("a key has no value")
+        _checked(self.stack[-1], Node).pairs.extend(values)
+
+    def _push(self, value: Any) -> None:
+        self.stack.append(value)
+
+    def step(self, name: str, argument: Any) -> None:
+        match name:
+            case _ if name in _LITERALS:
+                self._push(argument)
+            case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
+                place = len(self._memo) if argument is None else argument
+                if not 0 <= place < 1 << 32:
+                    raise ValueError("a memo's number is out of range")
+                self._memo[place] = self.stack[-1]
+            case "BINGET" | "LONG_BINGET" | "GET":
+                self._push(self._memo[argument])
+            case "MARK":
+                self._outer.append(self.stack)
+                self.stack = []
+            case "TUPLE" | "FROZENSET":
+                self._push(tuple(self._since_mark()))
+            case "TUPLE1" | "TUPLE2" | "TUPLE3" | "EMPTY_TUPLE":
+                self._push(tuple(self._pop(0 if name == "EMPTY_TUPLE" else int(name[-1]))))
+            case "NEWTRUE" | "NEWFALSE":
+                self._push(name == "NEWTRUE")
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                maker, args, *keywords = self._pop(3 if name == "NEWOBJ_EX" else 2)
+                self._push(Node(maker, _checked(args, tuple), items=keywords))
+            case "BINPERSID" | "PERSID":
+                self._push(Persistent(self.stack.pop() if argument is None else argument))
+                self.persistents.append(self.stack[-1])
+            case "EMPTY_DICT":
+                self._push(Node())
+            case "SETITEM" | "SETITEMS":
+                self._set(self._pop(2) if name == "SETITEM" else self._since_mark())
+            case "EMPTY_LIST" | "EMPTY_SET":
+                self._push([])
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                self._extend(self._pop(1) if name == "APPEND" else self._since_mark())
+            case _:
+                self._rare_step(name, argument)
+
+    def _rare_step(self, name: str, argument: Any) -> None:
+        match name:
+            case "GLOBAL":
+                self._push(Global(*argument.partition(" ")[::2]))
+            case "STACK_GLOBAL":
+                self._push(Global(*(_checked(each, str) for each in self._pop(2))))
+            case "BUILD":
+                state = self.stack.pop()
+                _checked(self.stack[-1], Node).state = state
+            case (
+                "STRING" | "BINSTRING" | "SHORT_BINSTRING"
+            ):  # Python 2's, which torch takes as UTF-8
+                self._push(argument.encode("latin-1").decode(errors="backslashreplace"))
+            case "LIST":
+                self._push(self._since_mark())
+            case "DICT":
+                values = self._since_mark()
+                self._push(Node())
+                self._set(values)
+            case "INST":
+                self._push(Node(Global(*argument.partition(" ")[::2]), tuple(self._since_mark())))
+            case "OBJ":
+                maker, *args = self._since_mark()
+                self._push(Node(maker, tuple(args)))
+            case "EXT1" | "EXT2" | "EXT4":
+                self._push(Global("copyreg", str(argument)))
+            case "POP" if self.stack:
+                self.stack.pop()
+            case "POP" | "POP_MARK":
+                self._since_mark()
+            case "DUP":
+                self._push(self.stack[-1])
+            case "PROTO" | "FRAME" | "STOP" | "READONLY_BUFFER":
+                pass
+            case _:
+                raise ValueError(f"{name} is not supported")
+
+
+class Unpickled(NamedTuple):
+    """A pickle's value, its persistent references, and the offset where it ends."""
+
+    value: Any
+    persistents: list[Persistent]
+    end: int
+
+
+def read_pickle(data: bytes, start: int, limits: Limits) -> Unpickled:
+    """Raises `TruncatedError` if `data` ends first."""
+    file, machine = io.BytesIO(data), _Machine()
+    most = _MOST_OPCODES if limits.max_header_bytes is None else len(data)
+    file.seek(start)
+    at, stepping = start, False
+    try:
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(file)):
+            stepping = True
+            machine.step(opcode.name, argument)
+            at, stepping = file.tell(), False
+            if not count & 255:
+                yield_gil()
+                if count > most:
+                    error = LimitError(f"its pickle has over {most:,} opcodes; to allow it, ")
+                    raise advising(error, "limits", "pass limits=Limits(max_header_bytes=2**31)")
+        stepping = True
+        return Unpickled(machine.stack.pop(), machine.persistents, at)
+    except (ValueError, LookupError, DeprecationWarning) as error:
+        if not stepping and file.tell() == len(data):
+            raise TruncatedError(f"its pickle is cut short, after {at:,} bytes") from None
+        why = "it takes a value that is not there" if isinstance(error, LookupError) else error
+        raise FormatError(f"its pickle is damaged at byte {at:,}: {quote(str(why))}") from None

@@ -1,0 +1,170 @@
+import subprocess
+import sys
+from functools import partial
+
+import anyio
+import numpy as np
+import pytest
+from huggingface_hub import constants
+
+import asyncio_tensors as at
+from asyncio_tensors._io.remote import cache
+from asyncio_tensors.testing._http import Behaviour
+
+from ...support.arrays import assert_all_same, assert_same
+from ...support.cancelling import every_way
+from ...support.children import PRELUDE
+from .support import MIB, SECRET, checkpoint, noise, npy
+
+TENSORS, FILE = checkpoint()
+
+
+@pytest.fixture
+def options(tmp_path):
+    return {"cache_dir": tmp_path / "cache"}
+
+
+def held(options):
+    return sum(path.stat().st_size for path in options["cache_dir"].glob("*-*.block*"))
+
+
+def ranges(server):
+    """Those that were asked for since the last call."""
+    asked = [request.headers.get("range") for request in server.requests]
+    server.requests.clear()
+    return asked
+
+
+@pytest.mark.parametrize("device", [None, "cpu:0"])
+def test_a_second_load_only_checks_the_version(server, options, device):
+    url = server.put("a", FILE)
+    first = at.sync.load_dict(url, storage_options=options, device=device)
+    assert (len(ranges(server)), held(options)) == (1 + 3, len(FILE))
+    assert_all_same(at.sync.load_dict(url, storage_options=options, device=device), first)
+    assert ranges(server) == ["bytes=0-0"]
+    assert_same(first["big"], TENSORS["big"])
+
+
+def test_a_new_version_is_fetched_anew(server, options):
+    for seed in 0, 1, 0:
+        url = server.put("a", npy(array := noise(MIB, seed)))
+        assert_same(at.sync.load(url, storage_options=options), array)
+
+
+def test_a_region_fetches_only_its_blocks(server, options):
+    url = server.put("a", npy(array := noise(20 * MIB)))
+    assert_same(at.sync.load(url, region=np.s_[-9:], storage_options=options), array[-9:])
+    assert held(options) == cache.BLOCK_BYTES + 128
+
+
+def test_the_least_recently_used_go_first(server, options):
+    options["cache_max_bytes"] = int(3.5 * MIB)
+    urls = [server.put(str(seed), npy(noise(MIB, seed))) for seed in range(4)]
+    (stranger := options["cache_dir"] / "notes.txt").parent.mkdir()
+    stranger.write_text("mine")
+    for number in 0, 1, 2, 0, 3:
+        at.sync.load(urls[number], storage_options=options)
+        assert held(options) <= options["cache_max_bytes"]
+        for path in options["cache_dir"].glob("*.block"):  # a file's clock is coarse
+            cache.os.utime(path, ns=(0, path.stat().st_mtime_ns - 10**9))
+    ranges(server)
+    for number, requests in (0, 1), (3, 1), (1, 2):
+        assert_same(at.sync.load(urls[number], storage_options=options), noise(MIB, number))
+        assert len(ranges(server)) == requests
+    assert stranger.read_text() == "mine"
+
+
+def test_what_a_crash_leaves_is_not_trusted_and_is_removed(server, options):
+    options["cache_max_bytes"] = 10 * MIB
+    url = server.put("a", FILE)
+    at.sync.load_dict(url, storage_options=options)
+    first, second, _ = sorted(options["cache_dir"].glob("*.block"))
+    first.write_bytes(b"")
+    second.rename(f"{second}.abc.tmp")
+    (options["cache_dir"] / ".blocks.lock").write_bytes(b"")
+    assert_same(at.sync.load_dict(url, storage_options=options)["big"], TENSORS["big"])
+    assert held(options) <= 10 * MIB
+
+
+def test_processes_share_a_cache_that_is_too_small(server, options):
+    code = """
+options = {"cache_dir": sys.argv[2], "cache_max_bytes": 9 << 20}
+print({int(at.sync.load(sys.argv[1], storage_options=options).sum()) for _ in range(4)})
+"""
+    url = server.put("a", npy(array := noise(14 * MIB)))
+    command = [sys.executable, "-W", "error", "-c", PRELUDE + code, url, options["cache_dir"]]
+    children = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    assert {child.communicate()[0] for child in children} == {f"{{{array.sum()}}}\n"}
+    assert 0 < held(options) <= 9 * MIB
+
+
+def test_a_folder_that_cannot_be_written_only_warns(server, options):
+    options["cache_dir"].write_text("a file")
+    with pytest.warns(RuntimeWarning, match="is not cached in"):
+        loaded = at.sync.load(server.put("a", FILE), "big", storage_options=options)
+    assert_same(loaded, TENSORS["big"])
+
+
+def test_no_secret_is_stored(server, options):
+    at.sync.load(server.put("a", npy(noise(9))) + f"?key={SECRET}", storage_options=options)
+    files = list(options["cache_dir"].iterdir())
+    assert len(files) == 2
+    assert not any(SECRET in path.name or SECRET.encode() in path.read_bytes() for path in files)
+
+
+def test_a_shuffled_epoch_fetches_each_block_once(server, options):
+    url = server.put("a.npy", npy(rows := noise(9 * MIB).reshape(-1, 1024)))
+    data = anyio.run(partial(at.Dataset.scan, url, storage_options=options))
+    total = sum(int(batch["arr_0"].sum()) for batch in data.iter_batches(256, shuffle=True))
+    assert (total, len([each for each in ranges(server) if each != "bytes=0-0"])) == (rows.sum(), 3)
+
+
+@pytest.mark.anyio
+@every_way
+async def test_a_cancelled_load_leaves_whole_blocks_only(server, options, canceller):
+    url, array = server.put("a", npy(noise(MIB))), noise(MIB)
+    for step in canceller.steps():
+        options["cache_dir"] = options["cache_dir"].with_name(str(step))
+        await canceller.cancels(step, partial(at.load, url, storage_options=options))
+        assert not list(options["cache_dir"].glob("*.tmp"))
+        assert_same(await at.load(url, storage_options=options), array)
+
+
+COMMIT, BLOB = "a" * 40, "b" * 64
+
+
+@pytest.fixture
+def hub_cache(server, tmp_path, monkeypatch):
+    """A sharded checkpoint, as huggingface_hub keeps it. The Hub has other values."""
+    repo = tmp_path / "models--me--repo"
+    for folder in "blobs", "refs", f"snapshots/{COMMIT}":
+        (repo / folder).mkdir(parents=True)
+    (repo / "refs/main").write_text(COMMIT)
+    at.sync.save(repo / "snapshots" / COMMIT, {"a": noise(9), "b": noise(8)}, max_shard_bytes=9)
+    (repo / "blobs" / BLOB).write_bytes(npy(noise(5)))
+    (repo / "snapshots" / COMMIT / "a.npy").symlink_to(f"../../blobs/{BLOB}")
+    server.put("me/repo/resolve/main/a.npy", npy(noise(6)))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    yield {"endpoint": server.url(), "token": False}
+    sys.modules["huggingface_hub"].close_session()
+
+
+def test_hugging_faces_cache_serves_offline_and_commits(server, hub_cache, monkeypatch):
+    assert_same(at.sync.load(f"hf://me/repo@{COMMIT}/a.npy", storage_options=hub_cache), noise(5))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for url in "hf://me/repo", "hf://me/repo/", "hf://me/repo/model.safetensors.index.json":
+        loaded = at.sync.load_dict(url, storage_options=hub_cache)
+        assert_all_same(loaded, {"a": noise(9), "b": noise(8)})
+    data = anyio.run(partial(at.Dataset.scan, "hf://me/repo/a.npy", storage_options=hub_cache))
+    assert_all_same([batch["arr_0"] for batch in data.iter_batches(5)], [noise(5)])
+    assert not server.requests
+
+
+@pytest.mark.parametrize(
+    ("status", "etag", "size"), [(200, BLOB, 5), (200, "newer", 6), (503, "", 5)], ids=str
+)
+def test_a_branch_is_checked_with_the_hub(server, hub_cache, status, etag, size):
+    answer = Behaviour(status, {"X-Linked-ETag": f'"{etag}"', "X-Repo-Commit": "c" * 40})
+    server.script = lambda request: answer if len(server.requests) <= 1 else None
+    assert_same(at.sync.load("hf://me/repo/a.npy", storage_options=hub_cache), noise(size))

@@ -1,0 +1,156 @@
+"""What `torch.save` writes, against `torch.load`."""
+
+import argparse
+import collections
+import io
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import asyncio_tensors as at
+
+DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
+NEWER_DTYPES = "uint16 uint32 uint64 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e8m0fnu"
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def saved(value, *, legacy=False, protocol=2):
+    file = io.BytesIO()
+    torch.save(value, file, pickle_protocol=protocol, _use_new_zipfile_serialization=not legacy)
+    return file.getvalue()
+
+
+def random_tensor(choice, bases, dtypes):
+    if not bases or choice.random() < 0.5:
+        dtype = getattr(torch, choice.choice(dtypes))
+        shape = [choice.choice([0, 1, 2, 3, 5, 8, 8, 40]) for _ in range(choice.randrange(5))]
+        base = torch.empty(shape, dtype=dtype)
+        raw = np.frombuffer(choice.randbytes(base.nbytes), "u1") & (
+            1 if dtype is torch.bool else 255
+        )
+        base.reshape(-1).view(torch.uint8).copy_(torch.from_numpy(raw))
+        bases.append(base)
+    tensor = choice.choice(bases)
+    for _ in range(choice.randrange(4) * bool(tensor.ndim)):
+        axis = choice.randrange(tensor.ndim)
+        match choice.randrange(4):
+            case 0:
+                tensor = tensor.transpose(axis, -1)
+            case 1:
+                cut = slice(choice.randrange(2), None, choice.randrange(1, 4))
+                tensor = tensor[(*[slice(None)] * axis, cut)]
+            case 2:
+                tensor = tensor.unsqueeze(axis).expand(
+                    *tensor.shape[:axis], 3, *tensor.shape[axis:]
+                )
+            case 3 if tensor.shape[axis] > 2:
+                tensor = tensor.unfold(axis, 2, 1)
+    return torch.nn.Parameter(tensor, False) if choice.random() < 0.2 else tensor
+
+
+def random_value(choice, make, depth=0):
+    kind = choice.randrange(4 if not depth else 9) if depth < 4 else 8
+    if kind > 4:
+        return make()
+    if kind == 4:
+        return choice.choice(
+            [None, 3, 10**30, 0.5, "é", b"\xff", {1, 2}, np.float32(2), torch.int8]
+        )
+    items = [random_value(choice, make, depth + 1) for _ in range(choice.randrange(1, 5))]
+    keys = [choice.choice([number, f"layer.{number}", f"é {number}"]) for number in range(4)]
+    pairs = zip(keys, items, strict=False)
+    return [items, tuple(items), dict(pairs), collections.OrderedDict(enumerate(items))][kind]
+
+
+def leaves(value, path=()):
+    if isinstance(value, torch.Tensor):
+        yield "/".join(path), value
+    elif isinstance(value, (dict, list, tuple)):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(inner, (*path, str(key)))
+
+
+def described(tensors):
+    def values(tensor):
+        dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+        return dense.reshape(-1).view(torch.uint8).numpy().tobytes()
+
+    return [(name, each.dtype, each.shape, values(each)) for name, each in tensors.items()]
+
+
+def assert_reads(data, expected):
+    assert described(at.to_torch(at.sync.load_dict(data))) == described(expected)
+
+
+@pytest.mark.parametrize("legacy", [False, True], ids=["zip", "legacy"])
+@pytest.mark.parametrize("protocol", range(1, 6))
+def test_random_saves(legacy, protocol):
+    dtypes = (DTYPES if legacy else f"{DTYPES} {NEWER_DTYPES}").split()  # torch cannot load those
+    for seed in range(25):
+        choice, bases = random.Random(100 * protocol + seed), []
+        value = random_value(choice, lambda: random_tensor(choice, bases, dtypes))  # noqa: B023
+        data = saved(value, legacy=legacy, protocol=protocol)
+        assert_reads(data, dict(leaves(torch.load(io.BytesIO(data), weights_only=False))))
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_training_checkpoint(legacy):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.rand(5, 3)).sum().backward()
+    optimizer.step()
+    state = {
+        "model": model.state_dict(),
+        "adam": optimizer.state_dict(),
+        "rng": torch.get_rng_state(),
+    }
+    others = {"args": argparse.Namespace(scale=torch.ones(2)), "pair": Pair(3, torch.zeros(1))}
+    expected = {**dict(leaves(state)), "args/scale": torch.ones(2), "pair/1": torch.zeros(1)}
+    assert_reads(saved(state | others, legacy=legacy), expected)
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_whole_module_has_the_names_of_its_state_dict(legacy):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Sequential(torch.nn.BatchNorm1d(4)))
+    assert_reads(saved(model, legacy=legacy), model.state_dict())
+
+
+def test_a_legacy_header_of_megabytes():
+    tensors = {f"{number}": torch.tensor([number]) for number in range(12_000)}
+    assert_reads(saved(tensors, legacy=True), tensors)
+
+
+def test_a_tensor_with_attributes_and_a_file_without_crcs():
+    tensor = torch.arange(3)
+    tensor.note = "kept by torch"
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        assert_reads(saved(tensor), {"arr_0": tensor})
+
+
+def test_kinds_that_are_skipped_are_named():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        data = saved(
+            {
+                "sparse": torch.eye(2).to_sparse(),
+                "quantized": torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8),
+                "lazy": torch.ones(2, dtype=torch.complex64).conj(),
+                "meta": torch.ones(2, device="meta"),
+                "NumPy": np.ones(2),
+                "plain": torch.ones(2),
+            }
+        )
+    with at.sync.open_archive(data) as archive:
+        assert list(archive.specs) == ["plain"]
+        assert [name in why for name, why in archive.unreadable.items()] == [True] * 5
+    with pytest.warns(RuntimeWarning, match="'sparse' is sparse"):
+        assert_reads(data, {"plain": torch.ones(2)})
+
+
+def test_float4_comes_packed():
+    data = saved({"q": torch.arange(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)})
+    with at.sync.open_archive(data) as archive:
+        assert (archive.packed, archive.read("q").tolist()) == ({"q": "F4"}, [0, 1, 2, 3])
