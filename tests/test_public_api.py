@@ -198,7 +198,7 @@ async def test_objects_in_use_have_no_attribute_beyond_their_public_class(tmp_pa
     objects = [data, spec, at.Limits(), at.get_device(), at.MemoryStream(b""), at.VectoredStream()]
     objects += [testing.Case([], []), testing.FaultyStream(b""), testing.SimulatedDevice()]
     objects += [at.sync.open_reader(path), at.sync.open_archive(path), at.sync.open_writer(path)]
-    objects += [data.iter_batches(1), ingest.asgi_app(echo)]
+    objects += [data.iter_batches(1), ingest.asgi_app(echo), at.IncompatibleKeys([], [])]
     async with AsyncExitStack() as stack:
         for manager in (
             pool := at.ProactorPool(),

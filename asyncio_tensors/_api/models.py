@@ -251,9 +251,11 @@ async def load_model(
         if strict:
             _check_keys(label, keys)
         _check_buffers(label, named)
-        weights, regions = list(dict.fromkeys(named.values())), {}
+        weights, regions, packed = list(dict.fromkeys(named.values())), {}, archive.packed
         for weight in weights:
             for name in weight.sources:
+                if name in packed:
+                    raise ValueError(f"{label}: tensor {quote(name)} is packed as {packed[name]}")
                 shape = tuple(weight.tensor.shape)
                 if name in archive.specs and archive.specs[name].shape != shape:
                     found = archive.specs[name].shape

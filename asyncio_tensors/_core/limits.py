@@ -20,8 +20,9 @@ class Limits:
 
     Attributes:
         max_header_bytes: The size of one header. By default 1 MiB for npy, 100 MB for
-            safetensors and a shard index, and 256 MiB for a zip directory. Where it is set, the
-            npy headers of an npz share it, beyond the first KiB of each.
+            safetensors, GGUF and a shard index, and 256 MiB for a zip directory or a torch file's
+            pickle. Where it is set, the npy headers of an npz share it, beyond the first KiB of
+            each.
         max_tensor_bytes: The size of one tensor. By default a tensor must fit its source, or
             16 GiB where the source's size cannot vouch for it.
         max_tensors: The number of tensors in one header or one returned dict.

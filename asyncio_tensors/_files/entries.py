@@ -125,13 +125,14 @@ async def _lists_single(index: Source) -> bool:
 
 async def _other_entry(url: str, access: Access, proactor: Proactor) -> tuple[str, Source] | None:
     """For a folder with neither of safetensors' usual names. Only a bucket can be listed."""
-    names = [_TORCH_SINGLE, _TORCH_INDEX]
     if url_scheme(url) in BUCKETS:
-        with suppress(OSError):
+        try:
             urls = await list_url(url, access, proactor, deep=False)
             name = _entry_among([each.rpartition("/")[2] for each in urls], url)
-            names = [name]
-    for name in names:
+        except OSError:
+            return None
+        return child_url(url, name), await open_remote(child_url(url, name), access, proactor)
+    for name in (_TORCH_SINGLE, _TORCH_INDEX):
         with suppress(FileNotFoundError, PermissionError):
             return child_url(url, name), await open_remote(child_url(url, name), access, proactor)
     return None

@@ -166,12 +166,12 @@ async def test_specs_metadata_and_wrong_names():
     header = {
         "__metadata__": {"k": "v"},
         "x": entry("U8", [2], 1, 3),
-        "odd": entry("F4", [2], 0, 1),
+        "odd": entry("F3", [2], 0, 1),
     }
     async with at.open_archive(raw_safetensors(header, b"\0\1\2")) as archive:
         assert dict(archive.specs) == {"x": at.TensorSpec("x", "u1", (2,))}
         assert archive.metadata == {"k": "v"}
-        with pytest.raises(at.FormatError, match="F4"):
+        with pytest.raises(at.FormatError, match="F3"):
             await archive.read("odd")
         with pytest.raises(KeyError, match="no tensor 'y'; it has 'x'"):
             await archive.read("y")

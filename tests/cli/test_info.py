@@ -15,7 +15,7 @@ TENSORS = {"w": np.zeros((1024, 3), "bfloat16"), "step": np.array(7)}
 def test_the_table(cli):
     at.sync.save("m.safetensors", TENSORS, metadata={"by": "a test"}, checksum=True)
     assert cli("info", "m.safetensors").succeeded().out.splitlines() == [
-        "safetensors, 2 tensors, 6.0 KiB",
+        "safetensors, 2 tensors, 6.0 KiB, 3,073 parameters",
         "name  dtype     shape      size",
         "w     bfloat16  [1024, 3]  6.0 KiB",
         "step  int64     []         8 B",
@@ -28,6 +28,7 @@ def test_the_json(cli):
     assert json.loads(cli("info", "model", "--json").succeeded().out) == {
         "format": "safetensors",
         "nbytes": 6152,
+        "parameters": 3073,
         "metadata": {"format": "pt"},
         "tensors": [
             {"name": "w", "dtype": "bfloat16", "shape": [1024, 3], "nbytes": 6144},

@@ -1,5 +1,4 @@
 import io
-import pickle
 import struct
 import tempfile
 import zipfile
@@ -142,13 +141,9 @@ async def test_a_pickled_member_is_refused_and_blocks_no_other():
     assert_same(await at.load(data, "x"), np.arange(3))
 
 
-@pytest.mark.parametrize(
-    ("members", "cause"),
-    [({"archive/data.pkl": pickle.dumps(1)}, "torch.save"), ({"a.txt": b"hi"}, "no arrays.*a.txt")],
-)
-async def test_other_zip_files_are_named(members, cause):
-    with pytest.raises(at.FormatError, match=cause):
-        await at.load_dict(zipped(members))
+async def test_other_zip_files_are_named():
+    with pytest.raises(at.FormatError, match=r"no arrays.*a\.txt"):
+        await at.load_dict(zipped({"a.txt": b"hi"}))
 
 
 @METHODS
