@@ -37,6 +37,7 @@ from ._core import (
     FormatError,
     LimitError,
     Limits,
+    Ragged,
     SourceChangedError,
     TensorIOError,
     TensorSpec,
@@ -44,6 +45,7 @@ from ._core import (
 )
 from ._core import publish as _publish
 from ._dataset import Batches, Dataset
+from ._files import Message
 from ._io import FileStream, MemoryStream, RangeReadable, Readable, VectoredStream, Writable
 
 __version__ = "0.1.0"
@@ -63,9 +65,11 @@ __all__ = [
     "LimitError",
     "Limits",
     "MemoryStream",
+    "Message",
     "PoolStats",
     "ProactorPool",
     "Queue",
+    "Ragged",
     "RangeReadable",
     "Readable",
     "Reader",

@@ -199,6 +199,8 @@ async def test_objects_in_use_have_no_attribute_beyond_their_public_class(tmp_pa
     objects += [testing.Case([], []), testing.FaultyStream(b""), testing.SimulatedDevice()]
     objects += [at.sync.open_reader(path), at.sync.open_archive(path), at.sync.open_writer(path)]
     objects += [data.iter_batches(1), ingest.asgi_app(echo), at.IncompatibleKeys([], [])]
+    objects += [at.Message(), at.Ragged(array, [0, 4]), ingest.Metrics({})]
+    objects += [ingest.Request(None, None, "/", {}, {})]
     async with AsyncExitStack() as stack:
         for manager in (
             pool := at.ProactorPool(),
@@ -210,12 +212,16 @@ async def test_objects_in_use_have_no_attribute_beyond_their_public_class(tmp_pa
             queue := at.get_device().queue(),
             sink := ingest.ShardWriter(tmp_path / "rows"),
             ingest.Batcher(sink, [spec], max_rows=1, max_delay=0),
+            ingest.follow(tmp_path / "rows"),
             server := ingest.serve(echo),
         ):
             objects.append(await stack.enter_async_context(manager))
         reader, writer = await stack.enter_async_context(ingest.connect("127.0.0.1", server.port))
         await writer.write(array)
         await reader.read()
+        storing = await stack.enter_async_context(ingest.serve(store := ingest.store(sink)))
+        producer = ingest.Producer("127.0.0.1", storing.port, name="p")
+        objects += [store, await stack.enter_async_context(producer)]
         objects += [reader, writer, queue.record(), pool.stats(), server.stats()]
 
     classes = [v for module in MODULES for v in exported(module).values() if isinstance(v, type)]

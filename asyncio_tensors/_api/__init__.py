@@ -20,4 +20,5 @@ from .pool import PoolStats, ProactorPool, inner_pool
 from .queue import Event, Queue
 from .read_ahead import READ_AHEAD_BYTES, FlowControl
 from .reader import Reader, open_reader
-from .saving import Writer, open_writer, save
+from .saving import save
+from .writer import Writer, open_writer

@@ -2,14 +2,25 @@
 
 import inspect
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, Generic, ParamSpec, Self, TypeVar, TypeVarTuple
 
 import numpy.typing as npt
 
-from .._core import Array, DType, HostArray, Shape, TensorSpec, this_thread, whole_number
+from .._core import (
+    Array,
+    DType,
+    EndOfTensors,
+    HostArray,
+    Shape,
+    TensorSpec,
+    this_thread,
+    whole_number,
+)
 from .._devices import is_plain_array
+from .._files import Message
 from .._runtime import FifoLock, block_on, pace
 from .archive import Archive as AsyncArchive
 from .archive import open_archive as async_open_archive
@@ -19,12 +30,12 @@ from .loading import load as async_load
 from .loading import load_dict as async_load_dict
 from .loading import load_many as async_load_many
 from .models import load_model as async_load_model
-from .reader import Offers, Undo
+from .reader import Offers, Undo, checked_delay
 from .reader import Reader as AsyncReader
 from .reader import open_reader as async_open_reader
-from .saving import Writer as AsyncWriter
-from .saving import open_writer as async_open_writer
 from .saving import save as async_save
+from .writer import Writer as AsyncWriter
+from .writer import open_writer as async_open_writer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -164,9 +175,20 @@ class Reader(BlockingHandle[AsyncReader]):
         """Pass over the next tensor."""
         self._take(self._handle._take_skipped)
 
-    def read_stack(self, n: int) -> Array:
+    def read_stack(self, n: int, *, max_delay: float | None = None) -> Array:
         """Up to `n` tensors of one dtype and shape, along a new first axis."""
-        return self._take(partial(self._handle._take_stack, whole_number("n", n, least=1)))
+        count, delay = whole_number("n", n, least=1), checked_delay(max_delay)
+        return self._take(partial(self._handle._take_stack, count, delay))
+
+    def receive(self) -> Message:
+        """The next message. Raises `EndOfTensors` at a clean end."""
+        return self._take(self._handle._take_message)  # type: ignore[no-any-return]
+
+    def messages(self) -> Iterator[Message]:
+        """Every message from here on."""
+        with suppress(EndOfTensors):
+            while True:
+                yield self.receive()
 
 
 _HELD_BYTES, _HELD_RECORDS = 1 << 20, 1024
@@ -221,6 +243,12 @@ class Writer(BlockingHandle[AsyncWriter]):
                 self._call(self._after_held, pace)
         else:
             self._call(self._after_held, self._handle.write, array, name)
+
+    def send(
+        self, tensors: Mapping[str, Array], *, metadata: Mapping[str, str] | None = None
+    ) -> None:
+        """Write a message. The arrays may be changed once this returns."""
+        self._call(self._after_held, partial(self._handle.send, tensors, metadata=metadata))
 
     def flush(self) -> None:
         """Pass on all that was written; with `durable=True`, wait until it is on the disk."""

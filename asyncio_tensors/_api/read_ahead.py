@@ -16,15 +16,26 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from .._core import StoredTensor, TensorIOError, gil_is_contended, listing, quote
+from .._core import NOTHING, Layout, StoredTensor, TensorIOError, gil_is_contended, listing, quote
 from .._devices import Operand
-from .._engine import BUFFER_BYTES, ON_HOST, Cursor, Destination, await_producers, read_tensors
+from .._engine import (
+    BUFFER_BYTES,
+    ON_HOST,
+    SMALL_BYTES,
+    Cursor,
+    Destination,
+    await_producers,
+    read_tensors,
+)
 from .._files import (
+    SNIFF_BYTES,
     AlikeReader,
     Format,
+    IncomingMessage,
     RecordStream,
     Run,
     RunBatch,
+    is_message,
     is_small,
     place_runs,
     take_buffered,
@@ -47,12 +58,13 @@ class FlowControl:
         min_bytes_before_alloc: How much of a large tensor must have come before `borrow`.
         large_read_ahead: What the budget may grow to for large tensors, which `borrow` covers.
         watchable: Whether it has `watch` and `receive_now`.
+        mixed: Messages may come, from the first record on.
         stopped: The reader ends now, even before tensors that have been decoded.
     """
 
     window = BUFFER_BYTES
     min_bytes_before_alloc = large_read_ahead = 0
-    watchable = stopped = False
+    watchable = stopped = mixed = False
 
     @property
     def crowded(self) -> bool:
@@ -112,6 +124,7 @@ class ReadAhead:
         eager: Whether to go past a header whose values have not arrived, or are large. The
             consumer turns this off when it may want to say where they go.
         failure: What made the source unreadable from here on.
+        mixed: Records that are safetensors files are messages, even the first.
         following: The next task is to be `follow`, rather than `fill`.
     """
 
@@ -137,7 +150,7 @@ class ReadAhead:
         self.ready: deque[Run] = deque()
         self.wakeup = wakeup
         self.upcoming: StoredTensor | None = None
-        self.eager = False
+        self.eager, self.mixed = False, flow.mixed
         self.ended = False
         self.failure: BaseException | None = None
         self.produced = self.consumed = 0
@@ -184,7 +197,7 @@ class ReadAhead:
             self.failure = error
         return False
 
-    async def _next_tensor(self) -> StoredTensor | None:
+    async def _next_tensor(self) -> StoredTensor | IncomingMessage | None:
         """The next one that is wanted."""
         records = self.records
         while self._names is None or self._last_number >= records.count or not records.repeats:
@@ -192,6 +205,9 @@ class ReadAhead:
                 await records.finish_record()
                 if not await self.flow.next_record(records.cursor):
                     break
+                mixed = records.repeats or (self.mixed and records.format is None)
+                if mixed and is_message(await records.cursor.need(SNIFF_BYTES)):
+                    return IncomingMessage(records)
             first = records.format is None
             tensor = await records.peek()
             if first and records.format is not None:
@@ -231,7 +247,10 @@ class ReadAhead:
         records = self.records
         while self._has_room():
             with self.guard():
-                tensor = self.upcoming = await self._next_tensor()
+                if isinstance(tensor := await self._next_tensor(), IncomingMessage):
+                    await self._read_message(tensor)
+                    continue
+                self.upcoming = tensor
             destination = self.destination
             if tensor is None:
                 self.ended = True
@@ -282,6 +301,26 @@ class ReadAhead:
     async def buffer(self, tensor: StoredTensor, nbytes: int) -> None:
         with self.guard():
             await self.records.buffer(tensor, nbytes)
+
+    async def _read_message(self, incoming: IncomingMessage) -> None:
+        flow, casts = self.flow, self.destination.casts
+        if self.records.format is None and casts is not None:  # for any npy records that follow
+            self.destination = replace(self.destination, casts=replace(casts, floats_only=False))
+        await incoming.read_header()
+        nbytes, mark = incoming.nbytes, None
+        if large := nbytes > SMALL_BYTES:
+            await incoming.await_bytes(flow.min_bytes_before_alloc)
+            await flow.borrow(nbytes)
+        try:
+            message = await incoming.read(self.destination)
+            size = Layout(NOTHING.dtype, (nbytes,), nbytes)
+            run = Run("", 0, 1, size, message, incoming.start, incoming.end - incoming.start)
+            run.borrowed, mark = True, self.produced + cost(run)  # which no fast path takes
+        finally:
+            if large:
+                flow.repay(mark)
+        flow.count(incoming.count - 1, 0)
+        self._publish([run])
 
     async def _read_large(self, tensor: StoredTensor) -> None:
         if self.flow.min_bytes_before_alloc:

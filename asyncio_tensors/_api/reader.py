@@ -2,12 +2,13 @@
 
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from time import perf_counter
 from typing import Any, Self, TypeAlias
 
+import anyio
 import numpy as np
 
 from .._core import (
@@ -15,6 +16,7 @@ from .._core import (
     Casts,
     DTypes,
     EndOfTensors,
+    FormatError,
     Layout,
     Limits,
     StoredTensor,
@@ -25,11 +27,10 @@ from .._core import (
     whole_number,
 )
 from .._devices import Operand, operand
-from .._engine import Destination, mismatch
-from .._files import RecordStream, Run, expected_format, source_opener
+from .._engine import mismatch
+from .._files import Message, RecordStream, Run, expected_format, source_opener
 from .._io import Access, Opener, Source
 from .._runtime import (
-    HUGE_PAGE,
     Cancelled,
     FifoLock,
     Future,
@@ -46,9 +47,8 @@ from .loading import SourceLike, name_list
 from .operation import Operation, Progress
 from .pool import ProactorPool
 from .read_ahead import READ_AHEAD_BYTES, FlowControl, ReadAhead, cost, reading_into
+from .stack import Stack
 
-_FIRST_BYTES = 64 << 20
-"""How much is allocated at first, where the source cannot show that it has more."""
 _MOST_OFFERS = 1024
 
 Undo: TypeAlias = Callable[[], None]
@@ -57,68 +57,6 @@ Offers: TypeAlias = deque[tuple[Any, Undo]]
 
 The next call takes back those that are left, so a caller that is interrupted loses none.
 """
-
-
-class Stack:
-    """Up to `wanted` rows. `most` is how many the source could hold, if that is known."""
-
-    def __init__(
-        self,
-        operation: Operation,
-        destination: Destination,
-        row: Layout,
-        wanted: int,
-        most: int | None,
-    ) -> None:
-        self._operation = operation
-        self._destination = destination
-        self._row = row
-        self._wanted = wanted
-        self._first = max(1, _FIRST_BYTES // max(1, row.nbytes)) if most is None else most
-        self._array: Array = ()
-        self._count = 0
-        self._origins: list[tuple[Run, int]] = []
-
-    @property
-    def full(self) -> bool:
-        return self._count == self._wanted
-
-    async def _copy(self, target: Array, source: Array) -> None:
-        own = self._destination.own
-        await self._operation.copy(own(target), own(source))
-
-    async def _resize(self, rows: int) -> None:
-        layout = Layout(self._row.dtype, (rows, *self._row.shape), rows * self._row.nbytes)
-        array = await self._operation.allocate(self._destination, layout)
-        if self._count:
-            await self._copy(array[: self._count], self._array[: self._count])
-        self._array = array
-
-    async def add(self, run: Run) -> int:
-        """Copy what is wanted of `run`, and return how many rows that was."""
-        count = min(run.count - run.taken, self._wanted - self._count)
-        end = self._count + count
-        if end > len(self._array):
-            await self._resize(min(self._wanted, max(end, self._first, 2 * len(self._array))))
-        await self._copy(self._array[self._count : end], run.rows(count))
-        self._origins.append((run.without_values(count), self._count))
-        self._count = end
-        return count
-
-    async def result(self) -> Array:
-        unused = (len(self._array) - self._count) * self._row.nbytes
-        # Host pages that were never touched take no memory; those of a GPU, or pinned ones, do.
-        if unused > HUGE_PAGE and not self._destination.backend.instant:
-            await self._resize(self._count)
-        return self._array if len(self._array) == self._count else self._array[: self._count]
-
-    def give_back(self) -> list[Run]:
-        """The rows so far, as runs again."""
-        for run, start in self._origins:
-            rows = self._array[start : start + run.count]
-            run.block = rows[0, ...] if run.count == 1 else rows
-            run.borrowed = self._array.nbytes > HUGE_PAGE
-        return [run for run, _ in self._origins]
 
 
 class Reader(Handle):
@@ -214,13 +152,20 @@ class Reader(Handle):
         return task
 
     async def _front(
-        self, *, eager: bool, glance: bool = False, alike: Layout | None = None
+        self,
+        *,
+        eager: bool,
+        glance: bool = False,
+        alike: Layout | None = None,
+        messages: bool | None = False,
+        deadline: Future[None] | None = None,
     ) -> Run | StoredTensor | None:
         """The next tensor, or None at the end.
 
         It is a complete run if `eager`. Else it may be just a header, and then no task is
         running, unless a `glance` at it was all that was asked for. With `alike`, a header of
-        another dtype or shape counts as the end.
+        another dtype or shape counts as the end, and so does a wait past the `deadline`. `messages`
+        says whether it must be a message, or must not.
         """
         ahead, operation, flow = self._ahead, self._operation, self._flow
         if self._offers:
@@ -246,6 +191,8 @@ class Reader(Handle):
                     operation.report()
                 if ahead.ready:
                     run = ahead.ready[0]
+                    if messages is not None and run.is_message != messages:
+                        raise self._wrong_kind(run)
                     if run.ready is not None and not glance:
                         await self._await_device(run)
                     return run
@@ -257,6 +204,8 @@ class Reader(Handle):
                 if upcoming and alike and ahead.destination.layout(upcoming)[:2] != alike[:2]:
                     return None
                 if idle and ahead.ended:
+                    return None
+                if deadline is not None and deadline.done:
                     return None
                 if idle:
                     operation.pool.check_open()
@@ -272,6 +221,12 @@ class Reader(Handle):
         finally:
             flow.set_wanted(False)
 
+    def _wrong_kind(self, run: Run) -> FormatError:
+        what = "expected a message, found a lone tensor, which read() takes"
+        if run.is_message:
+            what = "expected npy, found safetensors: a message, which receive() takes"
+        return FormatError(f"{self._ahead.records.source.label} at offset {run.start:,}: {what}")
+
     async def _await_device(self, run: Run) -> None:
         assert run.ready is not None
         try:
@@ -281,8 +236,10 @@ class Reader(Handle):
                 self._check_usable()
         run.ready = None
 
-    async def _next(self, *, eager: bool, glance: bool = False) -> Run | StoredTensor:
-        front = await self._front(eager=eager, glance=glance)
+    async def _next(
+        self, *, eager: bool, glance: bool = False, messages: bool | None = False
+    ) -> Run | StoredTensor:
+        front = await self._front(eager=eager, glance=glance, messages=messages)
         if front is None:
             raise self._no_more()
         return front
@@ -478,13 +435,13 @@ class Reader(Handle):
             return TensorSpec(front.name, *self._ahead.destination.layout(front)[:2])
 
     async def skip(self) -> None:
-        """Pass over the next tensor. Raises `EndOfTensors` if there is none."""
+        """Pass over the next tensor or message. Raises `EndOfTensors` if there is none."""
         self._check_usable()
         async with self._mutex:
             await self._take_skipped()
 
     async def _take_skipped(self) -> tuple[None, Undo]:
-        front, ahead = await self._next(eager=False), self._ahead
+        front, ahead = await self._next(eager=False, messages=None), self._ahead
         if isinstance(front, Run):
             self._advance(front, 1)
             return None, partial(self._retreat, front, 1)
@@ -499,18 +456,44 @@ class Reader(Handle):
 
         return None, undo
 
-    async def read_stack(self, n: int) -> Array:
+    async def receive(self) -> Message:
+        """The next message, as `Writer.send` writes it. Raises `EndOfTensors` at a clean end.
+
+        Raises:
+            FormatError: The next record is a lone tensor. It stays next.
+        """
+        self._check_usable()
+        async with self._mutex:
+            return (await self._take_message())[0]
+
+    async def _take_message(self) -> tuple[Message, Undo]:
+        if self._names is not None:
+            raise ValueError("a reader with names gives tensors, and no messages")
+        self._ahead.mixed = True
+        run = await self._next(eager=True, messages=True)
+        assert isinstance(run, Run)
+        self._advance(run, 1)
+        return run.block, partial(self._retreat, run, 1)
+
+    def messages(self) -> AsyncIterator[Message]:
+        """Every message from here on, for `async for`."""
+        return _Messages(self)
+
+    async def read_stack(self, n: int, *, max_delay: float | None = None) -> Array:
         """The next `n` tensors along a new first axis.
 
         There are fewer if the dtype or shape changes, or the source ends or fails; the next call
         then raises `EndOfTensors` or the error.
+
+        Args:
+            max_delay: Once it has the first tensor, it waits at most this many seconds for more.
         """
-        n = whole_number("n", n, least=1)
+        n, delay = whole_number("n", n, least=1), checked_delay(max_delay)
         self._check_usable()
         async with self._mutex:
-            return (await self._take_stack(n))[0]
+            return (await self._take_stack(n, delay))[0]
 
-    async def _take_stack(self, n: int) -> tuple[Array, Undo]:
+    async def _take_stack(self, n: int, delay: float | None = None) -> tuple[Array, Undo]:
         run = await self._next(eager=True)
         assert isinstance(run, Run)
         if run.count - run.taken >= n and not run.borrowed and not run.layout.fortran:
@@ -520,30 +503,59 @@ class Reader(Handle):
         size = self._ahead.records.source.size
         most = None if size is None else (size - run.start) // max(1, run.layout.nbytes)
         stack = Stack(self._operation, self._ahead.destination, run.layout, n, most)
+        timer = None
+        if delay is not None:
+            timer = self._operation.proactor.spawn(partial(anyio.sleep, delay))
+            timer.on_done(self._operation.wakeup.fire)
         try:
             more: Run | None = run
             del run
             while more is not None:
                 self._advance(more, await stack.add(more))
-                more = None if stack.full else await self._more_like(more.layout)
+                more = None if stack.full else await self._more_like(more.layout, timer)
             return await stack.result(), partial(self._unstack, stack)
         except BaseException:
             self._unstack(stack)
             raise
+        finally:
+            if timer is not None:
+                timer.cancel()
 
     def _unstack(self, stack: Stack) -> None:
         returned = stack.give_back()
         self._ahead.consumed -= sum(map(cost, returned))
         self._ahead.ready.extendleft(reversed(returned))
 
-    async def _more_like(self, layout: Layout) -> Run | None:
+    async def _more_like(self, layout: Layout, deadline: Future[None] | None) -> Run | None:
         try:
-            front = await self._front(eager=True, alike=layout)
+            front = await self._front(eager=True, alike=layout, deadline=deadline)
         except Exception as error:
             if error is self._ahead.failure or isinstance(error, (TensorIOError, TypeError)):
                 return None
             raise
         return front if isinstance(front, Run) and front.layout[:2] == layout[:2] else None
+
+
+class _Messages:
+    """Not a generator, which would be finalized late if it were abandoned."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Message:
+        try:
+            return await self._reader.receive()
+        except EndOfTensors:
+            raise StopAsyncIteration from None
+
+
+def checked_delay(max_delay: float | None) -> float | None:
+    if max_delay is not None and not max_delay >= 0:
+        raise ValueError(f"max_delay must be 0 or more seconds, not {max_delay}")
+    return max_delay
 
 
 def open_reader(

@@ -7,14 +7,16 @@ from decimal import Decimal
 from typing import NoReturn
 
 from .. import __version__
-from .._core import Casts, TensorSpec, quote
+from .._core import TEXT, Casts, TensorSpec, quote
 from .terminal import PROGRAM
 
 TOKEN_VARIABLE = "ASYNCIO_TENSORS_TOKEN"
 
 _SOURCE = "a file, a checkpoint's folder or index, a URL, or - for standard input"
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_COLUMN = re.compile(r"(.+):([^\d:][^:]*)(?::(\d+(?:[x,]\d+)*))?", re.DOTALL)
+_DURATION = re.compile(r"(\d+(?:\.\d+)?)([smhd]?)")
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_COLUMN = re.compile(r"(.+):([^\d:][^:]*)(?::((?:\d+|\*)(?:[x,]\d+)*))?", re.DOTALL)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -56,6 +58,12 @@ def _tolerance(text: str) -> float:
     return value
 
 
+def _duration(text: str) -> float:
+    if (match := _DURATION.fullmatch(text)) is None or not float(match[1]):
+        raise _expected("a time such as 90s, 15m, 12h or 7d", text)
+    return float(match[1]) * _SECONDS[match[2]]
+
+
 def _sizes(text: str | None) -> tuple[int, ...]:
     return tuple(map(_whole, re.split("[x,]", text))) if text else ()
 
@@ -71,7 +79,9 @@ def _column(text: str) -> TensorSpec:
     if (match := _COLUMN.fullmatch(text)) is None:
         raise _expected("NAME:DTYPE[:SHAPE], such as image:uint8:28x28", text)
     try:
-        return TensorSpec(match[1], match[2], _sizes(match[3]))
+        free, sizes = (match[3] or "").startswith("*"), (match[3] or "").lstrip("*x,")
+        dtype = TEXT if match[2] == "text" else match[2]
+        return TensorSpec(match[1], dtype, [None] * free + [*_sizes(sizes)])
     except (TypeError, ValueError, SyntaxError):
         raise _expected("a dtype such as float32", match[2]) from None
 
@@ -146,9 +156,16 @@ def _serve(command: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME:DTYPE[:SHAPE]",
-        help="one row's tensor, such as image:uint8:28x28 (default: as in the first request)",
+        help="one row's tensor, such as image:uint8:28x28, tokens:int32:* or label:text "
+        "(default: as in the first request)",
     )
     add("--shard-size", type=_size, default="1GiB", metavar="SIZE", help="default: 1GiB")
+    add("--shard-time", type=_duration, metavar="TIME", help="begin a new shard this often")
+    add("--retain-size", type=_size, metavar="SIZE", help="remove the oldest shards beyond this")
+    add("--retain-time", type=_duration, metavar="TIME", help="remove shards this old, such as 7d")
+    add("--producer-port", type=_port, metavar="PORT", help="also listen for producers there")
+    add("--tls-cert", metavar="FILE", help="use TLS on both ports, with this certificate chain")
+    add("--tls-key", metavar="FILE", help="its private key (default: in the same file)")
     add = command.add_mutually_exclusive_group().add_argument
     add("--token-file", metavar="FILE", help=f"holds the bearer token (default: ${TOKEN_VARIABLE})")
     add("--no-token", action="store_true", help="let in anyone who can connect, also off loopback")
@@ -184,6 +201,11 @@ def parser() -> argparse.ArgumentParser:
     verify.add_argument("--finite", action="store_true", help="also refuse NaN and infinity")
     _diff(command("diff", "compare two sources' tensors, bit for bit or with tolerances"))
     _golden(command("golden", "run a model on random inputs, and record them and its outputs"))
-    _serve(command("serve", "take rows over HTTP, and store them before acknowledging them"))
+    _serve(
+        command(
+            "serve",
+            "take rows over HTTP and from producers, and store them before acknowledging them",
+        )
+    )
     _bench(command("bench", "time the loading of a source beside this machine's limits"))
     return top

@@ -1,14 +1,15 @@
-"""`serve`: `asgi_app` in front of a `ShardWriter`, under uvicorn."""
+"""`serve`: a `ShardWriter` behind `asgi_app` under uvicorn, and behind a port for producers."""
 
 import asyncio
 import ipaddress
 import logging
 import os
 import socket
+import ssl
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,11 @@ import numpy as np
 import uvicorn
 
 from .._api import Operation
-from .._core import TensorSpec, quote, quote_path
-from .._files import row_dtype
+from .._core import TensorIOError, TensorSpec, quote, quote_path
+from .._files import Message, row_dtype
 from .._runtime import Place, block_on, spawn, wait_detached, wait_shielded
-from ..ingest._http.app import App, asgi_app
-from ..ingest._shards import ShardWriter, check_columns
+from ..ingest import Metrics, ShardWriter, asgi_app, serve, store
+from ..ingest._columns import fit_rows
 from . import terminal
 from .arguments import TOKEN_VARIABLE
 from .process import explain
@@ -86,47 +87,98 @@ def _address(options: Namespace, token: str | None) -> tuple[socket.AddressFamil
     return family, address
 
 
-def _url(address: Any) -> str:
+def _url(address: Any, scheme: str) -> str:
     host, port = address[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def _application(sink: ShardWriter, columns: list[TensorSpec], token: str | None) -> App:
-    async def store(tensors: dict[str, Any]) -> None:
-        if columns and tensors[columns[0].name].shape == columns[0].shape:  # one row
-            tensors = {name: array[np.newaxis] for name, array in tensors.items()}
-        await sink(tensors)
+def _listen(family: socket.AddressFamily, address: Any, scheme: str) -> socket.socket:
+    try:
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise OSError(f"cannot listen at {_url(address, scheme)}: {reason}") from None
 
-    return asgi_app(store, specs=columns or None, token=token)
+
+def _tls(options: Namespace) -> ssl.SSLContext | None:
+    if options.tls_cert is None:
+        if options.tls_key is not None:
+            raise ValueError("--tls-key needs --tls-cert")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(options.tls_cert, options.tls_key)
+    except OSError as error:
+        raise OSError(f"cannot use {quote_path(options.tls_cert)} for TLS: {error}") from None
+    return context
 
 
-async def _serve(
-    sink: ShardWriter, columns: list[TensorSpec], app: App, listener: socket.socket, greeting: str
-) -> None:
-    config = uvicorn.Config(
-        app,
-        interface="asgi3",
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        timeout_graceful_shutdown=_GRACE_SECONDS,
-    )
-    server = uvicorn.Server(config)
-    async with sink:
-        if columns:
-            try:
-                check_columns(sink, {each.name: each for each in columns})
-            except ValueError as error:  # else every client would be blamed
-                raise ValueError(f"--column does not fit the rows in the folder: {error}") from None
-        terminal.show([greeting])
-        serving = spawn(server.serve, [listener])
+class _Service:
+    def __init__(self, options: Namespace, token: str | None) -> None:
+        self._options, self._token = options, token
+        self._tls = _tls(options)
+        self._columns: list[TensorSpec] = options.column
+        row_dtype(self._columns)  # which refuses what a shard cannot hold
+        self.sink = ShardWriter(
+            options.folder,
+            specs=self._columns or None,
+            max_shard_bytes=options.shard_size,
+            max_shard_seconds=options.shard_time,
+            retain_bytes=options.retain_size,
+            retain_seconds=options.retain_time,
+        )
+        self._store = store(self.sink, token)
+
+    async def _store_request(self, message: Message) -> None:
+        if self._columns and fit_rows(first := self._columns[0], message[first.name])[1] is None:
+            message.update({name: array[np.newaxis] for name, array in message.items()})  # one row
+        await self._store(message)
+
+    async def _open_sink(self, stack: AsyncExitStack) -> None:
         try:
-            await wait_detached(serving)
-        finally:  # the requests that have begun are answered first
-            server.should_exit = True
-            await wait_shielded(serving)
+            await stack.enter_async_context(self.sink)
+        except ValueError as error:  # else every client would be blamed
+            if isinstance(error, TensorIOError):
+                raise
+            raise ValueError(f"--column does not fit the rows in the folder: {error}") from None
+
+    async def run(
+        self, http: socket.socket, producers: socket.socket | None, greeting: str
+    ) -> None:
+        services: dict[str, Any] = {"log": self.sink}
+        app = services["http"] = asgi_app(
+            self._store_request,
+            specs=self._columns or None,
+            token=self._token,
+            ready=self.sink.ready,
+            metrics=Metrics(services),
+        )
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+        config.load()
+        config.ssl = self._tls
+        server = uvicorn.Server(config)
+        async with AsyncExitStack() as stack:
+            await self._open_sink(stack)
+            if producers is not None:
+                services["producers"] = await stack.enter_async_context(
+                    serve(self._store, sock=producers, ssl=self._tls, drain_timeout=_GRACE_SECONDS)
+                )
+            terminal.show([greeting])
+            serving = spawn(server.serve, [http])
+            try:
+                await wait_detached(serving)
+            finally:  # the requests that have begun are answered first
+                server.should_exit = True
+                await wait_shielded(serving)
 
 
 def run(options: Namespace) -> int:
@@ -134,21 +186,23 @@ def run(options: Namespace) -> int:
         raise ValueError("the shards need a folder, not standard output")
     token = _token(options)
     family, address = _address(options, token)
-    sink = ShardWriter(options.folder, max_shard_bytes=options.shard_size)
-    app = _application(sink, options.column, token)
-    row_dtype(options.column)  # which refuses what a shard cannot hold
-    try:
-        listener = socket.create_server(address, family=family)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else error
-        raise OSError(f"cannot listen at {_url(address)}: {reason}") from None
-    folder = terminal.name(options.folder)
-    access = "with a token" if token else "without a token"
-    greeting = f"listening at {_url(listener.getsockname())} {access}; storing rows in {folder}"
-    operation = Operation("bytes_read", None, None, None)
-    with listener, _logging(), suppress(KeyboardInterrupt):  # a signal is how it is meant to end
-        work = partial(_serve, sink, options.column, app, listener, greeting)
-        block_on(operation.execute, Place.POOL_LOOP, work)
+    service, folder = _Service(options, token), terminal.name(options.folder)
+    web, own = ("http", "tcp") if options.tls_cert is None else ("https", "tls")
+    with ExitStack() as stack:
+        http, producers = stack.enter_context(_listen(family, address, web)), None
+        access = "with a token" if token else "without a token"
+        greeting = (
+            f"listening at {_url(http.getsockname(), web)} {access}; storing rows in {folder}"
+        )
+        if options.producer_port is not None:
+            place = (address[0], options.producer_port, *address[2:])
+            producers = stack.enter_context(_listen(family, place, own))
+            greeting += f"; producers connect to {_url(producers.getsockname(), own)}"
+        operation = Operation("bytes_read", None, None, None)
+        with _logging(), suppress(KeyboardInterrupt):  # a signal is how it is meant to end
+            block_on(
+                operation.execute, Place.POOL_LOOP, partial(service.run, http, producers, greeting)
+            )
     with suppress(BrokenPipeError):  # its reader may have wanted only the address
-        terminal.show([f"stopped; stored {terminal.size(sink.stats().bytes)} in {folder}"])
+        terminal.show([f"stopped; stored {terminal.size(service.sink.stats().bytes)} in {folder}"])
     return 0

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._core import EndOfTensors, FormatError, HostArray, TruncatedError, is_float, quote
 from .._engine import Transfer
-from .._files import MissingShardError, PieceReader, open_contents
+from .._files import MissingShardError, PieceReader, RowsSource, audit, open_contents
 from . import terminal
 from .process import explain, run_transfer
 
@@ -22,10 +22,14 @@ class _Findings:
     nbytes: int = 0
     checksums: int = 0
     packed: int = 0
+    rows: tuple[int, int] = (0, 0)  # of a log: those with a checksum, and all
     faults: list[str] = field(default_factory=list)
 
     def summary(self) -> str:
-        if not self.checksums:
+        if self.rows[0]:
+            checked = "there is no gap, and {:,} of {:,} rows have a checksum, which matches"
+            checked = checked.format(*self.rows)
+        elif not self.checksums:
             checked = "there are no checksums, so damage to the values would not show"
         elif self.checksums == self.tensors:
             checked = "every checksum matches"
@@ -70,6 +74,12 @@ async def _read_all(transfer: Transfer, source: object, found: _Findings, finite
             found.checksums += tensor.checked
         await contents.check_end()
         found.faults += contents.stray
+        if isinstance(log := contents.records.source, RowsSource):
+            shards, checked = audit(log), 0
+            while step := await transfer.proactor.offload(next, shards, None):
+                checked += step[0]
+                found.faults += step[1]
+            found.rows = checked, sum(shard.count for shard in log.shards)
 
 
 def run(options: Namespace) -> int:

@@ -78,4 +78,23 @@ from .limits import (
     check_tensor_count,
 )
 from .modules import install_command, publish, require
+from .ragged import (
+    TEXT,
+    Ragged,
+    Variable,
+    as_variable,
+    assemble,
+    decode_text,
+    encode_text,
+    flatten,
+    is_quick,
+    is_text,
+    is_variable,
+    is_variable_spec,
+    join_rows,
+    offsets_of,
+    used,
+    variables,
+    without_marks,
+)
 from .spans import Exposed, Region, Span, address_of, c_strides, copy_on_host, merge_axes

@@ -51,9 +51,13 @@ def check_name(name: object) -> None:
         raise TypeError(f"a tensor's name must be a str, not {type(name).__name__}")
 
 
-def _as_shape(shape: SupportsIndex | Iterable[SupportsIndex]) -> Shape:
-    sizes = shape if isinstance(shape, Iterable) else (shape,)
-    return tuple(whole_number("a dimension", size, least=0) for size in sizes)
+SpecShape: TypeAlias = SupportsIndex | Iterable[SupportsIndex | None]
+
+
+def _as_shape(shape: SpecShape) -> tuple[Any, ...]:
+    sizes = list(shape) if isinstance(shape, Iterable) else [shape]
+    free = (None,) if len(sizes) and sizes[0] is None and isinstance(shape, Iterable) else ()
+    return (*free, *(whole_number("a dimension", size, least=0) for size in sizes[len(free) :]))
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -62,17 +66,17 @@ class TensorSpec:
 
     Attributes:
         name: Any text.
-        dtype: A `numpy.dtype`, given as anything that makes one, such as "bfloat16".
-        shape: A tuple of sizes, given as any iterable of them or as one.
+        dtype: A `numpy.dtype`, given as anything that makes one, such as "bfloat16". In the spec
+            of a row, `np.dtypes.StringDType()` stands for text.
+        shape: A tuple of sizes, given as any iterable of them or as one. In the spec of a row, the
+            first may be None, for rows of varying length.
     """
 
     name: str
     dtype: DType
-    shape: Shape
+    shape: tuple[Any, ...]
 
-    def __init__(
-        self, name: str, dtype: npt.DTypeLike, shape: SupportsIndex | Iterable[SupportsIndex]
-    ) -> None:
+    def __init__(self, name: str, dtype: npt.DTypeLike, shape: SpecShape) -> None:
         check_name(name)
         full = np.dtype(dtype)
         object.__setattr__(self, "name", name)
@@ -82,7 +86,10 @@ class TensorSpec:
     @property
     def nbytes(self) -> int:
         """The size of the tensor's values."""
-        return math.prod(self.shape) * self.dtype.itemsize
+        if self.shape and self.shape[0] is None:
+            raise ValueError(f"tensor {self.name!r} varies in length, and has no fixed size")
+        size: int = math.prod(self.shape) * self.dtype.itemsize
+        return size
 
 
 _set_name, _set_dtype, _set_shape = (

@@ -23,8 +23,8 @@ class Limits:
             safetensors, GGUF and a shard index, and 256 MiB for a zip directory or a torch file's
             pickle. Where it is set, the npy headers of an npz share it, beyond the first KiB of
             each.
-        max_tensor_bytes: The size of one tensor. By default a tensor must fit its source, or
-            16 GiB where the source's size cannot vouch for it.
+        max_tensor_bytes: The size of one tensor or message. By default it must fit its source,
+            or 16 GiB where the source's size cannot vouch for it.
         max_tensors: The number of tensors in one header or one returned dict.
     """
 
@@ -52,13 +52,13 @@ def check_header_bytes(
         raise _past(f"{whose} {nbytes:,} bytes", "max_header_bytes", allowed, nbytes)
 
 
-def check_tensor_bytes(limits: Limits, name: str, nbytes: int, *, verified: bool) -> None:
-    """`verified` says that the source is known to hold that many bytes."""
+def check_tensor_bytes(limits: Limits, name: str | None, nbytes: int, *, verified: bool) -> None:
+    """`verified` says that the source is known to hold that many bytes. A message has no name."""
     allowed = limits.max_tensor_bytes
     if allowed is None:
         allowed = nbytes if verified else _UNVERIFIED_TENSOR_BYTES
     if nbytes > allowed:
-        what = f"tensor {quote(name)} has {nbytes:,} bytes"
+        what = f"{'the message' if name is None else f'tensor {quote(name)}'} has {nbytes:,} bytes"
         raise _past(what, "max_tensor_bytes", allowed, nbytes)
 
 

@@ -18,12 +18,13 @@ from .._core import (
     DeviceError,
     TensorSpec,
     gil_is_contended,
+    is_text,
     listing,
     quote,
     this_thread,
 )
 from .._devices import Operand, operand
-from .._engine import ON_HOST, Overlaps, await_producers, copy_values, mismatch
+from .._engine import ON_HOST, Overlaps, await_producers, copy_values, mismatch, place_columns
 from .._io import Access
 from .._runtime import (
     Cancelled,
@@ -36,7 +37,7 @@ from .._runtime import (
     wait_detached,
     wait_or_cancel,
 )
-from .gather import Epoch, Gatherer, deliver
+from .gather import Epoch, Gatherer
 from .picks import Rows
 from .table import Column
 
@@ -83,7 +84,7 @@ class Batches(Handle):
         self._settings = _settings
         self._access = _access
         self._choice = _choice
-        self._row_bytes = sum(column.width for column in _columns)
+        self._row_bytes = sum(column.row_bytes for column in _columns)
         self._next = _settings.numbers.start
         self._gets: set[Future[Any]] = set()
         self._ready: deque[Batch] = deque()
@@ -105,7 +106,8 @@ class Batches(Handle):
         self._destination = await self._choice.open(operation, settings.casts)
         for column in self._columns:
             try:
-                self._destination.backend.device_dtype(self._spec(column).dtype)
+                if not is_text(column.spec.dtype):
+                    self._destination.backend.device_dtype(self._spec(column).dtype)
             except DeviceError as error:
                 raise DeviceError(f"column {quote(column.spec.name)}: {error}") from None
         size, budget = settings.size, settings.read_ahead
@@ -148,7 +150,7 @@ class Batches(Handle):
                     await copy_values(transfer, out, ON_HOST.own(values))
             if overlaps.private:
                 await overlaps.deliver(transfer)
-            return await deliver(transfer, self._destination, batches)
+            return await place_columns(transfer, self._destination, batches)
 
     def _start(self, numbers: range, outs: Mapping[Column, Operand] | None) -> Future[list[Batch]]:
         if outs is None and self._gatherer.simple and self._destination.takes_as_stored:
@@ -224,6 +226,8 @@ class Batches(Handle):
         for name, array in out.items():
             if name not in columns:
                 raise KeyError(f"there is no column {quote(name)}; there are {listing(columns)}")
+            if columns[name].value is not None:
+                raise ValueError(f"column {quote(name)} varies in length, and cannot fill an out")
             spec = columns[name].spec if cast else self._spec(columns[name])
             role = f"out[{quote(name)}]"
             target = operand(array, role, writable=True, cast=cast)

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from .._api import DeviceChoice, DeviceLike, Operation, ProactorPool, Progress
-from .._core import Casts, DTypes, Limits, TensorSpec, quote, whole_number
+from .._core import Casts, DTypes, Limits, TensorSpec, is_variable_spec, quote, whole_number
 from .._files import expected_format
 from .._io import Access, public_options
 from .._runtime import Place, pace
@@ -39,6 +39,8 @@ def _sample_specs(specs: object, seen: set[str]) -> list[TensorSpec]:
     if not isinstance(specs, (list, tuple)) or not all(isinstance(s, TensorSpec) for s in specs):
         raise TypeError("each file needs a list of TensorSpecs, which describe one sample")
     for spec in specs:
+        if is_variable_spec(spec):
+            raise TypeError(f"tensor {quote(spec.name)} varies in length, which raw files cannot")
         if spec.dtype.hasobject:
             raise TypeError(f"tensor {quote(spec.name)} cannot hold Python objects")
         if spec.name in seen:

@@ -35,7 +35,12 @@ class Decoder:
         self._least_blocks = len(columns)
         self._cache: dict[tuple[Segment, int], Rows] = {}
         self._held = 0
-        coded = [each for column in columns for each in column.segments if each.coded]
+        coded = [
+            each
+            for column in columns
+            for each in column.segments
+            if each.coded and each.coded.constant is None
+        ]
         self.needed = bool(coded)
         nbytes = sum(each.rows * each.stride for each in coded)
         self._fits = nbytes <= budget
@@ -45,7 +50,7 @@ class Decoder:
 
     def _check_shuffle(self, segment: Segment, nbytes: int) -> None:
         assert segment.coded is not None
-        tensor, chunk_rows = segment.coded
+        tensor, chunk_rows, _ = segment.coded
         if chunk_rows == 1 or 0 < chunk_rows * segment.stride <= _SMALL_CHUNK_BYTES:
             return
         how = "in Fortran order" if tensor.layout.fortran else "strided or byte-swapped"
@@ -61,7 +66,7 @@ class Decoder:
     def _block_rows(self, segment: Segment) -> int:
         """Blocks begin at multiples of this, in their tensor."""
         assert segment.coded is not None
-        tensor, chunk_rows = segment.coded
+        tensor, chunk_rows, _ = segment.coded
         if self._shuffled:
             return segment.first + segment.rows if self._fits else chunk_rows
         nbytes = self._budget // self._least_blocks
@@ -71,6 +76,11 @@ class Decoder:
         return max(1, nbytes // (segment.stride * unit)) * unit
 
     async def read(self, transfer: Transfer, pick: Pick) -> None:
+        assert pick.segment.coded is not None
+        if (constant := pick.segment.coded.constant) is not None:
+            row = np.frombuffer(constant, np.uint8)[None]
+            await transfer.proactor.offload(pick.target.put, pick.places, row, pick.rows * 0)
+            return
         segment, step = pick.segment, self._block_rows(pick.segment)
         numbers = pick.rows // step
         cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
@@ -97,7 +107,7 @@ class Decoder:
 
     async def _decode(self, transfer: Transfer, segment: Segment, start: int, stop: int) -> Rows:
         assert segment.coded is not None
-        tensor, chunk_rows = segment.coded
+        tensor, chunk_rows, _ = segment.coded
         async with self._files.use(segment.file) as (source, opened):
             cursor = Cursor(source, transfer.pool)
             if isinstance(tensor.blob.codec, Compressed) and not tensor.layout.fortran:

@@ -1,5 +1,6 @@
 """Opens a dataset's files, and sees that they are the ones that were scanned."""
 
+import errno
 import io
 import os
 import stat
@@ -10,11 +11,14 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from .._core import SourceChangedError, StoredTensor, quote_path
-from .._engine import SlabReader
+from .._engine import SlabReader, Transfer
+from .._files import RowsSource, source_opener
 from .._io import (
     Access,
     FileStore,
     RangeSource,
+    RemoteSource,
+    Source,
     StoreSource,
     Version,
     on_worker,
@@ -22,6 +26,7 @@ from .._io import (
     open_without_waiting,
 )
 from .._runtime import FifoLock, Future, Proactor, wait_detached
+from .listing import is_url
 from .table import File, Stamp
 
 
@@ -155,3 +160,41 @@ class OpenFiles:
         async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
             while self._open:
                 steps.push_async_callback(self._open.popitem()[1].cleanup.aclose)
+
+
+def _plain_source(path: str, proactor: Proactor) -> Source:
+    return StoreSource(open_store(path), proactor, owned=True)
+
+
+@asynccontextmanager
+async def opened(
+    transfer: Transfer, where: str, access: Access, *, plain: bool = False
+) -> AsyncIterator[Source]:
+    """A `plain` file may change while it is open, and is never a checkpoint's index."""
+    source: Source
+    if not plain:
+        source = await source_opener(where, access).open(transfer.proactor)
+    elif is_url(where):
+        source = await open_url(where, access, transfer.proactor)
+    else:
+        source = await on_worker(partial(_plain_source, where)).open(transfer.proactor)
+    try:
+        if isinstance(source, RowsSource):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), where)
+        if source.size is None:
+            raise io.UnsupportedOperation(f"{source.label} cannot seek, which a dataset needs")
+        yield source
+    finally:
+        await source.aclose()
+
+
+async def identify(
+    transfer: Transfer, where: str, source: Source, settled: range | None = None
+) -> File:
+    """Note the file's version, and count it as scanned."""
+    transfer.meter.add(source.size or 0)
+    if isinstance(source, RemoteSource):
+        return File(where, source.version)
+    assert isinstance(source, StoreSource)
+    assert isinstance(source.store, FileStore)
+    return File(source.path or where, await source.proactor.offload(stamp, source.store, settled))

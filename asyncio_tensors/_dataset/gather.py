@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core import Array, HostArray
-from .._engine import Destination, Transfer, place
+from .._core import Array, HostArray, Ranges
+from .._engine import Transfer
 from .._io import CONNECTIONS, Access, file_allowance
 from .._runtime import (
     SHARED_BYTES,
@@ -35,7 +35,8 @@ from .files import OpenFiles
 from .mapped import MappedColumns
 from .order import Shuffle
 from .picks import Pick, RowBuffer, Rows, picks, read_local
-from .table import Column, File
+from .ragged import RaggedBatch, by_file
+from .table import Column, File, Indices
 
 _CANNOT_MAP = (errno.ENODEV, errno.ENOMEM, errno.EINVAL)
 
@@ -83,7 +84,9 @@ class Gatherer:
         self._sweep = Sweep(self._filled if epoch.key else [], proactor.waiters)
         self._pool = pool
         self.simple = all(
-            each.file.local and not each.coded for c in self._filled for each in c.segments
+            each.file.local and not each.coded and c.value is None
+            for c in self._filled
+            for each in c.segments
         )
         self._files = OpenFiles(access, proactor, max(2, 2 * allowance // CONNECTIONS))
         self._decoder = Decoder(
@@ -116,8 +119,11 @@ class Gatherer:
 
     def _begin(
         self, numbers: range, given: Mapping[Column, Rows] | None
-    ) -> tuple[list[dict[str, HostArray]], dict[File, list[Pick]]]:
-        """Make the batches, and read what lies plainly on this machine. The rest is returned."""
+    ) -> tuple[list[dict[str, HostArray]], dict[File, list[Pick]], Indices]:
+        """Make the batches, and read what lies plainly on this machine.
+
+        Returns them, what is still to be read, and their rows' numbers.
+        """
         size, positions = self._epoch.size, self._epoch.positions(numbers)
         if self._shuffle is None:
             rows = np.arange(positions.start, positions.stop, dtype=np.int64)
@@ -127,7 +133,7 @@ class Gatherer:
         batches: list[dict[str, HostArray]] = [{} for _ in numbers]
         targets = {}
         for column in self._epoch.columns:
-            spec = column.spec
+            spec = column.stored
             if given and column in given:
                 blocks = [given[column]]
             else:
@@ -154,7 +160,7 @@ class Gatherer:
         if self._page_cache.cold and given is None:
             self._sweep.start()
         self._pool.add("bytes_read", len(rows) * sum(column.width for column in targets))
-        return batches, later
+        return batches, later, rows
 
     def submit(self, numbers: range) -> Future[list[dict[str, HostArray]]]:
         """As `read`, for a `simple` epoch, from any thread."""
@@ -177,14 +183,44 @@ class Gatherer:
         caller's memory for any of the columns.
         """
         async with self._in_order:  # a deflate stream cannot go back
-            batches, later = await wait_or_cancel(
+            batches, later, rows = await wait_or_cancel(
                 next(self._executors).submit(self._begin, numbers, given)
             )
             if later:
                 waiting = (pick for each in later.values() for pick in each)
                 width = min(self._files.most, CONNECTIONS)
                 await map_bounded(partial(self._read_pick, transfer), waiting, width)
+        if any(column.value for column in self._filled):
+            await self._read_values(batches, rows)
         return batches
+
+    def _plan_values(
+        self, batches: list[dict[str, Array]], rows: Indices
+    ) -> list[tuple[File, Ranges]]:
+        size, planned = self._epoch.size, []
+        for number, batch in enumerate(batches):
+            for column in filter(lambda column: column.value, self._filled):
+                name, own = column.spec.name, rows[number * size : (number + 1) * size]
+                batch[name] = RaggedBatch(column, own, batch[name].astype(np.int64))
+                planned.append(batch[name])
+        return list(by_file(planned))
+
+    async def _read_values(self, batches: list[dict[str, Array]], rows: Indices) -> None:
+        """Replace where rows of varying length start and stop by those rows."""
+
+        async def read(wanted: tuple[File, Ranges]) -> None:
+            async with self._files.use(wanted[0]) as (source, _):
+                await source.read_ranges(wanted[1], 0)
+
+        def finish() -> None:
+            for batch in batches:
+                batch.update(
+                    {n: c.result() for n, c in batch.items() if isinstance(c, RaggedBatch)}
+                )
+
+        reads = await wait_or_cancel(self._workers.submit(self._plan_values, batches, rows))
+        await map_bounded(read, reads, min(self._files.most, CONNECTIONS))
+        await wait_or_cancel(self._workers.submit(finish))
 
     async def aclose(self, reads: Iterable[Future[Any]]) -> None:
         """Stop `reads`, which are all that may be running, and release everything."""
@@ -201,16 +237,3 @@ class Gatherer:
         self._decoder.forget()
         if self._mapped is not None:
             self._mapped.close()
-
-
-async def deliver(
-    transfer: Transfer, destination: Destination, batches: list[dict[str, HostArray]]
-) -> list[dict[str, Array]]:
-    """The same batches on a device, and cast. They are complete when the transfer is."""
-    if destination.takes_as_stored:
-        return batches
-    names = [name for batch in batches for name in batch]
-    arrays = iter(
-        await place(transfer, destination, [a for b in batches for a in b.values()], names)
-    )
-    return [{name: next(arrays) for name in batch} for batch in batches]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core import DType, HostArray, Shape, is_extension, native, quote, require
+from .._core import Array, DType, Ragged, Shape, is_extension, is_text, native, quote, require
 from .dataset import Dataset
 
 _BLOCK_BYTES = 64 << 20
@@ -18,11 +18,13 @@ _TIME_UNITS = {
 
 
 def _row_bytes(data: Dataset) -> int:
-    return sum(spec.nbytes for spec in data.specs.values())
+    return sum(column.row_bytes for column in data._columns)
 
 
 def _arrow_dtype(dtype: DType, shape: Shape) -> DType | None:
     """One that Arrow has, and that holds the same values."""
+    if is_text(dtype):
+        return dtype
     if dtype.kind in "biuf":
         return native(dtype) if dtype.itemsize <= 8 and not is_extension(dtype) else None
     if shape or dtype.kind not in "MmSU":
@@ -33,10 +35,15 @@ def _arrow_dtype(dtype: DType, shape: Shape) -> DType | None:
     return None if unit is None else np.dtype(f"{dtype.kind}8[{unit}]")
 
 
-def _arrow(values: HostArray) -> Any:
-    """Rows that are arrays become a tensor column, and scalars a plain one."""
+def _arrow(values: Array) -> Any:
+    """Rows that are arrays become a tensor column, scalars a plain one, and a `Ragged` lists."""
+    if isinstance(values, Ragged):
+        arrow, inner = require("pyarrow", "ray", "Ray"), _arrow(values.values.reshape(-1))
+        for size in values.values.shape[:0:-1]:
+            inner = arrow.FixedSizeListArray.from_arrays(inner, size)
+        return arrow.LargeListArray.from_arrays(values.offsets, inner)
     values = values.astype(_arrow_dtype(values.dtype, values.shape[1:]), copy=False)
-    if values.dtype.kind in "SU":  # from NumPy, Arrow would end each at its first NUL
+    if values.dtype.kind in "SUT":  # from NumPy, Arrow would end each at its first NUL
         return require("pyarrow", "ray", "Ray").array(values.tolist())
     if values.ndim == 1:
         return require("pyarrow", "ray", "Ray").array(values)

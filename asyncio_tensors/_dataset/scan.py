@@ -1,28 +1,29 @@
 """Reads files' headers, and joins what they hold into a dataset's columns."""
 
-import errno
-import io
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+
+import numpy as np
 
 from .._core import (
+    TEXT,
     FormatError,
     Index,
     LibraryCodec,
     Region,
     StoredTensor,
     TensorSpec,
-    TruncatedError,
+    Variable,
     c_strides,
     check_tensor_bytes,
     check_tensor_count,
     listing,
     no_tensor,
     quote,
+    variables,
     yield_gil,
 )
 from .._engine import Cursor, Transfer, check_tensor
@@ -30,30 +31,22 @@ from .._files import (
     Alike,
     Format,
     RecordStream,
-    RowsSource,
     is_row_shard,
     numbered,
     read_shard_index,
-    row_shard_index,
-    source_opener,
     warn_left_out,
     with_source_name,
 )
 from .._io import (
     Access,
-    FileStore,
     JoinedSource,
-    RemoteSource,
-    Source,
-    StoreSource,
-    on_worker,
-    open_url,
     sibling_url,
     url_file_name,
 )
-from .._runtime import Proactor, map_bounded, pace, wait_detached
-from .files import open_store, stamp
+from .._runtime import map_bounded, pace, wait_detached
+from .files import identify, opened
 from .listing import absolute, find_files, is_url
+from .log_shards import LogShards
 from .table import Coded, Column, File, Segment
 
 NAMELESS = "arr_0"
@@ -69,6 +62,7 @@ class ScannedFile:
         stacked: Its rows are npy records.
         record: Its only npy record, as one row.
         partial: Its index, if that leaves tensors out.
+        spent: Tensors that are the offsets of others, and no columns.
     """
 
     label: str
@@ -77,44 +71,7 @@ class ScannedFile:
     stacked: bool = False
     record: tuple[TensorSpec, list[Segment]] | None = None
     partial: Index | None = None
-
-
-def _plain_source(path: str, proactor: Proactor) -> Source:
-    return StoreSource(open_store(path), proactor, owned=True)
-
-
-@asynccontextmanager
-async def opened(
-    transfer: Transfer, where: str, access: Access, *, plain: bool = False
-) -> AsyncIterator[Source]:
-    """A `plain` file may change while it is open, and is never a checkpoint's index."""
-    source: Source
-    if not plain:
-        source = await source_opener(where, access).open(transfer.proactor)
-    elif is_url(where):
-        source = await open_url(where, access, transfer.proactor)
-    else:
-        source = await on_worker(partial(_plain_source, where)).open(transfer.proactor)
-    try:
-        if isinstance(source, RowsSource):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), where)
-        if source.size is None:
-            raise io.UnsupportedOperation(f"{source.label} cannot seek, which a dataset needs")
-        yield source
-    finally:
-        await source.aclose()
-
-
-async def identify(
-    transfer: Transfer, where: str, source: Source, settled: range | None = None
-) -> File:
-    """Note the file's version, and count it as scanned."""
-    transfer.meter.add(source.size or 0)
-    if isinstance(source, RemoteSource):
-        return File(where, source.version)
-    assert isinstance(source, StoreSource)
-    assert isinstance(source.store, FileStore)
-    return File(source.path or where, await source.proactor.offload(stamp, source.store, settled))
+    spent: set[str] = field(default_factory=set)
 
 
 def _has_plain_rows(tensor: StoredTensor) -> bool:
@@ -162,6 +119,35 @@ def _add(shard: ScannedFile, records: RecordStream, file: File, tensor: StoredTe
         shard.columns[tensor.name] = spec, [_segment(file, tensor)]
 
 
+def pair_up(shard: ScannedFile, name: str, how: Variable) -> None:
+    """Make one column of varying length from a tensor of values and one of n + 1 offsets."""
+    if name not in shard.columns or how.offsets not in shard.columns:
+        return
+    (spec, [values]), (edge, [offsets]) = shard.columns[name], shard.columns[how.offsets]
+    if values.coded or offsets.coded or values.stride != spec.nbytes or not spec.nbytes:
+        why = "its values and offsets must be stored uncompressed and in C order"
+    elif (
+        edge.dtype.kind not in "iu"
+        or edge.shape
+        or offsets.stride != edge.nbytes
+        or not offsets.rows
+    ):
+        why = f"{quote(how.offsets)} must be integers, with one axis"
+    elif how.text and (spec.dtype != np.uint8 or spec.shape):
+        why = "text must be stored as uint8, with one axis"
+    else:
+        row = (
+            TensorSpec(name, TEXT, ())
+            if how.text
+            else TensorSpec(name, spec.dtype, (None, *spec.shape))
+        )
+        spans = replace(offsets, rows=offsets.rows - 1, values=values, edge=edge.dtype)
+        shard.columns[name] = row, [spans]
+        shard.spent.add(how.offsets)
+        return
+    raise FormatError(f"{shard.label}: {quote(name)} cannot have rows of varying length: {why}")
+
+
 def _as_rows(file: File, runs: list[Alike]) -> tuple[TensorSpec, list[Segment]]:
     segments = []
     for tensor, count, stride in runs:
@@ -197,37 +183,24 @@ async def _describe_records(shard: ScannedFile, records: RecordStream, file: Fil
         await pace()
 
 
-def _current_size(source: Source) -> int:
-    store: Any = getattr(source, "store", None)
-    return (source.size or 0) if store is None else os.fstat(store.file.fileno()).st_size
-
-
-async def _describe_growing(
-    transfer: Transfer, where: str, source: Source, format: Format | None
-) -> ScannedFile | None:
-    """None if only its name is that of a `ShardWriter`'s file."""
-    if (index := await row_shard_index(transfer, source, format)) is None:
-        return None
-    # Rows are written before the header counts them, so the size must be taken second.
-    size = await transfer.proactor.offload(_current_size, source)
-    if size < index.end:
-        raise TruncatedError(f"{source.label}: expected {index.end:,} bytes, found {size:,}")
-    start = index.tensors[0].blob.offset if index.tensors else index.end
-    file = await identify(transfer, where, source, range(start, index.end))
-    shard = ScannedFile(source.label)
-    for tensor in index.tensors:
-        row = TensorSpec(tensor.name, tensor.layout.dtype, tensor.layout.shape[1:])
-        shard.columns[tensor.name] = row, [_segment(file, tensor)]
-    return shard
-
-
 async def describe(
+    transfer: Transfer, access: Access, format: Format | None, logs: LogShards, where: str
+) -> ScannedFile | None:
+    """None for a log's shard that retention has just removed."""
+    if is_row_shard(url_file_name(where) if is_url(where) else where):
+        try:
+            if found := await logs.describe(where):
+                return ScannedFile(*found)
+        except FileNotFoundError:
+            if await logs.was_removed(where):
+                return None
+            raise
+    return await _describe_file(transfer, access, format, where)
+
+
+async def _describe_file(
     transfer: Transfer, access: Access, format: Format | None, where: str
 ) -> ScannedFile:
-    if is_row_shard(url_file_name(where) if is_url(where) else where):
-        async with opened(transfer, where, access, plain=True) as source:
-            if shard := await _describe_growing(transfer, where, source, format):
-                return shard
     async with opened(transfer, where, access) as source:
         file, shard = await identify(transfer, where, source), ScannedFile(source.label)
         async with aclosing(RecordStream(transfer, source, format)) as records:
@@ -240,6 +213,8 @@ async def describe(
                 for tensor in records.index.tensors:
                     _add(shard, records, file, tensor)
                     await pace()
+                for name, how in variables(records.index.metadata).items():
+                    pair_up(shard, name, how)
                 return shard
             if records.format is not None and not records.format.shardable:
                 raise FormatError(f"{shard.label}: a split file cannot be a dataset")
@@ -250,7 +225,7 @@ async def describe(
         if holder not in parts:
             beside = os.path.join(os.path.dirname(where), holder)
             beside = sibling_url(where, holder) if is_url(where) else beside
-            parts[holder] = await describe(transfer, access, format, beside)
+            parts[holder] = await _describe_file(transfer, access, format, beside)
         if column in parts[holder].errors:
             shard.errors[column] = parts[holder].errors[column]
         elif column in parts[holder].columns:
@@ -278,7 +253,7 @@ def _settle_records(shards: Sequence[ScannedFile]) -> None:
 
 def _join(name: str, shards: Sequence[ScannedFile], keys: Sequence[str]) -> Column:
     """The column that is called `keys[i]` in `shards[i]`."""
-    segments = []
+    segments: list[Segment] = []
     first = shards[0].columns[keys[0]][0]
     for shard, key in zip(shards, keys, strict=True):
         spec, own = shard.columns[key]
@@ -288,6 +263,8 @@ def _join(name: str, shards: Sequence[ScannedFile], keys: Sequence[str]) -> Colu
                 f"{shards[0].label} they are {first.dtype} {first.shape}; if these files are "
                 "columns rather than shards, pass {name: file, ...}"
             )
+        if own and segments and own[0].edge != segments[0].edge:
+            raise FormatError(f"{shard.label}: the offsets of {quote(key)} have another dtype")
         segments += own
         yield_gil()
     return Column(TensorSpec(name, first.dtype, first.shape), segments)
@@ -295,6 +272,8 @@ def _join(name: str, shards: Sequence[ScannedFile], keys: Sequence[str]) -> Colu
 
 def _all_columns(shards: Sequence[ScannedFile]) -> list[Column]:
     _settle_records(shards)
+    for shard in shards:
+        shard.columns = {n: each for n, each in shard.columns.items() if n not in shard.spent}
     names = shards[0].columns.keys()
     for shard in shards:
         for error in shard.errors.values():
@@ -354,13 +333,19 @@ async def scan(
     places = sources if isinstance(sources, dict) else {"": sources}
     files = {name: await find_files(each, access, proactor) for name, each in places.items()}
     distinct = list(dict.fromkeys(where for each in files.values() for where in each))
-    work = partial(map_bounded, partial(describe, transfer, access, format), distinct)
+    work = partial(
+        map_bounded,
+        partial(describe, transfer, access, format, LogShards(transfer, access, format)),
+        distinct,
+    )
     if any(map(is_url, distinct)):
         described = await work(_OPEN_AT_ONCE)
     else:
         described = await proactor.on_lane(work, proactor.cores)
     found = dict(zip(distinct, described, strict=True))
-    shards = {name: [found[where] for where in each] for name, each in files.items()}
+    shards = {name: [s for where in each if (s := found[where])] for name, each in files.items()}
+    if not all(shards.values()):
+        raise FormatError("retention has removed all the shards during the scan")
     if isinstance(sources, dict):
         return await wait_detached(proactor.waiters.submit(_named_columns, shards))
     return await wait_detached(proactor.waiters.submit(_all_columns, shards[""]))

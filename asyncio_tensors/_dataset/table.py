@@ -7,10 +7,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from .._core import StoredTensor, TensorSpec, quote_path
+from .._core import DType, StoredTensor, TensorSpec, is_variable_spec, quote_path
+from .._files import value_spec
 from .._io import Version, split_url, url_label
 
 Indices: TypeAlias = npt.NDArray[np.int64]
+
+_EDGE: DType = np.dtype("<i8")
 
 
 class Stamp(NamedTuple):
@@ -60,15 +63,22 @@ class Coded(NamedTuple):
     Attributes:
         chunk_rows: If only the format's library can read it, how many rows that decodes at once.
             Its codec then lacks `read`, which belongs to an open file.
+        constant: The bytes of every row, for a column that the file lacks.
     """
 
     tensor: StoredTensor
     chunk_rows: int = 0
+    constant: bytes | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Segment:
-    """Rows `first` to `first + rows` of a tensor whose row i begins at `offset + i * stride`."""
+    """Rows `first` to `first + rows` of a tensor whose row i begins at `offset + i * stride`.
+
+    Attributes:
+        values: For a column of varying length, its values. Each row is then two integers of the
+            dtype `edge`, which say where it starts and stops among them.
+    """
 
     file: File
     offset: int
@@ -76,6 +86,8 @@ class Segment:
     rows: int
     first: int = 0
     coded: Coded | None = None
+    values: "Segment | bytes | None" = None
+    edge: DType = _EDGE
 
 
 class Column:
@@ -83,17 +95,40 @@ class Column:
 
     Attributes:
         spec: That of one row.
+        stored: That of what its segments hold for a row.
+        value, value_counts: If rows vary in length: one value, and how many each segment has.
         starts: The number of each segment's first row, and then the number of rows.
     """
 
     def __init__(self, spec: TensorSpec, segments: Sequence[Segment]) -> None:
-        self.spec = spec
-        self.width = spec.nbytes
+        self.spec = self.stored = spec
         self.segments = [segment for segment in segments if segment.rows]
+        self.value = value_spec(spec) if is_variable_spec(spec) else None
+        if self.value is not None:
+            self.stored = TensorSpec(spec.name, segments[0].edge if segments else _EDGE, 2)
+            self.value_counts: Indices = np.array(
+                [
+                    each.rows
+                    if isinstance(each, Segment)
+                    else len(each or b"") // self.value.nbytes
+                    for each in (segment.values for segment in self.segments)
+                ],
+                np.int64,
+            )
+        self.width = self.stored.nbytes
         self.starts: Indices = np.cumsum([0, *(s.rows for s in self.segments)], dtype=np.int64)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of a row; of an average one, if they vary."""
+        if self.value is None:
+            return self.width
+        pairs = zip(self.value_counts.tolist(), self.segments, strict=True)
+        means = [n / (s.first + s.rows) if isinstance(s.values, Segment) else n for n, s in pairs]
+        return self.width + int(self.value.nbytes * sum(means) / max(1, len(means)))
 
     def cut(self, start: int, stop: int) -> "Column":
         if start >= stop:

@@ -14,6 +14,7 @@ from .tensors import (
     cut_short,
     out_mismatch,
     place,
+    place_columns,
     read_tensor,
     read_tensors,
 )

@@ -24,12 +24,14 @@ from .._core import (
     LibraryCodec,
     LimitError,
     Limits,
+    Ragged,
     Region,
     Span,
     StoredTensor,
     TruncatedError,
     c_strides,
     check_tensor_bytes,
+    is_text,
     prefixed,
     quote,
 )
@@ -451,3 +453,24 @@ async def place(
     ]
     cursor = Cursor(StoreSource(store, transfer.proactor), transfer.pool)
     return await read_tensors(transfer, cursor, tensors, destination, counted=False)
+
+
+async def place_columns(
+    transfer: Transfer, destination: Destination, batches: list[dict[str, Array]]
+) -> list[dict[str, Array]]:
+    """As `place`, for batches. Text, and the offsets of a `Ragged`, stay on the host."""
+    if destination.takes_as_stored:
+        return batches
+    batches = list(map(dict, batches))
+    moving = [
+        (batch, name, column.values if isinstance(column, Ragged) else column)
+        for batch in batches
+        for name, column in batch.items()
+        if isinstance(column, Ragged) or not is_text(column.dtype)
+    ]
+    names = [name for _, name, _ in moving]
+    placed = await place(transfer, destination, [array for *_, array in moving], names)
+    for (batch, name, _), array in zip(moving, placed, strict=True):
+        column = batch[name]
+        batch[name] = Ragged(array, column.offsets) if isinstance(column, Ragged) else array
+    return batches

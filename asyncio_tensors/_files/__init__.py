@@ -5,13 +5,17 @@ from .._formats import (
     SNIFF_BYTES,
     Format,
     LongHeaders,
+    Marker,
     WriteOptions,
     by_content,
     by_name,
     by_suffix,
     expected_format,
+    is_span_field,
     row_columns,
     row_dtype,
+    value_spec,
+    values_header,
 )
 from .contents import Contents, PieceReader, PieceStream, descriptor, open_contents
 from .entries import indexes_among, local_entry, remote_entry, source_opener
@@ -26,9 +30,24 @@ from .load import (
     read_small_files,
     suits_one_job,
 )
+from .log import (
+    MARKER,
+    LogWriter,
+    OffsetError,
+    Retention,
+    RowsSource,
+    Tail,
+    audit,
+    check_shard_columns,
+    is_row_shard,
+    repeated,
+    row_shard_header,
+    shard_number,
+    values_name,
+)
+from .messages import IncomingMessage, Message, assembled, host_outs, is_message, message_head
 from .output import Output, Pieces, total_bytes
 from .records import Alike, RecordStream, numbered, warn_left_out, with_records
-from .row_folder import RowsSource, ShardFolder, is_row_shard, row_shard_index
 from .runs import AlikeReader, Run, RunBatch, is_small, place_runs, take_buffered
 from .sharded import MissingShardError, read_shard_index
 from .target import Target, TargetLike, checked_metadata, checked_specs, save_all

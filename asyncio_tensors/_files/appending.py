@@ -1,12 +1,13 @@
-"""Finds where the next record belongs in a file of npy records."""
+"""Finds where the next record belongs in a file of npy records and messages."""
 
 import warnings
 
 from .._core import FormatError, TruncatedError
 from .._engine import Transfer
-from .._formats import MAGIC, NPY
+from .._formats import MAGIC, NPY, SNIFF_BYTES
 from .._io import AppendSink, StoreSource
 from .._runtime import pace
+from .messages import IncomingMessage, is_message
 from .records import RecordStream
 
 _SEARCH_BYTES = 256 << 10
@@ -26,12 +27,22 @@ async def _last_whole_record(records: RecordStream, size: int) -> int | None:
     return None
 
 
+async def _skip_message(records: RecordStream) -> bool:
+    await records.finish_record()
+    if found := is_message(await records.cursor.need(SNIFF_BYTES)):
+        message = IncomingMessage(records)
+        await message.read_header()
+        await message.skip()
+        await pace()
+    return found
+
+
 async def find_end(transfer: Transfer, sink: AppendSink) -> None:
     """A last record that was cut short is removed. Any other fault is an error."""
     source = StoreSource(sink.store, transfer.proactor)
     records = RecordStream(transfer, source, NPY)
     try:
-        while await records.skip_run():
+        while await _skip_message(records) or await records.skip_run():
             pass
     except TruncatedError:
         if (whole := await _last_whole_record(records, source.size)) is not None:

@@ -29,7 +29,7 @@ from .._io import (
     url_scheme,
 )
 from .._runtime import Place, Proactor, scratch
-from .row_folder import RowsSource, holds_rows
+from .log import RowsSource, holds_rows
 
 INDEX_NAME = re.compile(r"(.*)\.safetensors\.index(\.[^./]+)?\.json", re.IGNORECASE | re.DOTALL)
 """Its stem, and its variant, such as `.fp16`."""

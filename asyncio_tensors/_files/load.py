@@ -24,6 +24,7 @@ from .._core import (
     listing,
     quote,
     reasons,
+    variables,
 )
 from .._devices import Operand
 from .._engine import (
@@ -38,6 +39,7 @@ from .._engine import (
 from .._formats import NPY, Format
 from .._io import Opener, Source, read_at
 from .._runtime import Future, JobBatcher, Proactor, current_scheduler, host_empty, pace
+from .messages import assembled, host_outs
 from .records import RecordStream, with_records
 from .runs import AlikeReader, RunBatch, is_small, place_runs, take_buffered
 
@@ -194,7 +196,21 @@ async def load_named(
     wanted = None if names is None else dict.fromkeys(names)
 
     async def read(records: RecordStream) -> dict[str, Array]:
-        return await DictLoad(records, wanted, outs, regions, destination).run()
+        await records.begin()
+        index, chosen = records.index, wanted
+        parts = {  # a tensor that is asked for in a form of its own stays as it is stored
+            name: how
+            for name, how in variables(index.metadata).items()
+            if (wanted is None or (name in wanted and how.offsets not in wanted))
+            and not {name, how.offsets} & {*outs, *regions}
+        }
+        present = {each.name for each in index.tensors} if parts else set()
+        parts = {name: how for name, how in parts.items() if {name, how.offsets} <= present}
+        if parts and wanted is not None:
+            chosen = {**wanted, **dict.fromkeys(how.offsets for how in parts.values())}
+        targets = {**outs, **await host_outs(records, index.tensors, parts)} if parts else outs
+        arrays = await DictLoad(records, chosen, targets, regions, destination).run()
+        return await assembled(records, arrays, parts, index)
 
     return await with_records(
         transfer, opener, read, format, no_overread=names is not None, names=wanted

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from .._core import HostArray, TensorSpec, byte_view
+from .._core import HostArray, Layout, TensorSpec, byte_view
 from .._devices import Operand
 from .._engine import (
     ON_HOST,
@@ -110,6 +110,10 @@ class Output(ABC):
 
     @abstractmethod
     async def write_rest(self, rest: list[memoryview]) -> None: ...
+
+    async def write_message(self, transfer: Transfer, head: bytes, items: Items) -> None:
+        """A whole safetensors file, between records."""
+        raise NotImplementedError
 
     @abstractmethod
     async def flush(self) -> None: ...
@@ -290,6 +294,20 @@ class FileOutput(Output):
 
     async def write_rest(self, rest: list[memoryview]) -> None:
         await self._all_or_nothing(self._write_bytes(rest))
+
+    async def write_message(self, transfer: Transfer, head: bytes, items: Items) -> None:
+        await self._all_or_nothing(self._write_message(transfer, head, items))
+
+    async def _write_message(self, transfer: Transfer, head: bytes, items: Items) -> None:
+        await await_producers(transfer, [each for _, each in items if type(each) is Operand])
+        _add_bytes(plan := Plan(), head)
+        for spec, values in items:
+            dtype = spec.dtype if spec.dtype.isnative else spec.dtype.newbyteorder("<")
+            record = Record(b"", Layout.of(dtype, spec.shape))
+            await _add_tensor(transfer, self._opened, plan, record, values)
+            await pace()
+        await self._opened.reserve(plan.nbytes)
+        await write_plan(transfer, self._opened, plan)
 
     async def _write_bytes(self, views: list[memoryview]) -> None:
         await self._opened.reserve(sum(map(len, views)))

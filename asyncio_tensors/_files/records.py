@@ -39,7 +39,7 @@ from .headers import (
     with_source_name,
 )
 from .library import library_header
-from .row_folder import RowsSource
+from .log import RowsSource
 from .sharded import open_sharded, open_split
 
 T = TypeVar("T")
@@ -202,6 +202,13 @@ class RecordStream:
             raise self.truncated(end.offset) from None
         self.pending.clear()
         self.boundary = self._end
+
+    async def pass_over(self, end: int, format: Format) -> None:
+        """Go on at `end`, after a message, with records of `format`."""
+        if self.format is None:
+            self._begin(format)
+        self._end, self.header, self.streak = end, b"", 0
+        await self.finish_record()
 
     def truncated(self, end: int) -> TruncatedError:
         return truncated(self.source, self.index, end)

@@ -92,6 +92,11 @@ class Run:
         self.layout = Layout.of(dtype, layout.shape, layout.fortran)
 
     @property
+    def is_message(self) -> bool:
+        """Its `block` is then a `Message`, and its `layout` only tells that one's size."""
+        return isinstance(self.block, dict)
+
+    @property
     def next_name(self) -> str:
         return f"arr_{self.index + self.taken}" if self.taken else self.name
 

@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, TypeAlias
 
 from .._core import (
@@ -118,6 +118,12 @@ class Target:
                 raise ValueError(f"only safetensors can be sharded, not {name}")
             size = whole_number("max_shard_bytes", max_shard_bytes, least=1)
             self._shards = (resolve_folder(target, access, writing), size)
+
+    def add_metadata(self, marks: Mapping[str, str]) -> None:
+        """For tensors of varying length."""
+        if "metadata" not in self.format.options or self._shards is not None:
+            raise ValueError("rows of varying length and text need one safetensors or HDF5 file")
+        self._options = replace(self._options, metadata={**self._options.metadata, **marks})
 
     def _encoder(self, specs: Sequence[TensorSpec] | None, any_order: bool) -> Encoder:
         return self.format.encoder(specs, self._options, any_order=any_order)

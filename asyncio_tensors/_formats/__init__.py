@@ -1,6 +1,7 @@
 """The formats. They describe bytes, and never move them."""
 
 from .base import SNIFF_BYTES, Encoder, Format, Parser, Record, Steps, Want, WriteOptions
+from .log import SEAL, VERSION, Commit, Marker, Start, commits
 from .npy import MAGIC, LongHeaders
 from .registry import (
     NPY,
@@ -19,11 +20,13 @@ from .rows import (
     ROWS,
     ROWS_SUFFIX,
     count_field,
+    is_span_field,
     parse_rows_header,
     row_columns,
     row_dtype,
     rows_header,
-    rows_index,
+    value_spec,
+    values_header,
 )
 from .shards import (
     INDEX_LIMIT,

@@ -2,27 +2,26 @@
 
 The count of rows has a fixed place and width in its header, so that it can be replaced where it
 lies. npy has no name for a dtype such as bfloat16, so its bits are held in a record with one member
-of that name.
+of that name. A column of varying length or of text holds where each row starts and stops in a file
+of values.
 """
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 import ml_dtypes
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from .._core import (
-    Blob,
     DType,
-    Index,
-    Layout,
     MismatchError,
-    StoredTensor,
+    Shape,
     TensorSpec,
-    c_strides,
-    index_of,
     is_extension,
+    is_text,
+    is_variable_spec,
     quote,
 )
 from .base import Encoder, Format, WriteOptions
@@ -45,7 +44,7 @@ def _meant_dtype(stored: DType) -> DType:
 
 
 def row_columns(row: DType) -> dict[str, TensorSpec]:
-    """What one row holds."""
+    """What one row holds. Only its folder knows the columns of varying length."""
     return {
         name: TensorSpec(name, _meant_dtype(row[name].base), row[name].shape)
         for name in row.names or ()
@@ -59,6 +58,30 @@ _COUNT_WIDTH = 20
 MOST_HEADER_BYTES = 10_000  # np.load refuses more by default
 
 
+_SPAN = np.dtype([("start", "<i8"), ("stop", "<i8")])
+_HEADER_START = len(_MAGIC) + 2
+
+
+def is_span_field(field: DType) -> bool:
+    return field == _SPAN
+
+
+def value_spec(spec: TensorSpec) -> TensorSpec:
+    """That of one value of a column of varying length; for text, of one byte."""
+    if is_text(spec.dtype):
+        return TensorSpec(spec.name, np.uint8, ())
+    return TensorSpec(spec.name, spec.dtype, spec.shape[1:])
+
+
+def _field(spec: TensorSpec) -> tuple[str, DType, Shape]:
+    if not is_variable_spec(spec):
+        return spec.name, _stored(spec), spec.shape
+    _stored(each := value_spec(spec))
+    if not each.nbytes or (is_text(spec.dtype) and spec.shape):
+        raise MismatchError(f"a shard cannot hold the column {quote(spec.name)} of {spec.shape}")
+    return spec.name, _SPAN, ()
+
+
 def _stored(spec: TensorSpec) -> DType:
     dtype = spec.dtype
     if not spec.name or dtype.hasobject or dtype.names is not None or not dtype.itemsize:
@@ -67,7 +90,15 @@ def _stored(spec: TensorSpec) -> DType:
 
 
 def row_dtype(specs: Iterable[TensorSpec]) -> DType:
-    dtype = np.dtype([(spec.name, _stored(spec), spec.shape) for spec in specs])
+    return _row_dtype(tuple(specs))
+
+
+@lru_cache(maxsize=64)
+def _row_dtype(specs: tuple[TensorSpec, ...]) -> DType:
+    dtype = np.dtype(list(map(_field, specs)))
+    for spec in filter(is_variable_spec, specs):
+        if (taken := f"{spec.name}.offsets") in (dtype.names or ()):
+            raise MismatchError(f"the name {quote(taken)} is needed for {quote(spec.name)}")
     if len(rows_header(dtype)) > MOST_HEADER_BYTES:
         raise MismatchError("a shard cannot hold so many columns, or such long names")
     return dtype
@@ -77,34 +108,37 @@ def count_field(rows: int) -> bytes:
     return b"%*d" % (_COUNT_WIDTH, rows)
 
 
-def rows_header(row: DType) -> bytes:
-    rest = f",), 'fortran_order': False, 'descr': {dtype_to_descr(row)!a}, }}"
+def rows_header(row: DType, inner: Shape = ()) -> bytes:
+    sizes = "".join(f" {size}," for size in inner)
+    rest = f",{sizes}), 'fortran_order': False, 'descr': {dtype_to_descr(row)!a}, }}"
     text = _OPENING + count_field(0) + rest.encode()
-    text += b" " * (-(len(_MAGIC) + 2 + len(text) + 1) % 64) + b"\n"
+    text += b" " * (-(_HEADER_START + len(text) + 1) % 64) + b"\n"
     return _MAGIC + min(len(text), 0xFFFF).to_bytes(2, "little") + text
 
 
-def parse_rows_header(head: bytes) -> tuple[DType, range]:
-    """A row's dtype, and the bytes of the committed rows. Raises TypeError or ValueError."""
-    start = len(_MAGIC) + 2 + int.from_bytes(head[len(_MAGIC) :][:2], "little")
-    match parse_literal(head[len(_MAGIC) + 2 : start].decode()):
-        case {"shape": (int(rows),), "descr": list(descr)} if rows >= 0:
-            row = descr_to_dtype(descr)
-            row_dtype(row_columns(row).values())  # or no writer made it
-            return row, range(start, start + rows * row.itemsize)
+@lru_cache(maxsize=64)
+def values_header(value: TensorSpec) -> bytes:
+    return rows_header(stored_dtype(value.dtype), value.shape)
+
+
+@lru_cache(maxsize=64)
+def _parse_row(text: bytes) -> DType:
+    match parse_literal(text.decode()):
+        case {"shape": (0,), "descr": list(descr)} if descr:
+            row: DType = descr_to_dtype(descr)
+            fixed = [s for name, s in row_columns(row).items() if not is_span_field(row[name])]
+            row_dtype(fixed)  # or no writer made it
+            return row
     raise ValueError("it is not an array of rows")
 
 
-def rows_index(row: DType, committed: range) -> Index:
-    """Each column of these rows as a strided tensor."""
-    assert row.fields is not None
-    blob, count = Blob(committed.start, len(committed)), len(committed) // max(1, row.itemsize)
-    tensors = []
-    for name, spec in row_columns(row).items():
-        strides = (row.itemsize, *c_strides(spec.shape, spec.dtype.itemsize))
-        layout = Layout.of(spec.dtype, (count, *spec.shape))
-        tensors.append(StoredTensor(name, layout, blob, row.fields[name][1], strides))
-    return index_of(Rows.name, tensors, committed.stop)
+def parse_rows_header(head: bytes) -> tuple[DType, int, int]:
+    """A row's dtype, where the rows start, and their number. Raises TypeError or ValueError."""
+    start = _HEADER_START + int.from_bytes(head[len(_MAGIC) : _HEADER_START], "little")
+    count, rest = head[COUNT_AT : COUNT_AT + _COUNT_WIDTH], head[COUNT_AT + _COUNT_WIDTH : start]
+    if head[_HEADER_START:COUNT_AT] != _OPENING or not count.strip().isdigit() or len(head) < start:
+        raise ValueError("it is not an array of rows")
+    return _parse_row(_OPENING + b"0" + rest), start, int(count)
 
 
 class Rows(Format):

@@ -34,6 +34,7 @@ from .remote.sources import CONNECTIONS
 from .remote.urls import (
     BUCKETS,
     Access,
+    checked_headers,
     child_url,
     sibling_url,
     split_url,

@@ -1,13 +1,37 @@
-"""Services that receive tensors from many clients, batch them, and store them."""
+"""Services that receive tensors from many clients, batch them, and store them in a log."""
 
 from .._core import publish as _publish
+from .._files import OffsetError
 from ._batcher import Batcher
-from ._faults import Stats
+from ._faults import RefusedError, Stats
+from ._follow import Follower, follow
 from ._http.app import App, asgi_app
+from ._http.request import Request
+from ._metrics import Metrics
+from ._producer import Producer
 from ._shards import ShardWriter
+from ._store import Store, store
 from ._tcp.client import connect
 from ._tcp.server import Server, serve
 
-__all__ = ["App", "Batcher", "Server", "ShardWriter", "Stats", "asgi_app", "connect", "serve"]
+__all__ = [
+    "App",
+    "Batcher",
+    "Follower",
+    "Metrics",
+    "OffsetError",
+    "Producer",
+    "RefusedError",
+    "Request",
+    "Server",
+    "ShardWriter",
+    "Stats",
+    "Store",
+    "asgi_app",
+    "connect",
+    "follow",
+    "serve",
+    "store",
+]
 
 _publish(globals())

@@ -5,8 +5,10 @@ calls the sink once the batch before it is done. So there are three at most: one
 or waits, and one is with the sink.
 """
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import copy_context
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any, TypeAlias
@@ -16,9 +18,20 @@ import anyio.lowlevel
 import numpy as np
 
 from .._api import DeviceChoice, DeviceLike, Handle, Operation, ProactorPool
-from .._core import Array, Layout, MismatchError, TensorSpec, quote, whole_number
+from .._core import (
+    Array,
+    Layout,
+    MismatchError,
+    TensorSpec,
+    is_quick,
+    is_text,
+    is_variable_spec,
+    join_rows,
+    quote,
+    whole_number,
+)
 from .._devices import Operand, operand
-from .._engine import ON_HOST, Destination
+from .._engine import ON_HOST, Destination, place_columns
 from .._io import INLINE_BYTES
 from .._runtime import (
     FifoLock,
@@ -32,8 +45,10 @@ from .._runtime import (
     wait_detached,
 )
 from ._bounds import SpecsLike, Tensors, by_name, check_names, common_count, count_rows, seconds
+from ._columns import on_host, variable_rows
 from ._faults import ColumnsError, Counters, PeerGoneError, Stats, current_client, log_failure
-from ._shards import check_columns
+from ._results import check_result, join_results, share
+from ._shards import ShardWriter, check_columns
 
 BatchSink: TypeAlias = Callable[[Tensors], Awaitable[Any]]
 
@@ -44,12 +59,14 @@ class _Batch:
     """Arrays of `max_rows` rows, and who has filled them.
 
     Attributes:
+        parts: For each column of varying length, the submissions' rows.
         shares: For each submission, its index into the rows, and where its result goes.
         due: It takes no more rows, other than those of a copy that has begun.
     """
 
     def __init__(self, arrays: Tensors) -> None:
         self.arrays = arrays
+        self.parts: defaultdict[str, list[Array]] = defaultdict(list)
         self.rows = 0
         self.shares: list[tuple[int | slice, Future[Any]]] = []
         self.due = self.copying = False
@@ -64,6 +81,19 @@ def _layout(spec: TensorSpec, rows: int) -> Layout:
     return Layout(spec.dtype, (rows, *spec.shape), rows * spec.nbytes)
 
 
+def _cut(sources: dict[str, Any], start: int, count: int) -> dict[str, Any]:
+    """Some of their rows."""
+    parts = {}
+    for name, source in sources.items():
+        if isinstance(source, Operand):
+            span = source.span
+            span = span.at(start * span.strides[0], (count, *span.shape[1:]), span.strides)
+            parts[name] = replace(source, span=span, shape=(count, *source.shape[1:]))
+        else:
+            parts[name] = source[start : start + count]
+    return parts
+
+
 class Batcher(Handle):
     """Gathers rows from many tasks, and awaits `sink(batch)` for one batch at a time, in order.
 
@@ -72,10 +102,11 @@ class Batcher(Handle):
     array or list with an entry for each row, or a mapping or tuple of those.
 
     Args:
-        specs: Those of one row.
+        specs: Those of one row. Rows of varying length come as a `Ragged`.
         max_rows: A batch goes as soon as it has this many rows.
         max_delay: Or this many seconds after its first row; while the sink is busy, it fills on.
         device: Where batches are. Each is built in pinned memory, and uploads as the next fills.
+        split: A submission of over `max_rows` rows goes in several batches, instead of failing.
         pool: As for `load`.
     """
 
@@ -89,6 +120,7 @@ class Batcher(Handle):
         max_rows: int,
         max_delay: float,
         device: DeviceLike = None,
+        split: bool = False,
         pool: ProactorPool | None = None,
     ) -> None:
         super().__init__(Operation("bytes_copied", pool, None, None))
@@ -96,10 +128,13 @@ class Batcher(Handle):
             raise TypeError(f"sink must be an async function, not {type(sink).__name__}")
         self._sink = sink
         self._specs = by_name(specs)
+        self._variable = {n: spec for n, spec in self._specs.items() if is_variable_spec(spec)}
+        self._fixed = {n: spec for n, spec in self._specs.items() if n not in self._variable}
+        self._split, self._pool = split, pool
         for spec in self._specs.values():
-            if spec.dtype.hasobject:
+            if spec.dtype.hasobject and not (is_text(spec.dtype) and not spec.shape):
                 raise TypeError(f"tensor {quote(spec.name)} cannot hold Python objects")
-        self._row_bytes = sum(spec.nbytes for spec in self._specs.values())
+        self._row_bytes = sum(spec.nbytes for spec in self._fixed.values())
         self._max_rows = whole_number("max_rows", max_rows, least=1)
         self._max_delay = seconds("max_delay", max_delay, zero=True)
         self._choice = DeviceChoice(device)
@@ -136,6 +171,11 @@ class Batcher(Handle):
         if self._filling is not None:
             self._filling.close()
 
+    async def ready(self) -> bool:
+        """Whether it takes rows; if its sink is a `ShardWriter`, also whether that is `ready`."""
+        running = self._scheduler is not None and self._closed is None and not self._refusing
+        return running and (not isinstance(self._sink, ShardWriter) or await self._sink.ready())
+
     async def _open(self) -> None:
         operation = self._operation
         operation.pool.check_open()
@@ -144,7 +184,7 @@ class Batcher(Handle):
         self._destination = self._gathering = await self._choice.open(operation)
         backend = self._destination.backend
         for spec in self._specs.values():
-            if backend.device_dtype(spec.dtype) != spec.dtype:
+            if not is_text(spec.dtype) and backend.device_dtype(spec.dtype) != spec.dtype:
                 raise ValueError(f"{backend.name} cannot hold the byte order of {spec.dtype}")
         if backend.gpu is not None:
             self._gathering = Destination(await operation.backend("pinned"))
@@ -166,27 +206,39 @@ class Batcher(Handle):
             finally:
                 await self._mutex.idle()
 
-    def _checked(self, tensors: Mapping[str, Array]) -> tuple[dict[str, Any], int | None]:
+    async def _checked(self, tensors: Mapping[str, Array]) -> tuple[dict[str, Any], int | None]:
         check_names(self._specs, tensors)
         sources: dict[str, Any] = {}
         counts = {}
-        for name, spec in self._specs.items():
+        for name, spec in self._fixed.items():
             source = tensors[name]
             if type(source) is not np.ndarray or source.nbytes > INLINE_BYTES:
                 source = operand(source, f"tensors[{quote(name)}]")
             sources[name] = source
             counts[name] = count_rows(spec, source.dtype, source.shape)
+        if self._variable:
+            own = await on_host({name: tensors[name] for name in self._variable}, self._pool)
+            for name, spec in self._variable.items():
+                rows, counts[name] = variable_rows(spec, own[name])
+                sources[name] = await self._joined([rows])  # a copy
+            self._check_usable()
         count = common_count(counts)
-        if count is not None and not 0 < count <= self._max_rows:
+        if count is not None and not 0 < count <= (count if self._split else self._max_rows):
             raise MismatchError(f"expected 1 to max_rows={self._max_rows} rows, found {count}")
         return sources, count
+
+    async def _joined(self, parts: list[Array]) -> Array:
+        if is_quick(parts) and sum(part.nbytes for part in parts) <= INLINE_BYTES:
+            return join_rows(parts)
+        return await self._operation.proactor.offload(join_rows, parts)
 
     async def submit(self, tensors: Mapping[str, Array]) -> Any:
         """Copy rows into a batch; once the sink is done with that, return their part of its result.
 
         The arrays hold up to `max_rows` rows, which stay together in one batch; or they are one row
         with no batch axis, and then so is the result. Cancelling before the rows are copied
-        withdraws them, and cancelling afterwards does not.
+        withdraws them, and cancelling afterwards does not. With `split`, more rows go in
+        consecutive batches, each of which may fail alone, and their results are joined.
 
         Raises:
             ValueError: The names, dtypes or shapes are wrong. Other submissions are not affected.
@@ -200,39 +252,54 @@ class Batcher(Handle):
         if not isinstance(tensors, (dict, Mapping)):  # the first is much the quicker
             raise TypeError(f"tensors must map names to arrays, not be a {type(tensors).__name__}")
         try:
-            sources, count = self._checked(tensors)
+            sources, count = await self._checked(tensors)
         except (TypeError, ValueError):
             self._counters.add(refusals=1)
             raise
-        rows = count or 1
-        result: Future[Any] = Future()
+        left = rows = count or 1
+        results: list[Future[Any]] = []
         self._queued += rows
         try:
             await anyio.lowlevel.checkpoint_if_cancelled()
             waits = bool(self._mutex.line) or len(self._tasks) >= _MOST_BATCHES
             async with self._mutex:
-                batch = self._filling
-                if batch is None or batch.due or batch.rows + rows > self._max_rows:
-                    batch = await self._next_batch()
-                self._check_running()
-                if waits and (client := current_client.get()) is not None and client.gone:
-                    raise PeerGoneError("the client left while its rows waited for a batch")
-                index = batch.rows if count is None else slice(batch.rows, batch.rows + rows)
-                for name, source in sources.items():
-                    if isinstance(source, Operand):
-                        await self._copy_in(batch, batch.arrays[name][index, ...], source)
-                    else:
-                        batch.arrays[name][index] = source
-                batch.rows += rows
-                batch.shares.append((index, result))
-                if batch.rows == self._max_rows:
-                    batch.close()
-        except BaseException:
-            self._queued -= rows
-            raise
-        self._counters.took(len(sources), rows * self._row_bytes)
-        del sources, source, batch
-        return await wait_detached(result)
+                while left:
+                    size = min(left, self._max_rows)
+                    part = sources if size == rows else _cut(sources, rows - left, size)
+                    results.append(await self._add(part, count and size, waits=waits))
+                    left -= size
+        finally:
+            self._queued -= left
+        nbytes = sum(sources[name].nbytes for name in self._variable)
+        self._counters.took(len(sources), rows * self._row_bytes + nbytes)
+        del sources, part
+        if len(results) == 1:
+            return await wait_detached(results[0])
+        shares = [await wait_detached(each) for each in results]
+        return await self._operation.proactor.offload(join_results, shares)
+
+    async def _add(self, sources: dict[str, Any], count: int | None, *, waits: bool) -> Future[Any]:
+        """Copy rows into the batch that is filling, in the caller's turn."""
+        batch, rows = self._filling, count or 1
+        if batch is None or batch.due or batch.rows + rows > self._max_rows:
+            batch = await self._next_batch()
+        self._check_running()
+        if waits and (client := current_client.get()) is not None and client.gone:
+            raise PeerGoneError("the client left while its rows waited for a batch")
+        index = batch.rows if count is None else slice(batch.rows, batch.rows + rows)
+        for name in self._fixed:
+            if isinstance(source := sources[name], Operand):
+                await self._copy_in(batch, batch.arrays[name][index, ...], source)
+            else:
+                batch.arrays[name][index] = source
+        for name in self._variable:
+            batch.parts[name].append(sources[name])
+        result: Future[Any] = Future()
+        batch.rows += rows
+        batch.shares.append((index, result))
+        if batch.rows == self._max_rows:
+            batch.close()
+        return result
 
     def _check_running(self) -> None:
         if self._stopped:
@@ -247,9 +314,9 @@ class Batcher(Handle):
         if self._spare:
             arrays = self._spare.pop()
         else:
-            layouts = [_layout(spec, self._max_rows) for spec in self._specs.values()]
+            layouts = [_layout(spec, self._max_rows) for spec in self._fixed.values()]
             made = await self._operation.with_transfer(self._gathering.allocate, layouts)
-            arrays = dict(zip(self._specs, made, strict=True))
+            arrays = dict(zip(self._fixed, made, strict=True))
         self._check_running()
         batch = self._filling = _Batch(arrays)
         task = Task(partial(self._run, batch, self._tasks[:]), self._context.copy())
@@ -312,6 +379,7 @@ class Batcher(Handle):
         self._tasks.remove(task)
         self._queued -= batch.rows
         batch.due, batch.arrays = True, {}
+        batch.parts.clear()
         if self._filling is batch:
             self._filling = None
         for _, future in batch.shares:
@@ -319,43 +387,23 @@ class Batcher(Handle):
                 future.fail(RuntimeError("the batch was cancelled before the sink was done"))
 
     async def _deliverable(self, batch: _Batch) -> Tensors:
+        arrays = await self._fixed_columns(batch)
+        if not self._variable:
+            return arrays
+        joined = {name: await self._joined(parts) for name, parts in batch.parts.items()}
+        [placed] = await self._operation.with_transfer(place_columns, self._destination, [joined])
+        arrays |= placed
+        return {name: arrays[name] for name in self._specs}
+
+    async def _fixed_columns(self, batch: _Batch) -> Tensors:
         gathered = {name: array[: batch.rows] for name, array in batch.arrays.items()}
         operation, destination = self._operation, self._destination
         if destination is self._gathering:
             return gathered
         arrays = {}
-        for name, spec in self._specs.items():
+        for name, spec in self._fixed.items():
             arrays[name] = await operation.allocate(destination, _layout(spec, batch.rows))
             source = self._gathering.own(gathered[name])
             await operation.copy(destination.own(arrays[name]), source)
         self._spare.append(batch.arrays)
         return arrays
-
-
-def check_result(result: Any, rows: int) -> None:
-    if isinstance(result, (Mapping, tuple)):
-        for each in result.values() if isinstance(result, Mapping) else result:
-            check_result(each, rows)
-    elif result is not None:
-        shape = (len(result),) if isinstance(result, list) else getattr(result, "shape", None)
-        if shape is None or tuple(shape[:1]) != (rows,):
-            found = type(result).__name__ if shape is None else f"the shape {tuple(shape)}"
-            raise ValueError(f"the sink must return None or {rows} rows, but returned {found}")
-
-
-async def share(operation: Operation, result: Any, index: int | slice) -> Any:
-    """A copy, since the sink may use its arrays again, and a view would keep them all alive."""
-    if isinstance(result, Mapping):
-        return {name: await share(operation, each, index) for name, each in result.items()}
-    if isinstance(result, tuple):
-        return tuple([await share(operation, each, index) for each in result])
-    if result is None or isinstance(result, list):
-        return result and result[index]
-    rows = result[index, ...]
-    copy = rows.clone if hasattr(rows, "clone") else rows.copy
-    if isinstance(rows, np.ndarray) and rows.nbytes <= INLINE_BYTES:
-        return copy()
-    await operation.locate([source := operand(rows, "the sink's result")])
-    if source.span.gpu is not None:
-        return copy()  # it must follow the sink's kernels, on this thread's stream
-    return await operation.proactor.offload(copy)

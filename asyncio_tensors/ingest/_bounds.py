@@ -1,5 +1,7 @@
 """What a server allows its clients: memory, time, and tensors that fit the specs of a row."""
 
+import hashlib
+import hmac
 import math
 import numbers
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -108,6 +110,23 @@ class Allowance:
                 f"{label}: the client {doing} too slowly for idle_timeout={timeout:g} and "
                 f"min_bytes_per_second={rate}"
             )
+
+
+class Token:
+    """A shared secret, or None to let in anyone. Digests are compared, which hides its length."""
+
+    def __init__(self, token: str | None) -> None:
+        if token is not None and not isinstance(token, str):
+            raise TypeError(f"token must be a str, not {type(token).__name__}")
+        if token is not None and (not token or token != token.strip()):
+            raise ValueError(
+                "token is empty, or has white space around it; for no token, pass None"
+            )
+        self._digest = None if token is None else hashlib.sha256(token.encode()).digest()
+
+    def allows(self, given: bytes) -> bool:
+        digest = hashlib.sha256(given).digest()
+        return self._digest is None or hmac.compare_digest(digest, self._digest)
 
 
 SpecsLike: TypeAlias = Iterable[TensorSpec] | Mapping[str, TensorSpec]

@@ -8,7 +8,7 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, fields
 from functools import partial
 
-from .._core import FormatError, LimitError, MismatchError, quote
+from .._core import FormatError, LimitError, MismatchError, TensorIOError, quote
 from .._runtime import Proactor, wait_detached
 
 log = logging.getLogger("asyncio_tensors.ingest")
@@ -77,6 +77,10 @@ class ColumnsError(MismatchError):
     fitted_specs = False
 
 
+class RefusedError(TensorIOError, ValueError):
+    """A server has refused a producer or its batch. Sending the same again would not help."""
+
+
 class Client:
     """Whoever the current task is serving."""
 
@@ -100,6 +104,7 @@ _REFUSALS: tuple[tuple[type[Exception], int], ...] = (
     (LimitError, 413),
     (FormatError, 400),
     (MismatchError, 400),
+    (RefusedError, 400),
     (PeerGoneError, 400),
     (TooSlowError, 408),
     (BusyError, 503),

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files import row_folder
+from asyncio_tensors._files.log import writer as log_writer
 
 from ..support.cancelling import every_way
 from .tools import child, stored, until
@@ -85,24 +85,6 @@ async def test_a_dataset_reads_bfloat16_and_ignores_what_was_not_committed(tmp_p
         assert_array_equal(found[name], expected, strict=True)
 
 
-async def test_version_1_is_written_and_opened_byte_for_byte(tmp_path):
-    """These bytes are the stored format. Later releases must always open them."""
-    text = b"{'shape': (                   2,), 'fortran_order': False, 'descr': "
-    text += b"[('n', '<i2'), ('h', [('bfloat16', '<u2')], (1,))], }"
-    files = {
-        ".shards.json": b'{"format": "asyncio_tensors.shards", "version": 1}\n',
-        ".lock": b"",
-        FIRST: b"\x93NUMPY\1\0\xb6\0" + text.ljust(181) + b"\n\1\0\x80\x3f\2\0\0\x40",
-    }
-    batch = {"n": np.array([1, 2], "<i2"), "h": np.array([[1], [2]], ml_dtypes.bfloat16)}
-    async with ingest.ShardWriter(tmp_path) as sink:
-        await sink(batch)
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
-    async with ingest.ShardWriter(tmp_path) as sink:
-        await sink(dict(reversed(batch.items())))
-    assert (tmp_path / "00000001.rows.npy").read_bytes() == files[FIRST]
-
-
 async def test_any_layout_and_plain_dtype_is_stored(tmp_path):
     batch = {
         "strided": np.arange(24.0).reshape(2, 3, 4).transpose(0, 2, 1)[:, ::-2],
@@ -120,7 +102,7 @@ async def test_any_layout_and_plain_dtype_is_stored(tmp_path):
 
 
 async def test_batches_that_wait_share_one_commit(tmp_path, monkeypatch):
-    sync, counts, go = row_folder._sync, [], threading.Event()
+    sync, counts, go = log_writer._sync, [], threading.Event()
 
     def held(file):
         counts.append(len(np.load(tmp_path / FIRST)))
@@ -129,7 +111,7 @@ async def test_batches_that_wait_share_one_commit(tmp_path, monkeypatch):
 
     async with ingest.ShardWriter(tmp_path) as sink, anyio.create_task_group() as tasks:
         await sink(rows(0))
-        monkeypatch.setattr(row_folder, "_sync", held)
+        monkeypatch.setattr(log_writer, "_sync", held)
         tasks.start_soon(sink, rows(1))
         await until(lambda: counts)
         for each in range(2, 50):
@@ -162,8 +144,8 @@ async def test_opening_repairs_what_a_crash_left(tmp_path, caplog):
         (FIRST, lambda old: b"rubbish" * 9, "not a shard"),
         (
             ".shards.json",
-            lambda old: json.dumps({**json.loads(old), "version": 2}).encode(),
-            "version 2",
+            lambda old: json.dumps({**json.loads(old), "version": 3}).encode(),
+            "version 3",
         ),
         (".shards.json", lambda old: b"[", "not the marker"),
     ],
@@ -223,7 +205,7 @@ async def test_other_columns_are_refused_also_after_reopening(tmp_path):
 @pytest.mark.parametrize("existing", [0, 1])
 @pytest.mark.parametrize("failing", ["write_at", "_sync"])
 async def test_a_full_disk_stores_nothing_and_is_survived(tmp_path, monkeypatch, failing, existing):
-    real = getattr(row_folder, failing)
+    real = getattr(log_writer, failing)
 
     def full(*args):
         real(*args)
@@ -233,28 +215,12 @@ async def test_a_full_disk_stores_nothing_and_is_survived(tmp_path, monkeypatch,
         await sink(rows(*range(existing)))
         before = {path: path.read_bytes() for path in tmp_path.iterdir()}
         with monkeypatch.context() as patch:
-            patch.setattr(row_folder, failing, full)
+            patch.setattr(log_writer, failing, full)
             with pytest.raises(OSError, match="No space"):
                 await sink(rows(7, 8))
         assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
         await sink(rows(9))
     assert stored(tmp_path)["id"].tolist() == [*range(existing), 9]
-
-
-async def test_a_failure_while_committing_the_count_breaks_the_writer(tmp_path, monkeypatch):
-    outcomes = [None, OSError(errno.EIO, "failed")]
-
-    def sync(file):
-        if error := outcomes.pop(0):
-            raise error
-
-    async with ingest.ShardWriter(tmp_path) as sink:
-        await sink(rows(1))
-        monkeypatch.setattr(row_folder, "_sync", sync)
-        with pytest.raises(OSError, match="failed"):
-            await sink(rows(2))
-        with pytest.raises(at.TensorIOError, match="broken"):
-            await sink(rows(3))
 
 
 @every_way

@@ -193,6 +193,7 @@ class Response:
         self._head = head
         self.started = False
         self.headers: dict[str, object] = {}
+        self.extra_headers: dict[str, str] = {}
         self._send = send
         self._timeouts = timeouts
 
@@ -208,7 +209,8 @@ class Response:
     async def send(self, piece: bytes, *, status: int = 200, more: bool = True) -> None:
         if not self.started:
             self.started = True
-            headers = [(name.encode(), str(value).encode()) for name, value in self.headers.items()]
+            named = {**self.extra_headers, **self.headers}
+            headers = [(name.encode(), str(value).encode()) for name, value in named.items()]
             await self._message(
                 {"type": "http.response.start", "status": status, "headers": headers}
             )

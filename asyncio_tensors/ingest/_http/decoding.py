@@ -8,18 +8,33 @@ from ..._core import (
     DType,
     FormatError,
     MismatchError,
+    Ragged,
     Shape,
     TensorSpec,
     check_tensor_bytes,
     check_tensor_count,
+    is_text,
+    is_variable_spec,
     listing,
     quote,
+    variables,
+    without_marks,
 )
 from ..._engine import Destination, read_tensors
-from ..._files import SNIFF_BYTES, Format, LongHeaders, RecordStream, by_content, with_records
+from ..._files import (
+    SNIFF_BYTES,
+    Format,
+    LongHeaders,
+    RecordStream,
+    assembled,
+    by_content,
+    host_outs,
+    with_records,
+)
 from ..._io import Opener, PieceSource, Source, Spool, at_once
 from ..._runtime import Place, Proactor, pace
 from .._bounds import Tensors, check_names, common_count, count_rows
+from .._columns import variable_rows, wrong_rows
 from .body import LABEL, Body
 
 _FORMATS = ("npy", "npz", "safetensors")
@@ -39,20 +54,24 @@ class Decoding:
         self.operation = operation
         self.destination = destination
         self.nbytes = 0
+        self.metadata: Mapping[str, str] = {}
+        self._offsets: set[str] = set()
         self._specs = specs
-        self._counts: dict[str, int | None] = {}
+        self._names: dict[str, None] = {}
+        self._rows: dict[str, int | None] = {}
 
     def declare(self, name: str, dtype: DType, shape: Shape, nbytes: int) -> None:
-        specs, counts = self._specs, self._counts
-        if name in counts:
+        specs, names = self._specs, self._names
+        if name in names:
             raise FormatError(f"{LABEL} has the tensor {quote(name)} twice")
-        check_tensor_count(self.operation.limits, len(counts) + 1)
-        counts[name] = None
-        if specs is not None:
+        check_tensor_count(self.operation.limits, len(names) + 1)
+        names[name] = None
+        if specs is not None and name not in self._offsets:
             if name not in specs:
                 raise MismatchError(f"expected the tensors {listing(specs)}, found {quote(name)}")
-            counts[name] = count_rows(specs[name], dtype, shape)
-            common_count(counts)
+            if not is_variable_spec(specs[name]):  # the others are checked by `fitted`
+                self._rows[name] = count_rows(specs[name], dtype, shape)
+                common_count(self._rows)
         self.nbytes += nbytes
         self.body.check_size(self.nbytes)
         check_tensor_bytes(self.operation.limits, name, nbytes, verified=False)
@@ -60,11 +79,23 @@ class Decoding:
     def text_dtype(self, name: str) -> DType | None:
         """That of this tensor's spec, if it is one of strings."""
         spec = (self._specs or {}).get(name)
-        return spec.dtype if spec is not None and spec.dtype.kind in "SU" else None
+        return spec.dtype if spec is not None and spec.dtype.kind in "SUT" else None
 
     def check_complete(self) -> None:
         if self._specs is not None:
-            check_names(self._specs, self._counts)
+            check_names(self._specs, [name for name in self._names if name not in self._offsets])
+
+    def fitted(self, tensors: Tensors) -> Tensors:
+        """With rows of varying length as a `Ragged`, and text as text, where the specs say so."""
+        for name, spec in (self._specs or {}).items():
+            if is_variable_spec(spec):
+                rows, self._rows[name] = variable_rows(spec, tensors[name])
+                if self._rows[name] is not None or is_text(spec.dtype):
+                    tensors[name] = rows.reshape(()) if self._rows[name] is None else rows
+                common_count(self._rows)
+            elif isinstance(tensors[name], Ragged) or is_text(tensors[name].dtype):
+                raise wrong_rows(spec, tensors[name])
+        return tensors
 
     async def from_stream(
         self, format: Format | None, read: Callable[[RecordStream], Awaitable[Tensors]]
@@ -101,6 +132,11 @@ class Decoding:
             if records.repeats:  # npy has no names, so the specs give theirs in order
                 long.add(stored[0].start - records.boundary)
                 listed = stored = [stored[0]._replace(name=next(unused, stored[0].name))]
+            index, parts = records.index, variables(records.index.metadata)
+            self._offsets, self.metadata = (
+                {how.offsets for how in parts.values()},
+                without_marks(index.metadata),
+            )
             for tensor in listed:
                 self.declare(tensor.name, *tensor.layout[:3])
                 records.check(tensor, self.destination)
@@ -109,8 +145,12 @@ class Decoding:
             if not records.repeats:
                 self.check_complete()
             await self.body.cover(self.nbytes)
-            arrays = await read_tensors(records.transfer, records.cursor, stored, self.destination)
+            outs = await host_outs(records, stored, parts)
+            arrays = await read_tensors(
+                records.transfer, records.cursor, stored, self.destination, outs
+            )
             tensors.update(zip((tensor.name for tensor in stored), arrays, strict=True))
+            tensors = await assembled(records, tensors, parts, index)
             while records.pending:
                 records.take()
         self.check_complete()

@@ -60,7 +60,7 @@ _as_text = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def datatype(dtype: DType) -> str | None:
-    return "BYTES" if dtype.kind in "SU" else _NAMES.get(native(dtype))
+    return "BYTES" if dtype.kind in "SUT" else _NAMES.get(native(dtype))
 
 
 class RequestScanner(JsonScanner):
@@ -185,9 +185,9 @@ def unpack_bytes(name: str, packed: HostArray, shape: Shape) -> HostArray:
 
 
 def as_text(name: str, values: HostArray, dtype: DType) -> HostArray:
-    """BYTES, for a spec of NumPy's fixed-width strings. Nothing is cut off."""
+    """BYTES, for a spec of NumPy's strings. Nothing is cut off."""
     try:
-        items = [value.decode() if dtype.kind == "U" else value for value in values.flat]
+        items = [value.decode() if dtype.kind != "S" else value for value in values.flat]
     except UnicodeDecodeError:
         raise FormatError(f"input {quote(name)} is not UTF-8 text") from None
     array = np.array(items, dtype)
@@ -236,6 +236,7 @@ class Request:
     inputs: list[_Input] = field(default_factory=list)
     outputs: dict[str, bool | None] = field(default_factory=dict)
     binary: bool = False
+    parameters: Mapping[str, Any] = field(default_factory=dict)
 
 
 def _parameters(entry: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -286,7 +287,8 @@ def _parse(text: bytearray, limits: Limits) -> Request:
         if key == "id":
             request.id = json.loads(json.dumps(value), parse_constant=str)  # NaN is not JSON
         elif key == "parameters":
-            request.binary = bool(_parameters({key: value}).get("binary_data_output"))
+            request.parameters = _parameters({key: value})
+            request.binary = bool(request.parameters.get("binary_data_output"))
         elif key == "outputs" and value is not None:
             for entry in value if isinstance(value, list) else [None]:
                 if not isinstance(entry, dict) or not isinstance(entry.get("name"), str):
@@ -398,7 +400,10 @@ async def encode(
 
 def describe(model: str, specs: Mapping[str, TensorSpec], *, config: bool) -> dict[str, object]:
     """A model's metadata, or its configuration as Triton spells it. Outputs are not known."""
-    inputs = [(name, datatype(spec.dtype), [-1, *spec.shape]) for name, spec in specs.items()]
+    inputs = [
+        (name, datatype(spec.dtype), [-1, *(-1 if n is None else n for n in spec.shape)])
+        for name, spec in specs.items()
+    ]
     common = {"name": model, "platform": "asyncio_tensors"}
     if not config:
         listed = [{"name": n, "datatype": code, "shape": shape} for n, code, shape in inputs]

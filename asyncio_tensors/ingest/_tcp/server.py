@@ -30,6 +30,7 @@ from .._bounds import (
     MIN_BYTES_PER_SECOND,
     TENSOR_BYTES,
     TimeoutPolicy,
+    seconds,
     server_limits,
 )
 from .._faults import BusyError, Counters, Stats, log, refuse, report
@@ -118,7 +119,11 @@ class Server(Handle):
         _timeouts: TimeoutPolicy,
         _limits: Limits,
         _pool: ProactorPool | None,
+        _sock: socket.socket | None = None,
+        _drain_timeout: float | None = None,
     ) -> None:
+        self._sock = _sock
+        self._drain_timeout = _timeouts.timeout if _drain_timeout is None else _drain_timeout
         self._new_operation = partial(Operation, "bytes_read", _pool, _limits, None)
         super().__init__(self._new_operation())
         self._handler = _handler
@@ -164,7 +169,7 @@ class Server(Handle):
         operation.pool.check_open()
         await self._choice.open(operation)  # a missing device fails here, not at each connection
         submit = operation.proactor.waiters.submit
-        job = submit(Listener, self._address)
+        job = submit(Listener, self._address, self._sock)
         self._listener = await acquire(job, lambda listener: wait_shielded(submit(listener.close)))
         self._acceptor = spawn(self._accept_for_ever)
         address = self._address
@@ -264,7 +269,7 @@ class Server(Handle):
         for flow in self._connections.values():
             flow.connection.drain()
         over = all_done(self._connections)
-        with anyio.move_on_after(self._timeouts.timeout) as scope:
+        with anyio.move_on_after(self._drain_timeout) as scope:
             with anyio.move_on_after(_ON_THE_WAY_SECONDS):
                 await wait_detached(over)
             for flow in self._connections.values():
@@ -280,32 +285,36 @@ def serve(
     port: int = 0,
     *,
     path: str | os.PathLike[str] | None = None,
+    sock: socket.socket | None = None,
     ssl: SSLContext | None = None,
     device: DeviceLike = None,
     max_connections: int = 1024,
     max_buffered_bytes: int = BUFFERED_BYTES,
     idle_timeout: float | None = IDLE_SECONDS,
+    drain_timeout: float | None = None,
     min_bytes_per_second: int = MIN_BYTES_PER_SECOND,
     limits: Limits | None = None,
     pool: ProactorPool | None = None,
 ) -> Server:
-    """A server of npy records, to use with `async with`.
+    """A server of npy records and messages, to use with `async with`.
 
     It awaits `handler(reader, writer)` on this loop for each connection. An error there ends only
     that connection. Leaving the block takes the tensors that are on their way for one more second,
-    ends each reader, and waits up to `idle_timeout` for the handlers; leaving by an error cancels
-    them.
+    ends each reader, and waits up to `drain_timeout` for the handlers; leaving by an error
+    cancels them.
 
     Args:
         host: For every interface, "0.0.0.0" or "::". Only TLS can then keep strangers out.
         port: With 0, the system picks one, which is then `server.port`.
         path: Listen on this Unix socket, in place of a port.
+        sock: Listen on this bound socket instead, as from systemd. It stays open.
         ssl: Use TLS.
         device: Where the handlers' readers put tensors.
         max_connections: Further clients are turned away.
         max_buffered_bytes: The memory for the tensors of all connections. A tensor waits, and so
             does its sender, until there is room for it.
         idle_timeout: How many seconds a client may keep its handler waiting; None for no limit.
+        drain_timeout: In seconds; by default, `idle_timeout`.
         min_bytes_per_second: Inside a tensor, a client may fall `idle_timeout` behind this rate.
         limits: By default, a tensor may have 256 MiB, and a header 64 KiB.
         pool: As for `load`.
@@ -313,6 +322,10 @@ def serve(
     if not callable(handler):
         raise TypeError(f"handler must be an async function, not {type(handler).__name__}")
     check_context(ssl)
+    if sock is not None and not isinstance(sock, socket.socket):
+        raise TypeError(f"sock must be a socket, not {type(sock).__name__}")
+    if sock is not None and (port or path is not None):
+        raise ValueError("give sock, or else a port or a path")
     memory = Memory(whole_number("max_buffered_bytes", max_buffered_bytes, least=1))
     return Server(
         handler,
@@ -324,4 +337,6 @@ def serve(
         TimeoutPolicy.checked(idle_timeout, min_bytes_per_second),
         server_limits(limits, memory.limit, tensor=TENSOR_BYTES, header=_HEADER_BYTES),
         pool,
+        sock,
+        None if drain_timeout is None else seconds("drain_timeout", drain_timeout, zero=True),
     )

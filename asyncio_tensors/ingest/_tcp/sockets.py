@@ -58,18 +58,30 @@ def _remove_if_stale(path: str) -> None:
 class Listener:
     """Making one and closing it both block."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, given: socket.socket | None) -> None:
+        """A socket that is `given` is used through a duplicate."""
+        self._timeout = None if given is None else given.gettimeout()
+        self._file: tuple[str, os.stat_result] | None = None
+        if given is None:
+            self._bind(address)
+        else:
+            given.listen(_BACKLOG)
+            self.socket = given.dup()
+        self.socket.setblocking(False)
+        name = self.socket.getsockname()
+        self.port: int = name[1] if isinstance(name, tuple) else 0
+
+    def _bind(self, address: Address) -> None:
         family, place = min(address.resolve(), key=lambda each: each[0] != socket.AF_INET)
         named = address.path is not None and not address.path.startswith("\0")
         if named:
             _remove_if_stale(place)
         self.socket = socket.create_server(place, family=family, backlog=_BACKLOG)
-        self.socket.setblocking(False)
-        self.port: int = self.socket.getsockname()[1] if address.path is None else 0
         self._file = (os.path.abspath(place), os.lstat(place)) if named else None
 
     def close(self) -> None:
-        self.socket.close()
+        with self.socket:
+            self.socket.settimeout(self._timeout)  # the caller's socket shares its mode
         with suppress(OSError):
             if self._file and os.path.samestat(os.lstat(self._file[0]), self._file[1]):
                 os.unlink(self._file[0])

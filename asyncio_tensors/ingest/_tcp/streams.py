@@ -37,6 +37,8 @@ def error_line(reason: str) -> bytes:
 
 
 class ConnectionFlow(FlowControl):
+    mixed = True
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.watchable = connection.watchable

@@ -1,0 +1,422 @@
+"""`open_writer` and `Writer`."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._core import (
+    Array,
+    Casts,
+    DType,
+    DTypes,
+    HostArray,
+    Limits,
+    Shape,
+    TensorIOError,
+    TensorSpec,
+    byte_view,
+    cast_values,
+    check_tensor_bytes,
+    check_tensor_count,
+    drop_bytes,
+    is_variable_spec,
+    listing,
+    native,
+    quote,
+    trusted_spec,
+)
+from .._devices import Operand, is_plain_array, operand
+from .._engine import Transfer
+from .._files import (
+    Target,
+    TargetLike,
+    WriteOptions,
+    checked_metadata,
+    checked_specs,
+    message_head,
+    total_bytes,
+)
+from .._io import INLINE_BYTES, PIECE_BYTES, Writing
+from .._runtime import (
+    Cancelled,
+    FifoLock,
+    Future,
+    LoopScheduler,
+    Place,
+    Task,
+    cancel_and_wait,
+    current_scheduler,
+    on_calling_thread,
+    pace,
+    wait_detached,
+)
+from .handle import Handle
+from .operation import Operation, Progress
+from .pool import ProactorPool
+from .saving import plain_tensors
+
+_JOINED_BYTES = 16 << 10
+_PLAIN_BYTES = 16 << 20
+"""Up to this size, an array whose bytes lie as they are stored is written without a plan."""
+
+
+class Writer(Handle):
+    """Writes tensors one after another; get one from `open_writer`.
+
+    Calls from several tasks take turns.
+
+    A regular file or an object is replaced when the writer closes cleanly, and left as it was
+    otherwise. Any other target is given each tensor by the time `write` returns. A `write` that
+    fails or is cancelled after moving bytes breaks the writer; one that is refused changes nothing.
+    A regular file is written behind the caller, so a later call may be the one to report a failure.
+    """
+
+    _kind = "writer"
+
+    def __init__(
+        self,
+        _operation: Operation,
+        _target: Target,
+        _specs: list[TensorSpec] | None,
+        _casts: Casts | None = None,
+    ) -> None:
+        super().__init__(_operation)
+        self._casts = _casts
+        self._target = _target
+        self._specs = _specs
+        self._count = 0
+        self._last: tuple[DType, Shape, bytes] | None = None
+        self._mutex = FifoLock()
+        self._task: Future[None] | None = None
+        self._broken: str | None = None
+        self._aborted = self._told = False
+
+    async def _open(self) -> None:
+        operation, specs, target = self._operation, self._specs, self._target
+        operation.pool.check_open()
+        check_tensor_count(operation.limits, len(specs or ()))
+        output = self._output = target.output(write_behind=True)
+
+        async def begin(transfer: Transfer) -> None:
+            await output.open(transfer, specs, any_order=False)
+            await output.start(transfer)
+            if specs is not None:
+                transfer.meter.expect(await total_bytes(specs))
+
+        try:
+            await operation.run(target.place, begin, small=target.small)
+        except BaseException:
+            await output.aclose()
+            raise
+        piped = target.place is Place.LANE and not output.local
+        self._place = Place.POOL_LOOP if piped else target.place
+
+    def _check_whole(self) -> None:
+        if self._aborted:
+            raise ValueError("the writer is closed")
+        if self._broken is not None:
+            self._told = True
+            raise TensorIOError(
+                f"{self._output.label}: the writer is broken, because {self._broken}"
+            )
+
+    def _spec(self, source: Operand | HostArray, name: str | None) -> TensorSpec:
+        spec, limits = self._next_spec(source, name), self._operation.limits
+        if limits.max_tensor_bytes is not None:
+            check_tensor_bytes(limits, spec.name, spec.nbytes, verified=True)
+        return spec
+
+    def _next_spec(self, source: Operand | HostArray, name: str | None) -> TensorSpec:
+        specs, index, dtype = self._specs, self._count, source.dtype
+        if specs is None:
+            name = f"arr_{index}" if name is None else name
+        elif index == len(specs):
+            raise ValueError(f"all {len(specs):,} tensors in specs have been written")
+        elif name is not None and name != specs[index].name:
+            expected = quote(specs[index].name)
+            raise ValueError(f"the next tensor in specs is {expected}, not {quote(name)}")
+        else:
+            name = specs[index].name
+        if self._casts is not None:
+            dtype = self._casts.dtype_of(name, dtype)
+        if specs and (native(dtype), source.shape) != (
+            native(specs[index].dtype),
+            specs[index].shape,
+        ):
+            raise ValueError(
+                f"tensor {quote(name)} is declared as {specs[index].dtype} {specs[index].shape}, "
+                f"but the array is {source.dtype} {source.shape}"
+            )
+        return TensorSpec(name, dtype, source.shape)
+
+    def _cast_if_small(self, array: HostArray, name: str | None) -> HostArray | Operand:
+        """A small array is cast here, which is quicker than a hop. A large one needs a plan."""
+        if (dtype := self._next_spec(array, name).dtype) == array.dtype:
+            return array
+        if array.nbytes > INLINE_BYTES:
+            return operand(array, "array")
+        cast_values(result := np.empty(array.shape, dtype), array)
+        return result
+
+    async def write(self, array: Array, name: str | None = None) -> None:
+        """Write the next tensor. The array may be changed once this returns.
+
+        Args:
+            array: Of NumPy, CuPy, torch or DLPack, with any strides.
+            name: With `specs`, it must be the next one's. npy does not store it.
+
+        Raises:
+            ValueError: The array is not the next in `specs`, or the format cannot hold it.
+            TensorIOError: An earlier call broke the writer.
+        """
+        self._check_usable()
+        source = array if is_plain_array(array) else operand(array, "array")
+        async with self._mutex:
+            await pace()
+            self._check_whole()
+            self._operation.pool.check_open()
+            if self._casts is not None and not isinstance(source, Operand):
+                source = self._cast_if_small(source, name)
+            if isinstance(source, Operand):
+                await self._write_planned(source, name)
+            elif source.nbytes > _PLAIN_BYTES or (head := self._head(source, name)) is None:
+                await self._write_planned(operand(source, "array"), name)
+            else:
+                await self._write_plain(head, [source], source.nbytes, name)
+            self._count += 1
+            self._operation.report()
+
+    async def send(
+        self, tensors: Mapping[str, Array], *, metadata: Mapping[str, str] | None = None
+    ) -> None:
+        """Write a message: named tensors and strings, as one whole safetensors file.
+
+        The writer's format must be npy, and `write` may come between messages. The arrays may be
+        changed once this returns.
+
+        Args:
+            tensors: Arrays, `Ragged`s or text, as `save` takes them.
+
+        Raises:
+            ValueError: safetensors cannot hold a dtype.
+            TensorIOError: An earlier call broke the writer.
+        """
+        self._check_usable()
+        if not self._target.format.repeats or self._specs is not None:
+            raise ValueError("messages need a writer of npy records, without specs")
+        if not isinstance(tensors, (dict, Mapping)):
+            raise TypeError(f"tensors must map names to arrays, not be a {type(tensors).__name__}")
+        operation, strings = self._operation, checked_metadata(metadata)
+        async with self._mutex:
+            arrays, marks = await plain_tensors(tensors, operation.pool.choose)
+            await pace()
+            self._check_whole()
+            operation.pool.check_open()
+            specs = [trusted_spec(name, each.dtype, each.shape) for name, each in arrays.items()]
+            if self._casts is not None:
+                specs = list(map(replace(self._casts, floats_only=True).spec_of, specs))
+            describe = partial(message_head, tuple(specs), tuple((strings | marks).items()))
+            head, order = (
+                describe() if len(specs) <= 64 else await operation.proactor.offload(describe)
+            )
+            items, nbytes = (
+                [(spec, arrays[spec.name]) for spec in order],
+                sum(s.nbytes for s in specs),
+            )
+            check_tensor_bytes(operation.limits, None, nbytes, verified=True)
+            plain = [
+                a
+                for s, a in items
+                if type(a) is np.ndarray and a.dtype == s.dtype and a.dtype.isnative
+            ]
+            if len(plain) == len(items) <= 64 and nbytes <= _PLAIN_BYTES:
+                await self._write_plain(head, plain, nbytes, message=True)
+            else:
+                await operation.locate([each for _, each in items if type(each) is Operand])
+                work = partial(operation.with_transfer, self._output.write_message, head, items)
+                await self._run(work, "a message", small=False)
+            operation.report()
+
+    async def _write_plain(
+        self,
+        head: bytes,
+        arrays: list[HostArray],
+        nbytes: int,
+        name: str | None = None,
+        *,
+        message: bool = False,
+    ) -> None:
+        if nbytes <= _JOINED_BYTES:
+            record = [memoryview(b"".join([head, *[array.tobytes() for array in arrays]]))]
+        else:
+            record = [memoryview(head), *[byte_view(array) for array in arrays if array.nbytes]]
+        small = nbytes <= PIECE_BYTES
+        count = self._output.write_now(record) if small else 0
+        if count < len(head) + nbytes:
+            drop_bytes(record, count)
+            rest = partial(self._output.write_rest, record)
+            what = "a message" if message else self._spec(arrays[0], name)
+            await self._run(rest, what, small=small, begun=count > 0)
+        self._operation.meter.add(nbytes)
+
+    def _head(self, array: HostArray, name: str | None) -> bytes | None:
+        """As `Output.head`. Nameless records of one dtype and shape have the same."""
+        last = self._last
+        if last and name is None and array.dtype is last[0] and array.shape == last[1]:
+            return last[2]
+        head = self._output.head(self._spec(array, name))
+        fixed = array.dtype.names is None  # fields can be renamed in place
+        if (
+            head is not None
+            and fixed
+            and self._specs is None
+            and self._casts is None
+            and not self._target.format.stores_names
+        ):
+            self._last = array.dtype, array.shape, head
+        return head
+
+    def _deferrable(self) -> tuple[DType, Shape] | None:
+        """The dtype and shape of nameless records that cannot be refused, and are not yet seen."""
+        unseen = self._output.private and self._output.local and self._operation.reporter is None
+        return self._last[:2] if unseen and self._last and self._closed is None else None
+
+    async def _write_planned(self, source: Operand, name: str | None) -> None:
+        spec = self._spec(source, name)
+        await self._operation.locate([source])
+        small = spec.nbytes <= INLINE_BYTES and not (source.backend and source.backend.staged)
+        work = partial(self._operation.with_transfer, self._output.write, [(spec, source)])
+        await self._run(work, spec, small=small)
+
+    async def _run(
+        self,
+        work: Callable[[], Awaitable[None]],
+        what: str | TensorSpec,
+        *,
+        small: bool,
+        begun: bool = False,
+    ) -> None:
+        """`begun` says that bytes have moved already, so that any failure breaks the writer."""
+        operation, scheduler = self._operation, current_scheduler()
+        self._check_whole()
+        try:
+            operation.pool.check_open()
+            if small and self._output.local:  # it waits for nothing but workers
+                await work()
+            elif small and isinstance(scheduler, LoopScheduler):
+                task = self._task = Task(work)
+                operation.pool.track(task, operation.proactor, background=False)
+                await task.run_here(scheduler)
+            else:
+                self._task = operation.start(self._place, work)
+                await operation.wait(self._task)
+        except BaseException as error:
+            finished = self._task is not None and self._task.done and self._task.error is None
+            if begun or not self._output.intact or (finished and not small):
+                what = what if isinstance(what, str) else f"writing tensor {quote(what.name)}"
+                self._told = isinstance(error, Exception)
+                self._broken = f"{what} {'failed' if self._told else 'was cancelled'} part-way"
+            if isinstance(error, Cancelled) and self._aborted:
+                raise ValueError("the writer was closed during this call") from None
+            raise
+        finally:
+            self._task = None
+
+    async def flush(self) -> None:
+        """Pass on all that was written; with `durable=True`, wait until it is on the disk."""
+        self._check_usable()
+        async with self._mutex:
+            await pace()
+            await self._run(
+                self._output.flush, "a flush", small=isinstance(current_scheduler(), LoopScheduler)
+            )
+
+    async def _flush_within_call(self) -> None:
+        """From the progress callback, in the turn of the call that reports."""
+        if (task := self._task) is not None:
+            await wait_detached(task)
+        if self._closed is None:
+            try:
+                await self._run(self._output.flush, "a flush", small=False)
+            finally:
+                self._task = task
+
+    async def _close(self, error: BaseException | None) -> None:
+        async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
+            steps.push_async_callback(self._operation.finish_report, complete=False)
+            steps.push_async_callback(self._output.aclose)
+            steps.push_async_callback(self._mutex.idle)
+            steps.push_async_callback(self._abort)
+            # A write that waits for a peer may never end, so closing interrupts it.
+            if error is None and (self._output.local or not self._mutex.line):
+                async with self._mutex:
+                    await self._finish()
+
+    async def _abort(self) -> None:
+        self._aborted = True
+        await cancel_and_wait([self._task] if self._task else [])
+
+    async def _finish(self) -> None:
+        if self._broken is not None and self._told and not self._output.private:
+            return
+        self._check_whole()
+        if self._specs is not None and self._count < len(self._specs):
+            missing = listing([spec.name for spec in self._specs[self._count :]])
+            raise ValueError(
+                f"{self._output.label}: these declared tensors were not written: {missing}"
+            )
+        await self._run(
+            partial(self._operation.with_transfer, self._output.prepare),
+            "closing",
+            small=self._target.small,
+        )
+        await self._output.__aexit__(None)
+
+
+def open_writer(
+    target: TargetLike,
+    *,
+    specs: Iterable[TensorSpec] | Mapping[str, TensorSpec] | None = None,
+    dtype: DTypes = None,
+    metadata: Mapping[str, str] | None = None,
+    append: bool = False,
+    durable: bool = False,
+    checksum: bool = False,
+    atomic: bool = True,
+    compress: bool = False,
+    max_shard_bytes: int | None = None,
+    layout: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    limits: Limits | None = None,
+    pool: ProactorPool | None = None,
+    progress: Progress = None,
+) -> Writer:
+    """A writer to `target`, to use with `async with`.
+
+    The format is `format`, else that of the target's suffix, else safetensors if there are
+    `specs`, else npy. The arguments that are not listed here are those of `save`.
+
+    Args:
+        specs: The tensors that will be written, in order. safetensors and HDF5 need them.
+        dtype: Cast the arrays, and `specs`, as `save` does; in npy, one dtype applies to all.
+        append: Add npy records to the file at a path. Each is there once `write` has returned. A
+            last record that a killed writer left cut short is removed first, with a warning.
+        durable: Closing, and `flush`, wait until the file is on the disk.
+    """
+    options = WriteOptions(checked_metadata(metadata), checksum, compress, layout)
+    writing = Writing(durable=durable, atomic=atomic, append=append)
+    named = specs is not None
+    where = Target(target, format, options, writing, max_shard_bytes, storage_options, named=named)
+    declared = None if specs is None else list(on_calling_thread(checked_specs, specs).values())
+    for spec in filter(is_variable_spec, declared or ()):
+        raise ValueError(f"tensor {quote(spec.name)} varies in length; use save, or send")
+    casts = Casts.of(dtype, floats_only=where.format.stores_names)
+    if casts is not None and declared is not None:
+        casts.check_names(dict.fromkeys(spec.name for spec in declared), "specs")
+        declared = list(map(casts.spec_of, declared))
+    return Writer(Operation("bytes_written", pool, limits, progress), where, declared, casts)

@@ -1,0 +1,194 @@
+"""Messages: whole safetensors files, one after another or between npy records."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._core import (
+    Array,
+    Index,
+    Limits,
+    StoredTensor,
+    TensorSpec,
+    TruncatedError,
+    Variable,
+    assemble,
+    check_header_bytes,
+    check_tensor_bytes,
+    variables,
+    without_marks,
+)
+from .._devices import Operand
+from .._engine import ON_HOST, SMALL_BYTES, Destination, EndOfDataError, Transfer, read_tensors
+from .._formats import NPY, SAFETENSORS, SNIFF_BYTES, WriteOptions
+from .._runtime import pace
+from .headers import parse_header, with_source_name
+from .records import RecordStream
+
+T = TypeVar("T")
+
+_CACHED_HEADER_BYTES = 8 << 10
+_INLINE_BYTES = 16 << 10
+
+
+class Message(dict[str, Array]):
+    """Named tensors that were sent together: a dict, with two attributes.
+
+    Attributes:
+        metadata: The strings that were sent with them.
+        request: In a handler of `asgi_app`, the `ingest.Request`; else None.
+    """
+
+    __slots__ = ("metadata", "request")
+
+    def __init__(
+        self, tensors: Mapping[str, Array] | Any = (), metadata: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(tensors)
+        self.metadata = dict(metadata or {})
+        self.request: Any = None
+
+    def __repr__(self) -> str:
+        return f"Message({super().__repr__()}, metadata={self.metadata!r})"
+
+
+async def off_loop_if_large(
+    transfer: Transfer, nbytes: int, function: Callable[..., T], *args: object
+) -> T:
+    if nbytes <= _INLINE_BYTES:
+        return function(*args)
+    return await transfer.proactor.offload(function, *args)
+
+
+async def host_outs(
+    records: RecordStream, tensors: Sequence[StoredTensor], parts: Mapping[str, Variable]
+) -> dict[str, Operand]:
+    """Offsets and text stay on the host, whatever the device."""
+    names = {how.offsets for how in parts.values()} | {n for n, how in parts.items() if how.text}
+    chosen = [each for each in tensors if each.name in names] if names else []
+    for stored in chosen:
+        records.check(stored)
+    arrays = await ON_HOST.allocate(records.transfer, [each.layout for each in chosen])
+    return {each.name: ON_HOST.own(array) for each, array in zip(chosen, arrays, strict=True)}
+
+
+async def assembled(
+    records: RecordStream, arrays: dict[str, Array], parts: Mapping[str, Variable], index: Index
+) -> dict[str, Array]:
+    if not parts:
+        return arrays
+    nbytes = sum(arrays[name].nbytes for name in arrays)
+    await records.transfer.drain()
+    with with_source_name(records.source):
+        return await off_loop_if_large(
+            records.transfer, nbytes, assemble, arrays, parts, index.metadata
+        )
+
+
+def is_message(head: memoryview) -> bool:
+    return SAFETENSORS.recognises(bytes(head[:SNIFF_BYTES]))
+
+
+@lru_cache(maxsize=64)
+def _parsed(header: bytes, limits: Limits) -> Index:
+    """As if it began at offset 0."""
+    parser = SAFETENSORS.parse(0, None, limits)
+    next(parser)
+    parser.send(header[:8])
+    try:
+        parser.send(memoryview(header)[8:])
+    except StopIteration as stop:
+        index: Index = stop.value
+    return index
+
+
+class IncomingMessage:
+    """The message at a record stream's position. Call `read_header`, and then `read` or `skip`."""
+
+    def __init__(self, records: RecordStream) -> None:
+        self._records = records
+        self.start = self._origin = records.cursor.position
+
+    async def read_header(self) -> None:
+        records, cursor = self._records, self._records.cursor
+        source, limits = records.source, records.transfer.limits
+        length = int.from_bytes(cursor.buffered[:8], "little")
+        if length > _CACHED_HEADER_BYTES:
+            self._index, self._origin = await parse_header(records.transfer, cursor, SAFETENSORS), 0
+        else:
+            try:
+                with with_source_name(source, self.start):
+                    check_header_bytes(limits, length, length)
+                    self._index = _parsed(bytes(await cursor.take(self.start, 8 + length)), limits)
+            except EndOfDataError as cut:
+                raise self._truncated(cut.offset) from None
+        self.end = self._origin + self._index.end
+        self.nbytes, self.count = self.end - cursor.position, len(self._index.tensors)
+        if source.size is not None and self.end > source.size:
+            raise self._truncated(source.size)
+        with with_source_name(source, self.start):
+            check_tensor_bytes(limits, None, self.nbytes, verified=source.size is not None)
+
+    def _truncated(self, end: int) -> TruncatedError:
+        return TruncatedError(
+            f"{self._records.source.label}: the data ends at offset {end:,}, inside the message "
+            f"that starts at offset {self.start:,}"
+        )
+
+    async def await_bytes(self, nbytes: int) -> memoryview:
+        """Wait for the first bytes of its values."""
+        data = await self._records.cursor.need(nbytes := min(nbytes, self.nbytes))
+        if len(data) < nbytes:
+            raise self._truncated(self._records.cursor.position + len(data))
+        return data
+
+    async def _small(self) -> dict[str, Array]:
+        data, first = await self.await_bytes(self.nbytes), self._index.end - self.nbytes
+        arrays = {}
+        for stored in self._index.tensors:
+            (dtype, shape, nbytes, _), at = stored.layout, stored.start - first
+            arrays[stored.name] = np.ndarray(shape, dtype, bytearray(data[at : at + nbytes]))
+        self._records.transfer.meter.add(self.nbytes)
+        return arrays
+
+    async def read(self, destination: Destination) -> Message:
+        """On a device, it is complete once the transfer's copies are."""
+        records, index = self._records, self._index
+        parts, ordinary = variables(index.metadata), destination.takes_as_stored
+        if destination.casts is not None:
+            destination = replace(destination, casts=replace(destination.casts, floats_only=True))
+        for stored in index.tensors:
+            if stored.error or stored.blob.checksum or not destination.takes_as_stored:
+                records.check(stored, destination)
+                ordinary = False
+        if ordinary and self.nbytes <= SMALL_BYTES and self.count <= 256:
+            arrays = await self._small()
+        else:
+            tensors = []
+            for each in index.stored:
+                blob = each.blob._replace(offset=each.blob.offset + self._origin)
+                tensors.append(each._replace(blob=blob))
+                await pace()
+            outs = await host_outs(records, tensors, parts)
+            read = await read_tensors(records.transfer, records.cursor, tensors, destination, outs)
+            by_name = {each.name: array for each, array in zip(tensors, read, strict=True)}
+            arrays = {each.name: by_name[each.name] for each in index.tensors}
+        await self.skip()
+        return Message(
+            await assembled(records, arrays, parts, index), without_marks(index.metadata)
+        )
+
+    async def skip(self) -> None:
+        await self._records.pass_over(self.end, NPY)
+
+
+@lru_cache(maxsize=64)
+def message_head(
+    specs: tuple[TensorSpec, ...], metadata: tuple[tuple[str, str], ...]
+) -> tuple[bytes, Sequence[TensorSpec]]:
+    """The header for these tensors, and the order in which they follow it."""
+    encoder = SAFETENSORS.encoder(specs, WriteOptions(dict(metadata)), any_order=True)
+    return encoder.start(rewritable=False), encoder.order or ()

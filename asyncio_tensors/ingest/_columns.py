@@ -1,0 +1,93 @@
+"""Columns of varying length and of text, as callers give them and as specs call for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .._api import ProactorPool, inner_pool, to_device
+from .._core import (
+    TEXT,
+    Array,
+    MismatchError,
+    Ragged,
+    TensorSpec,
+    as_variable,
+    check_name,
+    is_quick,
+    is_text,
+    is_variable,
+    is_variable_spec,
+    quote,
+    used,
+)
+from .._devices import operand
+from ._bounds import count_rows
+
+
+async def on_host(tensors: Mapping[str, Any], pool: ProactorPool | None) -> dict[str, Array]:
+    """Each as a NumPy array, or a `Ragged` of one. Those that are so already are not copied."""
+    if not isinstance(tensors, (dict, Mapping)):  # the first is much the quicker
+        raise TypeError(f"a batch maps names to arrays; this is a {type(tensors).__name__}")
+    arrays = dict(tensors)
+    for name, given in arrays.items():
+        if type(given) is np.ndarray and type(name) is str:
+            continue
+        check_name(name)
+        value = given
+        if isinstance(value, list) and not is_quick(value):
+            value = await inner_pool(pool).choose().offload(as_variable, name, value)
+        elif is_variable(value):
+            value = as_variable(name, value)
+        else:
+            operand(value, f"batch[{quote(name)}]")  # for an error that gives the name
+            value = await to_device(value, None, pool=pool)
+        if isinstance(value, Ragged) and type(value.values) is not np.ndarray:
+            values = await to_device(used(value), None, pool=pool)
+            value = Ragged(values, value.offsets - value.offsets[0])
+        arrays[name] = value
+    return arrays
+
+
+def row_spec(name: str, rows: Array) -> TensorSpec:
+    """That of one row of a host array or a `Ragged`."""
+    if isinstance(rows, Ragged):
+        return TensorSpec(name, rows.values.dtype, (None, *rows.values.shape[1:]))
+    if not rows.ndim:
+        raise MismatchError(f"tensor {quote(name)} has no axis of rows")
+    return TensorSpec(name, TEXT if is_text(rows.dtype) else rows.dtype, rows.shape[1:])
+
+
+def variable_rows(spec: TensorSpec, value: Array) -> tuple[Array, int | None]:
+    """As a `Ragged` or as text with an axis of rows, and their number; None for one without it."""
+    one = False
+    if not isinstance(value, Ragged):
+        if is_text(spec.dtype) and value.dtype.kind in "UT" and value.shape[1:] in ((), (1,)):
+            return value.astype(TEXT, copy=False).reshape(-1), len(value) if value.ndim else None
+        if spec.shape and value.ndim - len(spec.shape) in (0, 1):
+            rows = value[None] if (one := value.ndim == len(spec.shape)) else value
+            values = rows.reshape(rows.shape[0] * rows.shape[1], *rows.shape[2:])
+            value = Ragged(values, np.arange(len(rows) + 1) * rows.shape[1])
+    if isinstance(value, Ragged) and row_spec(spec.name, value) == spec:
+        return value, None if one else len(value)
+    raise wrong_rows(spec, value)
+
+
+def fit_rows(spec: TensorSpec, value: Array) -> tuple[Array, int | None]:
+    """As `variable_rows`, for any column. One of a fixed shape stays as it is."""
+    if is_variable_spec(spec):
+        return variable_rows(spec, value)
+    if isinstance(value, Ragged):
+        raise wrong_rows(spec, value)
+    return value, count_rows(spec, value.dtype, value.shape)
+
+
+def wrong_rows(spec: TensorSpec, value: Array) -> MismatchError:
+    if isinstance(value, Ragged):
+        found = f"rows of {value.values.dtype} {row_spec('', value).shape}"
+    else:
+        found = f"{value.dtype} {value.shape}"
+    return MismatchError(
+        f"tensor {quote(spec.name)} is {quote(found)[1:-1]}, but expected one or more rows of "
+        f"{spec.dtype} {spec.shape}"
+    )

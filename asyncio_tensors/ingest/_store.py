@@ -1,0 +1,159 @@
+"""`store`: the server's side of the producers' protocol, which docs/log.md describes."""
+
+from collections import deque
+from typing import Any
+
+import anyio
+import numpy as np
+
+from .._api import Reader, Writer
+from .._core import EndOfTensors, FormatError, LimitError, MismatchError, TruncatedError, quote
+from .._files import Message
+from .._runtime import Wakeup, together, wait_detached
+from ._bounds import Token
+from ._faults import RefusedError
+from ._shards import Entry, ShardWriter, check_producer, check_sequence
+
+PROTOCOL = "1"
+SEQUENCE = "__sequence__"
+_PENDING_BYTES = 8 << 20
+_ENTRY_BYTES = 1024
+"""How much a connection may have on its way to the disk, and what a batch counts for at least."""
+
+
+def numbered(sequence: int | None) -> dict[str, Any]:
+    return {SEQUENCE: np.array(-1 if sequence is None else sequence, "<i8")}
+
+
+def sequence_of(message: Message) -> int:
+    number = message.pop(SEQUENCE, None)
+    if getattr(number, "dtype", None) != np.int64 or number.shape:
+        raise MismatchError(f"a message needs the tensor {SEQUENCE!r}, an int64 scalar")
+    return int(number)
+
+
+class _Session:
+    """One connection of a producer. Its batches go to the disk while it sends the next."""
+
+    def __init__(self, sink: ShardWriter, name: str, reader: Reader, writer: Writer) -> None:
+        self._sink, self._name, self._reader, self._writer = sink, name, reader, writer
+        self._pending: deque[Entry] = deque()
+        self._nbytes = 0
+        self._ended = False
+        self._added, self._removed = Wakeup(), Wakeup()
+        self._taking = anyio.CancelScope()
+        self.refusal: Exception | None = None
+
+    def fence(self) -> None:
+        """It takes no more batches."""
+        self.refusal = MismatchError(f"a newer connection has taken the name {quote(self._name)}")
+        self._taking.cancel()
+
+    async def _take(self) -> None:
+        last: Entry | None = None
+        while True:
+            message = await self._reader.receive()
+            sequence = check_sequence(sequence_of(message))
+            entry = await self._sink._entry(message)
+            if self.refusal is not None:
+                return
+            entry.producer, entry.sequence, entry.after = self._name, sequence, last
+            self._sink._enqueue(last := entry)
+            self._pending.append(entry)
+            self._nbytes += entry.nbytes + _ENTRY_BYTES
+            self._added.fire()
+            del message
+            while self._nbytes > _PENDING_BYTES:
+                await wait_detached(self._removed.arm())
+
+    async def take(self) -> None:
+        try:
+            with self._taking:
+                await self._take()
+        except (EndOfTensors, TruncatedError):  # the producer will send that batch again
+            pass
+        except (FormatError, LimitError, MismatchError) as error:
+            self.refusal = error
+        finally:
+            self._ended = True
+            self._added.fire()
+
+    async def acknowledge(self) -> None:
+        pending = self._pending
+        while pending or not self._ended:
+            if not pending:
+                await wait_detached(self._added.arm())
+                continue
+            await wait_detached(pending[0])
+            while pending and pending[0].done and pending[0].error is None:
+                entry = pending.popleft()
+                self._nbytes -= entry.nbytes + _ENTRY_BYTES
+            self._removed.fire()
+            await self._writer.send(numbered(entry.sequence))
+
+
+class Store:
+    """A handler that appends to a log, for `serve` or for `asgi_app`; get one from `store`."""
+
+    def __init__(self, _sink: ShardWriter, _token: Token) -> None:
+        self._sink, self._token = _sink, _token
+        self._sessions: dict[str, _Session] = {}
+
+    async def __call__(self, source: Any, writer: Writer | None = None, /) -> None:
+        """With a reader and a writer, serve a producer. With a `Message`, store that request."""
+        if writer is None:
+            await self._store_request(source)
+            return
+        try:
+            await self._converse(source, writer)
+        except (FormatError, LimitError, MismatchError) as error:
+            await writer.send({}, metadata={"refused": str(error)})
+            raise RefusedError(str(error)) from None
+
+    async def _store_request(self, message: Message) -> None:
+        headers = {} if message.request is None else message.request.headers
+        name, number = headers.get("tensor-producer"), headers.get("tensor-sequence")
+        if name is None and number is None:
+            await self._sink(message)
+            return
+        if name is None or number is None or not (number.isdecimal() and len(number) < 20):
+            raise MismatchError("Tensor-Producer and Tensor-Sequence, a whole number, go together")
+        offset = await self._sink.append(message, producer=name, sequence=int(number))
+        message.request.reply_headers["tensor-offset"] = (
+            "duplicate" if offset is None else str(offset)
+        )
+
+    async def _converse(self, reader: Reader, writer: Writer) -> None:
+        hello = (await reader.receive()).metadata
+        if not self._token.allows(hello.get("token", "").encode(errors="replace")):
+            raise MismatchError("a valid token is needed")
+        if hello.get("protocol") != PROTOCOL or "producer" not in hello:
+            raise MismatchError(
+                f'the first message needs "protocol": "{PROTOCOL}" and a "producer"'
+            )
+        name = check_producer(hello["producer"])
+        if (old := self._sessions.get(name)) is not None:
+            old.fence()
+        session = self._sessions[name] = _Session(self._sink, name, reader, writer)
+        try:
+            await writer.send(numbered(await self._sink.last_sequence(name)))
+            await together([session.take, session.acknowledge])
+        finally:
+            if self._sessions.get(name) is session:
+                del self._sessions[name]
+        if session.refusal is not None:
+            raise session.refusal
+
+
+def store(sink: ShardWriter, token: str | None = None) -> Store:
+    """The handler that stores what `Producer`s send, each batch exactly once.
+
+    Give it to `serve`. It also works in `asgi_app`, where the headers `Tensor-Producer` and
+    `Tensor-Sequence` make a request exactly-once.
+
+    Args:
+        token: Producers and requests must bear it.
+    """
+    if not isinstance(sink, ShardWriter):
+        raise TypeError(f"sink must be a ShardWriter, not {type(sink).__name__}")
+    return Store(sink, Token(token))
