@@ -25,11 +25,12 @@ SUITES = (
     "datasets",
     "remote",
     "ingest",
+    "log",
 )
 PACKAGES = (
     "numpy", "anyio", "uvloop", "safetensors", "torch", "tensorstore", "tensorizer",
     "fastsafetensors", "runai-model-streamer", "isal", "httpx",
-    "pyzmq", "pyarrow", "uvicorn", "trio", "ml_dtypes", "gguf",
+    "pyzmq", "pyarrow", "uvicorn", "trio", "ml_dtypes", "gguf", "redis",
 )  # fmt: skip
 
 

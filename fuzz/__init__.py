@@ -3,4 +3,15 @@
 `check` returns whether the input was accepted, and raises where it has found a bug.
 """
 
-PARSERS = ("npy", "safetensors", "index", "zip", "torch", "gguf", "megengine", "kserve")
+PARSERS = (
+    "npy",
+    "safetensors",
+    "index",
+    "zip",
+    "torch",
+    "gguf",
+    "megengine",
+    "kserve",
+    "messages",
+    "log",
+)

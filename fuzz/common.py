@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 import asyncio_tensors as at
-from asyncio_tensors._core import jsonscan
+from asyncio_tensors._core import flatten, jsonscan
 from asyncio_tensors._formats.registry import by_name
 
 LIMITS = at.Limits(max_header_bytes=1 << 16, max_tensor_bytes=1 << 20, max_tensors=64)
@@ -127,6 +127,7 @@ def _values(array):
 
 
 def assert_same(ours, theirs):
+    ours, theirs = flatten(ours)[0], flatten(theirs)[0]  # ragged rows and text too
     assert ours.keys() == theirs.keys(), (list(ours), list(theirs))
     for name, array in ours.items():
         other = theirs[name]

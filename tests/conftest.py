@@ -6,6 +6,7 @@ import pytest
 import _asyncio_tensors_pytest
 
 from .support.cancelling import Canceller
+from .support.certificates import tls  # noqa: F401
 from .support.detector import watch
 
 pytest_plugins = ["pytester"]

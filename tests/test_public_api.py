@@ -200,7 +200,7 @@ async def test_objects_in_use_have_no_attribute_beyond_their_public_class(tmp_pa
     objects += [at.sync.open_reader(path), at.sync.open_archive(path), at.sync.open_writer(path)]
     objects += [data.iter_batches(1), ingest.asgi_app(echo), at.IncompatibleKeys([], [])]
     objects += [at.Message(), at.Ragged(array, [0, 4]), ingest.Metrics({})]
-    objects += [ingest.Request(None, None, "/", {}, {})]
+    objects += [ingest.Request(model=None, version=None, path="/", headers={}, parameters={})]
     async with AsyncExitStack() as stack:
         for manager in (
             pool := at.ProactorPool(),

@@ -16,7 +16,7 @@ _SOURCE = "a file, a checkpoint's folder or index, a URL, or - for standard inpu
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)([smhd]?)")
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_COLUMN = re.compile(r"(.+):([^\d:][^:]*)(?::((?:\d+|\*)(?:[x,]\d+)*))?", re.DOTALL)
+_COLUMN = re.compile(r"(.+):([^\d:*][^:]*)(?::((?:\d+|\*)(?:[x,]\d+)*))?", re.DOTALL)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -34,7 +34,10 @@ class Ragged:
         offsets: One more than there are rows, as a NumPy array of int64.
     """
 
-    __slots__ = ("offsets", "values")
+    __slots__ = {
+        "offsets": "Where each row starts, and where the last one ends.",
+        "values": "All rows end to end.",
+    }
 
     def __init__(self, values: Array, offsets: npt.ArrayLike) -> None:
         self.values: Array = values if hasattr(values, "shape") else np.asarray(values)

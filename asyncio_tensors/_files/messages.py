@@ -42,7 +42,10 @@ class Message(dict[str, Array]):
         request: In a handler of `asgi_app`, the `ingest.Request`; else None.
     """
 
-    __slots__ = ("metadata", "request")
+    __slots__ = {
+        "metadata": "The strings that were sent with them.",
+        "request": "In a handler of `asgi_app`, the `ingest.Request`; else None.",
+    }
 
     def __init__(
         self, tensors: Mapping[str, Array] | Any = (), metadata: Mapping[str, str] | None = None

@@ -169,11 +169,11 @@ def test_an_append_removes_a_cut_last_record(before, kept, tmp_path):
     [
         b"my notes",
         npy(1) + b"junk, not a record",
-        b"\2" + bytes(7) + b"{}",
+        b"PK\5\6" + bytes(18),
         npy(1, np.zeros(100), 2, 3).replace(b"(100,)", b"(900,)"),
         npy(np.zeros(1 << 20))[: (256 << 10) - 20] + npy(np.arange(3)),
     ],
-    ids=["text", "junk", "safetensors", "a damaged shape", "a record after a cut one"],
+    ids=["text", "junk", "npz", "a damaged shape", "a record after a cut one"],
 )
 async def test_an_append_leaves_other_content_alone(content, tmp_path):
     (path := tmp_path / "log").write_bytes(content)

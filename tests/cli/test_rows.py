@@ -55,8 +55,8 @@ def test_an_empty_damaged_or_later_folder(cli):
     cli("verify", "rows").failed("has other columns", status=1)
     first.write_bytes(first.read_bytes()[:-1])
     cli("verify", "rows").failed(first.name, "expected", status=1)
-    Path("rows/.shards.json").write_text('{"format": "asyncio_tensors.shards", "version": 2}')
-    cli("info", "rows").failed("version 1")
+    Path("rows/.shards.json").write_text('{"format": "asyncio_tensors.shards", "version": 3}')
+    cli("info", "rows").failed("version 3")
 
 
 def test_a_shard_is_no_target_for_its_own_folder(cli):

@@ -1,3 +1,4 @@
+import asyncio
 import io
 import os
 import queue
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from asyncio_tensors import ingest
 from asyncio_tensors._cli.arguments import TOKEN_VARIABLE
 
 from .files import listed, records
@@ -39,7 +41,8 @@ def serving(cli):
                 os.kill(os.getpid(), number)
 
         def client():
-            url = re.search(r"listening at (http://127\.0\.0\.1:\d+) ", out.written.get())[1]
+            run.greeting = out.written.get()
+            url = re.search(r"listening at (https?://127\.0\.0\.1:\d+) ", run.greeting)[1]
             try:
                 with httpx.Client(base_url=url, trust_env=False, timeout=60, verify=False) as http:
                     use(http, stop)
@@ -84,6 +87,25 @@ def test_a_request_that_has_begun_is_stored_and_answered(serving, number):
 
     assert serving(use, "--shard-size", "170", number=number).err == ""
     assert stored("x") == [0, 1, 2] * 2
+
+
+def test_producers_tls_retention_and_metrics(serving, tls):
+    async def produce(port):
+        async with ingest.Producer("127.0.0.1", port, name="p", ssl=tls.client) as producer:
+            for each in range(20):
+                batch = {"id": np.array([each]), "tokens": [np.arange(each)], "label": ["é"]}
+                await producer.send(batch)
+                await producer.flush()
+
+    def use(http, _):
+        asyncio.run(produce(int(re.search(r"tls://.*:(\d+)", serving.greeting)[1])))
+        assert http.base_url.scheme == "https"
+        assert 'asyncio_tensors_offset{service="log"} 20.0' in http.get("/metrics").text
+
+    columns = [f"--column={each}" for each in ("id:int64", "tokens:int64:*", "label:text")]
+    limits = ["--shard-size=1", "--retain-size=3kB", "--retain-time=7d", "--shard-time=1h"]
+    serving(use, "--producer-port", "0", "--tls-cert", tls.path, *columns, *limits)
+    assert 0 < stored("id")[0] < stored("id")[-1] == 19
 
 
 def test_columns_name_and_check_what_comes(serving):

@@ -3,6 +3,7 @@
 import importlib
 import random
 
+import numpy as np
 import pytest
 
 import asyncio_tensors as at
@@ -39,7 +40,8 @@ def test_mutants_are_read_rightly_or_refused(harness):
 @pytest.mark.parametrize("parser", [each for each in PARSERS if each != "kserve"])
 def test_a_harness_notices_wrong_values(parser, monkeypatch):
     def reversing(*args, **kwargs):
-        return {name: array[::-1] for name, array in load_dict(*args, **kwargs).items()}
+        loaded = load_dict(*args, **kwargs).items()
+        return {name: array[::-1] for name, array in loaded if isinstance(array, np.ndarray)}
 
     harness, load_dict = importlib.import_module(f"fuzz.{parser}"), at.sync.load_dict
     seed = harness.seeds()[0]

@@ -11,6 +11,8 @@ import anyio
 import numpy as np
 import pytest
 
+from asyncio_tensors import ingest
+
 from ..support.children import PRELUDE, ROOT
 
 LOOPBACK = "127.0.0.1"
@@ -84,3 +86,13 @@ def child(code, *arguments):
 def stored(folder):
     """Every row of a folder of shards, read by NumPy alone."""
     return np.concatenate([np.load(path) for path in sorted(folder.glob("*.npy"))])
+
+
+async def followed(folder, count, **options):
+    """The ids of the first `count` rows that a follower gives."""
+    ids = []
+    with anyio.fail_after(30):
+        async with ingest.follow(folder, **options) as follower:
+            while len(ids) < count:
+                ids += (await anext(follower))[1]["id"].tolist()
+    return ids

@@ -89,6 +89,8 @@ def members(cls, known):
         member = getattr(cls, name)
         if not (isinstance(member, property) or inspect.isroutine(member)):
             continue
+        if hasattr(dict, name) and issubclass(cls, dict):
+            continue
         key = getattr(member, "__func__", member)
         if key in known and name != "aclose":
             shared.setdefault(known[key], []).append(f"`{name}`")

@@ -25,6 +25,7 @@ PRINTS = {
     "ray_statistics.py": [r"4,000 images: red 31\.[2-8], green 63\.[2-8], blue 127\.[2-8]"],
     "test_suite": [r"(?m)^([7-9]|\d\d+) passed(, \d+ warnings?)? in"],
     "train_from_raw_files.py": [r"untrained: accuracy 0\.[0-3]", r"epoch 2: accuracy 0\.9"],
+    "valkey_sink.py": ["1,000 rows; each once, in order: True"],
 }
 PLUGINS = ["-p", "anyio", "-p", "_asyncio_tensors_pytest"]
 PYTEST = ["-m", "pytest", "--disable-plugin-autoload", *PLUGINS]  # installed or not, the same
@@ -37,6 +38,8 @@ WITH_PYTHON = [
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_example(example, tmp_path):
+    if example.name == "valkey_sink.py" and not shutil.which("valkey-server"):
+        pytest.skip("valkey-server is not installed")
     if example.is_dir():
         shutil.copytree(example, tmp_path / example.name)
         result = python(*PYTEST, "-q", example.name, cwd=tmp_path, text=True)

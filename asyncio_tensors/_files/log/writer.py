@@ -239,7 +239,8 @@ class LogWriter:
     def _cut(self, path: str, size: int, count: int) -> None:
         """The count is written again, since after a failed sync the disk may lack it."""
         with io.FileIO(path, "r+") as file:
-            if (extra := os.fstat(file.fileno()).st_size - size) < 0:
+            status = os.fstat(file.fileno())
+            if (extra := status.st_size - size) < 0:
                 raise FormatError(f"{quote_path(path)} is cut short: expected {size:,} bytes")
             _write(file, COUNT_AT, count_field(count))
             if extra:
@@ -248,6 +249,8 @@ class LogWriter:
                 )
                 file.truncate(size)
             _sync(file)
+        with suppress(PermissionError):  # retention goes by the time of the last commit
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
     def _repair(self, shard: Shard) -> None:
         log, number = self._log, shard.number
@@ -285,7 +288,7 @@ class LogWriter:
             if journal[end:] != tail:
                 file.truncate(end)
                 _sync(file)
-            _write(file, end, tail)
+            _write(file, 0, journal[:end], tail)  # all of it, as in `_cut`
             _sync(file)
         self._resume(shard.number, start, found, shard.count)
 
@@ -346,13 +349,21 @@ class LogWriter:
             elif shard.journal.count >= _MOST_COMMITS or time.monotonic() - shard.began >= most:
                 self.finish_shard()
         self._ensure_certain()
+        written = None
         try:
             if self._shard is None:
                 self._shard = _OpenShard(log, self._number, Start(self.end, self._producers))
             shard, new = self._shard, not self._shard.rows.size
-            written = self._prepare(shard, batches, producers)
+            written = self._append(shard, batches, producers)
+            for each in written:
+                if new or producers or each is not shard.journal:
+                    _sync(each.file)
+            if new and shard.values:
+                sync_folder(log.at(VALUES))
+            if new:
+                sync_folder(log.path)
         except BaseException:
-            self._roll_back()
+            self._roll_back(sync_failed=written is not None)
             raise
         self._in_doubt = True  # from here on readers may see the rows, so they cannot be taken back
         count = written[shard.rows][1]
@@ -372,13 +383,13 @@ class LogWriter:
             raise FileNotFoundError(errno.ENOENT, message, path)
         return self.end - count
 
-    def _prepare(
+    def _append(
         self,
         shard: _OpenShard,
         batches: Sequence[Mapping[str, Array]],
         producers: Mapping[str, int],
     ) -> dict[_Appended, tuple[int, int]]:
-        """Make all but the commit record durable. Says how much each file grew, and by how many."""
+        """Write all but the commit record. Says how much each file grew, and by how many."""
         first = next(iter(self.columns))
         rows = host_empty((sum(len(batch[first]) for batch in batches),), shard.row)
         parts = {shard.rows: rows}
@@ -387,7 +398,7 @@ class LogWriter:
             if name in shard.values:
                 ragged = join_rows(list(map(encode_text, own)) if is_text(spec.dtype) else own)
                 edges, spans = ragged.offsets + shard.values[name].count, rows[name]
-                spans["start"], spans["stop"] = edges[:-1], edges[1:]  # type: ignore[call-overload]
+                spans["start"], spans["stop"] = edges[:-1], edges[1:]
                 parts[shard.values[name]] = np.ascontiguousarray(ragged.values)
             else:
                 np.concatenate(own, out=rows[name].view(spec.dtype), casting="no")
@@ -400,15 +411,9 @@ class LogWriter:
                 each.write_count(len(array))
         line = Commit(shard.rows.count + len(rows), crc, producers).encode()
         written[shard.journal] = shard.journal.write(line), 1
-        for each in written if new or producers else parts:
-            _sync(each.file)
-        if new:
-            if shard.values:
-                sync_folder(self._log.at(VALUES))
-            sync_folder(self._log.path)
         return written
 
-    def _roll_back(self) -> None:
+    def _roll_back(self, *, sync_failed: bool) -> None:
         """A line that is taken back must be gone for good, or later rows would seem to be its."""
         self._in_doubt = True
         with suppress(OSError):
@@ -419,8 +424,12 @@ class LogWriter:
             else:
                 for each in (shard.rows, shard.journal, *shard.values.values()):
                     each.file.truncate(each.size)
-                self._drop_shard()
-                return  # recovery seals it, before the next commit
+                if sync_failed:
+                    self._drop_shard()
+                    return  # recovery seals it, before the next commit
+                for each in shard.values.values():
+                    each.write_count(0)
+                _sync(shard.journal.file)
             self._in_doubt = False
 
     def _drop_shard(self) -> None:

@@ -29,4 +29,4 @@ def tls(tmp_path_factory):
     )
     server.load_cert_chain(path)
     client.load_verify_locations(cadata=certificate.decode())
-    return SimpleNamespace(server=server, client=client)
+    return SimpleNamespace(server=server, client=client, path=path)

@@ -1,0 +1,284 @@
+"""The log: offsets, sequence numbers, retention, new columns, and followers."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import anyio
+import ml_dtypes
+import numpy as np
+import pytest
+
+import asyncio_tensors as at
+from asyncio_tensors import ingest
+from asyncio_tensors._files.log import folder as log_folder
+
+from ..support.cancelling import every_way
+from ..support.children import python
+from .tools import child, followed, on_asyncio, stored, until
+
+pytestmark = pytest.mark.anyio
+TEXT = np.dtypes.StringDType()
+VERSION_1 = Path(__file__).with_name("version_1")
+"""Written by commit 2b522ff. Every later release must open it."""
+
+
+def rows(*ids):
+    return {"id": np.array(ids, np.int64)}
+
+
+def varied(*ids):
+    tokens = [np.full(each % 4, each, "i4") for each in ids]
+    return {**rows(*ids), "tokens": tokens, "label": np.array([f"名{n}" for n in ids], TEXT)}
+
+
+def assert_varied(batch):
+    expected = varied(*batch["id"].tolist())
+    assert [r.tolist() for r in batch["tokens"]] == [r.tolist() for r in expected["tokens"]]
+    assert batch["label"].tolist() == expected["label"].tolist()
+
+
+def verify(folder):
+    result = python("-m", "asyncio_tensors", "verify", folder, text=True)
+    return result.returncode, result.stdout + result.stderr
+
+
+async def test_offsets_and_sequence_numbers_last_across_reopening(tmp_path):
+    async with ingest.ShardWriter(tmp_path) as sink:
+        assert await sink.last_sequence("a") is None
+        assert await sink.append(rows(0, 1), producer="a", sequence=0) == 0
+        assert await sink.append(rows(2)) == 2
+        assert await sink.append(rows(3), producer="名/\n", sequence=7) == 3
+        assert await sink.append(rows(9), producer="a", sequence=0) is None
+    async with ingest.ShardWriter(tmp_path) as sink:
+        assert (sink.offset, await sink.last_sequence("名/\n")) == (4, 7)
+        assert await sink.append(rows(9), producer="名/\n", sequence=5) is None
+        assert await sink.append(rows(4), producer="a", sequence=2**63 - 1) == 4
+        with pytest.raises(TypeError, match="go together"):
+            await sink.append(rows(9), producer="a")
+        with pytest.raises(ValueError, match="sequence number"):
+            await sink.append(rows(9), producer="a", sequence=-1)
+    assert stored(tmp_path)["id"].tolist() == [0, 1, 2, 3, 4]
+
+
+async def test_duplicates_in_flight_are_stored_once(tmp_path):
+    async def append():
+        offsets.append(await sink.append(rows(5), producer="a", sequence=1))
+
+    offsets = []
+    async with ingest.ShardWriter(tmp_path) as sink, anyio.create_task_group() as tasks:
+        for _ in range(20):
+            tasks.start_soon(append)
+    assert (offsets.count(0), offsets.count(None), len(stored(tmp_path))) == (1, 19, 1)
+
+
+async def test_version_1_opens_whole_and_takes_more_rows(tmp_path):
+    folder = Path(shutil.copytree(VERSION_1, tmp_path / "log"))
+    before = {path: path.read_bytes() for path in folder.glob("*.npy")}
+    assert len(before) > 1
+    assert (await at.load_dict(folder))["half"][:, 1].tolist() == [-n for n in range(20)]
+    assert len(await at.Dataset.scan(folder)) == 20
+    assert await followed(folder, 7, start=13) == list(range(13, 20))
+    async with ingest.ShardWriter(folder) as sink:
+        batch = {**rows(20), "half": np.ones((1, 2), ml_dtypes.bfloat16)}
+        assert await sink.append(batch, producer="a", sequence=0) == 20
+    assert {path: path.read_bytes() for path in before} == before
+    assert await followed(folder, 21) == list(range(21))
+    assert verify(folder)[0] == 0
+
+
+async def test_version_2_is_written_byte_for_byte(tmp_path):
+    """These bytes are the stored format. Later releases must always open them."""
+
+    def npy(count, descr, size, data):
+        text = b"{'shape': (%20d,), 'fortran_order': False, 'descr': %s, }" % (count, descr)
+        return b"\x93NUMPY\1\0" + bytes([size + 1, 0]) + text.ljust(size) + b"\n" + data
+
+    span = (0).to_bytes(8, "little") + (2).to_bytes(8, "little")
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink.append({"n": np.array([1], "<i2"), "t": ["é"]}, producer="p", sequence=4)
+    found = {p.relative_to(tmp_path).as_posix(): p for p in tmp_path.rglob("*") if p.is_file()}
+    assert {name: path.read_bytes() for name, path in found.items()} == {
+        ".lock": b"",
+        ".shards.json": b'{"format": "asyncio_tensors.shards", "version": 2, "columns": '
+        b'[{"name": "n", "dtype": "<i2", "shape": []}, {"name": "t", "dtype": "text", "shape": []}]'
+        b', "first_shard": 0, "first_offset": 0, "producers": {}, "inherited": []}\n',
+        ".00000000.commits.jsonl": b'{"offset": 0, "producers": {}}\n'
+        b'{"rows": 1, "crc32": 563801911, "producers": {"p": 4}}\n{"sealed": true}\n',
+        "00000000.rows.npy": npy(
+            1, b"[('n', '<i2'), ('t', [('start', '<i8'), ('stop', '<i8')])]", 181, b"\1\0" + span
+        ),
+        "values/00000000.1.npy": npy(2, b"'|u1'", 117, "é".encode()),
+    }
+
+
+async def test_retention_by_size_keeps_offsets_and_producers(tmp_path):
+    options = {"max_shard_bytes": 400, "retain_bytes": 1500}
+    async with ingest.ShardWriter(tmp_path, **options) as sink:
+        await sink.append(varied(0), producer="early", sequence=3)
+        for each in range(1, 60):
+            assert await sink.append(varied(each)) == each
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*.npy")) <= 1500
+    oldest = int(stored(tmp_path)["id"][0])
+    with pytest.raises(ingest.OffsetError, match=f"kept is {oldest}$") as caught:
+        await followed(tmp_path, 1)
+    assert caught.value.oldest == oldest > 0
+    assert await followed(tmp_path, 60 - oldest, start=None) == list(range(oldest, 60))
+    async with ingest.ShardWriter(tmp_path, **options) as sink:
+        assert (sink.offset, await sink.last_sequence("early")) == (60, 3)
+    assert verify(tmp_path)[0] == 0
+
+
+async def test_retention_by_age_may_remove_every_shard(tmp_path):
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink.append(rows(0, 1), producer="a", sequence=3)
+    os.utime(tmp_path / "00000000.rows.npy", (0, 0))
+    for _ in range(2):
+        async with ingest.ShardWriter(tmp_path, retain_seconds=3600) as sink:
+            assert not list(tmp_path.glob("*.npy"))
+            assert (sink.offset, await sink.last_sequence("a")) == (2, 3)
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink(rows(2))
+    assert await followed(tmp_path, 1, start=None) == [2]
+
+
+async def test_an_idle_shard_is_closed_by_time(tmp_path):
+    async with ingest.ShardWriter(tmp_path, max_shard_seconds=0.02) as sink:
+        await sink(rows(0))
+        await until(lambda: b"sealed" in (tmp_path / ".00000000.commits.jsonl").read_bytes())
+        await sink(rows(1))
+    assert np.load(tmp_path / "00000001.rows.npy")["id"].tolist() == [1]
+
+
+async def test_earlier_rows_read_as_a_new_columns_default(tmp_path):
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink(rows(0, 1))
+    defaults = {"weight": np.float32(0.5), "note": "none", "ids": [np.array([7, 8])]}
+    async with ingest.ShardWriter(tmp_path, defaults=defaults) as sink:
+        await sink({**rows(2), "weight": np.ones(1, "f4"), "note": ["x"], "ids": [np.array([9])]})
+        await sink(rows(3))
+    async with (await at.Dataset.scan(tmp_path)).batches(4) as batches:
+        scanned = await batches.get(0)
+    for found in (scanned, await at.load_dict(tmp_path)):
+        assert found["weight"].tolist() == [0.5, 0.5, 1, 0.5]
+        assert found["note"].tolist() == ["none", "none", "x", "none"]
+        assert [row.tolist() for row in found["ids"]] == [[7, 8], [7, 8], [9], [7, 8]]
+    async with ingest.follow(tmp_path) as follower:
+        assert (await anext(follower))[1]["note"].tolist() == ["none", "none"]
+
+
+@pytest.mark.parametrize("device", [None, "cpu:0"])
+async def test_ragged_rows_and_text_reach_every_reader(tmp_path, device):
+    folders = [tmp_path / "a", tmp_path / "b"]
+    for first, folder in zip((0, 30), folders, strict=True):
+        async with ingest.ShardWriter(folder, max_shard_bytes=900) as sink:
+            for each in range(first, first + 30, 3):
+                await sink(varied(each, each + 1, each + 2))
+    assert_varied(await at.load_dict(folders[0], device=device))
+    data, seen = await at.Dataset.scan(folders), []
+    assert data.specs["tokens"] == at.TensorSpec("tokens", "int32", (None,))
+    async with data.batches(7, shuffle=True, device=device) as batches:
+        async for batch in batches:
+            assert_varied(batch)
+            seen += batch["id"].tolist()
+    assert sorted(seen) == list(range(60)) != seen
+    async with ingest.follow(folders[1], start=1, max_rows=4, device=device) as follower:
+        offset, batch = await anext(follower)
+    assert (offset, batch["id"].tolist()) == (1, [31, 32, 33, 34])
+    assert_varied(batch)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("00000001.rows.npy", "offsets 2 to 3 fail their checksum"),
+        ("values/00000001.2.npy", "offsets 2 to 3 fail their checksum"),
+        (None, "rows before it are missing"),
+    ],
+)
+@on_asyncio
+async def test_verify_finds_a_flipped_bit_and_a_gap(tmp_path, name, message):
+    async with ingest.ShardWriter(tmp_path, max_shard_bytes=1) as sink:
+        for each in (0, 2, 4):
+            await sink(varied(each, each + 1))
+    assert verify(tmp_path)[0] == 0
+    if name is None:
+        (tmp_path / "00000001.rows.npy").unlink()
+        with pytest.raises(at.FormatError, match="offset 2 is missing"):
+            await followed(tmp_path, 6)
+    else:
+        data = bytearray((tmp_path / name).read_bytes())
+        data[-1 if "values" in name else -40] ^= 1
+        (tmp_path / name).write_bytes(data)
+    status, text = verify(tmp_path)
+    assert (status, message in text) == (1, True), text
+
+
+@on_asyncio
+async def test_a_follower_waits_for_a_folder_that_another_process_writes(tmp_path):
+    code = """
+    async def main():
+        input()
+        async with ingest.ShardWriter(sys.argv[1], max_shard_bytes=200) as sink:
+            for each in range(100):
+                await sink({"id": np.array([each])})
+    asyncio.run(main())
+    """
+    seen = []
+    with child(code, tmp_path / "log") as process, anyio.fail_after(60):
+        async with ingest.follow(tmp_path / "log") as follower:
+            print(file=process.stdin, flush=True)
+            while len(seen) < 100:
+                offset, batch = await anext(follower)
+                assert offset == len(seen)
+                seen += batch["id"].tolist()
+    assert seen == list(range(100))
+
+
+@on_asyncio
+async def test_opening_and_following_touch_few_of_many_shards(tmp_path, monkeypatch):
+    async with ingest.ShardWriter(tmp_path, max_shard_bytes=1) as sink:
+        for each in range(256):
+            await sink(rows(each))
+    calls, offset_of = [], log_folder.Log.offset_of
+    monkeypatch.setattr(log_folder.Log, "offset_of", lambda *a: calls.append(a) or offset_of(*a))
+    async with ingest.ShardWriter(tmp_path):
+        monkeypatch.setattr(log_folder.Log, "listing", None)
+        assert await followed(tmp_path, 2, start=200) == [200, 201]
+    assert len(calls) < 30
+
+
+async def test_closing_a_follower_ends_its_iteration(tmp_path):
+    async def consume():
+        assert [step async for step in follower] == []
+
+    async with anyio.create_task_group() as tasks, ingest.follow(tmp_path) as follower:
+        tasks.start_soon(consume)
+        await anyio.wait_all_tasks_blocked()
+
+
+@every_way
+async def test_a_cancelled_step_of_a_follower_loses_nothing(canceller, tmp_path):
+    async def step_once():
+        seen.append((await anext(follower))[0])
+
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink(rows(0, 1, 2))
+    for step in canceller.steps():
+        async with ingest.follow(tmp_path, max_rows=1, device="cpu:0") as follower:
+            seen = []
+            await step_once()
+            await canceller.cancels(step, step_once)
+            while len(seen) < 3:
+                await step_once()
+        assert seen == [0, 1, 2]
+
+
+async def test_a_marker_with_wrong_values_is_refused(tmp_path):
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink(rows(0))
+    marker = json.loads((tmp_path / ".shards.json").read_text())
+    (tmp_path / ".shards.json").write_text(json.dumps({**marker, "first_offset": -1}))
+    with pytest.raises(at.FormatError, match="is damaged"):
+        await followed(tmp_path, 1)
