@@ -2,6 +2,7 @@
 
 from . import (
     _startup,  # noqa: F401
+    dcp,
     ray,
     sync,
 )
@@ -30,6 +31,7 @@ from ._api import (
     to_device,
     to_torch,
 )
+from ._checkpoints import Checkpoints
 from ._core import (
     ChecksumError,
     DeviceError,
@@ -53,6 +55,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Archive",
     "Batches",
+    "Checkpoints",
     "ChecksumError",
     "Dataset",
     "Device",
@@ -81,6 +84,7 @@ __all__ = [
     "Writable",
     "Writer",
     "copy",
+    "dcp",
     "get_device",
     "load",
     "load_dict",

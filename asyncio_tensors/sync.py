@@ -17,12 +17,14 @@ from ._api.blocking import (
     open_writer,
     save,
 )
+from ._checkpoints import BlockingCheckpoints as Checkpoints
 from ._core import publish as _publish
 from ._dataset import BlockingBatches as Batches
 
 __all__ = [
     "Archive",
     "Batches",
+    "Checkpoints",
     "Reader",
     "Writer",
     "load",

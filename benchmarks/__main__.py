@@ -17,6 +17,7 @@ SUITES = (
     "large_file",
     "checkpoint",
     "model_files",
+    "training",
     "small_files",
     "small_records",
     "overlap",

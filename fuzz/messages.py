@@ -43,8 +43,10 @@ def check(data):
         messages = _received(data)
         if not messages:
             return False
-        for ours, piped in zip(messages, _received(common.Pipe(data)), strict=True):
-            common.assert_same(ours, piped)
+        if (piped := _received(common.Pipe(data))) is None:
+            assert data.endswith(b"\0"), "only a whole file may be padded with zeros"
+        for pair in zip(messages, piped or messages, strict=True):
+            common.assert_same(*pair)
         if len(messages) == 1 and (whole := common.loaded(data, "safetensors")) is not None:
             common.assert_same(messages[0], whole)
     return True

@@ -25,7 +25,7 @@ from asyncio_tensors.testing._server import TensorServer
 from asyncio_tensors.testing._snapshots import Snapshots
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
-MODULES = [at, at.sync, at.ray, ingest, testing]
+MODULES = [at, at.sync, at.dcp, at.ray, ingest, testing]
 GIVEN_BY_FIXTURES = {"tensor_server": TensorServer, "tensor_golden": Snapshots}
 PROTOCOLS = {
     "__aenter__": "async with",
@@ -169,7 +169,7 @@ def test_a_module_shows_only_what_it_exports(module):
     on_request = ["ingest", "testing"] if module is at else []
     assert public(vars(module)) == sorted([*module.__all__, *on_request])
     inner = public(each.name for each in pkgutil.iter_modules(getattr(module, "__path__", [])))
-    assert inner == (["ingest", "ray", "sync", "testing"] if module is at else [])
+    assert inner == (["dcp", "ingest", "ray", "sync", "testing"] if module is at else [])
 
 
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
@@ -199,6 +199,8 @@ async def test_objects_in_use_have_no_attribute_beyond_their_public_class(tmp_pa
     objects += [testing.Case([], []), testing.FaultyStream(b""), testing.SimulatedDevice()]
     objects += [at.sync.open_reader(path), at.sync.open_archive(path), at.sync.open_writer(path)]
     objects += [data.iter_batches(1), ingest.asgi_app(echo), at.IncompatibleKeys([], [])]
+    objects += [at.Checkpoints(tmp_path), at.sync.Checkpoints(tmp_path)]
+    objects += [at.dcp.StorageWriter(tmp_path), at.dcp.StorageReader(tmp_path)]
     objects += [at.Message(), at.Ragged(array, [0, 4]), ingest.Metrics({})]
     objects += [ingest.Request(model=None, version=None, path="/", headers={}, parameters={})]
     async with AsyncExitStack() as stack:

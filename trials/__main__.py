@@ -1,15 +1,15 @@
-"""`python -m trials limits|scale|soak|crashes`. Each prints its figures, and fails on a miss."""
+"""`python -m trials NAME`. Each prints its figures, and fails on a miss."""
 
 import argparse
 import sys
 
-from . import crashes, limits, scale, soak
+from . import checkpoints, crashes, limits, scale, soak
 
 
 def main():
     options = argparse.ArgumentParser(prog="python -m trials", description=__doc__)
     trials = options.add_subparsers(required=True)
-    for trial in limits, scale, soak, crashes:
+    for trial in limits, scale, soak, crashes, checkpoints:
         own = trials.add_parser(
             trial.__name__.rpartition(".")[2], help=trial.__doc__.splitlines()[0]
         )

@@ -57,13 +57,13 @@ def span_of(array: Array) -> Span:
     return Span(array.data.ptr, shape, strides, array, array.data.device_id)
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
+def is_instance(value: object, module: str, name: str) -> bool:
     kind = getattr(sys.modules.get(module), name, None)
     return kind is not None and isinstance(value, kind)
 
 
 def _from_numpy(given: object, array: HostArray, role: str, writable: bool) -> Operand:
-    if _is_instance(array, "numpy.ma", "MaskedArray"):
+    if is_instance(array, "numpy.ma", "MaskedArray"):
         raise TypeError(f"{role} is a masked array, whose mask would be lost")
     if writable and not array.flags.writeable:
         raise ValueError(f"{role} is read-only")
@@ -144,9 +144,9 @@ def operand(given: object, role: str, *, writable: bool = False, cast: bool = Fa
     """Describe `given` without copying it. `role` is what errors call it."""
     if isinstance(given, np.ndarray):
         result = _from_numpy(given, given, role, writable)
-    elif _is_instance(given, "cupy", "ndarray"):
+    elif is_instance(given, "cupy", "ndarray"):
         result = _from_cupy(given)
-    elif _is_instance(given, "torch", "Tensor"):
+    elif is_instance(given, "torch", "Tensor"):
         result = _from_torch(given, role, writable)
     elif isinstance(given, (np.generic, int, float, complex)) and not writable:
         result = _from_numpy(given, np.asarray(given), role, writable)

@@ -2,12 +2,12 @@
 
 from .allocate import ON_HOST, Destination, await_producers, mismatch, operand_move, part_layout
 from .codecs import CrcSink
-from .copy import copy_values, direct_device, issue_direct
+from .copy import copy_many, copy_values, direct_device, issue_direct
 from .cursor import BUFFER_BYTES, SMALL_BYTES, Cursor, EndOfDataError
 from .overlaps import Overlaps
 from .plan import Move, Plan
 from .read import read_plan
-from .slabs import Box, SlabReader, box_layout, boxes
+from .slabs import Box, SlabReader, box_at, box_layout, boxes, overlap, part_of, within
 from .tensors import (
     Planner,
     check_tensor,

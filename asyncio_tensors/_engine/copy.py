@@ -1,7 +1,7 @@
 """Copies between arrays. Host memory stands in for a file, so the same two loops do the work."""
 
 from bisect import bisect_right
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,7 +12,7 @@ import numpy as np
 from .._core import Layout, Ranges, Span, copy_on_host
 from .._devices import HOST, DeviceBackend, Fence, Method, Operand, plan_copy, simplify, span_of
 from .._io import Store, StoreSink, StoreSource
-from .._runtime import Future, map_bounded, wait_or_cancel
+from .._runtime import Future, map_bounded, pace, wait_or_cancel
 from .allocate import ON_HOST, Destination, await_producers
 from .cursor import Cursor
 from .plan import Conversion, Move, Plan
@@ -134,6 +134,31 @@ async def copy_values(
         into = conversion.applied(into)
         out_of = out_of.at(0, into.shape, (*out_of.strides[:-1], into.shape[-1], 1))
     await _copy_span(transfer, into, target.backend, out_of, source.backend)
+
+
+async def copy_many(transfer: Transfer, copies: Sequence[tuple[Operand, Operand]]) -> None:
+    """Copy arrays into contiguous host arrays of their dtypes, which overlap nothing.
+
+    Those on the host are one plan, which all cores share, and a GPU's go on one stream.
+    """
+    await await_producers(transfer, [source for _, source in copies])
+    plan, spans, direct = Plan(), [], defaultdict(list)
+    for target, source in copies:
+        assert target.backend is not None
+        assert source.backend is not None
+        if not source.backend.staged:
+            plan.add(Move(plan.nbytes, target.nbytes, target.span.merged().view()))
+            spans.append(source.span)
+        elif device := direct_device(target.span, target.backend, source.span, source.backend):
+            direct[device].append(simplify(target.span, source.span))
+        else:
+            await copy_values(transfer, target, source, settled=True)
+        await pace()
+    for device, own in direct.items():
+        await wait_or_cancel(transfer.proactor.waiters.submit(issue_direct, transfer, device, own))
+    cursor = Cursor(StoreSource(SpanStore(spans), transfer.proactor), transfer.pool)
+    await read_plan(transfer, cursor, plan, counted=False)
+    await transfer.drain()
 
 
 async def _copy_span(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from typing import TypeAlias
 
@@ -17,6 +18,7 @@ from .._core import (
     byte_view,
     c_strides,
 )
+from .._devices import Operand
 from .allocate import ON_HOST
 from .codecs import BlobReader
 from .cursor import Cursor
@@ -44,6 +46,26 @@ def boxes(shape: Shape, itemsize: int, most: int, rows: int = 1) -> Iterator[Box
 
 def box_layout(dtype: DType, box: Box) -> Layout:
     return Layout.of(dtype, tuple(each.stop - each.start for each in box))
+
+
+def box_at(start: Shape, shape: Shape) -> Box:
+    return tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
+
+
+def within(part: Box, whole: Box) -> Box:
+    pairs = zip(part, whole, strict=True)
+    return tuple(slice(own.start - outer.start, own.stop - outer.start) for own, outer in pairs)
+
+
+def overlap(one: Box, other: Box) -> Box | None:
+    pairs = zip(one, other, strict=True)
+    common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+    return common if all(each.start < each.stop for each in common) else None
+
+
+def part_of(array: Operand, box: Box) -> Operand:
+    region = Region.of(box, array.shape)
+    return replace(array, shape=region.shape, span=region.within(array.span))
 
 
 class SlabReader:

@@ -5,12 +5,16 @@ from .._formats import (
     SNIFF_BYTES,
     Format,
     LongHeaders,
+    Manifest,
     Marker,
+    Tile,
+    Tiled,
     WriteOptions,
     by_content,
     by_name,
     by_suffix,
     expected_format,
+    fits_a_step,
     is_span_field,
     row_columns,
     row_dtype,
@@ -47,7 +51,9 @@ from .log import (
 )
 from .messages import IncomingMessage, Message, assembled, host_outs, is_message, message_head
 from .output import Output, Pieces, total_bytes
-from .records import Alike, RecordStream, numbered, warn_left_out, with_records
+from .records import Alike, RecordStream, numbered, warn, warn_left_out, with_records
 from .runs import AlikeReader, Run, RunBatch, is_small, place_runs, take_buffered
 from .sharded import MissingShardError, read_shard_index
+from .steps import StepFolder, file_stems
 from .target import Target, TargetLike, checked_metadata, checked_specs, save_all
+from .tiles import Tiles

@@ -16,8 +16,10 @@ from .._engine import (
     Transfer,
     box_layout,
     boxes,
+    overlap,
     read_tensor,
     read_tensors,
+    within,
 )
 from .._formats import ROWS, Format
 from .._io import Access, FileStore, JoinedSource, Rewindable, Source, Spool, StreamSource
@@ -140,17 +142,6 @@ _WIDE = 2
 """Where a box costs more than its own bytes, it is this many pieces large."""
 
 
-def _within(part: Box, whole: Box) -> Box:
-    pairs = zip(part, whole, strict=True)
-    return tuple(slice(own.start - outer.start, own.stop - outer.start) for own, outer in pairs)
-
-
-def _overlap(one: Box, other: Box) -> Box | None:
-    pairs = zip(one, other, strict=True)
-    common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
-    return common if all(each.start < each.stop for each in common) else None
-
-
 def _flat(array: HostArray, order_f: bool) -> HostArray:
     """NumPy would leave the padding of a structured dtype undefined in a copy."""
     if array.dtype.names is None or not array.nbytes:
@@ -246,10 +237,10 @@ class PieceReader:
                 piece = host_empty(box_layout(dtype, box).shape, dtype)
                 async with quiet:  # leaving it waits for the strided copies
                     for tile, spooled in tiles:
-                        if (common := _overlap(box, tile)) is not None:
-                            out = ON_HOST.own(piece[_within(common, box)])
+                        if (common := overlap(box, tile)) is not None:
+                            out = ON_HOST.own(piece[within(common, box)])
                             await read_tensor(
-                                quiet, cursor, spooled, ON_HOST, out, _within(common, tile)
+                                quiet, cursor, spooled, ON_HOST, out, within(common, tile)
                             )
                 yield piece.reshape(-1)
         finally:

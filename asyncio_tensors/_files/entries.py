@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from .._core import listing, quote_path
+from .._formats import MANIFEST
 from .._io import (
     BUCKETS,
     Access,
@@ -63,7 +64,9 @@ def _gguf_entries(names: Sequence[str]) -> list[str]:
 
 
 def _entry_among(names: Sequence[str], folder: str) -> str:
-    """safetensors wins over torch, and that over GGUF."""
+    """A step's manifest wins. Then safetensors wins over torch, and that over GGUF."""
+    if MANIFEST in names:
+        return MANIFEST
     names = sorted(name for name in names if not name.startswith("."))
     indexes = indexes_among(names)
     files = [name for name in names if name.lower().endswith(".safetensors")]
@@ -132,7 +135,7 @@ async def _other_entry(url: str, access: Access, proactor: Proactor) -> tuple[st
         except OSError:
             return None
         return child_url(url, name), await open_remote(child_url(url, name), access, proactor)
-    for name in (_TORCH_SINGLE, _TORCH_INDEX):
+    for name in (_TORCH_SINGLE, _TORCH_INDEX, MANIFEST):
         with suppress(FileNotFoundError, PermissionError):
             return child_url(url, name), await open_remote(child_url(url, name), access, proactor)
     return None

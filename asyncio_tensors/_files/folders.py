@@ -50,7 +50,7 @@ def _names(name: str) -> tuple[str, str] | None:
     return stem + variant, f"{stem}.safetensors.index{variant}.json"
 
 
-def _lock_file(path: str) -> int:
+def lock_file(path: str) -> int:
     """Make and lock a file that its holder removes before letting go."""
     try:
         fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
@@ -141,7 +141,7 @@ class LocalFolder(Folder):
         self._made = list(takewhile(lambda folder: not folder.exists(), above))
         make_folder(self._path, durable=self._writing.durable)
         if sys.platform != "win32":  # two saves at once would remove each other's shards
-            self._lock = _lock_file(self.place_of(self._lock_name))
+            self._lock = lock_file(self.place_of(self._lock_name))
         return any(os.path.lexists(self.place_of(name)) for name in names)
 
     async def prepare(self, proactor: Proactor, names: Sequence[str]) -> bool:

@@ -24,7 +24,16 @@ from .._core import (
     reasons,
 )
 from .._engine import BUFFER_BYTES, Cursor, Destination, EndOfDataError, Transfer, check_tensor
-from .._formats import NPY, ROWS, SNIFF_BYTES, Format, by_content, looks_like_index
+from .._formats import (
+    MANIFEST,
+    NPY,
+    ROWS,
+    SNIFF_BYTES,
+    Format,
+    Manifest,
+    by_content,
+    looks_like_index,
+)
 from .._io import Opener, RangeSource, Source, StreamSource
 from .._runtime import pace, scratch
 from .headers import (
@@ -40,7 +49,8 @@ from .headers import (
 )
 from .library import library_header
 from .log import RowsSource
-from .sharded import open_sharded, open_split
+from .sharded import open_sharded, open_split, read_json
+from .tiles import open_step
 
 T = TypeVar("T")
 
@@ -84,6 +94,7 @@ class RecordStream:
         format: None until the first header has been read.
         index: What the current header says.
         pending: Its tensors that have not been taken.
+        manifest: That of a checkpoint's step, if the source is one.
         count: How many tensors have been taken.
         boundary: Where the first record that has not been taken starts.
         header: The current header's bytes, if it needed no parsing.
@@ -105,6 +116,7 @@ class RecordStream:
         self.opened = source
         self.format: Format | None = None
         self.pending: deque[StoredTensor] = deque()
+        self.manifest: Manifest | None = None
         self.count = self.streak = 0
         self.header, self.singly = b"", False
         self._expected = expected
@@ -251,16 +263,20 @@ class RecordStream:
             self._accept(index)
 
     async def _detect(self, head: bytes) -> Format:
-        """For a shard index, this opens the shards, and so reads the header too."""
+        """For a shard index or a manifest, this opens the shards, and so reads the header too."""
         try:
             with with_source_name(self.source):
                 return by_content(head, self._expected)
         except FormatError:
             shardable = self._expected is None or self._expected.shardable
             if self.source.beside and shardable and looks_like_index(head):
-                source, index = await open_sharded(
-                    self.transfer, self.cursor, self._names, self._on_close(), self._tell
-                )
+                rest = self._names, self._on_close(), self._tell
+                if self.source.name == MANIFEST:
+                    found = await read_json(self.transfer, self.cursor, Manifest.parse)
+                    source, index = await open_step(self.transfer, self.source, found, *rest)
+                    self.manifest = found
+                else:
+                    source, index = await open_sharded(self.transfer, self.cursor, *rest)
                 self._read_from(source)
                 self.format = format_of(source, index, self._expected)
                 self._accept(index)

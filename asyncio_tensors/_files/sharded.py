@@ -5,12 +5,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from .._core import (
     NOTHING,
     Blob,
     FormatError,
     Index,
+    Limits,
     SourceChangedError,
     StoredTensor,
     check_header_bytes,
@@ -23,6 +25,8 @@ from .._io import JoinedSource, OpenSources, RangeSource, Source
 from .._runtime import map_bounded, pace, wait_detached
 from .headers import check_fit, format_of, parse_header, sniff, with_source_name
 
+T = TypeVar("T")
+
 _OPEN_AT_ONCE = 8
 
 
@@ -31,6 +35,13 @@ class MissingShardError(FileNotFoundError):
 
 
 async def read_shard_index(transfer: Transfer, cursor: Cursor) -> dict[str, str]:
+    return await read_json(transfer, cursor, parse_index)
+
+
+async def read_json(
+    transfer: Transfer, cursor: Cursor, parse: Callable[[memoryview, Limits], T]
+) -> T:
+    """Read a whole file that lists shards, and `parse` it."""
     source = cursor.source
     with with_source_name(source):
         check_header_bytes(transfer.limits, source.size or 0, INDEX_LIMIT)
@@ -43,9 +54,7 @@ async def read_shard_index(transfer: Transfer, cursor: Cursor) -> dict[str, str]
                 check_header_bytes(transfer.limits, len(data), INDEX_LIMIT)
             size *= 2
     with with_source_name(source):
-        return await wait_detached(
-            transfer.proactor.waiters.submit(parse_index, data, transfer.limits)
-        )
+        return await wait_detached(transfer.proactor.waiters.submit(parse, data, transfer.limits))
 
 
 async def _open_shard(
@@ -81,13 +90,13 @@ def _check_formats(opened: Sequence[tuple[RangeSource, Index]], format: str) -> 
         format_of(source, header, by_name(format))
 
 
-def _moved(tensors: Iterable[StoredTensor], start: int) -> Iterator[StoredTensor]:
+def moved(tensors: Iterable[StoredTensor], start: int) -> Iterator[StoredTensor]:
     """As they lie in a source where their file begins at `start`."""
-    own, moved = None, Blob(0, 0)
+    own, shifted = None, Blob(0, 0)
     for stored in tensors:
         if stored.blob is not own:
-            own, moved = stored.blob, stored.blob._replace(offset=stored.blob.offset + start)
-        yield stored._replace(blob=moved)
+            own, shifted = stored.blob, stored.blob._replace(offset=stored.blob.offset + start)
+        yield stored._replace(blob=shifted)
 
 
 async def open_split(
@@ -107,7 +116,7 @@ async def open_split(
     source = JoinedSource([part for part, _ in opened], head.label, head.proactor)
     found: dict[str, StoredTensor] = {}
     for start, (part, own) in zip(source.starts, opened, strict=False):
-        for stored in _moved(own.tensors, start):
+        for stored in moved(own.tensors, start):
             if found.setdefault(stored.name, stored) is not stored:
                 raise FormatError(f"{part.label}: an earlier part has {quote(stored.name)} too")
             await pace()
@@ -116,19 +125,14 @@ async def open_split(
     return source, replace(header, tensors=tensors, stored=stored_order, end=source.size)
 
 
-async def open_sharded(
+async def open_shards(
     transfer: Transfer,
-    cursor: Cursor,
-    wanted: Collection[str] | None,
+    index: Source,
+    names: Sequence[str],
     cleanup: AsyncExitStack,
     tell: Callable[[str], object],
-) -> tuple[JoinedSource, Index]:
-    """Open the shards that hold `wanted`, or all of them. `cleanup` closes them."""
-    index = cursor.source
-    files = listed_files = await read_shard_index(transfer, cursor)
-    if wanted is not None and all(name in files for name in wanted):
-        files = {name: files[name] for name in wanted}
-    names = sorted(set(files.values()))
+) -> tuple[JoinedSource, list[tuple[RangeSource, Index]]]:
+    """Open files that `index` lists: all as one source, and each with its own header."""
     shards = OpenSources(len(names), local=index.local)
     cleanup.push_async_callback(shards.aclose)
 
@@ -144,7 +148,22 @@ async def open_sharded(
         await check_one_version()
         raise
     await check_one_version()
-    source = JoinedSource([shard for shard, _ in opened], index.label, index.proactor)
+    return JoinedSource([shard for shard, _ in opened], index.label, index.proactor), opened
+
+
+async def open_sharded(
+    transfer: Transfer,
+    cursor: Cursor,
+    wanted: Collection[str] | None,
+    cleanup: AsyncExitStack,
+    tell: Callable[[str], object],
+) -> tuple[JoinedSource, Index]:
+    """Open the shards that hold `wanted`, or all of them. `cleanup` closes them."""
+    files = listed_files = await read_shard_index(transfer, cursor)
+    if wanted is not None and all(name in files for name in wanted):
+        files = {name: files[name] for name in wanted}
+    names = sorted(set(files.values()))
+    source, opened = await open_shards(transfer, cursor.source, names, cleanup, tell)
     format = opened[0][1].format if opened else SHARD_FORMAT.name
     _check_formats(opened, format if by_name(format).shardable else SHARD_FORMAT.name)
     found: dict[str, StoredTensor] = {}
@@ -153,7 +172,7 @@ async def open_sharded(
     for file, start, (_, header) in zip(names, source.starts, opened, strict=False):
         metadata = {**header.metadata, **metadata}
         left_out |= header.left_out
-        for stored in _moved(header.stored, start):
+        for stored in moved(header.stored, start):
             if files.get(stored.name) == file:  # a shard may also hold stale tensors
                 found[stored.name] = stored
             elif stored.name not in listed_files:

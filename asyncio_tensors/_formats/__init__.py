@@ -2,6 +2,7 @@
 
 from .base import SNIFF_BYTES, Encoder, Format, Parser, Record, Steps, Want, WriteOptions
 from .log import SEAL, VERSION, Commit, Marker, Start, commits
+from .manifest import MANIFEST, Manifest, Tile, Tiled, fits_a_step
 from .npy import MAGIC, LongHeaders
 from .registry import (
     NPY,
@@ -28,6 +29,7 @@ from .rows import (
     value_spec,
     values_header,
 )
+from .safetensors import safetensors_holds
 from .shards import (
     INDEX_LIMIT,
     encode_index,

@@ -275,6 +275,11 @@ def _index(text: memoryview, base: int, limits: Limits) -> Index:
     return index_of(Safetensors.name, tensors, base + blob.size, stored=stored, metadata=metadata)
 
 
+def safetensors_holds(dtype: DType) -> bool:
+    """Whether an array of it comes back with this very dtype."""
+    return dtype in _CODES
+
+
 def _code(spec: TensorSpec) -> str:
     code = _CODES.get(native(spec.dtype))
     if code is None:

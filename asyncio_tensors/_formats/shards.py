@@ -24,7 +24,7 @@ def looks_like_index(head: bytes) -> bool:
     return head.decode(_encoding(head), "ignore").lstrip(" \t\r\n")[:1] in ("{", "")
 
 
-def _checked_path(name: str, file: str) -> str:
+def checked_path(name: str, file: str) -> str:
     parts = [part for part in file.replace("\\", "/").split("/") if part != "."]
     if not parts or "" in parts or ".." in parts or "\0" in file or parts[0][1:2] == ":":
         raise FormatError(
@@ -52,7 +52,7 @@ def parse_index(data: memoryview, limits: Limits) -> dict[str, str]:
         counted = partial(check_tensor_count, limits)
         for name, file in scanner.strings("the shard of tensor", counted):
             if file not in paths:
-                paths[file] = _checked_path(name, file)
+                paths[file] = checked_path(name, file)
             if shards.setdefault(name, paths[file]) != paths[file]:
                 raise FormatError(f"the index gives two shards for tensor {quote(name)}")
     scanner.end()

@@ -30,5 +30,6 @@ from .tasks import (
     wait_or_cancel,
     wait_shielded,
 )
+from .threadless import python_is_exiting
 from .topology import MACHINE
 from .workers import BatchedJob, Job, JobBatcher, SerialExecutor, Workers, job_checkpoint

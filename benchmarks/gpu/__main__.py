@@ -52,6 +52,7 @@ PARTS = {
         sections.small_tensors,
         sections.busy_loop,
         sections.save,
+        sections.checkpoint_stall,
         sections.concurrent_kernel,
         simulated_save,
     )

@@ -12,7 +12,7 @@ import numpy as np
 
 import asyncio_tensors as at
 
-from .. import saturated
+from .. import saturated, training
 from ..harness import GIB, LIMIT, MIB, OURS, Bench, Result
 from . import peers
 from .targets import Cpu, Gpu, installed
@@ -200,6 +200,19 @@ async def save(bench: Bench, target: Cpu) -> Rows:
     if peer in contenders:
         yield f"  beside {peer}", ratio(result, peer), "2x"
     yield "  the loop's worst delay", result.delay_text, "10 ms"
+
+
+async def checkpoint_stall(bench: Bench, target: Cpu) -> Rows:
+    if target.torch is None:
+        yield "A checkpoint's stall", "needs torch", ""
+        return
+    weights = list(model(bench).items())[::4]  # a quarter, since three copies go to the disk
+    finite = {name: array.view(np.int16) for name, array in weights}
+    state = at.to_torch({name: await at.to_device(a, target.name) for name, a in finite.items()})
+    result = await training.stall(bench, state, "How long a checkpoint stops its caller")
+    yield f"A checkpoint's stall, {result.nbytes / 1e9:.1f} GB", rate(result), ""
+    for name in result.seconds.keys() - {OURS}:
+        yield f"  beside {name}", ratio(result, name), "2x"
 
 
 async def concurrent_kernel(bench: Bench, target: Cpu) -> Rows:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import anyio
@@ -282,3 +283,15 @@ async def test_a_marker_with_wrong_values_is_refused(tmp_path):
     (tmp_path / ".shards.json").write_text(json.dumps({**marker, "first_offset": -1}))
     with pytest.raises(at.FormatError, match="is damaged"):
         await followed(tmp_path, 1)
+
+
+@pytest.mark.parametrize("stop", [-(2**62), 1])
+async def test_recovery_removes_no_values_because_of_a_damaged_row(tmp_path, stop):
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink({"tokens": [np.arange(5)]})
+    shard, values = tmp_path / "00000000.rows.npy", tmp_path / "values/00000000.0.npy"
+    shard.write_bytes(shard.read_bytes()[:-8] + stop.to_bytes(8, "little", signed=True))
+    with pytest.raises(at.FormatError, match="'tokens' is damaged") if stop < 0 else nullcontext():
+        async with ingest.ShardWriter(tmp_path):
+            pass
+    assert values.read_bytes().endswith(np.arange(5).tobytes())

@@ -9,7 +9,14 @@ import asyncio_tensors as at
 from asyncio_tensors import ingest, testing
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
-MODULES = {"at": at, "at.sync": at.sync, "at.ray": at.ray, "ingest": ingest, "testing": testing}
+MODULES = {
+    "at": at,
+    "at.sync": at.sync,
+    "at.dcp": at.dcp,
+    "at.ray": at.ray,
+    "ingest": ingest,
+    "testing": testing,
+}
 COMMON = ("format", "limits", "pool", "progress")
 HEAD = """\
 # API reference

@@ -175,7 +175,10 @@ class Shard:
 
     def value_count(self, name: str, rows: int) -> int:
         """How many values a column of varying length has in the first `rows` rows."""
-        return int(self.field(name, rows - 1, rows).view("<i8")[0, 1]) if rows else 0
+        count = int(self.field(name, rows - 1, rows).view("<i8")[0, 1]) if rows else 0
+        if count < 0:
+            raise FormatError(f"{self.label}: {quote(name)} is damaged: a row stops at {count:,}")
+        return count
 
     def value_spec(self, name: str) -> TensorSpec:
         check_columns(self.label, self.row, self._log.marker)

@@ -236,14 +236,14 @@ class LogWriter:
         for commit in found:
             self._producers.update(commit.producers)
 
-    def _cut(self, path: str, size: int, count: int) -> None:
+    def _settle(self, path: str, size: int, count: int, *, cut: bool) -> None:
         """The count is written again, since after a failed sync the disk may lack it."""
         with io.FileIO(path, "r+") as file:
             status = os.fstat(file.fileno())
             if (extra := status.st_size - size) < 0:
                 raise FormatError(f"{quote_path(path)} is cut short: expected {size:,} bytes")
             _write(file, COUNT_AT, count_field(count))
-            if extra:
+            if extra and cut:
                 _log.warning(
                     "%s: removing %d bytes that were never committed", quote_path(path), extra
                 )
@@ -259,12 +259,13 @@ class LogWriter:
             self._resume(number, start, (), shard.count)
         else:
             self._repair_journal(shard)
-        self._cut(shard.path, shard.end, shard.count)
+        self._settle(shard.path, shard.end, shard.count, cut=True)
         for name in shard.names:
             if is_span_field(shard.row[name]):
                 each, count = shard.value_spec(name), shard.value_count(name, shard.count)
                 size = len(values_header(each)) + count * each.nbytes
-                self._cut(shard.values_path(name), size, count)
+                # That count comes from a row, so if the row is damaged, cutting would lose values.
+                self._settle(shard.values_path(name), size, count, cut=False)
 
     def _repair_journal(self, shard: Shard) -> None:
         """Only lines that name producers were synced, so those after the last such may be lost."""
@@ -288,7 +289,7 @@ class LogWriter:
             if journal[end:] != tail:
                 file.truncate(end)
                 _sync(file)
-            _write(file, 0, journal[:end], tail)  # all of it, as in `_cut`
+            _write(file, 0, journal[:end], tail)  # all of it, as in `_settle`
             _sync(file)
         self._resume(shard.number, start, found, shard.count)
 

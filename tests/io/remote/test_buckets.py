@@ -436,3 +436,16 @@ def test_a_pickled_dataset_keeps_where_its_store_is(tmp_path):
     data = asyncio.run(at.Dataset.scan(tmp_path, storage_options=public | secret))
     kept = pickle.loads(pickle.dumps(data))._access.storage_options
     assert kept == {**public, "config": {"region": "x"}}
+
+
+async def test_checkpoints_in_a_bucket(s3):
+    options = {"storage_options": s3.options}
+    async with at.Checkpoints(s3.url("run"), keep=2, snapshot_bytes=100, **options) as checkpoints:
+        assert await checkpoints.steps() == []
+        for step in (1, 2, 3, 3):
+            await checkpoints.save(step, {"step": step, "small": np.full(2, step), **TENSORS})
+        state = await checkpoints.load()
+        assert (state.pop("step"), await checkpoints.steps()) == (3, [2, 3])
+    assert_close(state, {"small": np.full(2, 3), **TENSORS})
+    assert (await at.load(s3.url("run/step-00000002"), "small", **options)).tolist() == [2, 2]
+    assert s3.client.list_objects_v2(Bucket=s3.bucket)["KeyCount"] == 6

@@ -1,0 +1,173 @@
+"""Nested state as JSON, with each array replaced by its name; and the reverse."""
+
+import base64
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._core import FormatError, quote, yield_gil
+from .._devices import Operand, is_instance, operand
+from .._files import fits_a_step
+from .._runtime import pace
+
+Path: TypeAlias = tuple[str | int, ...]
+
+_MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
+_TAGS: dict[type, str] = {kind: tag for tag, kind in _MAPPINGS.items()}
+_KINDS = ("numpy", "scalar", "torch", "cupy")
+_DEEPEST = 64
+_NODES_PER_TURN = 128
+
+
+class Leaf(NamedTuple):
+    """An array in a stored state: its tensor's name, its type, and where it was."""
+
+    tensor: str
+    kind: str = "numpy"
+    device: str = "cpu"
+
+
+def kind_of(value: object) -> str | None:
+    """None unless it is an array."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        return "numpy" if isinstance(value, np.ndarray) else "scalar"
+    if is_instance(value, "torch", "Tensor"):
+        return "torch"
+    return "cupy" if is_instance(value, "cupy", "ndarray") else None
+
+
+def described(path: Path, root: str = "state") -> str:
+    return root + "".join(f"[{quote(key)}]" for key in path)
+
+
+def memory_of(array: Operand) -> object:
+    """Equal for arrays that are tied."""
+    span = array.span.merged()
+    return span.gpu, span.address, span.shape, span.strides, array.dtype, array.shape
+
+
+class Names:
+    """Gives each path a name of its own: its keys joined by "/", as a rule."""
+
+    def __init__(self) -> None:
+        self._taken = {"__metadata__"}
+
+    def __call__(self, path: Path) -> str:
+        joined = "/".join(map(str, path)) if path else "arr_0"
+        name = usual = joined.encode(errors="backslashreplace").decode()
+        for number in range(2, len(self._taken) + 3):
+            if name not in self._taken:
+                break
+            name = f"{usual}~{number}"
+        self._taken.add(name)
+        return name
+
+
+def _plain(value: Any, path: Path) -> Any:
+    kind = type(value)
+    if value is None or kind in (bool, str):
+        return value
+    if kind is int:
+        return value if abs(value) < 2**53 else {"int": hex(value)}
+    if kind is float:
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if kind is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    if kind is Leaf:
+        return value._asdict()
+    raise TypeError(
+        f"{described(path)} is a {kind.__name__}; a state holds dicts, lists, tuples, arrays, "
+        "None, bools, ints, floats, strings and bytes"
+    )
+
+
+class Encoder:
+    """Turns a state into JSON. `arrays` then has its arrays, by name."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, Operand] = {}
+        self._names = Names()
+        self._count, self._on_gpu = 0, False
+
+    def _array(self, value: Any, kind: str, path: Path) -> Leaf:
+        try:
+            array = operand(value, described(path))
+        except ValueError as error:
+            raise TypeError(*error.args) from None
+        if not fits_a_step(array.dtype):
+            raise TypeError(f"{described(path)} has the dtype {array.dtype}, which is not stored")
+        self.arrays[name := self._names(path)] = array
+        self._on_gpu |= (gpu := array.span.gpu) is not None
+        return Leaf(name, kind, "cpu" if gpu is None else f"cuda:{gpu}")
+
+    async def encode(self, value: Any, path: Path = ()) -> Any:
+        self._count += 1
+        # Once there is a GPU array, another task could change the current stream.
+        if not self._count % _NODES_PER_TURN and not self._on_gpu:
+            await pace()
+        if len(path) > _DEEPEST:
+            raise ValueError(f"{described(path[:4])} contains itself, or is nested too deeply")
+        if type(value) in (list, tuple):
+            items = [await self.encode(each, (*path, i)) for i, each in enumerate(value)]
+            return items if type(value) is list else {"tuple": items}
+        if (tag := _TAGS.get(type(value))) is None:
+            kind = kind_of(value)
+            return _plain(self._array(value, kind, path) if kind else value, path)
+        pairs = []
+        for key, each in list(value.items()):
+            if type(key) not in (str, int):
+                raise TypeError(f"{described(path)} has the key {quote(key)}, not a str or an int")
+            pairs.append([_plain(key, path), await self.encode(each, (*path, key))])
+        node = {tag: pairs}
+        if (versions := getattr(value, "_metadata", None)) is not None:  # of a module's state dict
+            node["metadata"] = await self.encode(versions, (*path, "_metadata"))
+        return node
+
+
+def _decoded(node: Any, path: Path, leaf: Callable[[Path, Leaf], Any]) -> Any:
+    yield_gil()
+    match node:
+        case list(items):
+            return [_decoded(each, (*path, i), leaf) for i, each in enumerate(items)]
+        case {"tuple": list(items)}:
+            return tuple(_decoded(items, path, leaf))
+        case {"tensor": str(name), "kind": kind, "device": str(device)} if kind in _KINDS:
+            return leaf(path, Leaf(name, kind, device))
+        case {"int": text}:
+            return int(text, 16)
+        case {"float": text}:
+            return float(text)
+        case {"bytes": text}:
+            return base64.b64decode(text, validate=True)
+        case dict():
+            [tag] = node.keys() - {"metadata"}
+            result = _MAPPINGS[tag]()
+            for encoded, each in node[tag]:
+                key = _decoded(encoded, path, leaf)
+                result[key] = _decoded(each, (*path, key), leaf)
+            if "metadata" in node:
+                result._metadata = _decoded(node["metadata"], (*path, "_metadata"), leaf)
+            return result
+    return node
+
+
+def decode(node: Any, leaf: Callable[[Path, Leaf], Any] = lambda _, leaf: leaf) -> Any:
+    """The state, with what `leaf` gives for each array. This may take long."""
+    try:
+        return _decoded(node, (), leaf)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise FormatError(f"the manifest's state is damaged: {quote(str(error))}") from None
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """All in a state that is no dict, list or tuple."""
+    if isinstance(value, Leaf) or not isinstance(value, (dict, list, tuple)):
+        yield path, value
+    elif len(path) > _DEEPEST:
+        raise ValueError(f"{described(path[:4])} contains itself, or is nested too deeply")
+    else:
+        for key, each in list(value.items()) if isinstance(value, dict) else enumerate(value):
+            yield from leaves(each, (*path, key))

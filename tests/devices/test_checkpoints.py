@@ -1,0 +1,38 @@
+"""Checkpoints of arrays that are on a device."""
+
+import numpy as np
+import pytest
+
+import asyncio_tensors as at
+from asyncio_tensors._devices.host import backend_of
+
+from .rigs import same, values
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.mark.parametrize("snapshot_bytes", [None, 500_000])
+async def test_arrays_of_any_layout_are_saved_and_restored(rig, pool, tmp_path, snapshot_bytes):
+    host = {"a": values((300, 200)), "b": values((400, 300), seed=1), "c": values(3, "c16")}
+    state = {name: rig.put(array) for name, array in host.items()}
+    state["turned"], host["turned"] = rig.strided(state["a"], (200, 300), (4, 800)), host["a"].T
+    state["host"] = host["host"] = values(7)
+    async with at.Checkpoints(tmp_path, snapshot_bytes=snapshot_bytes, pool=pool) as checkpoints:
+        await checkpoints.save(1, state)
+        rig.set(state["b"], np.zeros_like(host["b"]))
+        found = await checkpoints.load(out={"b": state["b"]}, device=rig.name)
+    assert found["b"] is state["b"]
+    assert all(rig.owns(found[name]) and rig.holds(found[name], host[name]) for name in host)
+
+
+async def test_a_snapshot_is_pinned_and_follows_the_current_stream(cuda, pool, tmp_path):
+    array, stream = cuda.put(np.zeros(200_000, np.uint8)), cuda.stream()
+    async with at.Checkpoints(tmp_path, pool=pool) as checkpoints:
+        with stream:
+            cuda.fill_slowly(array, 7, stream)
+            await checkpoints.save(1, [array, np.ones(2)])
+        assert backend_of(checkpoints._snapshot._block).pinned
+        found, on_host = await checkpoints.load()
+    assert cuda.owns(found)
+    assert cuda.holds(found, np.full(200_000, 7, np.uint8))
+    assert same(on_host, np.ones(2))
