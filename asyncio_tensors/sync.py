@@ -20,6 +20,8 @@ from ._api.blocking import (
 from ._checkpoints import BlockingCheckpoints as Checkpoints
 from ._core import publish as _publish
 from ._dataset import BlockingBatches as Batches
+from ._dataset import blocking_raw as raw
+from ._dataset import blocking_scan as scan
 
 __all__ = [
     "Archive",
@@ -34,7 +36,9 @@ __all__ = [
     "open_archive",
     "open_reader",
     "open_writer",
+    "raw",
     "save",
+    "scan",
 ]
 
 _publish(globals())

@@ -24,6 +24,7 @@ SUITES = (
     "saving",
     "npz",
     "datasets",
+    "sampling",
     "remote",
     "ingest",
     "log",

@@ -130,15 +130,18 @@ async def run(bench: Bench) -> None:
                 contenders[LIMIT + "parallel take"] = partial(parallel_take, path, size)
             evict([path])
             path.read_bytes()
-            await bench.compare(
+            result = await bench.compare(
                 f"Shuffled batches of {size} x {width >> 10} KiB, {'cold' if cold else 'warm'}",
                 contenders,
                 check=partial(distinct_rows, count * size),
                 nbytes=rows * width if cold else None,  # warm, it needs no fresh memory
-                target=4 if cold else 1.3,
+                target=None if cold else 1.3,
                 before=partial(evict, [path]) if cold else None,
                 rounds=2 if cold else 5,
             )
+            if cold:
+                share = result.median(LIMIT + "parallel read") / result.median(OURS)
+                bench.note(f"{result.title}: speed over a parallel read", share, "x", least=0.8)
         path.read_bytes()
         for device in (None, "cpu:0"):
             share = await waiting_share(path, size, device)

@@ -30,6 +30,7 @@ from . import memory
 from .jobs import JOBS, Stock, Turn
 
 LOOPS = [("asyncio", {}), ("asyncio", {"use_uvloop": True}), ("trio", {})]
+_M_TRIM_THRESHOLD = -1
 TASKS, LEAST_ROUNDS, HANG_SECONDS = 4, 6, 120
 
 
@@ -143,6 +144,8 @@ def add_options(options):
 
 def run(seconds, seed=0, jobs=JOBS, patience=10):
     choice, unraisable = Random(seed), []
+    # glibc would keep up to 64 MiB of freed memory for each thread's heap, which no trim returns.
+    getattr(ctypes.CDLL(None), "mallopt", max)(_M_TRIM_THRESHOLD, 128 << 10)
 
     def note(each):
         if each.exc_type is not KeyboardInterrupt:  # Python drops one that falls in a finalizer

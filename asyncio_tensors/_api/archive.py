@@ -132,8 +132,8 @@ class Archive(Handle):
         """Read a tensor, as `load` does.
 
         Args:
-            region: NumPy's basic indexing, such as `np.s_[:, 256:512]`. It is read by byte
-                ranges, with small gaps between them, and the result has its shape.
+            region: The part to read: NumPy's basic indexing, such as `np.s_[:, 256:512]`, or an
+                array of row numbers. It is read by byte ranges.
             out: An array to fill and return. It must match in shape, dtype and device.
             device: Where the result goes; by default, where `out` is, or else into NumPy.
             dtype: Cast the values to this.

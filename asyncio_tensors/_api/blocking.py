@@ -43,7 +43,7 @@ Ts = TypeVarTuple("Ts")
 H = TypeVar("H", bound=Handle)
 
 
-def _blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+def blocking_twin(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     @wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         return block_on(partial(function, *args, **kwargs))
@@ -302,10 +302,10 @@ class Archive(BlockingHandle[AsyncArchive]):
 
 
 open_archive = _opening(async_open_archive, Archive)
-load = _blocking(async_load)
-load_dict = _blocking(async_load_dict)
-load_many = _blocking(async_load_many)
-load_model = _blocking(async_load_model)
-save = _blocking(async_save)
+load = blocking_twin(async_load)
+load_dict = blocking_twin(async_load_dict)
+load_many = blocking_twin(async_load_many)
+load_model = blocking_twin(async_load_model)
+save = blocking_twin(async_save)
 open_reader = _opening(async_open_reader, Reader)
 open_writer = _opening(async_open_writer, Writer)

@@ -84,8 +84,8 @@ async def load(
             `asyncio.StreamReader`, an anyio or trio byte stream, an async iterable of bytes, a
             `Readable` or a `RangeReadable`. What the caller opened stays open.
         name: Which tensor. Records without names are called `arr_0`, `arr_1` and so on.
-        region: NumPy's basic indexing, such as `np.s_[:, 256:512]`. Where the source can seek,
-            it is read by byte ranges, with small gaps between them.
+        region: The part to read: NumPy's basic indexing, such as `np.s_[:, 256:512]`, or an array
+            of row numbers. Where the source can seek, it is read by byte ranges.
         out: An array to fill and return. It must match in shape, dtype and device.
         device: Where the result goes; by default, where `out` is, or else into NumPy. See
             `get_device` for the names.

@@ -97,4 +97,13 @@ from .ragged import (
     variables,
     without_marks,
 )
-from .spans import Exposed, Region, Span, address_of, c_strides, copy_on_host, merge_axes
+from .spans import (
+    Exposed,
+    Region,
+    Span,
+    address_of,
+    c_strides,
+    copy_on_host,
+    merge_axes,
+    row_numbers,
+)

@@ -9,10 +9,11 @@ A region, which is NumPy's basic indexing, is arithmetic on spans.
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from .dtypes import HostArray, Shape
 from .limits import MAX_RANK
@@ -194,14 +195,20 @@ class Region:
         shape: Of the result.
         picks: For each of the tensor's axes, the positions that are taken, in the result's order.
         axes: For each of the tensor's axes, which of the result's it becomes, if any.
+        rows: If an array chose them, the rows to gather first. `picks` then apply to those.
     """
 
     shape: Shape
     picks: tuple[range, ...]
     axes: tuple[int | None, ...]
+    rows: npt.NDArray[np.int64] | None = None
 
     @staticmethod
     def of(index: object, shape: Shape) -> "Region":
+        first, *rest = index if isinstance(index, tuple) and index else (index,)
+        if shape and (isinstance(first, list) or getattr(first, "ndim", False)):
+            rows = row_numbers(first, shape[0])
+            return replace(Region.of((slice(None), *rest), (len(rows), *shape[1:])), rows=rows)
         result: list[int] = []
         picks: list[range] = []
         axes: list[int | None] = []
@@ -251,6 +258,19 @@ class Region:
         return span.at(shift, (*map(len, self.picks), span.shape[-1]), (*strides, 1))
 
 
+def row_numbers(given: object, count: int) -> npt.NDArray[np.int64]:
+    """A new array of these numbers among `count` rows. Negative ones count from the end."""
+    rows = np.asarray(given)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise IndexError(f"row numbers are integers along one axis, not {rows.dtype} {rows.shape}")
+    for row in (int(rows.min()), int(rows.max())) if rows.size else ():
+        if not -count <= row < count:
+            raise IndexError(f"there is no row {row:,} among {count:,}")
+    numbers = rows.astype(np.int64)
+    numbers[numbers < 0] += count
+    return numbers
+
+
 def _item(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice):
         return item
@@ -260,7 +280,8 @@ def _item(item: Any) -> Any:
     except TypeError:
         pass
     raise IndexError(
-        f"a region is made of integers, slices, ... and None, not {type(item).__name__}"
+        "a region is made of integers, slices, ... and None, after an array of row numbers if any; "
+        f"not {type(item).__name__}"
     )
 
 

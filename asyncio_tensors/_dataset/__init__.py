@@ -1,15 +1,17 @@
 """Datasets: rows of tensors that lie in many files, gathered into batches.
 
 listing, scan    find the files, and read their headers
+raw, log_shards  the same, for headerless files and for a log
 table, order     where each row lies, and which rows a batch has; no I/O
 files            opens a file again, and checks that it is the one that was scanned
 picks, mapped    plain rows, by system calls or from a mapping
 cold             prefetches those that are not in the page cache
 decoded          rows that are compressed, chunked or in Fortran order
+ragged           rows of varying length
 gather           chooses among all these
 dataset, batches the public classes
 """
 
 from .batches import Batches, BlockingBatches
-from .dataset import Dataset
+from .dataset import Dataset, blocking_raw, blocking_scan
 from .ray_source import read

@@ -2,7 +2,7 @@
 
 import operator
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from .._core import (
     Array,
     Casts,
     DeviceError,
+    Ragged,
     TensorSpec,
     gil_is_contended,
     is_text,
@@ -42,6 +43,7 @@ from .picks import Rows
 from .table import Column
 
 Batch: TypeAlias = dict[str, Array]
+Transform: TypeAlias = Callable[[Batch], Mapping[str, Any]]
 
 _READ_BYTES = 5 << 20
 """A read takes much longer than handing it to a worker, and a few still fit the CPU's cache."""
@@ -54,13 +56,32 @@ _LEAST_READS = 4
 class EpochSettings:
     """The checked arguments of `Dataset.batches`. `numbers` are the batches to go through."""
 
-    size: int
-    key: tuple[int, int] | None
+    epoch: Epoch
     numbers: range
     read_ahead: int
-    cache_bytes: int
-    mmap: bool
     casts: Casts | None
+    transform: Transform | None
+
+
+def _transformed(transform: Transform, batch: Batch, to_move: bool) -> Batch:
+    """With `to_move`, the result is yet to be uploaded or cast."""
+    try:
+        result = transform(batch)
+    except (StopIteration, StopAsyncIteration) as error:  # it would end the epoch in silence
+        raise RuntimeError(f"transform raised {type(error).__name__}") from error
+    if not isinstance(result, Mapping):
+        raise TypeError(f"transform must return a mapping, not {type(result).__name__}")
+    batch = dict(result)
+    for name, value in batch.items() if to_move else ():
+        values = value.values if isinstance(value, Ragged) else value
+        if not isinstance(values, (np.ndarray, np.generic)):
+            raise TypeError(
+                f"with a device or dtype, transform must return NumPy arrays, but {quote(name)} "
+                f"is a {type(values).__name__}"
+            )
+        values = np.asarray(values, order="C")
+        batch[name] = Ragged(values, value.offsets) if isinstance(value, Ragged) else values
+    return batch
 
 
 class Batches(Handle):
@@ -73,19 +94,18 @@ class Batches(Handle):
 
     def __init__(
         self,
-        _columns: Sequence[Column],
         _settings: EpochSettings,
         _access: Access,
         _choice: DeviceChoice,
         _operation: Operation,
     ) -> None:
         super().__init__(_operation)
-        self._columns = _columns
+        self._columns, self._schedule = _settings.epoch.columns, _settings.epoch.schedule
         self._settings = _settings
         self._access = _access
         self._choice = _choice
-        self._row_bytes = sum(column.row_bytes for column in _columns)
-        self._next = _settings.numbers.start
+        self._row_bytes = sum(column.row_bytes for column in self._columns)
+        self._next = self._given = _settings.numbers.start
         self._gets: set[Future[Any]] = set()
         self._ready: deque[Batch] = deque()
         self._mutex = FifoLock()
@@ -94,6 +114,11 @@ class Batches(Handle):
     def __len__(self) -> int:
         """How many batches the epoch has, with those before `start_batch`."""
         return self._settings.numbers.stop
+
+    @property
+    def position(self) -> int:
+        """How many of the epoch's rows all ranks have been given. Resume with it as `start_row`."""
+        return self._schedule.position(self._given)
 
     def _spec(self, column: Column) -> TensorSpec:
         """That of a row of its results."""
@@ -104,27 +129,26 @@ class Batches(Handle):
         operation, settings = self._operation, self._settings
         operation.pool.check_open()
         self._destination = await self._choice.open(operation, settings.casts)
-        for column in self._columns:
+        for column in () if settings.transform else self._columns:
             try:
                 if not is_text(column.spec.dtype):
                     self._destination.backend.device_dtype(self._spec(column).dtype)
             except DeviceError as error:
                 raise DeviceError(f"column {quote(column.spec.name)}: {error}") from None
-        size, budget = settings.size, settings.read_ahead
-        nbytes = max(1, min(size, len(self._columns[0])) * self._row_bytes)
+        size, budget = self._schedule.size, settings.read_ahead
+        nbytes = max(1, min(size, self._schedule.rows) * self._row_bytes)
         room = min(_READ_BYTES, budget // _LEAST_READS) // nbytes
-        self._widest = max(1, min(room, _READ_BATCHES, _READ_ROWS // size))
+        most = 1 if settings.transform else _READ_BATCHES  # so that several run at once
+        self._widest = max(1, min(room, most, _READ_ROWS // size))
         self._most_reads = max(1, budget // (self._widest * nbytes))
         self._usual_reads = min(self._most_reads, max(_LEAST_READS, 2 * operation.proactor.cores))
         self._reads = Prefetcher(self._start_next, self._usual_reads)
-        ways = settings.key, settings.mmap, settings.cache_bytes
-        self._epoch = Epoch(self._columns, size, *ways)
         make = operation.proactor.waiters.submit(
-            Gatherer, self._epoch, self._access, operation.pool, operation.proactor
+            Gatherer, settings.epoch, self._access, operation.pool, operation.proactor
         )
         self._gatherer = await wait_detached(make)
         self._place = Place.LANE if self._gatherer.simple else Place.POOL_LOOP
-        operation.meter.total = len(self._epoch.positions(settings.numbers)) * self._row_bytes
+        operation.meter.total = self._schedule.count(settings.numbers) * self._row_bytes
 
     async def _close(self, error: BaseException | None) -> None:
         async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
@@ -150,10 +174,15 @@ class Batches(Handle):
                     await copy_values(transfer, out, ON_HOST.own(values))
             if overlaps.private:
                 await overlaps.deliver(transfer)
+            if (transform := self._settings.transform) is not None:
+                to_move, threads = not self._destination.takes_as_stored, operation.proactor.waiters
+                job = threads.submit(_transformed, transform, batches.pop(), to_move)
+                batches = [await wait_or_cancel(job)]
             return await place_columns(transfer, self._destination, batches)
 
     def _start(self, numbers: range, outs: Mapping[Column, Operand] | None) -> Future[list[Batch]]:
-        if outs is None and self._gatherer.simple and self._destination.takes_as_stored:
+        as_read = self._destination.takes_as_stored and self._settings.transform is None
+        if outs is None and self._gatherer.simple and as_read:
             self._operation.pool.check_open()
             return self._gatherer.submit(numbers)
         return self._operation.start(
@@ -164,6 +193,8 @@ class Batches(Handle):
         """The first reads are short, so that the first batches come soon."""
         if not (numbers := range(self._next, min(self._next + self._stride, len(self)))):
             return None
+        if len(numbers) > 1 and not self._schedule.batch(numbers[-1]):
+            numbers = numbers[:-1]
         read = self._start(numbers, None)
         self._next, self._stride = numbers.stop, min(2 * self._stride, self._widest)
         return read
@@ -207,12 +238,14 @@ class Batches(Handle):
                 offers.append(self._hand_out())
                 while len(self._ready) > 1 and self._operation.reporter is None:
                     offers.append(self._ready.popleft())
+                    self._given += 1
 
     def _hand_out(self) -> Batch:
         if self._operation.reporter is not None:
-            self._operation.meter.done += len(next(iter(self._ready[0].values()))) * self._row_bytes
+            self._operation.meter.done += len(self._schedule.batch(self._given)) * self._row_bytes
             self._operation.report()
         batch = self._ready.popleft()
+        self._given += 1
         if self._settings.read_ahead and not self._ready:
             with suppress(RuntimeError):  # a closed pool is reported when its work is needed
                 self._reads.fill()
@@ -221,6 +254,8 @@ class Batches(Handle):
     def _targets(self, out: Mapping[str, Array], rows: int, cast: bool) -> dict[Column, Operand]:
         if not isinstance(out, Mapping):
             raise TypeError(f"out must map names to arrays, not be a {type(out).__name__}")
+        if self._settings.transform is not None:
+            raise ValueError("a transform makes its own arrays, so its batches cannot fill an out")
         columns = {column.spec.name: column for column in self._columns}
         targets = {}
         for name, array in out.items():
@@ -231,7 +266,7 @@ class Batches(Handle):
             spec = columns[name].spec if cast else self._spec(columns[name])
             role = f"out[{quote(name)}]"
             target = operand(array, role, writable=True, cast=cast)
-            if rows < self._settings.size and target.shape[:1] == (self._settings.size,):
+            if rows < self._schedule.size and target.shape[:1] == (self._schedule.size,):
                 target = operand(array[:rows], role, writable=True, cast=cast)
             if fault := mismatch(target, name, spec.dtype, (rows, *spec.shape)):
                 raise ValueError(fault)
@@ -254,7 +289,7 @@ class Batches(Handle):
         if not -len(self) <= operator.index(k) < len(self):
             raise IndexError(f"there is no batch {k:,} among {len(self):,}")
         numbers = range(len(self))[k:][:1]
-        outs = {} if out is None else self._targets(out, len(self._epoch.positions(numbers)), cast)
+        outs = {} if out is None else self._targets(out, self._schedule.count(numbers), cast)
         proactor = self._operation.proactor
         try:
             await self._operation.locate(
@@ -272,6 +307,8 @@ class Batches(Handle):
             raise
         finally:
             self._gets.discard(task)
+        if not outs:
+            return batch
         return {
             column.spec.name: outs[column].array if column in outs else batch[column.spec.name]
             for column in self._columns
@@ -298,10 +335,16 @@ class BlockingBatches(BlockingHandle[Batches]):
         """How many batches the epoch has, with those before `start_batch`."""
         return len(self._handle)
 
+    @property
+    def position(self) -> int:
+        """How many of the epoch's rows all ranks have been given. Resume with it as `start_row`."""
+        return self._handle._schedule.position(self._handle._given - len(self._offers))
+
     async def _close(self, error: BaseException | None) -> None:
         try:
             await super()._close(error)
         finally:
+            self._handle._given -= len(self._offers)
             self._offers.clear()
 
     def __iter__(self) -> Iterator[Batch]:

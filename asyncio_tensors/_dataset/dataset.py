@@ -1,19 +1,36 @@
 """`Dataset`: an index of rows, which holds nothing open."""
 
+import inspect
 import numbers
+import warnings
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
-from .._api import DeviceChoice, DeviceLike, Operation, ProactorPool, Progress
-from .._core import Casts, DTypes, Limits, TensorSpec, is_variable_spec, quote, whole_number
+import numpy as np
+import numpy.typing as npt
+
+from .._api import DeviceChoice, DeviceLike, Operation, ProactorPool, Progress, blocking_twin
+from .._core import (
+    Casts,
+    DTypes,
+    Limits,
+    TensorSpec,
+    is_variable_spec,
+    quote,
+    row_numbers,
+    whole_number,
+)
 from .._files import expected_format
 from .._io import Access, public_options
 from .._runtime import Place, pace
-from .batches import Batches, BlockingBatches, EpochSettings
+from .batches import Batches, BlockingBatches, EpochSettings, Transform
+from .gather import Epoch
 from .listing import checked_place, is_url
-from .scan import scan, scan_raw
-from .table import Column, without_secrets
+from .order import Schedule
+from .raw import scan_raw
+from .scan import scan
+from .table import Column, Indices, windows, without_secrets
 
 _READ_AHEAD_BYTES = 64 << 20
 _CACHE_BYTES = 1 << 30
@@ -51,6 +68,13 @@ def _sample_specs(specs: object, seen: set[str]) -> list[TensorSpec]:
     return list(specs)
 
 
+def _checked_rank(rank: int, world_size: int) -> tuple[int, int]:
+    world_size = whole_number("world_size", world_size, least=1)
+    if (rank := whole_number("rank", rank, least=0)) >= world_size:
+        raise ValueError(f"rank must be below the world_size of {world_size}, not {rank}")
+    return rank, world_size
+
+
 class Dataset:
     """Rows with named columns, in files. Get one from `scan` or `raw`.
 
@@ -58,18 +82,26 @@ class Dataset:
     URL's password or query.
     """
 
-    __slots__ = ("_access", "_columns", "_limits")
+    __slots__ = ("_access", "_columns", "_ids", "_limits", "_warned")
 
     def __init__(self, _columns: Sequence[Column], _access: Access, _limits: Limits) -> None:
         self._columns = _columns
         self._access = _access
         self._limits = _limits
+        self._ids: Indices | None = None  # the rows that `select` has chosen
+        self._warned: set[str] = set()
+
+    def _with(self, columns: Sequence[Column], ids: Indices | None = None) -> Self:
+        result = type(self)(columns, self._access, self._limits)
+        result._ids, result._warned = ids, self._warned
+        return result
 
     @classmethod
     async def scan(
         cls,
         source: object,
         *,
+        ragged: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         format: str | None = None,
@@ -83,6 +115,8 @@ class Dataset:
             source: A file; a folder or glob of shards, which are taken in natural order; a list
                 of those, in its own order; or a mapping from column names to any of them. Each
                 name takes the tensor of that name, or else the only one.
+            ragged: Columns of varying length: each maps the name of a tensor of values to that of
+                its n + 1 offsets. Those that this library saved are found without it.
             progress: Counts the bytes of the files that have been scanned; it is given no total.
 
         Raises:
@@ -97,10 +131,13 @@ class Dataset:
             sources = {name: await _places(each) for name, each in dict(source).items()}
         else:
             sources = await _places(source)
+        pairs = dict(ragged or {})
+        if not all(isinstance(name, str) for pair in pairs.items() for name in pair):
+            raise TypeError("ragged must map the names of values to the names of their offsets")
         access, expected = Access(headers, storage_options).copy(), expected_format(format)
         async with Operation("bytes_scanned", pool, limits, progress) as operation:
             return cls(
-                await operation.run(Place.POOL_LOOP, scan, sources, access, expected),
+                await operation.run(Place.POOL_LOOP, scan, sources, access, expected, pairs),
                 access,
                 operation.limits,
             )
@@ -110,16 +147,21 @@ class Dataset:
         cls,
         files: Mapping[Any, Sequence[TensorSpec]],
         *,
+        header_bytes: int = 0,
         headers: Mapping[str, str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         limits: Limits | None = None,
         pool: ProactorPool | None = None,
         progress: Progress = None,
     ) -> Self:
-        """Headerless files, as Samsung ONE trains from: all samples of one tensor, then the next.
+        """A dataset of files that hold bare values, such as token shards.
+
+        A file with several tensors has all samples of one, and then the next, as in Samsung ONE.
 
         Args:
-            files: For each path or URL, its tensors, with the shapes of one sample.
+            files: For each path, URL, glob or tuple of shards, its tensors, with the shapes of one
+                sample.
+            header_bytes: How much to skip at the start of each file.
             progress: As for `scan`.
 
         Raises:
@@ -132,17 +174,18 @@ class Dataset:
         if not files:
             raise ValueError("a dataset needs at least one file")
         seen: set[str] = set()
-        listed = [(checked_place(at), _sample_specs(specs, seen)) for at, specs in files.items()]
+        listed = [(await _places(at), _sample_specs(own, seen)) for at, own in list(files.items())]
+        header = whole_number("header_bytes", header_bytes, least=0)
         access = Access(headers, storage_options).copy()
         async with Operation("bytes_scanned", pool, limits, progress) as operation:
             return cls(
-                await operation.run(Place.POOL_LOOP, scan_raw, listed, access),
+                await operation.run(Place.POOL_LOOP, scan_raw, listed, access, header),
                 access,
                 operation.limits,
             )
 
     def __len__(self) -> int:
-        return len(self._columns[0])
+        return len(self._columns[0] if self._ids is None else self._ids)
 
     @property
     def specs(self) -> Mapping[str, TensorSpec]:
@@ -153,13 +196,13 @@ class Dataset:
         columns = ", ".join(f"{quote(n)}: {s.dtype} {s.shape}" for n, s in self.specs.items())
         return f"<Dataset of {len(self):,} rows, {columns}>"
 
-    def __getstate__(self) -> tuple[Sequence[Column], dict[str, Any], Limits]:
+    def __getstate__(self) -> tuple[Any, ...]:
         options = _without_secrets(public_options(self._access.storage_options or {}))
-        return self._columns, options, self._limits
+        return self._columns, options, self._limits, self._ids
 
-    def __setstate__(self, state: tuple[Sequence[Column], dict[str, Any], Limits]) -> None:
-        self._columns, options, self._limits = state
-        self._access = Access(None, options)
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._columns, options, self._limits, self._ids = state
+        self._access, self._warned = Access(None, options), set()
 
     def __copy__(self) -> Self:
         return self
@@ -168,8 +211,34 @@ class Dataset:
         return self
 
     def _cut(self, start: int, stop: int) -> Self:
-        columns = [column.cut(start, stop) for column in self._columns]
-        return type(self)(columns, self._access, self._limits)
+        if self._ids is not None:
+            return self._with(self._columns, self._ids[start:stop])
+        return self._with([column.cut(start, stop) for column in self._columns])
+
+    def select(self, ids: npt.ArrayLike) -> Self:
+        """A dataset of the rows with these numbers, in this order, for a sampler or a filter.
+
+        Numbers may repeat. A boolean mask with an entry for each row also works.
+        """
+        given = np.asarray(ids)
+        if given.dtype == np.bool_ and given.shape == (len(self),):
+            given = np.flatnonzero(given)
+        rows = row_numbers(given, len(self))
+        return self._with(self._columns, rows if self._ids is None else self._ids[rows])
+
+    def windows(self, length: int, *, stride: int | None = None) -> Self:
+        """A dataset whose rows are `length` consecutive rows of this one, such as token windows.
+
+        A window never spans two files, so the rows after a file's last whole window are left out.
+
+        Args:
+            stride: How many rows lie between the starts of two windows; by default, `length`.
+        """
+        length = whole_number("length", length, least=1)
+        step = length if stride is None else whole_number("stride", stride, least=1)
+        if self._ids is not None:
+            raise ValueError("selected rows are not consecutive; take windows first, then select")
+        return self._with(windows(self._columns, length, step))
 
     def split(self, validation: float) -> tuple[Self, Self]:
         """The first rows, and the last `round(validation * len(self))`."""
@@ -187,10 +256,7 @@ class Dataset:
             equal: Leave out the last `len(self) % world_size` rows, so that all ranks take the
                 same number of steps.
         """
-        world_size = whole_number("world_size", world_size, least=1)
-        rank = whole_number("rank", rank, least=0)
-        if rank >= world_size:
-            raise ValueError(f"rank must be below the world_size of {world_size}, not {rank}")
+        rank, world_size = _checked_rank(rank, world_size)
         each, spare = divmod(len(self), world_size)
         spare = 0 if equal else spare
         start = rank * each + min(rank, spare)
@@ -203,8 +269,12 @@ class Dataset:
         shuffle: bool = False,
         seed: int = 0,
         epoch: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        start_row: int = 0,
         start_batch: int = 0,
         drop_last: bool = False,
+        transform: Transform | None = None,
         device: DeviceLike = None,
         dtype: DTypes = None,
         read_ahead: int = _READ_AHEAD_BYTES,
@@ -219,7 +289,14 @@ class Dataset:
 
         Args:
             shuffle: The order then depends on `seed`, `epoch` and `len(self)` alone.
-            start_batch: Iteration begins with this batch. Those before it are not read.
+            rank, world_size: Each step's global batch is the next `size * world_size` rows of the
+                order, of which this rank gets `size`. All ranks take the same number of steps. A
+                short last step is divided evenly, so a rank's last batch may be empty.
+            start_row: Resume at this `position`, with any size and any number of ranks.
+            start_batch: Skip this many batches, without reading them.
+            drop_last: Leave out a short last step.
+            transform: Takes a batch on the host, and returns a mapping to use in its place. It runs
+                on worker threads, for several batches at once, before the upload and any cast.
             dtype: One dtype for the floating-point columns, or a dtype for some columns by name.
             read_ahead: The most bytes of batches that are read before they are asked for; but one
                 batch at least, unless this is 0.
@@ -234,20 +311,23 @@ class Dataset:
         """
         size = whole_number("size", size, least=1)
         key = whole_number("seed", seed, least=0), whole_number("epoch", epoch, least=0)
-        count = len(self) // size if drop_last else -(-len(self) // size)
-        start = whole_number("start_batch", start_batch, least=0)
-        if start > count:
+        if (first := whole_number("start_row", start_row, least=0)) > len(self):
+            raise ValueError(f"start_row is {first:,}, but the epoch has {len(self):,} rows")
+        schedule = Schedule(len(self), size, first, *_checked_rank(rank, world_size))
+        count = schedule.steps(drop_last=drop_last)
+        if (start := whole_number("start_batch", start_batch, least=0)) > count:
             raise ValueError(f"start_batch is {start:,}, but the epoch has {count:,} batches")
-        if (casts := Casts.of(dtype, floats_only=True)) is not None:
+        if not callable(transform or len) or inspect.iscoroutinefunction(transform):
+            raise TypeError("transform must be a plain function: it is called on a thread")
+        if (casts := Casts.of(dtype, floats_only=True)) is not None and transform is None:
             casts.check_names(self.specs, "the dataset")
+        cache_bytes = whole_number("cache_bytes", cache_bytes, least=0)
         settings = EpochSettings(
-            size,
-            key if shuffle else None,
+            Epoch(self._columns, self._ids, schedule, key if shuffle else None, mmap, cache_bytes),
             range(start, count),
             whole_number("read_ahead", read_ahead, least=0),
-            whole_number("cache_bytes", cache_bytes, least=0),
-            bool(mmap),
             casts,
+            transform,
         )
         old, new = self._access, Access(headers, storage_options).copy()
         access = Access(
@@ -255,7 +335,19 @@ class Dataset:
             {**(old.storage_options or {}), **(new.storage_options or {})},
         )
         operation = Operation("bytes_read", pool, self._limits, progress)
-        return Batches(self._columns, settings, access, DeviceChoice(device), operation)
+        if shuffle and (access.storage_options or {}).get("cache_dir") is None:
+            self._warn_if_remote()
+        return Batches(settings, access, DeviceChoice(device), operation)
+
+    def _warn_if_remote(self) -> None:
+        if "cache" not in self._warned and any(column.remote for column in self._columns):
+            self._warned.add("cache")
+            warnings.warn(
+                "shuffling remote data with no cache may fetch it many times over; pass "
+                'storage_options={"cache_dir": FOLDER} to fetch each byte once',
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def iter_batches(
         self,
@@ -264,8 +356,12 @@ class Dataset:
         shuffle: bool = False,
         seed: int = 0,
         epoch: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        start_row: int = 0,
         start_batch: int = 0,
         drop_last: bool = False,
+        transform: Transform | None = None,
         device: DeviceLike = None,
         dtype: DTypes = None,
         read_ahead: int = _READ_AHEAD_BYTES,
@@ -282,8 +378,12 @@ class Dataset:
             shuffle=shuffle,
             seed=seed,
             epoch=epoch,
+            rank=rank,
+            world_size=world_size,
+            start_row=start_row,
             start_batch=start_batch,
             drop_last=drop_last,
+            transform=transform,
             device=device,
             dtype=dtype,
             read_ahead=read_ahead,
@@ -295,3 +395,6 @@ class Dataset:
             progress=progress,
         )
         return BlockingBatches(batches)
+
+
+blocking_scan, blocking_raw = blocking_twin(Dataset.scan), blocking_twin(Dataset.raw)

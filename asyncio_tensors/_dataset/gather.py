@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core import Array, HostArray, Ranges
+from .._core import Array, HostArray, Ragged, Ranges
 from .._engine import Transfer
 from .._io import CONNECTIONS, Access, file_allowance
 from .._runtime import (
@@ -33,7 +33,7 @@ from .cold import PageCacheProbe, Sweep
 from .decoded import Decoder
 from .files import OpenFiles
 from .mapped import MappedColumns
-from .order import Shuffle
+from .order import Schedule, Shuffle
 from .picks import Pick, RowBuffer, Rows, picks, read_local
 from .ragged import RaggedBatch, by_file
 from .table import Column, File, Indices
@@ -46,17 +46,27 @@ class Epoch:
     """Which rows each batch has, and how they may be read.
 
     Attributes:
+        ids: The columns' rows that the dataset has selected, or None for all.
         key: The seed and the epoch's number, or None for the rows' own order.
     """
 
     columns: Sequence[Column]
-    size: int
+    ids: Indices | None
+    schedule: Schedule
     key: tuple[int, int] | None
     mmap: bool
     cache_bytes: int
 
-    def positions(self, batches: range) -> range:
-        return range(batches.start * self.size, min(batches.stop * self.size, len(self.columns[0])))
+
+def empty_batch(columns: Sequence[Column]) -> dict[str, Array]:
+    batch: dict[str, Array] = {}
+    for column in columns:
+        spec = column.spec
+        if spec.shape[:1] == (None,):
+            batch[spec.name] = Ragged(np.empty((0, *spec.shape[1:]), spec.dtype), [0])
+        else:
+            batch[spec.name] = np.empty((0, *spec.shape), spec.dtype)
+    return batch
 
 
 def _blocks(rows: int, size: int, width: int) -> list[Rows]:
@@ -66,7 +76,7 @@ def _blocks(rows: int, size: int, width: int) -> list[Rows]:
 
 
 class Gatherer:
-    """Making one blocks, but opens nothing. Its reads run on the loop of `proactor`.
+    """Reads an epoch's batches into host memory. The constructor blocks, but opens nothing.
 
     Attributes:
         simple: Every row lies plainly on this machine, so a read is one job that needs no loop.
@@ -76,12 +86,15 @@ class Gatherer:
         self._epoch = epoch
         self._workers = proactor.workers
         self._filled = [column for column in epoch.columns if column.width]
-        self._shuffle = epoch.key and Shuffle(len(epoch.columns[0]), *epoch.key)
+        self._shuffle = epoch.key and Shuffle(epoch.schedule.rows, *epoch.key)
+        ids = epoch.ids
+        scattered = epoch.key is not None or (ids is not None and bool((ids[1:] < ids[:-1]).any()))
+        most_rows = 4 * epoch.schedule.rows >= len(epoch.columns[0])
         allowance = file_allowance()
         self._local_at_once = max(1, allowance // proactor.cores)
         # More copying threads than cores would only take turns, and spoil each other's caches.
         self._executors = cycle([SerialExecutor(proactor.bulk) for _ in range(proactor.cores)])
-        self._sweep = Sweep(self._filled if epoch.key else [], proactor.waiters)
+        self._sweep = Sweep(self._filled if scattered and most_rows else [], proactor.waiters)
         self._pool = pool
         self.simple = all(
             each.file.local and not each.coded and c.value is None
@@ -89,9 +102,7 @@ class Gatherer:
             for each in c.segments
         )
         self._files = OpenFiles(access, proactor, max(2, 2 * allowance // CONNECTIONS))
-        self._decoder = Decoder(
-            self._filled, self._files, epoch.cache_bytes, shuffled=epoch.key is not None
-        )
+        self._decoder = Decoder(self._filled, self._files, epoch.cache_bytes, shuffled=scattered)
         self._in_order = FifoLock() if self._decoder.needed else nullcontext()
         self._page_cache = PageCacheProbe()
         self._lock = threading.Lock()
@@ -100,7 +111,7 @@ class Gatherer:
             column
             for column in self._filled
             if epoch.mmap
-            and epoch.key
+            and scattered
             and all(each.file.local and not each.coded for each in column.segments)
         ]
         if len({each.file for column in self._to_map for each in column.segments}) > allowance:
@@ -117,6 +128,15 @@ class Gatherer:
                     self._mapped = MappedColumns([])
             return self._mapped
 
+    def _rows(self, numbers: range, *, in_turn: bool) -> Indices:
+        schedule, shuffle = self._epoch.schedule, self._shuffle
+        if shuffle is not None and in_turn and schedule.world_size == 1:
+            rows = shuffle.onward(schedule.position(numbers.start), schedule.position(numbers.stop))
+        else:
+            rows = schedule.positions(numbers)
+            rows = rows if shuffle is None else shuffle.at(rows)
+        return rows if self._epoch.ids is None else self._epoch.ids[rows]
+
     def _begin(
         self, numbers: range, given: Mapping[Column, Rows] | None
     ) -> tuple[list[dict[str, HostArray]], dict[File, list[Pick]], Indices]:
@@ -124,12 +144,9 @@ class Gatherer:
 
         Returns them, what is still to be read, and their rows' numbers.
         """
-        size, positions = self._epoch.size, self._epoch.positions(numbers)
-        if self._shuffle is None:
-            rows = np.arange(positions.start, positions.stop, dtype=np.int64)
-        else:
-            look_up = self._shuffle.onward if given is None else self._shuffle.rows
-            rows = look_up(positions.start, positions.stop)
+        size, rows = self._epoch.schedule.size, self._rows(numbers, in_turn=given is None)
+        if not len(rows):  # a last step with fewer rows than ranks, which is read by itself
+            return [empty_batch(self._epoch.columns)], {}, rows
         batches: list[dict[str, HostArray]] = [{} for _ in numbers]
         targets = {}
         for column in self._epoch.columns:
@@ -190,14 +207,14 @@ class Gatherer:
                 waiting = (pick for each in later.values() for pick in each)
                 width = min(self._files.most, CONNECTIONS)
                 await map_bounded(partial(self._read_pick, transfer), waiting, width)
-        if any(column.value for column in self._filled):
+        if len(rows) and any(column.value for column in self._filled):
             await self._read_values(batches, rows)
         return batches
 
     def _plan_values(
         self, batches: list[dict[str, Array]], rows: Indices
     ) -> list[tuple[File, Ranges]]:
-        size, planned = self._epoch.size, []
+        size, planned = self._epoch.schedule.size, []
         for number, batch in enumerate(batches):
             for column in filter(lambda column: column.value, self._filled):
                 name, own = column.spec.name, rows[number * size : (number + 1) * size]

@@ -34,6 +34,11 @@ def is_url(where: str) -> bool:
     return local_path(where) is None
 
 
+def is_pattern(where: str) -> bool:
+    """Whether it may be a glob. Only a local folder or a bucket can be listed."""
+    return bool(_MAGIC.search(where)) and (not is_url(where) or url_scheme(where) in BUCKETS)
+
+
 def checked_place(given: object) -> str:
     if not isinstance(given, (str, os.PathLike)):
         raise TypeError(

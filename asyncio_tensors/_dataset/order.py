@@ -1,6 +1,6 @@
-"""The order of an epoch's rows.
+"""The order of an epoch's rows, and which of them each batch of each rank has.
 
-Users resume runs by it, so it must never change. It is a Feistel network over the cells of a
+Users resume runs by the order, so it must never change. It is a Feistel network over the cells of a
 near-square grid, whose round functions are tables drawn from SHAKE-256: any position can be looked
 up by itself, memory goes with the square root of the row count, and NumPy only does arithmetic.
 """
@@ -8,6 +8,7 @@ up by itself, memory goes with the square root of the row count, and NumPy only 
 import hashlib
 import math
 import threading
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -41,7 +42,10 @@ class Shuffle:
 
     def rows(self, start: int, stop: int) -> Indices:
         """The rows at these positions of the epoch."""
-        rows = self._mix(np.arange(start, stop, dtype=np.int64))
+        return self.at(np.arange(start, stop, dtype=np.int64))
+
+    def at(self, positions: Indices) -> Indices:
+        rows = self._mix(positions)
         spare = np.flatnonzero(rows >= self._count)
         while len(spare):  # the grid has more cells than there are rows: go on to one that is a row
             rows[spare] = self._mix(rows[spare])
@@ -59,3 +63,41 @@ class Shuffle:
             while len(self._windows) > 4:
                 del self._windows[next(iter(self._windows))]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """One rank's batches. Each step takes the next `size * world_size` positions of the order.
+
+    Attributes:
+        rows, start: How many positions the epoch has, and where its step 0 begins.
+    """
+
+    rows: int
+    size: int
+    start: int = 0
+    rank: int = 0
+    world_size: int = 1
+
+    def steps(self, *, drop_last: bool) -> int:
+        whole, rest = divmod(self.rows - self.start, self.size * self.world_size)
+        return whole + (rest > 0 and not drop_last)
+
+    def position(self, step: int) -> int:
+        """How many rows all ranks have been given before this step."""
+        return min(self.start + step * self.size * self.world_size, self.rows)
+
+    def batch(self, step: int) -> range:
+        """This rank's positions. A short last step is divided as evenly as can be."""
+        first = self.position(step)
+        each, spare = divmod(self.position(step + 1) - first, self.world_size)
+        first += self.rank * each + min(self.rank, spare)
+        return range(first, first + each + (self.rank < spare))
+
+    def count(self, steps: range) -> int:
+        """How many rows this rank has in these steps."""
+        return (len(steps) - 1) * self.size + len(self.batch(steps[-1])) if steps else 0
+
+    def positions(self, steps: range) -> Indices:
+        batches = map(self.batch, steps)
+        return np.concatenate([np.arange(b.start, b.stop, dtype=np.int64) for b in batches])

@@ -59,7 +59,7 @@ def _consecutive(numbers: Indices) -> bool:
 
 
 class Pick:
-    """`rows` of the segment's tensor, ascending, go to `places` in `target`."""
+    """`rows` of the segment's tensor, which do not fall, go to `places` in `target`."""
 
     def __init__(self, segment: Segment, rows: Indices, places: Indices, target: RowBuffer) -> None:
         self.segment = segment
@@ -74,7 +74,7 @@ class Pick:
         count, low, high = len(self.rows), int(self.rows[0]), int(self.rows[-1]) + 1
         offset = self.segment.offset + low * stride
         ranges = []
-        if stride == width and high - low == count and _consecutive(self.places):
+        if stride == width and _consecutive(self.rows) and _consecutive(self.places):
             start = int(self.places[0])
             for block, row, run in target.runs(start, start + count):
                 ranges.append((offset, target.views[block][row * width : (row + run) * width]))
@@ -98,7 +98,7 @@ class Pick:
 
 
 def picks(column: Column, rows: Indices, target: RowBuffer) -> Iterator[Pick]:
-    places = np.argsort(rows)
+    places = np.argsort(rows, kind="stable")
     rows = rows[places]
     cuts = np.searchsorted(rows, column.starts)
     for index in np.flatnonzero(np.diff(cuts)).tolist():

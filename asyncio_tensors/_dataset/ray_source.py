@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._core import Array, DType, Ragged, Shape, is_extension, is_text, native, quote, require
+from .batches import Transform
 from .dataset import Dataset
 
 _BLOCK_BYTES = 64 << 20
@@ -50,10 +51,10 @@ def _arrow(values: Array) -> Any:
     return require("ray.data.extensions", "ray", "Ray").ArrowTensorArray.from_numpy(values)
 
 
-def _blocks(data: Dataset, block_bytes: int) -> Iterator[Any]:
+def _blocks(data: Dataset, block_bytes: int, transform: Transform | None = None) -> Iterator[Any]:
     table = require("pyarrow", "ray", "Ray").table
     size = max(1, block_bytes // max(1, _row_bytes(data)))
-    with data.iter_batches(size, read_ahead=block_bytes) as batches:
+    with data.iter_batches(size, read_ahead=block_bytes, transform=transform) as batches:
         for batch in batches:
             yield table({name: _arrow(values) for name, values in batch.items()})
 
@@ -63,9 +64,9 @@ def _datasource_class() -> type:
     ray_data = require("ray.data", "ray", "Ray")
 
     class Tensors(ray_data.Datasource):  # type: ignore[name-defined,misc]
-        def __init__(self, data: Dataset) -> None:
+        def __init__(self, data: Dataset, transform: Transform | None) -> None:
             super().__init__()
-            self._data = data
+            self._data, self._transform = data, transform
 
         def estimate_inmemory_data_size(self) -> int:
             return len(self._data) * _row_bytes(self._data)
@@ -73,19 +74,19 @@ def _datasource_class() -> type:
         def get_read_tasks(
             self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
         ) -> list[Any]:
-            """Rows are all of one size, so equal runs of them are equal in bytes."""
+            """Each task has an equal run of the rows."""
             context = data_context or ray_data.DataContext.get_current()
             block_bytes = min(context.target_max_block_size or _BLOCK_BYTES, _BLOCK_BYTES)
             count, tasks = max(1, min(parallelism, len(self._data))), []
             for rank in range(count):
                 part = self._data.shard(rank, count)  # it lists only the files that it needs
                 metadata = ray_data.block.BlockMetadata(
-                    num_rows=len(part),
+                    num_rows=None if self._transform else len(part),
                     size_bytes=len(part) * _row_bytes(part),
                     exec_stats=None,
                     input_files=None,
                 )
-                read = partial(_blocks, part, block_bytes)
+                read = partial(_blocks, part, block_bytes, self._transform)
                 tasks.append(
                     ray_data.ReadTask(read, metadata, per_task_row_limit=per_task_row_limit)
                 )
@@ -94,13 +95,14 @@ def _datasource_class() -> type:
     return Tensors
 
 
-def read(data: Dataset, **options: Any) -> Any:
+def read(data: Dataset, *, transform: Transform | None = None, **options: Any) -> Any:
     """A `ray.data.Dataset` of the same rows and columns. This blocks, as Ray's own calls do.
 
     Every node must see the files under the same paths, or have credentials for the URLs in its
     environment: those given to `Dataset.scan` are not sent to the cluster.
 
     Args:
+        transform: As for `Dataset.batches`. It is called on each block, in the task that reads it.
         options: Those of `ray.data.read_datasource`, such as `override_num_blocks`.
 
     Raises:
@@ -109,10 +111,12 @@ def read(data: Dataset, **options: Any) -> Any:
     """
     if not isinstance(data, Dataset):
         raise TypeError(f"data must be a Dataset, not {type(data).__name__}")
-    for name, spec in data.specs.items():
+    for name, spec in () if transform else data.specs.items():
         if _arrow_dtype(spec.dtype, spec.shape) is None:
             raise TypeError(
                 f"Ray cannot hold column {quote(name)}, whose rows are {spec.dtype} {spec.shape}; "
                 "leave it out with Dataset.scan({name: source, ...})"
             )
-    return require("ray.data", "ray", "Ray").read_datasource(_datasource_class()(data), **options)
+    return require("ray.data", "ray", "Ray").read_datasource(
+        _datasource_class()(data, transform), **options
+    )

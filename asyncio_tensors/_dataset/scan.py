@@ -18,8 +18,7 @@ from .._core import (
     TensorSpec,
     Variable,
     c_strides,
-    check_tensor_bytes,
-    check_tensor_count,
+    is_variable_spec,
     listing,
     no_tensor,
     quote,
@@ -35,7 +34,6 @@ from .._files import (
     numbered,
     read_shard_index,
     warn_left_out,
-    with_source_name,
 )
 from .._io import (
     Access,
@@ -45,7 +43,7 @@ from .._io import (
 )
 from .._runtime import map_bounded, pace, wait_detached
 from .files import identify, opened
-from .listing import absolute, find_files, is_url
+from .listing import find_files, is_url
 from .log_shards import LogShards
 from .table import Coded, Column, File, Segment
 
@@ -323,11 +321,44 @@ def _named_columns(sources: Mapping[str, Sequence[ScannedFile]]) -> list[Column]
     return columns
 
 
+def _pair_all(shards: dict[str, list[ScannedFile]], ragged: Mapping[str, str], named: bool) -> None:
+    """Where the sources are `named`, values and offsets may be two of them."""
+    for name, offsets in ragged.items():
+        if named and name not in shards:
+            raise KeyError(f"ragged names {quote(name)}, but the columns are {listing(shards)}")
+        values = shards[name if named else ""]
+        edges = shards[offsets] if named and offsets in shards else values
+        if len(edges) != len(values):
+            raise FormatError(
+                f"{quote(name)} has {len(values):,} files, but {quote(offsets)} has {len(edges):,}"
+            )
+        for place, (shard, other) in enumerate(zip(values, edges, strict=True)):
+            columns = {} if named else dict(shard.columns)
+            for key, holder in ((name, shard), (offsets, other)):
+                if (found := _key_of(key, holder)) != key and edges is values:
+                    raise KeyError(no_tensor(holder.label, [key], [found], {}))
+                columns[key] = holder.columns[found]
+            values[place] = replace(shard, columns=columns, spent=set(shard.spent))
+            if not is_variable_spec(columns[name][0]):
+                pair_up(values[place], name, Variable(offsets, text=False))
+            yield_gil()
+    for offsets in ragged.values() if named else ():
+        shards.pop(offsets, None)
+
+
+def _columns(
+    shards: dict[str, list[ScannedFile]], ragged: Mapping[str, str], named: bool
+) -> list[Column]:
+    _pair_all(shards, ragged, named)
+    return _named_columns(shards) if named else _all_columns(shards[""])
+
+
 async def scan(
     transfer: Transfer,
     sources: Sequence[str] | dict[str, Sequence[str]],
     access: Access,
     format: Format | None,
+    ragged: Mapping[str, str],
 ) -> list[Column]:
     proactor = transfer.proactor
     places = sources if isinstance(sources, dict) else {"": sources}
@@ -346,39 +377,5 @@ async def scan(
     shards = {name: [s for where in each if (s := found[where])] for name, each in files.items()}
     if not all(shards.values()):
         raise FormatError("retention has removed all the shards during the scan")
-    if isinstance(sources, dict):
-        return await wait_detached(proactor.waiters.submit(_named_columns, shards))
-    return await wait_detached(proactor.waiters.submit(_all_columns, shards[""]))
-
-
-async def scan_raw(
-    transfer: Transfer, files: Sequence[tuple[str, Sequence[TensorSpec]]], access: Access
-) -> list[Column]:
-    """Each file has all the samples of its first tensor, then all of its second, and so on."""
-    columns: list[Column] = []
-    for where, specs in files:
-        if not is_url(where):
-            where = await wait_detached(transfer.proactor.waiters.submit(absolute, where))
-        async with opened(transfer, where, access, plain=True) as source:
-            file, size = await identify(transfer, where, source), source.size or 0
-        sample = sum(spec.nbytes for spec in specs)
-        count, rest = divmod(size, sample)
-        if rest:
-            raise FormatError(
-                f"{file.label} has {size:,} bytes, which is no whole number of samples of "
-                f"{sample:,} bytes: {count:,} samples, and {rest:,} bytes more"
-            )
-        if not columns:
-            first = file
-        elif count != len(columns[0]):
-            raise FormatError(
-                f"{file.label} has {count:,} samples, but {first.label} has {len(columns[0]):,}"
-            )
-        offset = 0
-        for spec in specs:
-            with with_source_name(source):
-                check_tensor_count(transfer.limits, len(columns) + 1)
-                check_tensor_bytes(transfer.limits, spec.name, spec.nbytes, verified=True)
-            columns.append(Column(spec, [Segment(file, offset, spec.nbytes, count)]))
-            offset += count * spec.nbytes
-    return columns
+    named = isinstance(sources, dict)
+    return await wait_detached(proactor.waiters.submit(_columns, shards, ragged, named))

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from .._core import DType, StoredTensor, TensorSpec, is_variable_spec, quote_path
+from .._core import DType, StoredTensor, TensorSpec, is_variable_spec, quote, quote_path
 from .._files import value_spec
 from .._io import Version, split_url, url_label
 
@@ -106,16 +107,11 @@ class Column:
         self.value = value_spec(spec) if is_variable_spec(spec) else None
         if self.value is not None:
             self.stored = TensorSpec(spec.name, segments[0].edge if segments else _EDGE, 2)
-            self.value_counts: Indices = np.array(
-                [
-                    each.rows
-                    if isinstance(each, Segment)
-                    else len(each or b"") // self.value.nbytes
-                    for each in (segment.values for segment in self.segments)
-                ],
-                np.int64,
-            )
+            size, stores = self.value.nbytes, [segment.values or b"" for segment in self.segments]
+            counts = [s.rows if isinstance(s, Segment) else len(s) // size for s in stores]
+            self.value_counts: Indices = np.array(counts, np.int64)
         self.width = self.stored.nbytes
+        self.remote = not all(segment.file.local for segment in self.segments)
         self.starts: Indices = np.cumsum([0, *(s.rows for s in self.segments)], dtype=np.int64)
 
     def __len__(self) -> int:
@@ -139,3 +135,24 @@ class Column:
         skip = start - int(self.starts[low])
         kept[0] = replace(kept[0], first=kept[0].first + skip, rows=kept[0].rows - skip)
         return Column(self.spec, kept)
+
+
+def windows(columns: Sequence[Column], length: int, step: int) -> list[Column]:
+    """Columns whose rows are `length` of these, `step` apart, each within one segment."""
+    edges = np.unique(np.concatenate([column.starts for column in columns])).tolist()
+    result = []
+    for column in columns:
+        spec, segments = column.spec, []
+        if column.value is not None:
+            raise ValueError(f"column {quote(spec.name)} varies in length, and has no windows")
+        for start, stop in pairwise(edges):
+            [each] = column.cut(start, stop).segments
+            if each.coded or each.stride != column.width:
+                raise ValueError(
+                    f"{each.file.label}: windows need the rows of {quote(spec.name)} to lie end to "
+                    "end, uncompressed and in C order"
+                )
+            offset, count = each.offset + each.first * each.stride, (each.rows - length) // step + 1
+            segments.append(Segment(each.file, offset, step * each.stride, max(0, count)))
+        result.append(Column(TensorSpec(spec.name, spec.dtype, (length, *spec.shape)), segments))
+    return result

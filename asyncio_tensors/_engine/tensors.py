@@ -37,13 +37,14 @@ from .._core import (
 )
 from .._devices import Operand, span_of
 from .._io import Source, StoreSource
-from .._runtime import SHARED_BYTES, pace
+from .._runtime import SHARED_BYTES, host_empty, pace
 from .allocate import ON_HOST, Destination, await_producers, mismatch, part_layout
 from .codecs import BlobReader, digest_of, needs_own_pass, verify_blob
 from .copy import SpanStore, copy_values
 from .cursor import Cursor, EndOfDataError
 from .plan import Conversion, Move, Plan
 from .read import read_plan
+from .rows import gather_rows, nearby_rows, put_rows
 from .strided import StridedSource
 from .transfer import Transfer
 
@@ -328,6 +329,10 @@ class Planner:
         whole = part_layout(stored, region).nbytes == layout.nbytes
         if not span.nbytes and not whole:
             return []
+        if region is not None and region.rows is not None:
+            read = partial(_read_rows, self._transfer, stored, region, replace(into, span=span))
+            self.plan.decodes += [read] if span.nbytes else []
+            return []
         if isinstance(codec, LibraryCodec):
             into = replace(into, span=span)
             self.plan.decodes.append(partial(_decode, self._transfer, stored, region, into))
@@ -405,6 +410,35 @@ async def _read_through(
     await read_plan(transfer, cursor, plan)
     if verify:
         await blob.verify()
+
+
+async def _read_rows(
+    transfer: Transfer, stored: StoredTensor, region: Region, into: Operand, cursor: Cursor
+) -> None:
+    """Gather whole rows on the host: in the result itself, if that is all that it needs."""
+    assert region.rows is not None
+    assert into.backend is not None
+    (dtype, shape, _, fortran), codec = stored.layout, stored.blob.codec
+    layout, span = Layout.of(dtype, (len(region.rows), *shape[1:])), into.span.merged()
+    direct = span.flat and not into.backend.staged and into.dtype == dtype
+    if direct := direct and span.nbytes == layout.nbytes:
+        rows = np.ndarray(layout.shape, dtype, span.view())
+    else:
+        rows = host_empty(layout.shape, dtype)
+    if stored.dense and not fortran and not isinstance(codec, LibraryCodec):
+        await gather_rows(transfer, BlobReader(cursor, stored, transfer.pool), region.rows, rows)
+    else:
+        for places in nearby_rows(stored, region.rows, seekable=cursor.source.size is not None):
+            wanted = region.rows[places]
+            run = {stored.name: Region.of(slice(wanted[0], wanted[-1] + 1), shape)}
+            check_tensor(cursor.source, transfer.limits, stored, None, run[stored.name])
+            async with transfer.counting("") as quiet:
+                [values] = await read_tensors(quiet, cursor, [stored], ON_HOST, _NO_OUTS, run)
+            await transfer.proactor.offload(put_rows, rows, places, values, wanted - wanted[0])
+    if not direct:
+        source = replace(ON_HOST.own(rows), span=region.within(Span.of(rows)))
+        await copy_values(transfer, into, source, settled=True)
+    transfer.meter.add(part_layout(stored, region).nbytes)
 
 
 async def _decode(

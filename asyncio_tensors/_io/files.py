@@ -135,6 +135,8 @@ class FileStore(Store):
     def read(self, ranges: Ranges, lane: int = 0) -> None:
         fd = self._descriptor(0 if self.in_memory else lane)
         for offset, views, nbytes in contiguous(ranges):
+            if len(views) == 1 and nbytes < 1 << 20 and _read_once(fd, views, offset) == nbytes:
+                continue
             count = read_at(fd, views, offset)
             if count < nbytes:
                 raise SourceChangedError(

@@ -180,6 +180,7 @@ async def test_a_full_disk_is_raised_once_and_harms_no_step(tmp_path, monkeypatc
             assert_same(await checkpoints.load(), numbered(3))
 
 
+@pytest.mark.filterwarnings("ignore:checksums of version")
 def test_any_flipped_bit_is_harmless_or_names_the_step_and_the_one_before(tmp_path):
     with at.sync.Checkpoints(tmp_path) as checkpoints:
         for step in (3, 5):

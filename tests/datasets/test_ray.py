@@ -41,6 +41,12 @@ try:
     found = {"types": [str(kind) for kind in rows.schema().types], "count": rows.count()}
     batches = list(rows.map_batches(note, batch_size=None).iter_batches(batch_size=None))
     found["address"] = ray.util.get_node_ip_address()
+    np.savez(path := folder / "tokens.zip.npz", t=np.arange(9), o=[0, 2, 2, 9])
+    ragged = at.sync.scan(path, ragged={"t": "o"}).select([2, 0])
+    found["ragged"] = [list(map(int, row["t"])) for row in at.ray.read(ragged).take_all()]
+    windows = at.sync.scan({"t": path}).windows(4, stride=3)
+    sums = at.ray.read(windows, transform=lambda batch: {"sum": batch["t"].sum(1)})
+    found["sums"] = [int(row["sum"]) for row in sums.take_all()]
     found["empty"] = at.ray.read(data.split(0)[1]).take_all()
 finally:
     ray.shutdown()

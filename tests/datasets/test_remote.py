@@ -13,7 +13,7 @@ from ..io.remote.support import SECRET, assert_idle, until
 from ..io.remote.test_buckets import KEYS, s3  # noqa: F401
 from .support import WRITERS, epoch, numbers, table, write, write_shards
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:shuffling remote data")]
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
@@ -113,3 +113,21 @@ async def test_a_buckets_folders_and_globs(tmp_path, s3):  # noqa: F811
     copy = pickle.loads(pickled)
     assert copy._access.storage_options["endpoint"] == s3.options["endpoint"]
     assert numbers(await epoch(copy, 4, storage_options=KEYS)) == [0, 1, 2]
+
+
+async def test_a_shuffled_epoch_fetches_each_byte_once_with_a_cache(tmp_path, server):
+    paths = write_shards(tmp_path, [3000, 1000], shape=(500,))
+    data = await at.Dataset.scan([server.put(path.name, path) for path in paths])
+    before, cached = server.bytes_sent, {"cache_dir": tmp_path / "cache"}
+    for number in range(2):
+        found = await epoch(data, 64, shuffle=True, epoch=number, storage_options=cached)
+        assert sorted(numbers(found)) == list(range(4000))
+    assert server.bytes_sent - before < 1.01 * sum(path.stat().st_size for path in paths)
+
+
+async def test_a_shuffled_epoch_with_no_cache_warns_once(tmp_path, server):
+    data = await at.Dataset.scan(server.put("a.npz", write(tmp_path / "a.npz", table(9))))
+    with pytest.warns(RuntimeWarning, match="cache_dir") as caught:  # noqa: PT031
+        for part in (data, *data.split(0.5)):
+            await epoch(part, 4, shuffle=True)
+    assert len(caught) == 1

@@ -26,6 +26,7 @@ PRINTS = {
     "resume_training.py": ["resumed after step 37\n.*unbroken run: True"],
     "test_suite": [r"(?m)^([7-9]|\d\d+) passed(, \d+ warnings?)? in"],
     "train_from_raw_files.py": [r"untrained: accuracy 0\.[0-3]", r"epoch 2: accuracy 0\.9"],
+    "train_language_model.py": [r"loss 0\.\d+ after 60 steps\nthe same global batches: True"],
     "valkey_sink.py": ["1,000 rows; each once, in order: True"],
 }
 PLUGINS = ["-p", "anyio", "-p", "_asyncio_tensors_pytest"]

@@ -1,0 +1,53 @@
+"""Reads a tensor's rows by their numbers, which may come in any order and may repeat."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from .._core import HostArray, LibraryCodec, StoredTensor, byte_view
+from .._runtime import pace
+from .codecs import BlobReader
+from .transfer import Transfer
+
+Numbers: TypeAlias = npt.NDArray[np.int64]
+
+_ROWS_PER_READ = 2048
+_RUN_BYTES = 16 << 20
+_GAP_BYTES = 32 << 10
+
+
+def put_rows(target: HostArray, places: Numbers, source: HostArray, rows: Numbers) -> None:
+    target[places] = source[rows]
+
+
+async def gather_rows(
+    transfer: Transfer, blob: BlobReader, numbers: Numbers, rows: HostArray
+) -> None:
+    """Fill `rows` from a dense tensor in C order, in one pass that reads each row once."""
+    distinct, places, again = await transfer.proactor.offload(
+        lambda: np.unique(numbers, return_index=True, return_inverse=True)
+    )
+    view, width = byte_view(rows), rows.nbytes // len(rows)
+    step = max(1, min(_ROWS_PER_READ, _RUN_BYTES // width))
+    for first in range(0, len(distinct), step):
+        offsets = (blob.start + distinct[first : first + step] * width).tolist()
+        views = [view[at : at + width] for at in (places[first : first + step] * width).tolist()]
+        await blob.cursor.read_ranges(list(zip(offsets, views, strict=True)))
+        await pace()
+    if len(distinct) < len(numbers):
+        repeats = np.flatnonzero(places[again] != np.arange(len(numbers)))
+        await transfer.proactor.offload(put_rows, rows, repeats, rows, places[again[repeats]])
+
+
+def nearby_rows(stored: StoredTensor, numbers: Numbers, *, seekable: bool) -> Iterator[Numbers]:
+    """For any other tensor: places in `numbers`, in groups that one slice each should cover."""
+    places, codec = np.argsort(numbers), stored.blob.codec
+    if not seekable or not (codec is None or isinstance(codec, LibraryCodec)):
+        yield places  # it can be read only once
+        return
+    width, ascending = stored.layout.nbytes // stored.layout.shape[0], numbers[places]
+    gap = max(_GAP_BYTES // width, 1 if codec is None else codec.rows)
+    apart = (np.diff(ascending) > gap) | (np.diff(ascending // max(1, _RUN_BYTES // width)) > 0)
+    yield from np.split(places, np.flatnonzero(apart) + 1)
