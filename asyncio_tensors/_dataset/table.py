@@ -139,7 +139,7 @@ class Column:
 
 def windows(columns: Sequence[Column], length: int, step: int) -> list[Column]:
     """Columns whose rows are `length` of these, `step` apart, each within one segment."""
-    edges = np.unique(np.concatenate([column.starts for column in columns])).tolist()
+    edges = sorted({edge for column in columns for edge in column.starts.tolist()})
     result = []
     for column in columns:
         spec, segments = column.spec, []

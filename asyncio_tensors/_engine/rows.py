@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .._core import HostArray, LibraryCodec, StoredTensor, byte_view
+from .._io import RangeSource
 from .._runtime import pace
 from .codecs import BlobReader
 from .transfer import Transfer
@@ -14,6 +15,7 @@ from .transfer import Transfer
 Numbers: TypeAlias = npt.NDArray[np.int64]
 
 _ROWS_PER_READ = 2048
+_LEAST_MAPPED_ROWS = 32
 _RUN_BYTES = 16 << 20
 _GAP_BYTES = 32 << 10
 
@@ -26,11 +28,20 @@ async def gather_rows(
     transfer: Transfer, blob: BlobReader, numbers: Numbers, rows: HostArray
 ) -> None:
     """Fill `rows` from a dense tensor in C order, in one pass that reads each row once."""
+    view, width = byte_view(rows), rows.nbytes // len(rows)
+    step, source = max(1, min(_ROWS_PER_READ, _RUN_BYTES // width)), blob.cursor.source
+    if isinstance(source, RangeSource) and source.local and len(rows) >= _LEAST_MAPPED_ROWS:
+        for first in range(0, len(rows), step):
+            starts = blob.start + numbers[first : first + step] * width
+            part = view[first * width : (first + step) * width]
+            if not await transfer.proactor.offload(source.gather, starts, part):
+                break
+        else:
+            await transfer.proactor.offload(source.verify)
+            return
     distinct, places, again = await transfer.proactor.offload(
         lambda: np.unique(numbers, return_index=True, return_inverse=True)
     )
-    view, width = byte_view(rows), rows.nbytes // len(rows)
-    step = max(1, min(_ROWS_PER_READ, _RUN_BYTES // width))
     for first in range(0, len(distinct), step):
         offsets = (blob.start + distinct[first : first + step] * width).tolist()
         views = [view[at : at + width] for at in (places[first : first + step] * width).tolist()]

@@ -12,6 +12,7 @@ import anyio
 
 from .._core import Ranges
 from .._runtime import Place, Proactor, acquire, current_lane
+from .mappings import Offsets
 
 
 @runtime_checkable
@@ -151,6 +152,13 @@ class RangeSource(Source, ABC):
 
     def verify(self) -> None:
         """Raise if the source has changed under those reads. This blocks."""
+
+    def gather(self, offsets: Offsets, view: memoryview) -> bool:
+        """Fill `view` with ranges of equal size, in any order, if there is a quick way to.
+
+        They are unverified. This blocks.
+        """
+        return False
 
     def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
         """Read, unverified, past the page cache, if the bytes are cold and that is possible.

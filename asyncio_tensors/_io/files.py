@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from .._core import Ranges, SourceChangedError, contiguous, drop_bytes
 from .base import DIRECT_SLACK
+from .mappings import MappedFile, Offsets
 from .stores import Store
 
 PathLike: TypeAlias = str | os.PathLike[str] | os.PathLike[bytes]
@@ -103,6 +104,7 @@ class FileStore(Store):
         status = os.fstat(file.fileno())
         self.size = status.st_size
         self._lanes = {0: file}
+        self._mapped: list[MappedFile] = []
         self._version = (status.st_size, status.st_mtime_ns) if guard else None
         self._sample = self.ends(0, self.size) if guard else b""
         self.in_memory = guard and self.size >= _PROBE_FROM and self._seems_cached()
@@ -135,8 +137,6 @@ class FileStore(Store):
     def read(self, ranges: Ranges, lane: int = 0) -> None:
         fd = self._descriptor(0 if self.in_memory else lane)
         for offset, views, nbytes in contiguous(ranges):
-            if len(views) == 1 and nbytes < 1 << 20 and _read_once(fd, views, offset) == nbytes:
-                continue
             count = read_at(fd, views, offset)
             if count < nbytes:
                 raise SourceChangedError(
@@ -168,6 +168,16 @@ class FileStore(Store):
         except OSError:  # an ordinary read will say whether that is the file's fault
             count, self._direct = 0, None
         return skip if count >= skip + nbytes else None
+
+    def gather(self, offsets: Offsets, view: memoryview) -> bool:
+        if not self.in_memory or sys.platform != "linux":
+            return False
+        try:
+            if not self._mapped:  # two threads may each add one
+                self._mapped.append(MappedFile(self.file.fileno(), self.size))
+        except (OSError, ValueError):  # not every file can be mapped
+            return False
+        return self._mapped[0].gather(offsets, view)
 
     def ends(self, start: int, stop: int) -> bytearray:
         """The first and the last page of these bytes, to tell later whether they have changed."""
@@ -208,5 +218,7 @@ class FileStore(Store):
             os.posix_fadvise(self.file.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
+        while self._mapped:
+            self._mapped.pop().close()
         while self._lanes:
             self._lanes.popitem()[1].close()

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from .._core import Ranges, copy_bytes, gather_bytes, yield_gil
 from .base import INLINE_BYTES, PIECE_BYTES
+from .mappings import Offsets
 
 _INLINE_PIECES = 128
 
@@ -35,6 +36,10 @@ class Store(ABC):
 
     def verify(self) -> None:  # noqa: B027
         """Raise if somebody has changed what was read."""
+
+    def gather(self, offsets: Offsets, view: memoryview) -> bool:
+        """See `RangeSource.gather`."""
+        return False
 
     def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
         """As for a `RangeSource`."""

@@ -146,7 +146,7 @@ async def test_only_the_needed_bytes_are_read_and_near_ones_together(region, ran
 
 
 @pytest.mark.parametrize(
-    "region", [3, -4, (0, 0, 0), (..., ...), [0, 1], np.arange(2), True, 1.0, "a"]
+    "region", [3, -4, (0, 0, 0), (..., ...), [0, 3], (0, np.arange(2)), True, 1.0, "a"]
 )
 async def test_a_bad_region_is_an_index_error(region):
     with pytest.raises(IndexError):

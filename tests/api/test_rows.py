@@ -1,6 +1,7 @@
 """A region that is an array of row numbers."""
 
 import io
+import os
 
 import h5py
 import numpy as np
@@ -83,3 +84,15 @@ async def test_a_cancelled_lookup_leaves_out_alone(canceller, tmp_path):
         await canceller.cancels(step, lambda: at.load(path, region=ids, out=outs[-1]))
         outs[-1][:] = -1
     assert (np.array(outs) == -1).all()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+async def test_many_rows_of_a_large_cached_file_that_is_then_cut(tmp_path, sharded):
+    table, path = np.arange(2 << 20, dtype="u4").reshape(-1, 64), tmp_path / "a.safetensors"
+    ids = np.random.default_rng(0).integers(len(table), size=5000)
+    await at.save(path, {"a": table[:9], "b": table}, max_shard_bytes=1 if sharded else None)
+    async with at.open_archive(tmp_path) as archive:
+        assert_array_equal(await archive.read("b", region=ids), table[ids])
+        os.truncate(max(tmp_path.glob("*.safetensors")), 1 << 20)
+        with pytest.raises(at.SourceChangedError):
+            await archive.read("b", region=ids)

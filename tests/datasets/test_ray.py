@@ -41,7 +41,7 @@ try:
     found = {"types": [str(kind) for kind in rows.schema().types], "count": rows.count()}
     batches = list(rows.map_batches(note, batch_size=None).iter_batches(batch_size=None))
     found["address"] = ray.util.get_node_ip_address()
-    np.savez(path := folder / "tokens.zip.npz", t=np.arange(9), o=[0, 2, 2, 9])
+    np.savez(path := folder / "tokens.npz", t=np.arange(9), o=[0, 2, 2, 9])
     ragged = at.sync.scan(path, ragged={"t": "o"}).select([2, 0])
     found["ragged"] = [list(map(int, row["t"])) for row in at.ray.read(ragged).take_all()]
     windows = at.sync.scan({"t": path}).windows(4, stride=3)
@@ -74,6 +74,7 @@ def test_two_workers_read_every_row_exactly_once(tmp_path):
     assert result.returncode == 0, result.stderr
     found = json.loads((tmp_path / "found.json").read_text())
     assert (found["count"], found["sizes"], found["empty"]) == (1000, [250] * 4, [])
+    assert (sorted(found["ragged"]), sorted(found["sums"])) == ([[0, 1], [*range(2, 9)]], [6, 18])
     assert found["address"] == "127.0.0.1"
     assert "Tensor" in found["types"][0]
     assert "shape=(4, 3)" in found["types"][0]

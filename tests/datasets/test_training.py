@@ -99,7 +99,7 @@ async def test_values_and_offsets_make_a_ragged_column(tmp_path, form):
     assert [row.tolist() for row in batch["tokens"]] == [[*range(2, 9)], [0, 1], [], [0, 1]]
     *_, last = await epoch(data, 1, rank=3, world_size=4, device="cpu:0")
     assert len(last["tokens"]) == 0
-    with pytest.raises(KeyError, match="'other'"):
+    with pytest.raises(KeyError, match="has no tensor"):
         await at.Dataset.scan(source, ragged={"tokens": "other"})
 
 
