@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import importlib
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,6 +15,7 @@ SUITES = (
     "sockets",
     "saturated",
     "service",
+    "loops",
     "large_file",
     "checkpoint",
     "model_files",
@@ -54,7 +56,8 @@ async def main() -> None:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
             bench = Bench(Path(folder), rounds, scale)
             await importlib.import_module(f"{__package__}.{suite}").run(bench)
-        figures[suite] = {"machine": machine, **bench.figures()}
+        name = suite if getattr(sys, "_is_gil_enabled", lambda: True)() else f"{suite}, no GIL"
+        figures[name] = {"machine": machine, **bench.figures()}
     print(
         "",
         report.sweep(figures),

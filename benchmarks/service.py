@@ -23,14 +23,14 @@ _DOCUMENT = [{"id": n, "name": f"item {n}", "scores": [n / 7] * 8} for n in rang
 _RECORD_BYTES = MIB // 4
 
 
-async def _app(scope, receive, send) -> None:
+async def app(scope, receive, send) -> None:
     json.loads(json.dumps(_DOCUMENT))
     headers = [(b"content-length", b"4")]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send({"type": "http.response.body", "body": b"done"})
 
 
-async def _median_seconds(bench: Bench, work, nbytes: int) -> float:
+async def median_seconds(bench: Bench, work, nbytes: int) -> float:
     times = []
     for _ in range(1 + min(5, bench.rounds)):
         settle(nbytes)
@@ -60,7 +60,7 @@ async def _main_job(bench: Bench, model, ask) -> None:
 
     rates = []
     async with ingest.serve(handler, HOST, device="cpu:0") as feed:
-        seconds = await _median_seconds(bench, job, model.stat().st_size)
+        seconds = await median_seconds(bench, job, model.stat().st_size)
     before, began = await ask()
     await asyncio.sleep(bench.scale)
     after, ended = await ask()
@@ -77,7 +77,7 @@ async def _measure(bench: Bench, port: int) -> None:
     np.save(large, array := np.arange(bench.scaled(GIB // 4), dtype=np.int32))
     weights, nbytes = safetensors.numpy.load_file(model), model.stat().st_size
     onto_device = partial(at.load_dict, model, device="cpu:0")
-    idle = await _median_seconds(bench, onto_device, nbytes)
+    idle = await median_seconds(bench, onto_device, nbytes)
     async with helper("traffic", port) as ask:
         await ask()
         await bench.compare(
@@ -104,14 +104,14 @@ async def _measure(bench: Bench, port: int) -> None:
             target=0.95,
             ticker=False,
         )
-        busy = await _median_seconds(bench, onto_device, nbytes)
+        busy = await median_seconds(bench, onto_device, nbytes)
         bench.note("GPT-2 onto cpu:0 in the busy service: time over idle", busy / idle, "x", 5)
         await _main_job(bench, model, ask)
 
 
 async def _serve(bench: Bench) -> None:
     with socket.create_server((HOST, 0)) as sock:
-        server = uvicorn.Server(uvicorn.Config(_app, lifespan="off", log_level="error"))
+        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error"))
         serving = asyncio.create_task(server.serve([sock]))
         try:
             await _measure(bench, sock.getsockname()[1])

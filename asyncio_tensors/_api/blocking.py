@@ -65,7 +65,10 @@ def _opening(function: Callable[P, H], wrap: Callable[[H], T]) -> Callable[P, T]
 
 
 class BlockingHandle(Generic[H]):
-    """Its methods may be interrupted anywhere, so outside `block_on` each step is atomic."""
+    """The base of the blocking readers and writers, each of which wraps an async one.
+
+    A signal may interrupt its methods anywhere, so outside `block_on` each step is atomic.
+    """
 
     def __init__(self, _handle: H) -> None:
         self._handle = _handle
@@ -172,7 +175,7 @@ class Reader(BlockingHandle[AsyncReader]):
         return self._call(self._handle.peek)
 
     def skip(self) -> None:
-        """Pass over the next tensor."""
+        """Skip the next tensor."""
         self._take(self._handle._take_skipped)
 
     def read_stack(self, n: int, *, max_delay: float | None = None) -> Array:

@@ -22,7 +22,10 @@ def _users_line() -> str | None:
 
 
 class Handle(ABC):
-    """It holds no task group, so it may be opened and closed in different tasks."""
+    """The base of all that is used with `async with`.
+
+    It holds no task group, so it may be opened and closed in different tasks.
+    """
 
     _kind: ClassVar[str]
     _statement = "async with"

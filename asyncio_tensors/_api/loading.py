@@ -49,7 +49,10 @@ def _load_work(
     storage_options: Mapping[str, Any] | None,
     *arguments: Any,
 ) -> tuple[Opener[Source], Callable[[], Awaitable[Array]]]:
-    """Not a closure in `load`, whose cells every small load would have to make."""
+    """The opener and the work of a general load.
+
+    Not a closure in `load`, whose cells every small load would have to make.
+    """
     opener = source_opener(source, Access(headers, storage_options))
     return opener, partial(operation.with_transfer, load_one, opener, *arguments)
 
@@ -229,7 +232,10 @@ _OPEN_SOURCES = 16
 
 
 class _Many:
-    """Small files go to a worker in batches, and the rest to the engine, a few at once."""
+    """One call of `load_many`.
+
+    Small files go to a worker in batches, and the rest to the engine, a few at once.
+    """
 
     def __init__(
         self,

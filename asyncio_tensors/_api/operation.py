@@ -35,7 +35,7 @@ Progress: TypeAlias = bool | Callable[[int, int | None], object] | None
 
 
 class _Bar:
-    """Drawn on a thread, since importing tqdm is slow and a terminal can block."""
+    """A progress bar, drawn on a thread: importing tqdm is slow, and a terminal can block."""
 
     def __init__(self, threads: Workers) -> None:
         self._lane = SerialExecutor(threads)

@@ -49,7 +49,7 @@ _RECORD_NAME = re.compile(r"arr_(0|[1-9][0-9]{0,17})")
 
 
 class FlowControl:
-    """Where the owner of a connection has a say in how a reader takes from it.
+    """Hooks by which a connection applies backpressure to its reader.
 
     This one lets everything through. Marks are values of `ReadAhead.consumed`.
 
@@ -79,7 +79,7 @@ class FlowControl:
         """Wait until there is room for large tensors. `repay` follows."""
 
     def repay(self, mark: int | None) -> None:
-        """They are done with at `mark`; or now, if that is None."""
+        """Return borrowed bytes. They are done with at `mark`; or now, if that is None."""
 
     def count(self, tensors: int, nbytes: int) -> None:
         """These have been read whole."""
@@ -117,7 +117,7 @@ def reading_into(tensor: StoredTensor) -> str:
 
 
 class ReadAhead:
-    """What a reader's two sides share.
+    """A reader's prefetch queue, and the task that fills it.
 
     Attributes:
         upcoming: The tensor after those in `ready`, once its header has been read.

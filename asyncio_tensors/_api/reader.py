@@ -175,7 +175,7 @@ class Reader(Handle):
         ahead.eager = eager
         flow.release(ahead.consumed)
         if ahead.ready or ahead.upcoming or ahead.ended or ahead.failure is not None:
-            await pace()  # otherwise there is a wait, which gives way
+            await pace()  # otherwise there is a wait, which yields
         mine, polled = None, False
         flow.set_wanted(True)
         try:
@@ -435,7 +435,7 @@ class Reader(Handle):
             return TensorSpec(front.name, *self._ahead.destination.layout(front)[:2])
 
     async def skip(self) -> None:
-        """Pass over the next tensor or message. Raises `EndOfTensors` if there is none."""
+        """Skip the next tensor or message. Raises `EndOfTensors` if there is none."""
         self._check_usable()
         async with self._mutex:
             await self._take_skipped()
@@ -537,7 +537,7 @@ class Reader(Handle):
 
 
 class _Messages:
-    """Not a generator, which would be finalized late if it were abandoned."""
+    """The iterator of `Reader.messages`. A generator would be finalized late if abandoned."""
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader

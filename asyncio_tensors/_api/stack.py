@@ -11,7 +11,10 @@ _FIRST_BYTES = 64 << 20
 
 
 class Stack:
-    """Up to `wanted` rows. `most` is how many the source could hold, if that is known."""
+    """The result of `read_stack`, as it fills with up to `wanted` rows.
+
+    `most` is how many the source could hold, if that is known.
+    """
 
     def __init__(
         self,

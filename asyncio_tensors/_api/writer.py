@@ -300,7 +300,10 @@ class Writer(Handle):
         small: bool,
         begun: bool = False,
     ) -> None:
-        """`begun` says that bytes have moved already, so that any failure breaks the writer."""
+        """Run one write.
+
+        `begun` says that bytes have moved already, so that any failure breaks the writer.
+        """
         operation, scheduler = self._operation, current_scheduler()
         self._check_whole()
         try:

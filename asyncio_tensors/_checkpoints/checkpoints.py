@@ -28,7 +28,7 @@ from .._runtime import (
 )
 from .restore import Restore
 from .snapshot import Snapshot, room_for
-from .state import Encoder, memory_of
+from .state import Encoder
 
 
 class _Save:
@@ -46,7 +46,7 @@ class _Save:
         tied: dict[object, Tiled] = {}
         for name, array in encoder.arrays.items():
             layout = Layout.of(array.dtype, array.shape)
-            if array.nbytes and (memory := memory_of(array)) not in tied:
+            if array.nbytes and (memory := array.memory) not in tied:
                 waits = room_for(array) > room
                 (self.now if waits else self.later)[name] = array
                 room -= 0 if waits else room_for(array)

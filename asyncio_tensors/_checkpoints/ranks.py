@@ -21,7 +21,7 @@ from .._files import Manifest, StepFolder, Tile, Tiled, Tiles, file_stems, warn
 from .._io import BUCKETS, Access, local_path, url_scheme
 from .._runtime import block_on
 from .snapshot import Snapshot
-from .state import Encoder, Leaf, Names, Path, decode, leaves, memory_of
+from .state import Encoder, Leaf, Names, Path, decode, leaves
 
 _TILE_BYTES = 8 << 20
 """Each tile has a checksum, so this bounds what is read beyond the edge of a box."""
@@ -176,13 +176,13 @@ class StorageWriter(_Storage):
 
     async def _copies(self, tensors: Mapping[int, Any]) -> dict[int, Any]:
         arrays = {key: operand(each, "a tensor of the state") for key, each in tensors.items()}
-        distinct = {memory_of(each): each for each in arrays.values()}
+        distinct = {each.memory: each for each in arrays.values()}
         if self._snapshot.in_use:  # the last save is still being written
             self._snapshot = Snapshot()
         async with self._operation("bytes_copied") as operation:
             await operation.locate(distinct.values())
             copies = await self._snapshot.take(operation, distinct)
-        return {key: to_torch(copies[memory_of(each)].array) for key, each in arrays.items()}
+        return {key: to_torch(copies[each.memory].array) for key, each in arrays.items()}
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """A copy of the state on the host, taken on all cores. A GPU's goes to pinned memory."""

@@ -11,7 +11,7 @@ from .._devices import Operand, operand
 from .._engine import ON_HOST, Destination, Transfer
 from .._files import DictLoad, Manifest, RecordStream, StepFolder, with_records
 from .._runtime import pace, wait_detached
-from .state import Leaf, Path, decode, described, kind_of, leaves, memory_of
+from .state import Leaf, Path, decode, described, kind_of, leaves
 
 
 class Restore:
@@ -73,7 +73,7 @@ class Restore:
         sources = {}
         for path, leaf in sorted(found.items(), key=lambda each: each[0] not in self._outs):
             tiles, out = manifest.tensors[leaf.tensor].tiles or leaf.tensor, self._outs.get(path)
-            if out is not None and firsts.setdefault((tiles, memory_of(out)), leaf) is leaf:
+            if out is not None and firsts.setdefault((tiles, out.memory), leaf) is leaf:
                 outs[leaf.tensor] = out
             first = sources[path] = firsts.setdefault(tiles, leaf)
             if out is None and first is leaf:

@@ -23,7 +23,7 @@ def room_for(array: Operand) -> int:
 
 
 class Snapshot:
-    """It has one block of huge pages, which is pinned if any array is on a GPU."""
+    """Reusable host memory for a copy of a state. It is pinned if any array is on a GPU."""
 
     def __init__(self) -> None:
         self._block: HostArray | None = None

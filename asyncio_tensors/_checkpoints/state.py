@@ -31,7 +31,7 @@ class Leaf(NamedTuple):
 
 
 def kind_of(value: object) -> str | None:
-    """None unless it is an array."""
+    """The kind of array that it is, or None for any other value."""
     if isinstance(value, (np.ndarray, np.generic)):
         return "numpy" if isinstance(value, np.ndarray) else "scalar"
     if is_instance(value, "torch", "Tensor"):
@@ -41,12 +41,6 @@ def kind_of(value: object) -> str | None:
 
 def described(path: Path, root: str = "state") -> str:
     return root + "".join(f"[{quote(key)}]" for key in path)
-
-
-def memory_of(array: Operand) -> object:
-    """Equal for arrays that are tied."""
-    span = array.span.merged()
-    return span.gpu, span.address, span.shape, span.strides, array.dtype, array.shape
 
 
 class Names:

@@ -1,4 +1,4 @@
-"""What can be typed."""
+"""The parser of the command line's arguments."""
 
 import argparse
 import math

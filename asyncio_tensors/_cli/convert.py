@@ -73,7 +73,10 @@ def _is_a_part(options: Namespace, contents: Contents, replaced: set[object]) ->
 
 
 def check_target(options: Namespace, contents: Contents, losses: Sequence[str]) -> None:
-    """`losses` are those that a new file would only get a warning for."""
+    """Refuse a target that would destroy the source.
+
+    `losses` are those that a new file would only get a warning for.
+    """
     replaced = _replaced(options)
     if _is_a_part(options, contents, replaced):
         raise ValueError("the target is one of the source's own files; write another file")
@@ -90,7 +93,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _asked_format(options: Namespace, target: object) -> Format | None:
-    """None stands for the source's own."""
+    """The format to write, or None for the source's own."""
     sharded, path = options.shard_size is not None, local_path(target)
     if sharded and options.target == "-":
         raise ValueError("--shard-size needs a folder, not standard output")
@@ -156,7 +159,10 @@ async def _copy_listed(
     *,
     twice: bool,
 ) -> None:
-    """With `twice`, the target may need the checksums before the values."""
+    """Copy the chosen tensors.
+
+    With `twice`, the target may need the checksums before the values.
+    """
     by_name = {tensor.name: tensor for tensor in chosen}
     order = [by_name[spec.name] for spec in output.order or ()]
     if not contents.seekable:

@@ -63,7 +63,10 @@ class _Tally:
 
 
 class Comparison:
-    """Without a `tolerance`, values must have the same bits. Byte order and padding never count."""
+    """Compares the values of two tensors.
+
+    Without a `tolerance`, values must have the same bits. Byte order and padding never count.
+    """
 
     def __init__(self, shape: Shape, tolerance: Tolerance | None, *, fortran: bool) -> None:
         self._shape = shape

@@ -26,7 +26,7 @@ def _matches(flag: str, patterns: list[str], names: dict[str, None]) -> set[str]
 
 
 class Selection:
-    """A pattern that matches nothing is more likely a slip than a wish."""
+    """The tensors that the patterns choose. One that matches nothing is an error."""
 
     def __init__(self, options: Namespace, names: Iterable[str]) -> None:
         known = dict.fromkeys(names)

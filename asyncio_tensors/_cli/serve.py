@@ -57,7 +57,7 @@ def _logging() -> Iterator[None]:
 
 
 def _token(options: Namespace) -> str | None:
-    """It is never an argument, which any user could read in the list of processes."""
+    """The token, from a file or the environment. Any user could read it as an argument."""
     if options.token_file is not None:
         origin = quote_path(options.token_file)
         data = sys.stdin.buffer.read() if origin == "'-'" else Path(options.token_file).read_bytes()

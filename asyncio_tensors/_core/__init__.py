@@ -20,6 +20,7 @@ from .dtypes import (
     Shape,
     TensorSpec,
     check_name,
+    dtype_code,
     is_extension,
     native,
     swap_unit,

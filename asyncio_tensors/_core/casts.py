@@ -80,7 +80,7 @@ class Casts:
 
     @staticmethod
     def exactly(dtype: npt.DTypeLike | None) -> "Casts | None":
-        """For a call whose tensors are not told apart by name."""
+        """One dtype for every tensor, for a call that does not tell tensors apart by name."""
         if isinstance(dtype, Mapping):
             raise TypeError("this call takes one dtype, not a mapping")
         return Casts.of(dtype, floats_only=False)

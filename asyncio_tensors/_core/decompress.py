@@ -11,7 +11,7 @@ _LZMA_HEAD_BYTES = 9  # a version, the properties' length, and those: three sett
 
 
 class Decompressor:
-    """It blocks. `library` is zlib, or one like it."""
+    """An incremental decompressor, whose calls block. `library` is zlib, or one like it."""
 
     def __init__(self, codec: Compressed, library: Any = zlib) -> None:
         self._codec = codec

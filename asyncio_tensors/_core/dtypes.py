@@ -104,3 +104,8 @@ def trusted_spec(name: str, dtype: DType, shape: Shape) -> TensorSpec:
     _set_dtype(spec, dtype)
     _set_shape(spec, shape)
     return spec
+
+
+def dtype_code(dtype: DType) -> str:
+    """Text from which `np.dtype` makes a dtype without fields again, with its byte order."""
+    return dtype.name if is_extension(dtype) else dtype.str

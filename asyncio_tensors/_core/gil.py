@@ -16,13 +16,15 @@ _HANDOVER_SECONDS = 1e-4
 
 
 class _ThreadState(threading.local):
-    """Attributes:
-    library: The thread is one of the library's own.
-    token: Tells it from every other, even from itself before a fork.
-    caller: The id of the thread that it works for: its own, unless it runs a blocking call for
-        the main thread.
-    spare_pool: That call must keep off the default pool, whose locks the main thread may hold.
-    yield_at, checkpoint_at: When it should next let other threads, and other tasks, run.
+    """What the library keeps for each thread.
+
+    Attributes:
+        library: The thread is one of the library's own.
+        token: Tells it from every other, even from itself before a fork.
+        caller: The id of the thread that it works for: its own, unless it runs a blocking call for
+            the main thread.
+        spare_pool: That call must keep off the default pool, whose locks the main thread may hold.
+        yield_at, checkpoint_at: When it should next let other threads, and other tasks, run.
     """
 
     library = spare_pool = False
@@ -34,10 +36,12 @@ class _ThreadState(threading.local):
 
 
 class _Activity:
-    """Attributes:
-    steps: Rises whenever a library thread runs, so a paused caller can tell if one did.
-    working: The threads that are in a job, each with whether that ends by itself.
-    contended_until: Until then, library threads are taken to wait long for the GIL.
+    """What the library's threads are doing, as a hint for a caller's loop.
+
+    Attributes:
+        steps: Rises whenever a library thread runs, so a paused caller can tell if one did.
+        working: The threads that are in a job, each with whether that ends by itself.
+        contended_until: Until then, library threads are taken to wait long for the GIL.
     """
 
     steps = 0

@@ -205,7 +205,7 @@ class JsonScanner:
             yield_gil()
 
     def skip(self) -> None:
-        """Pass over the next value, which may be a large object of small ones."""
+        """Skip the next value, which may be a large object of small ones."""
         if self.peek() != "{":
             self.value()
             return

@@ -53,7 +53,10 @@ def check_header_bytes(
 
 
 def check_tensor_bytes(limits: Limits, name: str | None, nbytes: int, *, verified: bool) -> None:
-    """`verified` says that the source is known to hold that many bytes. A message has no name."""
+    """Raise if a tensor or a message is too large.
+
+    `verified` says that the source is known to hold that many bytes. A message has no name.
+    """
     allowed = limits.max_tensor_bytes
     if allowed is None:
         allowed = nbytes if verified else _UNVERIFIED_TENSOR_BYTES

@@ -160,7 +160,7 @@ def encode_text(array: HostArray) -> Ragged:
 
 
 def decode_text(rows: Ragged) -> HostArray:
-    """Raises `ValueError` unless they are UTF-8."""
+    """The strings of these rows of bytes. Raises `ValueError` unless they are UTF-8."""
     if rows.values.dtype != np.uint8 or rows.values.ndim != 1:
         raise ValueError("text must be stored as uint8, with one axis")
     data, result = np.ascontiguousarray(rows.values).data, np.empty(len(rows), TEXT)

@@ -79,7 +79,7 @@ class Span:
         )
 
     def elements(self) -> "Span":
-        """Without the axis of an element's bytes. Its `nbytes` then counts elements."""
+        """The span without the axis of an element's bytes. Its `nbytes` then counts elements."""
         return self.at(0, self.shape[:-1] or (1,), self.strides[:-1] or (self.shape[-1],))
 
     def with_bytes(self, itemsize: int) -> "Span":

@@ -1,4 +1,4 @@
-"""One epoch: reads run ahead on the pool, a few batches to each, and are handed out in order."""
+"""One epoch's batches, which are prefetched on the pool and delivered in order."""
 
 import operator
 from collections import deque
@@ -64,7 +64,7 @@ class EpochSettings:
 
 
 def _transformed(transform: Transform, batch: Batch, to_move: bool) -> Batch:
-    """With `to_move`, the result is yet to be uploaded or cast."""
+    """Apply the user's transform. With `to_move`, the result is yet to be uploaded or cast."""
     try:
         result = transform(batch)
     except (StopIteration, StopAsyncIteration) as error:  # it would end the epoch in silence
@@ -85,7 +85,7 @@ def _transformed(transform: Transform, batch: Batch, to_move: bool) -> Batch:
 
 
 class Batches(Handle):
-    """One epoch of a dataset. Calls from several tasks take turns.
+    """An async iterator over one epoch of a dataset. Concurrent calls are serialized.
 
     A cancelled step loses nothing: the next goes on with that batch.
     """
@@ -121,7 +121,7 @@ class Batches(Handle):
         return self._schedule.position(self._given)
 
     def _spec(self, column: Column) -> TensorSpec:
-        """That of a row of its results."""
+        """The spec of one row of its results, after any cast."""
         casts = self._settings.casts
         return column.spec if casts is None else casts.spec_of(column.spec)
 
@@ -158,7 +158,7 @@ class Batches(Handle):
             await self._gatherer.aclose([*self._reads.running, *self._gets])
 
     async def _read(self, numbers: range, outs: Mapping[Column, Operand] | None) -> list[Batch]:
-        """`outs` is None on the way through the epoch."""
+        """Read, transform and upload these batches. `outs` is None except for `get`."""
         overlaps = Overlaps(outs or {}, lambda column: f"out[{quote(column.spec.name)}]")
         await overlaps.find()
         operation, targets = self._operation, {**(outs or {}), **overlaps.private}
@@ -228,7 +228,7 @@ class Batches(Handle):
         return self._hand_out()
 
     async def _offer(self, offers: deque[Batch]) -> None:
-        """For a blocking caller, who claims each with one atomic `popleft`."""
+        """Queue batches for a blocking caller, who claims each with one atomic `popleft`."""
         self._check_usable()
         async with self._mutex:
             self._check_usable()

@@ -1,4 +1,4 @@
-"""Gets rows that are not in the page cache on their way early. All of this blocks."""
+"""Prefetches rows that are not in the page cache. All of this blocks."""
 
 import os
 import sys
@@ -112,7 +112,7 @@ class Sweep:
 
     A shuffled epoch needs every byte, and a disk gives them many times faster in order. Rows that
     are read before the sweep comes to them leave small pages, which break up its reads and slow
-    every later copy, so the epoch's own reads give way to it.
+    every later copy, so the epoch's own reads wait for it.
     """
 
     def __init__(self, columns: Sequence[Column], threads: Workers) -> None:
@@ -124,7 +124,7 @@ class Sweep:
         self.jobs: list[Future[None]] = []
 
     def start(self) -> None:
-        """Only the first call does anything."""
+        """Begin reading. Only the first call does anything."""
         with self._lock:
             columns, self._columns = self._columns, []
         if not columns or self._over.is_set():
@@ -134,7 +134,7 @@ class Sweep:
             self.jobs = [self._threads.submit(self._read, runs) for _ in range(_SWEEP_THREADS)]
             all_done(self.jobs).on_done(self.stop)
 
-    def give_way(self, rows: Indices, seconds: float) -> bool:
+    def wait_before(self, rows: Indices, seconds: float) -> bool:
         """Before reading `rows`, leave the disk to the sweep. True if it ended meanwhile.
 
         The first call starts it if these rows are cold, and gives it a whole turn. The others

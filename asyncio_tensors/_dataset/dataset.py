@@ -298,8 +298,8 @@ class Dataset:
             transform: Takes a batch on the host, and returns a mapping to use in its place. It runs
                 on worker threads, for several batches at once, before the upload and any cast.
             dtype: One dtype for the floating-point columns, or a dtype for some columns by name.
-            read_ahead: The most bytes of batches that are read before they are asked for; but one
-                batch at least, unless this is 0.
+            read_ahead: How many bytes of batches to prefetch; but one batch at least, unless this
+                is 0.
             cache_bytes: The most that is kept of tensors that must be decoded to reach a row.
             mmap: Map local files for shuffling, which is several times faster. A file that is cut
                 short just while rows are copied from it then kills the process.

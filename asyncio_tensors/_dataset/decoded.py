@@ -24,7 +24,7 @@ def _as_rows(values: HostArray) -> Rows:
 
 
 class Decoder:
-    """One gather at a time may use it, though for several files at once."""
+    """Decodes and caches blocks of rows, for one gather at a time."""
 
     def __init__(
         self, columns: Sequence[Column], files: OpenFiles, budget: int, *, shuffled: bool

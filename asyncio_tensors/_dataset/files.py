@@ -43,7 +43,10 @@ def open_store(path: str, *, guard: bool = False) -> FileStore:
 
 
 def stamp(store: FileStore, settled: range | None = None) -> Stamp:
-    """With `settled`, only those bytes are expected to stay as they are. This blocks."""
+    """The file's version.
+
+    With `settled`, only those bytes are expected to stay as they are. This blocks.
+    """
     status = os.fstat(store.file.fileno())
     if settled is None:
         start, size, mtime = 0, store.size, status.st_mtime_ns
@@ -67,7 +70,7 @@ def check_unchanged(file: File, store: FileStore) -> os.stat_result:
 
 
 def reopen_store(file: File, *, guard: bool = False) -> FileStore:
-    """This blocks."""
+    """Open a local file, and check that it is the one that was scanned. This blocks."""
     old = file.version
     assert isinstance(old, Stamp)
     try:
@@ -156,7 +159,7 @@ class OpenFiles:
             released.finish(None)
 
     async def aclose(self) -> None:
-        """Call this once nothing uses a file."""
+        """Close every file. Call this once none is in use."""
         async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
             while self._open:
                 steps.push_async_callback(self._open.popitem()[1].cleanup.aclose)

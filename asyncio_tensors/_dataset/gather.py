@@ -169,7 +169,7 @@ class Gatherer:
                 for pick in picks(column, rows, target):
                     file = pick.segment.file
                     (here if file.local and not pick.segment.coded else later)[file].append(pick)
-        if given is None and self._sweep.give_way(rows, self._page_cache.seconds):
+        if given is None and self._sweep.wait_before(rows, self._page_cache.seconds):
             self._page_cache.cold = False
         with self._page_cache.watch() as cold:
             mapped.read(rows, targets, cold=cold)
@@ -196,8 +196,7 @@ class Gatherer:
     ) -> list[dict[str, HostArray]]:
         """These batches, on the host.
 
-        `given` is None on the way through the epoch. For one batch out of turn, it has the
-        caller's memory for any of the columns.
+        `given` is None while iterating. For `get`, it has the caller's memory for any columns.
         """
         async with self._in_order:  # a deflate stream cannot go back
             batches, later, rows = await wait_or_cancel(

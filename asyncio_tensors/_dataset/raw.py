@@ -48,7 +48,7 @@ async def scan_raw(
     access: Access,
     header: int,
 ) -> list[Column]:
-    """Each group is the shards of some columns."""
+    """The columns of raw files. Each group is the shards of some columns."""
     check_tensor_count(transfer.limits, sum(len(specs) for _, specs in groups))
     columns: list[Column] = []
     labels = []

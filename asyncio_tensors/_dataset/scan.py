@@ -184,7 +184,7 @@ async def _describe_records(shard: ScannedFile, records: RecordStream, file: Fil
 async def describe(
     transfer: Transfer, access: Access, format: Format | None, logs: LogShards, where: str
 ) -> ScannedFile | None:
-    """None for a log's shard that retention has just removed."""
+    """What one file holds; or None for a log's shard that retention has just removed."""
     if is_row_shard(url_file_name(where) if is_url(where) else where):
         try:
             if found := await logs.describe(where):

@@ -260,7 +260,7 @@ class Cuda(DeviceBackend):
 
 
 class _CudaStream(Stream):
-    """It is kept for the next user, with its events, unless it has failed."""
+    """A CUDA stream. It is pooled with its events for the next user, unless it has failed."""
 
     def __init__(self, backend: Cuda) -> None:
         self._backend = backend

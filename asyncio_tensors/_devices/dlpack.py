@@ -97,7 +97,10 @@ def _dtype(tensor: Tensor, role: str) -> DType:
 
 
 def export(given: Any, role: str) -> Exported:
-    """For a GPU array, the legacy default stream now waits for its framework's queued work."""
+    """The array's memory, its dtype, and whether it is writable.
+
+    For a GPU array, the legacy default stream now waits for its framework's queued work.
+    """
     kind = given.__dlpack_device__()[0]
     if kind not in _HOST + _CUDA:
         raise TypeError(f"{role} is on a kind of device that is not supported (DLPack's {kind})")

@@ -40,6 +40,12 @@ class Operand:
         return self.span.nbytes
 
     @property
+    def memory(self) -> object:
+        """A key that is equal for tied arrays: the same view of the same memory."""
+        span = self.span.merged()
+        return span.gpu, span.address, span.shape, span.strides, self.dtype, self.shape
+
+    @property
     def fortran(self) -> bool:
         """Whether it is contiguous in Fortran order only."""
         return (

@@ -50,7 +50,7 @@ class Destination:
         return self.backend is HOST and self.casts is None
 
     def layout(self, stored: StoredTensor, region: Region | None = None) -> Layout:
-        """That of a tensor's result. Raises `TypeError` if it cannot be cast as asked."""
+        """The layout of a tensor's result. Raises `TypeError` if it cannot be cast as asked."""
         layout = stored.layout if region is None else part_layout(stored, region)
         if self.casts is None:
             return layout
@@ -87,7 +87,7 @@ class Destination:
         return Operand(array, array.dtype, array.shape, span_of(array), self.backend, _SETTLED)
 
     def move(self, offset: int, array: Array, layout: Layout) -> Move:
-        """For an array that was allocated here, whose values are stored with this layout."""
+        """The move that fills an array that was allocated here, from values with this layout."""
         if self.backend.staged or not layout.nbytes or self.casts is not None:
             return operand_move(offset, self.own(array), layout)
         return Move(offset, layout.nbytes, byte_view(array.T if layout.fortran else array))
@@ -103,7 +103,7 @@ def operand_move(offset: int, operand: Operand, layout: Layout) -> Move:
 
 
 def part_layout(stored: StoredTensor, region: Region | None) -> Layout:
-    """That of the values that are read, before any cast."""
+    """The layout of the values that are read, before any cast."""
     layout = stored.layout
     return layout if region is None else Layout.of(layout.dtype, region.shape, layout.fortran)
 

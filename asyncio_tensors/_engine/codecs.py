@@ -43,7 +43,7 @@ class Digest:
         self._runs = {0: (0, checksum.seed)}  # by where each ends: where it starts, and its CRC
 
     def add(self, start: int, view: memoryview) -> None:
-        """This blocks. The piece that completes the tensor raises if it is damaged."""
+        """Add a piece, which blocks. The one that completes the tensor raises if it is damaged."""
         with self._lock:
             first, crc = self._runs.pop(start, (start, 0))
         crc = fast_zlib().crc32(view, crc)
@@ -92,7 +92,10 @@ async def verify_blob(stored: StoredTensor, cursor: Cursor) -> None:
 
 
 class InflateSource(StreamSource):
-    """Gives the declared bytes at most, whatever the stream holds. `verify` ends a whole read."""
+    """A compressed blob as a stream of plain bytes.
+
+    It gives the declared bytes at most, whatever the blob holds. `verify` ends a whole read.
+    """
 
     def __init__(self, outer: Cursor, stored: StoredTensor) -> None:
         super().__init__(outer.source.label, outer.source.proactor)
@@ -193,7 +196,7 @@ class BlobReader:
             self.cursor, self.start = Cursor(self._inflated, pool, horizon=math.inf), stored.offset
 
     async def verify(self) -> None:
-        """Call this once all of the tensor has been read."""
+        """Check the blob's checksum. Call this once all of the tensor has been read."""
         if self._inflated is not None:
             await self._inflated.verify()
         elif needs_own_pass(self.cursor.source, self._stored):
@@ -215,7 +218,10 @@ def _snapshot(views: list[memoryview], deflate: bool) -> tuple[memoryview, int, 
 
 
 class CrcSink(Sink):
-    """`written` counts what the inner sink was given. `flush` ends the tensor."""
+    """A sink that computes one tensor's CRC-32, and may deflate it.
+
+    `written` counts what the inner sink was given. `flush` ends the tensor.
+    """
 
     def __init__(self, inner: Sink, *, deflate: bool) -> None:
         super().__init__(inner.label, inner.proactor)

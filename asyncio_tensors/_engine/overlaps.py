@@ -45,7 +45,7 @@ def _same_bytes(one: HostArray, other: HostArray) -> bool:
 
 
 class Overlaps(Generic[K]):
-    """`name` words a key for an error.
+    """Finds outs that share memory, and fills them safely. `name` words a key for an error.
 
     Attributes:
         private: After `find`, the array to read into in place of each out that overlaps another.

@@ -53,7 +53,7 @@ async def gather_rows(
 
 
 def nearby_rows(stored: StoredTensor, numbers: Numbers, *, seekable: bool) -> Iterator[Numbers]:
-    """For any other tensor: places in `numbers`, in groups that one slice each should cover."""
+    """Places in `numbers`, in groups of nearby rows that one slice each should cover."""
     places, codec = np.argsort(numbers), stored.blob.codec
     if not seekable or not (codec is None or isinstance(codec, LibraryCodec)):
         yield places  # it can be read only once

@@ -15,7 +15,10 @@ from .transfer import Transfer
 
 
 class Lease:
-    """Use it on a lane, with `with`. Call `release` before waiting for anything but the device."""
+    """A lane's device stream and staging slots.
+
+    Use it on a lane, with `with`. Call `release` before waiting for anything but the device.
+    """
 
     _ring: Ring
     _stream: Stream

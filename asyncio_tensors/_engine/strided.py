@@ -45,7 +45,10 @@ def _unpack(copies: list[tuple[Span, Span]]) -> None:
 
 
 class StridedSource(RangeSource):
-    """`span` is merged, has its longest strides first, and offsets in `outer` for addresses."""
+    """The bytes of `span`, without the gaps between them.
+
+    `span` is merged, has its longest strides first, and offsets in `outer` for addresses.
+    """
 
     def __init__(self, outer: Cursor, span: Span) -> None:
         super().__init__(outer.source.label, outer.source.proactor)

@@ -172,7 +172,7 @@ async def read_tensors(
 async def _batches(
     tensors: Sequence[StoredTensor], most: int, regions: Mapping[str, Region]
 ) -> deque[tuple[Sequence[StoredTensor], int]]:
-    """Each with its bytes. A tensor that is larger than `most` is a batch of its own."""
+    """Group tensors into batches of up to `most` bytes. A larger one is a batch of its own."""
     if len(tensors) == 1:
         return deque([(tensors, part_layout(tensors[0], regions.get(tensors[0].name)).nbytes)])
     batches: deque[tuple[Sequence[StoredTensor], int]] = deque()
@@ -323,7 +323,7 @@ class Planner:
     async def _moves(
         self, stored: StoredTensor, into: Operand, region: Region | None
     ) -> list[Move]:
-        """For any tensor. What one move cannot read joins the plan's `decodes` instead."""
+        """The moves that read a tensor. What one move cannot read joins the plan's `decodes`."""
         layout, codec = stored.layout, stored.blob.codec
         span = into.span if region is None else region.in_result(into.span)
         whole = part_layout(stored, region).nbytes == layout.nbytes

@@ -1,4 +1,4 @@
-"""What one transfer works with."""
+"""A transfer's context, and its count of bytes."""
 
 import threading
 from collections.abc import Callable

@@ -31,7 +31,7 @@ _MOST_LISTED = 8
 
 
 def descriptor(source: Source) -> int | None:
-    """That of the local file that it reads, if it does."""
+    """The descriptor of the local file that it reads, if it does."""
     store = getattr(source, "store", None)
     return store.file.fileno() if isinstance(store, FileStore) else None
 
@@ -150,7 +150,10 @@ def _flat(array: HostArray, order_f: bool) -> HostArray:
 
 
 class PieceReader:
-    """`order` is that in which tensors will be asked for; in a pipe, that of their bytes."""
+    """Reads tensors in pieces of bounded size.
+
+    `order` is that in which tensors will be asked for; in a pipe, that of their bytes.
+    """
 
     def __init__(self, contents: Contents, order: Sequence[StoredTensor] = ()) -> None:
         contents.go_on()
@@ -219,7 +222,10 @@ class PieceReader:
                 yield array.reshape(-1)
 
     async def _transposed(self, tensor: StoredTensor) -> PieceStream:
-        """Each box is transposed into a temporary file, so its share of a piece is one run."""
+        """A tensor's pieces in the other order than it is stored in.
+
+        Each box is transposed into a temporary file, so its share of a piece is one run.
+        """
         dtype, most, proactor = tensor.layout.dtype, _WIDE * SLAB_BYTES, self._transfer.proactor
         quiet = self._transfer.counting("")
         spool = await Spool.create(self._records.source.label, proactor, advise=True)

@@ -48,7 +48,7 @@ _INDEX_BYTES = 100_000_000
 
 
 def indexes_among(names: Sequence[str]) -> list[str]:
-    """Those with no variant, or else the variants."""
+    """The shard indexes among these names: those with no variant, or else the variants."""
     found = [match for match in map(INDEX_NAME.fullmatch, names) if match]
     return [match[0] for match in found if not match[2]] or [match[0] for match in found]
 
@@ -91,7 +91,7 @@ def _entry_among(names: Sequence[str], folder: str) -> str:
 
 
 def local_entry(folder: str) -> str:
-    """This blocks."""
+    """The file through which a local folder is read. This blocks."""
     names = os.listdir(folder)
     if _INDEX in names and _SINGLE in names:  # saving one file leaves an earlier index in place
         with open(os.path.join(folder, _INDEX), "rb", opener=open_without_waiting) as file:
@@ -127,7 +127,7 @@ async def _lists_single(index: Source) -> bool:
 
 
 async def _other_entry(url: str, access: Access, proactor: Proactor) -> tuple[str, Source] | None:
-    """For a folder with neither of safetensors' usual names. Only a bucket can be listed."""
+    """The entry of a folder with neither of safetensors' usual names. Only buckets are listed."""
     if url_scheme(url) in BUCKETS:
         try:
             urls = await list_url(url, access, proactor, deep=False)

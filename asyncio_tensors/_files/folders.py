@@ -69,7 +69,7 @@ def lock_file(path: str) -> int:
 
 
 class Folder:
-    """In a bucket, where files cannot be renamed. A local folder does more."""
+    """A checkpoint's folder in a bucket, where files cannot be renamed. `LocalFolder` does more."""
 
     local = False
     proactor: Proactor
@@ -85,7 +85,10 @@ class Folder:
         return self._url_of(name)
 
     def new_tag(self) -> str:
-        """It must not look like the date or step in another checkpoint's name."""
+        """A random part for new shards' names.
+
+        It must not look like the date or step in another checkpoint's name.
+        """
         return _TAG + os.urandom(4).hex()
 
     async def prepare(self, proactor: Proactor, names: Sequence[str]) -> bool:

@@ -89,7 +89,7 @@ def _resume(parser: Parser, data: Any) -> Want | list[Want] | Index:
 
 
 def format_of(source: Source, index: Index, expected: Format | None) -> Format:
-    """Only its header tells which of the formats in one container a file has."""
+    """The file's format. Only its header tells apart those that share a container."""
     if expected is not None and index.format != expected.name:
         raise FormatError(f"{source.label}: expected {expected.name}, found {index.format}")
     return by_name(index.format)

@@ -44,7 +44,7 @@ from .records import RecordStream, with_records
 from .runs import AlikeReader, RunBatch, is_small, place_runs, take_buffered
 
 SmallFile: TypeAlias = tuple[str | bytes | None, Operand | None, Limits]
-"""A path, or None to pass over; an array on the host to fill; and the limits."""
+"""A path, or None to skip; an array on the host to fill; and the limits."""
 
 BATCH_FILES = 32
 MAX_FILE_BYTES = 4 << 20
@@ -94,7 +94,7 @@ def suits_one_job(format: Format | None, out: Operand | None) -> bool:
 
 
 def read_small_files(wanted: Sequence[SmallFile]) -> list[HostArray | None]:
-    """This blocks."""
+    """Each file's array, or None where the engine must read it. This blocks."""
     files: list[tuple[int, os.stat_result] | None] = []
     arrays: list[HostArray | None] = []
     try:
@@ -223,10 +223,6 @@ def _firsts(items: Sequence[object]) -> list[int]:
     return sorted(dict(zip(map(id, reversed(items)), places, strict=True)).values())
 
 
-def _memory(out: Operand) -> object:
-    return out.span.gpu, out.span.address, out.span.shape, out.span.strides, out.dtype
-
-
 class DictLoad:
     """One read of many tensors, in which all is checked before anything is written."""
 
@@ -319,10 +315,10 @@ class DictLoad:
     def _require(self, tensors: Iterable[StoredTensor]) -> list[str]:
         """Raise for names that are not there; return those of outs that another one fills."""
         outs, present = self._outs, self._arrays
-        filled = {_memory(out) for name, out in outs.items() if name in present and out.span.nbytes}
+        filled = {out.memory for name, out in outs.items() if name in present and out.span.nbytes}
         asked = self._wanted or dict.fromkeys([*outs, *self._named])
         absent = [name for name in asked if name not in present]
-        tied = [name for name in absent if name in outs and _memory(outs[name]) in filled]
+        tied = [name for name in absent if name in outs and outs[name].memory in filled]
         if len(tied) < len(absent):
             lost = [name for name in absent if name not in tied]
             message = self._records.no_tensor(lost, self._seen)

@@ -158,7 +158,7 @@ class IncomingMessage:
         return arrays
 
     async def read(self, destination: Destination) -> Message:
-        """On a device, it is complete once the transfer's copies are."""
+        """Read the message. On a device, it is complete once the transfer's copies are."""
         records, index = self._records, self._index
         parts, ordinary = variables(index.metadata), destination.takes_as_stored
         if destination.casts is not None:
@@ -185,7 +185,7 @@ class IncomingMessage:
         )
 
     async def skip(self) -> None:
-        await self._records.pass_over(self.end, NPY)
+        await self._records.skip_to(self.end, NPY)
 
 
 @lru_cache(maxsize=64)

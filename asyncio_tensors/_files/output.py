@@ -219,7 +219,10 @@ def _add_bare(plan: Plan, items: Items, first: int) -> int:
 
 
 class FileOutput(Output):
-    """`encode` begins its encoder. `write_behind` is for a caller who goes on between writes."""
+    """An output to one file.
+
+    `encode` begins its encoder. `write_behind` is for a caller who goes on between writes.
+    """
 
     def __init__(
         self,

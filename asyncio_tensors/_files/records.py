@@ -60,7 +60,7 @@ def warn(message: str) -> None:
 
 
 def warn_left_out(label: str, index: Index) -> None:
-    """For a call that was asked for all that a source holds."""
+    """Warn of skipped tensors, in a call that was asked for all that a source holds."""
     if index.left_out:
         warn(f"{label}: not every tensor is read: {reasons(index.left_out)}")
 
@@ -153,7 +153,7 @@ class RecordStream:
         return not self.repeats or self.index.end == self.source.size
 
     async def make_seekable(self, purpose: str) -> RangeSource:
-        """Call this before anything is taken."""
+        """The source, as one that reads by ranges. Call this before anything is taken."""
         source = self.source
         if isinstance(source, StreamSource):
             if (ranges := await source.by_ranges(len(self.cursor.buffered))) is None:
@@ -215,7 +215,7 @@ class RecordStream:
         self.pending.clear()
         self.boundary = self._end
 
-    async def pass_over(self, end: int, format: Format) -> None:
+    async def skip_to(self, end: int, format: Format) -> None:
         """Go on at `end`, after a message, with records of `format`."""
         if self.format is None:
             self._begin(format)
@@ -263,7 +263,7 @@ class RecordStream:
             self._accept(index)
 
     async def _detect(self, head: bytes) -> Format:
-        """For a shard index or a manifest, this opens the shards, and so reads the header too."""
+        """The format. For a shard index or a manifest, this also opens the shards' headers."""
         try:
             with with_source_name(self.source):
                 return by_content(head, self._expected)

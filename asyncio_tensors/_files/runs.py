@@ -233,7 +233,10 @@ class _Guess:
                 number += 1
 
     async def read(self, cursor: Cursor) -> list[Run]:
-        """Those before the first whose header differs. A stream is given the rest back."""
+        """Read the records.
+
+        Those before the first whose header differs. A stream is given the rest back.
+        """
         transfer, header, layout = self._records.transfer, self._header, self._result
         if self._uploads:
             plan, headers = Plan(), (Move(at, len(view), view) for at, view in self._ranges)
@@ -305,7 +308,7 @@ class RunBatch:
             await self._guess.allocate(ON_HOST if self._via_host else destination)
 
     async def read(self) -> list[Run]:
-        """On a device, they are complete once the transfer's copies are."""
+        """Read the runs. On a device, they are complete once the transfer's copies are."""
         records = self._records
         try:
             if self._guess is None:

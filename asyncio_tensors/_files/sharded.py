@@ -31,7 +31,7 @@ _OPEN_AT_ONCE = 8
 
 
 class MissingShardError(FileNotFoundError):
-    """Its text names the shard."""
+    """A shard that the index lists is not there."""
 
 
 async def read_shard_index(transfer: Transfer, cursor: Cursor) -> dict[str, str]:

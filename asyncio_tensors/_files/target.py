@@ -72,7 +72,7 @@ def checked_specs(specs: Iterable[TensorSpec] | Mapping[str, TensorSpec]) -> dic
 
 
 class Target:
-    """Making one checks the arguments, and touches nothing. `named` tensors prefer safetensors."""
+    """The checked arguments of a save. It does no I/O. `named` tensors prefer safetensors."""
 
     def __init__(
         self,

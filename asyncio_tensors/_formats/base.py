@@ -11,6 +11,11 @@ SNIFF_BYTES = 10
 """Enough to tell the formats apart, and no more than the shortest record of any of them."""
 
 
+JSON_FAULTS = (
+    ValueError, TypeError, LookupError, AttributeError, RecursionError, SyntaxError, ArithmeticError
+)  # fmt: skip
+"""What is raised in using parsed JSON that has another structure than expected."""
+
 Want: TypeAlias = tuple[int, int]
 Parser: TypeAlias = Generator[Want | list[Want], Any, Index]
 """Yields an offset and a length, and is sent exactly those bytes, valid until it yields again.
@@ -96,7 +101,10 @@ class Encoder(ABC):
 
     @abstractmethod
     def record(self, spec: TensorSpec, position: int, *, fortran: bool) -> Record:
-        """`fortran` says how the values lie in memory. This changes no state."""
+        """How to write a tensor.
+
+        `fortran` says how the values lie in memory. This changes no state.
+        """
 
     def seal(self, spec: TensorSpec, record: Record, position: int, crc: int, stored: int) -> bytes:
         """What follows a tensor whose record began at `position`, and took `stored` bytes."""
@@ -128,14 +136,17 @@ class Format(ABC):
 
     @abstractmethod
     def recognises(self, head: bytes) -> bool:
-        """`head` has `SNIFF_BYTES` bytes, or all that there are."""
+        """Whether data is of this format. `head` has `SNIFF_BYTES` bytes, or all that there are."""
 
     def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
         """Read the header of the record at `start`, in a source that ends at `size`."""
         raise NotImplementedError
 
     def library(self, file: LibraryFile, start: int, size: int) -> Library:
-        """`file` has the source's bytes from `start` to `size`."""
+        """Open a file in the format's library.
+
+        `file` has the source's bytes from `start` to `size`.
+        """
         raise NotImplementedError
 
     def parse_cached(self, data: memoryview, limits: Limits) -> tuple[int, Layout] | None:

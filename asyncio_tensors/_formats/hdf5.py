@@ -249,7 +249,7 @@ class _File:
         return tensors
 
     def _why_elsewhere(self, dataset: Any) -> str | None:
-        """None if all its values are in this file, through any virtual datasets."""
+        """Why its values are not all in this file, through any virtual datasets; or None."""
         elsewhere, level = "keeps its values in other files, which are never opened", [dataset]
         for _ in range(_MAX_LINKS):
             sources = {

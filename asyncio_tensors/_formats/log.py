@@ -8,11 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core import TEXT, FormatError, TensorSpec, is_extension, is_text, is_variable_spec, quote
+from .._core import (
+    TEXT,
+    FormatError,
+    TensorSpec,
+    dtype_code,
+    is_text,
+    is_variable_spec,
+    quote,
+)
+from .base import JSON_FAULTS
 from .rows import row_dtype, value_spec
 
 _FORMAT, VERSION = "asyncio_tensors.shards", 2
-_FAULTS = (ValueError, TypeError, LookupError, AttributeError, RecursionError, SyntaxError)
 
 
 def _count(value: Any) -> int:
@@ -50,7 +58,7 @@ class Marker:
 
     def _column(self, spec: TensorSpec) -> dict[str, object]:
         dtype = spec.dtype
-        code = "text" if is_text(dtype) else dtype.name if is_extension(dtype) else dtype.str
+        code = "text" if is_text(dtype) else dtype_code(dtype)
         column: dict[str, object] = {"name": spec.name, "dtype": code, "shape": spec.shape}
         if spec.name in self.defaults:
             column["default"] = base64.b64encode(self.defaults[spec.name]).decode()
@@ -98,7 +106,7 @@ class Marker:
     def parse(data: bytes, label: str) -> "Marker":
         try:
             found = json.loads(data)
-        except _FAULTS:
+        except JSON_FAULTS:
             found = None
         if not isinstance(found, dict) or found.get("format") != _FORMAT:
             raise FormatError(f"{label} is not the marker of a folder of shards")
@@ -109,7 +117,7 @@ class Marker:
             )
         try:
             return Marker(1) if version == 1 else Marker._of(found)
-        except (*_FAULTS, ArithmeticError) as error:
+        except JSON_FAULTS as error:
             raise FormatError(f"{label} is damaged: {quote(str(error))}") from None
 
 
@@ -124,11 +132,11 @@ class Start(NamedTuple):
 
     @staticmethod
     def parse(line: bytes) -> "Start | None":
-        """None unless the line is whole."""
+        """The start that a journal's first line gives; None unless the line is whole."""
         try:
             found = json.loads(line[: line.index(b"\n")])
             return Start(_count(found["offset"]), _producers(found["producers"]))
-        except _FAULTS:
+        except JSON_FAULTS:
             return None
 
 
@@ -164,6 +172,6 @@ def commits(journal: bytes) -> Iterator[tuple[Commit | None, int]]:
                 found = json.loads(line[: line.index(b"\n")])
                 numbers = _count(found["rows"]), _count(found["crc32"])
                 commit = Commit(*numbers, _producers(found.get("producers", {})))
-            except _FAULTS:
+            except JSON_FAULTS:
                 commit = None
             yield commit, end

@@ -18,14 +18,14 @@ from .._core import (
     Shape,
     check_tensor_count,
     checked_layout,
-    is_extension,
+    dtype_code,
     quote,
 )
+from .base import JSON_FAULTS
 from .shards import checked_path
 
 MANIFEST = "checkpoint.tensors.json"
 _FORMAT, _VERSION = "asyncio_tensors.checkpoint", 1
-_FAULTS = (ValueError, TypeError, LookupError, AttributeError, RecursionError, SyntaxError)
 
 
 class Tile(NamedTuple):
@@ -89,7 +89,7 @@ class Manifest:
     def encode(self) -> bytes:
         tensors = {
             name: {
-                "dtype": dtype.name if is_extension(dtype) else dtype.str,
+                "dtype": dtype_code(dtype),
                 "shape": shape,
                 "tiles": [tile._asdict() for tile in tiles],
             }
@@ -117,5 +117,5 @@ class Manifest:
             return Manifest(tensors, body["state"], body["dcp"])
         except FormatError:
             raise
-        except (*_FAULTS, ArithmeticError) as error:
+        except JSON_FAULTS as error:
             raise FormatError(f"the manifest is damaged: {quote(str(error))}") from None

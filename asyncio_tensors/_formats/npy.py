@@ -152,7 +152,9 @@ _SHORT_BYTES = 512
 
 @lru_cache(maxsize=1024)
 def _short_layout(header: bytes) -> Layout | None:
-    """None if the parser must say what is wrong, or if arrays could not share the dtype.
+    """A short header's layout.
+
+    None if the parser must say what is wrong, or if arrays could not share the dtype.
 
     The names of a structured one can be changed in place.
     """

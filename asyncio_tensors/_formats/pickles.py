@@ -167,7 +167,7 @@ class Unpickled(NamedTuple):
 
 
 def read_pickle(data: bytes, start: int, limits: Limits) -> Unpickled:
-    """Raises `TruncatedError` if `data` ends first."""
+    """Parse the pickle at `start`. Raises `TruncatedError` if `data` ends first."""
     file, machine = io.BytesIO(data), _Machine()
     most = _MOST_OPCODES if limits.max_header_bytes is None else len(data)
     file.seek(start)

@@ -67,7 +67,7 @@ def is_span_field(field: DType) -> bool:
 
 
 def value_spec(spec: TensorSpec) -> TensorSpec:
-    """That of one value of a column of varying length; for text, of one byte."""
+    """The spec of one value of a column of varying length; for text, of one byte."""
     if is_text(spec.dtype):
         return TensorSpec(spec.name, np.uint8, ())
     return TensorSpec(spec.name, spec.dtype, spec.shape[1:])

@@ -81,7 +81,10 @@ _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
 class _Storage(NamedTuple):
-    """`nbytes` counts the whole storage. A tensor's own offset counts from `skip`."""
+    """One storage's bytes.
+
+    `nbytes` counts the whole storage. A tensor's own offset counts from `skip`.
+    """
 
     key: str
     dtype: DType | None
@@ -162,7 +165,7 @@ def _view(maker: str, args: tuple[Any, ...]) -> _View:
 
 
 def _tensor(node: Node) -> _View | None:
-    """None if it is not a tensor of any kind."""
+    """The view that a node describes; None if it is not a tensor of any kind."""
     maker, args = node.maker, node.args
     for _ in range(4):
         if type(maker) is not Global:
@@ -242,7 +245,7 @@ class _Tree:
             self.left_out[f"storage {key}"] = "belongs to a tensor that has no name"
 
     def _note_storages(self, value: Any, depth: int) -> None:
-        """Those of a tensor that is skipped, and so has been named already."""
+        """Note the storages of a tensor that is skipped, and so has been named already."""
         self._step()
         if storage := _Storage.of(value):
             self._reached.add(storage.key)
@@ -289,7 +292,7 @@ class _Tree:
         return True
 
     def _walk(self, value: Any, path: Any, depth: int) -> None:
-        """`path` is its parent's, a joint and a key."""
+        """Name the tensors in a value. `path` is its parent's, a joint and a key."""
         self._step()
         if id(value) in self._closed or self._is_leaf(value, path):
             return

@@ -43,7 +43,10 @@ _METHODS: dict[int, Literal["deflate", "bzip2", "LZMA"]] = {
 
 @dataclass(slots=True)
 class Member:
-    """`offset` is that of its local header, and `limit` that of whatever comes next."""
+    """A member of an archive.
+
+    `offset` is that of its local header, and `limit` that of whatever comes next.
+    """
 
     name: str
     flags: int

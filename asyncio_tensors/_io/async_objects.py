@@ -47,7 +47,7 @@ async def _next_piece(pieces: AsyncIterator[Any], label: str, size: int) -> Any:
 
 
 class _AsyncFileSource(PieceSource):
-    """Such as a file of aiofiles. It is read in order, unless the format needs seeking."""
+    """An async file, such as aiofiles'. It is read in order, unless the format needs seeking."""
 
     def __init__(self, file: Any, label: str, proactor: Proactor) -> None:
         super().__init__(partial(_pull, file.read), label, proactor)

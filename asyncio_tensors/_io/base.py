@@ -61,7 +61,7 @@ DIRECT_SLACK = 8192
 
 
 def refuse_durable(label: str, durable: bool) -> None:
-    """For a target that cannot be synced."""
+    """Raise if `durable` was asked of this target, which cannot be synced."""
     if durable:
         raise io.UnsupportedOperation(
             f"{label} cannot be synced to a disk; durable=True needs a regular file's path, "
@@ -259,7 +259,7 @@ class Opener(Generic[E]):
 def at_once(
     make: Callable[[Proactor], E], place: Place, *, small: bool = False, name: str = ""
 ) -> Opener[E]:
-    """For a `make` that does not block."""
+    """An opener for a `make` that does not block."""
 
     async def open(proactor: Proactor) -> E:
         return make(proactor)
@@ -268,7 +268,7 @@ def at_once(
 
 
 def on_worker(make: Callable[[Proactor], E], *, name: str = "") -> Opener[E]:
-    """For a `make` that blocks, but never on a peer."""
+    """An opener for a `make` that blocks, but never on a peer."""
 
     async def open(proactor: Proactor) -> E:
         while True:

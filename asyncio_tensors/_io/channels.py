@@ -68,7 +68,7 @@ def queued_bytes(fd: int, request: str = "FIONREAD") -> int:
 
 
 class SocketChannel(Channel):
-    """On Windows, the socket must be one that does not block."""
+    """A channel over a socket. On Windows, the socket must be one that does not block."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
@@ -181,7 +181,10 @@ class Readiness:
 
 
 class ChannelSource(StreamSource):
-    """`buffered` is a file object over the channel, and how many bytes it has read ahead."""
+    """A socket or pipe as a source.
+
+    `buffered` is a file object over the channel, and how many bytes it has read ahead.
+    """
 
     def __init__(
         self,

@@ -78,7 +78,7 @@ def _seeker(file: Any) -> Callable[[int], None]:
 
 
 def file_source(file: Any, label: str, proactor: Proactor) -> Source:
-    """This blocks."""
+    """The source for a binary file object. This blocks."""
     file = unwrapped(file)
     if type(file) is io.BytesIO:
         memory = MemoryStore(memoryview(file.getvalue()), label)
@@ -259,7 +259,7 @@ class LocalFileSink(Sink):
 
 
 def file_sink(file: Any, label: str, proactor: Proactor, *, durable: bool) -> Sink:
-    """This blocks."""
+    """The sink for a binary file object. This blocks."""
     file = unwrapped(file)
     regular = stat.S_ISREG(plain_mode(file))
     refuse_durable(label, durable and not regular)

@@ -34,7 +34,10 @@ _JOB_SECONDS = 0.05
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Writing:
-    """Files of one `family` are written in turn, and share the names of their temporary files."""
+    """How a file is written.
+
+    Files of one `family` are written in turn, and share the names of their temporary files.
+    """
 
     durable: bool = False
     atomic: bool = True
@@ -80,7 +83,10 @@ def has_name(fd: int, path: str) -> bool:
 
 
 def _temporary_names(folder: str, key: str) -> Iterator[str]:
-    """They follow from the target, so that its next save finds what a killed one has left."""
+    """Names for a temporary file.
+
+    They follow from the target, so that its next save finds what a killed one has left.
+    """
     digest = hashlib.sha256(os.fsencode(key)).hexdigest()[:16]
     return (os.path.join(folder, f".tensors-{digest}-{number}.tmp") for number in count())
 
@@ -143,7 +149,7 @@ def make_folder(path: str, *, durable: bool) -> None:
 
 
 class SyncedSink(StoreSink):
-    """Over a file that the caller holds open."""
+    """A durable sink over a file that the caller holds open."""
 
     store: FileStore
 
@@ -227,7 +233,10 @@ class InPlaceSink(_FileSink):
 
 
 class AppendSink(InPlaceSink):
-    """Closing without `commit` takes back a record that was only partly written."""
+    """Appends records to a file.
+
+    Closing without `commit` takes back a record that was only partly written.
+    """
 
     _flags = os.O_RDWR
 
@@ -263,7 +272,10 @@ class AppendSink(InPlaceSink):
 
 
 class ReplacementSink(_FileSink):
-    """`old` is the status of the file that is there, if any."""
+    """Writes a new file, and renames it over `path`.
+
+    `old` is the status of the file that is there, if any.
+    """
 
     private = True
 

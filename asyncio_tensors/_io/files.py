@@ -95,7 +95,10 @@ _PROBE_FROM = 2 << 20
 
 
 class FileStore(Store):
-    """Owns `file`. With `guard`, `verify` checks that nobody has changed the file since."""
+    """A regular file as a store.
+
+    Owns `file`. With `guard`, `verify` checks that nobody has changed the file since.
+    """
 
     def __init__(self, file: io.FileIO, label: str, *, guard: bool = False) -> None:
         self.label = label

@@ -248,7 +248,7 @@ def _refuse(given: object, role: str) -> Exception:
 
 
 def resolve_source(given: Any) -> Opener[Source]:
-    """For anything but a path or a URL."""
+    """The opener of any source but a path or a URL."""
     label, given = _label(given), blocking_form(given)
     if isinstance(given, io.TextIOBase):
         raise _refuse(given, "source")

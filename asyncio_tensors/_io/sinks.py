@@ -21,7 +21,10 @@ from .stores import Store
 
 
 class StoreSink(Sink):
-    """`leave_at` is told the position after each write. Closing lets go of `owned` memory."""
+    """A sink over a store.
+
+    `leave_at` is told the position after each write. Closing lets go of `owned` memory.
+    """
 
     local = True
 
@@ -174,7 +177,7 @@ class BufferedSink(Sink):
         return self.inner.can_rewrite
 
     def hold(self, data: bytes | memoryview) -> None:
-        """`data` is now this sink's own."""
+        """Buffer `data`, which now belongs to this sink."""
         self._held.append(memoryview(data))
         self._held_bytes += len(data)
         self.written += len(data)

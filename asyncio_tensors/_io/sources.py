@@ -20,7 +20,9 @@ _FEW_PARTS = 8
 
 
 class StoreSource(RangeSource):
-    """`leave_at` is told, on closing, where a stream's next reader should go on.
+    """A source over a store.
+
+    `leave_at` is told, on closing, where a stream's next reader should go on.
 
     An `owned` store is closed with the source.
     """

@@ -72,7 +72,7 @@ class BlockingCall(Scheduler, Generic[T]):
             raise Interrupt
 
     def run(self) -> None:
-        """On the thread that does the work."""
+        """Run the call, on the thread that does the work."""
         work = self._work.pop()
         outer = use_scheduler(self)
         try:

@@ -23,7 +23,7 @@ _CONTENDED_SECONDS = 0.05
 
 
 class GilRelief:
-    """For one loop, on that loop's thread.
+    """Decides when one loop should pause for the library's threads. It runs on that loop.
 
     Attributes:
         waiters: How many of its tasks are waiting for the library.

@@ -31,7 +31,10 @@ class Slot:
 
 
 class Ring(WaitQueue[object, Slot]):
-    """A request is for one slot, and names the device that will hold it."""
+    """The slots, and the queue for them.
+
+    A request is for one slot, and names the device that will hold it.
+    """
 
     strict = False
 

@@ -22,7 +22,7 @@ def python_is_exiting() -> bool:
 
 
 def threadless_loop(make: Callable[[], asyncio.AbstractEventLoop]) -> AsyncioScheduler | None:
-    """None unless Python is exiting, and the caller will block."""
+    """The loop, if Python is exiting and the caller will block; else None."""
     if not python_is_exiting() or asyncio._get_running_loop() not in (None, _loops.get(None)):
         return None
     return AsyncioScheduler(_loops.get(None) or _loops.setdefault(None, make()))

@@ -191,7 +191,7 @@ class SerialExecutor:
         self._overdue = 0.0
 
     def submit(self, function: Callable[[*Ts], T], *args: *Ts, weight: int = 1) -> Job[T]:
-        """`weight` is the number of quick operations that the job stands for."""
+        """Queue a job. `weight` is the number of quick operations that the job stands for."""
         job = Job(function, args)
         with self._lock:
             self._jobs.append((job, weight * _SLOW_SECONDS))
@@ -239,7 +239,7 @@ A = TypeVar("A")
 
 
 class BatchedJob(Future[T], Generic[A, T]):
-    """Cancelling stops it only if its batch has not begun."""
+    """One request in a batch. Cancelling stops it only if its batch has not begun."""
 
     __slots__ = ("claim",)
     claim: list[A]
@@ -253,7 +253,9 @@ class BatchedJob(Future[T], Generic[A, T]):
 
 
 class JobBatcher(Generic[A, T]):
-    """`handle` takes a list of arguments on a worker, and gives a result for each.
+    """Coalesces small requests into jobs.
+
+    `handle` takes a list of arguments on a worker, and gives a result for each.
 
     A worker that began on each request would only trade the GIL with the loop that is making them,
     so they go when its turn is over. Unless the last turn was short, the first goes at once.

@@ -8,7 +8,6 @@ or waits, and one is with the sink.
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import copy_context
-from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any, TypeAlias
@@ -31,7 +30,7 @@ from .._core import (
     whole_number,
 )
 from .._devices import Operand, operand
-from .._engine import ON_HOST, Destination, place_columns
+from .._engine import ON_HOST, Destination, part_of, place_columns
 from .._io import INLINE_BYTES
 from .._runtime import (
     FifoLock,
@@ -83,15 +82,11 @@ def _layout(spec: TensorSpec, rows: int) -> Layout:
 
 def _cut(sources: dict[str, Any], start: int, count: int) -> dict[str, Any]:
     """Some of their rows."""
-    parts = {}
-    for name, source in sources.items():
-        if isinstance(source, Operand):
-            span = source.span
-            span = span.at(start * span.strides[0], (count, *span.shape[1:]), span.strides)
-            parts[name] = replace(source, span=span, shape=(count, *source.shape[1:]))
-        else:
-            parts[name] = source[start : start + count]
-    return parts
+    rows = slice(start, start + count)
+    return {
+        name: part_of(source, (rows,)) if isinstance(source, Operand) else source[rows]
+        for name, source in sources.items()
+    }
 
 
 class Batcher(Handle):

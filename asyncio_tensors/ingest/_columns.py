@@ -26,7 +26,7 @@ from ._bounds import count_rows
 
 
 async def on_host(tensors: Mapping[str, Any], pool: ProactorPool | None) -> dict[str, Array]:
-    """Each as a NumPy array, or a `Ragged` of one. Those that are so already are not copied."""
+    """A batch as NumPy arrays or `Ragged`s of them. Those that are so already are not copied."""
     if not isinstance(tensors, (dict, Mapping)):  # the first is much the quicker
         raise TypeError(f"a batch maps names to arrays; this is a {type(tensors).__name__}")
     arrays = dict(tensors)
@@ -50,7 +50,7 @@ async def on_host(tensors: Mapping[str, Any], pool: ProactorPool | None) -> dict
 
 
 def row_spec(name: str, rows: Array) -> TensorSpec:
-    """That of one row of a host array or a `Ragged`."""
+    """The spec of one row of a host array or a `Ragged`."""
     if isinstance(rows, Ragged):
         return TensorSpec(name, rows.values.dtype, (None, *rows.values.shape[1:]))
     if not rows.ndim:

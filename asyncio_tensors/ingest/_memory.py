@@ -41,7 +41,7 @@ class Memory:
         return len(self._main.line)
 
     def set_aside(self, nbytes: int) -> None:
-        """Without asking. A negative number gives it back."""
+        """Reserve memory without waiting. A negative number gives it back."""
         self._main.change(standing=nbytes)
 
     def try_extend(self, loan: Loan, nbytes: int) -> Loan | None:

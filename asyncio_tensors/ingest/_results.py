@@ -51,7 +51,7 @@ async def share(operation: Operation, result: Any, index: int | slice) -> Any:
 
 
 def join_results(shares: list[Any]) -> Any:
-    """This blocks."""
+    """The shares of a submission that was split, as one result. This blocks."""
     first = shares[0]
     if isinstance(first, Mapping):
         return {name: join_results([each[name] for each in shares]) for name in first}

@@ -175,7 +175,7 @@ class ShardWriter(Handle):
 
     @property
     def offset(self) -> int:
-        """That of the next row: how many rows the folder has ever stored."""
+        """The next row's offset: how many rows the folder has ever stored."""
         if self._scheduler is None:
             raise self._not_open()
         return self._log.end

@@ -41,7 +41,7 @@ _DEFAULTS = {  # rtol and atol, as in torch, which compares the narrower floats 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """None stands for the dtype's default."""
+    """How far values may differ. None stands for the dtype's default."""
 
     rtol: float | None = None
     atol: float | None = None

@@ -19,7 +19,7 @@ _SHAPE, _NAME, _SIGNATURE = 0, 3, 7
 
 
 class Port(NamedTuple):
-    """In `dims`, -1 is dynamic."""
+    """An input or output of a model. In `dims`, -1 is dynamic."""
 
     name: str
     dims: list[int]
@@ -63,7 +63,10 @@ def ports(data: bytes) -> tuple[list[Port], list[Port]]:
 
 
 class Input(NamedTuple):
-    """In `dims`, -1 is dynamic. None leaves the shape for the runtime to check."""
+    """An input of a model.
+
+    In `dims`, -1 is dynamic. None leaves the shape for the runtime to check.
+    """
 
     name: str
     dtype: str
@@ -77,7 +80,7 @@ def model_suffix(head: bytes, name: str = "") -> str:
 
 
 class Runtime(ABC):
-    """Making one imports it. `folder` is for its temporary files."""
+    """A model runtime, which the constructor imports. `folder` is for its temporary files."""
 
     inputs: list[Input]
     output_names: list[str]
@@ -194,7 +197,10 @@ class LiteRt(Runtime):
 
 
 class Onert(Runtime):
-    """It uses the native session, since `onert.infer` prepares only within its first run."""
+    """Samsung ONE's runtime.
+
+    It uses the native session, since `onert.infer` prepares only within its first run.
+    """
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .._api import open_archive, save
-from .._core import DType, FormatError, HostArray, TensorSpec, is_extension, quote_path
+from .._core import DType, FormatError, HostArray, TensorSpec, dtype_code, quote_path
 from .._files import WriteOptions, by_name
 from .._runtime import block_on
 from ._compare import Tolerance, differences, on_host, report
@@ -58,7 +58,7 @@ def _described(dtype: DType) -> Any:
     if dtype.subdtype is not None:
         return [_described(dtype.base), dtype.shape]
     if dtype.names is None or dtype.fields is None:
-        return dtype.name if is_extension(dtype) else dtype.str
+        return dtype_code(dtype)
     offsets = [dtype.fields[name][1] for name in dtype.names]
     formats = [_described(dtype[name]) for name in dtype.names]
     return {
@@ -120,7 +120,10 @@ async def _read(path: Path) -> Any:
 
 
 class Snapshots:
-    """`updates` is a folder that all the workers of a run with `--update-tensors` share."""
+    """Compares tensors with golden files.
+
+    `updates` is a folder that all the workers of a run with `--update-tensors` share.
+    """
 
     def __init__(self, folder: Path, test: str, *, updates: Path | None) -> None:
         self._folder, self._test, self._updates = folder, test, updates

@@ -14,7 +14,7 @@ import asyncio_tensors as at
 from asyncio_tensors import ingest
 from asyncio_tensors._files.log import writer as log_writer
 
-from ..manual.pages import PAGES, fences
+from ..docs.pages import PAGES, fences
 from ..support.cancelling import every_way
 from .tools import LOOPBACK, stored
 

@@ -110,7 +110,7 @@ class Log:
         self.marker = replace(self.marker, columns=columns, inherited=inherited)
 
     def offset_of(self, number: int) -> int | None:
-        """That of a shard's first row, if the shard has been begun."""
+        """The offset of a shard's first row, if the shard has been begun."""
         if number in self.marker.inherited:
             return self.marker.inherited[number]
         with suppress(FileNotFoundError), open(self.journal_path(number), "rb") as file:
@@ -118,7 +118,7 @@ class Log:
         return None
 
     def journal(self, number: int) -> bytes:
-        """Empty if there is none."""
+        """A shard's journal; empty if there is none."""
         with suppress(FileNotFoundError), open(self.journal_path(number), "rb") as file:
             return file.read()
         return b""

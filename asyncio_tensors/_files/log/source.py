@@ -155,7 +155,7 @@ class RowsSource(JoinedSource):
 
 
 def crc_of(shard: Shard, start: int, stop: int) -> int:
-    """That of a commit of these rows."""
+    """The CRC-32 of a commit of these rows."""
     ranges: list[tuple[Callable[[int, int], HostArray], int, int, int]]
     ranges, crc = [(shard.rows, start, stop, shard.row.itemsize)], 0
     for name in shard.names:

@@ -22,7 +22,7 @@ class OffsetError(TensorIOError, IndexError):
 
 
 class Tail:
-    """`offset` is that of the next row; None stands for the oldest that is kept."""
+    """A position in a log. `offset` is the next row's; None means the oldest that is kept."""
 
     def __init__(self, path: str, offset: int | None) -> None:
         self.offset = offset

@@ -268,7 +268,10 @@ class LogWriter:
                 self._settle(shard.values_path(name), size, count, cut=False)
 
     def _repair_journal(self, shard: Shard) -> None:
-        """Only lines that name producers were synced, so those after the last such may be lost."""
+        """Make the journal agree with its shard, and seal it.
+
+        Only lines that name producers were synced, so those after the last such may be lost.
+        """
         journal, path = self._log.journal(shard.number), self._log.journal_path(shard.number)
         start, whole = Start.parse(journal), True
         found: list[Commit] = []
@@ -307,7 +310,10 @@ class LogWriter:
         return self._producers.get(producer)
 
     def set_columns(self, columns: Mapping[str, TensorSpec], defaults: Mapping[str, bytes]) -> None:
-        """They begin with those that it has. `defaults` are for the rows that lack the others."""
+        """Fix the columns, or add some.
+
+        They begin with those that it has. `defaults` are for the rows that lack the others.
+        """
         self._ensure_certain()
         marker = self._log.marker
         if list(columns) != list(marker.columns):
@@ -448,7 +454,7 @@ class LogWriter:
         self._drop_shard()
 
     def _paths(self, number: int) -> list[str]:
-        """Those of a shard's data."""
+        """The paths of a shard's rows and values."""
         log, specs = self._log, self.columns.values()
         values = [values_name(number, i) for i, spec in enumerate(specs) if is_variable_spec(spec)]
         return [log.rows_path(number), *map(log.at, values)]

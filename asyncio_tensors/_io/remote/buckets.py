@@ -172,7 +172,10 @@ def _explained(text: str, error: Exception) -> str:
 
 
 class BucketOrigin(Origin):
-    """obstore repeats a request that fails, so only a failure within a body is transient here."""
+    """An object in a bucket.
+
+    obstore repeats a request that fails, so only a failure within a body is transient here.
+    """
 
     def __init__(self, url: str, options: RemoteOptions) -> None:
         super().__init__(url_label(url), options)
@@ -224,7 +227,7 @@ class _AbortedError(Exception):
 
 
 class UploadSink(PieceSink):
-    """What fits one part is sent in one request, by `commit`."""
+    """Uploads an object. What fits one part is sent in one request, by `commit`."""
 
     private = True
 

@@ -39,7 +39,7 @@ _OURS = re.compile(r"[0-9a-f]{40}-\d+\.block(\.\w+\.tmp)?")
 
 
 class BlockFolder:
-    """Its methods block."""
+    """The cache's folder. Its methods block."""
 
     def __init__(self, path: str, max_bytes: int) -> None:
         self.path = os.path.abspath(expand(path))

@@ -67,7 +67,7 @@ async def drop(response: "httpx.Response") -> None:
 
 
 class Connections:
-    """The constructor blocks, and imports all that the methods will."""
+    """A pool of HTTP connections. The constructor blocks, and imports all that the methods will."""
 
     def __init__(self, label: str, timeout: float) -> None:
         require("httpx", "http", f"reading {label}")

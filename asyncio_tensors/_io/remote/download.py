@@ -135,7 +135,7 @@ class Origin(ABC):
 
 
 class RemoteSource(Source):
-    """`version` shows if the object has changed between two opens."""
+    """A source behind a URL. `version` shows if the object has changed between two opens."""
 
     whole = True
     version: Version

@@ -88,7 +88,10 @@ async def _inflated(label: str, pieces: AsyncIterator[bytes]) -> AsyncGenerator[
 
 
 class HttpOrigin(Origin):
-    """Headers, and the URL's own user and password, go only to the URL's scheme, host and port."""
+    """An object on a web server.
+
+    Headers, and the URL's own user and password, go only to the URL's scheme, host and port.
+    """
 
     def __init__(self, url: str, options: RemoteOptions, label: str | None = None) -> None:
         super().__init__(label or url_label(url), options)
@@ -171,7 +174,10 @@ class HttpOrigin(Origin):
     def _reply(
         self, response: "httpx.Response", span: tuple[int, int] | None, pinned: Version | None
     ) -> Reply | None:
-        """None if no range will do, and the whole object must be asked for."""
+        """What a response holds.
+
+        None if no range will do, and the whole object must be asked for.
+        """
         status, headers = response.status_code, response.headers
         if status == 416 and span is not None:
             if pinned is not None and pinned.size:

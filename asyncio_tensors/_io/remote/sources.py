@@ -50,7 +50,9 @@ def requests(ranges: Ranges) -> Iterator[Ranges]:
 
 
 class RangedSource(RemoteSource, RangeSource):
-    """It keeps the object's first bytes, and reads ahead of a caller that goes straight on.
+    """An object that is read by range requests.
+
+    It keeps the object's first bytes, and reads ahead of a caller that goes straight on.
 
     The last two such blocks are kept, since a record may lie across both.
     """

@@ -102,7 +102,7 @@ def _model(handler: Handler, specs: SpecsLike | None) -> Model:
 
 
 def _models(handler: Handler | Mapping[str, Handler], specs: Any) -> dict[str | None, Model]:
-    """Under None, the one that takes every name."""
+    """The models by name. Under None is the one that takes every name."""
     if not isinstance(handler, Mapping):
         return {None: _model(handler, specs)}
     if not handler or not all(isinstance(n, str) and n and "/" not in n for n in handler):

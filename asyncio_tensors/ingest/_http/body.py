@@ -115,7 +115,7 @@ class Body(Client):
         self.gone = (await self._receive())["type"] == "http.disconnect"
 
     async def _next_raw(self) -> memoryview:
-        """Empty only at the end."""
+        """The next bytes as they were sent; empty only at the end."""
         await pace()
         while not self._raw and self._more:
             self._allowance.check(LABEL, "sent")
@@ -187,7 +187,10 @@ class Body(Client):
 
 
 class Response:
-    """The status goes out with the first piece, so that an error before then can replace it."""
+    """An HTTP response.
+
+    The status goes out with the first piece, so that an error before then can replace it.
+    """
 
     def __init__(self, send: Send, timeouts: TimeoutPolicy, *, head: bool) -> None:
         self._head = head

@@ -77,7 +77,7 @@ class Decoding:
         check_tensor_bytes(self.operation.limits, name, nbytes, verified=False)
 
     def text_dtype(self, name: str) -> DType | None:
-        """That of this tensor's spec, if it is one of strings."""
+        """The dtype of this tensor's spec, if it is one of strings."""
         spec = (self._specs or {}).get(name)
         return spec.dtype if spec is not None and spec.dtype.kind in "SUT" else None
 

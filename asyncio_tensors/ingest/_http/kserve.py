@@ -64,7 +64,10 @@ def datatype(dtype: DType) -> str | None:
 
 
 class RequestScanner(JsonScanner):
-    """All that is not `data` is the request's header, and is held to that limit."""
+    """Parses a request's JSON.
+
+    All that is not `data` is the request's header, and is held to that limit.
+    """
 
     def __init__(self, text: memoryview, limits: Limits) -> None:
         super().__init__(text)
@@ -220,7 +223,10 @@ _UNSUPPORTED = ("classification", "shared_memory_region")
 
 @dataclass(slots=True)
 class _Input:
-    """Its values are either `runs` of JSON, or `size` bytes after the JSON."""
+    """One input of a request.
+
+    Its values are either `runs` of JSON, or `size` bytes after the JSON.
+    """
 
     name: str
     layout: Layout
@@ -230,7 +236,10 @@ class _Input:
 
 @dataclass(slots=True)
 class Request:
-    """`outputs` says, of each that was asked for by name, whether it is to be binary."""
+    """An inference request.
+
+    `outputs` says, of each that was asked for by name, whether it is to be binary.
+    """
 
     id: object = None
     inputs: list[_Input] = field(default_factory=list)

@@ -91,7 +91,7 @@ class Connection:
         await self._readiness.wait(fd, timeout, lambda: self.draining and self.between)
 
     def receive_now(self, *views: memoryview) -> int:
-        """Raises `BlockingIOError` if there is no input."""
+        """Receive without waiting. Raises `BlockingIOError` if there is no input."""
         try:
             count = self._channel.receive(list(views))
         except ConnectionError as error:
@@ -195,7 +195,7 @@ def check_context(context: object) -> None:
 
 
 class TlsConnection(Connection):
-    """It is the server's side if there is no `hostname`."""
+    """A connection through TLS. It is the server's side if there is no `hostname`."""
 
     watchable = False  # input may lie in the TLS state
 

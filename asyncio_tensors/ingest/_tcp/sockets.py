@@ -37,7 +37,7 @@ class Address:
         return f"{self.host}:{self.port}" if self.path is None else quote_path(self.path)
 
     def resolve(self) -> list[tuple[socket.AddressFamily, Any]]:
-        """This blocks."""
+        """The addresses to try. This blocks."""
         if self.path is not None:
             return [(socket.AF_UNIX, self.path)]
         found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
@@ -56,7 +56,7 @@ def _remove_if_stale(path: str) -> None:
 
 
 class Listener:
-    """Making one and closing it both block."""
+    """A listening socket. Making one and closing it both block."""
 
     def __init__(self, address: Address, given: socket.socket | None) -> None:
         """A socket that is `given` is used through a duplicate."""

@@ -51,7 +51,7 @@ class ConnectionFlow(FlowControl):
 
 
 class ClientFlow(ConnectionFlow):
-    """Raises the server's `error_line`."""
+    """A client's flow control, which raises the server's `error_line`."""
 
     async def next_record(self, cursor: Cursor) -> bool:
         if (await cursor.need(len(_ERROR)))[: len(_ERROR)] != _ERROR:
@@ -66,7 +66,7 @@ class ClientFlow(ConnectionFlow):
 
 
 class ServerFlow(ConnectionFlow):
-    """Small tensors live within the connection's windows.
+    """A server's backpressure. Small tensors live within the connection's windows.
 
     Each large one borrows its size from `memory`, until the handler asks for the next.
 
@@ -176,7 +176,7 @@ class _ConnectionSource(StreamSource):
 
 
 class _ConnectionSink(Sink):
-    """Closing its writer tells the peer that nothing more will come."""
+    """A connection as a sink. Closing its writer tells the peer that nothing more will come."""
 
     def __init__(self, connection: Connection, proactor: Proactor) -> None:
         super().__init__(connection.label, proactor)

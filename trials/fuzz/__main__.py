@@ -1,4 +1,4 @@
-"""`python -m fuzz PARSER`: run one harness under atheris. A find ends it with a failing status."""
+"""`python -m trials.fuzz PARSER`: run one harness under atheris. A find ends it with a failing status."""
 
 import argparse
 import importlib
@@ -30,11 +30,11 @@ def instrumented(parser):
             return super().find_spec(name, path, target) if name.startswith(GUIDING) else None
 
     sys.meta_path.insert(0, Guiding({"asyncio_tensors"}, set(), False, True))
-    return importlib.import_module(f"fuzz.{parser}")
+    return importlib.import_module(f"trials.fuzz.{parser}")
 
 
 def main():
-    options = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
+    options = argparse.ArgumentParser(prog="python -m trials.fuzz", description=__doc__)
     options.add_argument("parser", choices=PARSERS)
     options.add_argument("--seconds", type=int, default=600)
     options.add_argument("--hang", type=int, default=10, help="seconds that make an input a find")
@@ -48,7 +48,9 @@ def main():
     args = options.parse_args()
     if args.replay:
         warnings.simplefilter("error")
-        accepted = importlib.import_module(f"fuzz.{args.parser}").check(args.replay.read_bytes())
+        accepted = importlib.import_module(f"trials.fuzz.{args.parser}").check(
+            args.replay.read_bytes()
+        )
         print("accepted" if accepted else "refused")
         return
 

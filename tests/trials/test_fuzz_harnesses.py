@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from fuzz import PARSERS, common
+from trials.fuzz import PARSERS, common
 
 pytest.importorskip("safetensors")
 
 
 @pytest.fixture(params=PARSERS)
 def harness(request):
-    return importlib.import_module(f"fuzz.{request.param}")
+    return importlib.import_module(f"trials.fuzz.{request.param}")
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_a_harness_notices_wrong_values(parser, monkeypatch):
         loaded = load_dict(*args, **kwargs).items()
         return {name: array[::-1] for name, array in loaded if isinstance(array, np.ndarray)}
 
-    harness, load_dict = importlib.import_module(f"fuzz.{parser}"), at.sync.load_dict
+    harness, load_dict = importlib.import_module(f"trials.fuzz.{parser}"), at.sync.load_dict
     seed = harness.seeds()[0]
     monkeypatch.setattr(common.at.sync, "load_dict", reversing)
     with pytest.raises(AssertionError):

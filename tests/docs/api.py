@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the public signatures and docstrings: python -m tests.manual.api"""
+"""Writes docs/api.md from the public signatures and docstrings: python -m tests.docs.api"""
 
 import inspect
 import re
@@ -21,7 +21,7 @@ COMMON = ("format", "limits", "pool", "progress")
 HEAD = """\
 # API reference
 
-<!-- Written by `python -m tests.manual.api`. Edit the docstrings, not this page. -->
+<!-- Written by `python -m tests.docs.api`. Edit the docstrings, not this page. -->
 
 ```python
 import asyncio_tensors as at
