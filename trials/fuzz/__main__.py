@@ -1,4 +1,4 @@
-"""`python -m trials.fuzz PARSER`: run one harness under atheris. A find ends it with a failing status."""
+"""`python -m trials.fuzz PARSER`: run one harness under atheris. A find makes it fail."""
 
 import argparse
 import importlib
