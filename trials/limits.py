@@ -5,6 +5,7 @@ import math
 import multiprocessing
 import re
 import resource
+import sysconfig
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -56,7 +57,9 @@ def _isolated(case, timed):
 
 def run(words=(), untimed=False, quick=False):
     # Unlike RLIMIT_AS, this leaves out address space that is only reserved, as malloc's arenas are.
-    resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
+    # It does count the 1 GiB that a free-threaded Python's allocator maps as it starts.
+    cap = CAP_BYTES + (1 << 30 if sysconfig.get_config_var("Py_GIL_DISABLED") else 0)
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     cases = [case for case in CASES if not words or any(word in case.name for word in words)]
     cases = [case for case in cases if case.seconds == 1 or not quick]
     if not cases:

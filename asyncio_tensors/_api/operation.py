@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
-from contextvars import Context
 from functools import partial
 from typing import Any, TypeAlias, TypeVar, TypeVarTuple
 
@@ -28,6 +27,7 @@ from .._runtime import (
     release_frames,
     wait_detached,
     wait_or_cancel,
+    work_context,
 )
 from .pool import ProactorPool, inner_pool
 
@@ -217,7 +217,7 @@ class Operation:
         if place is Place.LANE:
             task = Lane(work, proactor.workers, proactor.bulk)
         else:
-            task = Task(work, None if loop else Context())
+            task = Task(work, None if loop else work_context())
         self.pool.track(
             task, proactor, background=background, scheduler=loop, in_call=self._entered
         )

@@ -1,6 +1,7 @@
 """Threads, loops and host memory. Nothing here knows what a tensor is."""
 
 from .blocking import block_on, on_calling_thread, thread_state
+from .free_threading import work_context
 from .futures import Cancelled, Fallback, Future, Wakeup, finished, release_frames
 from .lanes import Lane, current_lane
 from .limiters import Budget, FifoLock

@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any, Self, TypeVar
 
 from .._core import SLICE_SECONDS, activity, this_thread
+from .free_threading import work_context
 from .futures import Cancelled, Future, Interrupt, release_frames
 from .schedulers import Scheduler, current_scheduler, use_scheduler
 from .workers import Workers
@@ -44,6 +45,7 @@ class Lane(Future[T], Scheduler):
         self.bulk = bulk
         self.threads = threads
         self._coroutine: Coroutine[Any, Any, T] | None = None
+        self._context = work_context()
         self._unstarted = [work]  # whoever pops this decides whether it runs
         self._parked: list[None] = []  # whoever pops from this schedules the next turn
         self._cancelled = False
@@ -94,7 +96,7 @@ class Lane(Future[T], Scheduler):
         self._turn_ends = perf_counter() + _TURN_SECONDS
         outer = use_scheduler(self)
         try:
-            park: _Park = self._coroutine.send(None)
+            park: _Park = self._context.run(self._coroutine.send, None)
         except StopIteration as stop:
             self.finish(stop.value)
         except (Interrupt, Cancelled) as error:

@@ -3,13 +3,15 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
-from contextvars import Context
 from enum import Enum
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar, TypeVarTuple
 
+import anyio
+
 from .._core import blocked_since, this_thread
+from .free_threading import FREE_THREADED, WAKE_SECONDS, work_context
 from .futures import Cancelled
 from .lanes import Lane, current_lane
 from .schedulers import LoopScheduler, current_loop, current_scheduler
@@ -99,7 +101,7 @@ class Proactor:
 
     def spawn(self, work: Callable[[], Awaitable[T]]) -> Task[T]:
         """From any thread: call `work` on this loop, with none of the caller's context."""
-        task = Task(work, Context())
+        task = Task(work, work_context())
         self.start(task)
         return task
 
@@ -177,6 +179,9 @@ class Proactor:
             self._started.set()
         while early:  # a variable here would keep a task's result for as long as the loop runs
             early.pop(0).start(scheduler)
+        while FREE_THREADED and not stopped.is_set():
+            with anyio.move_on_after(WAKE_SECONDS):
+                await stopped.wait()
         await stopped.wait()
 
     def owns_this_thread(self) -> bool:

@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from .._core import activity, start_slice, this_thread, yield_gil
+from .free_threading import CONTEXT_AWARE_WARNINGS, FREE_THREADED, WAKE_SECONDS, work_context
 from .futures import Cancelled, Future, release_frames
 from .schedulers import LoopScheduler, Scheduler
 from .threadless import python_is_exiting
@@ -30,6 +31,12 @@ def _wake_politely() -> None:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def _sleep(bell: threading.Lock) -> bool:
+    """Wait to be rung. Return False if the thread has been idle for long enough to end."""
+    naps = max(1, round(_IDLE_SECONDS / WAKE_SECONDS)) if FREE_THREADED else 1
+    return any(bell.acquire(timeout=_IDLE_SECONDS / naps) for _ in range(naps))
+
+
 class Job(Future[T]):
     """A blocking call. Once it has begun, cancelling stops it only at a `job_checkpoint`."""
 
@@ -37,6 +44,8 @@ class Job(Future[T]):
 
     def __init__(self, function: Callable[..., T], args: tuple[object, ...]) -> None:
         super().__init__()
+        if CONTEXT_AWARE_WARNINGS:
+            function, args = work_context().run, (function, *args)
         self._claim = [(function, args)]  # whoever pops this decides the outcome
         self.cancelled = False
 
@@ -155,7 +164,7 @@ class Workers:
                         return
                     self._idle[me] = bell
             if job is None:
-                expired = not bell.acquire(timeout=_IDLE_SECONDS)
+                expired = not _sleep(bell)
             else:
                 activity.working[me] = self.limit is not None
                 job.run()

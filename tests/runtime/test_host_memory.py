@@ -108,11 +108,12 @@ def test_the_memory_of_a_dropped_array_is_reused():
     assert kept.ctypes.data == address != host_empty((MIB,)).ctypes.data
 
 
-def test_a_weak_reference_dies_before_the_memory_is_reused():
-    array, seen = host_empty((MIB,)), []
-    weak = weakref.ref(array, lambda _: seen.append(block_cache.nbytes))
+def test_a_weak_reference_dies_before_the_memory_is_reused(monkeypatch):
+    array, seen, put = host_empty((MIB,)), [], block_cache.put
+    weak = weakref.ref(array)
+    monkeypatch.setattr(block_cache, "put", lambda block: (seen.append(weak()), put(block)))
     del array
-    assert (weak(), seen, block_cache.nbytes) == (None, [0], MIB)
+    assert (seen, block_cache.nbytes) == ([None], MIB)
 
 
 @pytest.mark.parametrize("in_a_cycle", [False, True])
