@@ -60,6 +60,7 @@ def terminal():
 
         def shown():
             stream.close()
+            os.set_blocking(outer, False)  # tqdm's lock may have started a process that holds it
             data = b""
             with suppress(OSError):
                 while piece := screen.read(4096):

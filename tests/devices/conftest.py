@@ -16,6 +16,10 @@ def anyio_backend():
     return "asyncio"
 
 
+def _gone():
+    raise at.DeviceError("its test is over")
+
+
 @pytest.fixture
 def double():
     pytest.importorskip("cupy")
@@ -28,7 +32,7 @@ def double():
         double.finish()
         for backend in registry._open.values():
             if backend.gpu is not None:  # a late finalizer must not reach the next test's double
-                backend.unregister = lambda span: None
+                backend.selected = _gone
         assert double.faults == []
 
 

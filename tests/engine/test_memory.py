@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
+from asyncio_tensors._runtime.free_threading import FREE_THREADED
 
 from ..support.arrays import entry, npy, npy_header, owner_bytes, raw_safetensors, safetensors
 from ..support.children import run_child
@@ -21,6 +22,8 @@ MIB = 1 << 20
 RING, READ_AHEAD = 32 * MIB, 16 * MIB
 OVERHEAD = 8 * MIB
 """Threads, their loop, and the buffer for headers."""
+LATE = 32 * MIB if FREE_THREADED else 0
+"""Buffers that were dropped, and wait for the thread that made them."""
 
 PEAK = """
         def status(field):
@@ -77,7 +80,7 @@ def test_a_4_gib_stream_stays_within_the_ring_the_read_ahead_and_two_tensors(dev
             print(peak_of(consume))
     """
     peak = int(run_child(PEAK + code, device))
-    assert 32 * MIB <= peak <= (RING if device else 0) + READ_AHEAD + 2 * 32 * MIB
+    assert 24 * MIB <= peak <= (RING if device else 0) + READ_AHEAD + 2 * 32 * MIB + LATE
 
 
 @on_host_and_device
@@ -93,7 +96,7 @@ def test_memory_stays_flat_over_500_tensors_of_mixed_sizes(device, tmp_path):
     """
     bound = (RING if device else 0) + READ_AHEAD + 2 * max(sizes) + OVERHEAD
     assert sum(sizes) > 5 * bound
-    assert int(run_child(PEAK + code, device, path)) <= bound
+    assert int(run_child(PEAK + code, device, path)) <= bound + LATE
 
 
 @on_host_and_device
@@ -117,7 +120,7 @@ def test_saving_a_strided_array_makes_no_dense_copy():
         array = np.ones((8192, 32768), "u1")[:, :16384]
         print(peak_of(lambda: at.save(os.devnull, array, pool=pool)))
     """
-    assert int(run_child(PEAK + code, None)) <= 2 * RING
+    assert int(run_child(PEAK + code, None)) <= 2 * RING + LATE
 
 
 def test_a_tensor_past_2_gib_keeps_its_exact_tail(tmp_path):

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 from asyncio_tensors import ingest
+from asyncio_tensors._runtime.free_threading import FREE_THREADED
 
 from .tools import LOOPBACK, child, header_of, npy, stored
 
@@ -112,7 +113,7 @@ def test_a_thousand_connections_with_a_tenth_bad(many_descriptors):
     assert sorted(seen) == [3 * n + part for n in range(1000) if n % 10 for part in range(3)]
     assert (refusals, failures, left) == (100, 0, 0)
     assert peak <= budget
-    assert growth <= budget
+    assert growth <= budget + (32 * MIB if FREE_THREADED else 0)  # there, memory is freed late
     print(f"counted {peak / MIB:.0f} MiB, grew by {growth / MIB:.0f} MiB")
 
 
