@@ -90,7 +90,8 @@ def fetch(bench: Bench) -> Path:
     path = bench.folder / "model.safetensors"
     if bench.scale < 1:
         rng = np.random.default_rng(0)
-        safetensors.numpy.save_file({f"w{i}": rng.random((256, 256)) for i in range(8)}, path)
+        tensors = {f"w{i}": rng.random((256, 512), np.float32) for i in range(8)}
+        safetensors.numpy.save_file(tensors, path)
     else:
         from huggingface_hub import hf_hub_download
 
