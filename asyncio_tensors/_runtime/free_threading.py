@@ -1,7 +1,9 @@
-"""Two things that a free-threaded Python needs of the library's threads."""
+"""What a free-threaded Python needs of the library's threads."""
 
 import sys
 import sysconfig
+import threading
+from collections.abc import Callable
 from contextvars import Context, copy_context
 
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
@@ -24,3 +26,8 @@ def work_context() -> Context:
             if variable.name.endswith("warnings_context"):
                 context.run(variable.set, value)
     return context
+
+
+def library_thread(serve: Callable[[], None], name: str) -> threading.Thread:
+    """A daemon thread with an empty context. There, it would inherit that of its starter."""
+    return threading.Thread(target=Context().run, args=[serve], name=name, daemon=True)

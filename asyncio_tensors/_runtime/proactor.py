@@ -3,15 +3,14 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from enum import Enum
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar, TypeVarTuple
 
-import anyio
-
 from .._core import blocked_since, this_thread
-from .free_threading import FREE_THREADED, WAKE_SECONDS, work_context
+from .free_threading import FREE_THREADED, WAKE_SECONDS, library_thread, work_context
 from .futures import Cancelled
 from .lanes import Lane, current_lane
 from .schedulers import LoopScheduler, current_loop, current_scheduler
@@ -89,7 +88,7 @@ class Proactor:
                 self._early.append(task)
                 if self._thread is None:
                     self._started.clear()
-                    thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                    thread = library_thread(self._serve, self._name)
                     self._thread = thread
         if closed:
             task.fail(Cancelled())
@@ -180,8 +179,8 @@ class Proactor:
         while early:  # a variable here would keep a task's result for as long as the loop runs
             early.pop(0).start(scheduler)
         while FREE_THREADED and not stopped.is_set():
-            with anyio.move_on_after(WAKE_SECONDS):
-                await stopped.wait()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stopped.wait(), WAKE_SECONDS)
         await stopped.wait()
 
     def owns_this_thread(self) -> bool:

@@ -10,7 +10,13 @@ from time import perf_counter
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from .._core import activity, start_slice, this_thread, yield_gil
-from .free_threading import CONTEXT_AWARE_WARNINGS, FREE_THREADED, WAKE_SECONDS, work_context
+from .free_threading import (
+    CONTEXT_AWARE_WARNINGS,
+    FREE_THREADED,
+    WAKE_SECONDS,
+    library_thread,
+    work_context,
+)
 from .futures import Cancelled, Future, release_frames
 from .schedulers import LoopScheduler, Scheduler
 from .threadless import python_is_exiting
@@ -125,7 +131,7 @@ class Workers:
             if self._idle:
                 self._idle.popitem()[1].release()  # the one that slept last is the warmest
             elif self.limit is None or len(self._threads) < self.limit:
-                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                thread = library_thread(self._serve, self._name)
                 self._threads.add(thread)
         if thread is not None:
             try:
