@@ -123,6 +123,7 @@ class _BlockCache:
 
     def __init__(self) -> None:
         self.nbytes = 0
+        self._process = os.getpid()
         self._lock = threading.RLock()
         self._busy = 0  # the id of the thread that is inside
         self._returned: deque[_Block] = deque()
@@ -190,8 +191,10 @@ class _BlockCache:
         return np.asarray(_Lease(self, block, nbytes))
 
     def put(self, block: _Block) -> None:
-        self._returned.append(block)
-        self.trim(CACHE_BYTES)
+        # A forked child finalizes what other threads held before `_after_fork` renews the lock.
+        if self._process == os.getpid():
+            self._returned.append(block)
+            self.trim(CACHE_BYTES)
 
     def trim(self, nbytes: int) -> None:
         """Give the oldest blocks back to the system, until no more than `nbytes` are left."""

@@ -199,3 +199,30 @@ def test_results_that_are_dropped_at_exit_do_not_wait_for_a_daemon_thread():
         print(inside.wait())
     """
     assert run_child(code) == "True"
+
+
+def test_a_forked_child_frees_the_arrays_of_a_thread_that_was_inside_the_cache():
+    """Python does that before it runs any fork hook."""
+    code = """
+        import os, signal, warnings
+        from asyncio_tensors._runtime.memory import block_cache, host_empty
+
+        local, inside, forked = threading.local(), threading.Event(), threading.Event()
+
+        def hold():
+            local.array = host_empty((1 << 20,))
+            with block_cache._lock:
+                inside.set()
+                forked.wait()
+
+        threading.Thread(target=hold).start()
+        inside.wait()
+        warnings.simplefilter("ignore")
+        if not (child := os.fork()):
+            os._exit(host_empty((1 << 20,)).nbytes >> 20)
+        forked.set()
+        signal.signal(signal.SIGALRM, lambda *_: os.kill(child, signal.SIGKILL))
+        signal.alarm(20)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert run_child(code).strip() == "1"
