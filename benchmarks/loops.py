@@ -53,7 +53,7 @@ async def _busy_service(bench: Bench, pool: at.ProactorPool, loops: str, model) 
                 feed = partial(_receive, pool, ask, MIB // 4, bench.scaled(256), 4)
                 for title, work in (("GPT-2", load), ("Four feeds of 256 x 256 KiB", feed)):
                     seconds = await service.median_seconds(bench, work, model.stat().st_size)
-                    bench.note(f"{title} in a saturated uvicorn, {loops}", seconds * 1e3, " ms")
+                    bench.note(f"{title} in a saturated uvicorn, {loops}", seconds, " s")
         finally:
             server.should_exit = True
             await serving
