@@ -22,7 +22,7 @@ MIB = 1 << 20
 RING, READ_AHEAD = 32 * MIB, 16 * MIB
 OVERHEAD = 8 * MIB
 """Threads, their loop, and the buffer for headers."""
-LATE = 32 * MIB if FREE_THREADED else 0
+LATE = 48 * MIB if FREE_THREADED else 0
 """Buffers that were dropped, and wait for the thread that made them."""
 
 PEAK = """
