@@ -13,6 +13,7 @@ from .._runtime import Wakeup, together, wait_detached
 from ._bounds import Token
 from ._faults import RefusedError
 from ._shards import Entry, ShardWriter, check_producer, check_sequence
+from ._tcp.server import connection_number
 
 PROTOCOL = "1"
 SEQUENCE = "__sequence__"
@@ -32,11 +33,16 @@ def sequence_of(message: Message) -> int:
     return int(number)
 
 
+def _fenced(name: str) -> MismatchError:
+    return MismatchError(f"a newer connection has taken the name {quote(name)}")
+
+
 class _Session:
     """One connection of a producer. Its batches go to the disk while it sends the next."""
 
     def __init__(self, sink: ShardWriter, name: str, reader: Reader, writer: Writer) -> None:
         self._sink, self._name, self._reader, self._writer = sink, name, reader, writer
+        self.number = connection_number.get()
         self._pending: deque[Entry] = deque()
         self._nbytes = 0
         self._ended = False
@@ -46,7 +52,7 @@ class _Session:
 
     def fence(self) -> None:
         """It takes no more batches."""
-        self.refusal = MismatchError(f"a newer connection has taken the name {quote(self._name)}")
+        self.refusal = _fenced(self._name)
         self._taking.cancel()
 
     async def _take(self) -> None:
@@ -133,6 +139,10 @@ class Store:
             )
         name = check_producer(hello["producer"])
         if (old := self._sessions.get(name)) is not None:
+            if (
+                old.number > connection_number.get()
+            ):  # after a restart, greetings are read in any order
+                raise _fenced(name)
             old.fence()
         session = self._sessions[name] = _Session(self._sink, name, reader, writer)
         try:

@@ -118,6 +118,18 @@ async def test_a_new_connection_fences_off_the_old_one(tmp_path):
     assert stored(tmp_path)["id"].tolist() == [0]
 
 
+async def test_an_old_connection_that_greets_late_does_not_fence_the_new_one(tmp_path):
+    async with (
+        storing(tmp_path) as port,
+        ingest.connect(LOOPBACK, port) as (replies, old),
+        ingest.Producer(LOOPBACK, port, name="p") as new,
+    ):
+        await old.send({}, metadata={"protocol": "1", "producer": "p"})
+        assert "newer connection" in (await replies.receive()).metadata["refused"]
+        await new.send(rows(0))
+    assert stored(tmp_path)["id"].tolist() == [0]
+
+
 async def test_a_refused_batch_is_named_and_nothing_after_it_is_stored(tmp_path):
     async def produce():
         async with ingest.Producer(LOOPBACK, port, name="p") as producer:

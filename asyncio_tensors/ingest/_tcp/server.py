@@ -4,7 +4,9 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
+from itertools import count
 from ssl import SSLContext
 from typing import Any, TypeAlias
 
@@ -43,6 +45,10 @@ Handler: TypeAlias = Callable[[Reader, Writer], Awaitable[object]]
 
 _REFUSAL_SECONDS = 1.0
 """How long a client that is still sending gets to finish, so that it goes on to read the reason."""
+
+_numbers = count(1)
+connection_number = ContextVar("connection_number", default=0)
+"""In a handler: its connection's place in the order of acceptance."""
 
 
 async def converse(
@@ -225,7 +231,9 @@ class Server(Handle):
         watch = len(self._connections) < _MOST_WATCHED
         flow = ServerFlow(connection, window, self._memory, self._counters, watch=watch)
         task = operation.start(
-            Place.CALLER_LOOP, partial(self._converse, operation, flow), background=True
+            Place.CALLER_LOOP,
+            partial(self._converse, operation, flow, next(_numbers)),
+            background=True,
         )
         standing = _WINDOWS_PER_CONNECTION * window
         self._connections[task] = flow
@@ -240,7 +248,8 @@ class Server(Handle):
         task.on_done(forget)
         log.debug("%s is connected", label)
 
-    async def _converse(self, operation: Operation, flow: ServerFlow) -> None:
+    async def _converse(self, operation: Operation, flow: ServerFlow, number: int) -> None:
+        connection_number.set(number)
         reader = reader_of(flow, operation, self._device, 2 * flow.window)
         writer = writer_of(flow.connection, self._pool)
         self._handling.add(task_id := anyio.get_current_task().id)
