@@ -5,11 +5,12 @@ import math
 import multiprocessing
 import re
 import resource
-import sysconfig
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+from asyncio_tensors._runtime.free_threading import FREE_THREADED
 
 from . import memory
 from .hostile import CASES
@@ -58,7 +59,7 @@ def _isolated(case, timed):
 def run(words=(), untimed=False, quick=False):
     # Unlike RLIMIT_AS, this leaves out address space that is only reserved, as malloc's arenas are.
     # It does count the 1 GiB that a free-threaded Python's allocator maps as it starts.
-    cap = CAP_BYTES + (1 << 30 if sysconfig.get_config_var("Py_GIL_DISABLED") else 0)
+    cap = CAP_BYTES + (1 << 30 if FREE_THREADED else 0)
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     cases = [case for case in CASES if not words or any(word in case.name for word in words)]
     cases = [case for case in cases if case.seconds == 1 or not quick]

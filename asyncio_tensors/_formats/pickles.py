@@ -129,9 +129,8 @@ class _Machine:
             case "BUILD":
                 state = self.stack.pop()
                 _checked(self.stack[-1], Node).state = state
-            case (
-                "STRING" | "BINSTRING" | "SHORT_BINSTRING"
-            ):  # Python 2's, which torch takes as UTF-8
+            case "STRING" | "BINSTRING" | "SHORT_BINSTRING":
+                # Python 2's, which torch takes as UTF-8.
                 self._push(argument.encode("latin-1").decode(errors="backslashreplace"))
             case "LIST":
                 self._push(self._since_mark())

@@ -18,6 +18,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from .._core import start_slice, this_thread
+from .free_threading import library_thread
 from .futures import Future, Interrupt, release_frames
 from .schedulers import Scheduler, use_scheduler
 from .threadless import turn_loop
@@ -200,7 +201,7 @@ def _start_helper(call: BlockingCall[Any]) -> None:
     inbox: SimpleQueue[BlockingCall[Any]] = SimpleQueue()
     inbox.put(call)
     try:
-        threading.Thread(target=_help, args=[inbox], name="tensors-helper", daemon=True).start()
+        library_thread(partial(_help, inbox), "tensors-helper").start()
     except RuntimeError:
         _help(inbox)
 

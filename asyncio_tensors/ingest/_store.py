@@ -139,9 +139,8 @@ class Store:
             )
         name = check_producer(hello["producer"])
         if (old := self._sessions.get(name)) is not None:
-            if (
-                old.number > connection_number.get()
-            ):  # after a restart, greetings are read in any order
+            # After a restart, greetings are read in any order.
+            if old.number > connection_number.get():
                 raise _fenced(name)
             old.fence()
         session = self._sessions[name] = _Session(self._sink, name, reader, writer)

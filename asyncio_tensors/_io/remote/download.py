@@ -217,9 +217,8 @@ class Download:
         size = reply.version.size
         if not self._pinned:
             self.version, self._pinned = reply.version, True
-            if (
-                reply.recent and reply.strong and reply.version.tag
-            ):  # the date may be the reply's own
+            if reply.recent and reply.strong and reply.version.tag:
+                # The date may be the reply's own.
                 self.version = reply.version._replace(modified=None)
             if size is not None and self._stop is not None:
                 self._stop = min(self._stop, size)
