@@ -117,6 +117,8 @@ def is_quick(value: Any) -> bool:
     """Whether it takes less time to convert or copy it than to hop to a thread."""
     if isinstance(value, list):
         return len(value) <= _QUICK_ROWS and all(map(is_quick, value))
+    if type(value) is np.ndarray and is_text(value.dtype):  # `nbytes` leaves out the strings
+        return value.size <= _QUICK_ROWS
     return (len(value) if isinstance(value, str) else getattr(value, "nbytes", 0)) <= _QUICK_BYTES
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.strings import str_len
 
 from .._api import ProactorPool, inner_pool, to_device
 from .._core import (
@@ -47,6 +48,20 @@ async def on_host(tensors: Mapping[str, Any], pool: ProactorPool | None) -> dict
             value = Ragged(values, value.offsets - value.offsets[0])
         arrays[name] = value
     return arrays
+
+
+def _characters(texts: list[Array]) -> int:
+    return sum(int(str_len(each).sum()) for each in texts)
+
+
+async def text_size(arrays: Mapping[str, Array], pool: ProactorPool | None) -> int:
+    """How many characters a batch's strings have. An array's `nbytes` leaves them out."""
+    texts = [each for each in arrays.values() if type(each) is np.ndarray and is_text(each.dtype)]
+    if not texts:
+        return 0
+    if all(map(is_quick, texts)):
+        return _characters(texts)
+    return await inner_pool(pool).choose().offload(_characters, texts)
 
 
 def row_spec(name: str, rows: Array) -> TensorSpec:

@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import secrets
 import ssl as tls
 from collections import deque
 from collections.abc import Mapping
@@ -38,11 +39,12 @@ from .._runtime import (
     wait_detached,
 )
 from ._bounds import Tensors, Token, common_count, seconds
-from ._columns import on_host
+from ._columns import on_host, text_size
 from ._faults import RefusedError, log
 from ._shards import check_producer, check_sequence
 from ._store import PROTOCOL, SEQUENCE, numbered, sequence_of
-from ._tcp.client import connect
+from ._tcp.client import connected, server_address
+from ._tcp.connection import Connection
 
 _JOINED_BYTES = 256 << 10
 """Small batches that wait together, and have the same columns, go as one message of up to this."""
@@ -50,6 +52,8 @@ _BATCH_BYTES = 256
 """What a batch counts for in the window, beyond its values."""
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 1.0
 _LONGEST_SILENCE_SECONDS = 60
+_LOOKS = 8
+"""How often it looks at a connection within one timeout."""
 
 _jitter = random.SystemRandom()  # the global generator is the user's, who may have seeded it
 
@@ -94,7 +98,7 @@ class Producer(Handle):
     `sequence`.
 
     Args:
-        name: Its identity in the log. A new connection with this name fences off the old one.
+        name: Its identity in the log. A new producer with this name fences off the old one.
         token: That of `store`.
         path: A Unix socket, in place of a port.
         ssl: Use TLS. The server's certificate must be for `host`.
@@ -120,12 +124,14 @@ class Producer(Handle):
         pool: ProactorPool | None = None,
     ) -> None:
         super().__init__(Operation("bytes_written", pool, None, None))
-        self._connect = partial(connect, host, port, path=path, ssl=ssl, pool=pool)
-        self._connect(), Token(token)  # a wrong argument fails now
+        self._address, self._ssl = server_address(host, port, path, ssl), ssl
+        self._connections: deque[Connection] = deque(maxlen=1)  # the latest
+        Token(token)  # a wrong one fails now
         self._name = check_producer(name)
         self._hello = {
             "protocol": PROTOCOL,
             "producer": name,
+            "instance": secrets.token_hex(16),
             **({"token": token} if token else {}),
         }
         self._window_bytes = whole_number("window_bytes", window_bytes, least=1)
@@ -135,6 +141,7 @@ class Producer(Handle):
         self._window: deque[_Batch] = deque()
         self._nbytes = self._next = 0
         self._stored: int | None = None
+        self._sent = -1  # the highest number that has gone out
         self._unsent: deque[_Batch] = deque()
         self._messages: deque[tuple[int, int]] = deque()  # the first and last number of each
         self._joins = True
@@ -202,6 +209,7 @@ class Producer(Handle):
                 self._task.result()
             arrays = await on_host(batch, self._pool)
             nbytes, columns = _described(arrays)
+            nbytes += await text_size(arrays, self._pool)
             if (number is not None and number < self._next) or not len(next(iter(arrays.values()))):
                 return
             while self._window and self._nbytes + nbytes > self._window_bytes:
@@ -259,27 +267,44 @@ class Producer(Handle):
             await anyio.sleep(pause * _jitter.uniform(0.5, 1))
 
     async def _attempt(self) -> None:
-        async with self._connect() as (reader, writer):
+        operation = Operation("bytes_read", self._pool, None, None)
+        async with connected(
+            self._address, self._ssl, None, operation, self._pool, self._connections.append
+        ) as (reader, writer):
             await self._converse(reader, writer)
 
+    def _delivery(self) -> tuple[int, bool]:
+        return self._connections[0].delivery() if self._connections else (0, False)
+
     async def _watch(self) -> None:
-        """A connection that is silent for the timeout, or for a minute, is given up."""
+        """A connection that is silent for the timeout, or for a minute, is given up.
+
+        It is not silent while a backlog drains over a slow link, nor while the loop is held up.
+        """
         patience = min(self._timeout, _LONGEST_SILENCE_SECONDS)
         began = monotonic()
         while True:
-            busy = self._stored is None or self._window
-            if (left := max(began, self._since) + patience - monotonic()) <= 0 and busy:
+            due, (before, _) = monotonic() + patience / _LOOKS, self._delivery()
+            try:
+                await anyio.sleep(patience / _LOOKS)
+            finally:
+                now = monotonic()
+                late = max(0, now - due)
+                began, self._since = began + late, min(self._since + late, now)
+            delivered, backlog = self._delivery()
+            if backlog and delivered > before:
+                began = now
+            if (self._stored is None or self._window) and now >= max(began, self._since) + patience:
                 raise TimeoutError("the server is silent")
-            await anyio.sleep(left if left > 0 else patience)
 
     async def _converse(self, reader: Reader, writer: Writer) -> None:
         self._messages.clear()
         await writer.send({}, metadata=self._hello)
         last = await self._reply(reader)
         if self._stored is None:
-            self._stored, self._next = last, last + 1
+            self._stored, self._next, self._hello["resumed"] = last, last + 1, "1"
             self._since = monotonic()
-        elif last != self._stored and last not in (each.sequence for each in self._window):
+        elif last != self._stored and not self._may_have_stored(last):
             why = "has lost batches" if last < self._stored else "has another producer of that name"
             raise RefusedError(
                 f"the log of producer {quote(self._name)} {why}: expected its last number to be "
@@ -288,6 +313,9 @@ class Producer(Handle):
         self._acknowledge(last)
         self._unsent = self._window.copy()
         await together([partial(self._take_replies, reader), partial(self._send_all, writer)])
+
+    def _may_have_stored(self, number: int) -> bool:
+        return number <= self._sent and any(each.sequence == number for each in self._window)
 
     async def _reply(self, reader: Reader) -> int:
         message: Message = await reader.receive()
@@ -333,6 +361,7 @@ class Producer(Handle):
             for _ in group:
                 self._unsent.popleft()
             self._messages.append((first.sequence, last))
+            self._sent = max(self._sent, last)
             try:
                 await writer.send({**arrays, **numbered(last)})
             except OSError:

@@ -1,5 +1,6 @@
 """`ShardWriter`. Batches that come while the disk is busy share the next commit."""
 
+import errno
 import os
 from collections import deque
 from collections.abc import Mapping
@@ -42,12 +43,14 @@ from .._runtime import (
     wait_shielded,
 )
 from ._bounds import SpecsLike, Tensors, by_name, check_names, common_count, seconds
-from ._columns import fit_rows, on_host, row_spec
+from ._columns import fit_rows, on_host, row_spec, text_size
 from ._faults import ColumnsError, Counters, Stats, log
 
 _GROUP_BYTES = 32 << 20
 """Bounds the copy that a commit makes, unless one batch alone is larger."""
 _NAME_CHARACTERS = 255
+_RETAINED_SHARDS = 4
+"""Retention removes whole shards, so one may be only this part of `retain_bytes`."""
 
 
 def check_producer(name: object) -> str:
@@ -74,20 +77,24 @@ class Entry(BatchedJob[Tensors, int | None]):
 
     __slots__ = ("after", "nbytes", "producer", "rows", "sequence")
 
-    def __init__(self, arrays: Tensors, rows: int, nbytes: int) -> None:
+    def __init__(
+        self, producer: str | None = None, sequence: int = 0, after: "Entry | None" = None
+    ) -> None:
         super().__init__()
-        self.claim = [arrays]
-        self.rows = rows
-        self.nbytes = nbytes
-        self.producer: str | None = None
-        self.sequence = 0
-        self.after: Entry | None = None
+        self.producer, self.sequence, self.after = producer, sequence, after
+        self.claim = []
+        self.rows = self.nbytes = 0
 
     def take(self) -> Tensors | None:
         try:
             return self.claim.pop()
         except IndexError:
             return None
+
+
+def _held_back() -> OSError:
+    message = "An earlier batch of this producer was not stored; append both again, in order"
+    return OSError(errno.ECANCELED, message)
 
 
 def _default_rows(name: str, value: Any) -> Array:
@@ -128,6 +135,7 @@ class ShardWriter(Handle):
         max_shard_bytes: A batch that would take a file past this size begins the next one.
         max_shard_seconds: A file takes no more rows this long after its first.
         retain_bytes: The oldest files are removed while the total is over this; the newest stays.
+            It also limits `max_shard_bytes` to a quarter of itself.
         retain_seconds: A file is removed this long after its last row.
         pool: As for `load`.
     """
@@ -156,13 +164,16 @@ class ShardWriter(Handle):
             None if retain_bytes is None else whole_number("retain_bytes", retain_bytes, least=1),
             None if retain_seconds is None else seconds("retain_seconds", retain_seconds),
         )
+        if (retained := self._retention.nbytes) is not None:
+            self._max_shard_bytes = min(self._max_shard_bytes, retained // _RETAINED_SHARDS)
         self._declared = None if specs is None else by_name(specs)
         self._default_rows = {n: _default_rows(n, value) for n, value in (defaults or {}).items()}
         self._defaults: dict[str, bytes] = {}
         self._pool = pool
         self._lane = SerialExecutor(self._operation.proactor.waiters)
         self._entries: deque[Entry] = deque()
-        self._latest: dict[str, Entry] = {}
+        # Each producer's calls of `append` in progress, and when each has been queued.
+        self._appending: dict[str, dict[Entry, Future[None]]] = {}
         self._kicked = False
         self._counters = Counters()
         self._specs: dict[str, TensorSpec] = {}
@@ -250,21 +261,25 @@ class ShardWriter(Handle):
         if rows is None:
             raise MismatchError("the batch is one row; it needs a first axis that counts rows")
         if rows and not self._specs:
-            self._fix_columns(specs)
+            try:
+                self._fix_columns(specs)
+            except ValueError as error:  # a default does not fit
+                raise ColumnsError(*error.args) from None
         return rows
 
-    async def _entry(self, batch: Mapping[str, Array]) -> Entry:
+    async def _fill(self, entry: Entry, batch: Mapping[str, Array]) -> None:
         self._check_usable()
         try:
             arrays = await on_host(batch, self._pool)
+            text = await text_size(arrays, self._pool)
             self._check_usable()
             rows = self._fitted(arrays)
         except (TypeError, ValueError):
             self._counters.add(refusals=1)
             raise
         variable = (each for name, each in arrays.items() if is_variable_spec(self._specs[name]))
-        nbytes = rows and rows * self._row.itemsize + sum(each.nbytes for each in variable)
-        return Entry(arrays, rows, nbytes)
+        entry.claim, entry.rows = [arrays], rows
+        entry.nbytes = rows and rows * self._row.itemsize + text + sum(a.nbytes for a in variable)
 
     def _enqueue(self, entry: Entry) -> None:
         self._counters.add(queue_depth=entry.rows)
@@ -283,7 +298,8 @@ class ShardWriter(Handle):
             ValueError: The columns are not the folder's.
             OSError: The disk is full, say. The writer can be used again.
         """
-        if (entry := await self._entry(batch)).rows:
+        await self._fill(entry := Entry(), batch)
+        if entry.rows:
             self._enqueue(entry)
             await wait_or_cancel(entry)
 
@@ -300,22 +316,35 @@ class ShardWriter(Handle):
             producer, sequence: A name, and a number that is committed together with the rows. If
                 that producer has stored this number or a higher one, nothing is stored, and the
                 result is None. So a batch whose fate is unknown can be appended again. Numbers must
-                rise, and may skip; that of a batch with no rows is not recorded.
+                rise, and may skip; that of a batch with no rows is not recorded. Calls that
+                overlap are stored in the order in which they began; if one fails or is cancelled,
+                those behind it raise too.
         """
         if (producer is None) != (sequence is None):
             raise TypeError("producer and sequence go together")
-        name = None if producer is None else check_producer(producer)
-        number = 0 if sequence is None else check_sequence(sequence)
-        entry = await self._entry(batch)
-        if name is not None:
-            entry.producer, entry.sequence, entry.after = name, number, self._latest.get(name)
-            self._latest[name] = entry
-        self._enqueue(entry)
+        if producer is None:
+            await self._fill(entry := Entry(), batch)
+            self._enqueue(entry)
+            return await wait_or_cancel(entry)
+        name, number = check_producer(producer), check_sequence(sequence)
+        calls = self._appending.setdefault(name, {})
+        before, turn = next(reversed(calls.items()), (None, None))
+        queued = calls[entry := Entry(name, number, before)] = Future()
         try:
+            await self._fill(entry, batch)
+            if turn is not None and not turn.done:
+                await wait_detached(turn)
+                self._check_usable()
+            self._enqueue(entry)
+            queued.finish(None)
             return await wait_or_cancel(entry)
         finally:
-            if name is not None and self._latest.get(name) is entry:
-                del self._latest[name]
+            if not queued.done:
+                entry.fail(Cancelled())
+                queued.finish(None)
+            del calls[entry]
+            if not calls:
+                del self._appending[name]
 
     async def last_sequence(self, producer: str) -> int | None:
         """The highest number that it has stored, or None. Batches on their way are waited for."""
@@ -332,26 +361,34 @@ class ShardWriter(Handle):
         return self._log.failure is None or await wait_detached(self._lane.submit(self._log.probe))
 
     def _kick(self) -> None:
-        self._kicked = False
-        if error := self._lane.submit(self._commit_all).error:  # no thread could be started
+        if error := self._lane.submit(self._commit_kicked).error:  # no thread could be started
+            self._kicked = False
             while self._entries:
                 if (entry := self._entries.popleft()).take() is not None:
                     entry.fail(error)
 
+    def _commit_kicked(self) -> None:
+        self._kicked = False  # only now, so that at most one such job waits on the lane
+        self._commit_all()
+
     def _commit_all(self) -> None:
+        """Those that are queued now. Later ones get a new job, behind the lane's other work."""
         writer, entries = self._log, self._entries
-        while entries:
+        left = len(entries)
+        while entries and left > 0:
             group: list[tuple[Entry, Tensors]] = []
             roll = writer.size > 0 and writer.size + entries[0].nbytes > self._max_shard_bytes
             room = min(_GROUP_BYTES, self._max_shard_bytes - (0 if roll else writer.size))
             while entries and (not group or entries[0].nbytes <= room):
-                entry = entries.popleft()
+                entry, left = entries.popleft(), left - 1
                 arrays, before, entry.after = entry.take(), entry.after, None
                 if arrays is None:
                     # Its canceller may not have said so yet.
                     entry.error = entry.error or Cancelled()
                 elif before is not None and before.error is not None:
-                    entry.fail(before.error)
+                    entry.fail(
+                        _held_back() if isinstance(before.error, Cancelled) else before.error
+                    )
                 else:
                     group.append((entry, arrays))
                     room -= entry.nbytes

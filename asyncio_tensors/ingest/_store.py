@@ -17,6 +17,7 @@ from ._tcp.server import connection_number
 
 PROTOCOL = "1"
 SEQUENCE = "__sequence__"
+_INSTANCE_CHARACTERS = 64
 _PENDING_BYTES = 8 << 20
 _ENTRY_BYTES = 1024
 """How much a connection may have on its way to the disk, and what a batch counts for at least."""
@@ -45,7 +46,7 @@ class _Session:
         self.number = connection_number.get()
         self._pending: deque[Entry] = deque()
         self._nbytes = 0
-        self._ended = False
+        self._ended = self.has_taken = False
         self._added, self._removed = Wakeup(), Wakeup()
         self._taking = anyio.CancelScope()
         self.refusal: Exception | None = None
@@ -60,10 +61,10 @@ class _Session:
         while True:
             message = await self._reader.receive()
             sequence = check_sequence(sequence_of(message))
-            entry = await self._sink._entry(message)
+            await self._sink._fill(entry := Entry(self._name, sequence, last), message)
             if self.refusal is not None:
                 return
-            entry.producer, entry.sequence, entry.after = self._name, sequence, last
+            self.has_taken = True
             self._sink._enqueue(last := entry)
             self._pending.append(entry)
             self._nbytes += entry.nbytes + _ENTRY_BYTES
@@ -104,6 +105,7 @@ class Store:
     def __init__(self, _sink: ShardWriter, _token: Token) -> None:
         self._sink, self._token = _sink, _token
         self._sessions: dict[str, _Session] = {}
+        self._owners: dict[str, str] = {}  # the instance that last took each name
 
     async def __call__(self, source: Any, writer: Writer | None = None, /) -> None:
         """With a reader and a writer, serve a producer. With a `Message`, store that request."""
@@ -138,18 +140,24 @@ class Store:
                 f'the first message needs "protocol": "{PROTOCOL}" and a "producer"'
             )
         name = check_producer(hello["producer"])
+        instance = hello.get("instance", "")[:_INSTANCE_CHARACTERS]
+        if "resumed" in hello and self._owners.get(name, instance) != instance:
+            raise _fenced(name)
         if (old := self._sessions.get(name)) is not None:
             # After a restart, greetings are read in any order.
             if old.number > connection_number.get():
                 raise _fenced(name)
             old.fence()
         session = self._sessions[name] = _Session(self._sink, name, reader, writer)
+        self._owners[name], last = instance, 0 if name in self._owners else None
         try:
-            await writer.send(numbered(await self._sink.last_sequence(name)))
+            await writer.send(numbered(last := await self._sink.last_sequence(name)))
             await together([session.take, session.acknowledge])
         finally:
             if self._sessions.get(name) is session:
                 del self._sessions[name]
+                if last is None and not session.has_taken:  # only the log's names are kept
+                    del self._owners[name]
         if session.refusal is not None:
             raise session.refusal
 

@@ -1,8 +1,11 @@
 """The log: offsets, sequence numbers, retention, new columns, and followers."""
 
+import asyncio
+import errno
 import json
 import os
 import shutil
+import threading
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -14,6 +17,7 @@ import pytest
 import asyncio_tensors as at
 from asyncio_tensors import ingest
 from asyncio_tensors._files.log import folder as log_folder
+from asyncio_tensors._files.log import writer as log_writer
 
 from ..support.cancelling import every_way
 from ..support.children import python
@@ -74,6 +78,84 @@ async def test_duplicates_in_flight_are_stored_once(tmp_path):
     assert (offsets.count(0), offsets.count(None), len(stored(tmp_path))) == (1, 19, 1)
 
 
+@on_asyncio
+async def test_a_small_batch_does_not_overtake_a_large_one(tmp_path):
+    async with ingest.ShardWriter(tmp_path) as sink:
+        calls = [
+            sink.append({"t": [np.arange(3)] * count}, producer="p", sequence=number)
+            for number, count in enumerate([5000, 1])
+        ]
+        assert await asyncio.gather(*calls) == [0, 5000]
+
+
+@on_asyncio
+async def test_a_batch_behind_one_that_is_cancelled_early_is_not_stored(tmp_path):
+    async with ingest.ShardWriter(tmp_path) as sink:
+        first, second = (
+            asyncio.ensure_future(sink.append({"t": [np.arange(3)] * n}, producer="p", sequence=i))
+            for i, n in enumerate([5000, 1])
+        )
+        await asyncio.sleep(0)
+        first.cancel()
+        with pytest.raises(OSError, match="earlier batch"):
+            await second
+        assert await sink.last_sequence("p") is None
+
+
+@on_asyncio
+async def test_a_retry_stays_behind_a_batch_that_fails(tmp_path, monkeypatch):
+    began, go = threading.Event(), threading.Event()
+
+    def full(*_):
+        monkeypatch.undo()
+        began.set()
+        go.wait()
+        raise OSError(errno.ENOSPC, "full")
+
+    def append(number):
+        return asyncio.ensure_future(sink.append(rows(number), producer="p", sequence=number))
+
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await append(0)
+        monkeypatch.setattr(log_writer, "_write", full)
+        failing = append(1)
+        await until(began.is_set)
+        cancelled = append(2)
+        await until(lambda: sink.stats().queue_depth == 2)
+        cancelled.cancel()
+        await asyncio.wait([cancelled])
+        retry = append(2)
+        await until(lambda: sink.stats().queue_depth == 2)
+        go.set()
+        errors = await asyncio.gather(failing, retry, return_exceptions=True)
+        assert [error.errno for error in errors] == [errno.ENOSPC] * 2
+        assert [await append(1), await append(2)] == [1, 2]
+
+
+@on_asyncio
+async def test_steady_commits_do_not_starve_a_question(tmp_path, monkeypatch):
+    real, calls, loop = log_writer.LogWriter.commit, [], asyncio.get_running_loop()
+
+    async def another():
+        depth = sink.stats().queue_depth
+        calls.append(asyncio.ensure_future(sink(rows(1))))
+        await until(lambda: sink.stats().queue_depth > depth)
+
+    def commit(*arguments):  # a batch arrives during each
+        if len(calls) < 20:
+            asyncio.run_coroutine_threadsafe(another(), loop).result()
+        return real(*arguments)
+
+    async with ingest.ShardWriter(tmp_path) as sink:
+        monkeypatch.setattr(log_writer.LogWriter, "commit", commit)
+        await sink.append(rows(0), producer="p", sequence=7)
+        assert await sink.last_sequence("p") == 7
+        answered_after = len(calls)
+        await until(lambda: sink.offset == 21)
+        await asyncio.gather(*calls)
+    assert answered_after < 10
+
+
 async def test_version_1_opens_whole_and_takes_more_rows(tmp_path):
     folder = Path(shutil.copytree(VERSION_1, tmp_path / "log"))
     before = {path: path.read_bytes() for path in folder.glob("*.npy")}
@@ -128,6 +210,40 @@ async def test_retention_by_size_keeps_offsets_and_producers(tmp_path):
     assert await followed(tmp_path, 60 - oldest, start=None) == list(range(oldest, 60))
     async with ingest.ShardWriter(tmp_path, **options) as sink:
         assert (sink.offset, await sink.last_sequence("early")) == (60, 3)
+    assert verify(tmp_path)[0] == 0
+
+
+async def test_retention_below_the_shard_size_keeps_most_of_its_bytes(tmp_path):
+    for _ in range(2):
+        async with ingest.ShardWriter(tmp_path, retain_bytes=100_000) as sink:
+            for _ in range(11):
+                await sink({"x": np.zeros((10, 125))})
+                assert len(stored(tmp_path)) >= min(sink.offset, 70)
+    assert len(stored(tmp_path)) <= 100
+
+
+async def test_retention_frees_a_full_disk(tmp_path, monkeypatch):
+    def write(*arguments):
+        if (tmp_path / "00000000.rows.npy").exists():
+            raise OSError(errno.ENOSPC, "full")
+        real(*arguments)
+
+    real = log_writer._write
+    async with ingest.ShardWriter(tmp_path, max_shard_bytes=1) as sink:
+        for each in range(3):
+            await sink(rows(each))
+    os.utime(tmp_path / "00000000.rows.npy", (0, 0))
+    mark = log_writer.LogWriter._mark
+
+    def marking(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(log_writer, "_write", write)
+            mark(*arguments)
+
+    monkeypatch.setattr(log_writer.LogWriter, "_mark", marking)
+    async with ingest.ShardWriter(tmp_path, retain_seconds=3600) as sink:
+        assert await sink.append(rows(3)) == 3
+    assert await followed(tmp_path, 3, start=None) == [1, 2, 3]
     assert verify(tmp_path)[0] == 0
 
 

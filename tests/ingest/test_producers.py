@@ -13,10 +13,11 @@ import pytest
 import asyncio_tensors as at
 from asyncio_tensors import ingest
 from asyncio_tensors._files.log import writer as log_writer
+from asyncio_tensors.ingest import _producer as producing
 
 from ..docs.pages import PAGES, fences
 from ..support.cancelling import every_way
-from .tools import LOOPBACK, stored
+from .tools import LOOPBACK, stored, until
 
 pytestmark = pytest.mark.anyio
 
@@ -118,6 +119,71 @@ async def test_a_new_connection_fences_off_the_old_one(tmp_path):
     assert stored(tmp_path)["id"].tolist() == [0]
 
 
+@pytest.mark.parametrize("batches", [1, 5], ids=["one batch", "joined batches"])
+async def test_a_fenced_producer_cannot_take_its_name_back(tmp_path, batches):
+    async with storing(tmp_path) as port:
+        old = await ingest.Producer(LOOPBACK, port, name="p").__aenter__()
+        # It has not heard of the fencing, and finds its connection broken with batches in flight.
+        heard, reply = anyio.Event(), old._reply
+
+        async def unheard(reader):
+            if heard.is_set():
+                return await reply(reader)
+            await heard.wait()
+            raise ConnectionResetError
+
+        old._reply = unheard
+        old._connections[0]._socket.shutdown(socket.SHUT_RD)
+        async with ingest.Producer(LOOPBACK, port, name="p") as new:
+            await new.send(rows(0))
+            await new.flush()
+            for each in range(batches):
+                await old.send(rows(100 + each))
+            heard.set()
+            with pytest.raises(ingest.RefusedError, match="newer connection"):
+                await old.aclose()
+            await new.send(rows(1))
+    assert stored(tmp_path)["id"].tolist() == [0, 1]
+
+
+async def test_a_resumed_greeting_is_refused_after_its_successor_has_left(tmp_path):
+    async def greet(**more):
+        async with ingest.connect(LOOPBACK, port) as (replies, writer):
+            await writer.send({}, metadata={"protocol": "1", "producer": "p", **more})
+            return (await replies.receive()).metadata.get("refused")
+
+    async with storing(tmp_path) as port:
+        assert await greet(instance="old") is None
+        async with ingest.Producer(LOOPBACK, port, name="p") as new:
+            await new.send(rows(0))
+        assert "newer connection" in await greet(instance="old", resumed="1")
+
+
+async def test_a_number_that_it_never_sent_is_no_acknowledgement(tmp_path):
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        old = ingest.Producer(LOOPBACK, listener.getsockname()[1], name="p")
+        async with storing(tmp_path, sock=listener):
+            await old.__aenter__()
+        await until(lambda: old._connections[0]._socket.fileno() < 0)
+        async with ingest.ShardWriter(tmp_path) as sink:
+            await sink.append(rows(0), producer="p", sequence=0)
+        await old.send(rows(9))
+        async with storing(tmp_path, sock=listener):
+            with pytest.raises(ingest.RefusedError, match="another producer"):
+                await old.aclose()
+
+
+async def test_a_batch_that_a_default_does_not_fit_is_refused_not_retried(tmp_path):
+    async with (
+        ingest.ShardWriter(tmp_path, defaults={"id": 0.5}) as sink,
+        ingest.serve(ingest.store(sink)) as server,
+    ):
+        producer = await ingest.Producer(LOOPBACK, server.port, name="p").__aenter__()
+        await producer.send(rows(1))
+        with pytest.raises(ingest.RefusedError, match="default of 'id' does not fit"):
+            await producer.aclose()
+
+
 async def test_an_old_connection_that_greets_late_does_not_fence_the_new_one(tmp_path):
     async with (
         storing(tmp_path) as port,
@@ -165,7 +231,8 @@ async def test_a_token_and_tls(tmp_path, tls):
     assert stored(tmp_path)["id"].tolist() == [1]
 
 
-async def test_a_silent_server_fills_the_window_and_then_times_out():
+@pytest.mark.parametrize("column", [np.zeros((1, 1000)), ["x" * 8000]], ids=["numbers", "text"])
+async def test_a_silent_server_fills_the_window_and_then_times_out(column):
     async def silent(reader, writer):
         await reader.receive()
         await writer.send({"__sequence__": np.array(-1)})
@@ -176,7 +243,7 @@ async def test_a_silent_server_fills_the_window_and_then_times_out():
         options = {"name": "p", "window_bytes": 25_000, "timeout": 0.5}
         async with ingest.Producer(LOOPBACK, server.port, **options) as producer:
             while True:
-                await producer.send({"x": np.zeros((1, 1000))})
+                await producer.send({"x": column})
                 sent.append(producer.sequence)
 
     sent = []
@@ -184,6 +251,29 @@ async def test_a_silent_server_fills_the_window_and_then_times_out():
         with pytest.raises(ConnectionError, match="no progress"):
             await produce()
     assert sent == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("late", "delivery", "survives"),
+    [(0, None, False), (0, False, False), (0, True, True), (100, None, True)],
+    ids=["silent", "delivered but unanswered", "a slow link", "a loop that is held up"],
+)
+async def test_what_counts_as_silence(monkeypatch, late, delivery, survives):
+    class Clock:
+        now, looks = 0.0, 0
+
+        async def sleep(self, seconds):
+            self.now, self.looks = self.now + seconds + late * (not self.looks), self.looks + 1
+            if self.looks == (5 if late else 50):
+                raise EOFError
+
+    clock, producer = Clock(), ingest.Producer(LOOPBACK, 1, name="p", timeout=8)
+    monkeypatch.setattr(producing, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(producing, "anyio", clock)
+    producer._delivery = lambda: (0, False) if delivery is None else (clock.looks, delivery)
+    with pytest.raises(EOFError if survives else TimeoutError):
+        await producer._watch()
+    assert survives or clock.now == 8
 
 
 @every_way

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -499,15 +500,23 @@ class LogWriter:
         if offset is None:
             raise FormatError(f"{quote_path(log.journal_path(first))} is missing or damaged")
         inherited = {number: at for number, at in log.marker.inherited.items() if number >= first}
-        self._mark(
-            replace(
-                log.marker,
-                first_shard=first,
-                first_offset=offset,
-                producers=producers,
-                inherited=inherited,
-            )
+        marker = replace(
+            log.marker,
+            first_shard=first,
+            first_offset=offset,
+            producers=producers,
+            inherited=inherited,
         )
+        try:
+            self._mark(marker)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            # The marker needs room too. Their journals stay, as for shards that were moved away.
+            for number, _, _ in islice(self._kept, doomed):
+                for path in self._paths(number):
+                    _remove(path)
+            self._mark(marker)
         self._kept_bytes = total - self.size
         for number in [self._kept.popleft()[0] for _ in range(doomed)]:
             self._remove_shard(number)

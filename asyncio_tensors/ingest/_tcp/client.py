@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from ssl import SSLContext
@@ -16,13 +16,24 @@ from .sockets import Address, dial
 from .streams import ClientFlow, reader_of, writer_of
 
 
+def server_address(
+    host: str, port: int, path: str | os.PathLike[str] | None, ssl: SSLContext | None
+) -> Address:
+    address = Address.checked(host, port, path)
+    if path is None and not address.port:
+        raise ValueError("give the server's port, or its path")
+    check_context(ssl)
+    return address
+
+
 @asynccontextmanager
-async def _connection(
+async def connected(
     address: Address,
     context: SSLContext | None,
     device: DeviceLike,
     operation: Operation,
     pool: ProactorPool | None,
+    tell: Callable[[Connection], object] | None = None,
 ) -> AsyncIterator[tuple[Reader, Writer]]:
     opened: list[socket.socket] = []
     try:
@@ -34,6 +45,8 @@ async def _connection(
                 opened[0], str(address), TimeoutPolicy(), operation.proactor, context, address.host
             )
             await operation.execute(Place.POOL_LOOP, connection.shake_hands)
+        if tell is not None:
+            tell(connection)
         async with (
             reader_of(ClientFlow(connection), operation, device, READ_AHEAD_BYTES) as reader,
             writer_of(connection, pool) as writer,
@@ -67,8 +80,5 @@ def connect(
         limits: For replies.
         pool: As for `load`.
     """
-    address = Address.checked(host, port, path)
-    if path is None and not address.port:
-        raise ValueError("give the server's port, or its path")
-    check_context(ssl)
-    return _connection(address, ssl, device, Operation("bytes_read", pool, limits, None), pool)
+    address = server_address(host, port, path, ssl)
+    return connected(address, ssl, device, Operation("bytes_read", pool, limits, None), pool)

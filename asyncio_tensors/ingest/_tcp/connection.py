@@ -1,7 +1,6 @@
 """One connection's bytes, with its deadlines, plain or through TLS.
 
 Each direction is used by one thread at a time: the library's, or for small records the caller's.
-
 """
 
 import math
@@ -50,6 +49,7 @@ class Connection:
         self._channel = SocketChannel(sock)
         self._sink = ChannelSink(self._channel, label, proactor)
         self._sent_at = -math.inf
+        self._sent_directly = 0
         self._readiness = Readiness()
         if sock.family in (socket.AF_INET, socket.AF_INET6):
             with suppress(OSError):  # the peer may be gone already
@@ -135,7 +135,15 @@ class Connection:
         except OSError:
             return 0
         self._sent_at = monotonic()
+        self._sent_directly += count
         return count
+
+    def delivery(self) -> tuple[int, bool]:
+        """How many bytes have left this machine, and whether more wait to."""
+        fd = self._socket.fileno()
+        queued = 0 if fd < 0 else queued_bytes(fd, "TIOCOUTQ")
+        sent = self._sent_directly + self._sink.written
+        return sent - queued, queued > 0 or self._sent_at == math.inf
 
     async def send(self, views: list[memoryview]) -> None:
         views, self._sent_at = list(views), math.inf
