@@ -206,6 +206,7 @@ class Writer(BlockingHandle[AsyncWriter]):
         self._held: deque[HostArray] = deque()
         self._alike: tuple[DType, Shape] | None = None
         self._mutex = FifoLock()
+        self._closing = False
 
     async def _write_held(self) -> None:
         async with self._mutex:
@@ -219,8 +220,11 @@ class Writer(BlockingHandle[AsyncWriter]):
             block_on(self._write_held)  # a call of its own, which a signal does not cancel
         await call(*args)
         self._alike = self._handle._deferrable()
+        if self._closing:  # another thread has begun to close, and would miss what is held later
+            self._alike = None
 
     async def _close(self, error: BaseException | None) -> None:
+        self._closing = True
         self._alike = None
         try:
             if self._held and error is None and self._handle._closed is None:

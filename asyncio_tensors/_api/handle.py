@@ -82,18 +82,19 @@ class Handle(ABC):
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._closed is not None:
-            await wait_shielded(self._closed)
-            return
-        if self._scheduler is not None:
+        if self._closed is None and self._scheduler is not None:
             self._check_scheduler()
-        self._closed = Future()
+        ours: Future[None] = Future()
+        self._closed = closed = vars(self).setdefault("_closer", ours)  # atomic, among threads
+        if closed is not ours:
+            await wait_shielded(closed)
+            return
         try:
             if self._scheduler is not None:
                 await self._close(error)
         finally:
             (self._operation.pool.handles or {}).pop(self, None)
-            self._closed.finish(None)
+            ours.finish(None)
 
     async def aclose(self) -> None:
         """Close it, from any task of its loop. A second call only waits for the first."""

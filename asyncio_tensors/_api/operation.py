@@ -202,7 +202,8 @@ class Operation:
                     return work.result()
                 if self.meter.done:
                     self.reporter.report()
-                await wait_detached(woken)
+                if not work.done:  # a callback that waited for it has armed the wakeup anew
+                    await wait_detached(woken)
         finally:
             await cancel_and_wait([work])
 

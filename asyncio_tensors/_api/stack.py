@@ -61,8 +61,7 @@ class Stack:
 
     async def result(self) -> Array:
         unused = (len(self._array) - self._count) * self._row.nbytes
-        # Host pages that were never touched take no memory; those of a GPU, or pinned ones, do.
-        if unused > HUGE_PAGE and not self._destination.backend.instant:
+        if unused > HUGE_PAGE:  # which the result would keep alive
             await self._resize(self._count)
         return self._array if len(self._array) == self._count else self._array[: self._count]
 

@@ -89,6 +89,7 @@ class Writer(Handle):
         self._target = _target
         self._specs = _specs
         self._count = 0
+        self._stored = 0  # whole writes that `_run` has seen through, whatever came of their calls
         self._last: tuple[DType, Shape, bytes] | None = None
         self._mutex = FifoLock()
         self._task: Future[None] | None = None
@@ -237,7 +238,8 @@ class Writer(Handle):
                 await self._write_plain(head, plain, nbytes, message=True)
             else:
                 await operation.locate([each for _, each in items if type(each) is Operand])
-                work = partial(operation.with_transfer, self._output.write_message, head, items)
+                store = partial(self._store, self._output.write_message)
+                work = partial(operation.with_transfer, store, head, items)
                 await self._run(work, "a message", small=False)
             operation.report()
 
@@ -258,7 +260,7 @@ class Writer(Handle):
         count = self._output.write_now(record) if small else 0
         if count < len(head) + nbytes:
             drop_bytes(record, count)
-            rest = partial(self._output.write_rest, record)
+            rest = partial(self._store, self._output.write_rest, record)
             what = "a message" if message else self._spec(arrays[0], name)
             await self._run(rest, what, small=small, begun=count > 0)
         self._operation.meter.add(nbytes)
@@ -289,8 +291,13 @@ class Writer(Handle):
         spec = self._spec(source, name)
         await self._operation.locate([source])
         small = spec.nbytes <= INLINE_BYTES and not (source.backend and source.backend.staged)
-        work = partial(self._operation.with_transfer, self._output.write, [(spec, source)])
+        store = partial(self._store, self._output.write)
+        work = partial(self._operation.with_transfer, store, [(spec, source)])
         await self._run(work, spec, small=small)
+
+    async def _store(self, write: Callable[..., Awaitable[None]], *arguments: object) -> None:
+        await write(*arguments)
+        self._stored += 1
 
     async def _run(
         self,
@@ -304,7 +311,7 @@ class Writer(Handle):
 
         `begun` says that bytes have moved already, so that any failure breaks the writer.
         """
-        operation, scheduler = self._operation, current_scheduler()
+        operation, scheduler, stored = self._operation, current_scheduler(), self._stored
         self._check_whole()
         try:
             operation.pool.check_open()
@@ -318,8 +325,7 @@ class Writer(Handle):
                 self._task = operation.start(self._place, work)
                 await operation.wait(self._task)
         except BaseException as error:
-            finished = self._task is not None and self._task.done and self._task.error is None
-            if begun or not self._output.intact or (finished and not small):
+            if begun or not self._output.intact or self._stored != stored:
                 what = what if isinstance(what, str) else f"writing tensor {quote(what.name)}"
                 self._told = isinstance(error, Exception)
                 self._broken = f"{what} {'failed' if self._told else 'was cancelled'} part-way"
@@ -354,8 +360,12 @@ class Writer(Handle):
             steps.push_async_callback(self._output.aclose)
             steps.push_async_callback(self._mutex.idle)
             steps.push_async_callback(self._abort)
-            # A write that waits for a peer may never end, so closing interrupts it.
-            if error is None and (self._output.local or not self._mutex.line):
+            if error is None:
+                if self._mutex.line and not (self._output.local or self._output.private):
+                    # A write that waits for a peer may never end, so closing interrupts it.
+                    await self._abort()
+                    await self._mutex.idle()
+                    self._aborted = False
                 async with self._mutex:
                     await self._finish()
 

@@ -1,6 +1,7 @@
 import asyncio
 import os
 import socket
+from contextlib import suppress
 from functools import partial
 
 import anyio
@@ -249,6 +250,44 @@ async def test_closing_says_so_if_a_cancelled_write_broke_the_writer_unnoticed()
         await cancel_when(lambda: drain.stalled, writer.write, A)
         with pytest.raises(at.TensorIOError, match="broken"):
             await writer.aclose()
+
+
+@every_way
+@pytest.mark.parametrize("size", [1000, 200_000])
+async def test_a_cancelled_write_can_be_tried_again_or_has_broken_the_writer(
+    canceller, tmp_path, size
+):
+    path, strided, other = tmp_path / "a.safetensors", np.ones((size, 2))[:, 0], np.zeros(size)
+    specs = [at.TensorSpec(name, "f8", (size,)) for name in "ab"]
+    for step in canceller.steps():
+        with suppress(at.TensorIOError):
+            async with at.open_writer(path, specs=specs) as writer:
+                if await canceller.cancels(step, partial(writer.write, strided)):
+                    await writer.write(strided)
+                await writer.write(other)
+            assert_same((await at.load_dict(path))["b"], other)
+    assert path.exists()
+
+
+@on_asyncio
+@pytest.mark.parametrize("cancel", [True, False])
+async def test_closing_beside_a_flush_still_ends_the_file(cancel, monkeypatch):
+    async def stalled():
+        monkeypatch.undo()
+        began.set()
+        await anyio.sleep_forever()
+
+    began = anyio.Event()
+    drain = Drain()
+    async with at.open_writer(drain, format="npz") as writer:
+        await writer.write(A[:5], "a")
+        monkeypatch.setattr(writer._output, "flush", stalled)
+        flusher = asyncio.ensure_future(writer.flush())
+        await began.wait()
+        if cancel:
+            flusher.cancel()
+    await asyncio.gather(flusher, return_exceptions=True)
+    assert_same((await at.load_dict(bytes(drain.data)))["a"], A[:5])
 
 
 async def test_a_write_cancelled_while_waiting_its_turn_changes_nothing():

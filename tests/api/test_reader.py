@@ -216,3 +216,13 @@ async def test_a_long_run_of_buffered_records_lets_other_tasks_run(pool):
             group.cancel_scope.cancel()
     assert count == 4999
     assert seen - {0, 4999}
+
+
+async def test_a_short_stack_does_not_keep_the_room_for_a_full_one():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        async with at.open_reader(ours) as reader, at.open_writer(theirs) as writer:
+            await writer.write(np.ones(32 << 10, "u1"))
+            stack = await reader.read_stack(900, max_delay=0)
+    assert stack.shape == (1, 32 << 10)
+    assert (stack if stack.base is None else stack.base).nbytes <= 2 << 20

@@ -1,11 +1,13 @@
-"""A blocking reader that several threads share."""
+"""A blocking reader or writer that several threads share."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
 import asyncio_tensors as at
+from asyncio_tensors._api import blocking
 from asyncio_tensors._files.runs import Run
 
 from ..support.arrays import npy
@@ -25,3 +27,25 @@ def test_a_thread_that_is_switched_out_in_a_read_keeps_its_tensor(take, monkeypa
     with ThreadPoolExecutor(1) as threads, at.sync.open_reader(npy(*np.arange(5))) as reader:
         taken = [take(reader), take(reader), others[0].result(), *reader]
     assert sorted(int(array) for _, array in taken) == [0, 1, 2, 3, 4]
+
+
+def test_a_write_beside_a_close_is_stored_or_refused(tmp_path, monkeypatch):
+    close, closing, go = blocking.BlockingHandle._close, threading.Event(), threading.Event()
+
+    async def held_up(self, error):
+        closing.set()
+        go.wait()
+        await close(self, error)
+
+    monkeypatch.setattr(blocking.BlockingHandle, "_close", held_up)
+    with ThreadPoolExecutor(1) as threads, at.sync.open_writer(tmp_path / "a.npy") as writer:
+        writer.write(np.zeros(2))
+        closed = threads.submit(writer.close)
+        closing.wait()
+        for _ in range(3):
+            writer.write(np.zeros(2))
+        go.set()
+        closed.result()
+        with pytest.raises(ValueError, match="closed"):
+            writer.write(np.zeros(2))
+    assert len(at.sync.load_dict(tmp_path / "a.npy")) == 4
