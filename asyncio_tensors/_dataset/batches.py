@@ -178,6 +178,8 @@ class Batches(Handle):
                 to_move, threads = not self._destination.takes_as_stored, operation.proactor.waiters
                 job = threads.submit(_transformed, transform, batches.pop(), to_move)
                 batches = [await wait_or_cancel(job)]
+                if (casts := self._settings.casts) is not None:
+                    casts.check_names(batches[0], "the transform's result")
             return await place_columns(transfer, self._destination, batches)
 
     def _start(self, numbers: range, outs: Mapping[Column, Operand] | None) -> Future[list[Batch]]:

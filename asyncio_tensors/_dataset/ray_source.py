@@ -36,14 +36,22 @@ def _arrow_dtype(dtype: DType, shape: Shape) -> DType | None:
     return None if unit is None else np.dtype(f"{dtype.kind}8[{unit}]")
 
 
-def _arrow(values: Array) -> Any:
+def _unfit(name: str, dtype: DType, shape: Shape) -> str:
+    return f"Ray cannot hold column {quote(name)}, whose rows are {dtype} {shape}"
+
+
+def _arrow(name: str, values: Array) -> Any:
     """Rows that are arrays become a tensor column, scalars a plain one, and a `Ragged` lists."""
     if isinstance(values, Ragged):
-        arrow, inner = require("pyarrow", "ray", "Ray"), _arrow(values.values.reshape(-1))
+        arrow, inner = require("pyarrow", "ray", "Ray"), _arrow(name, values.values.reshape(-1))
         for size in values.values.shape[:0:-1]:
             inner = arrow.FixedSizeListArray.from_arrays(inner, size)
         return arrow.LargeListArray.from_arrays(values.offsets, inner)
-    values = values.astype(_arrow_dtype(values.dtype, values.shape[1:]), copy=False)
+    if isinstance(values, list) or (values := np.asarray(values)).dtype == object:
+        return require("pyarrow", "ray", "Ray").array(list(values))  # from a transform
+    if (dtype := _arrow_dtype(values.dtype, values.shape[1:])) is None:
+        raise TypeError(f"{_unfit(name, values.dtype, values.shape[1:])}; cast it in the transform")
+    values = values.astype(dtype, copy=False)
     if values.dtype.kind in "SUT":  # from NumPy, Arrow would end each at its first NUL
         return require("pyarrow", "ray", "Ray").array(values.tolist())
     if values.ndim == 1:
@@ -56,7 +64,7 @@ def _blocks(data: Dataset, block_bytes: int, transform: Transform | None = None)
     size = max(1, block_bytes // max(1, _row_bytes(data)))
     with data.iter_batches(size, read_ahead=block_bytes, transform=transform) as batches:
         for batch in batches:
-            yield table({name: _arrow(values) for name, values in batch.items()})
+            yield table({name: _arrow(name, values) for name, values in batch.items()})
 
 
 @cache
@@ -114,7 +122,7 @@ def read(data: Dataset, *, transform: Transform | None = None, **options: Any) -
     for name, spec in () if transform else data.specs.items():
         if _arrow_dtype(spec.dtype, spec.shape) is None:
             raise TypeError(
-                f"Ray cannot hold column {quote(name)}, whose rows are {spec.dtype} {spec.shape}; "
+                f"{_unfit(name, spec.dtype, spec.shape)}; "
                 "leave it out with Dataset.scan({name: source, ...})"
             )
     return require("ray.data", "ray", "Ray").read_datasource(

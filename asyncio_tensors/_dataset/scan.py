@@ -1,5 +1,6 @@
 """Reads files' headers, and joins what they hold into a dataset's columns."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
@@ -91,7 +92,8 @@ def _segment(file: File, tensor: StoredTensor) -> Segment:
     elif codec is not None or not _has_plain_rows(tensor):
         coded = Coded(tensor)
     rows = layout.shape[0]
-    stride = tensor.strides[0] if tensor.strides and not coded else layout.nbytes // max(1, rows)
+    dense = layout.dtype.itemsize * math.prod(layout.shape[1:])
+    stride = tensor.strides[0] if tensor.strides and rows and not coded else dense
     return Segment(file, tensor.start, stride, rows, coded=coded)
 
 

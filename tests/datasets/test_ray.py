@@ -124,3 +124,16 @@ def test_a_time_that_arrow_cannot_hold_is_refused_at_the_call(tmp_path):
     np.save(tmp_path / "a.npy", np.ones(2, "m8[M]"))
     with pytest.raises(TypeError, match=r"timedelta64\[M\]"):
         at.ray.read(asyncio.run(at.Dataset.scan(tmp_path)))
+
+
+def test_what_a_transform_returns_is_never_cast(tmp_path):
+    pytest.importorskip("pyarrow")
+    np.save(tmp_path / "a.npy", np.arange(2))
+    data = at.sync.scan(tmp_path)
+    columns = {"text": ["007", "12"], "large": [2**60 + 1, 3]}
+    for form in list, lambda values: np.array(values, object):
+        made = {name: form(values) for name, values in columns.items()}
+        [block] = ray_source._blocks(data, 1000, lambda _, made=made: made)
+        assert block.to_pydict() == columns
+    with pytest.raises(TypeError, match=r"column 'z'.*complex128"):
+        list(ray_source._blocks(data, 1000, lambda _: {"z": np.array([1 + 2j, 3j])}))

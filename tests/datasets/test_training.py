@@ -169,3 +169,21 @@ async def test_a_transforms_error_comes_in_its_batchs_turn(hundred, error):
         assert batches.position == 50
     with pytest.raises(TypeError, match="must return a mapping"):
         await epoch(hundred, 10, transform=len)
+
+
+async def test_a_shard_whose_ragged_rows_are_all_empty(tmp_path):
+    for name, boxes in ("a", 0), ("b", 1):
+        rows = {"boxes": [np.ones((boxes, 4), "f4")] * 2, "text": ["x" * boxes] * 2}
+        await at.save(tmp_path / f"{name}.safetensors", rows)
+    async with (await at.Dataset.scan(tmp_path)).batches(4) as batches:
+        batch = await anext(batches)
+    assert [row.shape for row in batch["boxes"]] == [(0, 4), (0, 4), (1, 4), (1, 4)]
+    assert batch["text"].tolist() == ["", "", "x", "x"]
+
+
+async def test_a_dtype_for_a_name_that_the_transform_lacks_is_refused(tmp_path):
+    await at.save(tmp_path / "a.npz", {"x": np.ones(2)})
+    data = await at.Dataset.scan(tmp_path)
+    async with data.batches(2, transform=dict, dtype={"y": "f2"}) as batches:
+        with pytest.raises(KeyError, match="'y'"):
+            await anext(batches)
