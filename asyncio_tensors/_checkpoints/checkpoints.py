@@ -5,8 +5,8 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -117,6 +117,7 @@ class Checkpoints(Handle):
             self._room = whole_number("snapshot_bytes", snapshot_bytes, least=0)
         self._snapshot = Snapshot()
         self._mutex = FifoLock()
+        self._saving: set[Future[None]] = set()  # calls of `save`, which plan before they queue
         self._writes: list[tuple[int, Future[None]]] = []  # one at most
         weakref.finalize(self, _report, self._writes, os.getpid())
 
@@ -130,10 +131,17 @@ class Checkpoints(Handle):
 
     async def _close(self, error: BaseException | None) -> None:
         try:
-            async with self._mutex:
-                await self._settle(raising=error is None or isinstance(error, Exception))
+            async with self._after_saves():
+                # A process that exits on purpose must not seem to have succeeded.
+                await self._settle(raising=isinstance(error, Exception | SystemExit | None))
         finally:
             self._snapshot = Snapshot()
+
+    @asynccontextmanager
+    async def _after_saves(self) -> AsyncIterator[None]:
+        await wait_detached(all_done(self._saving.copy()))
+        async with self._mutex:
+            yield
 
     async def _settle(self, *, raising: bool = True) -> None:
         """Wait for the save in flight. Its failure is raised once."""
@@ -146,12 +154,12 @@ class Checkpoints(Handle):
 
     async def _write(self, transfer: Transfer, save: _Save) -> None:
         await save.finish(transfer)
-        older = [
-            each for each in await self._folder.steps(transfer.proactor) if each[0] < save.number
-        ]
         spare = math.inf if self._keep is None else self._keep - 1
-        for _, step, committed in reversed(older):
-            if not committed or (spare := spare - 1) < 0:
+        for number, step, committed in reversed(await self._folder.steps(transfer.proactor)):
+            if number > save.number or step.where == save.folder.where:
+                continue
+            # The same number may have another name, such as "step-7".
+            if number == save.number or not committed or (spare := spare - 1) < 0:
                 await step.remove(transfer.proactor)
 
     async def save(self, step: int, state: Any) -> None:
@@ -169,7 +177,15 @@ class Checkpoints(Handle):
             OSError: The save before this one failed, and this one has not begun. Call it again.
         """
         await self._begin_call()
-        save, encoder = _Save(whole_number("step", step, least=0), self._folder), Encoder()
+        self._saving.add(call := Future[None]())
+        try:
+            await self._save(_Save(whole_number("step", step, least=0), self._folder), state)
+        finally:
+            self._saving.remove(call)
+            call.finish(None)
+
+    async def _save(self, save: _Save, state: Any) -> None:
+        encoder = Encoder()
         await save.plan(encoder, await encoder.encode(state), self._room)
         async with self._mutex, Operation("bytes_written", *self._options) as operation:
             await self._settle()
@@ -193,7 +209,7 @@ class Checkpoints(Handle):
     async def wait(self) -> None:
         """Wait until every save so far is durable, or raise why one failed."""
         await self._begin_call()
-        async with self._mutex:
+        async with self._after_saves():
             await self._settle()
 
     async def _committed(self, operation: Operation) -> dict[int, StepFolder]:
@@ -223,12 +239,13 @@ class Checkpoints(Handle):
             FileNotFoundError: There is no such step.
             FormatError: The step is damaged. The message names the one before it.
             KeyError, ValueError: An array of `out` is not in the step, or does not match it.
+            TypeError: `out` holds what `save` does not take, such as a module.
         """
         await self._begin_call()
         wanted = None if step is None else whole_number("step", step, least=0)
         async with Operation("bytes_read", *self._options) as operation:
             await (restore := Restore(operation, device)).prepare(out)
-            async with self._mutex:
+            async with self._after_saves():
                 await self._settle(raising=False)
                 steps = await self._committed(operation)
                 if (number := max(steps, default=0) if wanted is None else wanted) not in steps:

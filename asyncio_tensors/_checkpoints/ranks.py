@@ -6,6 +6,7 @@ torch is imported on first use, so these classes follow its interfaces without d
 import copy
 import io
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from .._api import Operation, ProactorPool, to_torch
-from .._core import Layout, SourceChangedError, require
+from .._core import Layout, Limits, SourceChangedError, require
 from .._devices import Operand, operand
 from .._engine import Box, Transfer, box_at, boxes, part_of
 from .._files import Manifest, StepFolder, Tile, Tiled, Tiles, file_stems, warn
@@ -43,16 +44,28 @@ def _dtype(kind: Any) -> Any:
     return np.dtype(str(kind).removeprefix("torch."))
 
 
+class _PerThread(threading.local):
+    """torch runs each save on one thread, and may begin the next before it has ended."""
+
+    folder: StepFolder | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _PerThread, ()
+
+
 class _Storage:
     def __init__(
         self,
         folder: str | os.PathLike[str],
         *,
         storage_options: Mapping[str, Any] | None = None,
+        limits: Limits | None = None,
         pool: ProactorPool | None = None,
     ) -> None:
+        self._limits = limits
         self._access, self._pool = Access(None, storage_options).copy(), pool
         self._folder = StepFolder(folder, self._access)
+        self._own = _PerThread()
         self._snapshot = Snapshot()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -61,7 +74,7 @@ class _Storage:
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         """Turn to another folder, as torch's `checkpoint_id=` does."""
         if checkpoint_id:
-            self._folder = StepFolder(checkpoint_id, self._access)
+            self._folder = self._own.folder = StepFolder(checkpoint_id, self._access)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -69,7 +82,7 @@ class _Storage:
         return local_path(checkpoint_id) is not None or url_scheme(str(checkpoint_id)) in BUCKETS
 
     def _operation(self, kind: str) -> Operation:
-        return Operation(kind, self._pool, None, None)
+        return Operation(kind, self._pool, self._limits, None)
 
 
 def _paths(metadata: Any) -> dict[str, Path]:
@@ -88,7 +101,7 @@ class StorageWriter(_Storage):
 
     Args:
         folder: The checkpoint's own folder, which all ranks share, or a bucket's URL.
-        storage_options, pool: As for `load`.
+        storage_options, limits, pool: As for `load`.
     """
 
     _synchronize_after_execute = False
@@ -110,7 +123,9 @@ class StorageWriter(_Storage):
         stems = zip(plans, file_stems(len(plans)), strict=True)
         return [replace(plan, storage_data=stem) for plan, stem in stems]
 
-    async def _write_file(self, file: str, items: Sequence[tuple[Any, Any]]) -> list[list[Tile]]:
+    async def _write_file(
+        self, folder: StepFolder, file: str, items: Sequence[tuple[Any, Any]]
+    ) -> list[list[Tile]]:
         arrays: dict[str, Operand] = {}
         tiles: list[list[Tile]] = []
         async with self._operation("bytes_written") as operation:
@@ -123,7 +138,7 @@ class StorageWriter(_Storage):
                     arrays[key := f"{item.index.fqn}@{list(start)}"] = part_of(array, box)
                     tiles[-1].append(Tile(file, key, start, arrays[key].shape))
             if arrays:
-                await operation.run(self._folder.place, self._folder.write, file, arrays)
+                await operation.run(folder.place, folder.write, file, arrays)
         return tiles
 
     def write_data(self, plan: Any, planner: Any) -> Any:
@@ -131,7 +146,7 @@ class StorageWriter(_Storage):
         result = _torch("torch.distributed.checkpoint.storage").WriteResult
         results: list[Any] = []
         waiting: list[tuple[Any, Any]] = []
-        nbytes = 0
+        folder, nbytes = self._own.folder or self._folder, 0
         for number, item in enumerate(plan.items, 1):
             data = planner.resolve_data(item)
             if isinstance(data, io.BytesIO):
@@ -141,12 +156,15 @@ class StorageWriter(_Storage):
                 nbytes += data.nbytes
             if nbytes >= _FILE_BYTES or number == len(plan.items):
                 file = f"{plan.storage_data}.{number}.safetensors"
-                written = zip(waiting, block_on(self._write_file, file, waiting), strict=True)
+                listed = block_on(self._write_file, folder, file, waiting)
+                written = zip(waiting, listed, strict=True)
                 results += (result(each.index, t.nbytes, tiles) for (each, t), tiles in written)
                 waiting, nbytes = [], 0
         return _done(results)
 
-    async def _commit(self, metadata: Any, stored: Mapping[str, list[Any]]) -> None:
+    async def _commit(
+        self, folder: StepFolder, metadata: Any, stored: Mapping[str, list[Any]]
+    ) -> None:
         names, paths, tensors = Names(), _paths(metadata), {}
         state: dict[Any, Any] = {}
         for fqn, about in metadata.state_dict_metadata.items():
@@ -165,14 +183,14 @@ class StorageWriter(_Storage):
         manifest = Manifest(tensors, await Encoder().encode(state), await Encoder().encode(extra))
         async with self._operation("bytes_written") as operation:
             Manifest.parse(memoryview(manifest.encode()), operation.limits)  # are all tiles there?
-            await operation.run(self._folder.place, self._folder.commit, manifest)
+            await operation.run(folder.place, folder.commit, manifest)
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
         """Commits the checkpoint, on the coordinator, and removes the files of the old one."""
         stored: dict[str, list[Any]] = {}
         for each in (each for own in results for each in own):
             stored.setdefault(each.index.fqn, []).append(each.storage_data)
-        block_on(self._commit, metadata, stored)
+        block_on(self._commit, self._own.folder or self._folder, metadata, stored)
 
     async def _copies(self, tensors: Mapping[int, Any]) -> dict[int, Any]:
         arrays = {key: operand(each, "a tensor of the state") for key, each in tensors.items()}
@@ -226,7 +244,7 @@ class StorageReader(_Storage):
 
     Args:
         folder: The checkpoint's own folder, or a bucket's URL.
-        storage_options, pool: As for `load`.
+        storage_options, limits, pool: As for `load`.
     """
 
     async def _read_manifest(self) -> Manifest:

@@ -13,6 +13,8 @@ from .._files import DictLoad, Manifest, RecordStream, StepFolder, with_records
 from .._runtime import pace, wait_detached
 from .state import Leaf, Path, decode, described, kind_of, leaves
 
+_PLAIN = type(None), int, float, str, bytes
+
 
 class Restore:
     """One load. Call `prepare` at once, since it notes the caller's CUDA streams."""
@@ -25,7 +27,12 @@ class Restore:
     async def prepare(self, out: Any) -> None:
         on_gpu = False
         for path, value in leaves(out):
-            if kind_of(value) not in (None, "scalar"):
+            if (kind := kind_of(value)) is None and not isinstance(value, _PLAIN):
+                raise TypeError(
+                    f"{described(path, 'out')} is a {type(value).__name__}, which cannot be "
+                    "filled; give arrays in dicts, lists and tuples, such as a state_dict()"
+                )
+            if kind not in (None, "scalar"):
                 self._outs[path] = operand(value, described(path, "out"), writable=True)
                 on_gpu |= self._outs[path].span.gpu is not None
             if not on_gpu:

@@ -15,10 +15,17 @@ from pathlib import Path
 
 import numpy as np
 
-from .._core import quote, quote_path
+from .._core import LimitError, check_header_bytes, prefixed, quote, quote_path
 from .._devices import Operand
 from .._engine import Cursor, Transfer
-from .._formats import MANIFEST, SHARD_FORMAT, Manifest, WriteOptions, safetensors_holds
+from .._formats import (
+    INDEX_LIMIT,
+    MANIFEST,
+    SHARD_FORMAT,
+    Manifest,
+    WriteOptions,
+    safetensors_holds,
+)
 from .._io import (
     Access,
     Opener,
@@ -157,6 +164,11 @@ class StepFolder:
         """Make the files that it lists the step, and then remove the old ones."""
         proactor, files = transfer.proactor, manifest.files
         data = await proactor.offload(manifest.encode)
+        try:
+            check_header_bytes(transfer.limits, len(data), INDEX_LIMIT)
+        except LimitError as error:
+            why = "its values that are not arrays could not be read back"
+            raise prefixed(f"{self.label} is not saved, since {why}", error) from None
         await self._make(proactor)
         async with AsyncExitStack() as stack:
             if self.local and sys.platform != "win32":  # a commit removes other saves' files

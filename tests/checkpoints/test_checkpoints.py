@@ -1,10 +1,11 @@
+import asyncio
 import errno
 import json
 import random
 import re
 import shutil
 import threading
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, UserDict
 from pathlib import Path
 
 import anyio
@@ -298,3 +299,54 @@ def test_a_failure_that_nothing_waits_for_is_a_warning(tmp_path):
     (tmp_path / "file").touch()
     code = "import asyncio_tensors as at; (c := at.sync.Checkpoints('file/steps')).save(4, 0)"
     assert "saving step 4 failed" in python("-c", code, cwd=tmp_path, text=True).stderr
+
+
+def test_a_failure_is_raised_after_sys_exit(tmp_path):
+    def preempted():
+        with at.sync.Checkpoints(tmp_path / "file" / "steps") as checkpoints:
+            checkpoints.save(4, 0)
+            raise SystemExit(0)
+
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match="file"):
+        preempted()
+
+
+async def test_a_step_that_could_not_be_read_back_is_not_committed(tmp_path):
+    limits = at.Limits(max_header_bytes=10_000)
+    async with at.Checkpoints(tmp_path, keep=1, limits=limits) as checkpoints:
+        await checkpoints.save(1, b"small")
+        await checkpoints.save(2, bytes(10_000))
+        with pytest.raises(at.LimitError, match=r"is not saved.*max_header_bytes"):
+            await checkpoints.wait()
+        assert await checkpoints.load() == b"small"
+
+
+async def test_an_out_that_cannot_be_filled_is_refused(tmp_path):
+    async with at.Checkpoints(tmp_path) as checkpoints:
+        await checkpoints.save(1, {"model": {"w": np.ones(2)}})
+        with pytest.raises(TypeError, match=r"out\['model'\] is a UserDict"):
+            await checkpoints.load(out={"model": UserDict(w=np.zeros(2))})
+
+
+@on_asyncio
+@pytest.mark.parametrize("call", ["aclose", "wait", "load"])
+async def test_a_save_that_has_begun_is_waited_for(tmp_path, call):
+    saves = []
+    async with at.Checkpoints(tmp_path) as checkpoints:
+        state = [np.ones(1) for _ in range(3000)]
+        saves.append(asyncio.ensure_future(checkpoints.save(1, state)))
+        await asyncio.sleep(0)
+        await getattr(checkpoints, call)()
+        assert (tmp_path / "step-00000001" / MANIFEST).exists()
+    await saves[0]
+
+
+async def test_saving_again_replaces_a_step_of_another_name(tmp_path):
+    async with at.Checkpoints(tmp_path) as checkpoints:
+        await checkpoints.save(7, "old")
+        await checkpoints.wait()
+        (tmp_path / "step-00000007").rename(tmp_path / "step-7")
+        await checkpoints.save(7, "new")
+        assert await checkpoints.load() == "new"
+    assert not (tmp_path / "step-7").exists()

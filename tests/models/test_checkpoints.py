@@ -4,6 +4,7 @@ import gc
 import pickle
 import socket
 import textwrap
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -131,3 +132,33 @@ def test_fsdp_on_two_ranks_survives_a_death_and_resumes_on_three_and_on_one(tmp_
     run_child("sys.stderr = io.TextIOWrapper(io.BytesIO())\n" + textwrap.dedent(code), tmp_path)
     expected = torch.load(tmp_path / "expected.pt")[0][0]
     assert np.array_equal(np.load(tmp_path / "a.npz")["model/0.weight"], expected.detach())
+
+
+def test_saves_that_overlap_keep_their_own_folders(tmp_path):
+    class Slow(dcp.DefaultSavePlanner):
+        def create_local_plan(self):
+            began.set()
+            go.wait(60)
+            return super().create_local_plan()
+
+    def save(step, **options):
+        state, folder = {"w": torch.full((2,), step)}, tmp_path / f"step-{step}"
+        return dcp.async_save(state, storage_writer=writer, checkpoint_id=folder, **options)
+
+    writer, began, go = at.dcp.StorageWriter(tmp_path), threading.Event(), threading.Event()
+    first = save(1, planner=Slow())
+    began.wait(60)
+    save(2).result()
+    go.set()
+    first.result()
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        assert [checkpoints.load(step)["w"].tolist() for step in (1, 2)] == [[1, 1], [2, 2]]
+
+
+def test_values_past_the_limit_leave_the_old_checkpoint(tmp_path):
+    writer = at.dcp.StorageWriter(tmp_path, limits=at.Limits(max_header_bytes=10_000))
+    dcp.save({"w": torch.ones(2)}, storage_writer=writer)
+    with pytest.raises(dcp.CheckpointException, match="max_header_bytes"):
+        dcp.save({"w": torch.zeros(2), "replay": np.ones(10_000)}, storage_writer=writer)
+    dcp.load(state := {"w": torch.empty(2)}, storage_reader=at.dcp.StorageReader(tmp_path))
+    assert state["w"].tolist() == [1, 1]
