@@ -184,8 +184,8 @@ class Proactor:
         await stopped.wait()
 
     def owns_this_thread(self) -> bool:
-        loop, pools = self._thread, (self.workers, self.bulk, self.waiters)
-        on_loop = loop is not None and loop.ident == threading.get_ident()
+        pools = self.workers, self.bulk, self.waiters
+        on_loop = self._thread is threading.current_thread()  # an ended thread's id is reused
         return on_loop or any(threads.owns_this_thread() for threads in pools)
 
     def close(self) -> None:

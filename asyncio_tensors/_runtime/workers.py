@@ -149,7 +149,7 @@ class Workers:
         return job
 
     def owns_this_thread(self) -> bool:
-        return any(thread.ident == threading.get_ident() for thread in self._threads.copy())
+        return threading.current_thread() in self._threads
 
     def _serve(self) -> None:
         this_thread.library = True

@@ -7,6 +7,7 @@ import textwrap
 import threading
 from pathlib import Path
 
+import anyio
 import numpy as np
 import pytest
 import torch
@@ -17,6 +18,7 @@ from asyncio_tensors._checkpoints import ranks
 from asyncio_tensors._cli import main
 
 from ..support.children import python, run_child
+from ..support.peers import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -86,6 +88,8 @@ def test_the_stager_reuses_its_buffers_only_when_they_are_free(tmp_path):
                 state, storage_writer=writer, checkpoint_id=tmp_path / f"{step}"
             ).result()
             assert writer._snapshot._block.ctypes.data == address
+            # torch's thread lets go of the staged state only after it has set the result.
+            anyio.run(until, lambda: not writer._snapshot.in_use)
     finally:
         gc.enable()
     assert len(pickle.dumps(writer)) < 2000

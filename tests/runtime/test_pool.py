@@ -217,6 +217,17 @@ async def test_closing_ends_the_threads_after_the_work_in_flight(new_threads):
     await pool.aclose()
 
 
+async def test_a_thread_that_inherits_a_closed_pools_id_may_close_it_again(monkeypatch):
+    async def loops_thread():
+        return threading.current_thread()
+
+    async with at.ProactorPool() as pool:
+        ended = await pool.run(loops_thread)
+    assert not ended.is_alive()
+    monkeypatch.setattr(ended, "_ident", threading.get_ident())  # the system reuses ids
+    await pool.aclose()
+
+
 async def test_a_failed_body_cancels_the_work_in_flight():
     feed, pool = Feed(), at.ProactorPool()
 
