@@ -4,6 +4,8 @@ from functools import partial
 import pytest
 
 import asyncio_tensors as at
+from asyncio_tensors._api.operation import Operation
+from asyncio_tensors._runtime import Future
 from asyncio_tensors.testing import FaultyStream
 
 from ..support.arrays import noise, npy, safetensors
@@ -76,6 +78,16 @@ async def test_progress_is_reported_while_the_source_stalls(device, pool):
     load = partial(at.load, feed, device=device, pool=pool, progress=lambda *r: reports.append(r))
     await cancel_when(lambda: reports and reports[-1][0] >= 8 << 20, load)
     assert {total for _, total in reports} == {12 << 20}
+
+
+async def test_a_call_returns_if_its_work_ends_while_its_callback_waits_too(pool):
+    def flush(*_):
+        work.finish("written")
+        operation.wakeup.arm()  # as a blocking flush does, before the work's end has fired it
+
+    work, operation = Future(), Operation("written", pool, None, flush)
+    operation.meter.done = 1
+    assert await operation.wait(work) == "written"
 
 
 async def test_true_draws_a_bar_on_stderr(calls, capsys):

@@ -49,3 +49,20 @@ def test_a_write_beside_a_close_is_stored_or_refused(tmp_path, monkeypatch):
         with pytest.raises(ValueError, match="closed"):
             writer.write(np.zeros(2))
     assert len(at.sync.load_dict(tmp_path / "a.npy")) == 4
+
+
+def test_two_threads_that_close_at_once_end_the_file_once(tmp_path, monkeypatch):
+    check, both = at.Writer._check_scheduler, threading.Barrier(2)
+
+    def together(self):
+        both.wait()
+        check(self)
+
+    path = tmp_path / "a.npz"
+    with ThreadPoolExecutor(2) as threads, at.sync.open_writer(path) as writer:
+        writer.write(np.arange(3), "a")
+        monkeypatch.setattr(at.Writer, "_check_scheduler", together)
+        for closed in [threads.submit(writer.close) for _ in range(2)]:
+            closed.result()
+    with np.load(path) as stored:
+        assert stored["a"].tolist() == [0, 1, 2]
