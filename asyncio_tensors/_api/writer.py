@@ -28,6 +28,7 @@ from .._core import (
     native,
     quote,
     trusted_spec,
+    view_of,
 )
 from .._devices import Operand, is_plain_array, operand
 from .._engine import Transfer
@@ -253,9 +254,9 @@ class Writer(Handle):
         message: bool = False,
     ) -> None:
         if nbytes <= _JOINED_BYTES:
-            record = [memoryview(b"".join([head, *[array.tobytes() for array in arrays]]))]
+            record = [view_of(b"".join([head, *[array.tobytes() for array in arrays]]))]
         else:
-            record = [memoryview(head), *[byte_view(array) for array in arrays if array.nbytes]]
+            record = [view_of(head), *[byte_view(array) for array in arrays if array.nbytes]]
         small = nbytes <= PIECE_BYTES
         count = self._output.write_now(record) if small else 0
         if count < len(head) + nbytes:

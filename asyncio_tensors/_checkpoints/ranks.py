@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from .._api import Operation, ProactorPool, to_torch
-from .._core import Layout, Limits, SourceChangedError, require
+from .._core import Layout, Limits, SourceChangedError, require, view_of
 from .._devices import Operand, operand
 from .._engine import Box, Transfer, box_at, boxes, part_of
 from .._files import Manifest, StepFolder, Tile, Tiled, Tiles, file_stems, warn
@@ -182,7 +182,7 @@ class StorageWriter(_Storage):
         extra = {"paths": paths, "planner_data": metadata.planner_data, "version": metadata.version}
         manifest = Manifest(tensors, await Encoder().encode(state), await Encoder().encode(extra))
         async with self._operation("bytes_written") as operation:
-            Manifest.parse(memoryview(manifest.encode()), operation.limits)  # are all tiles there?
+            Manifest.parse(view_of(manifest.encode()), operation.limits)  # are all tiles there?
             await operation.run(folder.place, folder.commit, manifest)
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:

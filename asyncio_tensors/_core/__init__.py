@@ -108,3 +108,4 @@ from .spans import (
     merge_axes,
     row_numbers,
 )
+from .views import view_of

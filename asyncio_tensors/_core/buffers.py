@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from .dtypes import HostArray
+from .views import view_of
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer as Buffer
@@ -27,14 +28,14 @@ _FIELD_NAMES = re.compile(r":[^:]*:")
 def byte_view(buffer: Buffer | HostArray, *, writable: bool = False) -> memoryview:
     """A flat view of a contiguous buffer's bytes."""
     if isinstance(buffer, np.ndarray) and buffer.flags.c_contiguous and not buffer.dtype.hasobject:
-        view = np.ndarray(buffer.nbytes, _BYTE, buffer).data  # also for bfloat16 and dates
+        view = view_of(np.ndarray(buffer.nbytes, _BYTE, buffer))  # also for bfloat16 and dates
     else:
-        view = memoryview(buffer)  # type: ignore[arg-type]
+        view = view_of(buffer)
         if not view.c_contiguous:
             raise ValueError("the buffer is not contiguous")
         if "O" in view.format and "O" in _FIELD_NAMES.sub("", view.format):
             raise TypeError("the buffer holds Python objects")
-        view = view.cast("B") if view.nbytes else memoryview(b"" if view.readonly else bytearray())
+        view = view.cast("B") if view.nbytes else view_of(b"" if view.readonly else bytearray())
     if writable and view.readonly:
         raise TypeError("the buffer is read-only")
     return view

@@ -17,6 +17,7 @@ import numpy.typing as npt
 from .dtypes import Array, DType, HostArray, TensorSpec
 from .errors import FormatError, quote
 from .gil import yield_gil
+from .views import view_of
 
 TEXT: DType = np.dtypes.StringDType()
 _RAGGED_KEY, _TEXT_KEY, _SHAPE_KEY = (f"asyncio_tensors.{k}." for k in ("ragged", "text", "shape"))
@@ -165,7 +166,7 @@ def decode_text(rows: Ragged) -> HostArray:
     """The strings of these rows of bytes. Raises `ValueError` unless they are UTF-8."""
     if rows.values.dtype != np.uint8 or rows.values.ndim != 1:
         raise ValueError("text must be stored as uint8, with one axis")
-    data, result = np.ascontiguousarray(rows.values).data, np.empty(len(rows), TEXT)
+    data, result = view_of(np.ascontiguousarray(rows.values)), np.empty(len(rows), TEXT)
     for start in range(0, len(rows), _STRINGS_PER_STEP):
         edges = rows.offsets[start : start + _STRINGS_PER_STEP + 1].tolist()
         result[start : start + len(edges) - 1] = [

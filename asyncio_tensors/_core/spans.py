@@ -17,6 +17,7 @@ import numpy.typing as npt
 
 from .dtypes import HostArray, Shape
 from .limits import MAX_RANK
+from .views import view_of
 
 
 class Exposed:
@@ -143,7 +144,7 @@ class Span:
 
     def view(self) -> memoryview:
         """The bytes of a flat host span."""
-        return self.array().data
+        return view_of(self.array())
 
 
 def c_strides(shape: Shape, itemsize: int = 1) -> Shape:

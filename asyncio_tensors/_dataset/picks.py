@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from .._core import Ranges, yield_gil
+from .._core import Ranges, view_of, yield_gil
 from .._runtime import host_empty
 from .cold import announce
 from .files import check_unchanged, reopen_store
@@ -27,7 +27,7 @@ class RowBuffer:
     def __init__(self, blocks: Sequence[Rows]) -> None:
         self.blocks = blocks
         self.size, self.width = blocks[0].shape
-        self.views = [block.reshape(-1).data for block in blocks]
+        self.views = [view_of(block.reshape(-1)) for block in blocks]
 
     def runs(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """Cut places where blocks end: each part's block, first row in that, and length."""
@@ -82,7 +82,7 @@ class Pick:
         elif count > 4 and (high - low) * stride <= count * _NEAR_BYTES:
             span = host_empty(((high - low - 1) * stride + width,))
             self._block = np.ndarray((high - low, width), np.uint8, span, strides=(stride, 1))
-            ranges.append((offset, span.data))
+            ranges.append((offset, view_of(span)))
         else:
             for number, place in zip(self.rows.tolist(), self.places.tolist(), strict=True):
                 block, row = divmod(place, target.size)

@@ -18,6 +18,7 @@ from .._core import (
     is_text,
     offsets_of,
     quote,
+    view_of,
     yield_gil,
 )
 from .._runtime import host_empty
@@ -40,7 +41,7 @@ class RaggedBatch:
         values = host_empty((int(offsets[-1]), *column.value.shape), column.value.dtype)
         self._rows, self._first = Ragged(values, offsets), column.segments[which[0]]
         self.reads: Reads = {}
-        view = byte_view(values) if values.nbytes else memoryview(b"")
+        view = byte_view(values) if values.nbytes else view_of(b"")
         onward = (starts[1:] == stops[:-1]) & (which[1:] == which[:-1])
         edges = [0, *(np.flatnonzero(~onward) + 1).tolist(), len(rows)]
         for low, high in pairwise(edges):
@@ -50,7 +51,7 @@ class RaggedBatch:
                 offset = source.offset + int(starts[low]) * size
                 self.reads.setdefault(source.file, []).append((offset, part))
             elif part and source is not None:
-                copy_bytes(part, memoryview(source)[int(starts[low]) * size :][: len(part)])
+                copy_bytes(part, view_of(source)[int(starts[low]) * size :][: len(part)])
             yield_gil()
 
     def _damaged(self, segment: Segment, why: object) -> FormatError:

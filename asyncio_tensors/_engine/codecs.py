@@ -20,6 +20,7 @@ from .._core import (
     gather_bytes,
     quote,
     regroup,
+    view_of,
 )
 from .._io import Sink, Source, StreamSource
 from .._runtime import Future, Pool, Prefetcher, pace, scratch
@@ -108,7 +109,7 @@ class InflateSource(StreamSource):
         self._next, self._end = blob.offset, blob.offset + blob.size
         self._left = self._declared = blob.codec.plain_size
         self._buffer = scratch(min(blob.size, _INPUT_BYTES))
-        self._input = memoryview(b"")
+        self._input = view_of(b"")
         self._codec = blob.codec
         self._crc = 0
 
@@ -135,7 +136,7 @@ class InflateSource(StreamSource):
             if not piece and not self._input and inflater.needs_input:
                 break
             self._crc = zlib.crc32(piece, self._crc)
-            copy_bytes(view[done : done + len(piece)], memoryview(piece))
+            copy_bytes(view[done : done + len(piece)], view_of(piece))
             done += len(piece)
         return done
 
@@ -213,7 +214,7 @@ def _snapshot(views: list[memoryview], deflate: bool) -> tuple[memoryview, int, 
     crc = fast_zlib().crc32(data)
     if deflate:  # pieces that end on a byte boundary join into one stream
         deflater = zlib.compressobj(wbits=-15)
-        data = memoryview(deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH))
+        data = view_of(deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH))
     return data, crc, nbytes
 
 
@@ -242,7 +243,7 @@ class CrcSink(Sink):
 
     async def write(self, views: list[memoryview]) -> None:
         if not self._deflate and sum(map(len, views)) <= _SUM_INLINE_BYTES:
-            data = memoryview(b"".join(views))
+            data = view_of(b"".join(views))
             self.crc = zlib.crc32(data, self.crc)
             await self._pass_on([data])
             return
@@ -266,4 +267,4 @@ class CrcSink(Sink):
 
     async def flush(self) -> None:
         if self._deflate:
-            await self._pass_on([memoryview(_LAST_BLOCK)])
+            await self._pass_on([view_of(_LAST_BLOCK)])

@@ -7,7 +7,7 @@ after a direct read, so a stream of large tensors has almost nothing copied twic
 from collections.abc import Callable
 from time import perf_counter
 
-from .._core import Ranges, blocked_since, contiguous, copy_bytes, drop_bytes, gather_bytes
+from .._core import Ranges, blocked_since, contiguous, copy_bytes, drop_bytes, gather_bytes, view_of
 from .._io import INLINE_BYTES, RangeSource, Source, StreamSource
 from .._runtime import Pool, scratch
 
@@ -40,10 +40,10 @@ class Cursor:
         self.position = source.start
         self.horizon = horizon
         self.widest = BUFFER_BYTES
-        self.buffered = memoryview(b"")
+        self.buffered = view_of(b"")
         self._pool = pool
         self._lane = lane
-        self._buffer = memoryview(bytearray())
+        self._buffer = view_of(bytearray())
         self._end = 0
         self._window = _FIRST_WINDOW
 

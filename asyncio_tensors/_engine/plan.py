@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from .._core import DType, Span, c_strides, native, swap_unit
+from .._core import DType, Span, c_strides, native, swap_unit, view_of
 from .._devices import HOST, Copy, DeviceBackend
 from .._runtime import Future, Slot, finished
 from .cursor import Cursor
@@ -73,7 +73,7 @@ class Move:
         if backend.staged or not span.flat or conversion.cast:
             nbytes = span.nbytes * (conversion.granule if conversion.cast else 1)
             return Move(offset, nbytes, span, backend if backend.staged else HOST, conversion)
-        return Move(offset, span.nbytes, span.view() if span.nbytes else memoryview(b""))
+        return Move(offset, span.nbytes, span.view() if span.nbytes else view_of(b""))
 
 
 Piece: TypeAlias = tuple[Move, int, int]

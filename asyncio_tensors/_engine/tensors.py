@@ -34,6 +34,7 @@ from .._core import (
     is_text,
     prefixed,
     quote,
+    view_of,
 )
 from .._devices import Operand, span_of
 from .._io import Source, StoreSource
@@ -300,7 +301,7 @@ class Planner:
 
     def _block_moves(self, block: _Block, memory: Array) -> Iterator[Move]:
         backend, span = self._destination.backend, span_of(memory)
-        view = None if backend.staged else memory.data
+        view = None if backend.staged else view_of(memory)
         for (stored, start), stop in zip(block.segments, [*block.ends, block.nbytes], strict=True):
             if view is None:
                 move = Move(
@@ -315,7 +316,7 @@ class Planner:
         """Have the checksum of a plain blob verified: as `move` is read, or else by itself."""
         move.digest = digest_of(self._label, stored)
         if move.digest is not None and not move.nbytes:
-            await self._transfer.proactor.offload(move.digest, 0, memoryview(b""))
+            await self._transfer.proactor.offload(move.digest, 0, view_of(b""))
         elif needs_own_pass(self._source, stored) and stored.blob.offset not in self._verifying:
             self._verifying.add(stored.blob.offset)
             self.plan.decodes.append(partial(verify_blob, stored))

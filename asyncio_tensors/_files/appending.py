@@ -2,7 +2,7 @@
 
 import warnings
 
-from .._core import FormatError, TruncatedError
+from .._core import FormatError, TruncatedError, view_of
 from .._engine import Transfer
 from .._formats import MAGIC, NPY, SNIFF_BYTES
 from .._io import AppendSink, StoreSource
@@ -20,7 +20,7 @@ async def _last_whole_record(records: RecordStream, size: int) -> int | None:
         nbytes = min(_SEARCH_BYTES + _OVERLAP_BYTES, size - start)
         data, at = bytes(await records.cursor.take(start, nbytes)), -1
         while (at := data.find(MAGIC, at + 1)) >= 0:
-            known = NPY.parse_cached(memoryview(data)[at:], records.transfer.limits)
+            known = NPY.parse_cached(view_of(data)[at:], records.transfer.limits)
             if known is not None and start + at + known[0] + known[1].nbytes == size:
                 return start + at
             await pace()

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
-from .._core import Index, copy_bytes
+from .._core import Index, copy_bytes, view_of
 from .._engine import Transfer
 from .._formats import Format, Steps, Want
 from .._io import RangeSource, StoreSource
@@ -72,7 +72,7 @@ class SourceFile(io.RawIOBase):
             data += self._blocks[number][max(0, offset - number * _BLOCK_BYTES) :][
                 : nbytes - len(data)
             ]
-        held = memoryview(data)
+        held = view_of(data)
         if not isinstance(self._source, StoreSource):
             self._held[want] = held
         return held
@@ -86,7 +86,7 @@ class SourceFile(io.RawIOBase):
         if data is None:
             assert isinstance(source, StoreSource)
             offset, nbytes = _cover(want, self._size)
-            fetched = view if len(view) >= _BLOCK_BYTES else memoryview(bytearray(nbytes))
+            fetched = view if len(view) >= _BLOCK_BYTES else view_of(bytearray(nbytes))
             try:
                 source.read_blocking([(source.start + offset, fetched)])
             except BaseException as error:
@@ -99,7 +99,7 @@ class SourceFile(io.RawIOBase):
         copy_bytes(view, data)
 
     def readinto(self, buffer: Any) -> int:
-        if view := memoryview(buffer).cast("B")[: max(0, self._size - self._position)]:
+        if view := view_of(buffer).cast("B")[: max(0, self._size - self._position)]:
             self._fill(view)
         self._position += len(view)
         return len(view)

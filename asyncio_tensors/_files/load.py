@@ -25,6 +25,7 @@ from .._core import (
     quote,
     reasons,
     variables,
+    view_of,
 )
 from .._devices import Operand
 from .._engine import (
@@ -64,7 +65,7 @@ def _open(path: str | bytes) -> tuple[int, os.stat_result] | None:
 
 def _read(fd: int, status: os.stat_result, limits: Limits, out: Operand | None) -> HostArray | None:
     size = status.st_size
-    data = memoryview(os.read(fd, size + 1 if size <= _FIRST_READ_BYTES else 1024))
+    data = view_of(os.read(fd, size + 1 if size <= _FIRST_READ_BYTES else 1024))
     known = NPY.parse_cached(data, limits)
     if known is None:
         return None

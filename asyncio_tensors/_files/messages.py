@@ -19,6 +19,7 @@ from .._core import (
     check_header_bytes,
     check_tensor_bytes,
     variables,
+    view_of,
     without_marks,
 )
 from .._devices import Operand
@@ -102,7 +103,7 @@ def _parsed(header: bytes, limits: Limits) -> Index:
     next(parser)
     parser.send(header[:8])
     try:
-        parser.send(memoryview(header)[8:])
+        parser.send(view_of(header)[8:])
     except StopIteration as stop:
         index: Index = stop.value
     return index

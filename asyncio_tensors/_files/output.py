@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from .._core import HostArray, Layout, TensorSpec, byte_view
+from .._core import HostArray, Layout, TensorSpec, byte_view, view_of
 from .._devices import Operand
 from .._engine import (
     ON_HOST,
@@ -165,7 +165,7 @@ async def declare(
 
 
 def _add_bytes(plan: Plan, data: bytes | memoryview, *, payload: bool = False) -> None:
-    plan.add(Move(plan.nbytes, len(data), memoryview(data), payload=payload))
+    plan.add(Move(plan.nbytes, len(data), view_of(data), payload=payload))
 
 
 async def _add_tensor(
@@ -210,10 +210,10 @@ def _add_bare(plan: Plan, items: Items, first: int) -> int:
             small.append(array)
             continue
         if small:
-            add(memoryview(b"".join(small)))
+            add(view_of(b"".join(small)))
             small.clear()
         add(byte_view(array))
-    add(memoryview(b"".join(small)))
+    add(view_of(b"".join(small)))
     plan.add(*moves)
     return first
 
@@ -384,7 +384,7 @@ class FileOutput(Output):
             tail, patches = await sink.proactor.offload(self._encoder.finish, sink.written)
         sink.hold(tail)
         if patches:
-            await sink.rewrite([(offset, memoryview(data)) for offset, data in patches])
+            await sink.rewrite([(offset, view_of(data)) for offset, data in patches])
         await sink.flush()
 
     async def commit(self) -> None:

@@ -26,6 +26,7 @@ from .._core import (
     StoredTensor,
     byte_view,
     gil_is_contended,
+    view_of,
 )
 from .._engine import (
     ON_HOST,
@@ -212,7 +213,7 @@ class _Guess:
             for row in range(0, self.count, rows)
         ]
         self._blocks = await destination.allocate(self._records.transfer, layouts)
-        self._headers = memoryview(bytearray(self._header * self.count))
+        self._headers = view_of(bytearray(self._header * self.count))
         self._ranges: list[tuple[int, memoryview]] = []
         self._uploads: list[Move] = []
         number, row_layout = 0, Layout(layout.dtype, shape, layout.nbytes)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
-from .._core import TensorSpec
+from .._core import TensorSpec, view_of
 from .._engine import Transfer
 from .._formats import Format, WriteOptions, encode_index, shard_names, split_shards
 from .._io import Sink
@@ -126,7 +126,7 @@ class ShardedOutput(Output):
         proactor = self._folder.proactor
         data = await proactor.offload(self._encoded_index, names)
         self._index = await self._folder.create(self._folder.index_name).open(proactor)
-        await self._index.write([memoryview(data)])
+        await self._index.write([view_of(data)])
         await self._index.flush()
 
     async def prepare(self, transfer: Transfer) -> None:

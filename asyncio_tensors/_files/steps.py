@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .._core import LimitError, check_header_bytes, prefixed, quote, quote_path
+from .._core import LimitError, check_header_bytes, prefixed, quote, quote_path, view_of
 from .._devices import Operand
 from .._engine import Cursor, Transfer
 from .._formats import (
@@ -181,7 +181,7 @@ class StepFolder:
                 raise FileNotFoundError(errno.ENOENT, f"{self.label} lacks {quote(name)}: {why}")
             sink = await resolve_target(self._at(MANIFEST), self._access, _DURABLE).open(proactor)
             stack.push_async_callback(sink.aclose)
-            await sink.write([memoryview(data)])
+            await sink.write([view_of(data)])
             await sink.flush()
             await sink.commit()
             with suppress(OSError):  # the step is whole already

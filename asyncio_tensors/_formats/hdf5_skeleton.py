@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core import Layout, TensorSpec, is_extension, quote, require
+from .._core import Layout, TensorSpec, is_extension, quote, require, view_of
 from .._runtime import job_checkpoint
 from .base import Encoder, Record, WriteOptions, unstorable, utf8
 
@@ -51,7 +51,7 @@ class _SparseFile(io.RawIOBase):
         return data[start % _PAGE :][: max(0, stop - start)]
 
     def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
+        view = view_of(buffer).cast("B")
         view[:] = self.between(self._position, self._position + len(view))
         self._position += len(view)
         return len(view)

@@ -20,6 +20,7 @@ from .._core import (
     listing,
     prefixed,
     quote,
+    view_of,
     yield_gil,
 )
 from . import zips
@@ -51,7 +52,7 @@ def _inner_header(
         yield from opening.need(sum(want))
         if len(opening.data) < sum(want):
             raise FormatError("it ends inside its npy header")
-        data = memoryview(opening.data[want[0] : sum(want)])
+        data = view_of(opening.data[want[0] : sum(want)])
 
 
 def _open(member: Member, head: bytes) -> Generator[Want, Any, Opening | None]:

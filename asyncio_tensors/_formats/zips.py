@@ -15,6 +15,7 @@ from .._core import (
     check_header_bytes,
     check_tensor_count,
     quote,
+    view_of,
     yield_gil,
 )
 from .base import Format, Parser, Want
@@ -130,7 +131,7 @@ def read_directory(start: int, size: int, limits: Limits) -> Generator[Want, Any
         raise FormatError(f"the zip directory claims {nbytes:,} bytes, more than the file has")
     check_header_bytes(limits, nbytes, _DIRECTORY_LIMIT)
     if begin >= tail_at:
-        directory = memoryview(tail)[begin - tail_at : ends_at]
+        directory = view_of(tail)[begin - tail_at : ends_at]
     else:
         directory = yield begin, nbytes
     check_tensor_count(limits, _count(directory))

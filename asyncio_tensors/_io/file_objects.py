@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from .._core import Ranges
+from .._core import Ranges, view_of
 from .._runtime import Proactor, wait_detached
 from .base import PIECE_BYTES, RangeSource, Sink, Source, refuse_durable
 from .channels import ChannelSource, PipeChannel
@@ -81,7 +81,7 @@ def file_source(file: Any, label: str, proactor: Proactor) -> Source:
     """The source for a binary file object. This blocks."""
     file = unwrapped(file)
     if type(file) is io.BytesIO:
-        memory = MemoryStore(memoryview(file.getvalue()), label)
+        memory = MemoryStore(view_of(file.getvalue()), label)
         return StoreSource(memory, proactor, start=file.tell(), leave_at=_seeker(file))
     mode = plain_mode(file)
     if mode and not file.readable():
@@ -163,7 +163,7 @@ def _write_all(file: Any, data: bytes | memoryview, label: str) -> None:
             raise blocked(label)
         if count is None or count >= len(data):
             return
-        data = memoryview(data)[count:]
+        data = view_of(data)[count:]
 
 
 class ForeignSink(PieceSink):

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TypeAlias
 
-from .._core import Ranges, SourceChangedError, contiguous, drop_bytes
+from .._core import Ranges, SourceChangedError, contiguous, drop_bytes, view_of
 from .base import DIRECT_SLACK
 from .mappings import MappedFile, Offsets
 from .stores import Store
@@ -186,8 +186,8 @@ class FileStore(Store):
         """The first and the last page of these bytes, to tell later whether they have changed."""
         size = min(stop - start, _SAMPLE_BYTES)
         sample = bytearray(2 * size)
-        read_at(self.file.fileno(), [memoryview(sample)[:size]], start)
-        read_at(self.file.fileno(), [memoryview(sample)[size:]], stop - size)
+        read_at(self.file.fileno(), [view_of(sample)[:size]], start)
+        read_at(self.file.fileno(), [view_of(sample)[size:]], stop - size)
         return sample
 
     def verify(self) -> None:

@@ -17,7 +17,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 from urllib.parse import unquote_to_bytes
 
-from .._core import byte_view, quote_path
+from .._core import byte_view, quote_path, view_of
 from .._runtime import Place, Proactor, wait_detached
 from .async_objects import async_sink, async_source
 from .base import (
@@ -218,7 +218,7 @@ def _is_ours(given: object, method: str) -> bool:
 
 def _buffer(given: Any) -> memoryview | None:
     try:
-        memoryview(given)
+        view_of(given)
     except TypeError:
         return None
     return byte_view(given)

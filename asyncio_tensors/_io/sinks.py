@@ -4,7 +4,7 @@ import errno
 import threading
 from collections.abc import Awaitable, Callable
 
-from .._core import Ranges, drop_bytes, gather_bytes, regroup
+from .._core import Ranges, drop_bytes, gather_bytes, regroup, view_of
 from .._runtime import (
     HUGE_PAGE,
     Future,
@@ -178,7 +178,7 @@ class BufferedSink(Sink):
 
     def hold(self, data: bytes | memoryview) -> None:
         """Buffer `data`, which now belongs to this sink."""
-        self._held.append(memoryview(data))
+        self._held.append(view_of(data))
         self._held_bytes += len(data)
         self.written += len(data)
 

@@ -8,7 +8,15 @@ from functools import partial
 from itertools import accumulate, groupby
 from typing import Any, Self
 
-from .._core import Buffer, Ranges, SourceChangedError, byte_view, copy_bytes, gil_is_contended
+from .._core import (
+    Buffer,
+    Ranges,
+    SourceChangedError,
+    byte_view,
+    copy_bytes,
+    gil_is_contended,
+    view_of,
+)
 from .._runtime import Proactor, pace, scratch
 from .base import PIECE_BYTES, RangeReadable, RangeSource, Readable, Source, StreamSource, on_worker
 from .files import FileStore
@@ -104,7 +112,7 @@ class PieceSource(StreamSource):
     ) -> None:
         super().__init__(label, proactor)
         self._pull = pull
-        self._piece = memoryview(b"")
+        self._piece = view_of(b"")
 
     def available(self) -> int:
         return len(self._piece)
@@ -126,7 +134,7 @@ class PieceSource(StreamSource):
             copy_bytes(view[:count], self._piece[:count])
         else:
             await self.proactor.offload(copy_bytes, view[:count], self._piece[:count])
-        self._piece = self._piece[count:] if count < len(self._piece) else memoryview(b"")
+        self._piece = self._piece[count:] if count < len(self._piece) else view_of(b"")
         return count
 
 
@@ -147,7 +155,7 @@ class SeekingSource(RangeSource):
                 piece = await self._piece_at(offset + done, min(len(view) - done, PIECE_BYTES))
                 if not piece:
                     raise SourceChangedError(f"{self.label} now ends at offset {offset + done:,}")
-                copy_bytes(view[done : done + len(piece)], memoryview(piece))
+                copy_bytes(view[done : done + len(piece)], view_of(piece))
                 done += len(piece)
 
 
@@ -300,7 +308,7 @@ class Rewindable(StreamSource):
     async def by_ranges(self, consumed: int) -> RangeSource:
         assert self._seen is not None
         copy = self._spool = await Spool.create(self.label, self.proactor, advise=True)
-        await copy.append(memoryview(self._seen))
+        await copy.append(view_of(self._seen))
         self.forget()
         buffer = scratch(_COPY_BYTES)
         while count := await self._stream.readinto(buffer):

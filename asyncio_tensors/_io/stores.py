@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 
-from .._core import Ranges, copy_bytes, gather_bytes, yield_gil
+from .._core import Ranges, copy_bytes, gather_bytes, view_of, yield_gil
 from .base import INLINE_BYTES, PIECE_BYTES
 from .mappings import Offsets
 
@@ -84,7 +84,7 @@ class MemoryStore(Store):
         raise ValueError(f"{self.label}: cannot seek to {offset:,}, past the end at {self.size:,}")
 
     def close(self) -> None:
-        self._view = memoryview(b"")
+        self._view = view_of(b"")
 
 
 class BlockStore(Store):
@@ -143,6 +143,6 @@ class BlockStore(Store):
 
     def reach(self, offset: int) -> None:
         while self._starts[-1] < offset:
-            self._append(memoryview(bytearray(self._block_size)))
+            self._append(view_of(bytearray(self._block_size)))
             yield_gil()
         self.size = max(self.size, offset)

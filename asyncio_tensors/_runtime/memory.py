@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core import DType, HostArray, Shape, address_of
+from .._core import DType, HostArray, Shape, address_of, view_of
 
 HUGE_PAGE = 2 << 20
 CACHE_BYTES = 64 << 20
@@ -232,7 +232,7 @@ def host_empty(shape: Shape, dtype: DType = _BYTE) -> HostArray:
 
 def scratch(nbytes: int) -> memoryview:
     """A private buffer, not zeroed."""
-    return host_empty((nbytes,)).data
+    return view_of(host_empty((nbytes,)))
 
 
 def release_later(owner: object, release: Callable[[], object]) -> "weakref.finalize[Any, Any]":

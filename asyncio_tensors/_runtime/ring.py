@@ -13,7 +13,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 
-from .._core import DeviceError, Span
+from .._core import DeviceError, Span, view_of
 from .limiters import WaitQueue
 from .memory import mapped_bytes, release_later
 
@@ -50,7 +50,7 @@ class Ring(WaitQueue[object, Slot]):
         self.slot_bytes = pages // self.count * mmap.PAGESIZE
         self.share = max(1, self.count - max(1, self.count // 4))
         self.pinned = False
-        self._memory = mapped_bytes(self.count * self.slot_bytes, inherited=False).data
+        self._memory = view_of(mapped_bytes(self.count * self.slot_bytes, inherited=False))
         self.nbytes = len(self._memory)
         self._free = [
             Slot(self._memory[start : start + self.slot_bytes])
@@ -121,4 +121,4 @@ class Ring(WaitQueue[object, Slot]):
             self._unpin()
         self._unpin, self.pinned = None, False
         self._free.clear()
-        self._memory = memoryview(b"")
+        self._memory = view_of(b"")

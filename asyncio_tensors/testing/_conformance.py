@@ -18,6 +18,7 @@ import anyio.lowlevel
 import numpy as np
 
 from .._api import load, save
+from .._core import view_of
 from .._runtime import together
 
 _SMALL, _LARGE = 300, (1 << 20) + 4321
@@ -92,7 +93,7 @@ class _Lender:
     def lend(self, size: int) -> Iterator[memoryview]:
         buffer = bytearray(_FILLER * size)
         try:
-            yield memoryview(buffer)
+            yield view_of(buffer)
         finally:
             buffer[:] = _FILLER * size
             self._returned.append(buffer)
@@ -205,7 +206,7 @@ async def check_range_readable(make: Callable[[bytes], object]) -> None:
         with _rule("a range past the end"):
             async with _made(make, data[:_SMALL]) as stream:
                 try:
-                    await stream.read_ranges([(offset, memoryview(bytearray(10)))])
+                    await stream.read_ranges([(offset, view_of(bytearray(10)))])
                 except Exception:
                     continue
                 raise _Breach(f"it raised nothing for 10 bytes at offset {offset} of {_SMALL}")
@@ -238,7 +239,7 @@ async def check_writable(make: Callable[[int], object], written: Callable[[Any],
                     for size in sizes:
                         buffers.append(bytearray(data[offset : offset + size]))
                         offset += size
-                    await stream.write(*(memoryview(each).toreadonly() for each in buffers))
+                    await stream.write(*(view_of(each).toreadonly() for each in buffers))
                     for buffer in buffers:
                         buffer[:] = _FILLER * len(buffer)
                 arrived = await _resolved(written(stream))

@@ -30,6 +30,7 @@ from ..._core import (
     is_variable_spec,
     join_rows,
     quote_path,
+    view_of,
     yield_gil,
 )
 from ..._formats import (
@@ -73,7 +74,7 @@ def _sync(file: io.FileIO) -> None:
 
 
 def _write(file: io.FileIO, offset: int, *parts: bytes | memoryview) -> None:
-    write_at(file.fileno(), [memoryview(part) for part in parts], offset)
+    write_at(file.fileno(), [view_of(part) for part in parts], offset)
 
 
 def _remove(path: str) -> None:

@@ -20,6 +20,7 @@ from typing import TypeVar
 
 import anyio
 
+from ..._core import view_of
 from ..._runtime import Proactor, wait_detached
 from ..base import RangeSource, Sink
 from .buckets import Bucket, BucketOrigin, UploadSink
@@ -103,7 +104,7 @@ async def _source_of(
     if size is None:
         return StreamedSource(session, download)
     if by_ranges or size <= HEAD_BYTES:
-        head = memoryview(bytearray(min(size, head_bytes or HEAD_BYTES)))
+        head = view_of(bytearray(min(size, head_bytes or HEAD_BYTES)))
         await download.fill([(0, head)])
         return RangedSource(session, origin, download.version, head)
     source = SpooledSource(session, download)

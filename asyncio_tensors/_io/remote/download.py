@@ -18,6 +18,7 @@ from ..._core import (
     TruncatedError,
     copy_bytes,
     quote,
+    view_of,
     yield_gil,
 )
 from ..base import Source
@@ -251,8 +252,8 @@ class Download:
                 piece = await anext(reply.pieces, None)
                 if piece is not None:
                     yield_gil()
-                    self._check_length(reply, len(memoryview(piece)))
-                    if fresh := self._unseen(memoryview(piece)):
+                    self._check_length(reply, len(view_of(piece)))
+                    if fresh := self._unseen(view_of(piece)):
                         return fresh
                 elif self._stop is None and self._arrived == self.position:
                     break
@@ -291,12 +292,12 @@ class Download:
         if self._reply is not None and self._arrived == self._reply.stop:
             with suppress(TransientError):
                 if (piece := await anext(self._reply.pieces, None)) is not None:
-                    self._check_length(self._reply, len(memoryview(piece)))
+                    self._check_length(self._reply, len(view_of(piece)))
         await self.aclose()
 
     async def fill(self, ranges: Ranges) -> None:
         """Fill ranges that ascend, do not overlap, and end where the download does."""
-        piece, start = memoryview(b""), self.position
+        piece, start = view_of(b""), self.position
         for offset, view in ranges:
             done = 0
             while done < len(view):

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import anyio
 
-from ..._core import Buffer, FormatError, LimitError, TruncatedError, fast_gzip, quote
+from ..._core import Buffer, FormatError, LimitError, TruncatedError, fast_gzip, quote, view_of
 from ..._io import PIECE_BYTES
 from ..._runtime import Proactor, pace, wait_or_cancel
 from .._bounds import Allowance, TimeoutPolicy
@@ -19,7 +19,7 @@ Receive: TypeAlias = Callable[[], Awaitable[Message]]
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 
 LABEL = "the request"
-_EMPTY = memoryview(b"")
+_EMPTY = view_of(b"")
 _GZIP_START = 0x1F
 _FREE_MEMBERS, _BYTES_PER_MEMBER = 256, 4096
 """Each member of a gzip body costs a hop, so past the first few they must bring some bytes."""
@@ -124,7 +124,7 @@ class Body(Client):
                 message = await self._receive()
                 if message["type"] != "http.request":
                     raise PeerGoneError("the client left before the end of its request")
-                self._raw = memoryview(message.get("body", b""))
+                self._raw = view_of(message.get("body", b""))
                 self._more = message.get("more_body", False)
             # A timer may fire early, and a `receive` that was cancelled may have lost bytes.
             self._allowance.spend(math.inf if scope.cancelled_caught else monotonic() - began)
@@ -156,7 +156,7 @@ class Body(Client):
             if piece:
                 self._inflated += len(piece)
                 self.check_size(self._inflated)
-                return memoryview(piece)
+                return view_of(piece)
             if not data and not inflater.eof:
                 raise TruncatedError(f"{LABEL} ends inside its compressed data")
 
@@ -170,7 +170,7 @@ class Body(Client):
     async def peek(self, nbytes: int) -> bytes:
         head = _EMPTY
         while len(head) < nbytes and (piece := await self.pull()):
-            head = memoryview(b"".join([head, piece])) if head else piece
+            head = view_of(b"".join([head, piece])) if head else piece
         self._unread = head
         return bytes(head[:nbytes])
 
@@ -221,7 +221,7 @@ class Response:
         await self._message({"type": "http.response.body", "body": piece, "more_body": more})
 
     async def send_whole(self, parts: Iterable[Buffer], *, status: int = 200) -> None:
-        views = [memoryview(part) for part in parts]
+        views = [view_of(part) for part in parts]
         self.headers["content-length"] = size = sum(map(len, views))
         if size <= PIECE_BYTES:
             await self.send(b"".join(views), status=status, more=False)

@@ -31,6 +31,7 @@ from ..._core import (
     listing,
     native,
     quote,
+    view_of,
     yield_gil,
 )
 from ..._devices import HOST
@@ -173,7 +174,7 @@ def to_json(array: HostArray) -> bytes:
 
 
 def unpack_bytes(name: str, packed: HostArray, shape: Shape) -> HostArray:
-    data, offset = packed.data, 0
+    data, offset = view_of(packed), 0
     values = np.empty(math.prod(shape), BYTES)
     for index in range(values.size):
         start = offset + 4
@@ -285,7 +286,7 @@ def _input(scanner: RequestScanner) -> _Input:
 
 
 def _parse(text: bytearray, limits: Limits) -> Request:
-    scanner, request = RequestScanner(memoryview(text), limits), Request()
+    scanner, request = RequestScanner(view_of(text), limits), Request()
     for key in scanner.keys():  # noqa: SIM118
         if key == "inputs":
             for _ in scanner.elements():
@@ -386,9 +387,9 @@ def _encode(
             entries.append(b'%b, "data": %b}' % (json.dumps(entry)[:-1].encode(), to_json(array)))
             continue
         if code == "BYTES":
-            view = memoryview(pack_bytes(array))
+            view = view_of(pack_bytes(array))
         else:
-            view = np.ascontiguousarray(array, DTYPES[code]).reshape(-1).view(np.uint8).data
+            view = view_of(np.ascontiguousarray(array, DTYPES[code]).reshape(-1).view(np.uint8))
         parts.append(view)
         entry["parameters"] = {"binary_data_size": len(view)}
         entries.append(json.dumps(entry).encode())

@@ -14,7 +14,7 @@ from time import monotonic
 
 import anyio
 
-from ..._core import drop_bytes
+from ..._core import drop_bytes, view_of
 from ..._io import ChannelSink, Readiness, SocketChannel, queued_bytes
 from ..._runtime import Proactor, pace
 from .._bounds import Allowance, TimeoutPolicy
@@ -172,7 +172,7 @@ class Connection:
         Closing with input unread resets the connection, which destroys output not yet delivered.
         """
         began = monotonic()
-        waste = memoryview(bytearray(16 << 10))
+        waste = view_of(bytearray(16 << 10))
         with suppress(OSError), anyio.move_on_after(self._timeout):
             while monotonic() < began + least or self._undelivered():
                 try:
@@ -221,7 +221,7 @@ class TlsConnection(Connection):
         self._server = hostname is None
         self._tls = context.wrap_bio(self._in, self._out, self._server, hostname)
         self._lock = threading.Lock()
-        self._raw = memoryview(bytearray(_RECEIVE_BYTES))
+        self._raw = view_of(bytearray(_RECEIVE_BYTES))
         self._ended = False
 
     def _broken(self, error: ssl.SSLError) -> OSError:
@@ -237,7 +237,7 @@ class TlsConnection(Connection):
         with self._lock:
             data = self._out.read()
         if data:
-            await super().send([memoryview(data)])
+            await super().send([view_of(data)])
 
     async def shake_hands(self) -> None:
         while True:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import anyio
 
 from ..._api import DeviceChoice, DeviceLike, Handle, Operation, ProactorPool, Reader, Writer
-from ..._core import EndOfTensors, Limits, TensorIOError, whole_number
+from ..._core import EndOfTensors, Limits, TensorIOError, view_of, whole_number
 from ..._engine import BUFFER_BYTES
 from ..._runtime import (
     Future,
@@ -91,7 +91,7 @@ async def _tell(connection: Connection, writer: Writer, reason: str) -> None:
     with suppress(OSError, TensorIOError, ValueError):
         # This raises if a record was cut short, which the text could otherwise complete.
         await writer.flush()
-        await connection.send([memoryview(error_line(reason))])
+        await connection.send([view_of(error_line(reason))])
 
 
 _HEADER_BYTES = 64 << 10
