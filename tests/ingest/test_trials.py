@@ -23,6 +23,7 @@ from .tools import LOOPBACK, child, header_of, npy, stored
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they use /proc, fork and rlimits")
 MIB = 1 << 20
+LATE = 32 * MIB if FREE_THREADED else 0  # there, memory is freed late
 
 MEASURING = """
     import json
@@ -113,7 +114,7 @@ def test_a_thousand_connections_with_a_tenth_bad(many_descriptors):
     assert sorted(seen) == [3 * n + part for n in range(1000) if n % 10 for part in range(3)]
     assert (refusals, failures, left) == (100, 0, 0)
     assert peak <= budget
-    assert growth <= budget + (32 * MIB if FREE_THREADED else 0)  # there, memory is freed late
+    assert growth <= budget + LATE
     print(f"counted {peak / MIB:.0f} MiB, grew by {growth / MIB:.0f} MiB")
 
 
@@ -234,4 +235,4 @@ def test_a_64_mib_body_takes_little_more_than_its_size(format):
     with child(MEASURING + MEASURED) as process:
         url = f"http://{LOOPBACK}:{int(process.stdout.readline())}"
         before = [peak(1), peak(1)][1]
-        assert 60 * MIB < peak(64 * MIB) - before < 1.2 * 64 * MIB
+        assert 60 * MIB < peak(64 * MIB) - before < 1.2 * 64 * MIB + LATE
