@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import itertools
 import json
 import os
 import random
@@ -152,7 +153,7 @@ RESTARTING = """
 
 
 def test_fifty_kills_lose_no_acknowledged_row_and_show_no_partial_one(tmp_path):
-    acknowledged, numbers, chance = [], iter(range(1, 10**9)), random.Random(0)
+    acknowledged, numbers, chance = [], itertools.count(1), random.Random(0)
 
     def client(port, goal, reached):
         with suppress(OSError, ValueError), socket.create_connection((LOOPBACK, port)) as sock:
