@@ -7,7 +7,6 @@ end. After a quick system call, the holder takes it back first, and those 5 ms s
 import threading
 import time
 from time import perf_counter
-from typing import ClassVar
 
 SLICE_SECONDS = 0.001
 _YIELD_SECONDS = 1e-5
@@ -46,7 +45,9 @@ class _Activity:
 
     steps = 0
     contended_until = 0.0
-    working: ClassVar[dict[object, bool]] = {}
+
+    def __init__(self) -> None:
+        self.working: dict[object, bool] = {}
 
 
 this_thread = _ThreadState()

@@ -264,11 +264,10 @@ def thread_state(getter: Callable[[*Ts], T]) -> Callable[[*Ts], T]:
 
 
 def _after_fork() -> None:
-    global _process
+    global _process, _running, _idle
     _process = object()  # the parent's readers and writers now belong to another scheduler
     _helping.call = None
-    _running.clear()
-    _idle.clear()
+    _running, _idle = set(), []
 
 
 if hasattr(os, "register_at_fork"):

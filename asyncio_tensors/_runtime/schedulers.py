@@ -247,7 +247,7 @@ def current_loop() -> LoopScheduler:
 def _after_fork() -> None:
     _local.loop = _local.other = None
     this_thread.library, this_thread.token = False, object()
-    activity.working.clear()
+    activity.working = {}  # not `clear`: without the GIL, a thread that is gone may hold its lock
 
 
 if hasattr(os, "register_at_fork"):
