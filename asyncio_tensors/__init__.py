@@ -33,6 +33,7 @@ from ._api import (
 )
 from ._checkpoints import Checkpoints
 from ._core import (
+    CastError,
     ChecksumError,
     DeviceError,
     EndOfTensors,
@@ -55,6 +56,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Archive",
     "Batches",
+    "CastError",
     "Checkpoints",
     "ChecksumError",
     "Dataset",

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy.typing as npt
 
-from .._core import Array, Casts, Limits, StoredTensor, TensorSpec, check_name
+from .._core import Array, Casts, Limits, Overflow, StoredTensor, TensorSpec, check_name
 from .._devices import Operand, operand
 from .._engine import ON_HOST, Cursor, read_tensor
 from .._files import DictLoad, Format, RecordStream, expected_format, source_opener
@@ -128,6 +128,7 @@ class Archive(Handle):
         device: DeviceLike = None,
         dtype: npt.DTypeLike | None = None,
         cast: bool = False,
+        overflow: Overflow = "error",
     ) -> Array:
         """Read a tensor, as `load` does.
 
@@ -138,6 +139,7 @@ class Archive(Handle):
             device: Where the result goes; by default, where `out` is, or else into NumPy.
             dtype: Cast the values to this.
             cast: Let `out` have another dtype, to which the values are cast.
+            overflow: "error", "saturate" or "allow", for a value outside the cast's range.
 
         Raises:
             KeyError: There is no tensor of that name.
@@ -148,7 +150,7 @@ class Archive(Handle):
         if name not in self._tensors:
             raise KeyError(self._opened().no_tensor([name], self._tensors))
         target = None if out is None else operand(out, "out", writable=True, cast=cast)
-        async with Operation("bytes_read", *self._options) as operation:
+        async with Operation("bytes_read", *self._options, overflow) as operation:
             destination = await choice.open(operation, casts)
             if target is not None:
                 await operation.locate([target], destination if choice.given else None)

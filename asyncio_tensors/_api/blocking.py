@@ -14,6 +14,7 @@ from .._core import (
     DType,
     EndOfTensors,
     HostArray,
+    Overflow,
     Shape,
     TensorSpec,
     this_thread,
@@ -302,10 +303,11 @@ class Archive(BlockingHandle[AsyncArchive]):
         device: DeviceLike = None,
         dtype: npt.DTypeLike | None = None,
         cast: bool = False,
+        overflow: Overflow = "error",
     ) -> Array:
         """Read a tensor, or a `region` of it, as `load` does."""
         read = partial(self._handle.read, name, region=region, out=out, device=device)
-        return block_on(partial(read, dtype=dtype, cast=cast))
+        return block_on(partial(read, dtype=dtype, cast=cast, overflow=overflow))
 
 
 open_archive = _opening(async_open_archive, Archive)

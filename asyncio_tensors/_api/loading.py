@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy.typing as npt
 
-from .._core import Array, Casts, DTypes, HostArray, Limits, check_name, listing, quote
+from .._core import Array, Casts, DTypes, HostArray, Limits, Overflow, check_name, listing, quote
 from .._devices import HOST, Operand, operand
 from .._engine import Destination, Overlaps, place
 from .._files import (
@@ -70,6 +70,7 @@ async def load(
     device: DeviceLike = None,
     dtype: npt.DTypeLike | None = None,
     cast: bool = False,
+    overflow: Overflow = "error",
     headers: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
@@ -92,8 +93,11 @@ async def load(
         out: An array to fill and return. It must match in shape, dtype and device.
         device: Where the result goes; by default, where `out` is, or else into NumPy. See
             `get_device` for the names.
-        dtype: Cast the values to this as they arrive, with the results of NumPy's `astype`.
+        dtype: Cast the values to this as they arrive, rounding as NumPy's `astype` does.
         cast: Let `out` have another dtype, to which the values are cast.
+        overflow: What a cast does with a value outside the new dtype's range: "error" raises
+            `CastError`, "saturate" gives the nearest value in range, and "allow" gives what
+            `astype` does.
         headers: HTTP headers, for an http(s) or hf URL. They go to that URL's host alone.
         storage_options: For a URL: `timeout`, `retries`, and the settings of its store.
         format: Refuse any other than this: "npy", "npz", "safetensors", "hdf5", "torch",
@@ -107,13 +111,14 @@ async def load(
         EndOfTensors: The source has no more bytes.
         KeyError: It has no tensor of that name.
         FormatError: It is not a tensor file, or is damaged.
+        CastError: A value does not fit the dtype that it is cast to.
     """
     if name is not None:
         check_name(name)
     expected, choice = expected_format(format), DeviceChoice(device)
     target = None if out is None else operand(out, "out", writable=True, cast=cast)
     casts = None if dtype is None else Casts.exactly(dtype)
-    async with Operation("bytes_read", pool, limits, progress) as operation:
+    async with Operation("bytes_read", pool, limits, progress, overflow) as operation:
         destination = await choice.open(operation, casts)
         if target is not None:
             await operation.locate([target], destination if choice.given else None)
@@ -167,6 +172,7 @@ async def load_dict(
     device: DeviceLike = None,
     dtype: DTypes = None,
     cast: bool = False,
+    overflow: Overflow = "error",
     headers: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
@@ -203,7 +209,7 @@ async def load_dict(
     if out is not None and wanted is not None:
         out = {name: out[name] for name in wanted if name in out}
     outs = await named_operands(out or {}, "out", writable=True, cast=cast)
-    async with Operation("bytes_read", pool, limits, progress) as operation:
+    async with Operation("bytes_read", pool, limits, progress, overflow) as operation:
         destination = await choice.open(operation, casts)
         await operation.locate(outs.values(), destination if choice.given else None)
         return await operation.run(
@@ -372,6 +378,7 @@ async def load_many(
     device: DeviceLike = None,
     dtype: npt.DTypeLike | None = None,
     cast: bool = False,
+    overflow: Overflow = "error",
     headers: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
@@ -390,7 +397,7 @@ async def load_many(
     if local_path(sources) is not None or isinstance(sources, (str, bytes, bytearray, memoryview)):
         raise TypeError("sources must be a list of sources; for one, use load")
     expected, choice = expected_format(format), DeviceChoice(device)
-    async with Operation("bytes_read", pool, limits, progress) as operation:
+    async with Operation("bytes_read", pool, limits, progress, overflow) as operation:
         listed = await _listed(sources)
         outs: list[Operand | None]
         outs = [None] * len(listed) if out is None else await _operands(out, len(listed), cast)

@@ -7,7 +7,16 @@ from typing import Any, TypeAlias, TypeVar, TypeVarTuple
 
 import numpy as np
 
-from .._core import Array, Layout, Limits, Span, copy_on_host, this_thread
+from .._core import (
+    Array,
+    Layout,
+    Limits,
+    Overflow,
+    Span,
+    checked_overflow,
+    copy_on_host,
+    this_thread,
+)
 from .._devices import HOST, DeviceBackend, Operand, known_backend, open_backend
 from .._engine import Destination, Meter, Transfer, copy_values
 from .._io import INLINE_BYTES, PIECE_BYTES
@@ -118,10 +127,16 @@ class Operation:
     """
 
     def __init__(
-        self, kind: str, pool: ProactorPool | None, limits: Limits | None, progress: Progress
+        self,
+        kind: str,
+        pool: ProactorPool | None,
+        limits: Limits | None,
+        progress: Progress,
+        overflow: Overflow = "error",
     ) -> None:
         if limits is not None and not isinstance(limits, Limits):
             raise TypeError(f"limits must be a Limits, not {type(limits).__name__}")
+        self.overflow = overflow if overflow == "error" else checked_overflow(overflow)
         self.pool = inner_pool(pool)
         self.limits = limits or _DEFAULT_LIMITS
         self.meter = Meter(self.pool, kind)
@@ -189,7 +204,7 @@ class Operation:
             operand.backend = asked  # any host memory will do as that of `cpu:N`
 
     def transfer(self) -> Transfer:
-        return Transfer(self.pool, self.proactor, self.limits, self.meter)
+        return Transfer(self.pool, self.proactor, self.limits, self.meter, self.overflow)
 
     async def wait(self, work: Future[T]) -> T:
         """As `wait_or_cancel`, for work from `start`, reporting progress meanwhile."""

@@ -19,6 +19,7 @@ from .._core import (
     FormatError,
     Layout,
     Limits,
+    Overflow,
     StoredTensor,
     TensorIOError,
     TensorSpec,
@@ -564,6 +565,7 @@ def open_reader(
     names: Iterable[str] | None = None,
     device: DeviceLike = None,
     dtype: DTypes = None,
+    overflow: Overflow = "error",
     read_ahead: int = READ_AHEAD_BYTES,
     headers: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -585,7 +587,7 @@ def open_reader(
     """
     budget = whole_number("read_ahead", read_ahead, least=0)
     return Reader(
-        Operation("bytes_read", pool, limits, progress),
+        Operation("bytes_read", pool, limits, progress, overflow),
         source_opener(source, Access(headers, storage_options)),
         device,
         format,

@@ -10,6 +10,7 @@ from .._core import (
     DTypes,
     HostArray,
     Limits,
+    Overflow,
     check_name,
     flatten,
     is_quick,
@@ -76,6 +77,7 @@ async def save(
     data: Array | Mapping[str, Array],
     *,
     dtype: DTypes = None,
+    overflow: Overflow = "error",
     metadata: Mapping[str, str] | None = None,
     durable: bool = False,
     checksum: bool = False,
@@ -111,7 +113,7 @@ async def save(
         layout: "one" for Samsung ONE's layout of an HDF5 file.
         format: "npy", "npz", "safetensors", "hdf5" or "megengine".
         limits: Its `max_tensor_bytes` and `max_tensors` are checked before anything is written.
-        storage_options, pool, progress: As for `load`.
+        overflow, storage_options, pool, progress: As for `load`.
 
     Raises:
         FormatError: The format cannot hold a dtype. Nothing is cast without `dtype`.
@@ -136,7 +138,7 @@ async def save(
         where.add_metadata(marks)
     if (casts := Casts.of(dtype, floats_only=named)) is not None:
         casts.check_names(arrays, "data")
-    async with Operation("bytes_written", pool, limits, progress) as operation:
+    async with Operation("bytes_written", pool, limits, progress, overflow) as operation:
         await operation.locate([each for each in arrays.values() if type(each) is Operand])
         async with where.output() as output:
             await operation.run(where.place, save_all, output, where.format, arrays, casts)

@@ -15,6 +15,7 @@ from .._core import (
     DTypes,
     HostArray,
     Limits,
+    Overflow,
     Shape,
     TensorIOError,
     TensorSpec,
@@ -396,6 +397,7 @@ def open_writer(
     *,
     specs: Iterable[TensorSpec] | Mapping[str, TensorSpec] | None = None,
     dtype: DTypes = None,
+    overflow: Overflow = "error",
     metadata: Mapping[str, str] | None = None,
     append: bool = False,
     durable: bool = False,
@@ -433,4 +435,6 @@ def open_writer(
     if casts is not None and declared is not None:
         casts.check_names(dict.fromkeys(spec.name for spec in declared), "specs")
         declared = list(map(casts.spec_of, declared))
-    return Writer(Operation("bytes_written", pool, limits, progress), where, declared, casts)
+    return Writer(
+        Operation("bytes_written", pool, limits, progress, overflow), where, declared, casts
+    )

@@ -10,7 +10,16 @@ from .buffers import (
     gather_bytes,
     regroup,
 )
-from .casts import Casts, DTypes, cast_fault, cast_on_host, cast_values, is_float
+from .casts import (
+    Casts,
+    DTypes,
+    Overflow,
+    cast_fault,
+    cast_on_host,
+    cast_values,
+    checked_overflow,
+    is_float,
+)
 from .crc import combine, fast_gzip, fast_zlib
 from .decompress import Decompressor
 from .dtypes import (
@@ -28,6 +37,7 @@ from .dtypes import (
     whole_number,
 )
 from .errors import (
+    CastError,
     ChecksumError,
     DeviceError,
     EndOfTensors,

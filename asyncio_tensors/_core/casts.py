@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 import numpy.typing as npt
@@ -14,6 +14,15 @@ from .spans import Span
 
 DTypes: TypeAlias = npt.DTypeLike | Mapping[str, npt.DTypeLike] | None
 """A `dtype=` argument: one dtype, or one for each name."""
+
+Overflow: TypeAlias = Literal["error", "saturate", "allow"]
+"""What a cast does with a value that is outside its target's range."""
+
+
+def checked_overflow(overflow: Overflow) -> Overflow:
+    if overflow not in get_args(Overflow):
+        raise ValueError(f'overflow must be "error", "saturate" or "allow", not {quote(overflow)}')
+    return overflow
 
 
 @cache

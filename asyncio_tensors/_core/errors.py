@@ -37,6 +37,10 @@ class LimitError(TensorIOError):
     """The data is larger than `Limits` allows."""
 
 
+class CastError(TensorIOError, ValueError):
+    """A value is outside the range of the dtype that it is cast to."""
+
+
 class DeviceError(TensorIOError):
     """The device does not exist, is out of memory, cannot hold a dtype, or has failed."""
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Self, TypeVar
 
-from .._core import Limits
+from .._core import Limits, Overflow
 from .._devices import DeviceBackend, Stream
 from .._runtime import (
     Future,
@@ -52,7 +52,10 @@ class Meter:
 class Transfer:
     """One call's context. Leaving the `async with` waits until no device touches its memory."""
 
-    def __init__(self, pool: Pool, proactor: Proactor, limits: Limits, meter: Meter) -> None:
+    def __init__(
+        self, pool: Pool, proactor: Proactor, limits: Limits, meter: Meter, overflow: Overflow
+    ) -> None:
+        self.overflow = overflow
         self.pool = pool
         self.proactor = proactor
         self.limits = limits
@@ -63,7 +66,9 @@ class Transfer:
 
     def counting(self, kind: str) -> "Transfer":
         """Another for the same call, whose bytes are not the call's progress."""
-        return Transfer(self.pool, self.proactor, self.limits, Meter(self.pool, kind))
+        return Transfer(
+            self.pool, self.proactor, self.limits, Meter(self.pool, kind), self.overflow
+        )
 
     def ring(self, device: DeviceBackend) -> Ring:
         if device not in self._rings:

@@ -18,6 +18,7 @@ from .._core import (
     Region,
     StoredTensor,
     TruncatedError,
+    advising,
     check_tensor_count,
     index_of,
     no_tensor,
@@ -202,6 +203,15 @@ class RecordStream:
 
     def warn_left_out(self) -> None:
         warn_left_out(self.source.label, self.index)
+
+    def omission(self) -> FormatError | None:
+        """The error for a call that wants all that the source holds, if it cannot have that."""
+        if not (unreadable := self.index.unreadable):
+            return None
+        error = FormatError(
+            f"{self.source.label}: tensor {reasons(unreadable)}; to read the rest, "
+        )
+        return advising(error, "skip_unreadable", "pass skip_unreadable=True")
 
     def no_tensor(self, names: Sequence[str], present: Collection[str]) -> str:
         return no_tensor(self.source.label, names, present, self.index.left_out)
