@@ -2,7 +2,7 @@
 """Run the project from a fresh checkout, with nothing installed but Python 3.11 or later.
 
 python run.py quickstart [FILE]    stream tensors to a GPU, or to a simulated one
-python run.py test [TOX ARGS]      lint, type checks and all tests
+python run.py test [TOX ARGS]      lint, type checks and the test suite, in parallel
 python run.py bench [NAMES]        the benchmarks, beside the peers
 """
 
@@ -48,7 +48,8 @@ def main(command: str = "", *arguments: str) -> "int | str":
         python = environment("-e", "." + cuda_extra())
         return subprocess.call([python, ROOT / "examples/quickstart.py", *arguments])
     if command == "test":
-        return subprocess.call([environment("tox>=4.22"), "-m", "tox", *arguments], cwd=ROOT)
+        tox = [environment("tox>=4.22"), "-m", "tox"]
+        return subprocess.call([*tox, *(arguments or ["run-parallel", "-p", "all", "-o"])], cwd=ROOT)
     if command == "bench":
         tox = [environment("tox>=4.22"), "-m", "tox"]
         return subprocess.call([*tox, "-e", "bench", "--", *arguments], cwd=ROOT)

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import signal
 
@@ -22,6 +23,10 @@ def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would the children that tests send it to.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # many tests collect garbage, and would each walk all the tests and modules
 
 
 def pytest_addoption(pluginmanager):

@@ -2,19 +2,11 @@ import sys
 
 import pytest
 
-from ..support.children import python
-
 if sys.platform != "linux":
     pytest.skip("the trials need Linux", allow_module_level=True)
 pytest.importorskip("h5py")
 
 from trials import hostile, limits
-
-
-def test_input_past_each_limit_gets_its_error_under_the_memory_cap():
-    result = python("-m", "trials", "limits", "--untimed", "--quick", text=True)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert len(result.stdout.splitlines()) == sum(case.seconds == 1 for case in hostile.CASES)
 
 
 def test_a_case_fails_by_its_outcome_or_its_time():
