@@ -49,7 +49,8 @@ def main(command: str = "", *arguments: str) -> "int | str":
         return subprocess.call([python, ROOT / "examples/quickstart.py", *arguments])
     if command == "test":
         tox = [environment("tox>=4.22"), "-m", "tox"]
-        return subprocess.call([*tox, *(arguments or ["run-parallel", "-p", "all", "-o"])], cwd=ROOT)
+        at_once = ["run-parallel", "--parallel", "all", "--parallel-live"]
+        return subprocess.call([*tox, *(arguments or at_once)], cwd=ROOT)
     if command == "bench":
         tox = [environment("tox>=4.22"), "-m", "tox"]
         return subprocess.call([*tox, "-e", "bench", "--", *arguments], cwd=ROOT)

@@ -243,6 +243,7 @@ class Writer(BlockingHandle[AsyncWriter]):
             and name is None
             and is_plain_array(array)
             and (array.dtype, array.shape) == alike
+            and not array.dtype.metadata
             and count <= _HELD_RECORDS
             and count * array.nbytes <= _HELD_BYTES
         ):

@@ -21,6 +21,7 @@ from .._core import (
     TensorSpec,
     byte_view,
     cast_values,
+    check_name,
     check_tensor_bytes,
     check_tensor_count,
     drop_bytes,
@@ -34,12 +35,14 @@ from .._core import (
 from .._devices import Operand, is_plain_array, operand
 from .._engine import Transfer
 from .._files import (
+    SAFETENSORS,
     Target,
     TargetLike,
     WriteOptions,
     checked_metadata,
     checked_specs,
     message_head,
+    stored_dtype,
     total_bytes,
 )
 from .._io import INLINE_BYTES, PIECE_BYTES, Writing
@@ -135,6 +138,9 @@ class Writer(Handle):
 
     def _next_spec(self, source: Operand | HostArray, name: str | None) -> TensorSpec:
         specs, index, dtype = self._specs, self._count, source.dtype
+        if name is not None:
+            check_name(name)
+            self._target.check_name(name)
         if specs is None:
             name = f"arr_{index}" if name is None else name
         elif index == len(specs):
@@ -144,8 +150,7 @@ class Writer(Handle):
             raise ValueError(f"the next tensor in specs is {expected}, not {quote(name)}")
         else:
             name = specs[index].name
-        if self._casts is not None:
-            dtype = self._casts.dtype_of(name, dtype)
+        dtype = stored_dtype(self._target.format, self._casts, name, dtype)
         if specs and (native(dtype), source.shape) != (
             native(specs[index].dtype),
             specs[index].shape,
@@ -170,7 +175,8 @@ class Writer(Handle):
 
         Args:
             array: Of NumPy, CuPy, torch or DLPack, with any strides.
-            name: With `specs`, it must be the next one's. npy does not store it.
+            name: With `specs`, it must be the next one's. npy does not store it, and refuses it
+                unless `format` or the target's suffix has chosen npy.
 
         Raises:
             ValueError: The array is not the next in `specs`, or the format cannot hold it.
@@ -219,10 +225,12 @@ class Writer(Handle):
             await pace()
             self._check_whole()
             operation.pool.check_open()
-            specs = [trusted_spec(name, each.dtype, each.shape) for name, each in arrays.items()]
-            if self._casts is not None:
-                specs = list(map(replace(self._casts, floats_only=True).spec_of, specs))
-            describe = partial(message_head, tuple(specs), tuple((strings | marks).items()))
+            casts = self._casts and replace(self._casts, floats_only=True)
+            specs = [
+                trusted_spec(name, stored_dtype(SAFETENSORS, casts, name, each.dtype), each.shape)
+                for name, each in arrays.items()
+            ]
+            describe = partial(message_head, specs, strings | marks)
             head, order = (
                 describe() if len(specs) <= 64 else await operation.proactor.offload(describe)
             )
@@ -434,7 +442,11 @@ def open_writer(
     casts = Casts.of(dtype, floats_only=where.format.stores_names)
     if casts is not None and declared is not None:
         casts.check_names(dict.fromkeys(spec.name for spec in declared), "specs")
-        declared = list(map(casts.spec_of, declared))
+    if declared is not None:
+        declared = [
+            trusted_spec(s.name, stored_dtype(where.format, casts, s.name, s.dtype), s.shape)
+            for s in declared
+        ]
     return Writer(
         Operation("bytes_written", pool, limits, progress, overflow), where, declared, casts
     )

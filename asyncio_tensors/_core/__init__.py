@@ -32,6 +32,8 @@ from .dtypes import (
     dtype_code,
     is_extension,
     native,
+    packed_dtype,
+    packed_type,
     swap_unit,
     trusted_spec,
     whole_number,

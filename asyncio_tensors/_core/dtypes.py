@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, SupportsIndex, TypeAlias
 
 import ml_dtypes  # noqa: F401  (gives np.dtype the names "bfloat16", "float8_e4m3fn", ...)
@@ -28,6 +29,17 @@ def is_extension(dtype: DType) -> bool:
 def native(dtype: DType) -> DType:
     """The dtype in this machine's byte order."""
     return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+@cache
+def packed_dtype(name: str) -> DType:
+    """uint8, marked as the bytes of a type whose values share bytes, such as "Q4_K"."""
+    return np.dtype(np.uint8, metadata={"packed": name})
+
+
+def packed_type(dtype: DType) -> str | None:
+    """The reverse of `packed_dtype`."""
+    return dtype.metadata.get("packed") if dtype.metadata and dtype == np.uint8 else None
 
 
 def swap_unit(dtype: DType) -> int:

@@ -1,6 +1,7 @@
 """Joins formats to sources and sinks: opens files for reading, and commits outputs."""
 
 from .._formats import (
+    SAFETENSORS,
     SHARD_FORMAT,
     SNIFF_BYTES,
     Format,
@@ -55,5 +56,5 @@ from .records import Alike, RecordStream, numbered, warn, warn_left_out, with_re
 from .runs import AlikeReader, Run, RunBatch, is_small, place_runs, take_buffered
 from .sharded import MissingShardError, read_shard_index
 from .steps import StepFolder, file_stems
-from .target import Target, TargetLike, checked_metadata, checked_specs, save_all
+from .target import Target, TargetLike, checked_metadata, checked_specs, save_all, stored_dtype
 from .tiles import Tiles

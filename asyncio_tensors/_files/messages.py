@@ -18,6 +18,7 @@ from .._core import (
     assemble,
     check_header_bytes,
     check_tensor_bytes,
+    packed_type,
     variables,
     view_of,
     without_marks,
@@ -189,10 +190,17 @@ class IncomingMessage:
         await self._records.skip_to(self.end, NPY)
 
 
-@lru_cache(maxsize=64)
 def message_head(
-    specs: tuple[TensorSpec, ...], metadata: tuple[tuple[str, str], ...]
+    specs: Sequence[TensorSpec], metadata: Mapping[str, str]
 ) -> tuple[bytes, Sequence[TensorSpec]]:
     """The header for these tensors, and the order in which they follow it."""
+    packed = tuple([packed_type(spec.dtype) for spec in specs])  # which equal specs may differ in
+    return _head(tuple(specs), tuple(metadata.items()), packed)
+
+
+@lru_cache(maxsize=64)
+def _head(
+    specs: tuple[TensorSpec, ...], metadata: tuple[tuple[str, str], ...], _: object
+) -> tuple[bytes, Sequence[TensorSpec]]:
     encoder = SAFETENSORS.encoder(specs, WriteOptions(dict(metadata)), any_order=True)
     return encoder.start(rewritable=False), encoder.order or ()

@@ -2,17 +2,19 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeAlias
 
 from .._core import (
     Casts,
+    DType,
+    FormatError,
     HostArray,
     TensorSpec,
     check_tensor_bytes,
     check_tensor_count,
+    packed_type,
     quote,
     trusted_spec,
     whole_number,
@@ -21,6 +23,7 @@ from .._devices import Operand
 from .._engine import Transfer
 from .._formats import (
     NPY,
+    PACKED_BITS,
     SAFETENSORS,
     SHARD_FORMAT,
     Encoder,
@@ -41,11 +44,11 @@ TargetLike: TypeAlias = object
 
 
 _NO_NAMES = 'npy cannot store names; for a mapping, use format="safetensors" or "npz"'
-
-
+_NUMBERED = re.compile(r"arr_[0-9]+")
 _FOREIGN_NAME = re.compile(
     r"(\.(pth?|ckpt|pkl|pickle|joblib|gguf|onnx|tflite|pb|keras|msgpack|mat|nc|zarr|parquet|arrow"
-    r"|csv|json|txt|gz|bz2|xz|zst|lz4|zip|tar)|pytorch_model[^/]*\.bin)$",
+    r"|nemo|distcp|pte|pdparams|tfrecords?|feather|csv|json|txt|t?gz|bz2|xz|lzma|zst|lz4|zip|7z|tar)"
+    r"|pytorch_model[^/]*\.bin)$",
     re.IGNORECASE,
 )
 """Names that other programs would take for a format that is not written here."""
@@ -103,13 +106,12 @@ class Target:
                 raise ValueError(
                     f"{name} does not support {field.name}; use {supporting(field.name)}"
                 )
-        chosen = format is not None or sharded or not isinstance(target, (str, os.PathLike))
-        if not chosen and (foreign := _FOREIGN_NAME.search(self._opener.name)):
-            warnings.warn(
-                f"the target's name ends in {quote(foreign[0])}, but the file is {name}; "
-                f'to confirm that, pass format="{name}"',
-                RuntimeWarning,
-                stacklevel=3,
+        self._by_default = format is None and by_suffix(self._opener.name) is None
+        by_path = isinstance(target, (str, os.PathLike)) and not sharded
+        if self._by_default and by_path and (foreign := _FOREIGN_NAME.search(self._opener.name)):
+            raise ValueError(
+                f"the target's name ends in {quote(foreign[0])}, which is not a format that is "
+                f'written here; name it {self.format.suffixes[0]}, or pass format="{name}"'
             )
         if writing.append and not self.format.repeats:
             raise ValueError(f"only npy can be appended to, not {name}")
@@ -119,10 +121,18 @@ class Target:
             size = whole_number("max_shard_bytes", max_shard_bytes, least=1)
             self._shards = (resolve_folder(target, access, writing), size)
 
+    def check_name(self, name: str) -> None:
+        """Raise if a writer would drop it, in a format that nobody asked for."""
+        if self._by_default and not self.format.stores_names and not _NUMBERED.fullmatch(name):
+            raise ValueError(
+                f"npy cannot store the name {quote(name)}; to keep names, pass specs= or "
+                'format="npz", or to drop them, format="npy"'
+            )
+
     def add_metadata(self, marks: Mapping[str, str]) -> None:
         """For tensors of varying length."""
-        if "metadata" not in self.format.options or self._shards is not None:
-            raise ValueError("rows of varying length and text need one safetensors or HDF5 file")
+        if "metadata" not in self.format.options:
+            raise ValueError("rows of varying length and text need safetensors or HDF5")
         self._options = replace(self._options, metadata={**self._options.metadata, **marks})
 
     def _encoder(self, specs: Sequence[TensorSpec] | None, any_order: bool) -> Encoder:
@@ -133,6 +143,20 @@ class Target:
             return FileOutput(self._opener, self.format, self._encoder, write_behind=write_behind)
         folder, size = self._shards
         return ShardedOutput(folder, self.format, self._options, size, write_behind=write_behind)
+
+
+def stored_dtype(format: Format, casts: Casts | None, name: str, dtype: DType) -> DType:
+    """What a tensor is stored as. Raises if it is packed, and its type would be lost."""
+    if (packed := packed_type(dtype)) is None:
+        return dtype if casts is None else casts.dtype_of(name, dtype)
+    if casts is not None and (name in casts.by_name or not casts.floats_only):
+        casts.dtype_of(name, dtype, packed)
+    if format is not SAFETENSORS or packed not in PACKED_BITS:
+        raise FormatError(
+            f"tensor {quote(name)} is packed as {packed}, which {format.name} cannot hold; "
+            'to store its bare bytes, pass array.view("uint8")'
+        )
+    return dtype
 
 
 async def save_all(
@@ -151,7 +175,9 @@ async def save_all(
     ):
         raise ValueError(_NO_NAMES)
     for name, array in arrays.items():
-        dtype = array.dtype if casts is None else casts.dtype_of(name, array.dtype)
+        dtype = array.dtype
+        if casts is not None or dtype.metadata:
+            dtype = stored_dtype(format, casts, name, dtype)
         items[name] = (spec := trusted_spec(name, dtype, array.shape)), array
         total += array.nbytes if casts is None else spec.nbytes
         if limits.max_tensor_bytes is not None:

@@ -11,7 +11,6 @@ import math
 import operator
 import re
 import sys
-import warnings
 from array import array
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -45,6 +44,8 @@ from .._core import (
     index_of,
     member_pattern,
     native,
+    packed_dtype,
+    packed_type,
     prefixed,
     quote,
     yield_gil,
@@ -95,17 +96,17 @@ _DTYPES: dict[str, DType] = {
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
 _CODES = {native(dtype): code for code, dtype in _DTYPES.items()}
-_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 def _packed(code: str, shape: Shape) -> tuple[Layout, Packed]:
     """Its bytes keep the leading axes, if each row is a whole number of them."""
-    bits, values = _PACKED_BITS[code], math.prod(shape)
+    bits, values = PACKED_BITS[code], math.prod(shape)
     if values * bits % 8:
         raise FormatError(f"{values:,} values of {code} are not a whole number of bytes")
     if shape[-1] * bits % 8:
         shape = (values,)
-    return Layout.of(_DTYPES["U8"], (*shape[:-1], shape[-1] * bits // 8)), Packed(code, values)
+    return Layout.of(packed_dtype(code), (*shape[:-1], shape[-1] * bits // 8)), Packed(code, values)
 
 
 def _entry(name: str, entry: object) -> tuple[Layout, int, Packed | str | None]:
@@ -119,7 +120,7 @@ def _entry(name: str, entry: object) -> tuple[Layout, int, Packed | str | None]:
             case _:
                 raise FormatError(f"expected dtype, shape and data_offsets, found {quote(entry)}")
         packed = None
-        if code in _PACKED_BITS:
+        if code in PACKED_BITS:
             layout, packed = _packed(code, checked_layout(_DTYPES["U8"], shape).shape)
         elif code in _DTYPES:
             layout = checked_layout(_DTYPES[code], shape)
@@ -238,9 +239,11 @@ def _with_checksums(tensors: list[StoredTensor], metadata: dict[str, str]) -> di
     if version is None:
         return metadata
     if version != "1":
-        message = f"checksums of version {quote(version)} need a later release; none is verified"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-    for place, stored in enumerate(tensors if version == "1" else ()):
+        raise FormatError(
+            f"its checksums have the version {quote(version)}, expected '1'; "
+            "a later release of asyncio_tensors wrote it, or it is damaged"
+        )
+    for place, stored in enumerate(tensors):
         crc = metadata.pop(_CRC_KEY + stored.name, None)
         if crc is not None:  # another program may have added the tensor
             if not _CRC.fullmatch(crc):
@@ -287,6 +290,20 @@ def _code(spec: TensorSpec) -> str:
     return code
 
 
+def _described(spec: TensorSpec) -> tuple[str, Shape]:
+    """Its dtype and shape, as the header gives them."""
+    if (packed := packed_type(spec.dtype)) is None:
+        return _code(spec), spec.shape
+    bits = PACKED_BITS[packed]
+    *rows, width = spec.shape or (1,)
+    if width * 8 % bits:
+        raise FormatError(
+            f"tensor {quote(spec.name)} has rows of {width:,} bytes, which are not a whole number "
+            f"of {packed} values"
+        )
+    return packed, (*rows, width * 8 // bits)
+
+
 def _string(text: str) -> bytes:
     return utf8(encode_basestring(text))
 
@@ -308,13 +325,14 @@ class _SafetensorsEncoder(Encoder):
 
     def _list_entries(self, listed: Sequence[TensorSpec] = ()) -> bool:
         """For tensors that are written in `order`. True if they are all aligned."""
-        kinds: dict[tuple[DType, Shape], tuple[str, int, int]] = {}
+        kinds: dict[object, tuple[str, int, int]] = {}
         entries, offset, aligned = {}, 0, True
         for spec in self.order or ():
-            if (kind := kinds.get((spec.dtype, spec.shape))) is None:
-                shape = ",".join(map(str, spec.shape))
-                text = f':{{"dtype":"{_code(spec)}","shape":[{shape}],"data_offsets":['
-                kind = kinds[spec.dtype, spec.shape] = text, spec.nbytes, spec.dtype.itemsize
+            key = spec.dtype, spec.shape, packed_type(spec.dtype)
+            if (kind := kinds.get(key)) is None:
+                code, shape = _described(spec)
+                text = f':{{"dtype":"{code}","shape":[{",".join(map(str, shape))}],"data_offsets":['
+                kind = kinds[key] = text, spec.nbytes, spec.dtype.itemsize
             text, nbytes, itemsize = kind
             if offset % itemsize and nbytes:
                 aligned = False

@@ -82,9 +82,9 @@ async def test_version_one_stays_readable():
         await at.load(version_one(crc="00000000"))
 
 
-async def test_a_later_version_is_read_with_a_warning():
-    with pytest.warns(RuntimeWarning, match="version '2'"):
-        assert (await at.load(version_one("2", "?"))).size == 4
+async def test_a_later_version_is_refused():
+    with pytest.raises(at.FormatError, match="version '2'"):
+        await at.load(version_one("2", "?"))
 
 
 async def test_formats_without_checksums_say_so():

@@ -3,7 +3,6 @@
 import asyncio
 import io
 import json
-import warnings
 import zipfile
 
 import numpy as np
@@ -76,12 +75,27 @@ def test_a_variant_is_written_and_read_as_transformers_does(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["m.pt", "x.npy.gz", "pytorch_model.bin", "m.GGUF"])
-def test_a_name_of_another_format_gets_a_warning(tmp_path, name):
-    with pytest.warns(RuntimeWarning, match='format="safetensors"'):
-        at.sync.save(tmp_path / name, {"a": A})
-    assert_all_same(safetensors.numpy.load_file(tmp_path / name), {"a": A})
-    with warnings.catch_warnings(action="error"):
-        at.sync.save(tmp_path / name, A, format="npy")
+def test_a_name_of_another_format_is_refused(tmp_path, name):
+    (path := tmp_path / name).write_bytes(b"the only copy")
+    with pytest.raises(ValueError, match='format="safetensors"'):
+        at.sync.save(path, {"a": A})
+    with pytest.raises(ValueError, match='format="npy"'):
+        at.sync.open_writer(path)
+    assert path.read_bytes() == b"the only copy"
+    at.sync.save(path, {"a": A}, format="safetensors")
+    assert_all_same(safetensors.numpy.load_file(path), {"a": A})
+
+
+def test_a_writer_drops_names_only_where_npy_was_chosen(tmp_path):
+    with at.sync.open_writer(tmp_path / "weights") as writer:
+        with pytest.raises(ValueError, match="cannot store the name 'gamma'"):
+            writer.write(A, "gamma")
+        writer.write(A, "arr_0")
+    assert_same(at.sync.load(tmp_path / "weights"), A)
+    for name, format in ("a.npy", None), ("a", "npy"):
+        with at.sync.open_writer(tmp_path / name, format=format) as writer:
+            writer.write(A, "gamma")
+        assert_same(np.load(tmp_path / name), A)
 
 
 def test_a_file_url_is_a_path(tmp_path):
