@@ -142,9 +142,12 @@ class LocalFolder(Folder):
         self._path = os.path.realpath(expand(self._path))
         above = (Path(self._path), *Path(self._path).parents)
         self._made = list(takewhile(lambda folder: not folder.exists(), above))
-        make_folder(self._path, durable=self._writing.durable)
+        make_folder(self._path, durable=bool(self._writing.durable))
         if sys.platform != "win32":  # two saves at once would remove each other's shards
             self._lock = lock_file(self.place_of(self._lock_name))
+        entries = (self.index_name, f"{self.stem}.safetensors")
+        if self._writing.durable is None and any(map(os.path.lexists, map(self.place_of, entries))):
+            self._writing = replace(self._writing, durable=True)
         return any(os.path.lexists(self.place_of(name)) for name in names)
 
     async def prepare(self, proactor: Proactor, names: Sequence[str]) -> bool:

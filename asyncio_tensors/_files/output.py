@@ -385,7 +385,7 @@ class FileOutput(Output):
         sink.hold(tail)
         if patches:
             await sink.rewrite([(offset, view_of(data)) for offset, data in patches])
-        await sink.flush()
+        await sink.prepare()
 
     async def commit(self) -> None:
         await self._opened.commit()

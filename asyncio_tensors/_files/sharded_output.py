@@ -127,7 +127,7 @@ class ShardedOutput(Output):
         data = await proactor.offload(self._encoded_index, names)
         self._index = await self._folder.create(self._folder.index_name).open(proactor)
         await self._index.write([view_of(data)])
-        await self._index.flush()
+        await self._index.prepare()
 
     async def prepare(self, transfer: Transfer) -> None:
         if not self._shard_of:

@@ -60,7 +60,7 @@ PIECE_BYTES = 4 * INLINE_BYTES
 DIRECT_SLACK = 8192
 
 
-def refuse_durable(label: str, durable: bool) -> None:
+def refuse_durable(label: str, durable: bool | None) -> None:
     """Raise if `durable` was asked of this target, which cannot be synced."""
     if durable:
         raise io.UnsupportedOperation(
@@ -226,6 +226,10 @@ class Sink(Endpoint, ABC):
 
     async def flush(self) -> None:
         """Pass on whatever is buffered on the way."""
+
+    async def prepare(self) -> None:
+        """Flush for the last time, and do what is slow in `commit` while it can be cancelled."""
+        await self.flush()
 
     async def commit(self) -> None:
         """Publish what was written and flushed. Once begun, this is not interrupted."""

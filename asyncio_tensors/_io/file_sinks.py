@@ -8,7 +8,6 @@ import hashlib
 import io
 import os
 import socket
-import stat
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -18,6 +17,7 @@ from time import perf_counter
 
 from .._runtime import Proactor, wait_or_cancel
 from .files import FileStore, open_without_waiting, sync_file
+from .permissions import PRIVATE, Permissions
 from .sinks import StoreSink
 
 if sys.platform == "win32":
@@ -26,7 +26,8 @@ else:
     import fcntl
 
 _EFFECTIVE_IDS = os.access in os.supports_effective_ids
-_PREALLOCATE_FROM = 2 << 20
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+_LARGE_BYTES = 2 << 20
 _LEAST_CHUNK, _MOST_CHUNK = 8 << 20, 256 << 20
 _JOB_SECONDS = 0.05
 """A file idles between two jobs, so each is as long as a cancelled call may wait."""
@@ -36,13 +37,18 @@ _JOB_SECONDS = 0.05
 class Writing:
     """How a file is written.
 
-    Files of one `family` are written in turn, and share the names of their temporary files.
+    Attributes:
+        durable: Whether it is synced. With None, it is if it replaces or removes anything.
+        family: Files of one family are written in turn, and share their temporary names.
+        like: The path of the file that it succeeds, for when its own name is new. If that file
+            exists, this one takes its permissions, and counts as replacing it.
     """
 
-    durable: bool = False
+    durable: bool | None = None
     atomic: bool = True
     append: bool = False
     family: str | None = None
+    like: str | None = None
 
 
 def in_use(path: str) -> BlockingIOError:
@@ -125,11 +131,24 @@ def _nameless_file(folder: str, mode: int) -> int | None:
     return None
 
 
+def sync_if_possible(fd: int) -> None:
+    try:
+        sync_file(fd)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+
+
 def sync_folder(folder: str) -> None:
+    """Wait until the disk has its entries. Some file systems have no way to ask for that."""
     if hasattr(os, "O_DIRECTORY"):
-        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            os.fsync(fd)
+            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        except PermissionError:  # one that may be written, but not listed
+            os.sync()
+            return
+        try:
+            sync_if_possible(fd)
         finally:
             os.close(fd)
 
@@ -160,12 +179,19 @@ class SyncedSink(StoreSink):
 class _FileSink(StoreSink):
     store: FileStore
 
-    def __init__(self, store: FileStore, folder: str, proactor: Proactor, *, durable: bool) -> None:
+    def __init__(
+        self, store: FileStore, folder: str, proactor: Proactor, writing: Writing, *, replaces: bool
+    ) -> None:
         super().__init__(store, proactor)
         self._folder = folder
-        self._durable = durable
+        self._writing = writing
+        self._replaces = replaces
         self._committed = False
         self._chunk = 4 * _LEAST_CHUNK
+
+    @property
+    def _durable(self) -> bool:
+        return self._replaces if self._writing.durable is None else self._writing.durable
 
     @property
     def chunk_bytes(self) -> int:
@@ -178,15 +204,12 @@ class _FileSink(StoreSink):
         if nbytes >= _LEAST_CHUNK // 2:
             fitting = int(nbytes * _JOB_SECONDS / (perf_counter() - began))
             self._chunk = min(max(_LEAST_CHUNK, fitting), _MOST_CHUNK)
-        if self._durable and nbytes >= _PREALLOCATE_FROM:
+        if self._durable and nbytes >= _LARGE_BYTES:
             await self.proactor.offload(self.store.start_writeback, start, nbytes)
 
-    async def flush(self) -> None:
-        if self._durable:
-            await wait_or_cancel(self.proactor.waiters.submit(self._sync))
-
     def _sync(self) -> None:
-        sync_file(self.store.file.fileno())
+        """A file system that cannot sync refuses only the caller who asked for it."""
+        (sync_file if self._writing.durable else sync_if_possible)(self.store.file.fileno())
 
     async def commit(self) -> None:
         await self.proactor.offload_shielded(self._commit)
@@ -207,23 +230,35 @@ class _FileSink(StoreSink):
 class InPlaceSink(_FileSink):
     _flags = os.O_WRONLY | os.O_TRUNC
 
-    def __init__(self, path: str, label: str, proactor: Proactor, *, durable: bool) -> None:
-        mode = "w" if self._flags & os.O_WRONLY else "r+"
-        file = io.FileIO(open_without_waiting(path, os.O_CREAT | self._flags), mode)
+    def __init__(self, path: str, label: str, proactor: Proactor, writing: Writing) -> None:
+        exists = os.path.exists(path)
+        like = None if exists else Permissions.of(writing.like)
+        fd = open_without_waiting(path, os.O_CREAT | self._flags, PRIVATE if like else 0o666)
+        file = io.FileIO(fd, "w" if self._flags & os.O_WRONLY else "r+")
+        if like is not None:
+            like.give_to(fd)
         folder = os.path.dirname(os.path.realpath(path))
-        super().__init__(FileStore(file, label), folder, proactor, durable=durable)
+        replaces = (exists or like is not None) and not writing.append
+        super().__init__(FileStore(file, label), folder, proactor, writing, replaces=replaces)
         self._entry_synced = False
         self._path = path
-        self._linked = os.fstat(file.fileno()).st_nlink > 0
+        self._linked = os.fstat(fd).st_nlink > 0
 
     def _check_not_removed(self) -> None:
         if self._linked and not os.fstat(self.store.file.fileno()).st_nlink:
             message = "The file was removed or replaced while it was being written"
             raise FileNotFoundError(errno.ENOENT, message, self._path)
 
-    async def flush(self) -> None:
-        await super().flush()
+    async def _flush(self, *, sync: bool) -> None:
+        if sync:
+            await wait_or_cancel(self.proactor.waiters.submit(self._sync))
         await self.proactor.offload(self._check_not_removed)
+
+    async def flush(self) -> None:
+        await self._flush(sync=bool(self._writing.durable))
+
+    async def prepare(self) -> None:
+        await self._flush(sync=self._durable)
 
     def _sync(self) -> None:
         super()._sync()
@@ -240,8 +275,8 @@ class AppendSink(InPlaceSink):
 
     _flags = os.O_RDWR
 
-    def __init__(self, path: str, label: str, proactor: Proactor, *, durable: bool) -> None:
-        super().__init__(path, label, proactor, durable=durable)
+    def __init__(self, path: str, label: str, proactor: Proactor, writing: Writing) -> None:
+        super().__init__(path, label, proactor, writing)
         self._whole = 0
         try:
             lock_exclusively(self.store.file.fileno(), path)
@@ -274,70 +309,76 @@ class AppendSink(InPlaceSink):
 class ReplacementSink(_FileSink):
     """Writes a new file, and renames it over `path`.
 
-    `old` is the status of the file that is there, if any.
+    What it replaces is looked at again at the end, since that may have appeared or changed.
     """
 
     private = True
 
-    def __init__(
-        self,
-        path: str,
-        old: os.stat_result | None,
-        label: str,
-        proactor: Proactor,
-        writing: Writing,
-    ) -> None:
+    def __init__(self, path: str, label: str, proactor: Proactor, writing: Writing) -> None:
         self._path = os.path.realpath(path)  # a symbolic link stays, and its target is replaced
-        self._folder, name = os.path.split(self._path)
-        if old is not None and not os.access(self._path, os.W_OK, effective_ids=_EFFECTIVE_IDS):
+        folder, name = os.path.split(self._path)
+        own = Permissions.of(self._path)
+        if own is not None and not os.access(self._path, os.W_OK, effective_ids=_EFFECTIVE_IDS):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
-        mode = 0o666 if old is None else 0o600
-        fd = _nameless_file(self._folder, mode)
+        self._permissions = old = own or Permissions.of(writing.like)
+        mode = 0o666 if old is None else PRIVATE
+        fd = _nameless_file(folder, mode)
         # Where there are no nameless files, as on a network mount, locks may be each host's own.
         key = (writing.family or name) + ("" if fd is not None else f"/{socket.gethostname()}")
-        _remove_abandoned(_temporary_names(self._folder, key))
-        self._names, self._temporary = _temporary_names(self._folder, key), None
+        _remove_abandoned(_temporary_names(folder, key))
+        self._names, self._temporary = _temporary_names(folder, key), None
         if fd is None:
             try:
                 fd, self._temporary = _named_file(self._names, mode)
             except OSError as error:
                 raise OSError(error.errno, error.strerror, path) from None
-        if old is not None and hasattr(os, "fchown"):
-            for owner in (-1, old.st_uid):  # only root may give a file away
-                with suppress(OSError):
-                    os.fchown(fd, owner, old.st_gid)
-            with suppress(OSError):  # a mount without permissions
-                os.fchmod(fd, stat.S_IMODE(old.st_mode))
         store = FileStore(io.FileIO(fd, "r+"), label)
-        super().__init__(store, self._folder, proactor, durable=writing.durable)
+        super().__init__(store, folder, proactor, writing, replaces=old is not None)
+        if old is not None:
+            old.give_to(fd)
         self._reserved = 0
+        self._prepared = False
 
     async def reserve(self, nbytes: int) -> None:
-        if (
-            self.written + nbytes >= self._reserved + _PREALLOCATE_FROM
-            and nbytes >= _PREALLOCATE_FROM
-        ):
+        if self.written + nbytes >= self._reserved + _LARGE_BYTES and nbytes >= _LARGE_BYTES:
             await self.proactor.offload(self.store.preallocate, self.written, nbytes)
             self._reserved = self.written + nbytes
 
-    def _commit(self) -> None:
+    async def prepare(self) -> None:
+        if self._durable:
+            await wait_or_cancel(self.proactor.waiters.submit(self._prepare))
+
+    def _prepare(self) -> None:
+        """All but the rename."""
         fd = self.store.file.fileno()
-        if os.fstat(fd).st_size > self.written:  # room that was reserved and never used
+        if self._reserved > self.written:  # room that was never used
             os.ftruncate(fd, self.written)
-            if self._durable:
-                sync_file(fd)
+        if self._durable and self._temporary is None and self.written >= _LARGE_BYTES:
+            self._sync()  # the long wait, while a kill would still leave nothing behind
+        if old := Permissions.of(self._path) or Permissions.of(self._writing.like):
+            self._replaces = True
+            if old != self._permissions:
+                old.give_to(fd)
+        lock_exclusively(fd, self._path)
+        while self._temporary is None:
+            with suppress(FileExistsError):
+                # Only with a directory argument, which goes unused, does this follow the link.
+                name = next(self._names)
+                os.link(f"/proc/self/fd/{fd}", name, src_dir_fd=fd, follow_symlinks=True)
+                self._temporary = name
+        if self._durable:
+            self._sync()  # btrfs does not log a file that has no name
+        self._prepared = True
+
+    def _commit(self) -> None:
+        if not self._prepared:
+            self._prepare()
+        assert self._temporary is not None
         with ExitStack() as locked:
             if sys.platform != "win32":  # which has no such lock, and cannot rename an open file
-                lock_exclusively(fd, self._path)
-                locked.callback(os.close, twin := os.dup(fd))
+                locked.callback(os.close, twin := os.dup(self.store.file.fileno()))
                 locked.callback(unlock, twin)
             locked.callback(self._remove_temporary)
-            while self._temporary is None:
-                with suppress(FileExistsError):
-                    # Only with a directory argument, which goes unused, does this follow the link.
-                    name = next(self._names)
-                    os.link(f"/proc/self/fd/{fd}", name, src_dir_fd=fd, follow_symlinks=True)
-                    self._temporary = name
             super()._commit()
             os.replace(self._temporary, self._path)
             self._temporary = None

@@ -1,13 +1,14 @@
 """Regular files: paths, positional reads and writes, and a file as a store. All of it blocks."""
 
+import ctypes
 import errno
 import io
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TypeAlias
 
 from .._core import Ranges, SourceChangedError, contiguous, drop_bytes, view_of
@@ -29,9 +30,9 @@ def expand(path: str | bytes) -> str:
     return text
 
 
-def open_without_waiting(path: str | bytes, flags: int) -> int:
+def open_without_waiting(path: str | bytes, flags: int, mode: int = 0o666) -> int:
     """`os.open`, but a FIFO with nobody at the other end does not hold the thread."""
-    return os.open(path, flags | _NONBLOCK | _BINARY, 0o666)
+    return os.open(path, flags | _NONBLOCK | _BINARY, mode)
 
 
 IOV_MAX = 1024
@@ -87,6 +88,25 @@ def sync_file(fd: int, *, times: bool = True) -> None:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
             return
     (os.fsync if times else getattr(os, "fdatasync", os.fsync))(fd)
+
+
+_KEEP_SIZE = 1
+
+
+@cache
+def _fallocate() -> Callable[[int, int, int, int], int] | None:
+    """Linux's own call.
+
+    `os.posix_fallocate` sets the size as well, so that a power cut would leave a file of zeros
+    that looks whole. And where a file system has no such call, it writes to every block.
+    """
+    if sys.platform != "linux":
+        return None
+    libc = ctypes.CDLL(None, use_errno=True)
+    function = getattr(libc, "fallocate64", None) or getattr(libc, "fallocate", None)
+    if function is not None:
+        function.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+    return function
 
 
 _SAMPLE_BYTES = 4096
@@ -208,12 +228,10 @@ class FileStore(Store):
 
     def preallocate(self, offset: int, nbytes: int) -> None:
         """Give a new file its blocks at once: writing is faster, and a full disk shows early."""
-        if hasattr(os, "posix_fallocate"):
-            try:
-                os.posix_fallocate(self.file.fileno(), offset, nbytes)
-            except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                    raise
+        if (call := _fallocate()) and call(self.file.fileno(), _KEEP_SIZE, offset, nbytes):
+            code = ctypes.get_errno()
+            if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise OSError(code, os.strerror(code))
 
     def start_writeback(self, offset: int, nbytes: int) -> None:
         """Have the disk begin on these bytes, so that a later sync has little left to do."""

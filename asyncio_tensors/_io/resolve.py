@@ -140,14 +140,9 @@ def _file_source(path: str, label: str, proactor: Proactor) -> Source:
     return ChannelSource(PipeChannel(file, eager=not stat.S_ISFIFO(mode)), label, proactor)
 
 
-def _regular_sink(
-    path: str, old: os.stat_result | None, label: str, writing: Writing, proactor: Proactor
-) -> Sink:
-    if writing.append or not writing.atomic:
-        return (AppendSink if writing.append else InPlaceSink)(
-            path, label, proactor, durable=writing.durable
-        )
-    return ReplacementSink(path, old, label, proactor, writing)
+def _regular_sink(path: str, label: str, writing: Writing, proactor: Proactor) -> Sink:
+    kind = AppendSink if writing.append else ReplacementSink if writing.atomic else InPlaceSink
+    return kind(path, label, proactor, writing)
 
 
 def path_sink(path: str | bytes, label: str, writing: Writing, proactor: Proactor) -> Sink:
@@ -157,7 +152,7 @@ def path_sink(path: str | bytes, label: str, writing: Writing, proactor: Proacto
     except FileNotFoundError:
         if not os.path.basename(path):
             raise
-        return _regular_sink(path, None, label, writing, proactor)
+        return _regular_sink(path, label, writing, proactor)
     if stat.S_IFMT(old.st_mode) in (stat.S_IFSOCK, stat.S_IFIFO, stat.S_IFCHR):
         refuse_durable(label, writing.durable)
     fd = _own_descriptor(path)
@@ -165,10 +160,10 @@ def path_sink(path: str | bytes, label: str, writing: Writing, proactor: Proacto
         return ChannelSink(_socket_channel(fd), label, proactor)
     if stat.S_ISREG(old.st_mode):
         if fd is None:
-            return _regular_sink(path, old, label, writing, proactor)
+            return _regular_sink(path, label, writing, proactor)
         # Output was redirected to a file: keep its position and its append mode.
         return LocalFileSink(
-            io.FileIO(os.dup(fd), "w"), label, proactor, owned=True, durable=writing.durable
+            io.FileIO(os.dup(fd), "w"), label, proactor, owned=True, durable=bool(writing.durable)
         )
     try:
         file = io.FileIO(path, "w", opener=open_without_waiting)
@@ -177,7 +172,7 @@ def path_sink(path: str | bytes, label: str, writing: Writing, proactor: Proacto
             raise NoReaderYet from None
         raise
     if stat.S_ISBLK(old.st_mode):
-        return LocalFileSink(file, label, proactor, owned=True, durable=writing.durable)
+        return LocalFileSink(file, label, proactor, owned=True, durable=bool(writing.durable))
     return ChannelSink(PipeChannel(file), label, proactor)
 
 
@@ -320,5 +315,5 @@ def resolve_target(
         refuse_durable(label, writing.durable)
         return opener
     if hasattr(given, "write"):
-        return on_worker(partial(file_sink, given, label, durable=writing.durable), name=name)
+        return on_worker(partial(file_sink, given, label, durable=bool(writing.durable)), name=name)
     raise _refuse(given, "target")

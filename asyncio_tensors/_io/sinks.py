@@ -301,6 +301,10 @@ class BufferedSink(Sink):
         await self.drain()
         await self.inner.flush()
 
+    async def prepare(self) -> None:
+        await self.drain()
+        await self.inner.prepare()
+
     async def commit(self) -> None:
         await self.inner.commit()
 

@@ -80,7 +80,7 @@ def test_a_file_may_be_saved_from_its_own_mapping(path):
     assert_same(np.load(path), array[::-1])
 
 
-@pytest.mark.parametrize("call", ["posix_fallocate", "pwritev", "fsync", "replace"])
+@pytest.mark.parametrize("call", ["pwritev", "fsync", "replace"])
 def test_a_failure_at_any_stage_leaves_the_old_file(call, path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -100,7 +100,7 @@ def test_a_killed_save_leaves_the_old_file(tmp_path):
     assert path.read_bytes() == b"old"
 
 
-@pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.parametrize("durable", [False, None, True])
 def test_durable_syncs_the_file_before_the_swap_and_the_folder_after(durable, path, monkeypatch):
     synced = []
     monkeypatch.setattr(
@@ -109,7 +109,7 @@ def test_durable_syncs_the_file_before_the_swap_and_the_folder_after(durable, pa
         lambda fd: synced.append((stat.S_ISDIR(os.fstat(fd).st_mode), path.read_bytes())),
     )
     at.sync.save(path, A, durable=durable)
-    assert synced == ([(False, b"old"), (True, npy(A))] if durable else [])
+    assert synced == ([(False, b"old"), (True, npy(A))] if durable is not False else [])
 
 
 def test_a_target_that_cannot_be_a_file_is_named(path):
