@@ -10,6 +10,7 @@ import numpy as np
 
 from .._core import (
     Array,
+    Cast,
     Casts,
     DType,
     DTypes,
@@ -20,7 +21,6 @@ from .._core import (
     TensorIOError,
     TensorSpec,
     byte_view,
-    cast_values,
     check_name,
     check_tensor_bytes,
     check_tensor_count,
@@ -163,11 +163,13 @@ class Writer(Handle):
 
     def _cast_if_small(self, array: HostArray, name: str | None) -> HostArray | Operand:
         """A small array is cast here, which is quicker than a hop. A large one needs a plan."""
-        if (dtype := self._next_spec(array, name).dtype) == array.dtype:
+        if (spec := self._next_spec(array, name)).dtype == array.dtype:
             return array
         if array.nbytes > INLINE_BYTES:
             return operand(array, "array")
-        cast_values(result := np.empty(array.shape, dtype), array)
+        overflow, label = self._operation.overflow, self._output.label
+        cast = Cast(spec.dtype, array.dtype, overflow, label, spec.name)
+        cast.apply(result := np.empty(array.shape, spec.dtype), array)
         return result
 
     async def write(self, array: Array, name: str | None = None) -> None:

@@ -10,16 +10,7 @@ from .buffers import (
     gather_bytes,
     regroup,
 )
-from .casts import (
-    Casts,
-    DTypes,
-    Overflow,
-    cast_fault,
-    cast_on_host,
-    cast_values,
-    checked_overflow,
-    is_float,
-)
+from .casts import Casts, DTypes, cast_fault, is_float
 from .crc import combine, fast_gzip, fast_zlib
 from .decompress import Decompressor
 from .dtypes import (
@@ -91,6 +82,7 @@ from .limits import (
     check_tensor_count,
 )
 from .modules import install_command, publish, require
+from .overflow import Cast, Overflow, cast_values, checked_overflow
 from .ragged import (
     TEXT,
     Ragged,

@@ -1,28 +1,18 @@
-"""Casts: which dtype a call asks for each tensor, and the conversion of values on the host."""
+"""Which dtype a call asks for each tensor. overflow.py converts the values."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from .dtypes import DType, HostArray, TensorSpec, check_name, is_extension, native
+from .dtypes import DType, TensorSpec, check_name, is_extension, native
 from .errors import no_tensor, quote
-from .spans import Span
 
 DTypes: TypeAlias = npt.DTypeLike | Mapping[str, npt.DTypeLike] | None
 """A `dtype=` argument: one dtype, or one for each name."""
-
-Overflow: TypeAlias = Literal["error", "saturate", "allow"]
-"""What a cast does with a value that is outside its target's range."""
-
-
-def checked_overflow(overflow: Overflow) -> Overflow:
-    if overflow not in get_args(Overflow):
-        raise ValueError(f'overflow must be "error", "saturate" or "allow", not {quote(overflow)}')
-    return overflow
 
 
 @cache
@@ -37,7 +27,7 @@ def _is_number(dtype: DType) -> bool:
     return dtype.names is None and (dtype.kind in "biufc" or is_extension(dtype))
 
 
-def _is_complex(dtype: DType) -> bool:
+def is_complex(dtype: DType) -> bool:
     return dtype.kind == "c" or "complex" in dtype.type.__name__
 
 
@@ -48,7 +38,7 @@ def cast_fault(found: DType, wanted: DType) -> str | None:
         return None
     if not (_is_number(found) and _is_number(wanted)):
         return "only numbers are cast"
-    if _is_complex(found) and not _is_complex(wanted):
+    if is_complex(found) and not is_complex(wanted):
         return "the imaginary parts would be lost"
     return None if np.can_cast(found, wanted, "unsafe") else "NumPy has no such cast"
 
@@ -117,19 +107,3 @@ class Casts:
         """Raise if it names a tensor that is not there."""
         if unknown := [name for name in self.by_name if name not in present]:
             raise KeyError(no_tensor(label, unknown, present, {}))
-
-
-def cast_values(target: HostArray, source: HostArray) -> None:
-    """As `astype`, without its warnings of overflow. The GIL is released."""
-    if not source.dtype.isnative and is_extension(source.dtype):  # old ml_dtypes ignores the order
-        source = source.view(f"u{source.itemsize}").byteswap().view(source.dtype.type)
-    with np.errstate(all="ignore"):
-        np.copyto(target, source, "unsafe")
-
-
-def cast_on_host(target: Span, source: Span, into: DType, out_of: DType) -> None:
-    """Between host spans of elements, of one shape. They must not overlap."""
-    cast_values(
-        target.array(f"|V{into.itemsize}").view(into),
-        source.array(f"|V{out_of.itemsize}").view(out_of),
-    )

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._core import Array, DeviceError, DType, Layout, Shape, Span
+from .._core import Array, Cast, CastError, DeviceError, DType, Layout, Shape, Span
 from .._runtime import Ring, Workers
 
-Copy: TypeAlias = tuple[Span, Span] | tuple[Span, Span, DType, DType]
-"""A target and a source, of one shape. For a cast, they are spans of elements of these dtypes."""
+Copy: TypeAlias = tuple[Span, Span] | tuple[Span, Span, Cast]
+"""A target and a source, of one shape. For a cast, they are spans of elements."""
 Copies: TypeAlias = Sequence[Copy]
 
 
@@ -111,7 +111,7 @@ class DeviceBackend(ABC):
 
     def explain(self, error: Exception) -> Exception:
         """The error to report for a failure of this device."""
-        if isinstance(error, DeviceError):
+        if isinstance(error, (DeviceError, CastError)):
             return error
         failure = DeviceError(f"{self.name}: {type(error).__name__}: {error}")
         failure.__cause__ = error

@@ -21,6 +21,7 @@ from typing import Any
 
 from .._core import (
     Array,
+    Cast,
     DeviceError,
     DType,
     HostArray,
@@ -28,7 +29,6 @@ from .._core import (
     Shape,
     Span,
     c_strides,
-    cast_on_host,
     install_command,
     is_extension,
     native,
@@ -267,6 +267,7 @@ class _CudaStream(Stream):
         self._cuda = backend.cupy.cuda
         self.native = self._cuda.Stream(non_blocking=True)
         self._events: list[Any] = []
+        self._unchecked: list[tuple[Span, Span, Cast]] = []  # downloads since the last fence
 
     def copy(self, copies: Copies) -> None:
         try:
@@ -291,15 +292,21 @@ class _CudaStream(Stream):
             self._cuda.runtime.eventRecord(event.ptr, self.native.ptr)
         except RuntimeError as error:
             raise self._backend.explain(error) from error
-        return partial(self._wait, event)
+        unchecked, self._unchecked = self._unchecked, []
+        return partial(self._wait, event, unchecked)
 
-    def _wait(self, event: Any) -> None:
+    def _wait(self, event: Any, unchecked: list[tuple[Span, Span, Cast]]) -> None:
         # A query keeps the GIL, unlike a wait; but it needs the device to be selected.
         if threading.get_ident() != self._thread or self._cuda.runtime.eventQuery(event.ptr):
             self._backend.wait_for(event)
         self._events.append(event)
+        for slot, array, cast in unchecked:
+            if cast.may_have_overflowed(slot):
+                with self._backend.selected():
+                    self._cast_on_host(slot, array, cast)
 
     def close(self) -> None:
+        self._unchecked.clear()  # a copy failed, so nobody will read them
         try:
             with self._backend.selected():
                 fence = self.record()
@@ -341,13 +348,17 @@ class _CudaStream(Stream):
             memory = self._cuda.alloc(nbytes)
         return Span(memory.ptr, (nbytes,), (1,), memory, self._backend.gpu)
 
-    def _cast(self, target: Span, source: Span, into: DType, out_of: DType) -> None:
-        """Between a slot and the GPU. The slot's bytes cross the bus, and the GPU casts them."""
-        uploads = source.gpu is None
+    def _cast(self, target: Span, source: Span, cast: Cast) -> None:
+        """Between a slot and the GPU. The slot's bytes cross the bus, and the GPU casts them.
+
+        The range is checked in the slot: before an upload, and after a download.
+        """
+        uploads, into, out_of = source.gpu is None, cast.into, cast.out_of
         (slot, stored), (array, held) = ((source, out_of), (target, into))[:: 1 if uploads else -1]
         aligned = not any(number % held.itemsize for number in (array.address, *array.strides))
-        if not (aligned and cast_kernel.has_kernel(into, out_of)):
-            self._cast_on_host(target, source, into, out_of)
+        doubtful = cast.checks and (uploads or not cast.shows_in_result)
+        if doubtful or not (aligned and cast_kernel.has_kernel(into, out_of)):
+            self._cast_on_host(target, source, cast)
             return
         block = self._temporary(slot.nbytes * stored.itemsize)
         whole, twin = slot.at(0, block.shape, (1,)), block.at(0, slot.shape, slot.strides)
@@ -358,22 +369,24 @@ class _CudaStream(Stream):
         self._backend.cast_kernel((blocks,), (KERNEL_THREADS,), (argument,), stream=self.native)
         if not uploads:
             self._run(plan_copy(whole, block))
+        if cast.checks:
+            self._unchecked.append((target, source, cast))
 
-    def _cast_on_host(self, target: Span, source: Span, into: DType, out_of: DType) -> None:
-        """For the rare dtypes that the kernel lacks. It waits for the stream."""
-        size = (into if source.gpu is None else out_of).itemsize
+    def _cast_on_host(self, target: Span, source: Span, cast: Cast) -> None:
+        """For suspect values, and rare dtypes that the kernel lacks. It waits for the stream."""
+        size = (cast.into if source.gpu is None else cast.out_of).itemsize
         middle = Span.of(host_empty((target.nbytes * size,)))
         middle = middle.at(0, target.shape, c_strides(target.shape, size))
         try:
             if source.gpu is None:
-                cast_on_host(middle, source, into, out_of)
+                cast.on_host(middle, source)
                 self._run(plan_copy(target.with_bytes(size), middle.with_bytes(size)))
             else:
                 self._run(plan_copy(middle.with_bytes(size), source.with_bytes(size)))
         finally:
             self.record()()
         if source.gpu is not None:
-            cast_on_host(target, middle, into, out_of)
+            cast.on_host(target, middle)
 
     def _through_twin(self, target: Span, source: Span) -> None:
         """Cross the bus in one piece, and rearrange on the GPU. The host's side has no gaps."""

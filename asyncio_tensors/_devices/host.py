@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from .._core import DType, Exposed, HostArray, Shape, address_of, cast_on_host, copy_on_host
+from .._core import DType, Exposed, HostArray, Shape, address_of, copy_on_host
 from .._runtime import Cancelled, Future, SerialExecutor, Workers, block, finished, host_empty
 from .base import Consumer, Copies, DeviceBackend, Fence, Stream, strided_bytes
 
@@ -41,7 +41,7 @@ def _copy_all(copies: Copies) -> None:
         if len(copy) == 2:
             copy_on_host(*copy)
         else:
-            cast_on_host(*copy)
+            copy[2].on_host(copy[0], copy[1])
 
 
 class _InlineStream(Stream):

@@ -86,20 +86,21 @@ class Destination:
         """An array that was allocated here, and that no framework has work queued on."""
         return Operand(array, array.dtype, array.shape, span_of(array), self.backend, _SETTLED)
 
-    def move(self, offset: int, array: Array, layout: Layout) -> Move:
+    def move(self, offset: int, array: Array, layout: Layout, name: str | None = None) -> Move:
         """The move that fills an array that was allocated here, from values with this layout."""
         if self.backend.staged or not layout.nbytes or self.casts is not None:
-            return operand_move(offset, self.own(array), layout)
+            return operand_move(offset, self.own(array), layout, name)
         return Move(offset, layout.nbytes, byte_view(array.T if layout.fortran else array))
 
 
 ON_HOST = Destination(HOST)
 
 
-def operand_move(offset: int, operand: Operand, layout: Layout) -> Move:
+def operand_move(offset: int, operand: Operand, layout: Layout, name: str | None = None) -> Move:
     assert operand.backend is not None
     span = operand.span.transposed() if layout.fortran else operand.span
-    return Move.of(offset, span, operand.backend, Conversion.between(operand.dtype, layout.dtype))
+    conversion = Conversion.between(operand.dtype, layout.dtype, name)
+    return Move.of(offset, span, operand.backend, conversion)
 
 
 def part_layout(stored: StoredTensor, region: Region | None) -> Layout:

@@ -26,9 +26,8 @@ _BYTE = np.dtype(np.uint8)
 class SpanStore(Store):
     """The bytes of some host spans, each in C order, end to end."""
 
-    label = "<array>"
-
-    def __init__(self, spans: Sequence[Span]) -> None:
+    def __init__(self, spans: Sequence[Span], label: str = "") -> None:
+        self.label = label
         self._spans = [span.merged() for span in spans]
         self.starts = list(accumulate((span.nbytes for span in spans), initial=0))
         self.size = self.starts[-1]
@@ -112,22 +111,29 @@ def issue_direct(
 
 
 async def copy_values(
-    transfer: Transfer, target: Operand, source: Operand, *, settled: bool = False
+    transfer: Transfer,
+    target: Operand,
+    source: Operand,
+    *,
+    settled: bool = False,
+    label: str = "",
+    name: str | None = None,
 ) -> None:
     """Copy between arrays of one shape, as if through a temporary. It is complete on return.
 
-    Values are cast if the dtypes differ. `settled` arrays have no framework's work queued.
+    Values are cast if the dtypes differ, and a `CastError` then gives the source's `label` and the
+    tensor's `name`. `settled` arrays have no framework's work queued.
     """
     assert target.backend is not None
     assert source.backend is not None
     if not settled:
         await await_producers(transfer, [target, source])
     into, out_of = target.span, source.span
-    if (conversion := Conversion.between(target.dtype, source.dtype)).cast is not None:
+    if (conversion := Conversion.between(target.dtype, source.dtype, name)).cast is not None:
         if out_of.gpu is not None:  # a cast has a slot on one side
             [array] = await ON_HOST.allocate(transfer, [Layout.of(source.dtype, source.shape)])
             await _copy_span(transfer, out_of := Span.of(array), HOST, source.span, source.backend)
-        await _from_host(transfer, Move.of(0, into, target.backend, conversion), out_of)
+        await _from_host(transfer, Move.of(0, into, target.backend, conversion), out_of, label)
         await transfer.drain()
         return
     if conversion.granule > 1:
@@ -194,10 +200,10 @@ async def _copy_span(
     await transfer.drain()
 
 
-async def _from_host(transfer: Transfer, move: Move, source: Span) -> None:
+async def _from_host(transfer: Transfer, move: Move, source: Span, label: str = "") -> None:
     plan = Plan()
     plan.add(move)
-    cursor = Cursor(StoreSource(SpanStore([source]), transfer.proactor), transfer.pool)
+    cursor = Cursor(StoreSource(SpanStore([source], label), transfer.proactor), transfer.pool)
     await read_plan(transfer, cursor, plan, counted=False)
 
 

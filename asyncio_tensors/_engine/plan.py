@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from .._core import DType, Span, c_strides, native, swap_unit, view_of
+from .._core import Cast, DType, Overflow, Span, c_strides, native, swap_unit, view_of
 from .._devices import HOST, Copy, DeviceBackend
 from .._runtime import Future, Slot, finished
 from .cursor import Cursor
@@ -24,17 +24,19 @@ class Conversion(NamedTuple):
     Attributes:
         granule: The stored bytes that are converted together, which a chunk never cuts.
         cast: The dtype in memory and the stored one, if they differ in more than byte order.
+        name: That of a tensor which is cast, for an error.
     """
 
     granule: int = 1
     cast: tuple[DType, DType] | None = None
+    name: str | None = None
 
     @staticmethod
-    def between(held: DType, stored: DType) -> "Conversion":
+    def between(held: DType, stored: DType, name: str | None = None) -> "Conversion":
         if held == stored:
             return _NONE
         if native(held) != native(stored):
-            return Conversion(stored.itemsize, (held, stored))
+            return Conversion(stored.itemsize, (held, stored), name)
         return Conversion(swap_unit(held))
 
     def applied(self, memory: Span) -> Span:
@@ -98,8 +100,16 @@ class Chunk(NamedTuple):
     def payload(self) -> int:
         return sum([stop - start for move, start, stop in self.pieces if move.payload])
 
+    def buffers(self) -> list[tuple[int, memoryview]]:
+        """Each piece's offset and buffer, where they go through no slot."""
+        ranges = []
+        for move, start, stop in self.pieces:
+            assert isinstance(move.memory, memoryview)
+            ranges.append((move.offset + start, move.memory[start:stop]))
+        return ranges
+
     def lay_out(
-        self, slot: Slot | None, first: int = 0, align: int = _SLOT_ALIGN
+        self, slot: Slot, overflow: Overflow, label: str, first: int = 0, align: int = _SLOT_ALIGN
     ) -> tuple[list[tuple[int, memoryview]], list[Copy]]:
         """Each piece's offset and buffer, and the copies from the slot to the arrays."""
         ranges: list[tuple[int, memoryview]] = []
@@ -109,13 +119,13 @@ class Chunk(NamedTuple):
             if isinstance(memory, memoryview):
                 ranges.append((move.offset + start, memory[start:stop]))
                 continue
-            assert slot is not None
             ranges.append((move.offset + start, slot.view[first : first + stop - start]))
-            if (cast := move.conversion.cast) is not None:
-                size = move.conversion.granule
+            size, dtypes, name = move.conversion
+            if dtypes is not None:
+                cast = Cast(*dtypes, overflow, label, name)
                 for block in memory.blocks(start // size, stop // size):
                     twin = slot.span.at(first, block.shape, c_strides(block.shape, size))
-                    pairs.append((block, twin, *cast))
+                    pairs.append((block, twin, cast))
                     first += block.nbytes * size
             elif memory.flat:
                 shape = (stop - start,)

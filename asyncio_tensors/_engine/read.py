@@ -11,7 +11,7 @@ from functools import partial
 from time import perf_counter
 
 from .._core import ChecksumError, Ranges, blocked_since, gil_is_contended
-from .._devices import DeviceBackend
+from .._devices import Copy, DeviceBackend
 from .._io import DIRECT_SLACK, RangeSource
 from .._runtime import map_bounded, pace, together, wait_detached
 from .cursor import Cursor
@@ -134,11 +134,11 @@ class _Read:
 
     async def _fill_directly(self, cursor: Cursor, chunk: Chunk) -> None:
         if not self._source.cold:
-            await self._fill(cursor, chunk, chunk.lay_out(None)[0])
+            await self._fill(cursor, chunk, chunk.buffers())
             return
         stretch, most = Plan(chunk.pieces), self._source.chunk_bytes
         while not self._plan.aborted and (step := stretch.take(lambda _: most)):
-            await self._fill(cursor, step, step.lay_out(None)[0])
+            await self._fill(cursor, step, step.buffers())
             await pace()
 
     async def _share(self, number: int) -> None:
@@ -184,9 +184,10 @@ class _Read:
             began = perf_counter()
             skip = source.read_uncached(chunk.start, chunk.nbytes, slot.view)
             self._transfer.pool.add("source_wait", blocked_since(began))
-        ranges, copies = chunk.lay_out(slot) if skip is None else chunk.lay_out(slot, skip, 1)
+        lay_out = partial(chunk.lay_out, slot, self._transfer.overflow, source.label)
+        ranges, copies = lay_out() if skip is None else lay_out(skip, 1)
         await self._fill(cursor if skip is None else None, chunk, ranges)
-        lease.copy(copies)
+        lease.copy(list(map(_screened, copies)) if chunk.device.staged else copies)
 
     async def _upload_as_it_comes(self, cursor: Cursor, chunk: Chunk) -> None:
         """A slot is taken only for bytes that are here, and never waits for this loop."""
@@ -200,6 +201,11 @@ class _Read:
             here = await cursor.at_hand(end - rest.nbytes, end)
             if arrived := rest.take(self._room, before=here):
                 await self._transfer.proactor.on_lane(upload, arrived)
+
+
+def _screened(copy: Copy) -> Copy:
+    """A cast is refused now, before it can fail a device's stream and the copies there."""
+    return copy if len(copy) == 2 else (copy[0], copy[1], copy[2].screened(copy[1]))
 
 
 def _verify(chunk: Chunk, ranges: Ranges) -> None:

@@ -291,7 +291,7 @@ class Planner:
             out, region = outs.get(each.name), regions.get(each.name)
             arrays.append(fresh.popleft() if out is None else out.array)
             if out is None and region is None and each.plain and each.dense:
-                moves.append(self._destination.move(each.start, arrays[-1], each.layout))
+                moves.append(self._destination.move(each.start, arrays[-1], each.layout, each.name))
                 await self._set_digest(moves[-1], each)
             else:
                 moves += await self._moves(each, out or self._destination.own(arrays[-1]), region)
@@ -340,7 +340,7 @@ class Planner:
             return []
         within, span = _in_stored_order(stored, region, span)
         assert into.backend is not None
-        conversion = Conversion.between(into.dtype, stored.stored_dtype)
+        conversion = Conversion.between(into.dtype, stored.stored_dtype, stored.name)
         move = Move.of(stored.start, span, into.backend, conversion)
         if codec is None and whole:
             await self._set_digest(move, stored)
@@ -400,7 +400,7 @@ async def _read_through(
     if not (stored.plain or _ascends(within)):  # a compressed blob cannot go back
         low, high = within.bounds()
         held = Span.of_bytes(await cursor.take(blob.start + low, high - low))
-        store = SpanStore([held.at(0, within.shape, within.strides)])
+        store = SpanStore([held.at(0, within.shape, within.strides)], cursor.source.label)
         source = StoreSource(store, transfer.proactor)
     elif not within.flat:
         source = StridedSource(cursor, within.at(blob.start, within.shape, within.strides))
@@ -411,6 +411,13 @@ async def _read_through(
     await read_plan(transfer, cursor, plan)
     if verify:
         await blob.verify()
+
+
+async def _put(
+    transfer: Transfer, cursor: Cursor, stored: StoredTensor, into: Operand, values: Operand
+) -> None:
+    label = cursor.source.label
+    await copy_values(transfer, into, values, settled=True, label=label, name=stored.name)
 
 
 async def _read_rows(
@@ -438,7 +445,7 @@ async def _read_rows(
             await transfer.proactor.offload(put_rows, rows, places, values, wanted - wanted[0])
     if not direct:
         source = replace(ON_HOST.own(rows), span=region.within(Span.of(rows)))
-        await copy_values(transfer, into, source, settled=True)
+        await _put(transfer, cursor, stored, into, source)
     transfer.meter.add(part_layout(stored, region).nbytes)
 
 
@@ -463,7 +470,7 @@ async def _decode(
             raise prefixed(cursor.source.label, error) from None
         slab = ON_HOST.own(values)
         part = span.at(done * span.strides[0], (*values.shape, span.shape[-1]), span.strides)
-        await copy_values(transfer, replace(into, span=part), slab, settled=True)
+        await _put(transfer, cursor, stored, replace(into, span=part), slab)
         transfer.meter.add(values.nbytes)
         done += len(values) if picks else 1
 
@@ -473,12 +480,13 @@ async def place(
     destination: Destination,
     arrays: Sequence[HostArray],
     names: Iterable[str] | None = None,
+    label: str = "",
 ) -> list[Array]:
     """Copies of contiguous host arrays, sharing slots. They are complete when the transfer is.
 
-    The destination's casts go by the `names`.
+    The destination's casts go by the `names`, and their errors give the source's `label`.
     """
-    store = SpanStore([Span.of(a if a.flags.c_contiguous else a.T) for a in arrays])
+    store = SpanStore([Span.of(a if a.flags.c_contiguous else a.T) for a in arrays], label)
     blob = Blob(0, store.size)
     tensors = [
         StoredTensor(
@@ -491,7 +499,7 @@ async def place(
 
 
 async def place_columns(
-    transfer: Transfer, destination: Destination, batches: list[dict[str, Array]]
+    transfer: Transfer, destination: Destination, batches: list[dict[str, Array]], label: str = ""
 ) -> list[dict[str, Array]]:
     """As `place`, for batches. Text, and the offsets of a `Ragged`, stay on the host."""
     if destination.takes_as_stored:
@@ -504,7 +512,7 @@ async def place_columns(
         if isinstance(column, Ragged) or not is_text(column.dtype)
     ]
     names = [name for _, name, _ in moving]
-    placed = await place(transfer, destination, [array for *_, array in moving], names)
+    placed = await place(transfer, destination, [array for *_, array in moving], names, label)
     for (batch, name, _), array in zip(moving, placed, strict=True):
         column = batch[name]
         batch[name] = Ragged(array, column.offsets) if isinstance(column, Ragged) else array

@@ -29,7 +29,10 @@ async def write_plan(transfer: Transfer, sink: Sink, plan: Plan, *, counted: boo
 
 
 def _reversed(copy: Copy) -> Copy:
-    return (copy[1], copy[0]) if len(copy) == 2 else (copy[1], copy[0], copy[3], copy[2])
+    if len(copy) == 2:
+        return copy[1], copy[0]
+    array, slot, cast = copy
+    return slot, array, cast._replace(into=cast.out_of, out_of=cast.into)
 
 
 class _Write:
@@ -75,19 +78,19 @@ class _Write:
                 if chunk.device is None:
                     await flush()
                     lease.release()
-                    await self._write(chunk, chunk.lay_out(None)[0])
+                    await self._write(chunk, chunk.buffers())
                     continue
                 if not waiting or (slot := lease.spare_slot(chunk.device)) is None:
                     await flush()
                     slot = await lease.next_slot(chunk.device)
-                ranges, pairs = chunk.lay_out(slot)
+                ranges, pairs = chunk.lay_out(slot, self._transfer.overflow, self._sink.label)
                 lease.copy(list(map(_reversed, pairs)))
                 await flush()
                 waiting.append((slot, chunk, ranges))
             await flush()
 
     async def _download(self, chunk: Chunk) -> tuple[Chunk, Ranges]:
-        private = MemoryStore(view := scratch(chunk.nbytes), "")
+        private = MemoryStore(view := scratch(chunk.nbytes), self._sink.label)
         sink = StoreSink(private, self._transfer.proactor)
         await _Write(self._transfer, sink, Plan(chunk.pieces), False).to_local()
         return chunk, [(chunk.start, view)]
@@ -96,7 +99,7 @@ class _Write:
         if (chunk := self._plan.take(self._room)) is None:
             return None
         if chunk.device is None:
-            return finished((chunk, chunk.lay_out(None)[0]))
+            return finished((chunk, chunk.buffers()))
         return self._transfer.proactor.start_lane(partial(self._download, chunk))
 
     async def to_peer(self) -> None:

@@ -1,6 +1,7 @@
 """Casts give what NumPy's `astype` gives: on the host, on devices, and in the kernel itself."""
 
 import itertools
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +12,7 @@ from asyncio_tensors._core import Span
 from asyncio_tensors._devices import cast_kernel
 
 from .host_kernels import cast_on_the_host
+from .rigs import same
 
 pytestmark = pytest.mark.anyio
 
@@ -80,9 +82,9 @@ async def test_loading_and_saving(rig, pool, stored, wanted, tmp_path):
     source, path = hard_values(stored), tmp_path / "a.safetensors"
     await at.save(path, {"a": source})
     for device in None, rig.name:
-        array = await at.load(path, dtype=wanted, device=device, pool=pool)
+        array = await at.load(path, dtype=wanted, overflow="allow", device=device, pool=pool)
         assert_cast(rig.get(array), source, wanted)
-    await at.save(path, {"a": rig.put(source)}, dtype={"a": wanted}, pool=pool)
+    await at.save(path, {"a": rig.put(source)}, dtype={"a": wanted}, overflow="allow", pool=pool)
     assert_cast(await at.load(path), source, wanted)
 
 
@@ -99,9 +101,51 @@ async def test_strided_arrays(rig, pool, stored, tmp_path):
 
 
 async def test_a_gpu_does_the_cast_itself(fake, pool, tmp_path, monkeypatch):
-    np.save(path := tmp_path / "a.npy", source := hard_values("f4"))
-    monkeypatch.setattr("asyncio_tensors._devices.cuda.cast_on_host", None)
+    np.save(path := tmp_path / "a.npy", source := np.linspace(-6e4, 6e4, 200_000, dtype="f4"))
+    monkeypatch.setattr("asyncio_tensors._core.Cast.on_host", None)
     array = await at.load(path, dtype="f2", device=fake.name, pool=pool)
     assert fake.double.calls["RawKernel"]
     assert fake.double.gpus[0].peak <= array.nbytes + (256 << 10)
     assert_cast(fake.get(array), source, "f2")
+    await at.save(path, fake.put(source), dtype="f2", pool=pool)
+    assert_cast(np.load(path), source, "f2")
+
+
+OVERFLOWS = [
+    ("f4", "f2", 70_000, 65504),
+    ("bfloat16", "f2", -(2**17), -65504),
+    ("f4", "float8_e4m3fn", np.inf, 448),
+    ("float8_e5m2", "float8_e4m3fn", 512, 448),
+    ("i4", "u2", 70_000, 65535),
+    ("i1", "u1", -3, 0),
+]
+
+
+@pytest.mark.parametrize(("stored", "wanted", "value", "nearest"), OVERFLOWS)
+async def test_a_value_out_of_range(rig, pool, tmp_path, stored, wanted, value, nearest):
+    source, path = (np.arange(150_000) % 4).astype(stored), tmp_path / "a.safetensors"
+    expected = source.astype(wanted)
+    source[100_001], expected[100_001] = value, nearest
+    await at.save(path, {"a": source})
+    load = partial(at.load, path, device=rig.name, pool=pool)
+    with pytest.raises(at.CastError, match=rf"a\.safetensors': tensor 'a' has the value {value}"):
+        await load(dtype=wanted)
+    with pytest.raises(at.CastError):
+        await load(out=rig.put(expected)[::-1], cast=True)
+    assert rig.holds(await load(dtype=wanted, overflow="saturate"), expected)
+
+    save = partial(at.save, path, {"a": rig.put(source)}, dtype={"a": wanted}, pool=pool)
+    with pytest.raises(at.CastError, match=rf"a\.safetensors': .* has the value {value}"):
+        await save()
+    assert same(await at.load(path), source)
+    await save(overflow="saturate")
+    assert same(await at.load(path), expected)
+
+
+async def test_stored_nan_and_infinity_are_no_overflow(rig, pool, tmp_path):
+    source, path = np.array([1, np.nan, np.inf, -np.inf, 65519], "f4"), tmp_path / "a.npy"
+    np.save(path, source)
+    array = await at.load(path, dtype="f2", device=rig.name, pool=pool)
+    assert_cast(rig.get(array), source, "f2")
+    await at.save(path, rig.put(source), dtype="f2", pool=pool)
+    assert_cast(np.load(path), source, "f2")
