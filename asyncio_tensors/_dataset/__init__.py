@@ -3,6 +3,7 @@
 listing, scan    find the files, and read their headers
 raw, log_shards  the same, for headerless files and for a log
 table, order     where each row lies, and which rows a batch has; no I/O
+passes           which epoch a pass is, and the state that resumes it
 files            opens a file again, and checks that it is the one that was scanned
 picks, mapped    plain rows, by system calls or from a mapping
 cold             prefetches those that are not in the page cache

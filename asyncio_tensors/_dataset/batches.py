@@ -1,8 +1,9 @@
 """One epoch's batches, which are prefetched on the pool and delivered in order."""
 
 import operator
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -39,8 +40,9 @@ from .._runtime import (
     wait_or_cancel,
 )
 from .gather import Epoch, Gatherer
+from .passes import Pass, Passes
 from .picks import Rows
-from .table import Column
+from .table import Column, Indices
 
 Batch: TypeAlias = dict[str, Array]
 Transform: TypeAlias = Callable[[Batch], Mapping[str, Any]]
@@ -54,10 +56,16 @@ _LEAST_READS = 4
 
 @dataclass(frozen=True, slots=True)
 class EpochSettings:
-    """The checked arguments of `Dataset.batches`. `numbers` are the batches to go through."""
+    """The checked arguments of `Dataset.batches`. Each pass needs a `new_operation`."""
 
-    epoch: Epoch
-    numbers: range
+    columns: Sequence[Column]
+    ids: Indices | None
+    passes: Passes
+    access: Access
+    choice: DeviceChoice
+    new_operation: Callable[[], Operation]
+    mmap: bool
+    cache_bytes: int
     read_ahead: int
     casts: Casts | None
     transform: Transform | None
@@ -92,33 +100,50 @@ class Batches(Handle):
 
     _kind = "batch reader"
 
-    def __init__(
-        self,
-        _settings: EpochSettings,
-        _access: Access,
-        _choice: DeviceChoice,
-        _operation: Operation,
-    ) -> None:
-        super().__init__(_operation)
-        self._columns, self._schedule = _settings.epoch.columns, _settings.epoch.schedule
+    def __init__(self, _settings: EpochSettings) -> None:
+        super().__init__(_settings.new_operation())
         self._settings = _settings
-        self._access = _access
-        self._choice = _choice
+        self._columns, self._passes = _settings.columns, _settings.passes
+        self._choice = _settings.choice
         self._row_bytes = sum(column.row_bytes for column in self._columns)
-        self._next = self._given = _settings.numbers.start
+        self._plan()
         self._gets: set[Future[Any]] = set()
         self._ready: deque[Batch] = deque()
         self._mutex = FifoLock()
         self._stride = 1
 
+    def _plan(self) -> None:
+        """Until it is opened, other passes may change which epoch this one is."""
+        self._pass = self._passes.upcoming()
+        self._schedule = self._pass.schedule
+        self._next = self._given = self._pass.numbers.start
+
+    def _place_in_pass(self, unclaimed: int = 0) -> tuple[Pass, int]:
+        """The pass, and the number of the next batch that its consumer gets."""
+        if self._scheduler is None:
+            one = self._passes.upcoming()
+            return one, one.numbers.start
+        return self._pass, self._given - unclaimed
+
     def __len__(self) -> int:
         """How many batches the epoch has, with those before `start_batch`."""
-        return self._settings.numbers.stop
+        return self._pass.numbers.stop
 
     @property
     def position(self) -> int:
-        """How many of the epoch's rows all ranks have been given. Resume with it as `start_row`."""
-        return self._schedule.position(self._given)
+        """How many of the epoch's rows all ranks have been given. To resume, use `state_dict`.
+
+        Raises:
+            ValueError: The pass is shuffled, and its epoch is neither 0 nor one that was passed.
+        """
+        return self._passes.position(*self._place_in_pass())
+
+    def state_dict(self) -> dict[str, int]:
+        """Plain values to pass as `resume`, which goes on after the last batch that was given.
+
+        They are the same on all ranks. After an epoch's last batch, they begin the next epoch.
+        """
+        return self._passes.state(*self._place_in_pass())
 
     def _spec(self, column: Column) -> TensorSpec:
         """The spec of one row of its results, after any cast."""
@@ -128,6 +153,7 @@ class Batches(Handle):
     async def _open(self) -> None:
         operation, settings = self._operation, self._settings
         operation.pool.check_open()
+        self._plan()
         self._destination = await self._choice.open(operation, settings.casts)
         for column in () if settings.transform else self._columns:
             try:
@@ -143,12 +169,17 @@ class Batches(Handle):
         self._most_reads = max(1, budget // (self._widest * nbytes))
         self._usual_reads = min(self._most_reads, max(_LEAST_READS, 2 * operation.proactor.cores))
         self._reads = Prefetcher(self._start_next, self._usual_reads)
+        key = None if self._passes.seed is None else (self._passes.seed, self._pass.epoch)
+        epoch = Epoch(
+            self._columns, settings.ids, self._schedule, key, settings.mmap, settings.cache_bytes
+        )
         make = operation.proactor.waiters.submit(
-            Gatherer, settings.epoch, self._access, operation.pool, operation.proactor
+            Gatherer, epoch, settings.access, operation.pool, operation.proactor
         )
         self._gatherer = await wait_detached(make)
         self._place = Place.LANE if self._gatherer.simple else Place.POOL_LOOP
-        operation.meter.total = self._schedule.count(settings.numbers) * self._row_bytes
+        operation.meter.total = self._schedule.count(self._pass.numbers) * self._row_bytes
+        self._passes.begin(self._pass)
 
     async def _close(self, error: BaseException | None) -> None:
         async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
@@ -195,7 +226,7 @@ class Batches(Handle):
         """The first reads are short, so that the first batches come soon."""
         if not (numbers := range(self._next, min(self._next + self._stride, len(self)))):
             return None
-        if len(numbers) > 1 and not self._schedule.batch(numbers[-1]):
+        if len(numbers) > 1 and len(self._schedule.batch(numbers[-2])) < self._schedule.size:
             numbers = numbers[:-1]
         read = self._start(numbers, None)
         self._next, self._stride = numbers.stop, min(2 * self._stride, self._widest)
@@ -248,6 +279,8 @@ class Batches(Handle):
             self._operation.report()
         batch = self._ready.popleft()
         self._given += 1
+        if (given := self._given - self._pass.numbers.start) <= 2:
+            self._passes.count(self._pass, given)
         if self._settings.read_ahead and not self._ready:
             with suppress(RuntimeError):  # a closed pool is reported when its work is needed
                 self._reads.fill()
@@ -327,20 +360,39 @@ def _rows_of(column: Column, out: Operand) -> Rows | None:
 
 
 class BlockingBatches(BlockingHandle[Batches]):
-    """The blocking form of `Batches`. Without `with`, a `for` loop opens and closes it."""
+    """The blocking form of `Batches`. `with` makes one pass; without it, each `for` loop does."""
 
     def __init__(self, _handle: Batches) -> None:
         super().__init__(_handle)
         self._offers: deque[Batch] = deque()
+        self._in_loops = False  # whether `for` opens its passes, and `_handle` is the latest
+        self._loop: tuple[int, int] | None = None  # the last `iter`: its thread, and first batch
+        self._exhausted = False
+
+    def _place_in_pass(self) -> tuple[Pass, int]:
+        return self._handle._place_in_pass(len(self._offers))
 
     def __len__(self) -> int:
         """How many batches the epoch has, with those before `start_batch`."""
+        if self._in_loops and self._handle._closed is not None:
+            return self._handle._passes.upcoming().numbers.stop
         return len(self._handle)
 
     @property
     def position(self) -> int:
-        """How many of the epoch's rows all ranks have been given. Resume with it as `start_row`."""
-        return self._handle._schedule.position(self._handle._given - len(self._offers))
+        """How many of the epoch's rows all ranks have been given. To resume, use `state_dict`.
+
+        Raises:
+            ValueError: The pass is shuffled, and its epoch is neither 0 nor one that was passed.
+        """
+        return self._handle._passes.position(*self._place_in_pass())
+
+    def state_dict(self) -> dict[str, int]:
+        """Plain values to pass as `resume`, which goes on after the last batch that was given.
+
+        They are the same on all ranks. After an epoch's last batch, they begin the next epoch.
+        """
+        return self._handle._passes.state(*self._place_in_pass())
 
     async def _close(self, error: BaseException | None) -> None:
         try:
@@ -350,13 +402,26 @@ class BlockingBatches(BlockingHandle[Batches]):
             self._offers.clear()
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._handle._closed is not None:
-            raise ValueError("this epoch is closed; call iter_batches(..., epoch=n) for each one")
-        return self if self._handle._scheduler is not None else self._once()
+        handle = self._handle
+        if self._in_loops or (handle._scheduler is None and handle._closed is None):
+            return self._new_pass()
+        one, step = self._place_in_pass()
+        thread = threading.get_ident()
+        # A loop that took the whole pass and begins again wants another epoch, and would get none.
+        again = self._exhausted and one.numbers and self._loop == (thread, one.numbers.start)
+        if again or handle._closed is not None:
+            raise ValueError(
+                "this pass is over; call iter_batches for each epoch, or loop over one without "
+                "`with`"
+            )
+        self._loop = thread, step
+        return self
 
-    def _once(self) -> Iterator[Batch]:
-        with self:
-            while (batch := next(self, None)) is not None:
+    def _new_pass(self) -> Iterator[Batch]:
+        one = BlockingBatches(Batches(self._handle._settings) if self._in_loops else self._handle)
+        self._handle, self._offers, self._in_loops = one._handle, one._offers, True
+        with one:
+            while (batch := next(one, None)) is not None:
                 yield batch
 
     def __next__(self) -> Batch:
@@ -368,6 +433,7 @@ class BlockingBatches(BlockingHandle[Batches]):
             try:
                 self._call(self._handle._offer, self._offers)
             except StopAsyncIteration:
+                self._exhausted = True
                 raise StopIteration from None
 
     def get(self, k: int, out: Mapping[str, Array] | None = None, *, cast: bool = False) -> Batch:

@@ -3,7 +3,9 @@
 import inspect
 import numbers
 import warnings
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -15,6 +17,7 @@ from .._core import (
     Casts,
     DTypes,
     Limits,
+    Overflow,
     TensorSpec,
     is_variable_spec,
     quote,
@@ -25,9 +28,9 @@ from .._files import expected_format
 from .._io import Access, public_options
 from .._runtime import Place, pace
 from .batches import Batches, BlockingBatches, EpochSettings, Transform
-from .gather import Epoch
 from .listing import checked_place, is_url
 from .order import Schedule
+from .passes import History, plan_passes
 from .raw import scan_raw
 from .scan import scan
 from .table import Column, Indices, windows, without_secrets
@@ -78,22 +81,25 @@ def _checked_rank(rank: int, world_size: int) -> tuple[int, int]:
 class Dataset:
     """Rows with named columns, in files. Get one from `scan` or `raw`.
 
-    It is immutable, and holds no open file. Its pickle holds no headers, no credentials, and no
-    URL's password or query.
+    Its rows never change, and it holds no open file. It counts its epochs. Its pickle holds no
+    headers, no credentials, and no URL's password or query.
     """
 
-    __slots__ = ("_access", "_columns", "_ids", "_limits", "_warned")
+    __slots__ = ("_access", "_columns", "_history", "_ids", "_limits", "_warned")
 
     def __init__(self, _columns: Sequence[Column], _access: Access, _limits: Limits) -> None:
         self._columns = _columns
         self._access = _access
         self._limits = _limits
         self._ids: Indices | None = None  # the rows that `select` has chosen
+        self._history = History()
         self._warned: set[str] = set()
 
-    def _with(self, columns: Sequence[Column], ids: Indices | None = None) -> Self:
+    def _derived(
+        self, how: Hashable, columns: Sequence[Column], ids: Indices | None = None
+    ) -> Self:
         result = type(self)(columns, self._access, self._limits)
-        result._ids, result._warned = ids, self._warned
+        result._ids, result._history, result._warned = ids, self._history.derived(how), self._warned
         return result
 
     @classmethod
@@ -198,10 +204,10 @@ class Dataset:
 
     def __getstate__(self) -> tuple[Any, ...]:
         options = _without_secrets(public_options(self._access.storage_options or {}))
-        return self._columns, options, self._limits, self._ids
+        return self._columns, options, self._limits, self._ids, self._history
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._columns, options, self._limits, self._ids = state
+        self._columns, options, self._limits, self._ids, self._history = state
         self._access, self._warned = Access(None, options), set()
 
     def __copy__(self) -> Self:
@@ -211,9 +217,10 @@ class Dataset:
         return self
 
     def _cut(self, start: int, stop: int) -> Self:
+        how = "cut", start, stop
         if self._ids is not None:
-            return self._with(self._columns, self._ids[start:stop])
-        return self._with([column.cut(start, stop) for column in self._columns])
+            return self._derived(how, self._columns, self._ids[start:stop])
+        return self._derived(how, [column.cut(start, stop) for column in self._columns])
 
     def select(self, ids: npt.ArrayLike) -> Self:
         """A dataset of the rows with these numbers, in this order, for a sampler or a filter.
@@ -224,7 +231,8 @@ class Dataset:
         if given.dtype == np.bool_ and given.shape == (len(self),):
             given = np.flatnonzero(given)
         rows = row_numbers(given, len(self))
-        return self._with(self._columns, rows if self._ids is None else self._ids[rows])
+        how = "select", zlib.crc32(np.ascontiguousarray(rows).data)
+        return self._derived(how, self._columns, rows if self._ids is None else self._ids[rows])
 
     def windows(self, length: int, *, stride: int | None = None) -> Self:
         """A dataset whose rows are `length` consecutive rows of this one, such as token windows.
@@ -238,7 +246,7 @@ class Dataset:
         step = length if stride is None else whole_number("stride", stride, least=1)
         if self._ids is not None:
             raise ValueError("selected rows are not consecutive; take windows first, then select")
-        return self._with(windows(self._columns, length, step))
+        return self._derived(("windows", length, step), windows(self._columns, length, step))
 
     def split(self, validation: float) -> tuple[Self, Self]:
         """The first rows, and the last `round(validation * len(self))`."""
@@ -268,7 +276,8 @@ class Dataset:
         *,
         shuffle: bool = False,
         seed: int = 0,
-        epoch: int = 0,
+        epoch: int | None = None,
+        resume: Mapping[str, int] | None = None,
         rank: int = 0,
         world_size: int = 1,
         start_row: int = 0,
@@ -277,6 +286,7 @@ class Dataset:
         transform: Transform | None = None,
         device: DeviceLike = None,
         dtype: DTypes = None,
+        overflow: Overflow = "error",
         read_ahead: int = _READ_AHEAD_BYTES,
         cache_bytes: int = _CACHE_BYTES,
         mmap: bool = True,
@@ -289,15 +299,20 @@ class Dataset:
 
         Args:
             shuffle: The order then depends on `seed`, `epoch` and `len(self)` alone.
+            epoch: By default, the one after this dataset's last pass with the same `shuffle`,
+                `seed`, `rank` and `world_size`. A look at the first batch alone is no pass.
+            resume: A `state_dict()` to go on from, with any size and any number of ranks. It
+                gives `shuffle`, `seed` and `epoch`, and later passes follow its epoch.
             rank, world_size: Each step's global batch is the next `size * world_size` rows of the
                 order, of which this rank gets `size`. All ranks take the same number of steps. A
-                short last step is divided evenly, so a rank's last batch may be empty.
-            start_row: Resume at this `position`, with any size and any number of ranks.
-            start_batch: Skip this many batches, without reading them.
+                short last step is divided evenly, with the one before it if a rank would get none.
+            start_row: Begin at this `position` of `epoch`, or else of epoch 0.
+            start_batch: Skip this many batches, without reading them. A shuffle then needs `epoch`.
             drop_last: Leave out a short last step.
             transform: Takes a batch on the host, and returns a mapping to use in its place. It runs
                 on worker threads, for several batches at once, before the upload and any cast.
             dtype: One dtype for the floating-point columns, or a dtype for some columns by name.
+            overflow: What a cast does with a value that is out of range, as for `load`.
             read_ahead: How many bytes of batches to prefetch; but one batch at least, unless this
                 is 0.
             cache_bytes: The most that is kept of tensors that must be decoded to reach a row.
@@ -306,38 +321,47 @@ class Dataset:
             headers, storage_options: Added to those that the dataset was scanned with.
 
         Raises:
+            ValueError: `resume` is of a dataset of another length, or a batch would have no rows.
             SourceChangedError: On reaching a file that has changed since the scan.
             LimitError: On entering, if shuffling would need more than `cache_bytes`.
         """
         size = whole_number("size", size, least=1)
-        key = whole_number("seed", seed, least=0), whole_number("epoch", epoch, least=0)
-        if (first := whole_number("start_row", start_row, least=0)) > len(self):
-            raise ValueError(f"start_row is {first:,}, but the epoch has {len(self):,} rows")
-        schedule = Schedule(len(self), size, first, *_checked_rank(rank, world_size))
-        count = schedule.steps(drop_last=drop_last)
-        if (start := whole_number("start_batch", start_batch, least=0)) > count:
-            raise ValueError(f"start_batch is {start:,}, but the epoch has {count:,} batches")
+        passes = plan_passes(
+            self._history,
+            Schedule(len(self), size, *_checked_rank(rank, world_size), drop_last),
+            shuffle=shuffle,
+            seed=seed,
+            epoch=epoch,
+            start_row=start_row,
+            start_batch=start_batch,
+            resume=resume,
+        )
         if not callable(transform or len) or inspect.iscoroutinefunction(transform):
             raise TypeError("transform must be a plain function: it is called on a thread")
         if (casts := Casts.of(dtype, floats_only=True)) is not None and transform is None:
             casts.check_names(self.specs, "the dataset")
-        cache_bytes = whole_number("cache_bytes", cache_bytes, least=0)
-        settings = EpochSettings(
-            Epoch(self._columns, self._ids, schedule, key if shuffle else None, mmap, cache_bytes),
-            range(start, count),
-            whole_number("read_ahead", read_ahead, least=0),
-            casts,
-            transform,
-        )
         old, new = self._access, Access(headers, storage_options).copy()
         access = Access(
             {**(old.headers or {}), **(new.headers or {})},
             {**(old.storage_options or {}), **(new.storage_options or {})},
         )
-        operation = Operation("bytes_read", pool, self._limits, progress)
-        if shuffle and (access.storage_options or {}).get("cache_dir") is None:
+        settings = EpochSettings(
+            self._columns,
+            self._ids,
+            passes,
+            access,
+            DeviceChoice(device),
+            partial(Operation, "bytes_read", pool, self._limits, progress, overflow),
+            mmap,
+            whole_number("cache_bytes", cache_bytes, least=0),
+            whole_number("read_ahead", read_ahead, least=0),
+            casts,
+            transform,
+        )
+        batches = Batches(settings)
+        if passes.seed is not None and (access.storage_options or {}).get("cache_dir") is None:
             self._warn_if_remote()
-        return Batches(settings, access, DeviceChoice(device), operation)
+        return batches
 
     def _warn_if_remote(self) -> None:
         if "cache" not in self._warned and any(column.remote for column in self._columns):
@@ -355,7 +379,8 @@ class Dataset:
         *,
         shuffle: bool = False,
         seed: int = 0,
-        epoch: int = 0,
+        epoch: int | None = None,
+        resume: Mapping[str, int] | None = None,
         rank: int = 0,
         world_size: int = 1,
         start_row: int = 0,
@@ -364,6 +389,7 @@ class Dataset:
         transform: Transform | None = None,
         device: DeviceLike = None,
         dtype: DTypes = None,
+        overflow: Overflow = "error",
         read_ahead: int = _READ_AHEAD_BYTES,
         cache_bytes: int = _CACHE_BYTES,
         mmap: bool = True,
@@ -372,12 +398,13 @@ class Dataset:
         pool: ProactorPool | None = None,
         progress: Progress = None,
     ) -> BlockingBatches:
-        """The blocking form of `batches`. Use it with `with`, or in a `for`."""
+        """The blocking form of `batches`. Use it with `with`, or in a `for` loop for each epoch."""
         batches = self.batches(
             size,
             shuffle=shuffle,
             seed=seed,
             epoch=epoch,
+            resume=resume,
             rank=rank,
             world_size=world_size,
             start_row=start_row,
@@ -386,6 +413,7 @@ class Dataset:
             transform=transform,
             device=device,
             dtype=dtype,
+            overflow=overflow,
             read_ahead=read_ahead,
             cache_bytes=cache_bytes,
             mmap=mmap,

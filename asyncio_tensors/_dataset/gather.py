@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core import Array, HostArray, Ragged, Ranges
+from .._core import Array, HostArray, Ranges
 from .._engine import Transfer
 from .._io import CONNECTIONS, Access, file_allowance
 from .._runtime import (
@@ -56,17 +56,6 @@ class Epoch:
     key: tuple[int, int] | None
     mmap: bool
     cache_bytes: int
-
-
-def empty_batch(columns: Sequence[Column]) -> dict[str, Array]:
-    batch: dict[str, Array] = {}
-    for column in columns:
-        spec = column.spec
-        if spec.shape[:1] == (None,):
-            batch[spec.name] = Ragged(np.empty((0, *spec.shape[1:]), spec.dtype), [0])
-        else:
-            batch[spec.name] = np.empty((0, *spec.shape), spec.dtype)
-    return batch
 
 
 def _blocks(rows: int, size: int, width: int) -> list[Rows]:
@@ -145,8 +134,6 @@ class Gatherer:
         Returns them, what is still to be read, and their rows' numbers.
         """
         size, rows = self._epoch.schedule.size, self._rows(numbers, in_turn=given is None)
-        if not len(rows):  # a last step with fewer rows than ranks, which is read by itself
-            return [empty_batch(self._epoch.columns)], {}, rows
         batches: list[dict[str, HostArray]] = [{} for _ in numbers]
         targets = {}
         for column in self._epoch.columns:
@@ -194,7 +181,7 @@ class Gatherer:
     async def read(
         self, transfer: Transfer, numbers: range, given: Mapping[Column, Rows] | None
     ) -> list[dict[str, HostArray]]:
-        """These batches, on the host.
+        """These batches, on the host. Only the last of them may be short.
 
         `given` is None while iterating. For `get`, it has the caller's memory for any columns.
         """
@@ -206,7 +193,7 @@ class Gatherer:
                 waiting = (pick for each in later.values() for pick in each)
                 width = min(self._files.most, CONNECTIONS)
                 await map_bounded(partial(self._read_pick, transfer), waiting, width)
-        if len(rows) and any(column.value for column in self._filled):
+        if any(column.value for column in self._filled):
             await self._read_values(batches, rows)
         return batches
 

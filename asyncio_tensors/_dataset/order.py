@@ -69,26 +69,45 @@ class Shuffle:
 class Schedule:
     """One rank's batches. Each step takes the next `size * world_size` positions of the order.
 
+    If the last step would have fewer rows than there are ranks, the last two share theirs evenly.
+
     Attributes:
         rows, start: How many positions the epoch has, and where its step 0 begins.
     """
 
     rows: int
     size: int
-    start: int = 0
     rank: int = 0
     world_size: int = 1
+    drop_last: bool = False
+    start: int = 0
 
-    def steps(self, *, drop_last: bool) -> int:
+    @property
+    def steps(self) -> int:
         whole, rest = divmod(self.rows - self.start, self.size * self.world_size)
-        return whole + (rest > 0 and not drop_last)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def check(self) -> None:
+        """Raise if some rank would be given a batch of no rows."""
+        left = self.rows - self.start
+        if left < self.steps * self.world_size:
+            raise ValueError(
+                f"{left:,} rows cannot give each of {self.world_size:,} ranks the same number of "
+                f"batches of at most {self.size:,}, none of them empty; pass drop_last=True to "
+                f"leave out the last {left % self.world_size:,}, or use data.shard(rank, "
+                "world_size) if the ranks need not stay in step"
+            )
 
     def position(self, step: int) -> int:
         """How many rows all ranks have been given before this step."""
-        return min(self.start + step * self.size * self.world_size, self.rows)
+        whole = self.size * self.world_size
+        left = self.rows - self.start - step * whole
+        if 0 < left < self.world_size and step and not self.drop_last:
+            left = (whole + left) // 2
+        return self.rows - max(0, left)
 
     def batch(self, step: int) -> range:
-        """This rank's positions. A short last step is divided as evenly as can be."""
+        """This rank's positions. A short step is divided as evenly as can be."""
         first = self.position(step)
         each, spare = divmod(self.position(step + 1) - first, self.world_size)
         first += self.rank * each + min(self.rank, spare)
@@ -96,7 +115,7 @@ class Schedule:
 
     def count(self, steps: range) -> int:
         """How many rows this rank has in these steps."""
-        return (len(steps) - 1) * self.size + len(self.batch(steps[-1])) if steps else 0
+        return len(steps[:-2]) * self.size + sum(len(self.batch(step)) for step in steps[-2:])
 
     def positions(self, steps: range) -> Indices:
         batches = map(self.batch, steps)

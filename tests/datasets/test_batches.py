@@ -6,7 +6,6 @@ import os
 import zipfile
 from collections import Counter
 
-import anyio
 import numpy as np
 import pytest
 
@@ -227,12 +226,8 @@ async def test_only_cold_files_are_swept_and_all_of_them(tmp_path):
         evict(paths)
 
 
-def test_each_epoch_needs_its_own_call(tmp_path):
-    data = anyio.run(at.Dataset.scan, write_shards(tmp_path, [4]))
-    batches = data.iter_batches(2)
-    assert len(list(batches)) == 2
-    with pytest.raises(ValueError, match="epoch=n"):
-        list(batches)
+def test_the_blocking_form_has_the_same_arguments():
+    data = at.Dataset
     parameters = [inspect.signature(call).parameters for call in (data.batches, data.iter_batches)]
     assert parameters[0] == parameters[1]
 
@@ -242,7 +237,8 @@ async def test_cold_files_give_the_same_rows(tmp_path):
     data = await at.Dataset.scan(paths)
     for mmap in (True, False):
         evict(paths)
-        assert numbers(await epoch(data, 8, shuffle=True, mmap=mmap)) == documented_order(600, 0, 0)
+        options = {"shuffle": True, "epoch": 0, "mmap": mmap}
+        assert numbers(await epoch(data, 8, **options)) == documented_order(600, 0, 0)
         assert held(tmp_path) == []
 
 

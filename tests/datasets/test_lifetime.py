@@ -148,8 +148,8 @@ async def test_an_exact_copy_will_do_as_on_another_machine(tmp_path):
 def test_the_blocking_form(tmp_path):
     data = asyncio.run(at.Dataset.scan(write_shards(tmp_path, [10, 10])))
     order = numbers(asyncio.run(epoch(data, 6, shuffle=True)))
-    assert numbers(list(data.iter_batches(6, shuffle=True))) == order
-    with data.iter_batches(6, shuffle=True) as batches:
+    assert numbers(list(data.iter_batches(6, shuffle=True, epoch=0))) == order
+    with data.iter_batches(6, shuffle=True, epoch=0) as batches:
         assert len(batches) == 4
         assert numbers([batches.get(1), next(batches)]) == order[6:12] + order[:6]
         assert numbers(list(batches)) == order[6:]

@@ -31,7 +31,7 @@ async def test_every_format_gives_the_same_batches(tmp_path, suffix, counts):
     assert numbers(await epoch(data, 16)) == list(range(150))
     order = numbers(await epoch(data, 16, shuffle=True))
     assert order != sorted(order) == list(range(150))
-    assert numbers(await epoch(data, 7, shuffle=True, mmap=False)) == order
+    assert numbers(await epoch(data, 7, shuffle=True, epoch=0, mmap=False)) == order
     middle = data.shard(1, 3)
     assert numbers(await epoch(middle, 16, cache_bytes=500)) == list(range(50, 100))
     assert sorted(numbers(await epoch(middle, 16, shuffle=True))) == list(range(50, 100))

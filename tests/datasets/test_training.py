@@ -97,8 +97,8 @@ async def test_values_and_offsets_make_a_ragged_column(tmp_path, form):
     assert "edges" not in data.specs
     [batch] = await epoch(data.select([5, 0, 1, 0]), 9)
     assert [row.tolist() for row in batch["tokens"]] == [[*range(2, 9)], [0, 1], [], [0, 1]]
-    *_, last = await epoch(data, 1, rank=3, world_size=4, device="cpu:0")
-    assert len(last["tokens"]) == 0
+    [last] = await epoch(data, 1, rank=4, world_size=6, device="cpu:0")
+    assert [len(row) for row in last["tokens"]] == [0]
     with pytest.raises(KeyError, match="has no tensor"):
         await at.Dataset.scan(source, ragged={"tokens": "other"})
 
@@ -109,11 +109,14 @@ def hundred(tmp_path_factory):
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
-@given(st.lists(st.tuples(*[st.integers(1, 6)] * 3), max_size=3), st.integers(1, 9), st.booleans())
+@given(st.lists(st.tuples(*[st.integers(2, 6)] * 3), max_size=3), st.integers(1, 2), st.booleans())
 def test_an_epoch_resumes_on_any_ranks_and_size(hundred, runs, last_world_size, shuffle):
-    order, seen, position = numbers([*hundred.iter_batches(101, shuffle=shuffle)]), [], 0
+    whole, seen = hundred.iter_batches(101, shuffle=shuffle, epoch=3), []
+    state, order = whole.state_dict(), numbers([*whole])
     for size, world_size, steps in [*runs, (2, last_world_size, 999)]:
-        options = {"shuffle": shuffle, "world_size": world_size, "start_row": position}
+        if 101 - len(seen) < world_size:
+            continue
+        options = {"world_size": world_size, "resume": state}
         ranks = [hundred.iter_batches(size, rank=r, **options) for r in range(world_size)]
         taken = []
         for batches in ranks:
@@ -122,9 +125,10 @@ def test_an_epoch_resumes_on_any_ranks_and_size(hundred, runs, last_world_size, 
         for step in zip(*taken, strict=True):
             sizes = [len(batch["y"]) for batch in step]
             seen += numbers(step)
-            assert set(sizes) == {size} or (len(seen) == 101 and max(sizes) - min(sizes) <= 1)
-        [position] = {batches.position for batches in ranks}
-        assert position == len(seen)
+            assert 0 < min(sizes) >= max(sizes) - 1
+        state = ranks[0].state_dict()
+        assert all(batches.state_dict() == state for batches in ranks)
+        assert {batches.position for batches in ranks} == {len(seen)}
     assert seen == order
 
 
@@ -136,8 +140,8 @@ async def test_position_counts_what_was_given_not_what_was_prefetched(hundred):
         assert batches.position == 40
         assert len([each async for each in batches]) == 4
     assert batches.position == 100
-    async with hundred.batches(5, rank=2, world_size=3, start_row=100) as batches:
-        assert numbers([await batches.get(0, out={"y": np.zeros(5, "i8")})]) == []
+    async with hundred.batches(5, rank=2, world_size=3, start_row=85) as batches:
+        assert numbers([await batches.get(0, out={"y": np.zeros(5, "i8")})]) == [91, 92]
 
 
 async def test_transforms_run_ahead_on_workers_and_keep_the_order(hundred, rig):
