@@ -9,10 +9,29 @@ from typing import Any, TypeVar
 
 import numpy.typing as npt
 
-from .._core import Array, Casts, Limits, Overflow, StoredTensor, TensorSpec, check_name
+from .._core import (
+    Array,
+    Casts,
+    FormatError,
+    Limits,
+    Overflow,
+    StoredTensor,
+    TensorSpec,
+    check_name,
+    without_marks,
+)
 from .._devices import Operand, operand
-from .._engine import ON_HOST, Cursor, read_tensor
-from .._files import DictLoad, Format, RecordStream, expected_format, source_opener
+from .._engine import ON_HOST, Cursor, Transfer, read_tensor
+from .._files import (
+    TRAILING,
+    DictLoad,
+    Format,
+    RecordStream,
+    expected_format,
+    pairs_in,
+    read_rows,
+    source_opener,
+)
 from .._io import Access, Opener, Source
 from .._runtime import Cancelled, Future, Place, cancel_and_wait, pace
 from .devices import DeviceChoice, DeviceLike
@@ -46,6 +65,7 @@ class Archive(Handle):
         self._records: RecordStream | None = None
         self._tensors: dict[str, StoredTensor] = {}
         self._specs: dict[str, TensorSpec] = {}
+        self._unreadable: dict[str, str] = {}
         self._lock = threading.Lock()
         self._reads: set[Future[Any]] = set()
         self._process = os.getpid()
@@ -59,12 +79,14 @@ class Archive(Handle):
     @property
     def metadata(self) -> Mapping[str, str]:
         """The file's own strings: safetensors' metadata, HDF5's root attributes, GGUF's keys."""
-        return MappingProxyType(self._opened().index.metadata)
+        self._opened()
+        return MappingProxyType(self._metadata)
 
     @property
     def unreadable(self) -> Mapping[str, str]:
-        """The tensors that the file holds and `specs` lacks, by name, each with the reason."""
-        return MappingProxyType(self._opened().index.unreadable)
+        """What the file holds and `specs` lacks, by the tensor's name, each with the reason."""
+        self._opened()
+        return MappingProxyType(self._unreadable)
 
     @property
     def format(self) -> str:
@@ -99,7 +121,23 @@ class Archive(Handle):
             self._tensors[tensor.name] = tensor
             if tensor.error is None:
                 self._specs[tensor.name] = tensor.spec
+            else:
+                self._unreadable[tensor.name] = tensor.error
             await pace()
+        self._unreadable = {**self._index.left_out, **self._unreadable}
+        if records.stray:
+            self._unreadable[TRAILING] = f"are not read: {records.stray[0]}"
+        self._pairs, self._metadata = pairs_in(self._index), self._index.metadata
+        for name, pair in self._pairs.items():
+            self._specs.pop(pair.offsets.name, None)
+            try:
+                self._specs[name] = pair.spec
+            except FormatError as error:
+                self._specs.pop(name, None)
+                self._unreadable[name] = f"cannot be read, since {error}"
+            await pace()
+        if self._pairs:
+            self._metadata = without_marks(self._metadata)
 
     async def _open(self) -> None:
         self._operation.pool.check_open()
@@ -155,10 +193,13 @@ class Archive(Handle):
             if target is not None:
                 await operation.locate([target], destination if choice.given else None)
             cursor, tensor = Cursor(source, operation.pool), self._tensors[name]
-            work = partial(
-                operation.with_transfer, read_tensor, cursor, tensor, destination, target, region
-            )
-            return await self._run(operation, work)
+
+            async def read(transfer: Transfer) -> Array:
+                if target is None and name in self._pairs:
+                    return await read_rows(transfer, cursor, self._pairs[name], destination, region)
+                return await read_tensor(transfer, cursor, tensor, destination, target, region)
+
+            return await self._run(operation, partial(operation.with_transfer, read))
 
     async def _fill(
         self, operation: Operation, outs: Mapping[str, Operand], regions: Mapping[str, object]

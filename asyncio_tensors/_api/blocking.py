@@ -282,7 +282,7 @@ class Archive(BlockingHandle[AsyncArchive]):
 
     @property
     def unreadable(self) -> Mapping[str, str]:
-        """The tensors that the file holds and `specs` lacks, by name, each with the reason."""
+        """What the file holds and `specs` lacks, by the tensor's name, each with the reason."""
         return self._handle.unreadable
 
     @property

@@ -89,7 +89,8 @@ async def load(
             `Readable` or a `RangeReadable`. What the caller opened stays open.
         name: Which tensor. Records without names are called `arr_0`, `arr_1` and so on.
         region: The part to read: NumPy's basic indexing, such as `np.s_[:, 256:512]`, or an array
-            of row numbers. Where the source can seek, it is read by byte ranges.
+            of row numbers. Where the source can seek, it is read by byte ranges. Of a `Ragged`, it
+            chooses rows.
         out: An array to fill and return. It must match in shape, dtype and device.
         device: Where the result goes; by default, where `out` is, or else into NumPy. See
             `get_device` for the names.
@@ -168,6 +169,7 @@ async def load_dict(
     names: Iterable[str] | None = None,
     *,
     regions: Mapping[str, object] | None = None,
+    skip_unreadable: bool = False,
     out: Mapping[str, Array] | None = None,
     device: DeviceLike = None,
     dtype: DTypes = None,
@@ -187,6 +189,8 @@ async def load_dict(
 
     Args:
         regions: The part to read of some tensors, by name, each as `load`'s `region`.
+        skip_unreadable: Without `names`, leave out what cannot be read, such as a sparse tensor or
+            bytes after the last one. `Archive.unreadable` lists those.
         dtype: One dtype for the floating-point tensors, or a dtype for some tensors by name.
         out: Arrays to fill, by name; other tensors get new arrays on `device`. Whatever is
             missing or mismatched is named before anything is written, unless the source is a
@@ -197,6 +201,7 @@ async def load_dict(
     Raises:
         EndOfTensors: The source has no bytes.
         KeyError: A name in `names` is not there; or without those, in `out`, `regions` or `dtype`.
+        FormatError: The source is damaged; or without `names`, holds something that cannot be read.
     """
     wanted = None if names is None else name_list(names)
     if out is not None and not isinstance(out, Mapping):
@@ -221,6 +226,7 @@ async def load_dict(
             outs,
             wanted,
             indices,
+            skip_unreadable,
             small=opener.small,
         )
 

@@ -16,7 +16,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from .._core import NOTHING, Layout, StoredTensor, TensorIOError, gil_is_contended, listing, quote
+from .._core import (
+    NOTHING,
+    Array,
+    Layout,
+    StoredTensor,
+    TensorIOError,
+    gil_is_contended,
+    listing,
+    quote,
+)
 from .._devices import Operand
 from .._engine import (
     BUFFER_BYTES,
@@ -28,15 +37,19 @@ from .._engine import (
     read_tensors,
 )
 from .._files import (
+    SAFETENSORS,
     SNIFF_BYTES,
     AlikeReader,
     Format,
     IncomingMessage,
+    Pair,
     RecordStream,
     Run,
     RunBatch,
+    assembled,
     is_message,
     is_small,
+    pairs_in,
     place_runs,
     take_buffered,
 )
@@ -125,6 +138,8 @@ class ReadAhead:
             consumer turns this off when it may want to say where they go.
         failure: What made the source unreadable from here on.
         mixed: Records that are safetensors files are messages, even the first.
+        opening_end: Where a first safetensors file ends that is given as tensors, and yet may turn
+            out to be a feed's first message.
         following: The next task is to be `follow`, rather than `fill`.
     """
 
@@ -142,6 +157,8 @@ class ReadAhead:
         self._names = names
         self._asked = list(casts.by_name if casts else ()) if names is None else names
         self._last_number = -1.0
+        self._pairs: dict[str, Pair] = {}  # by the name of either half
+        self._halves: dict[str, Array] = {}
         self.records = records
         self.destination = destination
         self.flow = flow
@@ -152,6 +169,7 @@ class ReadAhead:
         self.upcoming: StoredTensor | None = None
         self.eager, self.mixed = False, flow.mixed
         self.ended = False
+        self.opening_end = -1
         self.failure: BaseException | None = None
         self.produced = self.consumed = 0
         self.following = self._may_follow = flow.watchable and destination.takes_as_stored
@@ -204,7 +222,12 @@ class ReadAhead:
             if not records.pending:
                 await records.finish_record()
                 if not await self.flow.next_record(records.cursor):
-                    break
+                    self._check_names()
+                    return None
+                if self._names is None and await records.go_on_to_records():
+                    self._asked = []
+                    self._pairs.clear()
+                    self._cast(floats_only=False)
                 mixed = records.repeats or (self.mixed and records.format is None)
                 if mixed and is_message(await records.cursor.need(SNIFF_BYTES)):
                     return IncomingMessage(records)
@@ -214,32 +237,47 @@ class ReadAhead:
                 self._begin(records.format)
             if tensor is None:
                 break
-            if records.wants(tensor):
+            if records.wants(tensor) or tensor.name in self._pairs:
                 return tensor
             records.take()
+        if self._names is None and records.format is not None and not records.repeats:
+            await records.check_end()
+            if error := records.omission(listed=False):
+                raise error
+        self._check_names()
+        return None
+
+    def _check_names(self) -> None:
+        """Raise for those that no record has had."""
+        records = self.records
         absent = [name for name in self._asked if record_number(name) >= records.count]
-        if absent and records.repeats and not (records.format and records.format.stores_names):
+        if absent and records.repeats:
             label = records.source.label
             raise KeyError(f"{label} has {records.count:,} records, and no {listing(absent)}")
-        return None
+
+    def _cast(self, *, floats_only: bool) -> None:
+        if (casts := self.destination.casts) is not None:
+            casts = replace(casts, floats_only=floats_only)
+            self.destination = replace(self.destination, casts=casts)
 
     def _begin(self, format: Format) -> None:
         """Once the first header has been read."""
-        records, casts = self.records, self.destination.casts
-        if casts is not None:
-            casts = replace(casts, floats_only=format.stores_names)
-            self.destination = replace(self.destination, casts=casts)
-        if self._names is None:
-            records.warn_left_out()
-        elif format.repeats:
+        records = self.records
+        self._cast(floats_only=format.stores_names)
+        if format is SAFETENSORS and records.source is records.opened:
+            self.opening_end = records.index.end
+        if self._names is not None and format.repeats:
             self._last_number = max(map(record_number, self._names), default=-1)
+        for name, pair in pairs_in(records.index, self._names).items():
+            self._pairs[name] = self._pairs[pair.offsets.name] = pair
+            records.singly, records.apart = True, self._pairs
         if records.is_one_record:
             tensors = records.index.stored
             if records.singly:
                 present = dict.fromkeys(each.name for each in tensors)
                 if absent := [name for name in self._asked if name not in present]:
                     raise KeyError(records.no_tensor(absent, present))
-                tensors = list(filter(records.wants, tensors))
+                tensors = [t for t in tensors if records.wants(t) or t.name in self._pairs]
             records.transfer.meter.expect(sum(each.layout.nbytes for each in tensors))
 
     async def fill(self) -> None:
@@ -249,6 +287,9 @@ class ReadAhead:
             with self.guard():
                 if isinstance(tensor := await self._next_tensor(), IncomingMessage):
                     await self._read_message(tensor)
+                    continue
+                if tensor is not None and tensor.name in self._pairs:
+                    await self._read_half(tensor, self._pairs[tensor.name])
                     continue
                 self.upcoming = tensor
             destination = self.destination
@@ -303,9 +344,9 @@ class ReadAhead:
             await self.records.buffer(tensor, nbytes)
 
     async def _read_message(self, incoming: IncomingMessage) -> None:
-        flow, casts = self.flow, self.destination.casts
-        if self.records.format is None and casts is not None:  # for any npy records that follow
-            self.destination = replace(self.destination, casts=replace(casts, floats_only=False))
+        flow = self.flow
+        if self.records.format is None:  # for any npy records that follow
+            self._cast(floats_only=False)
         await incoming.read_header()
         nbytes, mark = incoming.nbytes, None
         if large := nbytes > SMALL_BYTES:
@@ -319,8 +360,24 @@ class ReadAhead:
         finally:
             if large:
                 flow.repay(mark)
+        if self._asked:
+            self._asked = [name for name in self._asked if name not in message]
         flow.count(incoming.count - 1, 0)
         self._publish([run])
+
+    async def _read_half(self, tensor: StoredTensor, pair: Pair) -> None:
+        """Read the values or the offsets of rows of varying length. The later gives them whole."""
+        records, name, start = self.records, pair.values.name, self.records.boundary
+        destination = pair.destination(self.destination) if tensor.name == name else ON_HOST
+        records.check(tensor, destination)
+        read = await read_tensors(records.transfer, records.cursor, [records.take()], destination)
+        self._halves[tensor.name] = read[0]
+        if name in self._halves and pair.offsets.name in self._halves:
+            halves = {each: self._halves.pop(each) for each in (name, pair.offsets.name)}
+            whole = (await assembled(records, halves, {name: pair.how}, records.index))[name]
+            dtype = whole.dtype if pair.how.text else whole.values.dtype
+            layout = Layout(dtype, pair.spec.shape, halves[name].nbytes)
+            self._publish([Run(name, 0, 1, layout, whole, start, records.boundary - start)])
 
     async def _read_large(self, tensor: StoredTensor) -> None:
         if self.flow.min_bytes_before_alloc:

@@ -24,7 +24,10 @@ from .._core import (
     TensorIOError,
     TensorSpec,
     gil_is_contended,
+    is_variable,
+    quote,
     this_thread,
+    trusted_spec,
     whole_number,
 )
 from .._devices import Operand, operand
@@ -82,9 +85,11 @@ class Reader(Handle):
         _flow: FlowControl,
         _names: list[str] | None = None,
         _casts: Casts | None = None,
+        _skip_unreadable: bool = False,
     ) -> None:
         super().__init__(_operation)
         self._names, self._casts = _names, _casts
+        self._skip_unreadable = _skip_unreadable and _names is None
         self._opener = _opener
         self._choice = DeviceChoice(_device)
         self._format = expected_format(_format)
@@ -95,6 +100,7 @@ class Reader(Handle):
         self._task: Future[Any] | None = None
         self._offers: Offers = deque()
         self._offer_count = 1
+        self._opening_skips: int | None = 0  # None once a call has asked for a tensor
 
     async def _open(self) -> None:
         operation = self._operation
@@ -103,7 +109,13 @@ class Reader(Handle):
         destination = await self._choice.open(operation, self._casts)
         source = await self._opener.open(operation.proactor)
         names = None if self._names is None else set(self._names)
-        records = RecordStream(operation.transfer(), source, self._format, names=names)
+        records = RecordStream(
+            operation.transfer(),
+            source,
+            self._format,
+            names=names,
+            skip_unreadable=self._skip_unreadable,
+        )
         self._ahead = ReadAhead(
             records, destination, self._budget, operation.wakeup, self._flow, self._names
         )
@@ -174,6 +186,8 @@ class Reader(Handle):
         if flow.stopped:
             return None
         ahead.eager = eager
+        if messages is False:
+            self._opening_skips = None
         flow.release(ahead.consumed)
         if ahead.ready or ahead.upcoming or ahead.ended or ahead.failure is not None:
             await pace()  # otherwise there is a wait, which yields
@@ -430,7 +444,7 @@ class Reader(Handle):
         async with self._mutex:
             front = await self._next(eager=False, glance=True)
             if isinstance(front, Run):
-                return TensorSpec(front.next_name, *front.layout[:2])
+                return trusted_spec(front.next_name, *front.layout[:2])
             if front.error is not None:
                 self._ahead.records.check(front)
             return TensorSpec(front.name, *self._ahead.destination.layout(front)[:2])
@@ -442,10 +456,23 @@ class Reader(Handle):
             await self._take_skipped()
 
     async def _take_skipped(self) -> tuple[None, Undo]:
-        front, ahead = await self._next(eager=False, messages=None), self._ahead
+        front = await self._next(eager=False, messages=None)
+        before = self._opening_skips
+        if before is not None and self._in_opening(front):
+            self._opening_skips, self._thread = before + 1, None
+        put_back = self._drop(front)
+
+        def undo() -> None:
+            self._opening_skips = before
+            put_back()
+
+        return None, undo
+
+    def _drop(self, front: Run | StoredTensor) -> Undo:
+        ahead = self._ahead
         if isinstance(front, Run):
             self._advance(front, 1)
-            return None, partial(self._retreat, front, 1)
+            return partial(self._retreat, front, 1)
         boundary, position = ahead.records.boundary, self._position
         ahead.upcoming = None
         ahead.records.take()
@@ -455,7 +482,21 @@ class Reader(Handle):
             ahead.records.untake(front, boundary)
             ahead.upcoming, self._position = front, position
 
-        return None, undo
+        return undo
+
+    def _in_opening(self, front: Run | StoredTensor) -> bool:
+        if isinstance(front, Run):
+            return not front.is_message and front.start + front.stride <= self._ahead.opening_end
+        return front.end <= self._ahead.opening_end
+
+    async def _skip_messages(self) -> None:
+        """Each `skip` so far was meant for a message, but some took tensors of the first."""
+        while self._opening_skips:
+            front = await self._next(eager=False, messages=None)
+            if not self._in_opening(front):
+                self._opening_skips -= 1
+            if self._opening_skips:
+                self._drop(front)
 
     async def receive(self) -> Message:
         """The next message, as `Writer.send` writes it. Raises `EndOfTensors` at a clean end.
@@ -471,6 +512,7 @@ class Reader(Handle):
         if self._names is not None:
             raise ValueError("a reader with names gives tensors, and no messages")
         self._ahead.mixed = True
+        await self._skip_messages()
         run = await self._next(eager=True, messages=True)
         assert isinstance(run, Run)
         self._advance(run, 1)
@@ -497,6 +539,8 @@ class Reader(Handle):
     async def _take_stack(self, n: int, delay: float | None = None) -> tuple[Array, Undo]:
         run = await self._next(eager=True)
         assert isinstance(run, Run)
+        if is_variable(run.block):
+            raise TypeError(f"tensor {quote(run.name)} varies in length; use read, not read_stack")
         if run.count - run.taken >= n and not run.borrowed and not run.layout.fortran:
             rows = run.rows(n)
             self._advance(run, n)
@@ -563,6 +607,7 @@ def open_reader(
     source: SourceLike,
     *,
     names: Iterable[str] | None = None,
+    skip_unreadable: bool = False,
     device: DeviceLike = None,
     dtype: DTypes = None,
     overflow: Overflow = "error",
@@ -582,6 +627,8 @@ def open_reader(
     Args:
         names: Give only these tensors, in the source's order. One that is not there is a
             `KeyError`: at the first read, or for npy records, at their end.
+        skip_unreadable: Without `names`, leave out what cannot be read. By default that is a
+            `FormatError`, at the latest in place of the end.
         dtype: As for `load_dict`; but in npy, which has no names, one dtype applies to all.
         read_ahead: Decoding runs ahead of the consumer until this many bytes are waiting.
     """
@@ -595,4 +642,5 @@ def open_reader(
         FlowControl(),
         None if names is None else name_list(names),
         Casts.of(dtype, floats_only=True),
+        skip_unreadable,
     )

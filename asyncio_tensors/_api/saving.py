@@ -79,7 +79,7 @@ async def save(
     dtype: DTypes = None,
     overflow: Overflow = "error",
     metadata: Mapping[str, str] | None = None,
-    durable: bool = False,
+    durable: bool | None = None,
     checksum: bool = False,
     atomic: bool = True,
     compress: bool = False,
@@ -105,7 +105,8 @@ async def save(
         dtype: Cast the values on the way. For a mapping, one dtype applies to the floating-point
             tensors alone; or give a dtype for some tensors by name.
         metadata: Strings to store beside the tensors, in safetensors or HDF5.
-        durable: Also wait until the file and its folder entry are on the disk.
+        durable: Whether to wait until the file and its folder entry are on the disk. By default
+            only a file that replaces another is synced, so that a power cut leaves one of them.
         checksum: Store one for each tensor, which is verified whenever that is read whole.
         atomic: If false, write the file in place, for mounts that cannot rename.
         compress: Deflate the members of an npz file.

@@ -410,7 +410,7 @@ def open_writer(
     overflow: Overflow = "error",
     metadata: Mapping[str, str] | None = None,
     append: bool = False,
-    durable: bool = False,
+    durable: bool | None = None,
     checksum: bool = False,
     atomic: bool = True,
     compress: bool = False,
@@ -432,7 +432,7 @@ def open_writer(
         dtype: Cast the arrays, and `specs`, as `save` does; in npy, one dtype applies to all.
         append: Add npy records to the file at a path. Each is there once `write` has returned. A
             last record that a killed writer left cut short is removed first, with a warning.
-        durable: Closing, and `flush`, wait until the file is on the disk.
+        durable: As for `save`, on closing. With True, `flush` also waits for the disk.
     """
     options = WriteOptions(checked_metadata(metadata), checksum, compress, layout)
     writing = Writing(durable=durable, atomic=atomic, append=append)

@@ -4,15 +4,17 @@ import argparse
 import math
 import re
 from decimal import Decimal
-from typing import NoReturn
+from typing import NoReturn, get_args
 
 from .. import __version__
-from .._core import TEXT, Casts, TensorSpec, quote
+from .._core import TEXT, Casts, Overflow, TensorSpec, quote
+from .._io import url_label
 from .terminal import PROGRAM
 
 TOKEN_VARIABLE = "ASYNCIO_TENSORS_TOKEN"
 
 _SOURCE = "a file, a checkpoint's folder or index, a URL, or - for standard input"
+_URL = re.compile(r"""[a-z][a-z0-9+]*://[^\s'"]+""", re.IGNORECASE)
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)([smhd]?)")
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -21,6 +23,7 @@ _COLUMN = re.compile(r"(.+):([^\d:*][^:]*)(?::((?:\d+|\*)(?:[x,]\d+)*))?", re.DO
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        message = _URL.sub(lambda url: url_label(url[0]).strip("'"), message)  # it may be signed
         raise ValueError(f"{message}; see {self.prog} --help")
 
 
@@ -106,12 +109,23 @@ def _reading(command: argparse.ArgumentParser, *sources: str, choose: bool = Fal
             add(flag, action="append", default=[], metavar="PATTERN", help=about)
 
 
+def _lossy(command: argparse.ArgumentParser, about: str) -> None:
+    command.add_argument("--allow-loss", action="store_true", help=about)
+
+
 def _convert(command: argparse.ArgumentParser) -> None:
     _reading(command, "SOURCE", choose=True)
     add = command.add_argument
     add("target", metavar="TARGET", help="a file, a folder for shards, a bucket's URL, or -")
     add("--format", help="npy, npz, safetensors, hdf5 or megengine (default: by TARGET's suffix)")
     add("--dtype", type=_dtype, help="cast the floating-point tensors to this; from npy, all")
+    add(
+        "--overflow",
+        choices=get_args(Overflow),
+        default="error",
+        help="what to do with a value outside the range of --dtype (default: error)",
+    )
+    _lossy(command, "leave out what cannot be read, or what TARGET cannot hold")
     add("--shard-size", type=_size, metavar="SIZE", help="write shards of this size, such as 5GB")
     add("--compress", action="store_true", help="deflate an npz file")
     add(
@@ -127,6 +141,7 @@ def _diff(command: argparse.ArgumentParser) -> None:
     add("--rtol", type=_tolerance, help="let numbers, of any dtypes, differ by ATOL + RTOL * |B|")
     add("--atol", type=_tolerance, help="with only one of the two, the other is 0")
     add("--ignore-names", action="store_true", help="pair the tensors by their order")
+    _lossy(command, "leave out what cannot be read")
 
 
 def _golden(command: argparse.ArgumentParser) -> None:
@@ -199,6 +214,7 @@ def parser() -> argparse.ArgumentParser:
     verify = command("verify", "read every tensor, and check the stored checksums")
     _reading(verify, "SOURCE")
     verify.add_argument("--finite", action="store_true", help="also refuse NaN and infinity")
+    _lossy(verify, "pass a source with parts that cannot be read, if the rest is whole")
     _diff(command("diff", "compare two sources' tensors, bit for bit or with tolerances"))
     _golden(command("golden", "run a model on random inputs, and record them and its outputs"))
     _serve(

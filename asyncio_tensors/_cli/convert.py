@@ -3,13 +3,14 @@
 import errno
 import os
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from .._core import Casts, StoredTensor, TensorSpec, listing, quote, quote_path
+from .._core import Casts, StoredTensor, TensorSpec, listing, quote, quote_path, without_marks
 from .._engine import Transfer
 from .._files import (
+    SAFETENSORS,
     SHARD_FORMAT,
     Contents,
     Format,
@@ -21,6 +22,7 @@ from .._files import (
     by_name,
     by_suffix,
     descriptor,
+    holds_packed,
     is_row_shard,
     open_contents,
     resolve_folder,
@@ -28,7 +30,7 @@ from .._files import (
 from .._io import Access, Source, Writing, expand, local_path, resolve_target, url_label
 from . import terminal
 from .process import run_transfer
-from .selection import Selection
+from .selection import Selection, check_losses
 
 
 def _of_source(source: Source) -> object:
@@ -73,10 +75,7 @@ def _is_a_part(options: Namespace, contents: Contents, replaced: set[object]) ->
 
 
 def check_target(options: Namespace, contents: Contents, losses: Sequence[str]) -> None:
-    """Refuse a target that would destroy the source.
-
-    `losses` are those that a new file would only get a warning for.
-    """
+    """Refuse a target that would destroy the source. No flag allows `losses` in place."""
     replaced = _replaced(options)
     if _is_a_part(options, contents, replaced):
         raise ValueError("the target is one of the source's own files; write another file")
@@ -89,6 +88,7 @@ def check_target(options: Namespace, contents: Contents, losses: Sequence[str]) 
             raise ValueError(f"the target is the source, and {losses[0]}; write another file")
 
 
+_THE_REST = "convert the rest"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -121,16 +121,25 @@ def _check_flags(options: Namespace, format: Format) -> None:
 
 
 def _losses(
-    contents: Contents, chosen: Sequence[StoredTensor], left_out: Sequence[str], format: Format
+    contents: Contents, chosen: Sequence[StoredTensor], metadata: Collection[str], format: Format
 ) -> Iterator[str]:
+    """What the source holds, and a file of this format cannot."""
     if contents.format.stores_names and not format.stores_names:
         renamed = [each.name for place, each in enumerate(chosen) if each.name != f"arr_{place}"]
         if renamed:
             yield f"{format.name} cannot hold names, only their order: {listing(renamed)}"
-    if contents.metadata and "metadata" not in format.options:
-        yield f"{format.name} cannot hold the metadata {listing(contents.metadata)}"
-    if others := contents.not_read(left_out):
-        yield f"only readable tensors and metadata are copied, not {others}"
+    if "metadata" not in format.options:
+        # That key only tells a loader of safetensors which framework wrote the file.
+        lost = [key for key in metadata if key != "format" or contents.format is not SAFETENSORS]
+        if lost:
+            yield f"{format.name} cannot hold the metadata {listing(lost)}"
+    if contents.skipped:
+        yield f"only tensors and metadata are copied, not {contents.not_read}"
+
+
+def _is_copied(tensor: StoredTensor, format: Format) -> bool:
+    packed = tensor.packed
+    return not tensor.error and (not packed or holds_packed(format, packed.name))
 
 
 def _spec(tensor: StoredTensor, casts: Casts | None) -> TensorSpec:
@@ -178,29 +187,32 @@ async def _copy_listed(
 
 async def _convert(
     transfer: Transfer, options: Namespace, source: object, target: object, format: Format | None
-) -> list[str]:
+) -> None:
     async with open_contents(transfer, source) as contents:
         own = contents.format
         format = format or (own if own.writable and not contents.is_row_folder else SHARD_FORMAT)
         _check_flags(options, format)
         casts = options.dtype and replace(options.dtype, floats_only=contents.format.stores_names)
-        chosen, left_out = None, []
+        chosen, losses, kept = None, [], set()
         if contents.index is not None or format.needs_specs or options.only or options.exclude:
             tensors = await contents.tensors()
-            selection = Selection(options, [*(each.name for each in tensors), *contents.left_out])
-            left_out = [name for name in contents.left_out if selection.takes(name)]
-            chosen = [tensor for tensor in tensors if selection.takes(tensor.name)]
-            for tensor in chosen:
-                packed = (
-                    tensor.packed and f"is packed as {tensor.packed.name}, which is not written"
-                )
-                if why := tensor.error or packed:
-                    what = f"{contents.label}: tensor {quote(tensor.name)} {why}"
-                    raise ValueError(f"{what}; --exclude would leave it out")
-            if format.repeats and not chosen:
-                raise ValueError(f"{contents.label} has no tensors, and npy needs at least one")
-        losses = list(_losses(contents, chosen or (), left_out, format))
-        check_target(options, contents, losses + contents.stray)
+            selection = Selection(options, contents)
+            losses, chosen = contents.omitted(selection.takes), []
+            for tensor in filter(lambda each: selection.takes(each.name), tensors):
+                if _is_copied(tensor, format):
+                    chosen.append(tensor)
+                elif tensor.packed and len(losses) < 8:
+                    losses.append(
+                        f"{format.name} cannot hold tensor {quote(tensor.name)}, which is packed "
+                        f"as {tensor.packed.name}"
+                    )
+            kept = {each.name for each in chosen}
+        metadata = await transfer.proactor.offload(without_marks, contents.metadata, kept)
+        losses += _losses(contents, chosen or (), metadata, format)
+        check_target(options, contents, losses)
+        check_losses(options, losses, _THE_REST)
+        if format.repeats and chosen == []:
+            raise ValueError(f"{contents.label} has no tensors, and npy needs at least one")
         checksum = options.checksum
         if checksum is None:
             checksum = (
@@ -208,8 +220,9 @@ async def _convert(
                 and format.shardable
                 and any(tensor.checked for tensor in chosen or ())
             )
-        metadata = contents.metadata if "metadata" in format.options else {}
-        wishes = WriteOptions(metadata, checksum, options.compress)
+        wishes = WriteOptions(
+            metadata if "metadata" in format.options else {}, checksum, options.compress
+        )
         where = Target(target, format.name, wishes, Writing(), options.shard_size, None, named=True)
         specs = None if chosen is None else [_spec(each, casts) for each in chosen]
         try:
@@ -222,18 +235,17 @@ async def _convert(
                     twice = checksum and format.needs_specs and not seeks
                     await _copy_listed(writing, contents, chosen, output, twice=twice)
                 await contents.check_end()
+                check_losses(options, contents.records.stray, _THE_REST)
                 await output.prepare(writing)
         except OSError as error:
             if error.errno in _NO_ROOM and error.filename is None:
                 error.filename = options.target
             raise
-    return losses + contents.stray
 
 
 def run(options: Namespace) -> int:
     source = terminal.endpoint(options.source, writing=False)
     target = terminal.endpoint(options.target, writing=True)
     format = _asked_format(options, target)
-    for loss in run_transfer(options, _convert, options, source, target, format):
-        terminal.tell("warning", loss)
+    run_transfer(options, _convert, options, source, target, format)
     return 0

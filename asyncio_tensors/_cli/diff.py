@@ -14,7 +14,7 @@ from .._files import Contents, PieceReader, PieceStream, open_contents
 from ..testing._compare import Tolerance, find_gaps, kind_of, show_value
 from . import terminal
 from .process import run_transfer
-from .selection import Selection
+from .selection import Selection, check_losses
 
 _CHUNK_BYTES = 256 << 10
 
@@ -133,15 +133,17 @@ class Comparison:
 
 Pair: TypeAlias = tuple[StoredTensor | None, StoredTensor | None]
 
+_THE_REST = "compare the rest"
 _INLINE_BYTES = 64 << 10
 
 
 async def _pairs(options: Namespace, a: Contents, b: Contents) -> list[Pair]:
     left, right = [{each.name: each for each in await side.tensors()} for side in (a, b)]
-    selection = Selection(options, left | right)
-    one_is_nameless = a.format.stores_names != b.format.stores_names
-    if one_is_nameless and not options.ignore_names and left.keys().isdisjoint(right):
-        terminal.tell("warning", "npy holds no names; --ignore-names pairs tensors by their order")
+    selection = Selection(options, a, b)
+    check_losses(options, a.omitted(selection.takes) + b.omitted(selection.takes), _THE_REST)
+    for name in [*a.unreadable, *b.unreadable]:
+        left.pop(name, None)
+        right.pop(name, None)
     if options.ignore_names and len(left) == len(right):  # so that the places do not shift
         pairs = zip(left.values(), right.values(), strict=True)
         return [(one, other) for one, other in pairs if selection.takes(one.name, other.name)]
@@ -239,11 +241,11 @@ async def _diff(
                 found[place] = differences
         for contents in (left, right):
             await contents.check_end()
-            if others := contents.not_read(contents.left_out):
-                terminal.tell("warning", f"{contents.label}: not compared: {others}")
-            for message in contents.stray:
-                terminal.tell("warning", message)
+            check_losses(options, contents.records.stray, _THE_REST)
     lines = []
+    nameless = left.format.stores_names != right.format.stores_names
+    if found and nameless and not alike and not options.ignore_names:
+        lines.append("npy holds no names; --ignore-names pairs tensors by their order")
     for place in sorted(found):
         name = next(terminal.name(each.name) for each in pairs[place] if each is not None)
         lines += [f"{name}{path}: {text}" for path, text in found[place]]

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from .._core import StoredTensor
 from .._engine import Transfer
-from .._files import Contents, open_contents
+from .._files import TRAILING, Contents, open_contents
 from . import terminal
 from .process import run_transfer
+
+_SHOWN_CHARACTERS = 1000  # of a value such as a vocabulary
 
 
 async def _look(transfer: Transfer, source: object) -> tuple[Contents, Sequence[StoredTensor]]:
@@ -79,19 +81,21 @@ def _as_text(
     if readable:
         yield from terminal.table(rows)
     for key, value in contents.metadata.items():
-        yield f"metadata: {terminal.name(key)} = {terminal.name(value)}"
+        more = len(value) - _SHOWN_CHARACTERS
+        shown = terminal.name(value[:_SHOWN_CHARACTERS]) + f"... and {more:,} more" * (more > 0)
+        yield f"metadata: {terminal.name(key)} = {shown}"
     for name, why in refused.items():
         yield f"unreadable: {terminal.name(name)} {why}"
     if contents.skipped:
-        yield f"not read: {contents.not_read(())}"
+        yield f"not read: {contents.not_read}"
 
 
 def run(options: Namespace) -> int:
     source = terminal.endpoint(options.source, writing=False)
     contents, tensors = run_transfer(options, _look, source, progress=False)
     readable = [tensor for tensor in tensors if tensor.error is None]
-    refused = {each.name: each.error for each in tensors if each.error} | dict(contents.left_out)
-    for message in contents.stray:
-        terminal.tell("warning", message)
+    refused = dict(contents.unreadable)
+    if stray := contents.records.stray:
+        refused[TRAILING] = f"are not read: {stray[0]}"
     terminal.show((_as_json if options.json else _as_text)(contents, readable, refused))
     return 0

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar, TypeVarTuple
 
 from .._api import Operation
-from .._core import Limits, TensorIOError, quote_path
+from .._core import Limits, Overflow, TensorIOError, quote_path
 from .._engine import Transfer
 from .._files import MissingShardError
 from .._runtime import Place, block_on
@@ -29,7 +29,12 @@ _UNDO_SECONDS = 3
 """For this long, a second signal does not cut short the undoing of the work."""
 _SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 _EXPECTED = (TensorIOError, OSError, ValueError, RuntimeError, ImportError, MemoryError)
-_ADVICE = {"limits": "pass --no-limits", "format": "use safetensors"}
+_ADVICE = {
+    "limits": "pass --no-limits",
+    "format": "use safetensors",
+    "overflow": "pass --overflow saturate, or --overflow allow",
+    "skip_unreadable": "name the tensors to take",
+}
 """The library's messages speak of its own arguments."""
 
 
@@ -140,7 +145,8 @@ def run_transfer(
 
     async def supervise() -> T:
         bar = progress and wants_progress()
-        async with Operation("bytes_read", None, limits_of(options), bar) as operation:
+        overflow: Overflow = getattr(options, "overflow", "error")
+        async with Operation("bytes_read", None, limits_of(options), bar, overflow) as operation:
             return await operation.run(Place.POOL_LOOP, work, *args)
 
     return block_on(supervise)

@@ -1,11 +1,12 @@
-"""`--only` and `--exclude`."""
+"""What a command is asked for: `--only`, `--exclude` and `--allow-loss`."""
 
 import re
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Sequence
 from fnmatch import translate
 
 from .._core import listing, quote
+from .._files import Contents, pairs_in
 
 
 def _matches(flag: str, patterns: list[str], names: dict[str, None]) -> set[str]:
@@ -26,10 +27,16 @@ def _matches(flag: str, patterns: list[str], names: dict[str, None]) -> set[str]
 
 
 class Selection:
-    """The tensors that the patterns choose. One that matches nothing is an error."""
+    """The tensors that the patterns choose. One that matches nothing is an error.
 
-    def __init__(self, options: Namespace, names: Iterable[str]) -> None:
-        known = dict.fromkeys(names)
+    The offsets of text or of rows of varying length go with their values.
+    """
+
+    def __init__(self, options: Namespace, *sources: Contents) -> None:
+        indexes = [source.index for source in sources if source.index is not None]
+        self._owners = {p.offsets.name: n for i in indexes for n, p in pairs_in(i).items()}
+        names = (n for i in indexes for n in (*(each.name for each in i.tensors), *i.left_out))
+        known = dict.fromkeys(self._owners.get(name, name) for name in names)
         self._only = _matches("--only", options.only, known) if options.only else set(known)
         self._excluded = _matches("--exclude", options.exclude, known)
         if known and self._only <= self._excluded:
@@ -37,4 +44,11 @@ class Selection:
 
     def takes(self, *names: str) -> bool:
         """Whether a tensor is chosen. It may go by several names."""
-        return not self._only.isdisjoint(names) and self._excluded.isdisjoint(names)
+        own = [self._owners.get(name, name) for name in names]
+        return not self._only.isdisjoint(own) and self._excluded.isdisjoint(own)
+
+
+def check_losses(options: Namespace, losses: Sequence[str], way_round: str) -> None:
+    """Raise for what a command would leave out, unless it is allowed to."""
+    if losses and not options.allow_loss:
+        raise ValueError(f"{'; '.join(losses)}; to {way_round}, pass --allow-loss")

@@ -7,21 +7,21 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .._core import EndOfTensors, FormatError, HostArray, TruncatedError, is_float, quote
+from .._core import EndOfTensors, FormatError, HostArray, TruncatedError, is_float, listing, quote
 from .._engine import Transfer
 from .._files import MissingShardError, PieceReader, RowsSource, audit, open_contents
 from . import terminal
 from .process import explain, run_transfer
+from .selection import check_losses
 
 
 @dataclass
 class _Findings:
-    label: str = ""
-    left_out: str = ""
+    unread: list[str] = field(default_factory=list)
     tensors: int = 0
     nbytes: int = 0
     checksums: int = 0
-    packed: int = 0
+    packed: list[str] = field(default_factory=list)
     rows: tuple[int, int] = (0, 0)  # of a log: those with a checksum, and all
     faults: list[str] = field(default_factory=list)
 
@@ -50,11 +50,12 @@ def _not_finite(values: HostArray) -> int:
 
 async def _read_all(transfer: Transfer, source: object, found: _Findings, finite: bool) -> None:
     async with open_contents(transfer, source) as contents:
-        found.label, found.left_out = contents.label, contents.not_read(contents.left_out)
         values = PieceReader(contents, contents.index.stored if contents.index else ())
         if contents.index is not None:
             transfer.meter.expect(sum(tensor.layout.nbytes for tensor in contents.index.tensors))
         async for tensor in contents.walk():
+            if tensor.error:
+                continue
             count = 0
             try:
                 async with aclosing(values.pieces(tensor, tensor.layout.fortran)) as pieces:
@@ -69,11 +70,17 @@ async def _read_all(transfer: Transfer, source: object, found: _Findings, finite
             if count:
                 what = f"{count:,} of {math.prod(tensor.layout.shape):,} values are NaN or infinite"
                 found.faults.append(f"{contents.label}: in tensor {quote(tensor.name)}, {what}")
-            found.packed += finite and tensor.packed is not None
+            found.packed += [tensor.name] * (finite and tensor.packed is not None)
             found.tensors += 1
             found.checksums += tensor.checked
         await contents.check_end()
-        found.faults += contents.stray
+        found.unread = contents.omitted()
+        if contents.records.padded:
+            found.unread.append(f"{contents.label}: bytes follow the last tensor, all of them zero")
+        if found.packed:
+            found.unread.append(
+                f"{contents.label}: --finite cannot look into the packed {listing(found.packed)}"
+            )
         if isinstance(log := contents.records.source, RowsSource):
             shards, checked = audit(log), 0
             while step := await transfer.proactor.offload(next, shards, None):
@@ -89,14 +96,14 @@ def run(options: Namespace) -> int:
         run_transfer(options, _read_all, source, found, options.finite)
     except (FormatError, EndOfTensors, MissingShardError) as error:
         found.faults.append(explain(error))
-    if found.left_out:
-        terminal.tell("warning", f"{found.label}: not read: {found.left_out}")
-    if found.packed:
-        packed = terminal.counted(found.packed, "packed tensor")
-        terminal.tell("warning", f"{found.label}: --finite cannot look into {packed}")
+    try:
+        check_losses(options, found.unread, "verify the rest")
+    except ValueError as error:
+        found.faults.append(explain(error))
     for fault in found.faults:
         terminal.tell("error", fault)
     if found.faults:
         return 1
-    terminal.show([found.summary() + "; no NaN or infinity was found" * options.finite])
+    summary = found.summary() + "; no NaN or infinity was found" * options.finite
+    terminal.show([summary, *(f"not verified: {each}" for each in found.unread)])
     return 0

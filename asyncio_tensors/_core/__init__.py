@@ -98,6 +98,7 @@ from .ragged import (
     is_variable_spec,
     join_rows,
     offsets_of,
+    stored_shape_of_text,
     used,
     variables,
     without_marks,

@@ -23,7 +23,7 @@ def is_extension(dtype: DType) -> bool:
     dtype = dtype.base
     if dtype.names is not None:
         return any(is_extension(dtype[name]) for name in dtype.names)
-    return not issubclass(dtype.type, np.void) and dtype.type.__module__ != "numpy"
+    return not issubclass(dtype.type, (np.void, str)) and dtype.type.__module__ != "numpy"
 
 
 def native(dtype: DType) -> DType:
@@ -81,7 +81,8 @@ class TensorSpec:
         dtype: A `numpy.dtype`, given as anything that makes one, such as "bfloat16". In the spec
             of a row, `np.dtypes.StringDType()` stands for text.
         shape: A tuple of sizes, given as any iterable of them or as one. In the spec of a row, the
-            first may be None, for rows of varying length.
+            first may be None, for rows of varying length. An archive or a reader describes a
+            whole `Ragged` with None for the second.
     """
 
     name: str
@@ -98,7 +99,7 @@ class TensorSpec:
     @property
     def nbytes(self) -> int:
         """The size of the tensor's values."""
-        if self.shape and self.shape[0] is None:
+        if None in self.shape:
             raise ValueError(f"tensor {self.name!r} varies in length, and has no fixed size")
         size: int = math.prod(self.shape) * self.dtype.itemsize
         return size

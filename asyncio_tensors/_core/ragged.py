@@ -7,7 +7,7 @@ name of the offsets. Text of another rank than 1 has its shape in "asyncio_tenso
 
 import json
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -106,7 +106,7 @@ def is_text(dtype: object) -> bool:
 
 def is_variable_spec(spec: TensorSpec) -> bool:
     """Whether its rows vary in size."""
-    return is_text(spec.dtype) or spec.shape[:1] == (None,)
+    return is_text(spec.dtype) or None in spec.shape
 
 
 def is_variable(value: object) -> bool:
@@ -209,16 +209,26 @@ def flatten(tensors: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, str
 
 def variables(metadata: Mapping[str, str]) -> dict[str, Variable]:
     return {
-        key.removeprefix(prefix): Variable(value, prefix is _TEXT_KEY)
-        for key, value in metadata.items()
+        key.removeprefix(prefix): Variable(metadata[key], prefix is _TEXT_KEY)
+        for key in metadata
         for prefix in (_RAGGED_KEY, _TEXT_KEY)
         if key.startswith(prefix)
     }
 
 
-def without_marks(metadata: Mapping[str, str]) -> dict[str, str]:
+def stored_shape_of_text(name: str, metadata: Mapping[str, str]) -> str | None:
+    """As JSON; None for one axis."""
+    return metadata.get(_SHAPE_KEY + name)
+
+
+def without_marks(metadata: Mapping[str, str], kept: Collection[str] = ()) -> dict[str, str]:
+    """The metadata that is the user's own, and the marks of the tensors that are `kept`."""
     marks = _RAGGED_KEY, _TEXT_KEY, _SHAPE_KEY
-    return {key: value for key, value in metadata.items() if not key.startswith(marks)}
+    return {
+        key: value
+        for key, value in metadata.items()
+        if not key.startswith(marks) or key.split(".", 2)[2] in kept
+    }
 
 
 def assemble(

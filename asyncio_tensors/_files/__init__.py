@@ -16,6 +16,7 @@ from .._formats import (
     by_suffix,
     expected_format,
     fits_a_step,
+    holds_packed,
     is_span_field,
     row_columns,
     row_dtype,
@@ -50,11 +51,12 @@ from .log import (
     shard_number,
     values_name,
 )
-from .messages import IncomingMessage, Message, assembled, host_outs, is_message, message_head
+from .messages import IncomingMessage, Message, is_message, message_head
 from .output import Output, Pieces, total_bytes
-from .records import Alike, RecordStream, numbered, warn, warn_left_out, with_records
+from .records import TRAILING, Alike, RecordStream, numbered, warn, warn_left_out, with_records
 from .runs import AlikeReader, Run, RunBatch, is_small, place_runs, take_buffered
 from .sharded import MissingShardError, read_shard_index
 from .steps import StepFolder, file_stems
 from .target import Target, TargetLike, checked_metadata, checked_specs, save_all, stored_dtype
 from .tiles import Tiles
+from .variables import Pair, assembled, host_outs, pairs_in, read_rows

@@ -3,11 +3,11 @@
 A large tensor is read in slabs, and small ones many at a time.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from typing import TypeAlias
 
-from .._core import FormatError, HostArray, Index, LibraryCodec, StoredTensor, byte_view, quote
+from .._core import FormatError, HostArray, Index, LibraryCodec, StoredTensor, byte_view, reasons
 from .._engine import (
     ON_HOST,
     Box,
@@ -41,15 +41,13 @@ class Contents:
 
     Attributes:
         index: All its tensors. None for records in a pipe, which show themselves only as they come.
-        stray: Messages about bytes that belong to no tensor.
     """
 
     format: Format
     index: Index | None
 
     def __init__(self, transfer: Transfer, source: Source) -> None:
-        self.stray: list[str] = []
-        self.records = RecordStream(transfer, source, tell=self.stray.append)
+        self.records = RecordStream(transfer, source)
         self.label = source.label
 
     async def _begin(self) -> None:
@@ -58,7 +56,7 @@ class Contents:
         assert records.format is not None
         self.format = records.format
         self.metadata, self.skipped = records.index.metadata, records.index.skipped
-        self.left_out = records.index.left_out
+        self.unreadable = records.index.unreadable
         self.index = await records.read_index() if self.seekable or not records.repeats else None
 
     @property
@@ -79,9 +77,7 @@ class Contents:
         """Copy a pipe to a temporary file. Call this before any values are read."""
         if isinstance(source := self.records.source, Rewindable):
             spool = await source.by_ranges(0)
-            self.records = RecordStream(
-                self.records.transfer, spool, self.format, tell=self.stray.append
-            )
+            self.records = RecordStream(self.records.transfer, spool, self.format)
             await self._begin()
         assert self.index is not None
         return self.index
@@ -108,16 +104,18 @@ class Contents:
     async def check_end(self) -> None:
         """A file's size was checked against its header; a pipe's shows only now."""
         self.go_on()
-        await self.records.finish_record()
-        if not self.stray and await self.records.cursor.need(1):
-            self.stray.append(f"{self.label}: bytes follow the last tensor, and are not read")
+        await self.records.check_end()
 
-    def not_read(self, tensors: Iterable[str]) -> str:
-        """These tensors of `left_out`, and what the source holds besides tensors and metadata."""
-        things = [f"{quote(name)}, which {self.left_out[name]}" for name in tensors]
-        things += self.skipped
-        more = len(things) - _MOST_LISTED
-        return "; ".join(things[:_MOST_LISTED]) + f"; and {more:,} more" * (more > 0)
+    def omitted(self, takes: Callable[[str], bool] = lambda _: True) -> list[str]:
+        """What a walk cannot give: the tensors that it `takes`, and stray bytes so far."""
+        wanted = {name: why for name, why in self.unreadable.items() if takes(name)}
+        return [f"{self.label}: tensor {reasons(wanted)}"] * bool(wanted) + self.records.stray
+
+    @property
+    def not_read(self) -> str:
+        """What the source holds besides tensors and metadata."""
+        more = len(self.skipped) - _MOST_LISTED
+        return "; ".join(self.skipped[:_MOST_LISTED]) + f"; and {more:,} more" * (more > 0)
 
 
 @asynccontextmanager

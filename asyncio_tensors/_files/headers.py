@@ -1,14 +1,25 @@
 """Tells a source's format, and feeds that the bytes it asks for, until it has given an index."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
+
 from .._core import FormatError, Index, LimitError, TruncatedError, prefixed
-from .._engine import Cursor, EndOfDataError, Transfer, cut_short
-from .._formats import SNIFF_BYTES, Format, Parser, Want, by_content, by_name, later_starts
+from .._engine import BUFFER_BYTES, Cursor, EndOfDataError, Transfer, cut_short
+from .._formats import (
+    SAFETENSORS,
+    SNIFF_BYTES,
+    Format,
+    Parser,
+    Want,
+    by_content,
+    by_name,
+    later_starts,
+)
 from .._io import MemoryStore, Source
-from .._runtime import current_lane, scratch, wait_detached
+from .._runtime import current_lane, pace, scratch, wait_detached
 
 _PARSE_INLINE_BYTES = 8 << 10
 _PARSE_ON_LANE_BYTES = 512 << 10
@@ -31,36 +42,43 @@ def truncated(source: Source, index: Index, end: int) -> TruncatedError:
     return error
 
 
-def stray_bytes(source: Source, end: int) -> str:
-    assert source.size is not None
-    return (
-        f"{source.label}: bytes follow the last tensor, and are not read: expected {end:,} bytes, "
-        f"found {source.size:,}"
-    )
-
-
 def is_buffer(source: Source) -> bool:
     """A buffer is often larger than the file in it."""
-    return isinstance(getattr(source, "store", None), MemoryStore)
+    return source.whole and isinstance(getattr(source, "store", None), MemoryStore)
+
+
+async def trailer(cursor: Cursor, end: int) -> str | None:
+    """What follows the last tensor, unless that is only padding or a buffer's spare room."""
+    source = cursor.source
+    await cursor.advance_to(end)
+    head = await sniff(cursor)
+    with suppress(FormatError):
+        if head and (format := by_content(head, None)):
+            hint = ", as in a feed, whose messages() a reader gives" * (format is SAFETENSORS)
+            return (
+                f"{source.label}: a second file, in {format.name}, starts at offset {end:,}{hint}"
+            )
+    data: Any = b"" if is_buffer(source) else cursor.buffered
+    while data:
+        if np.frombuffer(data, np.uint8).any():
+            found = "" if source.size is None else f", found {source.size:,}"
+            return f"{source.label}: bytes follow the last tensor: expected {end:,} bytes{found}"
+        cursor.consume(len(data))
+        await pace()
+        data = await cursor.need(BUFFER_BYTES)
+    return None
 
 
 async def check_fit(
-    cursor: Cursor, format: Format, index: Index, tell: Callable[[str], object]
+    cursor: Cursor, format: Format, index: Index, tell: Callable[[str], object] | None
 ) -> None:
-    """Raise if the source is shorter than its header says, and `tell` if it is longer."""
+    """Raise if the source is shorter than its header says, and `tell` if a file holds more."""
     source, size = cursor.source, cursor.source.size
     if size is not None and index.end > size:
         raise truncated(source, index, size)
-    if size is None or index.end == size or not source.whole or format.repeats:
-        return
-    if is_buffer(source):
-        head = scratch(min(SNIFF_BYTES, size - index.end))
-        await cursor.read_ranges([(index.end, head)])
-        try:
-            by_content(bytes(head), None)
-        except FormatError:  # no second file follows
-            return
-    tell(stray_bytes(source, index.end))
+    longer = size is not None and index.end < size and source.whole and not format.repeats
+    if longer and tell is not None and (more := await trailer(cursor, index.end)):
+        tell(more)
 
 
 async def sniff(cursor: Cursor) -> bytes:

@@ -8,12 +8,14 @@ gives None, and the engine reads that file or says what is wrong with it.
 import os
 import stat
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from .._core import (
     Array,
+    Casts,
     EndOfTensors,
     HostArray,
     Index,
@@ -24,7 +26,6 @@ from .._core import (
     listing,
     quote,
     reasons,
-    variables,
     view_of,
 )
 from .._devices import Operand
@@ -40,9 +41,9 @@ from .._engine import (
 from .._formats import NPY, Format
 from .._io import Opener, Source, read_at
 from .._runtime import Future, JobBatcher, Proactor, current_scheduler, host_empty, pace
-from .messages import assembled, host_outs
 from .records import RecordStream, with_records
 from .runs import AlikeReader, RunBatch, is_small, place_runs, take_buffered
+from .variables import assembled, host_outs, pairs_in, read_rows
 
 SmallFile: TypeAlias = tuple[str | bytes | None, Operand | None, Limits]
 """A path, or None to skip; an array on the host to fill; and the limits."""
@@ -142,14 +143,17 @@ async def _only(records: RecordStream) -> StoredTensor:
             f"{source.label} holds more than one record; give a name such as 'arr_0', "
             "or use load_dict or open_reader"
         )
-    if len(records.index.tensors) > 1:
-        names = [each.name for each in records.index.tensors]
+    parts = {pair.offsets.name for pair in pairs_in(records.index).values()}
+    tensors = [each for each in records.index.tensors if each.name not in parts] or [stored]
+    if len(tensors) > 1:
+        names = [each.name for each in tensors]
         raise ValueError(
             f"{source.label} holds {len(names):,} tensors ({listing(names)}); give a name, "
             "or use load_dict"
         )
-    records.warn_left_out()
-    return stored
+    if not tensors[0].error:
+        records.require_all(f"give the name {quote(tensors[0].name)}")
+    return tensors[0]
 
 
 async def _named(records: RecordStream, name: str) -> StoredTensor:
@@ -176,12 +180,59 @@ async def load_one(
 
     async def read(records: RecordStream) -> Array:
         stored = await (_only(records) if name is None else _named(records, name))
-        array = await read_tensor(transfer, records.cursor, stored, destination, out, region)
-        await records.finish_record()
+        own = stored.name
+        if out is None and records.index.metadata and pairs_in(records.index, [own]):
+            casts = destination.casts
+            if casts is not None and casts.common is not None:  # which is not for the offsets
+                casts = Casts(None, {own: casts.common}, floats_only=False)
+            to = replace(destination, casts=casts)
+            array = (await _read_named(records, to, {}, {own: None}, {own: region}))[own]
+        else:
+            array = await read_tensor(transfer, records.cursor, stored, destination, out, region)
+            await records.finish_record()
+        if name is None:
+            await _check_streamed_file(records, f"give the name {quote(own)}")
         return array
 
     names = None if name is None else [name]
     return await with_records(transfer, opener, read, format, no_overread=True, names=names)
+
+
+async def _check_streamed_file(records: RecordStream, *way_round: str) -> None:
+    """A whole file of unknown size shows only at its end whether it holds more."""
+    if records.source.whole and records.source.size is None:
+        await records.check_end()
+        records.require_all(*way_round)
+
+
+async def _read_named(
+    records: RecordStream,
+    destination: Destination,
+    outs: Mapping[str, Operand],
+    wanted: dict[str, None] | None,
+    regions: Mapping[str, object],
+) -> dict[str, Array]:
+    index = records.index
+    pairs = {
+        n: p for n, p in pairs_in(index, wanted, outs).items() if p.offsets.name not in regions
+    }
+    cut = {name: pair for name, pair in pairs.items() if regions.get(name) is not None}
+    parts = {name: pair.how for name, pair in pairs.items() if name not in cut}
+    for pair in pairs.values():
+        pair.destination(destination)
+    if wanted is not None:
+        wanted = {**wanted, **dict.fromkeys(how.offsets for how in parts.values())}
+    if parts:
+        outs = {**outs, **await host_outs(records, index.tensors, parts)}
+    # Those that are cut are checked with the rest, and read afterwards.
+    nothing = dict.fromkeys([*cut, *(pair.offsets.name for pair in cut.values())], slice(0))
+    arrays = await DictLoad(records, wanted, outs, {**regions, **nothing}, destination).run()
+    for name, pair in cut.items():
+        arrays.pop(pair.offsets.name, None)
+        arrays[name] = await read_rows(
+            records.transfer, records.cursor, pair, destination, regions[name]
+        )
+    return await assembled(records, arrays, parts, index)
 
 
 async def load_named(
@@ -192,29 +243,28 @@ async def load_named(
     outs: Mapping[str, Operand],
     names: Sequence[str] | None,
     regions: Mapping[str, object],
+    skip_unreadable: bool,
 ) -> dict[str, Array]:
     """The tensors called `names`, or all, or their `regions`. Those in `outs` fill them."""
     wanted = None if names is None else dict.fromkeys(names)
 
     async def read(records: RecordStream) -> dict[str, Array]:
         await records.begin()
-        index, chosen = records.index, wanted
-        parts = {  # a tensor that is asked for in a form of its own stays as it is stored
-            name: how
-            for name, how in variables(index.metadata).items()
-            if (wanted is None or (name in wanted and how.offsets not in wanted))
-            and not {name, how.offsets} & {*outs, *regions}
-        }
-        present = {each.name for each in index.tensors} if parts else set()
-        parts = {name: how for name, how in parts.items() if {name, how.offsets} <= present}
-        if parts and wanted is not None:
-            chosen = {**wanted, **dict.fromkeys(how.offsets for how in parts.values())}
-        targets = {**outs, **await host_outs(records, index.tensors, parts)} if parts else outs
-        arrays = await DictLoad(records, chosen, targets, regions, destination).run()
-        return await assembled(records, arrays, parts, index)
+        if wanted is None:
+            records.require_all()
+        arrays = await _read_named(records, destination, outs, wanted, regions)
+        if wanted is None:
+            await _check_streamed_file(records)
+        return arrays
 
     return await with_records(
-        transfer, opener, read, format, no_overread=names is not None, names=wanted
+        transfer,
+        opener,
+        read,
+        format,
+        no_overread=names is not None,
+        names=wanted,
+        skip_unreadable=skip_unreadable and names is None,
     )
 
 
@@ -250,8 +300,6 @@ class DictLoad:
     async def run(self) -> dict[str, Array]:
         records = self._records
         await records.begin()
-        if self._wanted is None:
-            records.warn_left_out()
         if records.is_one_record:
             tied = await self._load_index(records.index)
         elif self._outs and records.source.size is not None:  # see every header before any write
@@ -378,7 +426,7 @@ class DictLoad:
         size, most = records.source.size, records.transfer.limits.max_tensors
         if size is None:
             return
-        ahead = RecordStream(records.transfer, records.source, records.format, tell=bool)
+        ahead = RecordStream(records.transfer, records.source, records.format)
         count, stride = 0, records.stride
         while count + (size - ahead.boundary) // stride > most and (run := await ahead.skip_run()):
             count, stride = count + run.number, run.stride

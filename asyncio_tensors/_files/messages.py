@@ -1,9 +1,9 @@
 """Messages: whole safetensors files, one after another or between npy records."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +11,8 @@ from .._core import (
     Array,
     Index,
     Limits,
-    StoredTensor,
     TensorSpec,
     TruncatedError,
-    Variable,
-    assemble,
     check_header_bytes,
     check_tensor_bytes,
     packed_type,
@@ -23,17 +20,14 @@ from .._core import (
     view_of,
     without_marks,
 )
-from .._devices import Operand
-from .._engine import ON_HOST, SMALL_BYTES, Destination, EndOfDataError, Transfer, read_tensors
+from .._engine import SMALL_BYTES, Destination, EndOfDataError, read_tensors
 from .._formats import NPY, SAFETENSORS, SNIFF_BYTES, WriteOptions
 from .._runtime import pace
 from .headers import parse_header, with_source_name
 from .records import RecordStream
-
-T = TypeVar("T")
+from .variables import assembled, host_outs
 
 _CACHED_HEADER_BYTES = 8 << 10
-_INLINE_BYTES = 16 << 10
 
 
 class Message(dict[str, Array]):
@@ -58,39 +52,6 @@ class Message(dict[str, Array]):
 
     def __repr__(self) -> str:
         return f"Message({super().__repr__()}, metadata={self.metadata!r})"
-
-
-async def off_loop_if_large(
-    transfer: Transfer, nbytes: int, function: Callable[..., T], *args: object
-) -> T:
-    if nbytes <= _INLINE_BYTES:
-        return function(*args)
-    return await transfer.proactor.offload(function, *args)
-
-
-async def host_outs(
-    records: RecordStream, tensors: Sequence[StoredTensor], parts: Mapping[str, Variable]
-) -> dict[str, Operand]:
-    """Offsets and text stay on the host, whatever the device."""
-    names = {how.offsets for how in parts.values()} | {n for n, how in parts.items() if how.text}
-    chosen = [each for each in tensors if each.name in names] if names else []
-    for stored in chosen:
-        records.check(stored)
-    arrays = await ON_HOST.allocate(records.transfer, [each.layout for each in chosen])
-    return {each.name: ON_HOST.own(array) for each, array in zip(chosen, arrays, strict=True)}
-
-
-async def assembled(
-    records: RecordStream, arrays: dict[str, Array], parts: Mapping[str, Variable], index: Index
-) -> dict[str, Array]:
-    if not parts:
-        return arrays
-    nbytes = sum(arrays[name].nbytes for name in arrays)
-    await records.transfer.drain()
-    with with_source_name(records.source):
-        return await off_loop_if_large(
-            records.transfer, nbytes, assemble, arrays, parts, index.metadata
-        )
 
 
 def is_message(head: memoryview) -> bool:

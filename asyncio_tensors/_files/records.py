@@ -2,10 +2,12 @@
 
 import io
 import math
+import operator
 import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -29,6 +31,7 @@ from .._formats import (
     MANIFEST,
     NPY,
     ROWS,
+    SAFETENSORS,
     SNIFF_BYTES,
     Format,
     Manifest,
@@ -40,11 +43,10 @@ from .._runtime import pace, scratch
 from .headers import (
     check_fit,
     format_of,
-    is_buffer,
     parse_header,
     sniff,
     sniff_further,
-    stray_bytes,
+    trailer,
     truncated,
     with_source_name,
 )
@@ -54,6 +56,10 @@ from .sharded import open_sharded, open_split, read_json
 from .tiles import open_step
 
 T = TypeVar("T")
+
+TRAILING = "<trailing bytes>"
+"""The name under which stray bytes are listed among the tensors that cannot be read."""
+_ERROR = operator.attrgetter("error")
 
 
 def warn(message: str) -> None:
@@ -87,8 +93,8 @@ class RecordStream:
     """A source's records, front to back. A record is a header and its tensors: most files are one.
 
     It owns the source. With `no_overread`, a stream that cannot seek loses no byte beyond the
-    records that were taken. With `names`, only those tensors will be asked for. Bytes
-    that belong to no tensor are described to `tell`.
+    records that were taken. With `names`, only those tensors will be asked for. With
+    `skip_unreadable`, tensors that cannot be read are left out of `index`, and are no `omission`.
 
     Attributes:
         opened: The source as it was given. `cursor` reads the one that offsets refer to.
@@ -100,6 +106,9 @@ class RecordStream:
         boundary: Where the first record that has not been taken starts.
         header: The current header's bytes, if it needed no parsing.
         streak: How many records in a row have had that header.
+        stray: A message for each run of bytes that is neither a tensor's nor padding.
+        padded: Padding follows the last tensor, as far as is known.
+        apart: Tensors that its owner reads in a way of its own, so that `wants` refuses them.
         singly: Records are told apart by name, so none is taken in a run with others.
     """
 
@@ -111,7 +120,8 @@ class RecordStream:
         *,
         no_overread: bool = False,
         names: Collection[str] | None = None,
-        tell: Callable[[str], object] = warn,
+        skip_unreadable: bool = False,
+        tell: object = None,
     ) -> None:
         self.transfer = transfer
         self.opened = source
@@ -123,8 +133,10 @@ class RecordStream:
         self._expected = expected
         self._no_overread = no_overread
         self._names = names
-        self._tell = tell
-        self._padded = False
+        self._skip_unreadable = skip_unreadable
+        self.apart: Collection[str] = ()
+        self.stray: list[str] = []
+        self.padded = False
         self._cleanup: AsyncExitStack | None = None
         self._read_from(source)
 
@@ -188,30 +200,57 @@ class RecordStream:
     async def _only_zeros_follow(self) -> bool:
         """As in a file that was padded, or a buffer that is larger. They end the records."""
         source = self.source
-        if self._padded or not source.whole or source.size is None:
-            return self._padded
+        if self.padded or not source.whole or source.size is None:
+            return self.padded
         for offset in range(self._end, source.size, BUFFER_BYTES):
             data = scratch(min(BUFFER_BYTES, source.size - offset))
             await self.cursor.read_ranges([(offset, data)])
             if np.frombuffer(data, np.uint8).any():
                 return False
             await pace()
-        self._padded = True
-        if not is_buffer(source):
-            self._tell(stray_bytes(source, self._end))
+        self.padded = True
         return True
 
-    def warn_left_out(self) -> None:
-        warn_left_out(self.source.label, self.index)
+    async def check_end(self) -> None:
+        """Go past the last tensor, and see what follows. In a stream, that waits for its end."""
+        await self.finish_record()
+        if not self.stray and not self.padded and await self.cursor.need(1):
+            more = await trailer(self.cursor, self._end)
+            self.stray += [more] if more else []
+            self.padded = more is None
 
-    def omission(self) -> FormatError | None:
-        """The error for a call that wants all that the source holds, if it cannot have that."""
-        if not (unreadable := self.index.unreadable):
+    def omission(
+        self, way_round: str = "pass skip_unreadable=True", *, listed: bool = True
+    ) -> FormatError | None:
+        """The error for a call that wants all that the source holds, if it cannot have that.
+
+        Without `listed`, a tensor in the index that cannot be read has had its own error.
+        """
+        index, faults = self.index, self.stray[:1]
+        if self._skip_unreadable:
             return None
-        error = FormatError(
-            f"{self.source.label}: tensor {reasons(unreadable)}; to read the rest, "
-        )
-        return advising(error, "skip_unreadable", "pass skip_unreadable=True")
+        errors = listed and any(map(_ERROR, index.tensors))
+        if unreadable := index.unreadable if errors else index.left_out:
+            faults.insert(0, f"{self.source.label}: tensor {reasons(unreadable)}")
+        if not faults:
+            return None
+        error = FormatError(f"{'; '.join(faults)}; to read the rest, ")
+        return advising(error, "skip_unreadable", way_round)
+
+    def require_all(self, way_round: str = "pass skip_unreadable=True") -> None:
+        if error := self.omission(way_round):
+            raise error
+
+    async def go_on_to_records(self) -> bool:
+        """If messages or npy records follow a safetensors file, take it for the first message."""
+        if self.format is not SAFETENSORS or self.source is not self.opened:
+            return False
+        head = await sniff(self.cursor)
+        if follows := SAFETENSORS.recognises(head) or NPY.recognises(head):
+            self.stray.clear()
+            self._begin(NPY)
+            self.count = self.streak = 0
+        return follows
 
     def no_tensor(self, names: Sequence[str], present: Collection[str]) -> str:
         return no_tensor(self.source.label, names, present, self.index.left_out)
@@ -266,7 +305,7 @@ class RecordStream:
             assert isinstance(first, RangeSource)
             opened = first, self.index
             source, index = await open_split(
-                self.transfer, opened, names, self._on_close(), self._tell
+                self.transfer, opened, names, self._on_close(), self.stray.append
             )
             self.pending.clear()
             self._read_from(source)
@@ -280,7 +319,7 @@ class RecordStream:
         except FormatError:
             shardable = self._expected is None or self._expected.shardable
             if self.source.beside and shardable and looks_like_index(head):
-                rest = self._names, self._on_close(), self._tell
+                rest = self._names, self._on_close(), self.stray.append
                 if self.source.name == MANIFEST:
                     found = await read_json(self.transfer, self.cursor, Manifest.parse)
                     source, index = await open_step(self.transfer, self.source, found, *rest)
@@ -305,7 +344,8 @@ class RecordStream:
             self.header, self.streak = b"", 0
             self._accept(await parse_header(self.transfer, self.cursor, format))
         self.cursor.horizon = max(self.cursor.horizon, self.index.end)
-        await check_fit(self.cursor, format, self.index, self._tell)
+        tell = self.stray.append if self._names is None else None
+        await check_fit(self.cursor, format, self.index, tell)
 
     def take_cached_header(self, *, whole: bool) -> bool:
         """Take the next header from the buffer, if it needs no parsing.
@@ -329,6 +369,10 @@ class RecordStream:
         if self.repeats and not index.tensors[0].name:
             named = index.tensors[0]._replace(name=f"arr_{self.count}")
             index = index_of(index.format, (named,), index.end)
+        elif self._skip_unreadable and any(map(_ERROR, index.tensors)):
+            tensors = [each for each in index.tensors if not each.error]
+            stored = [each for each in index.stored if not each.error]
+            index = replace(index, tensors=tensors, stored=stored, left_out=index.unreadable)
         self.index, self._end = index, index.end
         self.pending.extend(index.stored)
 
@@ -342,7 +386,8 @@ class RecordStream:
         check_tensor(self.source, self.transfer.limits, stored, destination, region)
 
     def wants(self, stored: StoredTensor) -> bool:
-        return self._names is None or stored.name in self._names
+        name = stored.name
+        return (self._names is None or name in self._names) and name not in self.apart
 
     def check_count(self, count: int) -> None:
         with with_source_name(self.source):
@@ -432,10 +477,18 @@ async def with_records(
     *,
     no_overread: bool = False,
     names: Collection[str] | None = None,
+    skip_unreadable: bool = False,
 ) -> T:
     """Open a source, `read` from it, and close it, just after the last record that was taken."""
     source = await opener.open(transfer.proactor)
-    records = RecordStream(transfer, source, expected, no_overread=no_overread, names=names)
+    records = RecordStream(
+        transfer,
+        source,
+        expected,
+        no_overread=no_overread,
+        names=names,
+        skip_unreadable=skip_unreadable,
+    )
     try:
         result = await transfer.proactor.on_loop_if(not source.local, read, records)
         await transfer.drain()

@@ -159,9 +159,12 @@ async def open_sharded(
     tell: Callable[[str], object],
 ) -> tuple[JoinedSource, Index]:
     """Open the shards that hold `wanted`, or all of them. `cleanup` closes them."""
-    files = listed_files = await read_shard_index(transfer, cursor)
+    others: list[str] = []
+    listed_files = await read_json(transfer, cursor, partial(parse_index, others=others))
+    files, skipped = listed_files, [f"the index's {quote(key)}" for key in others]
     if wanted is not None and all(name in files for name in wanted):
-        files = {name: files[name] for name in wanted}
+        needed = [*wanted, *(f"{name}.offsets" for name in wanted)]  # for rows of varying length
+        files = {name: files[name] for name in needed if name in files}
     names = sorted(set(files.values()))
     source, opened = await open_shards(transfer, cursor.source, names, cleanup, tell)
     format = opened[0][1].format if opened else SHARD_FORMAT.name
@@ -170,7 +173,10 @@ async def open_sharded(
     metadata: dict[str, str] = {}
     left_out: dict[str, str] = {}
     for file, start, (_, header) in zip(names, source.starts, opened, strict=False):
-        metadata = {**header.metadata, **metadata}
+        skipped += header.skipped
+        for key, value in header.metadata.items():
+            if metadata.setdefault(key, value) != value:
+                skipped.append(f"the metadata {quote(key)} of {quote(file)}, which differs")
         left_out |= header.left_out
         for stored in moved(header.stored, start):
             if files.get(stored.name) == file:  # a shard may also hold stale tensors
@@ -193,4 +199,5 @@ async def open_sharded(
         stored=in_order,
         metadata=metadata,
         left_out=left_out,
+        skipped=skipped,
     )

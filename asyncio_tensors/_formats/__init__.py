@@ -29,7 +29,7 @@ from .rows import (
     value_spec,
     values_header,
 )
-from .safetensors import PACKED_BITS, safetensors_holds
+from .safetensors import PACKED_BITS, holds_packed, safetensors_holds
 from .shards import (
     INDEX_LIMIT,
     encode_index,

@@ -283,6 +283,11 @@ def safetensors_holds(dtype: DType) -> bool:
     return dtype in _CODES
 
 
+def holds_packed(format: Format, packed: str) -> bool:
+    """Whether a file of this format can say that bytes are of that type."""
+    return isinstance(format, Safetensors) and packed in PACKED_BITS
+
+
 def _code(spec: TensorSpec) -> str:
     code = _CODES.get(native(spec.dtype))
     if code is None:

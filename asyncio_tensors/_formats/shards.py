@@ -9,6 +9,7 @@ from .._core import FormatError, JsonScanner, Limits, TensorSpec, check_tensor_c
 
 INDEX_LIMIT = 100_000_000
 
+_DERIVED = "metadata", "total_size", "total_parameters"
 _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -39,14 +40,22 @@ def checked_path(name: str, file: str) -> str:
     return "/".join(parts)
 
 
-def parse_index(data: memoryview, limits: Limits) -> dict[str, str]:
-    """Each tensor's shard, as a path that stays within the index's folder."""
+def parse_index(
+    data: memoryview, limits: Limits, others: list[str] | None = None
+) -> dict[str, str]:
+    """Each tensor's shard, as a path that stays within the index's folder.
+
+    `others` gets the first few keys whose values do not follow from the tensors.
+    """
     scanner = JsonScanner(data, _encoding(bytes(data[:3])))
     shards: dict[str, str] | None = None
     paths: dict[str, str] = {}
     for key in scanner.keys():  # noqa: SIM118
         if key != "weight_map":
-            scanner.skip()
+            for own in scanner.keys() if key == "metadata" and scanner.peek() == "{" else [key]:
+                scanner.skip()
+                if others is not None and own not in _DERIVED and len(others) < 8:
+                    others.append(own)
             continue
         shards = {}
         counted = partial(check_tensor_count, limits)

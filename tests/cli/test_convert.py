@@ -28,12 +28,11 @@ def test_any_format_to_any(cli, kind, piped):
     expected = read(source)
     order = [each["name"] for each in json.loads(cli("info", source, "--json").out)["tensors"]]
     for suffix in TARGETS:
-        result = cli(
-            "convert", "-" if piped else source, f"out.{suffix}", stdin=source.read_bytes()
-        )
+        command = "convert", "-" if piped else source, f"out.{suffix}"
+        result = cli(*command, stdin=source.read_bytes())
         if suffix == "npy" and kind != "npy":
-            assert result.status == 0
-            assert "warning: npy cannot hold names" in result.err
+            result.failed("npy cannot hold names", "--allow-loss")
+            cli(*command, "--allow-loss", stdin=source.read_bytes()).succeeded()
             assert_same(read("out.npy"), {f"arr_{i}": expected[n] for i, n in enumerate(order)})
         else:
             result.succeeded()
@@ -110,33 +109,54 @@ def test_into_a_target_that_cannot_seek(cli, format):
     assert (b"crc32" in pipe.buffer.getvalue()) == (format == "safetensors")
 
 
-def test_metadata_is_kept_or_its_loss_is_told(cli):
+def test_metadata_is_kept_or_its_loss_is_refused(cli):
     at.sync.save("in.safetensors", sample(), metadata={"step": "7"})
     cli("convert", "in.safetensors", "out.h5").succeeded()
     cli("convert", "out.h5", "out.safetensors").succeeded()
     with h5py.File("out.h5") as file, safetensors.safe_open("out.safetensors", "np") as back:
         assert dict(file.attrs) == back.metadata() == {"step": "7"}
-    status, _, err = cli("convert", "in.safetensors", "out.npz")
-    assert (status, err) == (0, "asyncio-tensors: warning: npz cannot hold the metadata 'step'\n")
+    cli("convert", "in.safetensors", "out.npz").failed("npz cannot hold the metadata 'step'")
+    assert "out.npz" not in listed()
+    cli("convert", "in.safetensors", "out.npz", "--allow-loss").succeeded()
+    at.sync.save("in.safetensors", sample(), metadata={"format": "pt"})
+    cli("convert", "in.safetensors", "out.npz").succeeded()
 
 
-def test_what_is_no_tensor_is_told_of(cli):
-    with h5py.File(write("h5", sample()), "a") as file:
-        file["labels"] = ["cat", "dog"]
-        file["wide"].attrs["unit"] = "m"
-    with zipfile.ZipFile(write("npz", sample()), "a") as file:
+def test_what_is_no_tensor_is_dropped_only_if_that_is_allowed(cli):
+    with zipfile.ZipFile(source := write("npz", sample()), "a") as file:
         file.writestr("notes.txt", "a note")
-    for source, names in [("in.h5", ["'labels'", "attributes of 'wide'"]), ("in.npz", ["notes"])]:
-        for command in (
-            ["convert", source, "out.h5"],
-            ["verify", source],
-            ["diff", source, source],
-        ):
-            status, _, err = cli(*command)
-            assert status == 0
-            assert all(name in err for name in names)
-        assert names[0].strip("'") in cli("info", source).out
-        cli("convert", source, source).failed("the target is the source")
+    assert "notes" in cli("info", source).out
+    cli("verify", source).succeeded()
+    cli("diff", source, source).succeeded()
+    cli("convert", source, "out.h5").failed("notes", "--allow-loss")
+    cli("convert", source, source, "--allow-loss").failed("the target is the source")
+    cli("convert", source, "out.h5", "--allow-loss").succeeded()
+    assert_same(read("out.h5"), sample())
+
+
+def test_resharding_drops_nothing_that_the_index_or_a_shard_says(cli):
+    at.sync.save("model", {"a": np.ones(9), "b": np.ones(9)}, max_shard_bytes=72)
+    index = json.loads((path := Path("model/model.safetensors.index.json")).read_text())
+    index["metadata"]["licence"] = "ours"
+    path.write_text(json.dumps(index))
+    for name, step in ("a", "1"), ("b", "2"):
+        at.sync.save(
+            Path("model", index["weight_map"][name]), {name: np.ones(9)}, metadata={"step": step}
+        )
+    cli("convert", "model", "out.safetensors").failed("the index's 'licence'", "'step' of")
+
+
+@pytest.mark.parametrize("flags", [["--only", "label"], ["--exclude", "t*", "--exclude", "x"]])
+def test_offsets_go_with_their_values(cli, flags):
+    at.sync.save(
+        "in.safetensors", {"label": ["cat", "dog"], "tokens": [np.ones(2)], "x": np.ones(2)}
+    )
+    cli("convert", "in.safetensors", "out.safetensors", *flags).succeeded()
+    assert at.sync.load("out.safetensors").tolist() == ["cat", "dog"]
+    assert b"tokens" not in Path("out.safetensors").read_bytes()
+    assert cli("diff", "in.safetensors", "out.safetensors", *flags).out == "identical: 2 tensors\n"
+    cli("convert", "in.safetensors", "out.npz", "--only", "x").succeeded()
+    cli("convert", "in.safetensors", "out.npz", *flags).failed("cannot hold the metadata")
 
 
 def test_checksums_are_kept_unless_declined(cli):
@@ -155,7 +175,8 @@ def test_bfloat16_is_kept_or_refused(cli):
     tensors = {"w": np.arange(300).astype("bfloat16")}
     at.sync.save("in.safetensors", tensors)
     for suffix in ("npy", "npz", "h5"):
-        cli("convert", "in.safetensors", f"out.{suffix}").failed("cannot store", "bfloat16", "'w'")
+        result = cli("convert", "in.safetensors", f"out.{suffix}", "--allow-loss")
+        result.failed("cannot store", "bfloat16", "'w'")
     assert listed() == ["in.safetensors"]
     cli("convert", "in.safetensors", "out.safetensors").succeeded()
     assert_same(at.sync.load_dict("out.safetensors"), tensors)
@@ -163,9 +184,10 @@ def test_bfloat16_is_kept_or_refused(cli):
 
 def test_a_tensor_that_cannot_be_read_must_be_excluded(cli):
     np.savez("in.npz", x=np.ones(2), objects=np.array([{}]))
-    cli("convert", "in.npz", "out.npz").failed("'objects'", "pickled", "--exclude")
-    cli("convert", "in.npz", "out.npz", "--exclude", "objects").succeeded()
-    assert_same(read("out.npz"), {"x": np.ones(2)})
+    cli("convert", "in.npz", "out.npz").failed("'objects'", "pickled", "--allow-loss")
+    for flags in ["--exclude", "objects"], ["--allow-loss"]:
+        cli("convert", "in.npz", "out.npz", *flags).succeeded()
+        assert_same(read("out.npz"), {"x": np.ones(2)})
 
 
 def test_choosing_tensors(cli):
@@ -242,9 +264,8 @@ def test_a_pipe_that_ends_early_or_late(cli):
     cli("convert", "-", "out.npz", stdin=data[:-900]).failed("'wide' takes 1,540 bytes")
     cli("convert", "-", "out.npz", "--only", "long", stdin=data[:-1]).failed("the data ends")
     cli("convert", "-", "out.npz").failed("no data")
+    cli("convert", "-", "out.npz", stdin=data * 2).failed("a second file")
     assert listed() == ["in.safetensors"]
-    status, _, err = cli("convert", "-", "out.npz", stdin=data * 2)
-    assert (status, "bytes follow" in err) == (0, True)
 
 
 def test_wrong_targets(cli):

@@ -100,8 +100,8 @@ def test_strings_times_and_fields(diff):
 
 def test_pairing_by_order(cli):
     data, named = records(*sample().values()), write("npz", sample())
-    status, _, err = cli("diff", "-", named, stdin=data)
-    assert (status, "--ignore-names" in err) == (1, True)
+    status, out, _ = cli("diff", "-", named, stdin=data)
+    assert (status, b"--ignore-names" in out) == (1, True)
     one = records(sample()["wide"])
     cli("diff", "-", named, "--ignore-names", "--only", "wide", stdin=one).succeeded()
     cli("diff", "-", named, "--ignore-names", stdin=data).succeeded()

@@ -26,7 +26,7 @@ def test_a_torch_file(cli, form, tiny_pieces):
     Path("a.pt").write_bytes(data := FORMS[form](value, storages))
     assert cli("info", "-", stdin=data).succeeded().out.startswith("torch, 6 tensors")
     assert cli("verify", "a.pt").out.startswith("ok: read 6 tensors")
-    assert "values that are not tensors" in cli("convert", "a.pt", "a.safetensors").err
+    cli("convert", "a.pt", "a.safetensors", "--allow-loss").succeeded()
     assert_all_same(at.sync.load_dict("a.safetensors"), expected)
     assert cli("diff", "a.pt", "a.safetensors").out == "identical: 6 tensors\n"
     cli("convert", "a.pt", "a.pt", "--format", "npz").failed("the target is the source")
@@ -46,12 +46,12 @@ def test_packed_tensors_are_never_passed_off_as_bytes(cli):
     assert (info["parameters"], info["tensors"][1]["packed"]) == (24 + 64, "Q8_0")
     assert "88 parameters" in (text := cli("info", "a.gguf").out)
     assert "Q8_0, as uint8" in text
-    cli("convert", "a.gguf", "a.npz").failed("'q' is packed as Q8_0", "--exclude")
+    cli("convert", "a.gguf", "a.npz").failed("'q', which is packed as Q8_0", "--allow-loss")
     cli("convert", "a.gguf", "a.npz", "--exclude", "q").succeeded()
-    at.sync.save("b.npz", at.sync.load_dict("a.gguf"))
+    at.sync.save("b.npz", {"w": A, "q": at.sync.load("a.gguf", "q").view("uint8")})
     assert "q: the dtypes are Q8_0 and uint8" in cli("diff", "a.gguf", "b.npz", "--atol", 1).out
     cli("diff", "a.gguf", "-", stdin=GGUF).succeeded()
-    assert "cannot look into 1 packed tensor" in cli("verify", "a.gguf", "--finite").err
+    cli("verify", "a.gguf", "--finite").failed("cannot look into the packed 'q'", status=1)
 
 
 def test_convert_casts_and_diff_compares_across_dtypes(cli, tiny_pieces):

@@ -88,7 +88,7 @@ def test_names_stay_text(cli, encoding):
     for arguments, count in [
         (["info", "in\x1b"], len(NAMES) + 3),
         (["diff", "in\x1b", "in.npz"], len(NAMES) + 1),
-        (["convert", "in\x1b", "out.npy"], 2),
+        (["convert", "in\x1b", "out.npy"], 1),
         (["convert", "in\x1b", "out.npz"], 1),
         (["convert", "in\x1b", "out.npz", "--only", "重\x1b"], 1),
         (["info", "missing\x1b\udcff\u202e"], 1),
@@ -117,13 +117,11 @@ def test_even_a_bug_is_one_line(cli, monkeypatch):
 
 
 @pytest.mark.filterwarnings("default")
-def test_a_warning_of_the_library_is_one_line(cli):
-    at.sync.save("in.safetensors", sample(), checksum=True)
-    data = Path("in.safetensors").read_bytes().replace(b'checksums":"1"', b'checksums":"9"')
-    status, out, err = cli("verify", "-", stdin=data)
-    assert (status, b"no checksums" in out) == (0, True)
-    assert err.startswith("asyncio-tensors: warning: checksums of version '9'")
-    assert err.count("\n") == 1
+def test_a_usage_error_hides_a_signature(cli):
+    url = "http://user:password@127.0.0.1:1/x.npy?signature=SECRET"
+    for arguments in ["info", url, url], [url], ["convert", "a", "b", f"--overflow={url}"]:
+        (result := cli(*arguments)).failed("http://127.0.0.1:1/x.npy")
+        assert not any(secret in result.err for secret in ("password", "SECRET"))
 
 
 @posix

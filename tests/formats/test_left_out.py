@@ -1,4 +1,4 @@
-"""What a file holds and a call does not give is named, by every call and in every format."""
+"""What a file holds and a call does not give is an error, in every call and in every format."""
 
 import asyncio
 import io
@@ -53,8 +53,8 @@ def shards(folder, weight_map=None):
     return folder, ["head"]
 
 
-def read_all(source):
-    with at.sync.open_reader(source) as reader:
+def read_all(source, **options):
+    with at.sync.open_reader(source, **options) as reader:
         return dict(reader)
 
 
@@ -65,16 +65,36 @@ def scan_all(source):
 CALLS = [at.sync.load_dict, read_all, lambda source: {"w": at.sync.load(source)}]
 
 
-@pytest.mark.parametrize("call", [*CALLS, scan_all])
+@pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("make", [hdf5, npz, shards])
-def test_a_call_for_everything_warns_with_the_names(tmp_path, make, call):
+def test_a_call_for_everything_raises_with_the_names(tmp_path, make, call):
     source, names = make(tmp_path)
-    with pytest.warns(RuntimeWarning, match=".*".join(map(repr, names))):
-        assert_all_same(call(source), {"w": W})
+    with pytest.raises(at.FormatError, match=".*".join(map(repr, names)) + ".*to read the rest"):
+        call(source)
+
+
+def objects(folder):
+    np.savez(path := folder / "a.npz", objects=np.array([{}]), w=W)
+    return path, ["objects"]
+
+
+@pytest.mark.parametrize("make", [hdf5, npz, shards, objects])
+def test_the_rest_is_read_when_that_is_asked_for(tmp_path, cli, make):  # noqa: F811
+    source, names = make(tmp_path)
+    for call in at.sync.load_dict, read_all:
+        assert_all_same(call(source, skip_unreadable=True), {"w": W})
+        with pytest.raises((KeyError, at.FormatError), match=names[0]):
+            call(source, names=names, skip_unreadable=True)
+    cli("verify", source).failed(repr(names[0]), "--allow-loss", status=1)
+    assert "not verified" in cli("verify", source, "--allow-loss").succeeded().out
+    for command in ["diff", source, source], ["convert", source, "out.safetensors"]:
+        cli(*command).failed(repr(names[0]), "--allow-loss")
+        cli(*command, "--allow-loss").succeeded()
+    assert cli("diff", source, "out.safetensors", "--only", "w").out == "identical: 1 tensor\n"
 
 
 @pytest.mark.parametrize("make", [hdf5, npz, shards])
-def test_a_call_by_name_needs_no_warning_and_gives_the_reason(tmp_path, make):
+def test_a_call_by_name_works_or_gives_the_reason(tmp_path, make):
     source, names = make(tmp_path)
     assert_all_same(at.sync.load_dict(source, ["w"]), {"w": W})
     with at.sync.open_archive(source) as archive:
@@ -107,20 +127,35 @@ def test_an_index_entry_that_its_shard_lacks_is_unreadable_alone(tmp_path, cli):
 
 
 @pytest.mark.parametrize("data", [safetensors.numpy.save({"w": W}), npy(W)], ids=["st", "npy"])
-def test_bytes_after_the_last_tensor(tmp_path, cli, data):  # noqa: F811
-    (path := tmp_path / "a").write_bytes(data + bytes(16))
+def test_padding_is_no_loss(tmp_path, cli, data):  # noqa: F811
+    (path := tmp_path / "a").write_bytes(data + bytes(3 << 20))
     for call in CALLS:
-        with pytest.warns(RuntimeWarning, match=f"found {len(data) + 16}"):
-            assert_same(*call(path).values(), W)
+        assert_same(*call(path).values(), W)
         assert_same(*call(bytearray(data + bytes(4096))).values(), W)
     cli("verify", path).failed("bytes follow", status=1)
-    cli("convert", path, path, "--format", "npz").failed("the target is the source")
-    status, _, err = cli("convert", path, "b.npz")
-    assert (status, "bytes follow" in err) == (0, True)
+    cli("convert", path, "b.npz").succeeded()
+
+
+@pytest.mark.parametrize("tail", [b"signed", bytes(3 << 20) + b"!"], ids=["near", "far"])
+def test_other_bytes_after_the_last_tensor(tmp_path, cli, tail):  # noqa: F811
+    (path := tmp_path / "a").write_bytes(data := safetensors.numpy.save({"w": W}) + tail)
+    for call in CALLS:
+        with pytest.raises(at.FormatError, match=f"bytes follow.*found {len(data):,}"):
+            call(path)
+        assert_same(*call(data).values(), W)  # a buffer's spare room
+    assert_same(at.sync.load(path, "w"), W)
+    for call in at.sync.load_dict, read_all:
+        assert_all_same(call(path, skip_unreadable=True), {"w": W})
+    with at.sync.open_archive(path) as archive:
+        assert "bytes follow" in archive.unreadable["<trailing bytes>"]
+    for source in path, "-":
+        cli("convert", source, "b.npz", stdin=data).failed("bytes follow", "--allow-loss")
+    assert not os.path.exists("b.npz")
+    cli("convert", path, path, "--format", "npz", "--allow-loss").failed("the target is the source")
 
 
 def test_a_second_file_in_a_buffer_is_not_taken_for_spare_room():
-    with pytest.warns(RuntimeWarning, match="bytes follow"):
+    with pytest.raises(at.FormatError, match="a second file"):
         at.sync.load_dict(2 * safetensors.numpy.save({"w": W}))
 
 
@@ -133,8 +168,9 @@ def test_of_two_members_with_one_name_the_earlier_is_named():
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("w", npy(2 * W))
         archive.writestr("w.npy", npy(W))
-    with pytest.warns(RuntimeWarning, match="'w.npy' is there twice"):
-        assert_all_same(at.sync.load_dict(file.getvalue()), {"w": W})
+    with pytest.raises(at.FormatError, match=r"'w\.npy' is there twice"):
+        at.sync.load_dict(file.getvalue())
+    assert_all_same(at.sync.load_dict(file.getvalue(), skip_unreadable=True), {"w": W})
 
 
 @pytest.mark.parametrize("pattern", ["*/*.npy", "**/*.npy", "**"])
