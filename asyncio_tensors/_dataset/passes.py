@@ -34,7 +34,7 @@ class History:
         self._derived: dict[Hashable, History] = {}
 
     def derived(self, how: Hashable) -> "History":
-        history = self._derived[how] = self._derived.pop(how, None) or History()
+        history = self._derived[how] = self._derived.pop(how, History())
         for old in list(self._derived)[:-_MOST_DERIVED]:
             self._derived.pop(old, history)
         return history
