@@ -8,6 +8,7 @@ import hashlib
 import io
 import os
 import socket
+import struct
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -16,7 +17,7 @@ from itertools import count
 from time import perf_counter
 
 from .._runtime import Proactor, wait_or_cancel
-from .files import FileStore, open_without_waiting, sync_file
+from .files import FileStore, open_without_waiting, refuse_absolute_url, sync_file
 from .permissions import PRIVATE, Permissions
 from .sinks import StoreSink
 
@@ -27,6 +28,7 @@ else:
 
 _EFFECTIVE_IDS = os.access in os.supports_effective_ids
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+_APPENDING, _EXTENT = "user.asyncio_tensors.appending", struct.Struct("<QQ")
 _LARGE_BYTES = 2 << 20
 _LEAST_CHUNK, _MOST_CHUNK = 8 << 20, 256 << 20
 _JOB_SECONDS = 0.05
@@ -156,6 +158,7 @@ def sync_folder(folder: str) -> None:
 def make_folder(path: str, *, durable: bool) -> None:
     """With any that are missing above it. `path` is absolute."""
     if not os.path.isdir(path):
+        refuse_absolute_url(path)
         above = os.path.dirname(path)
         if above != path:
             make_folder(above, durable=durable)
@@ -268,9 +271,11 @@ class InPlaceSink(_FileSink):
 
 
 class AppendSink(InPlaceSink):
-    """Appends records to a file.
+    """Appends records to a file. `reserve` announces each one.
 
-    Closing without `commit` takes back a record that was only partly written.
+    Closing without `commit` takes back a record that was only partly written. A killed process
+    cannot, so each record's extent is first noted in an extended attribute, where there are such.
+    A file that ends inside that extent proves that the record was never acknowledged.
     """
 
     _flags = os.O_RDWR
@@ -278,6 +283,8 @@ class AppendSink(InPlaceSink):
     def __init__(self, path: str, label: str, proactor: Proactor, writing: Writing) -> None:
         super().__init__(path, label, proactor, writing)
         self._whole = 0
+        self._extent: bytes | None = None
+        self._noted = False
         try:
             lock_exclusively(self.store.file.fileno(), path)
             self.store.size = os.fstat(self.store.file.fileno()).st_size
@@ -285,24 +292,65 @@ class AppendSink(InPlaceSink):
             self.store.close()
             raise
 
-    async def begin_at(self, offset: int) -> None:
-        self._start = offset
+    def _note(self, extent: bytes | None) -> None:
+        self._noted = extent is not None
+        if sys.platform == "linux":
+            with suppress(OSError):  # without the proof, the next writer refuses to repair
+                if extent is None:
+                    os.removexattr(self.store.file.fileno(), _APPENDING)
+                else:
+                    os.setxattr(self.store.file.fileno(), _APPENDING, extent)
+
+    def _is_unfinished(self, offset: int) -> bool:
+        if sys.platform == "linux":
+            with suppress(OSError, struct.error):
+                start, end = _EXTENT.unpack(os.getxattr(self.store.file.fileno(), _APPENDING))
+                return bool(start == offset and self.store.size < end)
+        return False
+
+    def _begin_at(self, offset: int) -> bool:
         if offset < self.store.size:
-            await self.proactor.offload(self.store.file.truncate, offset)
+            if not self._is_unfinished(offset):
+                return False
+            self.store.file.truncate(offset)
+            if self._writing.durable is not False:  # or its header might get the next one's values
+                self._sync()
+        self._start = offset
+        self._note(None)
+        return True
+
+    async def begin_at(self, offset: int) -> bool:
+        """False, with nothing changed, unless all that follows `offset` is an unfinished record."""
+        return await self.proactor.offload(self._begin_at, offset)
+
+    async def reserve(self, nbytes: int) -> None:
+        self._extent = _EXTENT.pack(self._start + self._whole, self._start + self.written + nbytes)
+
+    def _write(self, offset: int, views: list[memoryview]) -> None:
+        extent, self._extent = self._extent, None
+        if extent is not None:
+            self._note(extent)
+        super()._write(offset, views)
 
     def whole_record(self) -> None:
         self._whole = self.written
 
-    def _commit(self) -> None:
+    def _release(self) -> None:
+        with suppress(OSError):  # the note then stays, for the next writer
+            if self._whole < self.written:
+                self.store.file.truncate(self._start + self._whole)
+            if self._noted:
+                self._note(None)
         unlock(self.store.file.fileno())
+
+    def _commit(self) -> None:
+        self._whole = self.written
+        self._release()
         super()._commit()
 
     def _discard(self) -> None:
         if not self.store.file.closed:
-            if self._whole < self.written:
-                with suppress(OSError):
-                    self.store.file.truncate(self._start + self._whole)
-            unlock(self.store.file.fileno())
+            self._release()
         super()._discard()
 
 

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import io
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -22,11 +23,38 @@ _NONBLOCK = getattr(os, "O_NONBLOCK", 0)
 _BINARY = getattr(os, "O_BINARY", 0)
 
 
+_URL_AT_START = re.compile(r"([a-z][a-z0-9+.-]+):[/\\]", re.IGNORECASE)
+_URL_WITH_SECRET = re.compile(r"[/\\](https?):[/\\][^?@]*[?@]", re.IGNORECASE)
+_URL_WITHIN = re.compile(r"(?:^|[/\\])(https?|hf|s3|gs|az):(?=[/\\][^/])", re.IGNORECASE)
+
+
+def _url_as_path(scheme: str) -> ValueError:
+    """The rest may hold a password or a signature, and is no longer a URL to take them out of."""
+    return ValueError(
+        f"the path has '{scheme}:/' in it, as a URL does once pathlib or os.path has changed it; "
+        "pass the URL as a str, or an existing folder of that name by its absolute path"
+    )
+
+
+def refuse_url(path: str | bytes) -> None:
+    """`Path("s3://bucket")` is a local folder called "s3:". This does not block."""
+    text = os.fsdecode(path)
+    if ":" in text and (url := _URL_AT_START.match(text) or _URL_WITH_SECRET.search(text)):
+        raise _url_as_path(url[1])
+
+
+def refuse_absolute_url(path: str) -> None:
+    """The same, after `Path.resolve` or the like, unless there really is such a folder."""
+    if ":" in path and (url := _URL_WITHIN.search(path)) and not os.path.isdir(path[: url.end()]):
+        raise _url_as_path(url[1])
+
+
 def expand(path: str | bytes) -> str:
     """Expand a leading `~`, unless something here really has that name. This may block."""
     text = os.fsdecode(path)
     if text.startswith("~") and not os.path.lexists(text.partition(os.sep)[0]):
-        return os.path.expanduser(text)
+        text = os.path.expanduser(text)
+    refuse_absolute_url(text)
     return text
 
 

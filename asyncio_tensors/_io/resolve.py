@@ -41,7 +41,7 @@ from .file_objects import (
     file_source,
 )
 from .file_sinks import AppendSink, InPlaceSink, ReplacementSink, SyncedSink, Writing
-from .files import FileStore, expand, open_without_waiting
+from .files import FileStore, expand, open_without_waiting, refuse_url
 from .remote import create_url, open_url
 from .remote.hub import cached_path
 from .remote.urls import (
@@ -189,12 +189,14 @@ _REPLACE = Writing()
 
 def local_path(given: object) -> str | bytes | None:
     """The path that `given` is, or that its `file://` URL names, or None."""
-    if isinstance(given, str):
-        if "://" not in given or not _URL.match(given):
-            return given
+    if isinstance(given, str) and "://" in given and _URL.match(given):
         local = _FILE_URL.fullmatch(given)
         return local and os.fsdecode(unquote_to_bytes(os.fsencode(local[1])))
-    return os.fspath(given) if hasattr(given, "__fspath__") else None
+    if not isinstance(given, str) and not hasattr(given, "__fspath__"):
+        return None
+    path: str | bytes = os.fspath(given)
+    refuse_url(path)
+    return path
 
 
 def _file_name(given: object) -> str:

@@ -16,7 +16,7 @@ from .._runtime import (
     wait_or_cancel,
     wait_shielded,
 )
-from .files import FileStore, PathLike, expand, open_without_waiting
+from .files import FileStore, PathLike, expand, open_without_waiting, refuse_url
 from .stores import BlockStore, MemoryStore, Store
 
 T = TypeVar("T")
@@ -203,6 +203,7 @@ class FileStream(SeekableStream):
         """Open `path` with a mode of the built-in `open`. "a" starts at the end."""
         if mode.replace("b", "", 1) not in {kind + plus for kind in "rwxa" for plus in ("", "+")}:
             raise ValueError(f"mode must be r, w, x or a, with or without +, not {quote(mode)}")
+        refuse_url(os.fspath(path))
         job = default_pool().choose().workers.submit(_open_store, os.fspath(path), mode)
         stream = cls(await acquire(job, _close))
         stream._position = stream.size if "a" in mode else 0

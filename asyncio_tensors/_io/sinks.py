@@ -47,14 +47,17 @@ class StoreSink(Sink):
     async def reserve(self, nbytes: int) -> None:
         self.store.reserve(self._start + self.written, nbytes)
 
+    def _write(self, offset: int, views: list[memoryview]) -> None:
+        self.store.write(offset, views)
+
     async def write(self, views: list[memoryview]) -> None:
         nbytes = sum(map(len, views))
         offset = self._start + self.written
         self.written += nbytes
         if self.store.is_quick(nbytes, len(views)):
-            self.store.write(offset, views)
+            self._write(offset, views)
         else:
-            await self.proactor.offload(self.store.write, offset, views)
+            await self.proactor.offload(self._write, offset, views)
         if self._leave_at is not None:
             self._leave_at(offset + nbytes)
 

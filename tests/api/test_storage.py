@@ -4,6 +4,8 @@ import errno
 import os
 import stat
 import sys
+from contextlib import suppress
+from textwrap import dedent
 
 import anyio
 import numpy as np
@@ -25,6 +27,14 @@ pytestmark = [pytest.mark.anyio, pytest.mark.skipif(os.name != "posix", reason="
 def either_temporary(request, monkeypatch):
     if request.param == "named":
         monkeypatch.setattr(file_sinks, "_nameless_file", lambda *_: None)
+
+
+@pytest.fixture
+def attributes(tmp_path):
+    try:
+        os.setxattr(tmp_path, "user.test", b"")
+    except (AttributeError, OSError):
+        pytest.skip("the file system has no extended attributes")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -153,15 +163,82 @@ async def test_appends_follow_what_is_there(tmp_path):
     assert_all_same(list((await at.load_dict(tmp_path / "log")).values()), arrays)
 
 
+def die_in(path, write, kept, monkeypatch):
+    """Leave the file as a writer does that is killed once `kept` bytes of a write are in it."""
+
+    def die(fd, views, offset):
+        os.pwrite(fd, b"".join(views)[:kept], offset)
+        raise OSError("killed")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwritev", die)
+        patch.setattr(file_sinks.AppendSink, "_release", lambda _: None)
+        with pytest.raises(OSError, match="killed"):
+            with at.sync.open_writer(path, append=True) as writer:
+                write(writer)
+
+
+@pytest.mark.usefixtures("attributes")
 @pytest.mark.parametrize("before", [0, 1, 50])
-@pytest.mark.parametrize("kept", [1, 7, 100, 128, 151])
-def test_an_append_removes_a_cut_last_record(before, kept, tmp_path):
-    whole = npy(*[np.arange(3)] * before)
-    (path := tmp_path / "log").write_bytes(whole + npy(np.arange(3))[:kept])
-    with pytest.warns(RuntimeWarning, match=f"removing its {kept} bytes"):
-        with at.sync.open_writer(path, append=True) as writer:
-            writer.write(np.ones(1, "u1"))
-    assert path.read_bytes() == whole + npy(np.ones(1, "u1"))
+@pytest.mark.parametrize("kept", [1, 7, 9, 40, 128, 151])
+@pytest.mark.parametrize("message", [False, True])
+def test_an_append_removes_what_a_killed_writer_began(before, kept, message, tmp_path, monkeypatch):
+    (path := tmp_path / "log").write_bytes(whole := npy(*[np.arange(3)] * before))
+    array = np.arange(30)
+    die_in(path, lambda w: w.send({"a": array}) if message else w.write(array), kept, monkeypatch)
+    assert path.stat().st_size == len(whole) + kept
+    with at.sync.open_writer(path, append=True) as writer:
+        writer.write(np.ones(1, "u1"))
+    assert (path.read_bytes(), os.listxattr(path)) == (whole + npy(np.ones(1, "u1")), [])
+
+
+@pytest.mark.usefixtures("attributes")
+def test_an_append_goes_on_after_a_real_kill(tmp_path):
+    script = """
+        with at.sync.open_writer(sys.argv[1], append=True) as writer:
+            writer.write(np.arange(3))
+            writer.write(np.ones(1))
+            real = os.pwritev
+            os.pwritev = lambda fd, v, at: (real(fd, v[:1], at), os.kill(os.getpid(), 9))
+            writer.write(np.ones((2000, 2000), "u1").T[::2])
+    """
+    path = tmp_path / "log"
+    assert python("-c", PRELUDE + dedent(script), path).returncode == -9
+    assert path.stat().st_size > len(npy(np.arange(3), np.ones(1)))
+    with at.sync.open_writer(path, append=True) as writer:
+        writer.write(np.arange(2))
+    assert path.read_bytes() == npy(np.arange(3), np.ones(1), np.arange(2))
+
+
+@pytest.mark.parametrize("killed", [None, 0, 9], ids=["closed", "killed between", "killed within"])
+def test_no_flipped_bit_makes_an_append_remove_anything(killed, tmp_path, monkeypatch):
+    with at.sync.open_writer(path := tmp_path / "log", append=True) as writer:
+        writer.write(np.ones(1, "u1"))
+        writer.send({"x": np.ones(1, "u1")})
+    acknowledged = path.stat().st_size
+    if killed is not None:
+        die_in(path, lambda writer: writer.write(np.ones(40)), killed, monkeypatch)
+    good = path.read_bytes()
+    digits = [n for n, byte in enumerate(good[:acknowledged]) if chr(byte).isdigit()]
+    for place in [8, 9, 129, 130, 131, *digits]:  # the lengths, shapes and offsets
+        for bit in 1, 8:
+            damaged = bytearray(good)
+            damaged[place] ^= bit
+            path.write_bytes(damaged)
+            with suppress(at.TensorIOError), at.sync.open_writer(path, append=True):
+                pass
+            assert path.read_bytes()[:acknowledged] == damaged[:acknowledged]
+
+
+def test_a_file_that_was_cut_off_is_refused_with_the_way_on(tmp_path):
+    (path := tmp_path / "log").write_bytes(content := npy(1, np.arange(100))[:-8])
+    with pytest.raises(at.FormatError, match=r"offset 136.* os.truncate\(path, 136\)"):
+        at.sync.open_writer(path, append=True).__enter__()
+    assert path.read_bytes() == content
+    os.truncate(path, 136)
+    with at.sync.open_writer(path, append=True) as writer:
+        writer.write(np.arange(2))
+    assert path.read_bytes() == npy(1, np.arange(2))
 
 
 @pytest.mark.parametrize(
