@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from .._core import listing, quote_path
-from .._formats import MANIFEST
+from .._formats import INDEX_LIMIT, MANIFEST
 from .._io import (
     BUCKETS,
     Access,
@@ -44,7 +44,12 @@ _FILE_SUFFIX = re.compile(
 )
 _SHARD = re.compile(r"-of-\d+")
 _LISTS_SINGLE = re.compile(rb'["/]model\.safetensors"')
-_INDEX_BYTES = 100_000_000
+
+
+def shard_pattern(stem: str) -> re.Pattern[str]:
+    """The names that a save gives the shards of `stem`, with or without a tag."""
+    tag = r"\.random-((?P<generation>[0-9]{1,18})-)?[0-9a-f]{8}"
+    return re.compile(re.escape(stem) + rf"({tag})?-\d{{5,}}-of-\d{{5,}}\.safetensors")
 
 
 def indexes_among(names: Sequence[str]) -> list[str]:
@@ -74,8 +79,12 @@ def _entry_among(names: Sequence[str], folder: str) -> str:
     plain = [name for name in indexes if name.lower().endswith(".index.json")]
     if _INDEX in plain or len(plain) == 1:
         return _INDEX if _INDEX in plain else plain[0]
-    if not plain and (_SINGLE in files or len(files) == len(whole) == 1):
-        return _SINGLE if _SINGLE in files else files[0]
+    if not plain and _SINGLE in files:
+        return _SINGLE
+    if not plain and len(whole) == 1:
+        own = shard_pattern(whole[0].rpartition(".")[0])  # an interrupted save may leave some
+        if all(name in whole or own.fullmatch(name) for name in files):
+            return whole[0]
     if len(indexes) == 1 and not whole:
         return indexes[0]
     if not indexes and not files:
@@ -93,9 +102,9 @@ def _entry_among(names: Sequence[str], folder: str) -> str:
 def local_entry(folder: str) -> str:
     """The file through which a local folder is read. This blocks."""
     names = os.listdir(folder)
-    if _INDEX in names and _SINGLE in names:  # saving one file leaves an earlier index in place
+    if _INDEX in names and _SINGLE in names:  # as in transformers, the single file wins
         with open(os.path.join(folder, _INDEX), "rb", opener=open_without_waiting) as file:
-            if not _LISTS_SINGLE.search(file.read(_INDEX_BYTES)):
+            if not _LISTS_SINGLE.search(file.read(INDEX_LIMIT)):
                 return os.path.join(folder, _SINGLE)
     return os.path.join(folder, _entry_among(names, folder))
 
@@ -112,18 +121,22 @@ def _open_path(path: str, proactor: Proactor) -> Source:
     return path_source(path, quote_path(path), proactor)
 
 
-async def _lists_single(index: Source) -> bool:
-    data, done = scratch(min(index.size or _INDEX_BYTES, _INDEX_BYTES)), 0
+async def index_bytes(index: Source) -> memoryview:
+    data, done = scratch(min(INDEX_LIMIT if index.size is None else index.size, INDEX_LIMIT)), 0
     if isinstance(index, RangeSource):
-        await index.read_ranges([(0, data[: index.size])], 0)
-        done = index.size
+        await index.read_ranges([(0, data)], 0)
+        done = len(data)
     while (
         isinstance(index, StreamSource)
         and done < len(data)
         and (count := await index.readinto(data[done:]))
     ):
         done += count
-    return await index.proactor.offload(_LISTS_SINGLE.search, data[:done]) is not None
+    return data[:done]
+
+
+async def _lists_single(index: Source) -> bool:
+    return await index.proactor.offload(_LISTS_SINGLE.search, await index_bytes(index)) is not None
 
 
 async def _other_entry(url: str, access: Access, proactor: Proactor) -> tuple[str, Source] | None:

@@ -1,42 +1,54 @@
-"""The folder that a checkpoint's shards are written to, local or in a bucket."""
+"""The folder of a safetensors checkpoint that is being saved, local or in a bucket.
 
+A checkpoint is read through an *entry*: its index, or its single file. A save publishes its own
+entry, then removes the others, and only then the old shards, so that each entry is always whole.
+"""
+
+import errno
 import io
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
-from .._core import quote_path
+from .._core import FormatError, LimitError, Limits, quote, quote_path, view_of
+from .._formats import INDEX_LIMIT, parse_index, shard_names
 from .._io import (
     Access,
     Opener,
+    Permissions,
     Sink,
     Writing,
     child_url,
     expand,
     has_name,
     in_use,
+    list_url,
     local_path,
     lock_exclusively,
     make_folder,
     open_url,
+    open_without_waiting,
     remove_url,
     resolve_target,
     sibling_url,
     sync_folder,
+    sync_if_possible,
     url_file_name,
     url_label,
 )
-from .._runtime import Proactor
-from .entries import INDEX_NAME
+from .._runtime import Proactor, map_bounded, wait_shielded
+from .entries import INDEX_NAME, index_bytes, shard_pattern
 
 _USUAL_NAMES = "model", "model.safetensors.index.json"
-_TAG = ".random-"
+_SINGLE = re.compile(r"(?!.*-of-\d)(.+)\.safetensors", re.DOTALL)
+_REMOVED_AT_ONCE = 8
 
 
 def _names(name: str) -> tuple[str, str] | None:
@@ -48,6 +60,22 @@ def _names(name: str) -> tuple[str, str] | None:
     else:
         return None
     return stem + variant, f"{stem}.safetensors.index{variant}.json"
+
+
+def may_have_shards(path: str) -> bool:
+    """Whether this is the name of a checkpoint's single file, and not that of a shard."""
+    return _SINGLE.fullmatch(os.path.basename(path)) is not None
+
+
+def _files_in(index: memoryview) -> set[str]:
+    with suppress(FormatError, LimitError):  # a damaged index is replaced like any other
+        return set(parse_index(index, Limits()).values())
+    return set()
+
+
+def _tag(generation: str = "") -> str:
+    """It must not look like the date or step in another checkpoint's name."""
+    return f".random-{generation}{os.urandom(4).hex()}"
 
 
 def lock_file(path: str) -> int:
@@ -68,69 +96,193 @@ def lock_file(path: str) -> int:
         raise
 
 
-class Folder:
-    """A checkpoint's folder in a bucket, where files cannot be renamed. `LocalFolder` does more."""
+class Folder(ABC):
+    """Making one touches nothing. A save starts with `begin_shards` or `open_single`."""
 
     local = False
     proactor: Proactor
 
-    def __init__(self, url: str, access: Access) -> None:
-        names = _names(url_file_name(url).rpartition("/")[2])
-        self.stem, self.index_name = names or _USUAL_NAMES
-        self.label = url_label(url)
-        self._url_of = partial(child_url if names is None else sibling_url, url)
-        self._access = access
+    def __init__(self, name: str, label: str) -> None:
+        self.label = label
+        self.stem, self.index_name = _names(name) or _USUAL_NAMES
+        self.single_name = f"{self.stem}.safetensors"
+        base, _, variant = self.stem.rpartition(".")
+        self.index_names = [f"{self.single_name}.index.json"]
+        self.index_names += [f"{base}.safetensors.index.{variant}.json"] if base and variant else []
+        self._shard = shard_pattern(self.stem)
+        self._listed: dict[str, set[str]] = {}  # the old indexes, and the files of each
+        self._created: set[str] = set()
 
-    def place_of(self, name: str) -> str:
-        return self._url_of(name)
+    @abstractmethod
+    def place_of(self, name: str) -> str: ...
 
-    def new_tag(self) -> str:
-        """A random part for new shards' names.
+    @abstractmethod
+    async def begin_shards(self, proactor: Proactor, count: int) -> list[str]:
+        """Make it ready, and give names for the shards that no checkpoint may be using."""
 
-        It must not look like the date or step in another checkpoint's name.
-        """
-        return _TAG + os.urandom(4).hex()
+    @abstractmethod
+    async def open_single(self, proactor: Proactor) -> Sink: ...
 
-    async def prepare(self, proactor: Proactor, names: Sequence[str]) -> bool:
-        """Make it ready, and say whether a checkpoint may be using any of `names`."""
-        self.proactor = proactor
-        try:
-            index = await open_url(self.place_of(self.index_name), self._access, proactor)
-        except FileNotFoundError:
-            return False
-        except PermissionError:  # it may be allowed to write only
-            return True
-        await index.aclose()
-        return True
-
+    @abstractmethod
     def create(self, name: str) -> Opener[Sink]:
-        return resolve_target(self.place_of(name), self._access)
+        """How to open a shard or the index."""
+
+    @abstractmethod
+    async def confirm(self, names: Sequence[str]) -> None:
+        """Before an index lists these shards, allow for what other saves have done meanwhile."""
 
     def keep(self, names: Iterable[str]) -> None:
         """An index may now refer to these files."""
+        self._created.difference_update(names)
 
     async def link(self, names: Sequence[str], aliases: Sequence[str]) -> bool:
         """Give files second names, if that is possible here."""
         return False
 
-    async def remove_others(self, names: Sequence[str]) -> None:
-        """Remove the checkpoint's other files; in a bucket, only one that would hide the index."""
-        await remove_url(self.place_of(f"{self.stem}.safetensors"), self._access, self.proactor)
+    async def superseded_indexes(self) -> list[str]:
+        """Those that the single file replaces: none, if it is one of the files that they list."""
+        await self._claim_indexes()
+        is_a_shard = any(self.single_name in files for files in self._listed.values())
+        return [] if is_a_shard else list(self._listed)
 
+    @abstractmethod
+    async def _claim_indexes(self) -> None:
+        """Fill in `_listed`."""
+
+    def other_entries(self) -> list[str]:
+        """Those that a loader might prefer to the new index."""
+        return [self.single_name, *(name for name in self._listed if name != self.index_name)]
+
+    async def remove_entries(self, names: Sequence[str]) -> None:
+        try:
+            await self._remove_entries(names)
+        except OSError as error:
+            error.add_note(f"{self.label} is saved, but its folder may still give the old weights")
+            raise
+
+    @abstractmethod
+    async def _remove_entries(self, names: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    async def remove_shards(self, kept: Collection[str]) -> None:
+        """Remove the checkpoint's shards, but for those of the new index."""
+
+    @abstractmethod
     async def aclose(self) -> None:
         """Remove the files that were created and not kept."""
+
+
+class BucketFolder(Folder):
+    """A folder with no renames and no locks.
+
+    So that a save does not remove the shards that another is uploading, their names have a
+    generation: one more than that of the index which it found. It removes only earlier ones.
+    """
+
+    def __init__(self, url: str, access: Access) -> None:
+        name = url_file_name(url).rpartition("/")[2]
+        super().__init__(name, url_label(url))
+        self._url = url
+        self._url_of = partial(child_url if _names(name) is None else sibling_url, url)
+        self._access = access
+        self._hidden = self._tagged = False
+
+    def place_of(self, name: str) -> str:
+        return self._url_of(name)
+
+    async def _claim_indexes(self) -> None:
+        for name in self.index_names:
+            try:
+                index = await open_url(self.place_of(name), self._access, self.proactor)
+            except FileNotFoundError:
+                continue
+            except PermissionError:  # it may be allowed to write only
+                self._hidden = True
+                continue
+            async with aclosing(index):
+                data = await index_bytes(index)
+            self._listed[name] = await self.proactor.offload(_files_in, data)
+
+    def _generations(self, names: Iterable[str]) -> dict[str, int]:
+        return {m[0]: int(m["generation"] or 0) for m in map(self._shard.fullmatch, names) if m}
+
+    @property
+    def _old(self) -> dict[str, int]:
+        return self._generations(name for files in self._listed.values() for name in files)
+
+    async def begin_shards(self, proactor: Proactor, count: int) -> list[str]:
+        self.proactor = proactor
+        await self._claim_indexes()
+        self._tagged = self._hidden or bool(self._listed)
+        tag = _tag(f"{max(self._old.values(), default=0) + 1}-") if self._tagged else ""
+        return shard_names(self.stem, count, tag)
+
+    async def open_single(self, proactor: Proactor) -> Sink:
+        self.proactor = proactor
+        return await resolve_target(self._url, self._access).open(proactor)
+
+    def create(self, name: str) -> Opener[Sink]:
+        if self._tagged and name != self.index_name:  # a usual name may be another save's too
+            self._created.add(name)
+        return resolve_target(self.place_of(name), self._access)
+
+    async def _names(self) -> set[str] | None:
+        """None if it cannot be listed."""
+        folder = self.place_of(self.single_name).removesuffix(self.single_name)
+        with suppress(OSError):
+            urls = await list_url(folder, self._access, self.proactor, deep=False)
+            return {url.rpartition("/")[2] for url in urls}
+        return None
+
+    async def confirm(self, names: Sequence[str]) -> None:
+        if (present := await self._names()) is not None:
+            for name in sorted(set(names) - present):
+                message = f"{self.label} is not saved: a later save has removed {quote(name)}"
+                raise FileNotFoundError(errno.ENOENT, message)
+
+    async def _remove_one(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            await remove_url(self.place_of(name), self._access, self.proactor)
+
+    async def _remove(self, names: Iterable[str]) -> None:
+        with suppress(OSError):
+            await map_bounded(self._remove_one, sorted(names), _REMOVED_AT_ONCE)
+
+    async def _remove_entries(self, names: Sequence[str]) -> None:
+        for name in names:
+            try:
+                await self._remove_one(name)
+            except PermissionError:  # which is the answer whether or not it is there
+                if name in self._listed or name in (await self._names() or ()):
+                    raise
+
+    async def remove_shards(self, kept: Collection[str]) -> None:
+        if not self._listed:
+            return
+        old, present = self._old, await self._names()
+        if present is None:
+            await self._remove(old)
+            return
+        last = max(old.values(), default=0)
+        stale = {name for name, own in self._generations(present).items() if own <= last}
+        # Beside a new index, the last copy stays for those who are reading it.
+        await self._remove(stale.difference(old) if kept else stale)
+
+    async def aclose(self) -> None:
+        created, self._created = self._created, set()
+        if created:
+            await wait_shielded(self.proactor.start_lane(partial(self._remove, created)))
 
 
 class LocalFolder(Folder):
     local = True
 
     def __init__(self, path: str, writing: Writing) -> None:
-        names = _names(os.path.basename(path))
-        self.stem, self.index_name = names or _USUAL_NAMES
-        self.label = quote_path(path)
-        self._path = path if names is None else os.path.dirname(path) or os.curdir
-        self._writing = replace(writing, family=self.index_name)
-        self._created: set[str] = set()
+        name = os.path.basename(path)
+        super().__init__(name, quote_path(path))
+        self._given = path
+        self._path = path if _names(name) is None else os.path.dirname(path) or os.curdir
+        self._writing = writing
         self._made: list[Path] = []
         self._lock_name = f".{self.stem}.lock"
         self._lock: int | None = None
@@ -138,29 +290,107 @@ class LocalFolder(Folder):
     def place_of(self, name: str) -> str:
         return os.path.join(self._path, name)
 
-    def _prepare(self, names: Sequence[str]) -> bool:
+    def _existing(self, names: Iterable[str]) -> list[str]:
+        found = (name for name in names if os.path.lexists(self.place_of(name)))
+        return [name for name in found if not os.path.isdir(self.place_of(name))]
+
+    def _shards(self) -> list[str]:
+        with suppress(PermissionError):  # it may be allowed to write only
+            return list(filter(self._shard.fullmatch, os.listdir(self._path)))
+        return []
+
+    def _take_lock(self) -> None:
+        if sys.platform != "win32":  # two saves at once would remove each other's shards
+            self._lock = lock_file(self.place_of(self._lock_name))
+
+    def _read_indexes(self) -> None:
+        self._listed = {}
+        for name in self._existing(self.index_names):
+            data = b""
+            with (
+                suppress(FileNotFoundError),  # a link that leads nowhere
+                open(self.place_of(name), "rb", opener=open_without_waiting) as file,
+            ):
+                data = file.read(min(os.fstat(file.fileno()).st_size, INDEX_LIMIT))
+            self._listed[name] = _files_in(view_of(data))
+
+    def _succeed(self, own: Collection[str] = ()) -> bool:
+        """If a checkpoint's files are there, new ones are synced, and as private as any of them."""
+        self._read_indexes()
+        files = {self.single_name, *self._shards()}.union(*self._listed.values()).difference(own)
+        for names in (files, self._listed):
+            paths = map(self.place_of, sorted(names))
+            modes = {path: old.mode for path in paths if (old := Permissions.of(path))}
+            if modes:
+                like = min(modes, key=lambda path: (modes[path] & 0o077).bit_count())
+                self._writing = replace(self._writing, like=like)
+                return True
+        return False
+
+    @property
+    def _durable(self) -> bool:
+        durable = self._writing.durable
+        return self._writing.like is not None if durable is None else durable
+
+    def _sync(self) -> None:
+        if self._durable:
+            sync_folder(self._path)
+
+    def _begin_shards(self, count: int) -> list[str]:
         self._path = os.path.realpath(expand(self._path))
         above = (Path(self._path), *Path(self._path).parents)
         self._made = list(takewhile(lambda folder: not folder.exists(), above))
-        make_folder(self._path, durable=bool(self._writing.durable))
-        if sys.platform != "win32":  # two saves at once would remove each other's shards
-            self._lock = lock_file(self.place_of(self._lock_name))
-        entries = (self.index_name, f"{self.stem}.safetensors")
-        if self._writing.durable is None and any(map(os.path.lexists, map(self.place_of, entries))):
-            self._writing = replace(self._writing, durable=True)
-        return any(os.path.lexists(self.place_of(name)) for name in names)
+        make_folder(self._path, durable=self._durable)
+        self._take_lock()
+        self._writing = replace(self._writing, family=self.index_name)
+        self._succeed()
+        usual = shard_names(self.stem, count)
+        return shard_names(self.stem, count, _tag()) if self._existing(usual) else usual
 
-    async def prepare(self, proactor: Proactor, names: Sequence[str]) -> bool:
+    async def begin_shards(self, proactor: Proactor, count: int) -> list[str]:
         self.proactor = proactor
-        return await proactor.offload(self._prepare, names)
+        return await proactor.offload(self._begin_shards, count)
+
+    def _begin_single(self) -> None:
+        self._path = os.fspath(Path(expand(self._path)).absolute())
+        if not (self._existing(self.index_names) and self._succeed()):
+            self._writing = replace(self._writing, like=self.place_of(self.index_name))
+
+    async def open_single(self, proactor: Proactor) -> Sink:
+        self.proactor = proactor
+        await proactor.offload(self._begin_single)
+        return await resolve_target(self._given, writing=self._writing).open(proactor)
+
+    def _claim(self) -> None:
+        self._listed = {}
+        if self._existing(self.index_names):
+            self._take_lock()
+            self._read_indexes()
+
+    async def _claim_indexes(self) -> None:
+        await self.proactor.offload(self._claim)
 
     def create(self, name: str) -> Opener[Sink]:
         if name != self.index_name:
             self._created.add(name)
-        return resolve_target(Path(self.place_of(name)), writing=self._writing)
+        return resolve_target(self.place_of(name), writing=self._writing)
 
-    def keep(self, names: Iterable[str]) -> None:
-        self._created.difference_update(names)
+    def _confirm(self, names: Sequence[str]) -> None:
+        """A single file takes no lock, so one may have appeared. Permissions may have changed."""
+        synced = self._durable
+        if not self._succeed(names) or (old := Permissions.of(self._writing.like)) is None:
+            return
+        for path in map(self.place_of, names):
+            if synced != self._durable or Permissions.of(path) != old:
+                with io.FileIO(path, "r+" if sys.platform == "win32" else "r") as file:
+                    old.give_to(file.fileno())
+                    if self._durable:
+                        sync_if_possible(file.fileno())
+        if not synced:
+            self._sync()
+
+    async def confirm(self, names: Sequence[str]) -> None:
+        await self.proactor.offload(self._confirm, names)
 
     def _link(self, names: Sequence[str], aliases: Sequence[str]) -> bool:
         try:
@@ -170,8 +400,7 @@ class LocalFolder(Folder):
                 os.link(self.place_of(name), self.place_of(alias))
         except OSError:
             return False
-        if self._writing.durable:
-            sync_folder(self._path)
+        self._sync()
         return True
 
     async def link(self, names: Sequence[str], aliases: Sequence[str]) -> bool:
@@ -182,16 +411,22 @@ class LocalFolder(Folder):
             with suppress(OSError):
                 os.unlink(self.place_of(name))
 
-    def _remove_others(self, names: Sequence[str]) -> None:
-        # Hugging Face's loaders would prefer an unsharded file to the index.
-        tag = re.escape(_TAG) + "[0-9a-f]{8}"
-        ours = re.compile(re.escape(self.stem) + rf"(({tag})?-\d{{5,}}-of-\d{{5,}})?\.safetensors")
-        self._remove(set(filter(ours.fullmatch, os.listdir(self._path))) - set(names))
-        if self._writing.durable:
-            sync_folder(self._path)
+    def _unlink_entries(self, names: Sequence[str]) -> None:
+        if found := self._existing(names):
+            for name in found:
+                Path(self.place_of(name)).unlink(missing_ok=True)
+            self._sync()
 
-    async def remove_others(self, names: Sequence[str]) -> None:
-        await self.proactor.offload(self._remove_others, names)
+    async def _remove_entries(self, names: Sequence[str]) -> None:
+        await self.proactor.offload(self._unlink_entries, names)
+
+    def _remove_shards(self, kept: Collection[str]) -> None:
+        if stale := set(self._shards()).difference(kept):
+            self._remove(stale)
+            self._sync()
+
+    async def remove_shards(self, kept: Collection[str]) -> None:
+        await self.proactor.offload(self._remove_shards, kept)
 
     def _close(self) -> None:
         self._remove(self._created)
@@ -214,5 +449,5 @@ def resolve_folder(given: object, access: Access, writing: Writing) -> Folder:
     if path is not None:
         return LocalFolder(os.fsdecode(path), writing)
     if isinstance(given, str):
-        return Folder(given, access)
+        return BucketFolder(given, access)
     raise io.UnsupportedOperation(f"shards need a path or a URL, not {type(given).__name__}")

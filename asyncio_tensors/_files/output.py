@@ -85,7 +85,7 @@ class Output(ABC):
     label = ""
     order: Sequence[TensorSpec] | None = None
     intact = True
-    private = local = False
+    private = local = _durable = False
 
     @abstractmethod
     async def open(
@@ -117,6 +117,13 @@ class Output(ABC):
 
     @abstractmethod
     async def flush(self) -> None: ...
+
+    def _check_flushable(self) -> None:
+        if self._durable and self.private:
+            raise io.UnsupportedOperation(
+                f"{self.label}: flush cannot make anything durable, since the file appears only "
+                "when the writer closes; for npy records in a local file, pass append=True"
+            )
 
     @abstractmethod
     async def prepare(self, transfer: Transfer) -> None:
@@ -222,6 +229,7 @@ class FileOutput(Output):
     """An output to one file.
 
     `encode` begins its encoder. `write_behind` is for a caller who goes on between writes.
+    With `durable`, that caller expects `flush` to store them.
     """
 
     def __init__(
@@ -231,11 +239,13 @@ class FileOutput(Output):
         encode: Callable[[Sequence[TensorSpec] | None, bool], Encoder],
         *,
         write_behind: bool = False,
+        durable: bool = False,
     ) -> None:
         self._opener = opener
         self._format = format
         self._encode = encode
         self._write_behind = write_behind
+        self._durable = durable
         self._sink: BufferedSink | None = None
         self._sealed = False
 
@@ -367,6 +377,7 @@ class FileOutput(Output):
         await write_plan(transfer, sink, plan)
 
     async def flush(self) -> None:
+        self._check_flushable()
         sink = self._opened
         mark = sink.mark()
         try:

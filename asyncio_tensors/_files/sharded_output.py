@@ -1,10 +1,10 @@
-"""Writes a sharded checkpoint, so that at every moment its folder holds one whole version.
+"""Writes a checkpoint as shards or as one file, so that its folder always holds one whole version.
 
 The index decides which files are the checkpoint. Shards never overwrite files that may be in use:
 they get other names until the new index is in place, and only then take the usual ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -12,11 +12,52 @@ from itertools import groupby
 
 from .._core import TensorSpec, view_of
 from .._engine import Transfer
-from .._formats import Format, WriteOptions, encode_index, shard_names, split_shards
-from .._io import Sink
-from .._runtime import wait_shielded
+from .._formats import Encoder, Format, WriteOptions, encode_index, shard_names, split_shards
+from .._io import Opener, Sink
+from .._runtime import Place, wait_shielded
 from .folders import Folder
 from .output import FileOutput, Items, Output, declare
+
+
+class SingleOutput(FileOutput):
+    """A checkpoint's single file, which takes the place of its index and shards, if it has any."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        format: Format,
+        encode: Callable[[Sequence[TensorSpec] | None, bool], Encoder],
+        *,
+        write_behind: bool,
+        durable: bool,
+    ) -> None:
+        opener = Opener(folder.open_single, Place.LANE)
+        super().__init__(opener, format, encode, write_behind=write_behind, durable=durable)
+        self._folder = folder
+        self._indexes: list[str] = []
+
+    async def prepare(self, transfer: Transfer) -> None:
+        await super().prepare(transfer)
+        if self.private or self.local:  # not a FIFO
+            self._indexes = await self._folder.superseded_indexes()
+
+    async def commit(self) -> None:
+        if self._indexes:
+            await wait_shielded(self._folder.proactor.start_lane(self._commit))
+        else:
+            await super().commit()
+
+    async def _commit(self) -> None:
+        await super().commit()
+        await self._folder.remove_entries(self._indexes)
+        with suppress(OSError):  # the rest is tidying
+            await self._folder.remove_shards(())
+
+    async def aclose(self) -> None:
+        try:
+            await super().aclose()
+        finally:
+            await self._folder.aclose()
 
 
 class ShardedOutput(Output):
@@ -30,6 +71,7 @@ class ShardedOutput(Output):
         max_bytes: int,
         *,
         write_behind: bool,
+        durable: bool,
     ) -> None:
         self.label = folder.label
         self._folder = folder
@@ -38,6 +80,7 @@ class ShardedOutput(Output):
         self._options = replace(options, metadata={"format": "pt", **options.metadata})
         self._max_bytes = max_bytes
         self._write_behind = write_behind
+        self._durable = durable
         self._number = -1
         self._current: FileOutput | None = None
         self._index: Sink | None = None
@@ -58,9 +101,8 @@ class ShardedOutput(Output):
         await declare(
             transfer.proactor, self._format, specs, partial(self._split, specs, any_order)
         )
-        self._usual = self._names = shard_names(folder.stem, len(self._groups))
-        if await folder.prepare(transfer.proactor, self._usual):
-            self._names = shard_names(folder.stem, len(self._groups), folder.new_tag())
+        self._usual = shard_names(folder.stem, len(self._groups))
+        self._names = await folder.begin_shards(transfer.proactor, len(self._groups))
         self.local = folder.local
 
     async def start(self, transfer: Transfer, items: Items | None = None) -> None:
@@ -113,6 +155,7 @@ class ShardedOutput(Output):
             self.intact = self.intact and self._current.intact
 
     async def flush(self) -> None:
+        self._check_flushable()
         if self._current is not None:
             try:
                 await self._current.flush()
@@ -133,6 +176,7 @@ class ShardedOutput(Output):
         if not self._shard_of:
             await self._turn_to(transfer, 0, [])
         await self._finish_shard(transfer)
+        await self._folder.confirm(self._names)
         await self._write_index(self._names)
 
     async def commit(self) -> None:
@@ -146,12 +190,13 @@ class ShardedOutput(Output):
 
     async def _commit(self) -> None:
         await self._publish(self._names)
+        await self._folder.remove_entries(self._folder.other_entries())
         with suppress(OSError):  # the checkpoint is whole already; the rest is tidying
             if self._names != self._usual and await self._folder.link(self._names, self._usual):
                 await self._write_index(self._usual)
                 await self._publish(self._usual)
                 self._names = self._usual
-            await self._folder.remove_others(self._names)
+            await self._folder.remove_shards(self._names)
 
     async def aclose(self) -> None:
         async with AsyncExitStack() as steps:

@@ -35,9 +35,9 @@ from .._formats import (
 )
 from .._io import Access, Writing, resolve_target
 from .._runtime import pace
-from .folders import resolve_folder
+from .folders import Folder, may_have_shards, resolve_folder
 from .output import FileOutput, Output, Values
-from .sharded_output import ShardedOutput
+from .sharded_output import ShardedOutput, SingleOutput
 
 TargetLike: TypeAlias = object
 """A path, a bucket's URL, a writable buffer, a binary file, a socket, or a byte stream."""
@@ -97,7 +97,9 @@ class Target:
             by_name(format) if format is not None else by_suffix(self._opener.name) or usual
         )
         self._options = options
-        self._shards = None
+        self._durable = bool(writing.durable)
+        self._folder: Folder | None = None
+        self._shard_bytes: int | None = None
         name = self.format.name
         if not self.format.writable:
             raise ValueError(f"{name} files are read, but not written; use safetensors")
@@ -118,8 +120,9 @@ class Target:
         if sharded:
             if not self.format.shardable:
                 raise ValueError(f"only safetensors can be sharded, not {name}")
-            size = whole_number("max_shard_bytes", max_shard_bytes, least=1)
-            self._shards = (resolve_folder(target, access, writing), size)
+            self._shard_bytes = whole_number("max_shard_bytes", max_shard_bytes, least=1)
+        if sharded or (by_path and self.format.shardable and may_have_shards(self._opener.name)):
+            self._folder = resolve_folder(target, access, writing)
 
     def check_name(self, name: str) -> None:
         """Raise if a writer would drop it, in a format that nobody asked for."""
@@ -139,10 +142,12 @@ class Target:
         return self.format.encoder(specs, self._options, any_order=any_order)
 
     def output(self, *, write_behind: bool = False) -> Output:
-        if self._shards is None:
-            return FileOutput(self._opener, self.format, self._encoder, write_behind=write_behind)
-        folder, size = self._shards
-        return ShardedOutput(folder, self.format, self._options, size, write_behind=write_behind)
+        folder, how = self._folder, {"write_behind": write_behind, "durable": self._durable}
+        if folder is None:
+            return FileOutput(self._opener, self.format, self._encoder, **how)
+        if self._shard_bytes is None:
+            return SingleOutput(folder, self.format, self._encoder, **how)
+        return ShardedOutput(folder, self.format, self._options, self._shard_bytes, **how)
 
 
 def stored_dtype(format: Format, casts: Casts | None, name: str, dtype: DType) -> DType:

@@ -24,9 +24,11 @@ from .file_sinks import (
     lock_exclusively,
     make_folder,
     sync_folder,
+    sync_if_possible,
     unlock,
 )
 from .files import FileStore, expand, open_without_waiting, read_at, sync_file, write_at
+from .permissions import Permissions
 from .remote import list_url, open_url, remove_url
 from .remote.download import RemoteSource, Version, not_found
 from .remote.settings import public_options

@@ -1,5 +1,6 @@
 """Who may read a file, and giving a new file no more readers than that. All of it blocks."""
 
+import errno
 import os
 import stat
 import struct
@@ -10,6 +11,7 @@ from typing import NamedTuple, Self
 PRIVATE = 0o600
 """The mode of a new file until it is given its permissions."""
 
+_NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _ACL = "system.posix_acl_access"
 _ACL_ENTRY = struct.Struct("<HHI")
 _OWNING_GROUP = 4
@@ -35,8 +37,10 @@ class Permissions(NamedTuple):
         try:
             if path is None or not stat.S_ISREG((status := os.stat(path)).st_mode):
                 return None
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        except OSError as error:
+            if error.errno in _NO_FILE:
+                return None
+            raise
         acl = None
         if sys.platform == "linux":
             with suppress(OSError):  # it has none, as a rule

@@ -107,13 +107,81 @@ async def test_a_folder_with_one_file_or_only_some_shards(tmp_path):
     assert_all_same(await at.load_dict(tmp_path), EXPECTED)
 
 
-async def test_one_file_saved_over_shards_is_what_the_folder_gives(tmp_path):
-    await at.save(tmp_path, weights(0), max_shard_bytes=100)
-    await at.save(tmp_path / "model.safetensors", weights(1))
+@pytest.mark.parametrize(
+    ("sharded", "single"),
+    [
+        ("model.safetensors", "model.safetensors"),
+        ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.safetensors"),
+        ("model.safetensors.index.fp16.json", "model.fp16.safetensors"),
+    ],
+)
+async def test_one_file_takes_the_place_of_its_own_shards(sharded, single, tmp_path):
+    await at.save(tmp_path / sharded, weights(0), max_shard_bytes=100)
+    await at.save(tmp_path / single, weights(1))
+    assert os.listdir(tmp_path) == [single]
     assert_all_same(await at.load_dict(tmp_path), weights(1))
+
+
+def test_one_file_leaves_other_checkpoints_and_shards_with_no_index(tmp_path):
+    at.sync.save(tmp_path / "model.fp16.safetensors", weights(0), max_shard_bytes=100)
+    at.sync.save(tmp_path / USUAL[0], weights(0))
+    before = os.listdir(tmp_path)
+    at.sync.save(tmp_path / "model.safetensors", weights(1))
+    assert sorted(os.listdir(tmp_path)) == sorted([*before, "model.safetensors"])
+
+
+def test_a_file_that_the_index_lists_is_only_a_shard(tmp_path):
+    at.sync.save(tmp_path, weights(0), max_shard_bytes=100)
     write_index(tmp_path, {"w0": "model.safetensors", "w2": USUAL[1]})
-    both = await at.load_dict(tmp_path, ["w0", "w2"])
-    assert_all_same(both, {"w0": weights(1)["w0"], "w2": weights(0)["w2"]})
+    at.sync.save(tmp_path / "model.safetensors", {"w0": weights(1)["w0"]})
+    assert_all_same(at.sync.load_dict(tmp_path), {"w0": weights(1)["w0"], "w2": weights(0)["w2"]})
+
+
+def test_one_file_that_another_program_saved_over_shards_wins(tmp_path):
+    at.sync.save(tmp_path, weights(0), max_shard_bytes=100)
+    safetensors.numpy.save_file(weights(1), tmp_path / "model.safetensors")
+    assert_all_same(at.sync.load_dict(tmp_path), weights(1))
+
+
+def test_shards_under_one_index_name_replace_those_under_the_other(tmp_path):
+    at.sync.save(tmp_path / "model.safetensors.index.fp16.json", weights(0), max_shard_bytes=1)
+    at.sync.save(tmp_path / "model.fp16.safetensors", weights(1), max_shard_bytes=1000)
+    names = ["model.fp16-00001-of-00001.safetensors", "model.fp16.safetensors.index.json"]
+    assert sorted(os.listdir(tmp_path)) == names
+
+
+@pytest.mark.parametrize(("first", "then"), [(100, None), (None, 100)])
+def test_an_old_entry_that_cannot_be_removed_is_an_error(first, then, tmp_path, monkeypatch):
+    def unlink(path, real=os.unlink):
+        if os.path.basename(path) in (INDEX, "model.safetensors"):
+            raise PermissionError(1, "Operation not permitted", path)
+        real(path)
+
+    at.sync.save(target := tmp_path / "model.safetensors", weights(0), max_shard_bytes=first)
+    monkeypatch.setattr(os, "unlink", unlink)
+    with pytest.raises(PermissionError, match="may still give the old weights"):
+        at.sync.save(target, weights(1), max_shard_bytes=then)
+    assert_all_same(stock_reads(tmp_path), weights(0 if first else 1))
+
+
+def test_one_file_does_not_remove_the_shards_of_a_save_that_is_running(tmp_path):
+    at.sync.save(tmp_path, weights(0), max_shard_bytes=100)
+    specs = [at.TensorSpec(name, array.dtype, array.shape) for name, array in weights(1).items()]
+    with at.sync.open_writer(tmp_path, specs=specs, max_shard_bytes=100) as writer:
+        for array in weights(1).values():
+            writer.write(array)
+        with pytest.raises(BlockingIOError, match="Another writer"):
+            at.sync.save(tmp_path / "model.safetensors", weights(2))
+    assert_all_same(at.sync.load_dict(tmp_path), weights(1))
+
+
+@every_way
+async def test_a_cancelled_save_of_one_file_leaves_it_or_the_shards(canceller, tmp_path):
+    for step in canceller.steps():
+        await at.save(tmp_path, weights(0), max_shard_bytes=100, durable=False)
+        await canceller.cancels(step, lambda: at.save(tmp_path / "model.safetensors", weights(1)))
+        assert sorted(os.listdir(tmp_path)) in ([*USUAL, INDEX], ["model.safetensors"])
+        assert open_under(tmp_path) == []
 
 
 def stock_reads(folder):
@@ -139,6 +207,10 @@ def test_hugging_faces_own_loader_reads_them(tmp_path):
     saved, loaded = torch.nn.Linear(8, 4), torch.nn.Linear(8, 4)
     at.sync.save(tmp_path, saved.state_dict(), max_shard_bytes=100)
     hub.load_torch_model(loaded, tmp_path, strict=True)
+    assert torch.equal(loaded.weight, saved.weight)
+    saved.reset_parameters()
+    at.sync.save(tmp_path / "model.safetensors", saved.state_dict())
+    hub.load_torch_model(loaded, tmp_path, strict=True)  # it prefers an index
     assert torch.equal(loaded.weight, saved.weight)
 
 

@@ -359,6 +359,100 @@ def test_a_folder_gives_what_was_saved_last(s3):
         assert_close(list(data.iter_batches(2)), [tensors])
 
 
+def keys(s3):
+    return [each["Key"] for each in s3.client.list_objects_v2(Bucket=s3.bucket).get("Contents", [])]
+
+
+def pair(value):
+    return {"a": np.full(2, value), "b": np.full(2, value)}
+
+
+def save_shards(s3, value, key="ck/"):
+    at.sync.save(s3.url(key), pair(value), max_shard_bytes=1, storage_options=s3.options)
+
+
+def shard_writer(s3):
+    specs = [at.TensorSpec(name, array.dtype, array.shape) for name, array in pair(0).items()]
+    options = {"specs": specs, "max_shard_bytes": 1, "storage_options": s3.options}
+    return at.sync.open_writer(s3.url("ck/"), **options)
+
+
+def stored(s3):
+    """The value that the folder gives, and those of all its shards."""
+    shards = [safetensors.numpy.load(s3.get(key)) for key in keys(s3) if "-of-" in key]
+    found = at.sync.load_dict(s3.url("ck/"), storage_options=s3.options)
+    assert_close(found, pair(value := found["a"][0]))
+    return value, sorted(array[0] for shard in shards for array in shard.values())
+
+
+@pytest.mark.parametrize("name", ["model", "diffusion_pytorch_model"])
+def test_one_file_takes_the_place_of_its_own_shards(s3, name):
+    s3.put("ck/config.json", b"{}")
+    for value in 0, 1:
+        save_shards(s3, value, key := f"ck/{name}.safetensors")
+    at.sync.save(s3.url(key), pair(2), storage_options=s3.options)
+    assert (keys(s3), stored(s3)) == (["ck/config.json", key], (2, []))
+
+
+def test_saving_shards_again_keeps_only_the_last_copy(s3):
+    save_shards(s3, 0)
+    earlier = safetensors.numpy.save(pair(-1))  # releases that removed nothing named them so
+    s3.put("ck/model.random-0123abcd-00001-of-00001.safetensors", earlier)
+    for value in 1, 2, 3:
+        save_shards(s3, value)
+        assert stored(s3) == (value, [value - 1, value - 1, value, value])
+
+
+def test_a_bucket_that_cannot_be_listed_keeps_no_old_copy(s3):
+    s3.script = lambda r: refusal(403, "AccessDenied") if "delimiter" in r.args else None
+    for value in 0, 1, 2:
+        save_shards(s3, value)
+    assert stored(s3) == (2, [2, 2])
+
+
+@pytest.mark.parametrize("overtaken", [1, 2])
+def test_saves_of_shards_at_once_leave_a_whole_checkpoint(s3, overtaken):
+    save_shards(s3, 0)
+    writer = shard_writer(s3).__enter__()
+    for array in pair(9).values():
+        writer.write(array)
+    for value in range(overtaken):
+        save_shards(s3, value + 1)
+    if overtaken == 1:
+        writer.close()
+        assert stored(s3)[0] == 9
+    else:
+        with pytest.raises(FileNotFoundError, match="a later save has removed"):
+            writer.close()
+        assert stored(s3) == (2, [1, 1, 2, 2])
+
+
+def test_a_failed_save_takes_back_its_shards(s3):
+    save_shards(s3, 0)
+    s3.script = lambda r: refusal(403, "No") if r.method == "PUT" and "00002-" in r.path else None
+    with pytest.raises(PermissionError):
+        save_shards(s3, 1)
+    assert stored(s3) == (0, [0, 0])
+
+
+def test_an_old_entry_that_cannot_be_removed_is_an_error(s3):
+    s3.script = lambda r: refusal(403, "No") if r.method == "DELETE" or "delete" in r.args else None
+    for value in 0, 1:  # there is no other entry
+        save_shards(s3, value)
+    with pytest.raises(PermissionError, match="may still give the old weights"):
+        at.sync.save(s3.url("ck/model.safetensors"), pair(2), storage_options=s3.options)
+    with pytest.raises(PermissionError, match="may still give the old weights"):
+        save_shards(s3, 3)
+
+
+def test_a_durable_writer_cannot_flush_an_upload(s3):
+    with at.sync.open_writer(s3.url("a.npy"), durable=True, storage_options=s3.options) as writer:
+        writer.write(np.arange(3))
+        with pytest.raises(io.UnsupportedOperation, match="append=True"):
+            writer.flush()
+    assert s3.get("a.npy") == npy(np.arange(3))
+
+
 def test_shards_that_are_newer_than_the_single_file_win(server, tmp_path):
     """As earlier releases left a bucket, since they removed nothing."""
     server.put("model.safetensors", safetensors.numpy.save({"a": np.zeros(2)}))
