@@ -4,7 +4,8 @@ import math
 import re
 import struct
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Any, TypeAlias, TypeVar
 
@@ -31,6 +32,7 @@ from .._core import (
     yield_gil,
 )
 from .base import Format, Parser, Want
+from .metadata import LazyMetadata, array_json, as_json, decoded
 
 T = TypeVar("T")
 Reading: TypeAlias = Generator[Want, Any, T]
@@ -42,57 +44,67 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _PLAIN = {0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8", 30: "bfloat16"}
 _BLOCKS = {
     2: ("Q4_0", 32, 18), 3: ("Q4_1", 32, 20), 6: ("Q5_0", 32, 22), 7: ("Q5_1", 32, 24),
-    8: ("Q8_0", 32, 34), 9: ("Q8_1", 32, 40), 10: ("Q2_K", 256, 84), 11: ("Q3_K", 256, 110),
+    8: ("Q8_0", 32, 34), 9: ("Q8_1", 32, 36), 10: ("Q2_K", 256, 84), 11: ("Q3_K", 256, 110),
     12: ("Q4_K", 256, 144), 13: ("Q5_K", 256, 176), 14: ("Q6_K", 256, 210),
     15: ("Q8_K", 256, 292), 16: ("IQ2_XXS", 256, 66), 17: ("IQ2_XS", 256, 74),
     18: ("IQ3_XXS", 256, 98), 19: ("IQ1_S", 256, 50), 20: ("IQ4_NL", 32, 18),
     21: ("IQ3_S", 256, 110), 22: ("IQ2_S", 256, 82), 23: ("IQ4_XS", 256, 136),
     29: ("IQ1_M", 256, 56), 34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66),
-    39: ("MXFP4", 32, 17), 40: ("NVFP4", 64, 36), 41: ("Q1_0", 128, 18),
+    39: ("MXFP4", 32, 17), 40: ("NVFP4", 64, 36), 41: ("Q1_0", 128, 18), 42: ("Q2_0", 64, 18),
 }  # fmt: skip
-"""Each quantized type's name, and the values and bytes of one block, as the gguf package has."""
+"""Each quantized type's name, and the values and bytes of one block, as ggml has them."""
+_WIDE_Q8_1 = 40
+"""The bytes of a block of Q8_1 as the gguf package writes it."""
 _FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 
 class _Header:
-    """Reads fields front to back, through a window of the file."""
+    """Reads fields front to back.
+
+    Attributes:
+        data: The file's first bytes, which are kept for the sake of its arrays.
+        position: That of the next field in them.
+    """
 
     def __init__(self, start: int, size: int, limits: Limits) -> None:
         self.order = "<"
-        self.position = self._start = self._origin = start
-        self._size, self._limits = size, limits
-        self._data = b""
+        self.data = bytearray()
+        self.position = 0
+        self._start, self._size, self._limits = start, size, limits
         self._window = _FIRST_WINDOW
 
     def _check_reach(self, end: int) -> None:
-        if end > self._size:
+        if self._start + end > self._size:
             raise TruncatedError(f"the data ends at offset {self._size:,}, inside the gguf header")
-        check_header_bytes(
-            self._limits, end - self._start, _HEADER_LIMIT, "the header has at least"
-        )
+        check_header_bytes(self._limits, end, _HEADER_LIMIT, "the header has at least")
 
     def _need(self, nbytes: int) -> Reading[int]:
-        """Have `nbytes` from the position on in the window, and say where they are in it."""
+        """Have `nbytes` from the position on in `data`, and give the position."""
         self._check_reach(self.position + nbytes)
-        if self.position + nbytes > self._origin + len(self._data):
-            wanted = min(max(nbytes, self._window), self._size - self.position)
-            self._data, self._origin = bytes((yield self.position, wanted)), self.position
+        while len(self.data) < self.position + nbytes:
+            offset = self._start + len(self.data)
+            self.data += yield offset, min(self._window, self._size - offset)
             self._window = min(4 * self._window, _WIDEST_WINDOW)
-        return self.position - self._origin
+        return self.position
 
     def numbers(self, codes: str) -> Reading[tuple[Any, ...]]:
         nbytes = struct.calcsize(codes := self.order + codes)
         at = yield from self._need(nbytes)
         self.position += nbytes
-        return struct.unpack_from(codes, self._data, at)
+        return struct.unpack_from(codes, self.data, at)
 
     def text(self) -> Reading[str]:
         [nbytes] = yield from self.numbers("Q")
         at = yield from self._need(nbytes)
         self.position += nbytes
-        return self._data[at : at + nbytes].decode(errors="backslashreplace")
+        return decoded(self.data[at : at + nbytes])
 
-    def value(self, kind: int) -> Reading[str]:
+    def value(self, kind: int) -> Reading[str | Callable[[], str]]:
+        """Its text. A vocabulary takes long to decode, so an array is decoded on request."""
+        if kind == _ARRAY:
+            start = self.position
+            yield from self._skip_array()
+            return partial(_array_text, self.data, start, self.order)
         if kind == _STRING:
             return (yield from self.text())
         [number] = yield from self.numbers(code := _scalar(kind))
@@ -102,15 +114,15 @@ class _Header:
         length = struct.Struct(self.order + "Q").unpack_from
         while count:
             at = yield from self._need(8)
-            data, last, step = self._data, len(self._data) - 8, min(count, 4096)
+            data, last, step = self.data, len(self.data) - 8, min(count, 4096)
             count -= step
             while step and at <= last:
                 at += 8 + length(data, at)[0]
                 step -= 1
-            self.position, count = self._origin + at, count + step
+            self.position, count = at, count + step
             yield_gil()
 
-    def skip_array(self, depth: int = 0) -> Reading[None]:
+    def _skip_array(self, depth: int = 0) -> Reading[None]:
         kind, count = yield from self.numbers("IQ")
         least = 8 if kind == _STRING else 12 if kind == _ARRAY else struct.calcsize(_scalar(kind))
         self._check_reach(self.position + count * least)
@@ -122,9 +134,9 @@ class _Header:
             raise FormatError(f"its arrays are nested more than {MAX_NESTING} deep")
         else:
             for _ in range(count):
-                yield from self.skip_array(depth + 1)
+                yield from self._skip_array(depth + 1)
                 yield_gil()
-        self._check_reach(self.position)
+        yield from self._need(0)
 
 
 def _scalar(kind: int) -> str:
@@ -133,22 +145,48 @@ def _scalar(kind: int) -> str:
     return _SCALARS[kind]
 
 
-def _keys(header: _Header, count: int) -> Reading[tuple[dict[str, str], list[str]]]:
-    """The scalars and strings, and what was skipped. Of two with one name, the later counts."""
-    metadata, skipped = {}, []
+def _array(data: bytearray, at: int, order: str) -> tuple[str, int]:
+    """The JSON of an array that has been checked, and where it ends."""
+    kind, count = struct.unpack_from(order + "IQ", data, at)
+    at += 12
+    if kind in _SCALARS:
+        values = np.frombuffer(data, order + _SCALARS[kind], count, at)
+        return array_json(values), at + values.nbytes
+    items, length = [], struct.Struct(order + "Q").unpack_from
+    for _ in range(count):
+        if kind == _ARRAY:
+            text, at = _array(data, at, order)
+        else:
+            start, at = at + 8, at + 8 + length(data, at)[0]
+            text = as_json(decoded(data[start:at]))
+        items.append(text)
+        yield_gil()
+    return f"[{', '.join(items)}]", at
+
+
+def _array_text(data: bytearray, at: int, order: str) -> str:
+    return _array(data, at, order)[0]
+
+
+def _keys(header: _Header, count: int) -> Reading[tuple[Mapping[str, str], list[str]]]:
+    """The metadata, and what was skipped: of two values with one key, the later counts."""
+    entries: dict[str, str | Callable[[], str]] = {}
+    places: dict[str, slice] = {}
+    skipped = []
     for _ in range(count):
         key = yield from header.text()
+        start = header.position
         try:
             [kind] = yield from header.numbers("I")
-            if kind == _ARRAY:
-                yield from header.skip_array()
-                skipped.append(f"the array {quote(key)}")
-            else:
-                metadata[key] = yield from header.value(kind)
+            entries[key] = yield from header.value(kind)
         except FormatError as error:
             raise prefixed(f"key {quote(key)}", error) from None
+        place = slice(start, header.position)
+        if key in places and header.data[places[key]] != header.data[place]:
+            skipped.append(f"an earlier value of the key {quote(key)}")
+        places[key] = place
         yield_gil()
-    return metadata, skipped
+    return LazyMetadata(entries), skipped
 
 
 def _described(name: str, kind: int, shape: tuple[int, ...], swapped: bool) -> StoredTensor:
@@ -187,6 +225,17 @@ def _table(header: _Header, count: int) -> Reading[dict[str, StoredTensor]]:
     return tensors
 
 
+def _fit_q8_1(table: dict[str, StoredTensor], size: int, align: int) -> None:
+    """Widen the blocks of each Q8_1 tensor whose room, in `size` bytes, shows that they are."""
+    order = sorted((each for each in table.values() if each.layout.nbytes), key=lambda t: t.offset)
+    for tensor, end in zip(order, [*(each.offset for each in order[1:]), size], strict=False):
+        if tensor.packed and tensor.packed.name == "Q8_1":
+            (*rows, width), room = tensor.layout.shape, end - tensor.offset
+            wide = checked_layout(NOTHING.dtype, (*rows, width // _BLOCKS[9][2] * _WIDE_Q8_1))
+            if 0 <= room - wide.nbytes < align <= room - tensor.layout.nbytes:
+                table[tensor.name] = tensor._replace(layout=wide)
+
+
 class Gguf(Format):
     name = "gguf"
     needs_seeking = True
@@ -211,9 +260,11 @@ class Gguf(Format):
         if not re.fullmatch("[1-9][0-9]{0,8}", text):
             raise FormatError(f"general.alignment is {quote(text)}, not a size")
         align = int(text)
-        base = header.position + -(header.position - start) % align
+        del header.data[header.position :]
+        base = start + header.position + -header.position % align
+        _fit_q8_1(table, size - base, align)
         used = max((each.offset + each.layout.nbytes for each in table.values()), default=0)
-        blob = Blob(base if used else header.position, used)
+        blob = Blob(base if used else start + header.position, used)
         tensors = [each._replace(blob=blob) for each in table.values()]
         stored = sorted(tensors, key=lambda each: each.offset)
         for one, other in pairwise(each for each in stored if each.layout.nbytes):

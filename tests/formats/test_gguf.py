@@ -1,3 +1,4 @@
+import json
 import struct
 
 import ml_dtypes
@@ -8,12 +9,15 @@ import asyncio_tensors as at
 from trials import model_files
 
 from ..support.arrays import assert_all_same, assert_same, entry, noise, raw_safetensors
+from .indexes import index_of
 
 gguf = pytest.importorskip("gguf")
 
 Type = gguf.GGMLQuantizationType
 PLAIN = ["f2", "f4", "f8", "i1", "i2", "i4", "i8"]
-QUANTIZED = [kind for kind, (block, _) in gguf.GGML_QUANT_SIZES.items() if block > 1]
+QUANTIZED = [
+    kind for kind, (block, _) in gguf.GGML_QUANT_SIZES.items() if block > 1 and kind != Type.Q8_1
+]
 
 
 def write(path, tensors, prepare=lambda writer: None, **options):
@@ -76,18 +80,54 @@ def test_bfloat16(order, version):
     assert_same(at.sync.load(data, dtype="f4"), values.astype("f4"))
 
 
-def test_scalars_are_metadata_and_arrays_are_stepped_over(tmp_path):
+@pytest.mark.parametrize(("kind", "values", "nbytes"), [(42, 64, 18), (9, 32, 36), (9, 32, 40)])
+def test_q2_0_and_q8_1_as_ggml_or_the_gguf_package_has_it(kind, values, nbytes):
+    arrays = {name: noise((7, 3 * nbytes), "u1", ord(name)) for name in "ab"}
+    tensors = {name: (kind, (7, 3 * values), each.tobytes()) for name, each in arrays.items()}
+    assert_all_same(at.sync.load_dict(model_files.gguf(tensors)), arrays)
+
+
+@pytest.mark.parametrize("order", gguf.GGUFEndian)
+def test_every_key_is_metadata(tmp_path, order):
+    arrays = {
+        "words": [f'"é\n {number}' * (1 + number % 7) for number in range(5000)],
+        "scores": [0.1, -2.5] * 2000,
+        "flags": [True, False],
+        "nested": [[1, -2], [3]],
+    }
+
     def prepare(writer):
-        writer.add_token_list([f"word {number}" * (number % 7) for number in range(40_000)])
-        writer.add_token_scores([0.5] * 40_000)
+        for name, values in arrays.items():
+            writer.add_array(name, values)
         writer.add_float32("eps", 1e-5)
         writer.add_bool("on", True)
         writer.add_int64("n", -3)
         writer.add_string("Name", "É\n")
 
-    with at.sync.open_archive(write(tmp_path / "a.gguf", {}, prepare)) as archive:
-        expected = {"eps": "1e-05", "on": "true", "n": "-3", "Name": "É\n"}
-        assert archive.metadata == {"general.architecture": "llama", **expected}
+    with at.sync.open_archive(write(tmp_path / "a.gguf", {}, prepare, endianess=order)) as archive:
+        metadata = archive.metadata
+    expected = {"general.architecture": "llama", "eps": "1e-05", "on": "true", "n": "-3"}
+    expected |= {name: json.dumps(each, ensure_ascii=False) for name, each in arrays.items()}
+    assert dict(metadata) == {**expected, "Name": "É\n"}
+
+
+def test_an_array_is_decoded_only_when_it_is_asked_for(monkeypatch):
+    monkeypatch.setattr("asyncio_tensors._formats.gguf._array", None)
+    data = model_files.gguf({}, [model_files.key("k", 9, struct.pack("<IQB", 0, 1, 7))])
+    with at.sync.open_archive(data) as archive:
+        assert (list(archive.metadata), "k" in archive.metadata) == (["k"], True)
+        monkeypatch.undo()
+        assert archive.metadata["k"] == "[7]"
+
+
+def test_a_value_that_a_repeated_key_hides_is_reported():
+    keys = [
+        model_files.key(name, 0, value)
+        for name, value in zip("aabb", b"1 1 1 2".split(), strict=True)
+    ]
+    index = index_of(model_files.gguf({}, keys))
+    assert dict(index.metadata) == {"a": "49", "b": "50"}
+    assert index.skipped == ["an earlier value of the key 'b'"]
 
 
 def test_a_split_file(tmp_path, tensor_server):

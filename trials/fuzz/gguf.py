@@ -7,13 +7,14 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+import asyncio_tensors as at
 from trials import model_files
 
 from . import common
 
 TOKENS = [
     *(b"GGUF", b"general.alignment", b"split.count", b"split.no", b"\xff" * 8),
-    *(struct.pack("<I", kind) for kind in (2, 8, 9, 12, 26, 30, 39)),
+    *(struct.pack("<I", kind) for kind in (2, 8, 9, 12, 26, 30, 39, 42)),
 ]
 
 
@@ -47,6 +48,7 @@ def _theirs(data):
         (path := Path(folder, "a.gguf")).write_bytes(data)
         tensors = gguf.GGUFReader(path).tensors
         assert not any(each.tensor_type.name == "BF16" for each in tensors)  # given as bytes
+        assert not any(each.tensor_type.name == "Q8_1" for each in tensors)  # wider than ggml's
         return {each.name: each.data.astype(each.data.dtype.newbyteorder("=")) for each in tensors}
 
 
@@ -54,4 +56,8 @@ def check(data):
     ours = common.through_the_engine("gguf", data, streams=False)
     if ours and (theirs := common.opinion(_theirs, data)) is not None:
         common.assert_same(ours, theirs)
+    if ours is not None:
+        with at.sync.open_archive(data, limits=common.LIMITS) as archive:
+            for text in archive.metadata.values():
+                text.encode()
     return ours is not None
