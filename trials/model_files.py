@@ -3,6 +3,7 @@
 import io
 import pickle
 import struct
+import tarfile
 import zipfile
 
 import numpy as np
@@ -62,6 +63,48 @@ def torch_legacy(value, storages):
     values = 0x1950A86A20F9469CFC6C, 1001, {"little_endian": True}, value, list(storages)
     data = (struct.pack("<Q", array.size) + array.tobytes() for array in storages.values())
     return b"".join([*(b"\x80\2%b." % opcodes(each) for each in values), *data])
+
+
+def tar(members, format=tarfile.PAX_FORMAT):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=format) as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return file.getvalue()
+
+
+def numbered(key):
+    """A storage or a tensor, in the pickle of torch's first format."""
+    return Opcodes(opcodes(str(key)) + b"Q")
+
+
+def torch_tar(value, storages, tensors, views=()):
+    """`tensors` maps numbers to a storage's number, a shape, strides and an offset."""
+
+    def pickled(each):
+        return b"\x80\2%b." % opcodes(each)
+
+    kept, table = [pickled(len(storages))], [pickled(len(tensors))]
+    for key, array in storages.items():
+        kind = named("torch", _STORAGES[array.dtype.name] + "Storage")
+        kept += pickled((key, "cpu", kind)), struct.pack("<q", array.size), array.tobytes()
+    for key, (storage, shape, strides, offset) in tensors.items():
+        fields = struct.pack(f"<{2 * len(shape) + 2}q", len(shape), *shape, *strides, offset)
+        table += pickled((key, storage, named("torch", "FloatTensor"))), fields
+    return tar(
+        {
+            "sys_info": pickled({"protocol_version": 1000, "little_endian": True}),
+            "pickle": pickled(value),
+            "tensors": b"".join(table),
+            "storages": b"".join([*kept, pickled(list(views))]),
+        }
+    )
+
+
+def inline(value, protocol=2):
+    """What Python's own pickle makes of a value. Use one for each pickle: it has a memo."""
+    return Opcodes(pickle.dumps(value, protocol)[2:-1])
 
 
 def text(value, order="<"):

@@ -26,7 +26,7 @@ from .._core import (
 from . import zips
 from .base import Encoder, Parser, Record, Want, WriteOptions, utf8
 from .npy import MAGIC, LongHeaders, Npy, check_dtype, npy_header
-from .zips import CENTRAL, END, END64, LOCAL, LOCATOR, MAX32, Member, Opening, ZipFormat
+from .zips import CENTRAL, END, END64, LOCAL, LOCATOR, MAX32, Member, Opening, ZipFormat, is_litter
 
 _PEEK_BYTES = 1024  # nearly always holds a member's own header and its npy header
 _MEMBERS_PER_READ = 128
@@ -60,7 +60,7 @@ def _open(member: Member, head: bytes) -> Generator[Want, Any, Opening | None]:
     opening = Opening(member, head)
     yield from opening.need(len(MAGIC))
     if not opening.data.startswith(MAGIC):
-        if member.name.endswith(".npy") and member.size > len(MAGIC) and "/._" not in member.name:
+        if member.name.endswith(".npy") and member.size > len(MAGIC) and not is_litter(member.name):
             raise FormatError(f"expected an npy record, found {quote(bytes(opening.data[:8]))}")
         return None
     return opening
@@ -172,7 +172,7 @@ class Npz(ZipFormat):
     suffixes = (".npz",)
     options = ("checksum", "compress")
 
-    def parse_members(self, members: Sequence[Member], size: int, limits: Limits) -> Parser:
+    def parse_members(self, members: Sequence[Member], end: int, limits: Limits) -> Parser:
         tensors: dict[str, StoredTensor] = {}
         others, left_out = [], {}
         long = LongHeaders(limits)
@@ -199,13 +199,13 @@ class Npz(ZipFormat):
                     if tensors.pop(name, None):  # of two with one name, zipfile reads the later
                         left_out[member.name] = "is there twice, and only the later one is read"
                     tensors[name] = stored
-                elif not member.name.endswith("/") and not member.name.startswith("__MACOSX/"):
+                elif not is_litter(member.name):
                     others.append(f"member {quote(member.name)}")
                 yield_gil()
         if members and not tensors:
             names = listing([member.name for member in members])
             raise FormatError(f"this zip archive holds no arrays, only {names}")
-        return index_of(self.name, list(tensors.values()), size, left_out=left_out, skipped=others)
+        return index_of(self.name, list(tensors.values()), end, left_out=left_out, skipped=others)
 
     def encoder(
         self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool

@@ -1,7 +1,9 @@
 """Reads a pickle as inert data. Nothing that it names is imported, called or hashed."""
 
+import codecs
 import io
 import pickletools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ from .._core import FormatError, LimitError, Limits, TruncatedError, advising, q
 
 _MOST_OPCODES = 5_000_000
 """Enough for about 100,000 tensors. Where `max_header_bytes` is set, that is the only bound."""
+_TEXT_STEP = 256 << 10
 
 
 class Global(NamedTuple):
@@ -55,14 +58,24 @@ def _checked(value: Any, *kinds: type) -> Any:
     return value
 
 
+def _text_or_bytes(data: bytes) -> str | bytes:
+    """A string of Python 2's, which torch takes as UTF-8."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
+
+
 class _Machine:
     """pickle's stack machine, over inert values."""
 
-    def __init__(self) -> None:
+    def __init__(self, resolve: Callable[[Any], Any]) -> None:
         self.stack: list[Any] = []
+        self._resolve = resolve
+        self._encoded: dict[int, tuple[str, bytes]] = {}
         self._outer: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
-        self.persistents: list[Persistent] = []
+        self.persistents: list[Any] = []
 
     def _pop(self, count: int) -> list[Any]:
         return [self.stack.pop() for _ in range(count)][::-1]
@@ -82,6 +95,17 @@ class _Machine:
 
     def _push(self, value: Any) -> None:
         self.stack.append(value)
+
+    def _call(self, maker: Any, args: tuple[Any, ...], keywords: list[Any]) -> Any:
+        """Before protocol 3, bytes are a call that encodes text."""
+        match maker:
+            case Global("_codecs", "encode") if len(args) == 2 and args[1] == "latin1":
+                if id(text := _checked(args[0], str)) not in self._encoded:
+                    self._encoded[id(text)] = text, text.encode("latin-1")
+                return self._encoded[id(text)][1]
+            case Global("__builtin__", "bytes") if not args:
+                return b""
+        return Node(maker, args, items=keywords)
 
     def step(self, name: str, argument: Any) -> None:
         match name:
@@ -105,9 +129,9 @@ class _Machine:
                 self._push(name == "NEWTRUE")
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 maker, args, *keywords = self._pop(3 if name == "NEWOBJ_EX" else 2)
-                self._push(Node(maker, _checked(args, tuple), items=keywords))
+                self._push(self._call(maker, _checked(args, tuple), keywords))
             case "BINPERSID" | "PERSID":
-                self._push(Persistent(self.stack.pop() if argument is None else argument))
+                self._push(self._resolve(self.stack.pop() if argument is None else argument))
                 self.persistents.append(self.stack[-1])
             case "EMPTY_DICT":
                 self._push(Node())
@@ -130,8 +154,7 @@ class _Machine:
                 state = self.stack.pop()
                 _checked(self.stack[-1], Node).state = state
             case "STRING" | "BINSTRING" | "SHORT_BINSTRING":
-                # Python 2's, which torch takes as UTF-8.
-                self._push(argument.encode("latin-1").decode(errors="backslashreplace"))
+                self._push(_text_or_bytes(argument.encode("latin-1")))
             case "LIST":
                 self._push(self._since_mark())
             case "DICT":
@@ -161,20 +184,44 @@ class Unpickled(NamedTuple):
     """A pickle's value, its persistent references, and the offset where it ends."""
 
     value: Any
-    persistents: list[Persistent]
+    persistents: list[Any]
     end: int
 
 
-def read_pickle(data: bytes, start: int, limits: Limits) -> Unpickled:
-    """Parse the pickle at `start`. Raises `TruncatedError` if `data` ends first."""
-    file, machine = io.BytesIO(data), _Machine()
+def _long_text(file: io.BytesIO, end: int) -> str:
+    """In steps, which share the GIL. Such text is as a rule the bytes of a NumPy array."""
+    decoder, pieces = codecs.getincrementaldecoder("utf-8")("surrogatepass"), []
+    while left := end - file.tell():
+        pieces.append(decoder.decode(file.read(min(left, _TEXT_STEP)), left <= _TEXT_STEP))
+        yield_gil()
+    return "".join(pieces)
+
+
+def _opcodes(file: io.BytesIO, data: bytes) -> Iterator[tuple[str, Any]]:
+    for opcode, argument, _ in pickletools.genops(file):
+        yield opcode.name, argument
+        if opcode.name != "STOP" and data.startswith(b"X", at := file.tell()):
+            end = at + 5 + int.from_bytes(data[at + 1 : at + 5], "little")
+            if at + _TEXT_STEP < end <= len(data):
+                file.seek(at + 5)
+                yield "BINUNICODE", _long_text(file, end)
+
+
+def read_pickle(
+    data: bytes, start: int, limits: Limits, resolve: Callable[[Any], Any] = Persistent
+) -> Unpickled:
+    """Parse the pickle at `start`. Raises `TruncatedError` if `data` ends first.
+
+    `resolve` gives the value of a persistent reference.
+    """
+    file, machine = io.BytesIO(data), _Machine(resolve)
     most = _MOST_OPCODES if limits.max_header_bytes is None else len(data)
     file.seek(start)
     at, stepping = start, False
     try:
-        for count, (opcode, argument, _) in enumerate(pickletools.genops(file)):
+        for count, (name, argument) in enumerate(_opcodes(file, data)):
             stepping = True
-            machine.step(opcode.name, argument)
+            machine.step(name, argument)
             at, stepping = file.tell(), False
             if not count & 255:
                 yield_gil()

@@ -8,6 +8,7 @@ from .megengine import MegEngine
 from .npy import Npy
 from .npz import Npz
 from .safetensors import Safetensors
+from .tars import Tar
 from .torch import Torch
 
 NPY = Npy()
@@ -19,6 +20,7 @@ _FORMATS: dict[str, Format] = {
     each.name: each for each in (NPY, Npz(_TORCH), _TORCH, Gguf(), Hdf5(), SAFETENSORS, MegEngine())
 }
 """Those with a magic number come first."""
+_TAR = Tar(_TORCH, _FORMATS.values())
 
 _LOOKALIKES = {
     b"version ht": "a Git LFS pointer; fetch the real file with `git lfs pull`",
@@ -28,6 +30,7 @@ _LOOKALIKES = {
     b"\x1f\x8b": "a gzip file; decompress it first",
     b"\x28\xb5\x2f\xfd": "a zstd file; decompress it first",
     b"\xfd7zXZ": "an xz file; decompress it first",
+    b"././@PaxHe": "a tar archive, which is read only by itself, from a source that can seek",
     b"BZh": "a bzip2 file; decompress it first",
     **{
         bytes([0x80, protocol]): "a pickle, and not one of torch.save; pickles are never loaded"
@@ -54,7 +57,8 @@ def supporting(option: str) -> str:
 
 def later_starts(nbytes: int, expected: Format | None) -> list[tuple[int, Format]]:
     """Where data of this size may yet show a format, if its first bytes show none."""
-    formats = _FORMATS.values() if expected is None else [expected]
+    formats = [*_FORMATS.values()] if expected is None else [expected]
+    formats += [_TAR] * (_TORCH in formats)
     places = ((offset, each) for each in formats for offset in each.later_starts)
     return sorted((p for p in places if p[0] + SNIFF_BYTES <= nbytes), key=lambda p: p[0])
 

@@ -18,7 +18,7 @@ from .._core import (
     view_of,
     yield_gil,
 )
-from .base import Format, Parser, Want
+from .base import SNIFF_BYTES, Format, Parser, Want
 
 STORED, DEFLATED = 0, 8
 ENCRYPTED, DESCRIPTOR, UTF8 = 0x1, 0x8, 0x800
@@ -59,23 +59,42 @@ class Member:
     limit: int = 0
 
 
-def _end_record(tail: bytes) -> tuple[int, int, int]:
-    """Where in `tail` the directory ends, its size, and its declared offset."""
+def is_litter(name: str) -> bool:
+    """Whether a member is a folder, or something that an archiver or a desktop adds by itself."""
+    leaf = name.rpartition("/")[2]
+    return leaf in ("", ".DS_Store", "Thumbs.db") or leaf.startswith("._") or "__MACOSX/" in name
+
+
+def _several_files(where: str) -> FormatError:
+    return FormatError(
+        f"this is several files back to back, as after two saves to one file or in a .distcp: "
+        f"{where}; load each from its own bytes, or a .distcp's folder with "
+        "torch.distributed.checkpoint"
+    )
+
+
+def _end_record(tail: bytes) -> tuple[int, int, int, int]:
+    """Where in `tail` the archive and its directory end, and the latter's size and own offset."""
     last = len(tail) - END.size + 4
     at = first = tail.rfind(b"PK\5\6", 0, max(0, last))
     while at >= 0 and at + END.size + END.unpack_from(tail, at)[-1] != len(tail):
         at = tail.rfind(b"PK\5\6", 0, at)  # those bytes were part of the comment
     at = first if at < 0 else at
     if at < 0:
-        raise TruncatedError("the zip archive has no directory at its end, so it was cut short")
-    size, offset = END.unpack_from(tail, at)[5:7]
+        raise TruncatedError(
+            "the zip archive has no directory at its end, so it was cut short, or other data "
+            "follows it, as after two saves to one file"
+        )
+    size, offset, comment_bytes = END.unpack_from(tail, at)[5:]
+    end = at + END.size + comment_bytes
+    end = end if tail[end:].strip(b"\0") else len(tail)  # padding
     before = at - LOCATOR.size - END64.size
     if before >= 0 and tail.startswith(b"PK\6\7", at - LOCATOR.size):
         fields = END64.unpack_from(tail, before)
         if fields[0] != b"PK\6\6":
             raise FormatError("the zip64 end record is missing")
-        return before, fields[-2], fields[-1]
-    return at, size, offset
+        return end, before, fields[-2], fields[-1]
+    return end, at, size, offset
 
 
 def _widened(extra: memoryview, values: list[int]) -> list[int]:
@@ -121,11 +140,13 @@ def _members(directory: memoryview, shift: int) -> list[Member]:
     return members
 
 
-def read_directory(start: int, size: int, limits: Limits) -> Generator[Want, Any, list[Member]]:
-    """The members, in the order of their bytes. None of them overlaps the next."""
+def read_directory(
+    start: int, size: int, limits: Limits
+) -> Generator[Want, Any, tuple[list[Member], int]]:
+    """The members in the order of their bytes, none overlapping the next; and the archive's end."""
     tail_at = max(start, size - _TAIL_BYTES)
     tail = bytes((yield tail_at, size - tail_at))
-    ends_at, nbytes, declared = _end_record(tail)
+    end, ends_at, nbytes, declared = _end_record(tail)
     begin = tail_at + ends_at - nbytes
     if begin < start:
         raise FormatError(f"the zip directory claims {nbytes:,} bytes, more than the file has")
@@ -140,7 +161,9 @@ def read_directory(start: int, size: int, limits: Limits) -> Generator[Want, Any
         member.limit, begin = begin, member.offset
         if member.offset < start or member.offset + LOCAL.size + member.stored > member.limit:
             raise FormatError(f"the zip member at offset {member.offset:,} overlaps its neighbours")
-    return members
+    if begin > start:
+        raise _several_files(f"the zip archive at its end starts only at offset {begin:,}")
+    return members, tail_at + end
 
 
 class Opening:
@@ -207,10 +230,18 @@ class ZipFormat(Format):
 
     def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
         assert size is not None
-        members = yield from read_directory(start, size, limits)
+        members, end = yield from read_directory(start, size, limits)
+        yield from self.check_alone(end, size)
         format = next((each for each in self._rivals if each.claims(members)), self)
-        return (yield from format.parse_members(members, size, limits))
+        return (yield from format.parse_members(members, end, limits))
+
+    def check_alone(self, end: int, size: int) -> Generator[Want, Any, None]:
+        """Raise if a second file follows the one that ends at `end`."""
+        if end < size:
+            head = bytes((yield end, min(SNIFF_BYTES, size - end)))
+            if any(each.recognises(head) for each in (self, *self._rivals)):
+                raise _several_files(f"another starts at offset {end:,}")
 
     @abstractmethod
-    def parse_members(self, members: Sequence[Member], size: int, limits: Limits) -> Parser:
+    def parse_members(self, members: Sequence[Member], end: int, limits: Limits) -> Parser:
         """As `parse`, once the directory has been read."""

@@ -16,6 +16,7 @@ from asyncio_tensors._formats import npz
 from ..support.arrays import assert_all_same, assert_same, noise, npy, npy_header, random_array
 from ..support.endpoints import iterate
 from ..support.peers import Drain, Ranged
+from .indexes import index_of
 
 pytestmark = pytest.mark.anyio
 
@@ -124,6 +125,23 @@ async def test_what_is_not_an_array_is_passed_over(method):
     members = {"README": b"hello", "folder/": b"", "__MACOSX/._x.npy": bytes(200)}
     data = zipped(members | {"x.npy": npy(wide), "bare": npy(np.arange(3))}, method)
     assert_all_same(await at.load_dict(data), {"x": wide, "bare": np.arange(3)})
+
+
+def test_what_is_not_an_array_is_reported_but_for_litter():
+    litter = dict.fromkeys(["a/", "__MACOSX/._x.npy", "._x.npy", "a/.DS_Store"], bytes(20))
+    index = index_of(zipped({"x.npy": npy(1), "vocabulary.txt": b"a b", **litter}))
+    assert (index.skipped, index.unreadable) == (["member 'vocabulary.txt'"], {})
+
+
+@pytest.mark.parametrize("second", [{"y": np.ones(2)}, {}])
+def test_two_saves_to_one_file_are_refused(second):
+    np.savez(file := io.BytesIO(), x=np.zeros(2))
+    end = file.tell()
+    np.savez(file, **second)
+    with pytest.raises(at.FormatError, match=f"back to back.*offset {end}"):
+        at.sync.load_dict(file.getvalue())
+    assert list(at.sync.load_dict(file.getvalue()[:end] + bytes(99))) == ["x"]
+    assert index_of(file.getvalue()[:end] + b"something else").end == end
 
 
 async def test_a_comment_and_an_empty_archive():

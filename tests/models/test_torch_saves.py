@@ -3,6 +3,7 @@
 import argparse
 import collections
 import io
+import json
 import random
 import warnings
 
@@ -11,6 +12,9 @@ import pytest
 import torch
 
 import asyncio_tensors as at
+from trials import model_files
+
+from ..formats.indexes import index_of
 
 DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
 NEWER_DTYPES = "uint16 uint32 uint64 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e8m0fnu"
@@ -112,10 +116,96 @@ def test_a_training_checkpoint(legacy):
     assert_reads(saved(state | others, legacy=legacy), expected)
 
 
-@pytest.mark.parametrize("legacy", [False, True])
-def test_a_whole_module_has_the_names_of_its_state_dict(legacy):
-    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Sequential(torch.nn.BatchNorm1d(4)))
-    assert_reads(saved(model, legacy=legacy), model.state_dict())
+def test_a_trainers_files_lose_nothing():
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    rng = {"python": random.getstate(), "numpy": np.random.get_state()}
+    state = {"rng": rng, "adam": optimizer.state_dict(), "schedule": schedule.state_dict()}
+    index = index_of(data := saved({**state, "model": model.state_dict(), "dtype": torch.half}))
+    assert (index.unreadable, index.skipped) == ({}, [])
+    assert at.sync.load(data, "rng/numpy/1").tolist() == rng["numpy"][1].tolist()
+    assert index.metadata["adam/param_groups"] == json.dumps(state["adam"]["param_groups"])
+    assert index.metadata["dtype"] == "torch.float16"
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.rnn = torch.nn.Linear(3, 3), torch.nn.LSTM(3, 3)
+        self.last = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 3))
+        self.last[1].weight = self.first.weight
+
+    def forward(self, x):
+        return self.last(self.rnn(self.first(x))[0]) * 2
+
+
+def scripted(module):
+    torch.jit.save(module, file := io.BytesIO())
+    return file.getvalue()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "save",
+    [
+        saved,
+        lambda model: saved(model, legacy=True),
+        lambda model: saved(torch.fx.symbolic_trace(model)),
+        lambda model: scripted(torch.jit.script(model)),
+        lambda model: scripted(torch.jit.trace(model, torch.ones(2, 3))),
+    ],
+    ids=["zip", "legacy", "fx", "script", "trace"],
+)
+def test_a_whole_module_has_the_names_of_its_state_dict(save):
+    assert_reads(save(model := Net().eval()), model.state_dict())
+
+
+def test_what_a_module_holds_besides_its_state_dict():
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("cache", torch.ones(3), persistent=False)
+    model.mean = torch.zeros(2)
+    assert_reads(data := saved(model), {**model.state_dict(), "mean": model.mean})
+    assert "'cache', a buffer that is not persistent" in index_of(data).skipped
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_frozen_module_has_its_weights_as_constants():
+    model = torch.nn.Linear(2, 3).eval()
+    data = scripted(torch.jit.freeze(torch.jit.script(model)))
+    assert_reads(data, {"CONSTANTS.c0": model.weight, "CONSTANTS.c1": model.bias})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_of_a_tpu(dtype):
+    class OnTpu:
+        def __reduce__(self):
+            values = np.linspace(0, 1, 12, dtype="f4").reshape(3, 4)
+            return torch._utils._rebuild_device_tensor_from_numpy, (values, dtype, "xla:0", False)
+
+    data = saved({"w": OnTpu()})
+    assert_reads(data, torch.load(io.BytesIO(data), map_location="cpu", weights_only=False))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_first_format_with_parameters_as_they_were_then(tmp_path):
+    state = model_files.opcodes((model_files.numbered(6), None, None, True, False))
+    parameter = model_files.called("torch.nn.parameter", "Parameter") + state + b"b"
+    value = {"mean": model_files.numbered(5), "weight": model_files.Opcodes(parameter)}
+    tensors = {5: (1, (2, 3), (1, 2), 1), 6: (2, (2,), (1,), 1)}
+    data = model_files.torch_tar(value, {1: np.arange(24, dtype="f4")}, tensors, [(2, 1, 10, 5)])
+    (tmp_path / "a.pth").write_bytes(data)
+    theirs = torch.load(tmp_path / "a.pth", weights_only=False)
+    assert_reads(data, {"mean": theirs["mean"], "weight": torch.tensor([11.0, 12.0])})
+
+
+def test_the_attributes_of_a_tensor():
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.bits, weight.scale, weight.itself = 4, torch.zeros(1), [weight.data]
+    assert_reads(data := saved({"w": weight}), {"w": weight, "w/scale": weight.scale})
+    assert index_of(data).metadata == {"w/bits": "4"}
 
 
 def test_a_legacy_header_of_megabytes():
@@ -139,15 +229,12 @@ def test_kinds_that_are_skipped_are_named():
                 "quantized": torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8),
                 "lazy": torch.ones(2, dtype=torch.complex64).conj(),
                 "meta": torch.ones(2, device="meta"),
-                "NumPy": np.ones(2),
                 "plain": torch.ones(2),
             }
         )
     with at.sync.open_archive(data) as archive:
         assert list(archive.specs) == ["plain"]
-        assert [name in why for name, why in archive.unreadable.items()] == [True] * 5
-    with pytest.warns(RuntimeWarning, match="'sparse' is sparse"):
-        assert_reads(data, {"plain": torch.ones(2)})
+        assert [name in why for name, why in archive.unreadable.items()] == [True] * 4
 
 
 def test_float4_comes_packed():

@@ -9,6 +9,7 @@ PARSERS = (
     "index",
     "zip",
     "torch",
+    "tar",
     "gguf",
     "megengine",
     "kserve",

@@ -75,7 +75,7 @@ def main():
 
     flags = {
         "max_total_time": args.seconds,
-        "max_len": 4096,
+        "max_len": max(4096, *map(len, harness.seeds())),
         "timeout": args.hang,
         "rss_limit_mb": 1024,
         "dict": tokens,

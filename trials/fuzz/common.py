@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 import asyncio_tensors as at
-from asyncio_tensors._core import flatten, jsonscan
+from asyncio_tensors._core import flatten, is_variable_spec, jsonscan
 from asyncio_tensors._formats.registry import by_name
 
 LIMITS = at.Limits(max_header_bytes=1 << 16, max_tensor_bytes=1 << 20, max_tensors=64)
@@ -52,7 +52,8 @@ def saved(data, format, **options):
 
 def parses(format, data):
     """Whether the parser alone takes the first header. Most inputs end here, with no engine."""
-    parser, view, reply = by_name(format).parse(0, len(data), LIMITS), memoryview(data), None
+    parser = (by_name(format) if isinstance(format, str) else format).parse(0, len(data), LIMITS)
+    view, reply = memoryview(data), None
     try:
         while True:
             want = parser.send(reply)
@@ -69,18 +70,10 @@ def parses(format, data):
         return False
 
 
-@contextmanager
-def _leaving_out():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(not every tensor is read|bytes follow the last)")
-        yield
-
-
 def loaded(source, format=None):
     """The tensors, or None if they were refused."""
     try:
-        with _leaving_out():
-            return at.sync.load_dict(source, format=format, limits=LIMITS)
+        return at.sync.load_dict(source, format=format, limits=LIMITS)
     except at.TensorIOError:
         return None
 
@@ -94,11 +87,13 @@ def through_the_engine(format, data, *, streams=True):
         return tensors
     specs = None
     try:
-        with _leaving_out(), at.sync.open_archive(data, format=format, limits=LIMITS) as archive:
+        with at.sync.open_archive(data, format=format, limits=LIMITS) as archive:
             specs = dict(archive.specs)
+            assert all(type(each) is str for each in archive.metadata.values())
             for name, spec in specs.items():
                 array = archive.read(name)
-                assert (array.shape, array.nbytes) == (spec.shape, spec.nbytes), spec
+                if not is_variable_spec(spec):
+                    assert (array.shape, array.nbytes) == (spec.shape, spec.nbytes), spec
     except at.TensorIOError:
         assert tensors is None, "an archive refuses what load_dict takes"
     piped = loaded(Pipe(data), format) if streams else tensors

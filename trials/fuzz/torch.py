@@ -1,5 +1,7 @@
 """torch files, zip and legacy, beside Python's own unpickler with inert stand-ins."""
 
+import argparse
+import collections
 import io
 import pickle
 import zipfile
@@ -14,6 +16,8 @@ TOKENS = [
     *(b"ctorch\n%bStorage\n" % kind for kind in (b"Half", b"Untyped", b"QInt8", b"ComplexFloat")),
     *(b"ctorch._utils\n_rebuild_%b\n" % name for name in (b"tensor_v3", b"parameter", b"qtensor")),
     *(b"ccollections\nOrderedDict\n", b"ctorch\nuint16\n", b"ctorch._tensor\n_rebuild_from_type\n"),
+    *(b"cnumpy\ndtype\n", b"cnumpy.core.multiarray\nscalar\n", b"c__torch__\nNet\n"),
+    *(b"ctorch._utils\n_rebuild_xla_tensor\n", b"ctorch\nbfloat16\n", b"c__builtin__\nset\n"),
     *(
         b"X\x08\0\0\0_modules",
         b"q\0",
@@ -30,10 +34,20 @@ _CODES = {"Double": "f8", "Float": "f4", "Half": "f2", "Long": "i8", "Int": "i4"
 def seeds():
     value, storages = model_files.samples()
     layer = model_files.called("torch._utils", "_rebuild_parameter", value["model"]["w"], True, {})
-    state = model_files.opcodes({"_parameters": {"weight": layer}, "training": True})
+    state = model_files.opcodes({"_parameters": {"weight": layer}, "again": [layer]})
     module = model_files.Opcodes(model_files.named("net", "Net") + b")\x81" + state + b"b")
+    others = {
+        np.int64(7): np.arange(4, dtype="f4"),
+        (1, "a"): [np.zeros(1, [("a", "M8[s]"), ("b", "U1", (2,))]), np.str_("é"), 0.5],
+        "args": argparse.Namespace(seen={1}, sizes=collections.OrderedDict(a=(1, None))),
+    }
+    array, dtype = model_files.inline(np.ones(2, "f4")), model_files.named("torch", "bfloat16")
+    tpu = model_files.called("torch._utils", "_rebuild_xla_tensor", array, dtype, "xla", False)
     return [
         model_files.torch_zip(value, storages),
+        model_files.torch_zip(model_files.inline(others), {}),
+        model_files.torch_legacy(model_files.inline(others, 5), {}),
+        model_files.torch_legacy(tpu, {}),
         model_files.torch_zip(value, storages, order="big", method=zipfile.ZIP_DEFLATED),
         model_files.torch_legacy(value, storages),
         model_files.torch_legacy(module, {"0": storages["0"]}),
@@ -76,7 +90,7 @@ class _Unpickler(pickle._Unpickler):
         return dtype, key, count
 
 
-def _all_views(data):
+def all_views(data):
     views, order = [], "little"
     if data.startswith(b"PK"):
         members = zip.unzipped(data)
@@ -100,7 +114,7 @@ def _all_views(data):
 
 def check(data):
     ours = common.through_the_engine("torch", data, streams=False)
-    if ours and (theirs := common.opinion(_all_views, data)) is not None:
+    if ours and (theirs := common.opinion(all_views, data)) is not None:
         for name, array in ours.items():
             assert (array.dtype, array.shape, array.tobytes()) in theirs, name
     return ours is not None
