@@ -52,7 +52,7 @@ async def main(folder: Path) -> None:
     print(f"{len(train):,} samples to train on, {len(validation):,} to validate with")
     print(f"untrained: accuracy {await accuracy(weights, validation):.3f}")
     for epoch in range(3):
-        async with train.batches(128, shuffle=True, epoch=epoch, drop_last=True) as batches:
+        async with train.batches(128, shuffle=True, drop_last=True) as batches:
             async for batch in batches:  # the next ones are read during this step
                 weights -= 0.05 * gradient(weights, batch["x"], batch["y"])
         print(f"epoch {epoch}: accuracy {await accuracy(weights, validation):.3f}")

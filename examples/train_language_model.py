@@ -40,7 +40,7 @@ def train(rank: int, world_size: int, folder: Path, run: str, last_step: int) ->
     data = at.sync.raw(shards, header_bytes=HEADER_BYTES).windows(CONTEXT + 1, stride=CONTEXT)
 
     with at.sync.Checkpoints(folder / run, keep=1) as checkpoints:
-        step, state = max(checkpoints.steps(), default=0), {"position": 0, "seen": []}
+        step, state = max(checkpoints.steps(), default=0), {"data": None, "seen": []}
         if step:
             state = checkpoints.load(out={"model": model.state_dict()})
             optimizer.load_state_dict(state["optimizer"])
@@ -50,7 +50,7 @@ def train(rank: int, world_size: int, folder: Path, run: str, last_step: int) ->
             shuffle=True,
             rank=rank,
             world_size=world_size,
-            start_row=state["position"],
+            resume=state["data"],
             drop_last=True,
             transform=shift,
         ) as batches:
@@ -66,7 +66,7 @@ def train(rank: int, world_size: int, folder: Path, run: str, last_step: int) ->
                 state["seen"].append(np.concatenate(parts))
                 if (step := step + 1) % 10 == 0 and rank == 0:  # every rank has the same weights
                     state |= {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-                    state |= {"position": batches.position, "loss": loss.item()}
+                    state |= {"data": batches.state_dict(), "loss": loss.item()}
                     checkpoints.save(step, state)
                 if step == last_step:
                     break

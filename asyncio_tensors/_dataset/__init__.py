@@ -1,6 +1,7 @@
 """Datasets: rows of tensors that lie in many files, gathered into batches.
 
-listing, scan    find the files, and read their headers
+listing, shards  find the files, and choose those that are shards
+describe, scan   read each one's headers, and join their columns
 raw, log_shards  the same, for headerless files and for a log
 table, order     where each row lies, and which rows a batch has; no I/O
 passes           which epoch a pass is, and the state that resumes it
@@ -9,6 +10,7 @@ picks, mapped    plain rows, by system calls or from a mapping
 cold             prefetches those that are not in the page cache
 decoded          rows that are compressed, chunked or in Fortran order
 ragged           rows of varying length
+checksums        verifies the tensors that a pass takes rows of
 gather           chooses among all these
 dataset, batches the public classes
 """

@@ -39,6 +39,7 @@ from .._runtime import (
     wait_detached,
     wait_or_cancel,
 )
+from .checksums import Coverage
 from .gather import Epoch, Gatherer
 from .passes import Pass, Passes
 from .picks import Rows
@@ -60,6 +61,7 @@ class EpochSettings:
 
     columns: Sequence[Column]
     ids: Indices | None
+    coverage: Coverage
     passes: Passes
     access: Access
     choice: DeviceChoice
@@ -171,13 +173,19 @@ class Batches(Handle):
         self._reads = Prefetcher(self._start_next, self._usual_reads)
         key = None if self._passes.seed is None else (self._passes.seed, self._pass.epoch)
         epoch = Epoch(
-            self._columns, settings.ids, self._schedule, key, settings.mmap, settings.cache_bytes
+            self._columns,
+            settings.ids,
+            settings.coverage,
+            self._schedule,
+            self._pass.numbers.start,
+            key,
+            settings.mmap,
+            settings.cache_bytes,
         )
         make = operation.proactor.waiters.submit(
             Gatherer, epoch, settings.access, operation.pool, operation.proactor
         )
         self._gatherer = await wait_detached(make)
-        self._place = Place.LANE if self._gatherer.simple else Place.POOL_LOOP
         operation.meter.total = self._schedule.count(self._pass.numbers) * self._row_bytes
         self._passes.begin(self._pass)
 
@@ -218,9 +226,8 @@ class Batches(Handle):
         if outs is None and self._gatherer.simple and as_read:
             self._operation.pool.check_open()
             return self._gatherer.submit(numbers)
-        return self._operation.start(
-            self._place, partial(self._read, numbers, outs), background=True
-        )
+        place = Place.LANE if self._gatherer.simple else Place.POOL_LOOP
+        return self._operation.start(place, partial(self._read, numbers, outs), background=True)
 
     def _start_next(self) -> Future[list[Batch]] | None:
         """The first reads are short, so that the first batches come soon."""

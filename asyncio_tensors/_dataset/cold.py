@@ -22,6 +22,11 @@ _SWEEP_TURNS = 30
 _LONGEST_TURN_SECONDS = 1.0
 
 
+def warm_up_bytes() -> int:
+    """How much the page cache holds with ease."""
+    return MACHINE.memory // 4
+
+
 def _disk_reads() -> int:
     if sys.platform != "linux":
         return 0
@@ -130,7 +135,7 @@ class Sweep:
         if not columns or self._over.is_set():
             return
         runs = deque(_runs(columns))
-        if runs and sum(stop - start for _, start, stop in runs) <= MACHINE.memory // 4:
+        if runs and sum(stop - start for _, start, stop in runs) <= warm_up_bytes():
             self.jobs = [self._threads.submit(self._read, runs) for _ in range(_SWEEP_THREADS)]
             all_done(self.jobs).on_done(self.stop)
 

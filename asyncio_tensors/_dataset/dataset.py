@@ -28,12 +28,13 @@ from .._files import expected_format
 from .._io import Access, public_options
 from .._runtime import Place, pace
 from .batches import Batches, BlockingBatches, EpochSettings, Transform
+from .checksums import Coverage
 from .listing import checked_place, is_url
 from .order import Schedule
 from .passes import History, plan_passes
 from .raw import scan_raw
 from .scan import scan
-from .table import Column, Indices, windows, without_secrets
+from .table import Column, Indices, Unit, windows, without_secrets
 
 _READ_AHEAD_BYTES = 64 << 20
 _CACHE_BYTES = 1 << 30
@@ -85,20 +86,22 @@ class Dataset:
     headers, no credentials, and no URL's password or query.
     """
 
-    __slots__ = ("_access", "_columns", "_history", "_ids", "_limits", "_warned")
+    __slots__ = ("_access", "_columns", "_coverage", "_history", "_ids", "_limits", "_warned")
 
     def __init__(self, _columns: Sequence[Column], _access: Access, _limits: Limits) -> None:
         self._columns = _columns
         self._access = _access
         self._limits = _limits
         self._ids: Indices | None = None  # the rows that `select` has chosen
+        self._coverage = Coverage(_columns, None)
         self._history = History()
         self._warned: set[str] = set()
 
     def _derived(
-        self, how: Hashable, columns: Sequence[Column], ids: Indices | None = None
+        self, how: Hashable, columns: Sequence[Column], ids: Indices | None, owed: Sequence[Unit]
     ) -> Self:
         result = type(self)(columns, self._access, self._limits)
+        result._coverage = Coverage(columns, ids, owed)
         result._ids, result._history, result._warned = ids, self._history.derived(how), self._warned
         return result
 
@@ -111,6 +114,7 @@ class Dataset:
         headers: Mapping[str, str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         format: str | None = None,
+        skip_unreadable: bool = False,
         limits: Limits | None = None,
         pool: ProactorPool | None = None,
         progress: Progress = None,
@@ -123,10 +127,12 @@ class Dataset:
                 name takes the tensor of that name, or else the only one.
             ragged: Columns of varying length: each maps the name of a tensor of values to that of
                 its n + 1 offsets. Those that this library saved are found without it.
+            skip_unreadable: Leave out what cannot be read, such as sparse tensors.
             progress: Counts the bytes of the files that have been scanned; it is given no total.
 
         Raises:
-            FormatError: Columns differ in length, or shards in their columns' dtypes or shapes.
+            FormatError: Columns differ in length, or shards in their columns' dtypes or shapes;
+                or some of what the files hold would be left out.
         """
         sources: Sequence[str] | dict[str, Sequence[str]]
         if isinstance(source, Mapping):
@@ -143,7 +149,9 @@ class Dataset:
         access, expected = Access(headers, storage_options).copy(), expected_format(format)
         async with Operation("bytes_scanned", pool, limits, progress) as operation:
             return cls(
-                await operation.run(Place.POOL_LOOP, scan, sources, access, expected, pairs),
+                await operation.run(
+                    Place.POOL_LOOP, scan, sources, access, expected, pairs, skip_unreadable
+                ),
                 access,
                 operation.limits,
             )
@@ -204,10 +212,11 @@ class Dataset:
 
     def __getstate__(self) -> tuple[Any, ...]:
         options = _without_secrets(public_options(self._access.storage_options or {}))
-        return self._columns, options, self._limits, self._ids, self._history
+        return self._columns, options, self._limits, self._ids, self._history, self._coverage.owed
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._columns, options, self._limits, self._ids, self._history = state
+        self._columns, options, self._limits, self._ids, self._history, owed = state
+        self._coverage = Coverage(self._columns, self._ids, owed)
         self._access, self._warned = Access(None, options), set()
 
     def __copy__(self) -> Self:
@@ -216,11 +225,11 @@ class Dataset:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def _cut(self, start: int, stop: int) -> Self:
+    def _cut(self, start: int, stop: int, owed: Sequence[Unit]) -> Self:
         how = "cut", start, stop
         if self._ids is not None:
-            return self._derived(how, self._columns, self._ids[start:stop])
-        return self._derived(how, [column.cut(start, stop) for column in self._columns])
+            return self._derived(how, self._columns, self._ids[start:stop], owed)
+        return self._derived(how, [column.cut(start, stop) for column in self._columns], None, owed)
 
     def select(self, ids: npt.ArrayLike) -> Self:
         """A dataset of the rows with these numbers, in this order, for a sampler or a filter.
@@ -232,7 +241,7 @@ class Dataset:
             given = np.flatnonzero(given)
         rows = row_numbers(given, len(self))
         how = "select", zlib.crc32(np.ascontiguousarray(rows).data)
-        return self._derived(how, self._columns, rows if self._ids is None else self._ids[rows])
+        return self._derived(how, self._columns, rows if self._ids is None else self._ids[rows], ())
 
     def windows(self, length: int, *, stride: int | None = None) -> Self:
         """A dataset whose rows are `length` consecutive rows of this one, such as token windows.
@@ -246,7 +255,10 @@ class Dataset:
         step = length if stride is None else whole_number("stride", stride, least=1)
         if self._ids is not None:
             raise ValueError("selected rows are not consecutive; take windows first, then select")
-        return self._derived(("windows", length, step), windows(self._columns, length, step))
+        columns = windows(self._columns, length, step)
+        if len(self) and not len(columns[0]):
+            raise ValueError(f"no file has {length:,} of the rows, and a window cannot span two")
+        return self._derived(("windows", length, step), columns, None, self._coverage.owed)
 
     def split(self, validation: float) -> tuple[Self, Self]:
         """The first rows, and the last `round(validation * len(self))`."""
@@ -255,7 +267,7 @@ class Dataset:
         if not 0 <= float(validation) <= 1:
             raise ValueError(f"validation is a share of the rows, from 0 to 1, not {validation}")
         edge = len(self) - round(float(validation) * len(self))
-        return self._cut(0, edge), self._cut(edge, len(self))
+        return self._cut(0, edge, self._coverage.owed), self._cut(edge, len(self), ())
 
     def shard(self, rank: int, world_size: int, *, equal: bool = False) -> Self:
         """One of `world_size` runs of rows, which differ in length by one at most.
@@ -268,7 +280,9 @@ class Dataset:
         each, spare = divmod(len(self), world_size)
         spare = 0 if equal else spare
         start = rank * each + min(rank, spare)
-        return self._cut(start, start + each + (rank < spare))
+        stop = start + each + (rank < spare)
+        owed = self._coverage.owed_by(start, len(self) if rank == world_size - 1 else stop)
+        return self._cut(start, stop, owed)
 
     def batches(
         self,
@@ -323,6 +337,7 @@ class Dataset:
         Raises:
             ValueError: `resume` is of a dataset of another length, or a batch would have no rows.
             SourceChangedError: On reaching a file that has changed since the scan.
+            ChecksumError: Before the epoch ends, if a tensor that has a checksum is damaged.
             LimitError: On entering, if shuffling would need more than `cache_bytes`.
         """
         size = whole_number("size", size, least=1)
@@ -348,6 +363,7 @@ class Dataset:
         settings = EpochSettings(
             self._columns,
             self._ids,
+            self._coverage,
             passes,
             access,
             DeviceChoice(device),

@@ -42,6 +42,10 @@ def open_store(path: str, *, guard: bool = False) -> FileStore:
         raise
 
 
+def _inode(status: os.stat_result) -> tuple[int, int]:
+    return status.st_ino, status.st_ctime_ns
+
+
 def stamp(store: FileStore, settled: range | None = None) -> Stamp:
     """The file's version.
 
@@ -52,7 +56,7 @@ def stamp(store: FileStore, settled: range | None = None) -> Stamp:
         start, size, mtime = 0, store.size, status.st_mtime_ns
     else:
         start, size, mtime = settled.start, settled.stop, None
-    return Stamp(status.st_ino, start, size, mtime, zlib.crc32(store.ends(start, size)))
+    return Stamp(_inode(status), start, size, mtime, zlib.crc32(store.ends(start, size)))
 
 
 def changed(file: File, how: str) -> SourceChangedError:
@@ -78,9 +82,9 @@ def reopen_store(file: File, *, guard: bool = False) -> FileStore:
     except FileNotFoundError:
         raise changed(file, "it is gone, or is not on this machine") from None
     try:
-        doubtful = check_unchanged(file, store).st_ino != old.inode or old.mtime is None
+        doubtful = _inode(check_unchanged(file, store)) != old.inode or old.mtime is None
         if doubtful and zlib.crc32(store.ends(old.start, old.size)) != old.sample:
-            raise changed(file, "another file has taken its place")
+            raise changed(file, "its bytes differ")
     except BaseException:
         store.close()
         raise

@@ -29,14 +29,15 @@ from .._runtime import (
     wait_or_cancel,
     wait_shielded,
 )
+from .checksums import Coverage, Fetched, Verifier
 from .cold import PageCacheProbe, Sweep
 from .decoded import Decoder
 from .files import OpenFiles
 from .mapped import MappedColumns
 from .order import Schedule, Shuffle
 from .picks import Pick, RowBuffer, Rows, picks, read_local
-from .ragged import RaggedBatch, by_file
-from .table import Column, File, Indices
+from .ragged import RaggedBatch, value_reads
+from .table import Column, File, Indices, Segment
 
 _CANNOT_MAP = (errno.ENODEV, errno.ENOMEM, errno.EINVAL)
 
@@ -52,7 +53,9 @@ class Epoch:
 
     columns: Sequence[Column]
     ids: Indices | None
+    coverage: Coverage
     schedule: Schedule
+    first_step: int
     key: tuple[int, int] | None
     mmap: bool
     cache_bytes: int
@@ -65,16 +68,13 @@ def _blocks(rows: int, size: int, width: int) -> list[Rows]:
 
 
 class Gatherer:
-    """Reads an epoch's batches into host memory. The constructor blocks, but opens nothing.
-
-    Attributes:
-        simple: Every row lies plainly on this machine, so a read is one job that needs no loop.
-    """
+    """Reads an epoch's batches into host memory. The constructor blocks, but opens nothing."""
 
     def __init__(self, epoch: Epoch, access: Access, pool: Pool, proactor: Proactor) -> None:
         self._epoch = epoch
         self._workers = proactor.workers
         self._filled = [column for column in epoch.columns if column.width]
+        self._ragged = [column for column in self._filled if column.value]
         self._shuffle = epoch.key and Shuffle(epoch.schedule.rows, *epoch.key)
         ids = epoch.ids
         scattered = epoch.key is not None or (ids is not None and bool((ids[1:] < ids[:-1]).any()))
@@ -85,13 +85,22 @@ class Gatherer:
         self._executors = cycle([SerialExecutor(proactor.bulk) for _ in range(proactor.cores)])
         self._sweep = Sweep(self._filled if scattered and most_rows else [], proactor.waiters)
         self._pool = pool
-        self.simple = all(
+        self._plain = all(
             each.file.local and not each.coded and c.value is None
             for c in self._filled
             for each in c.segments
         )
         self._files = OpenFiles(access, proactor, max(2, 2 * allowance // CONNECTIONS))
         self._decoder = Decoder(self._filled, self._files, epoch.cache_bytes, shuffled=scattered)
+        self._verifier = Verifier(
+            epoch.coverage,
+            epoch.schedule,
+            epoch.first_step,
+            self._files,
+            self._decoder.inflated,
+            scattered=scattered,
+        )
+        self._fetches_all = not scattered and epoch.schedule.world_size == 1
         self._in_order = FifoLock() if self._decoder.needed else nullcontext()
         self._page_cache = PageCacheProbe()
         self._lock = threading.Lock()
@@ -105,6 +114,12 @@ class Gatherer:
         ]
         if len({each.file for column in self._to_map for each in column.segments}) > allowance:
             self._to_map = []
+
+    @property
+    def simple(self) -> bool:
+        """Whether a read is one job that needs no loop: all rows lie plainly on this machine, and
+        nothing is left to verify. Once true, it stays so."""
+        return self._plain and not self._verifier.pending
 
     def _mappings(self) -> MappedColumns:
         with self._lock:
@@ -170,12 +185,18 @@ class Gatherer:
         """As `read`, for a `simple` epoch, from any thread."""
         return next(self._executors).submit(lambda: self._begin(numbers, None)[0])
 
-    async def _read_pick(self, transfer: Transfer, pick: Pick) -> None:
+    async def _read_ranges(self, fetched: Fetched | None, file: File, ranges: Ranges) -> None:
+        async with self._files.use(file) as (source, _):
+            await source.read_ranges(ranges, 0)
+        if fetched is not None and not file.local:
+            fetched.setdefault(file, []).extend(ranges)
+
+    async def _read_pick(self, transfer: Transfer, fetched: Fetched | None, pick: Pick) -> None:
         if pick.segment.coded:
             await self._decoder.read(transfer, pick)
             return
-        async with self._files.use(pick.segment.file) as (source, _):
-            await source.read_ranges(await wait_or_cancel(self._workers.submit(pick.ranges)), 0)
+        ranges = await wait_or_cancel(self._workers.submit(pick.ranges))
+        await self._read_ranges(fetched, pick.segment.file, ranges)
         await wait_or_cancel(self._workers.submit(pick.finish))
 
     async def read(
@@ -185,45 +206,46 @@ class Gatherer:
 
         `given` is None while iterating. For `get`, it has the caller's memory for any columns.
         """
+        if given is not None:
+            await self._verifier.before_get(transfer)
+        fetched: Fetched | None = {} if self._verifier.pending and self._fetches_all else None
+        width = min(self._files.most, CONNECTIONS)
+        plain_values: list[tuple[File, Ranges]] = []
         async with self._in_order:  # a deflate stream cannot go back
             batches, later, rows = await wait_or_cancel(
                 next(self._executors).submit(self._begin, numbers, given)
             )
             if later:
                 waiting = (pick for each in later.values() for pick in each)
-                width = min(self._files.most, CONNECTIONS)
-                await map_bounded(partial(self._read_pick, transfer), waiting, width)
-        if any(column.value for column in self._filled):
-            await self._read_values(batches, rows)
+                await map_bounded(partial(self._read_pick, transfer, fetched), waiting, width)
+            if self._ragged:
+                plan = self._workers.submit(self._plan_values, batches, rows)
+                plain_values, coded_values = await wait_or_cancel(plan)
+                for segment, ranges in coded_values:
+                    await self._decoder.read_bytes(transfer, segment, ranges)
+        if plain_values:
+            await map_bounded(lambda each: self._read_ranges(fetched, *each), plain_values, width)
+        if given is None:
+            await self._verifier.after_batches(transfer, numbers, fetched or {})
+        if self._ragged:
+            await wait_or_cancel(self._workers.submit(self._finish_values, batches))
         return batches
 
     def _plan_values(
         self, batches: list[dict[str, Array]], rows: Indices
-    ) -> list[tuple[File, Ranges]]:
+    ) -> tuple[list[tuple[File, Ranges]], list[tuple[Segment, Ranges]]]:
+        """Make room for rows of varying length, given where they start and stop."""
         size, planned = self._epoch.schedule.size, []
         for number, batch in enumerate(batches):
-            for column in filter(lambda column: column.value, self._filled):
+            for column in self._ragged:
                 name, own = column.spec.name, rows[number * size : (number + 1) * size]
                 batch[name] = RaggedBatch(column, own, batch[name].astype(np.int64))
                 planned.append(batch[name])
-        return list(by_file(planned))
+        return value_reads(planned)
 
-    async def _read_values(self, batches: list[dict[str, Array]], rows: Indices) -> None:
-        """Replace where rows of varying length start and stop by those rows."""
-
-        async def read(wanted: tuple[File, Ranges]) -> None:
-            async with self._files.use(wanted[0]) as (source, _):
-                await source.read_ranges(wanted[1], 0)
-
-        def finish() -> None:
-            for batch in batches:
-                batch.update(
-                    {n: c.result() for n, c in batch.items() if isinstance(c, RaggedBatch)}
-                )
-
-        reads = await wait_or_cancel(self._workers.submit(self._plan_values, batches, rows))
-        await map_bounded(read, reads, min(self._files.most, CONNECTIONS))
-        await wait_or_cancel(self._workers.submit(finish))
+    def _finish_values(self, batches: list[dict[str, Array]]) -> None:
+        for batch in batches:
+            batch.update({each.spec.name: batch[each.spec.name].result() for each in self._ragged})
 
     async def aclose(self, reads: Iterable[Future[Any]]) -> None:
         """Stop `reads`, which are all that may be running, and release everything."""

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch, fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
 from .._core import quote_path, yield_gil
-from .._files import by_suffix, indexes_among, local_entry, remote_entry
+from .._files import by_suffix, local_entry, remote_entry
 from .._io import (
     BUCKETS,
     Access,
@@ -27,7 +28,17 @@ from .._runtime import Proactor, pace, wait_detached
 _MAGIC = re.compile(r"[*?[]")
 _NUMBER = re.compile(r"([0-9]+)")
 _EITHER = {"model.safetensors.index.json", "model.safetensors"}
-"""A folder with both is one checkpoint, and is read as `load_dict` reads it."""
+"""A folder with both has one checkpoint, which is read as `load_dict` reads it."""
+
+_OLD_MODEL = re.compile(r"model(\.safetensors\.index\.json|.*-\d+-of-\d+\.safetensors)")
+
+
+class Listed(NamedTuple):
+    """The files `folder + name`, in natural order. `whole`: they are all that the folder has."""
+
+    folder: str
+    names: list[str]
+    whole: bool = False
 
 
 def is_url(where: str) -> bool:
@@ -64,14 +75,11 @@ def natural_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=key)
 
 
-def _shards_among(names: Sequence[str]) -> list[str]:
-    """Of a folder's files: a checkpoint's index, or else those that look like tensor files."""
-    names = [name for name in names if not name.startswith(".")]
-    return natural_order(
-        indexes_among(names)
-        or [name for name in names if by_suffix(name)]
-        or [name for name in names if "." not in name and not name.startswith("_")]
-    )
+def _without_loser(names: list[str], entry: str) -> list[str]:
+    """For a folder with `_EITHER`. If the single file is the entry, the old shards go too."""
+    if entry.endswith(".json"):
+        return [name for name in names if name != "model.safetensors"]
+    return [name for name in names if not _OLD_MODEL.fullmatch(name)]
 
 
 def _glob(path: str, pattern: Sequence[str]) -> Iterator[str]:
@@ -100,18 +108,16 @@ def _glob(path: str, pattern: Sequence[str]) -> Iterator[str]:
         yield from _glob(os.path.join(path, name), rest)
 
 
-def _local_files(given: str) -> list[str]:
+def _local_files(given: str) -> Listed:
     path = absolute(given)
     if os.path.isdir(path):
         with os.scandir(path) as entries:
-            names = [entry.name for entry in entries if not entry.is_dir()]
+            names = [each.name for each in entries if each.name[0] != "." and not each.is_dir()]
         if _EITHER.issubset(names):
-            return [local_entry(path)]
-        if not (names := _shards_among(names)):
-            raise not_found(quote_path(path), "the folder has no tensor files")
-        return [os.path.join(path, name) for name in names]
+            names = _without_loser(names, local_entry(path))
+        return Listed(os.path.join(path, ""), natural_order(names), whole=True)
     if os.path.lexists(path) or not _MAGIC.search(given):
-        return [path]
+        return Listed("", [path])
     folder, pattern = os.path.split(path)
     while not os.path.isdir(folder):  # a folder that exists is no pattern either
         folder, name = os.path.split(folder)
@@ -119,7 +125,7 @@ def _local_files(given: str) -> list[str]:
     files = natural_order(set(_glob(folder, Path(pattern).parts)))
     if not files:
         raise not_found(quote_path(path), "no file has that name or matches it")
-    return files
+    return Listed("", files)
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
@@ -136,10 +142,10 @@ def _choose_keys(urls: list[str], folder: str, pattern: str) -> list[str]:
     names = []
     for url in urls:
         name = url[len(folder) :]
-        if _matches(name.split("/"), (pattern or "*").split("/")):
+        if name and _matches(name.split("/"), (pattern or "*").split("/")):
             names.append(name)
         yield_gil()
-    return [folder + name for name in (natural_order if pattern else _shards_among)(names)]
+    return natural_order(names)
 
 
 async def _exists(url: str, access: Access, proactor: Proactor) -> bool:
@@ -156,15 +162,15 @@ async def _checkpoint_in(folder: str, access: Access, proactor: Proactor) -> lis
     return [entry[0]]
 
 
-async def _remote_files(url: str, access: Access, proactor: Proactor) -> list[str]:
+async def _remote_files(url: str, access: Access, proactor: Proactor) -> Listed:
     listable = url_scheme(url) in BUCKETS
     magic = _MAGIC.search(url) if listable else None
     named = by_suffix(url_file_name(url)) and not magic
     if named or (not url.endswith("/") and await _exists(url, access, proactor)):
-        return [url]
+        return Listed("", [url])
     if not listable:
         if entry := await _checkpoint_in(url, access, proactor):
-            return entry
+            return Listed("", entry)
         why = "there is no such file, and only buckets can be listed; give the URL of each file"
         raise not_found(url_label(url), why)
     readings = [(url.rstrip("/") + "/", "")]
@@ -173,24 +179,24 @@ async def _remote_files(url: str, access: Access, proactor: Proactor) -> list[st
         readings.append((url[:cut], url[cut:]))
     for folder, pattern in readings:
         urls = await list_url(folder, access, proactor, deep="/" in pattern or "**" in pattern)
-        if not pattern and all(folder + name in urls for name in _EITHER):
-            return await _checkpoint_in(folder, access, proactor)
-        if files := await wait_detached(
-            proactor.waiters.submit(_choose_keys, urls, folder, pattern)
-        ):
-            return files
+        names = await wait_detached(proactor.waiters.submit(_choose_keys, urls, folder, pattern))
+        if not pattern and _EITHER.issubset(names):
+            for where in await _checkpoint_in(folder, access, proactor):
+                names = _without_loser(names, url_file_name(where))
+        if names:
+            return Listed(folder, names, whole=not pattern)
     raise not_found(url_label(url), "no tensor file is there")
 
 
-def _all_local(places: Sequence[str]) -> list[list[str] | None]:
+def _all_local(places: Sequence[str]) -> list[Listed | None]:
     return [None if is_url(where) else _local_files(where) for where in places]
 
 
-async def find_files(places: Sequence[str], access: Access, proactor: Proactor) -> list[str]:
-    """Absolute paths and URLs. `places` keep their order."""
-    files = []
+async def find_files(places: Sequence[str], access: Access, proactor: Proactor) -> list[Listed]:
+    """What each place stands for, as absolute paths or URLs."""
+    listed = []
     local = await wait_detached(proactor.waiters.submit(_all_local, places))
     for where, found in zip(places, local, strict=True):
-        files += found or await _remote_files(where, access, proactor)
+        listed.append(found or await _remote_files(where, access, proactor))
         await pace()
-    return files
+    return listed

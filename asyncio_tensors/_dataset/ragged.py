@@ -1,6 +1,6 @@
 """Rows of varying length. Where each starts and stops is gathered first, and then its values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -24,7 +24,8 @@ from .._core import (
 from .._runtime import host_empty
 from .table import Column, File, Indices, Segment
 
-Reads: TypeAlias = dict[File, list[tuple[int, memoryview]]]
+Reads: TypeAlias = dict[Segment, list[tuple[int, memoryview]]]
+"""By tensor of values, offsets in its plain bytes, and the memory for what is there."""
 
 
 class RaggedBatch:
@@ -33,13 +34,15 @@ class RaggedBatch:
     def __init__(self, column: Column, rows: Indices, spans: HostArray) -> None:
         assert column.value is not None
         self._column, size = column, column.value.nbytes
-        starts, stops = spans.T
+        starts, stops, lengths = spans[:, 0], spans[:, -1], np.diff(spans)
         which = np.searchsorted(column.starts, rows, "right") - 1
-        if (wrong := (starts < 0) | (stops < starts) | (stops > column.value_counts[which])).any():
+        falling = (spans[:, 1:] < spans[:, :-1]).any(axis=1)
+        if (wrong := (starts < 0) | falling | (stops > column.value_counts[which])).any():
             raise self._damaged(column.segments[which[wrong.argmax()]], "its offsets are wrong")
         offsets = offsets_of(stops - starts)
         values = host_empty((int(offsets[-1]), *column.value.shape), column.value.dtype)
-        self._rows, self._first = Ragged(values, offsets), column.segments[which[0]]
+        self._rows = Ragged(values, offsets_of(lengths.reshape(-1)))
+        self._count, self._first = len(rows), column.segments[which[0]]
         self.reads: Reads = {}
         view = byte_view(values) if values.nbytes else view_of(b"")
         onward = (starts[1:] == stops[:-1]) & (which[1:] == which[:-1])
@@ -48,8 +51,7 @@ class RaggedBatch:
             part = view[offsets[low] * size : offsets[high] * size]
             source = column.segments[which[low]].values
             if part and isinstance(source, Segment):
-                offset = source.offset + int(starts[low]) * size
-                self.reads.setdefault(source.file, []).append((offset, part))
+                self.reads.setdefault(source, []).append((int(starts[low]) * size, part))
             elif part and source is not None:
                 copy_bytes(part, view_of(source)[int(starts[low]) * size :][: len(part)])
             yield_gil()
@@ -59,17 +61,27 @@ class RaggedBatch:
         return FormatError(f"{segment.file.label}: column {name} is damaged: {why}")
 
     def result(self) -> Array:
+        if not is_text((spec := self._column.spec).dtype):
+            return self._rows
         try:
-            return decode_text(self._rows) if is_text(self._column.spec.dtype) else self._rows
+            return decode_text(self._rows).reshape(self._count, *spec.shape)
         except ValueError as error:
             raise self._damaged(self._first, error) from None
 
 
-def by_file(batches: Sequence[RaggedBatch]) -> Iterator[tuple[File, Ranges]]:
-    """All their reads, ascending in each file."""
-    reads: Reads = {}
+def value_reads(
+    batches: Sequence[RaggedBatch],
+) -> tuple[list[tuple[File, Ranges]], list[tuple[Segment, Ranges]]]:
+    """All their reads, ascending: in each file, and in each tensor that must be decoded."""
+    plain: dict[File, list[tuple[int, memoryview]]] = {}
+    coded: Reads = {}
     for batch in batches:
-        for file, ranges in batch.reads.items():
-            reads.setdefault(file, []).extend(ranges)
-    for file, ranges in reads.items():
-        yield file, sorted(ranges, key=lambda each: each[0])
+        for segment, ranges in batch.reads.items():
+            if segment.coded:
+                coded.setdefault(segment, []).extend(ranges)
+            else:
+                moved = [(segment.offset + offset, view) for offset, view in ranges]
+                plain.setdefault(segment.file, []).extend(moved)
+    for ranges in (*plain.values(), *coded.values()):
+        ranges.sort(key=lambda each: each[0])
+    return list(plain.items()), list(coded.items())

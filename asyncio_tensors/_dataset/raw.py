@@ -55,8 +55,13 @@ async def scan_raw(
     for places, specs in groups:
         files = []
         for where in places:
-            many = is_pattern(where)
-            files += await find_files([where], access, transfer.proactor) if many else [where]
+            if is_pattern(where):
+                [found] = await find_files([where], access, transfer.proactor)
+                files += (
+                    [found.folder + name for name in found.names] if not found.whole else [where]
+                )
+            else:
+                files.append(where)
         describe = partial(_segments, transfer, access, specs, header)
         shards = await map_bounded(describe, files, _OPEN_AT_ONCE)
         columns += map(Column, specs, zip(*shards, strict=True))

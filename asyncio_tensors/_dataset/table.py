@@ -1,6 +1,7 @@
 """Where a dataset's rows lie. All of it is plain data, and can be pickled."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from .._core import DType, StoredTensor, TensorSpec, is_variable_spec, quote, quote_path
+from .._core import DType, StoredTensor, TensorSpec, is_text, is_variable_spec, quote, quote_path
 from .._files import value_spec
 from .._io import Version, split_url, url_label
 
@@ -21,12 +22,13 @@ class Stamp(NamedTuple):
     """What a local file was like when it was scanned.
 
     Attributes:
+        inode: Its number and its ctime.
         mtime: None for a file that may grow past `size`.
         sample: A checksum of the first and last of the bytes from `start` to `size`. It stands in
-            for the inode, which another machine or a later mount may number otherwise.
+            for the inode, which differs on another machine, or after a `chmod`.
     """
 
-    inode: int
+    inode: tuple[int, int]
     start: int
     size: int
     mtime: int | None
@@ -72,13 +74,28 @@ class Coded(NamedTuple):
     constant: bytes | None = None
 
 
+@dataclass(slots=True, eq=False)
+class Unit:
+    """A blob that has a checksum, by one of the tensors in it.
+
+    Attributes:
+        verified: The version of its file in which it was last found to be whole.
+    """
+
+    file: File
+    tensor: StoredTensor
+    verified: object = None
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Segment:
     """Rows `first` to `first + rows` of a tensor whose row i begins at `offset + i * stride`.
 
     Attributes:
         values: For a column of varying length, its values. Each row is then two integers of the
-            dtype `edge`, which say where it starts and stops among them.
+            dtype `edge`, which say where it starts and stops among them; for text with axes, one
+            more than it has strings.
+        all_rows: How many rows it would have if it had never been cut. Set where there is a `unit`.
     """
 
     file: File
@@ -89,6 +106,8 @@ class Segment:
     coded: Coded | None = None
     values: "Segment | bytes | None" = None
     edge: DType = _EDGE
+    unit: Unit | None = None
+    all_rows: int = 0
 
 
 class Column:
@@ -106,16 +125,25 @@ class Column:
         self.segments = [segment for segment in segments if segment.rows]
         self.value = value_spec(spec) if is_variable_spec(spec) else None
         if self.value is not None:
-            self.stored = TensorSpec(spec.name, segments[0].edge if segments else _EDGE, 2)
+            edges = 1 + (math.prod(spec.shape) if is_text(spec.dtype) else 1)
+            self.stored = TensorSpec(spec.name, segments[0].edge if segments else _EDGE, edges)
             size, stores = self.value.nbytes, [segment.values or b"" for segment in self.segments]
             counts = [s.rows if isinstance(s, Segment) else len(s) // size for s in stores]
             self.value_counts: Indices = np.array(counts, np.int64)
         self.width = self.stored.nbytes
-        self.remote = not all(segment.file.local for segment in self.segments)
+        self.remote = not all(segment.file.local for segment in self.parts())
+        self.checksummed = any(segment.unit for segment in self.parts())
         self.starts: Indices = np.cumsum([0, *(s.rows for s in self.segments)], dtype=np.int64)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
+
+    def parts(self) -> Iterator[Segment]:
+        """Its segments, and those of their values."""
+        yield from self.segments
+        for segment in self.segments if self.value else ():
+            if isinstance(segment.values, Segment):
+                yield segment.values
 
     @property
     def row_bytes(self) -> int:
@@ -153,6 +181,7 @@ def windows(columns: Sequence[Column], length: int, step: int) -> list[Column]:
                     "end, uncompressed and in C order"
                 )
             offset, count = each.offset + each.first * each.stride, (each.rows - length) // step + 1
-            segments.append(Segment(each.file, offset, step * each.stride, max(0, count)))
+            own = Segment(each.file, offset, step * each.stride, max(0, count), unit=each.unit)
+            segments.append(replace(own, all_rows=max(1, (each.all_rows - length) // step + 1)))
         result.append(Column(TensorSpec(spec.name, spec.dtype, (length, *spec.shape)), segments))
     return result

@@ -1,6 +1,7 @@
 """Joins formats to sources and sinks: opens files for reading, and commits outputs."""
 
 from .._formats import (
+    MANIFEST,
     SAFETENSORS,
     SHARD_FORMAT,
     SNIFF_BYTES,

@@ -223,5 +223,11 @@ def test_the_last_two_steps_share_their_rows(data, rows):
 def test_a_cast_that_overflows(tmp_path):
     np.save(tmp_path / "x.npy", np.array([1, 70_000], "f4"))
     data = at.sync.scan(tmp_path)
+    for options in ({}, {"device": "cpu:0"}, {"transform": dict}):
+        with pytest.raises(at.CastError, match=r"'arr_0'.*overflow="):
+            list(data.iter_batches(2, dtype="f2", **options))
+        for overflow, value in ("saturate", 65504), ("allow", np.inf):
+            [batch] = data.iter_batches(2, dtype="f2", overflow=overflow, **options)
+            assert batch["arr_0"].tolist() == [1, value]
     with pytest.raises(ValueError, match="overflow"):
         data.iter_batches(2, overflow="wrap")

@@ -111,6 +111,15 @@ def test_both_sides_agree(theirs, ours, inputs):
     assert_same(outcome(ours, inputs | more()), outcome(theirs, inputs | more()))
 
 
+def test_each_loop_has_a_new_order_on_both_sides(inputs):
+    [row] = [row for row in ROWS if "shuffle=True" in row[0]]
+    for code in row:
+        loader = evaluate(compiled(code, PAGE, "eval"), inputs | torch_inputs())
+        one, two = (np.concatenate([batch["y"] for batch in loader]).tolist() for _ in range(2))
+        assert one != two
+        assert sorted(one) == sorted(two) == Y.tolist()
+
+
 def test_each_peer_has_rows():
     for peer in ("np.load", "safetensors", "DataLoader"):
         assert any(theirs.startswith(peer) for theirs, _ in ROWS)
