@@ -23,8 +23,9 @@ def train(folder: str, preempted_at: int | None = None) -> torch.nn.Module:
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
 
     with at.sync.Checkpoints(folder, keep=2) as checkpoints:
-        done = max(checkpoints.steps(), default=0)
-        if done:
+        done = 0
+        if steps := checkpoints.steps():
+            done = steps[-1]
             state = checkpoints.load(out={"model": model.state_dict()})  # in place
             optimizer.load_state_dict(state["optimizer"])
             torch.set_rng_state(state["random"])

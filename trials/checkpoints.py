@@ -21,13 +21,17 @@ def add_options(options):
     options.add_argument("--seed", type=int, default=0)
 
 
+def _step(count):
+    """Each is saved twice, so that a kill may fall in a replacement; and runs are rolled back."""
+    return count // 2 % 7
+
+
 def _save_for_ever(folder):
-    """Each step is saved twice, so that a kill may also fall in a replacement."""
     with at.sync.Checkpoints(folder, keep=KEEP, snapshot_bytes=3 << 20) as checkpoints:
-        count = 2 * max(checkpoints.steps(), default=0)
+        count = checkpoints.load()["count"] if checkpoints.steps() else 0
         while count := count + 1:
             arrays = [np.full(1 << 18, count) for _ in range(2)]
-            checkpoints.save(count // 2, {"count": count, "arrays": arrays})
+            checkpoints.save(_step(count), {"count": count, "arrays": arrays})
             if count % 3 == 0:
                 checkpoints.wait()
                 os.write(1, b"%d\n" % count)
@@ -37,11 +41,12 @@ def _faults(folder, durable):
     with at.sync.Checkpoints(folder) as checkpoints:
         states = {step: checkpoints.load(step) for step in checkpoints.steps()}
     for step, state in states.items():
-        if state["count"] // 2 != step or (np.array(state["arrays"]) != state["count"]).any():
+        if _step(state["count"]) != step or (np.array(state["arrays"]) != state["count"]).any():
             yield f"step {step} has wrong values"
-    if max((state["count"] for state in states.values()), default=0) < durable:
-        yield f"save {durable} was durable, but the steps are {list(states)}"
-    if len(list(Path(folder).iterdir())) > KEEP + 2:
+    counts = [state["count"] for state in states.values()]
+    if counts != sorted(counts) or max(counts, default=0) < durable:
+        yield f"save {durable} was durable, but the steps hold the saves {counts}"
+    if len(list(Path(folder).glob("step-*"))) > KEEP + 3:
         yield "old steps are piling up"
 
 

@@ -3,29 +3,20 @@
 import errno
 import math
 import os
-import threading
-import weakref
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from .._api import BlockingHandle, DeviceLike, Handle, Operation, ProactorPool
 from .._core import EndOfTensors, FormatError, Layout, LimitError, Limits, prefixed, whole_number
 from .._devices import Operand
 from .._engine import Transfer
-from .._files import Manifest, MissingShardError, StepFolder, Tile, Tiled, file_stems, warn
+from .._files import History, Manifest, MissingShardError, StepFolder, Tile, Tiled, file_stem
 from .._io import Access
-from .._runtime import (
-    FifoLock,
-    Future,
-    all_done,
-    block,
-    block_on,
-    pace,
-    python_is_exiting,
-    wait_detached,
-)
+from .._runtime import FifoLock, Future, all_done, block_on, pace, wait_detached
+from .background import Background
 from .restore import Restore
 from .snapshot import Snapshot, room_for
 from .state import Encoder
@@ -34,9 +25,8 @@ from .state import Encoder
 class _Save:
     """One step on its way. Of its arrays, each once, `later` fit the snapshot, and `now` do not."""
 
-    def __init__(self, number: int, folder: StepFolder) -> None:
-        self.number, self.folder = number, folder.step(number)
-        [stem] = file_stems(1)
+    def __init__(self, number: int, history: History) -> None:
+        self.number, self.folder, stem = number, history.step(number), file_stem()
         self.files = f"{stem}.0.safetensors", f"{stem}.1.safetensors"
         self.later: dict[str, Operand] = {}
         self.now: dict[str, Operand] = {}
@@ -56,42 +46,25 @@ class _Save:
             await pace()
         self.manifest = Manifest(tensors, state)
 
-    async def write_now(self, transfer: Transfer) -> None:
+    async def write(self, transfer: Transfer, file: str, arrays: Mapping[str, Operand]) -> None:
         try:
-            await self.folder.write(transfer, self.files[1], self.now)
+            if arrays:
+                await self.folder.write(transfer, file, arrays)
         except BaseException:
-            await self.discard(transfer)
+            await self.folder.discard(transfer.proactor, self.files)
             raise
-
-    async def discard(self, transfer: Transfer) -> None:
-        with suppress(OSError):
-            await self.folder.remove_files(transfer.proactor, self.files)
-
-    async def finish(self, transfer: Transfer) -> None:
-        try:
-            if self.later:
-                await self.folder.write(transfer, self.files[0], self.later)
-        except BaseException:
-            await self.discard(transfer)
-            raise
-        await self.folder.commit(transfer, self.manifest)  # if this fails, it may have happened
-
-
-def _report(writes: list[tuple[int, Future[None]]], process: int) -> None:
-    for number, write in writes:
-        if write.error is not None and process == os.getpid():
-            warn(f"saving step {number} failed, and nothing waited for it: {write.error}")
 
 
 class Checkpoints(Handle):
     """A folder of training states, which are saved in the background and verified on loading.
 
     Use it with `async with`; leaving it waits for the save in flight, as does Python's exit. Each
-    step appears whole and durable, or not at all.
+    step appears whole and durable, or not at all. If a save fails and no call raises that, the
+    process exits with a failing status.
 
     Args:
         folder: A local folder, which need not exist, or a bucket's URL.
-        keep: After each save, only this many of the steps up to that one are kept.
+        keep: After each save, only this many steps are kept: those that were committed last.
         snapshot_bytes: The most memory for the snapshot. `save` waits while the rest is written.
         storage_options, limits, pool: As for `load`.
     """
@@ -111,6 +84,7 @@ class Checkpoints(Handle):
         super().__init__(Operation("bytes_written", pool, limits, None))
         self._options = pool, limits, None
         self._folder = StepFolder(folder, Access(None, storage_options).copy())
+        self._history = History(self._folder)
         self._keep = None if keep is None else whole_number("keep", keep, least=1)
         self._room = math.inf
         if snapshot_bytes is not None:
@@ -118,8 +92,7 @@ class Checkpoints(Handle):
         self._snapshot = Snapshot()
         self._mutex = FifoLock()
         self._saving: set[Future[None]] = set()  # calls of `save`, which plan before they queue
-        self._writes: list[tuple[int, Future[None]]] = []  # one at most
-        weakref.finalize(self, _report, self._writes, os.getpid())
+        self._writing: Background | None = None
 
     async def _open(self) -> None:
         self._operation.pool.check_open()
@@ -145,22 +118,15 @@ class Checkpoints(Handle):
 
     async def _settle(self, *, raising: bool = True) -> None:
         """Wait for the save in flight. Its failure is raised once."""
-        await wait_detached(all_done(write for _, write in self._writes))
-        if self._writes and raising:
-            number, write = self._writes.pop()
-            if write.error is not None:
-                write.error.add_note(f"while saving step {number} in {self._folder.label}")
-                raise write.error
+        if (writing := self._writing) is not None:
+            await wait_detached(all_done([writing.work]))
+            if raising:
+                self._writing = None
+                writing.collect()
 
     async def _write(self, transfer: Transfer, save: _Save) -> None:
-        await save.finish(transfer)
-        spare = math.inf if self._keep is None else self._keep - 1
-        for number, step, committed in reversed(await self._folder.steps(transfer.proactor)):
-            if number > save.number or step.where == save.folder.where:
-                continue
-            # The same number may have another name, such as "step-7".
-            if number == save.number or not committed or (spare := spare - 1) < 0:
-                await step.remove(transfer.proactor)
+        await save.write(transfer, save.files[0], save.later)
+        await self._history.commit(transfer, save.folder, save.manifest, self._keep)
 
     async def save(self, step: int, state: Any) -> None:
         """Take a snapshot of `state` and return; it is then written in the background.
@@ -179,7 +145,7 @@ class Checkpoints(Handle):
         await self._begin_call()
         self._saving.add(call := Future[None]())
         try:
-            await self._save(_Save(whole_number("step", step, least=0), self._folder), state)
+            await self._save(_Save(whole_number("step", step, least=0), self._history), state)
         finally:
             self._saving.remove(call)
             call.finish(None)
@@ -192,18 +158,12 @@ class Checkpoints(Handle):
             await operation.locate([*save.later.values(), *save.now.values()])
             save.later = await self._snapshot.take(operation, save.later)
             if save.now:
-                await operation.run(self._folder.place, save.write_now)
+                await operation.run(self._folder.place, save.write, save.files[1], save.now)
                 save.now = {}
             work = partial(self._operation.with_transfer, self._write, save)
-            self._writes.append(
-                (save.number, write := self._operation.start(save.folder.place, work))
-            )
-            try:  # the pool's threads are daemons, so this one holds up the exit
-                threading.Thread(target=block, args=[all_done([write])], daemon=False).start()
-                waits = python_is_exiting()
-            except RuntimeError:
-                waits = True
-            if waits:
+            what = f"saving step {save.number} in {self._folder.label}"
+            self._writing = Background(self._operation.start(save.folder.place, work), what)
+            if not self._writing.hold_exit():
                 await self._settle()
 
     async def wait(self) -> None:
@@ -212,17 +172,11 @@ class Checkpoints(Handle):
         async with self._after_saves():
             await self._settle()
 
-    async def _committed(self, operation: Operation) -> dict[int, StepFolder]:
-        found = await operation.execute(
-            self._folder.place, partial(self._folder.steps, operation.proactor)
-        )
-        return {number: step for number, step, committed in found if committed}
-
     async def steps(self) -> list[int]:
-        """The steps that are committed, rising."""
+        """The steps in the order of their commits, so the last is the one that `load` gives."""
         await self._begin_call()
         async with Operation("bytes_read", *self._options) as operation:
-            return list(await self._committed(operation))
+            return list(await operation.run(self._folder.place, self._history.steps))
 
     async def load(
         self, step: int | None = None, *, out: Any = None, device: DeviceLike = None
@@ -230,16 +184,18 @@ class Checkpoints(Handle):
         """A step's state, verified, with the types that it had. A save in flight is waited for.
 
         Args:
-            step: By default, the last.
+            step: By default, the one that was committed last.
             out: A state whose arrays are filled in place, and appear in the result. It may lack
-                some of the step's; its plain values are ignored.
+                some of the step's, but a module's state dict must be whole. Its plain values are
+                ignored.
             device: Where new arrays go; by default, where each was when it was saved.
 
         Raises:
             FileNotFoundError: There is no such step.
             FormatError: The step is damaged. The message names the one before it.
-            KeyError, ValueError: An array of `out` is not in the step, or does not match it.
-            TypeError: `out` holds what `save` does not take, such as a module.
+            KeyError, ValueError: An array of `out` is not in the step, or does not match it;
+                or a module's state dict lacks a key of the step's.
+            TypeError: `out` holds what cannot be filled, such as a module or its extra state.
         """
         await self._begin_call()
         wanted = None if step is None else whole_number("step", step, least=0)
@@ -247,18 +203,22 @@ class Checkpoints(Handle):
             await (restore := Restore(operation, device)).prepare(out)
             async with self._after_saves():
                 await self._settle(raising=False)
-                steps = await self._committed(operation)
-                if (number := max(steps, default=0) if wanted is None else wanted) not in steps:
-                    what = f"no step {number}; its last is {max(steps)}" if steps else "no steps"
-                    raise FileNotFoundError(errno.ENOENT, f"{self._folder.label} has {what}")
+                run, history = partial(operation.run, self._folder.place), self._history
+                if wanted is None or (name := await run(history.find, wanted)) is None:
+                    steps = await run(history.steps)
+                    last = next(reversed(steps), None)
+                    if (wanted := last if wanted is None else wanted) not in steps:
+                        what = f"no step {wanted}; its last is {last}" if steps else "no steps"
+                        raise FileNotFoundError(errno.ENOENT, f"{self._folder.label} has {what}")
+                    name = steps[wanted]
                 try:
-                    return await restore.run(steps[number])
+                    return await restore.run(self._folder.child(name))
                 except (FormatError, LimitError, EndOfTensors, MissingShardError) as error:
-                    raise _damaged(error, number, steps) from None
+                    raise _damaged(error, wanted, await run(history.steps)) from None
 
 
 def _damaged(error: Exception, number: int, steps: Iterable[int]) -> Exception:
-    before = max((each for each in steps if each < number), default=None)
+    *_, before = None, *takewhile(number.__ne__, steps)
     fault = "damaged or too large" if isinstance(error, LimitError) else "damaged"
     advice = "there is no step" if before is None else f"step {before} is the one"
     where = f"step {number} is {fault}, and {advice} before it"
@@ -301,7 +261,7 @@ class BlockingCheckpoints(BlockingHandle[Checkpoints]):
         block_on(self._handle.wait)
 
     def steps(self) -> list[int]:
-        """The steps that are committed, rising."""
+        """The steps in the order of their commits, so the last is the one that `load` gives."""
         return block_on(self._handle.steps)
 
     def load(self, step: int | None = None, *, out: Any = None, device: DeviceLike = None) -> Any:

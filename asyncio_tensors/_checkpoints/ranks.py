@@ -1,88 +1,70 @@
-"""Storage for torch.distributed.checkpoint, which does the planning and the collectives.
-
-torch is imported on first use, so these classes follow its interfaces without deriving from them.
-"""
+"""The storage writer for torch.distributed.checkpoint, which does the planning and collectives."""
 
 import copy
 import io
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._api import Operation, ProactorPool, to_torch
-from .._core import Layout, Limits, SourceChangedError, require, view_of
-from .._devices import Operand, operand
-from .._engine import Box, Transfer, box_at, boxes, part_of
-from .._files import Manifest, StepFolder, Tile, Tiled, Tiles, file_stems, warn
-from .._io import BUCKETS, Access, local_path, url_scheme
+from .._api import ProactorPool
+from .._core import Layout, Limits, Shape, quote
+from .._devices import Operand
+from .._engine import Box, Transfer, boxes, part_of
+from .._files import Manifest, StepFolder, Tile, Tiled, commit_step, file_stem
 from .._runtime import block_on
 from .snapshot import Snapshot
-from .state import Encoder, Leaf, Names, Path, decode, leaves
+from .state import Encoder, Leaf, Names, Path, leaves
+from .storage import BATCH_BYTES, Storage, done, import_torch, is_addressable, is_opaque
+from .tensors import numpy_dtype, operand_of
 
 _TILE_BYTES = 8 << 20
 """Each tile has a checksum, so this bounds what is read beyond the edge of a box."""
-_FILE_BYTES = 2 << 30
-"""A planner may make its tensors on request, so only this much is asked for at a time."""
+_BYTE = np.dtype(np.uint8)
 
 
-def _torch(module: str = "torch") -> Any:
-    return require(module, "torch", "asyncio_tensors.dcp")
+class _Pickled(NamedTuple):
+    """A chunk of an opaque tensor, which `tile` holds as `torch.save` wrote it."""
+
+    start: Shape
+    shape: Shape
+    tile: Tile
 
 
-def _done(value: object) -> Any:
-    future = _torch().futures.Future()
-    future.set_result(value)
-    return future
+class _Failed(NamedTuple):
+    """Why a rank could not write its part, and the files that it may have left."""
+
+    error: Exception
+    files: list[str]
 
 
-def _dtype(kind: Any) -> Any:
-    return np.dtype(str(kind).removeprefix("torch."))
+class _Staged(NamedTuple):
+    """The last state that was staged: the thread that asked, and the ids of its copies."""
+
+    snapshot: Snapshot
+    thread: int
+    ids: frozenset[int]
 
 
-class _PerThread(threading.local):
-    """torch runs each save on one thread, and may begin the next before it has ended."""
+def _storable(tensor: Any) -> Any:
+    """A tensor that the engine can read, or else its pickle, as torch's own writer stores it."""
+    if is_addressable(tensor := tensor.detach()):
+        return tensor
+    if not is_opaque(tensor):
+        return tensor.cpu().resolve_conj().resolve_neg()
+    torch = import_torch()
+    # A view would be pickled with all that it is a view of.
+    torch.save(
+        tensor.cpu().clone() if type(tensor) is torch.Tensor else tensor.cpu(), file := io.BytesIO()
+    )
+    return np.frombuffer(file.getbuffer(), _BYTE)
 
-    folder: StepFolder | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _PerThread, ()
-
-
-class _Storage:
-    def __init__(
-        self,
-        folder: str | os.PathLike[str],
-        *,
-        storage_options: Mapping[str, Any] | None = None,
-        limits: Limits | None = None,
-        pool: ProactorPool | None = None,
-    ) -> None:
-        self._limits = limits
-        self._access, self._pool = Access(None, storage_options).copy(), pool
-        self._folder = StepFolder(folder, self._access)
-        self._own = _PerThread()
-        self._snapshot = Snapshot()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pool": None, "_snapshot": Snapshot()}
-
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        """Turn to another folder, as torch's `checkpoint_id=` does."""
-        if checkpoint_id:
-            self._folder = self._own.folder = StepFolder(checkpoint_id, self._access)
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        """Whether it is a path or a bucket's URL."""
-        return local_path(checkpoint_id) is not None or url_scheme(str(checkpoint_id)) in BUCKETS
-
-    def _operation(self, kind: str) -> Operation:
-        return Operation(kind, self._pool, self._limits, None)
+def _cut(array: Operand) -> Iterator[Box]:
+    if array.nbytes:
+        yield from boxes(array.shape, array.dtype.itemsize, _TILE_BYTES) if array.shape else [()]
 
 
 def _paths(metadata: Any) -> dict[str, Path]:
@@ -92,12 +74,47 @@ def _paths(metadata: Any) -> dict[str, Path]:
     return {fqn: known[fqn] if nested else (fqn,) for fqn in metadata.state_dict_metadata}
 
 
-class StorageWriter(_Storage):
+async def _manifest(metadata: Any, stored: Mapping[str, list[Any]]) -> Manifest:
+    """`stored` has the bytes, the tiles or the pickled chunks of each value."""
+    names, paths, tensors, pickled = Names(), _paths(metadata), {}, {}
+    state: dict[Any, Any] = {}
+    for fqn, about in metadata.state_dict_metadata.items():
+        parts, path = stored.get(fqn, []), paths[fqn]
+        if not hasattr(about, "chunks"):
+            [value] = parts
+        else:
+            dtype = numpy_dtype(kind := about.properties.dtype)
+            parts.sort(key=lambda part: part.start)
+            if dtype is not None and all(isinstance(part, Tile) for part in parts):
+                value = Leaf(name := names(path))
+                tensors[name] = Tiled(Layout.of(dtype, tuple(about.size)), tuple(parts))
+            elif all(isinstance(part, _Pickled) for part in parts):
+                value = [Leaf(names((*path, number))) for number in range(len(parts))]
+                for leaf, part in zip(value, parts, strict=True):
+                    tensors[leaf.tensor] = Tiled(Layout.of(_BYTE, part.tile.shape), (part.tile,))
+                pickled[fqn] = {
+                    "dtype": str(kind).removeprefix("torch."),
+                    "shape": list(about.size),
+                    "chunks": [[list(part.start), list(part.shape)] for part in parts],
+                }
+            else:
+                raise TypeError(f"{quote(fqn)} is a plain tensor on some ranks, and not on others")
+        parent = state
+        for key in path[:-1]:
+            parent = parent.setdefault(key, {})
+        parent[path[-1]] = value
+    extra = {"paths": paths, "planner_data": metadata.planner_data, "pickled": pickled}
+    extra["version"] = getattr(metadata, "version", None)
+    return Manifest(tensors, await Encoder().encode(state), await Encoder().encode(extra))
+
+
+class StorageWriter(Storage):
     """A `storage_writer` for `torch.distributed.checkpoint`'s `save` and `async_save`.
 
     Ranks write checksummed safetensors in parallel, and a checkpoint that is there stays whole
     until the new one commits. It is also `async_save`'s stager. To keep the staging buffers between
-    saves, use one writer, and pass each folder as `checkpoint_id`.
+    saves, use one writer, and pass each folder as `checkpoint_id`. A folder named `step-NUMBER`
+    becomes the last step of the folder above it, as `Checkpoints` reads that.
 
     Args:
         folder: The checkpoint's own folder, which all ranks share, or a bucket's URL.
@@ -105,6 +122,21 @@ class StorageWriter(_Storage):
     """
 
     _synchronize_after_execute = False
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        limits: Limits | None = None,
+        pool: ProactorPool | None = None,
+    ) -> None:
+        super().__init__(folder, storage_options, limits, pool)
+        self._snapshot = Snapshot()
+        self._staged: _Staged | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_snapshot": Snapshot(), "_staged": None}
 
     def storage_meta(self) -> None:
         """Nothing is stored beyond torch's own metadata."""
@@ -119,102 +151,139 @@ class StorageWriter(_Storage):
         return plan
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        """Gives each rank names for its files that no earlier save has used."""
-        stems = zip(plans, file_stems(len(plans)), strict=True)
-        return [replace(plan, storage_data=stem) for plan, stem in stems]
+        """The plans as they are. A planner may cache them, so they do not name the files."""
+        return plans
 
     async def _write_file(
         self, folder: StepFolder, file: str, items: Sequence[tuple[Any, Any]]
-    ) -> list[list[Tile]]:
+    ) -> list[list[Tile | _Pickled]]:
         arrays: dict[str, Operand] = {}
-        tiles: list[list[Tile]] = []
+        parts: list[list[Tile | _Pickled]] = []
         async with self._operation("bytes_written") as operation:
-            for item, tensor in items:
-                array, origin = operand(tensor, item.index.fqn), item.tensor_data.chunk.offsets
-                await operation.locate([array])
-                tiles.append([])
+            for item, data in items:
+                fqn, chunk = item.index.fqn, item.tensor_data.chunk
+                await operation.locate([array := operand_of(data, fqn)])
+                parts.append([])
+                if isinstance(data, np.ndarray):
+                    arrays[key := f"{fqn}@{list(chunk.offsets)}"] = array
+                    tile = Tile(file, key, (0,), array.shape)
+                    parts[-1].append(_Pickled(tuple(chunk.offsets), tuple(chunk.sizes), tile))
+                    continue
                 for box in _cut(array):
-                    start = tuple(o + each.start for o, each in zip(origin, box, strict=True))
-                    arrays[key := f"{item.index.fqn}@{list(start)}"] = part_of(array, box)
-                    tiles[-1].append(Tile(file, key, start, arrays[key].shape))
+                    start = tuple(o + cut.start for o, cut in zip(chunk.offsets, box, strict=True))
+                    arrays[key := f"{fqn}@{list(start)}"] = part_of(array, box)
+                    parts[-1].append(Tile(file, key, start, arrays[key].shape))
             if arrays:
                 await operation.run(folder.place, folder.write, file, arrays)
-        return tiles
+        return parts
+
+    def _write_items(self, plan: Any, planner: Any, files: list[str]) -> Iterator[tuple[Any, ...]]:
+        """Each item's index, size and parts. `files` gets the names that are used."""
+        ranks = import_torch("torch.distributed")
+        place = (ranks.get_rank(), ranks.get_world_size()) if ranks.is_initialized() else ()
+        waiting: list[tuple[Any, Any]] = []
+        stem, nbytes = file_stem(*place), 0
+        for number, item in enumerate(plan.items, 1):
+            if isinstance(data := planner.resolve_data(item), io.BytesIO):
+                yield item.index, len(data.getvalue()), [data.getvalue()]
+            elif data.numel():
+                waiting.append((item, data := _storable(data)))
+                nbytes += data.nbytes
+            if waiting and (nbytes >= BATCH_BYTES or number == len(plan.items)):
+                files.append(f"{stem}.{len(files)}.safetensors")
+                listed = block_on(self._write_file, self._folder, files[-1], waiting)
+                for (each, values), parts in zip(waiting, listed, strict=True):
+                    yield each.index, values.nbytes, parts
+                waiting, nbytes = [], 0
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        """Writes this rank's tensors durably. Other values go to the coordinator, as bytes."""
-        result = _torch("torch.distributed.checkpoint.storage").WriteResult
-        results: list[Any] = []
-        waiting: list[tuple[Any, Any]] = []
-        folder, nbytes = self._own.folder or self._folder, 0
-        for number, item in enumerate(plan.items, 1):
-            data = planner.resolve_data(item)
-            if isinstance(data, io.BytesIO):
-                results.append(result(item.index, len(data.getvalue()), data.getvalue()))
-            else:
-                waiting.append((item, data))
-                nbytes += data.nbytes
-            if nbytes >= _FILE_BYTES or number == len(plan.items):
-                file = f"{plan.storage_data}.{number}.safetensors"
-                listed = block_on(self._write_file, folder, file, waiting)
-                written = zip(waiting, listed, strict=True)
-                results += (result(each.index, t.nbytes, tiles) for (each, t), tiles in written)
-                waiting, nbytes = [], 0
-        return _done(results)
+        """Writes this rank's tensors durably. Other values go to the coordinator, as bytes.
 
-    async def _commit(
-        self, folder: StepFolder, metadata: Any, stored: Mapping[str, list[Any]]
-    ) -> None:
-        names, paths, tensors = Names(), _paths(metadata), {}
-        state: dict[Any, Any] = {}
-        for fqn, about in metadata.state_dict_metadata.items():
-            if hasattr(about, "chunks"):
-                layout = Layout.of(_dtype(about.properties.dtype), tuple(about.size))
-                tiles = (tile for own in stored.get(fqn, ()) for tile in own)
-                value: Any = Leaf(name := names(paths[fqn]))
-                tensors[name] = Tiled(layout, tuple(sorted(tiles, key=lambda tile: tile.start)))
-            else:
-                [value] = stored[fqn]
-            parent = state
-            for key in paths[fqn][:-1]:
-                parent = parent.setdefault(key, {})
-            parent[paths[fqn][-1]] = value
-        extra = {"paths": paths, "planner_data": metadata.planner_data, "version": metadata.version}
-        manifest = Manifest(tensors, await Encoder().encode(state), await Encoder().encode(extra))
+        So does a failure, which `finish` raises once it has removed the files of all ranks.
+        """
+        result = import_torch("torch.distributed.checkpoint.storage").WriteResult
+        staged, files = self._staged_for(planner), list[str]()
+        try:
+            return done([result(*each) for each in self._write_items(plan, planner, files)])
+        except Exception as error:
+            return done([result(None, 0, [_Failed(error, files)])])
+        finally:
+            if staged is not None:
+                staged.snapshot.release()
+
+    def _staged_for(self, planner: Any) -> _Staged | None:
+        """The last staged state, if this is `async_save` writing it.
+
+        Its memory is free after that, although the planner and torch's thread still refer to it.
+        """
+        if (staged := self._staged) is None or staged.thread == threading.get_ident():
+            return None
+        values = leaves(getattr(planner, "state_dict", None))
+        ours = staged.snapshot.in_use and any(id(value) in staged.ids for _, value in values)
+        return staged if ours else None
+
+    async def _commit(self, folder: StepFolder, metadata: Any, results: list[list[Any]]) -> None:
+        stored: dict[str, list[Any]] = {}
+        errors, files = [], set()
+        for rank, own in enumerate(results):
+            for index, part in ((each.index, part) for each in own for part in each.storage_data):
+                if isinstance(part, _Failed):
+                    part.error.add_note(f"while rank {rank} wrote to {folder.label}")
+                    errors.append(part.error)
+                    files.update(part.files)
+                    continue
+                stored.setdefault(index.fqn, []).append(part)
+                if not isinstance(part, bytes):
+                    files.add((part if isinstance(part, Tile) else part.tile).file)
+
+        async def commit(transfer: Transfer) -> None:
+            try:
+                if errors:
+                    raise errors[0]
+                manifest = await _manifest(metadata, stored)
+                await transfer.proactor.offload(manifest.check)
+            except BaseException:
+                await folder.discard(transfer.proactor, files)
+                raise
+            await commit_step(transfer, folder, manifest)
+
         async with self._operation("bytes_written") as operation:
-            Manifest.parse(view_of(manifest.encode()), operation.limits)  # are all tiles there?
-            await operation.run(folder.place, folder.commit, manifest)
+            await operation.run(folder.place, commit)
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
         """Commits the checkpoint, on the coordinator, and removes the files of the old one."""
-        stored: dict[str, list[Any]] = {}
-        for each in (each for own in results for each in own):
-            stored.setdefault(each.index.fqn, []).append(each.storage_data)
-        block_on(self._commit, self._own.folder or self._folder, metadata, stored)
+        block_on(self._commit, self._folder, metadata, results)
 
-    async def _copies(self, tensors: Mapping[int, Any]) -> dict[int, Any]:
-        arrays = {key: operand(each, "a tensor of the state") for key, each in tensors.items()}
+    async def _copies(self, tensors: Mapping[int, Any]) -> dict[int, Operand]:
+        arrays = {key: operand_of(each, "a tensor of the state") for key, each in tensors.items()}
         distinct = {each.memory: each for each in arrays.values()}
         if self._snapshot.in_use:  # the last save is still being written
             self._snapshot = Snapshot()
         async with self._operation("bytes_copied") as operation:
             await operation.locate(distinct.values())
             copies = await self._snapshot.take(operation, distinct)
-        return {key: to_torch(copies[each.memory].array) for key, each in arrays.items()}
+        return {key: copies[each.memory] for key, each in arrays.items()}
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """A copy of the state on the host, taken on all cores. A GPU's goes to pinned memory."""
-        torch, sharded = _torch(), _torch("torch.distributed.tensor").DTensor
+        torch, sharded = import_torch(), import_torch("torch.distributed.tensor").DTensor
         given = {id(value): value for _, value in leaves(state_dict)}
         local = {key: getattr(value, "_local_tensor", value) for key, value in given.items()}
+        local = {key: each for key, each in local.items() if isinstance(each, torch.Tensor)}
         plain = (torch.Tensor, torch.nn.Parameter)
-        local = {key: each for key, each in local.items() if type(each) in plain}
-        copies = block_on(self._copies, {key: each for key, each in local.items() if each.numel()})
+        local = {k: v for k, v in local.items() if type(v) in plain and is_addressable(v)}
+        taken = block_on(self._copies, {key: each for key, each in local.items() if each.numel()})
+        copies = {}
         for key, each in local.items():
-            if not each.numel():
+            if key in taken:
+                flat = torch.from_numpy(taken[key].array.reshape(-1).view(_BYTE))
+                copies[key] = flat.view(each.dtype).reshape(each.shape)
+            else:
                 copies[key] = torch.empty(each.shape, dtype=each.dtype)
             if isinstance(given[key], sharded):
                 copies[key] = sharded(copies[key], given[key]._spec, requires_grad=False)
+        ids = frozenset(id(copies[key]) for key in taken)
+        self._staged = _Staged(self._snapshot, threading.get_ident(), ids)
         return copy.deepcopy(state_dict, copies)
 
     @property
@@ -227,98 +296,4 @@ class StorageWriter(_Storage):
 
     def close(self) -> None:
         """Free the staging buffers."""
-        self._snapshot = Snapshot()
-
-
-def _cut(array: Operand) -> Iterator[Box]:
-    if array.nbytes:
-        yield from boxes(array.shape, array.dtype.itemsize, _TILE_BYTES) if array.shape else [()]
-
-
-class StorageReader(_Storage):
-    """A `storage_reader` for `torch.distributed.checkpoint.load`, on any number of ranks.
-
-    Each rank reads and verifies only the tiles that it needs. It also reads the tensors of a step
-    that `Checkpoints` wrote. torch's default planner unpickles the values that are not tensors, so
-    load only checkpoints that you trust.
-
-    Args:
-        folder: The checkpoint's own folder, or a bucket's URL.
-        storage_options, limits, pool: As for `load`.
-    """
-
-    async def _read_manifest(self) -> Manifest:
-        async def read(transfer: Transfer) -> Manifest:
-            async with self._folder.open(transfer) as (_, manifest):
-                return manifest
-
-        async with self._operation("bytes_read") as operation:
-            return await operation.run(self._folder.place, read)
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        """torch's description of the checkpoint, in which each tile is a chunk."""
-        torch, kinds = _torch(), _torch("torch.distributed.checkpoint.metadata")
-        manifest = self._manifest = block_on(self._read_manifest)
-        found = dict(leaves(decode(manifest.state)))
-        if manifest.dcp is None:
-            paths = {".".join(map(str, p)): p for p, v in found.items() if isinstance(v, Leaf)}
-            extra: Any = {"paths": paths, "planner_data": paths, "version": None}
-        else:
-            extra = decode(manifest.dcp)
-        self._values = {fqn: found[path] for fqn, path in extra["paths"].items()}
-        described = {}
-        for fqn, value in self._values.items():
-            described[fqn] = kinds.BytesStorageMetadata()
-            if isinstance(value, Leaf):
-                layout, tiles = manifest.tensors[value.tensor]
-                described[fqn] = kinds.TensorStorageMetadata(
-                    kinds.TensorProperties(getattr(torch, layout.dtype.name, None)),
-                    torch.Size(layout.shape),
-                    [kinds.ChunkStorageMetadata(*map(torch.Size, tile[2:])) for tile in tiles],
-                )
-        return kinds.Metadata(described, extra["planner_data"], version=extra["version"])
-
-    def set_up_storage_reader(self, metadata: Any, *args: Any, **kwargs: Any) -> None:
-        """There is nothing to set up."""
-
-    def prepare_local_plan(self, plan: Any) -> Any:
-        """Notes which save this rank has found."""
-        return replace(plan, storage_data=min(self._manifest.files, default=""))
-
-    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        """Checks that all ranks have found the same save."""
-        if len({plan.storage_data for plan in plans}) > 1:
-            raise SourceChangedError(f"{self._folder.label} was replaced while the ranks opened it")
-        return plans
-
-    async def _read(self, items: Sequence[tuple[Any, Any]]) -> None:
-        wanted, tensors = [], []
-        for item, tensor in items:
-            layout, tiles = self._manifest.tensors[self._values[item.storage_index.fqn].tensor]
-            tensors.append(Tiled(layout, (tile := tiles[item.storage_index.index],)))
-            out = operand(tensor, item.dest_index.fqn, writable=True, cast=True)
-            wanted.append((tile, box_at(item.storage_offsets, item.lengths), out))
-
-        async def read(transfer: Transfer) -> None:
-            async with AsyncExitStack() as cleanup:
-                source = await self._folder.manifest.open(transfer.proactor)
-                cleanup.push_async_callback(source.aclose)
-                opened = await Tiles.open(transfer, source, tensors, cleanup, warn)
-                await opened.read(transfer, wanted)
-
-        async with self._operation("bytes_read") as operation:
-            await operation.locate([out for _, _, out in wanted])
-            await operation.run(self._folder.place, read)
-
-    def read_data(self, plan: Any, planner: Any) -> Any:
-        """Fills this rank's tensors in place, casting where their dtypes differ."""
-        items = []
-        for item in plan.items:
-            if isinstance(value := self._values[item.storage_index.fqn], bytes):
-                planner.load_bytes(item, io.BytesIO(value))
-            elif all(item.lengths):
-                items.append((item, planner.resolve_tensor(item).detach()))
-        block_on(self._read, items)
-        for item, tensor in items:
-            planner.commit_tensor(item, tensor)
-        return _done(None)
+        self._snapshot, self._staged = Snapshot(), None

@@ -1,19 +1,50 @@
 """Reads a step, and gives its state back with the types that it had."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
 from .._api import DeviceChoice, DeviceLike, Operation, to_torch
-from .._core import Array, FormatError, SourceChangedError, require
-from .._devices import Operand, operand
+from .._core import Array, FormatError, SourceChangedError, listing, quote, require, yield_gil
+from .._devices import Operand
 from .._engine import ON_HOST, Destination, Transfer
 from .._files import DictLoad, Manifest, RecordStream, StepFolder, with_records
-from .._runtime import pace, wait_detached
-from .state import Leaf, Path, decode, described, kind_of, leaves
+from .._runtime import on_calling_thread, pace, wait_detached, wait_or_cancel
+from .state import Leaf, Path, decode, described, is_module_state, kind_of, leaves
+from .tensors import allocate, operand_of
 
 _PLAIN = type(None), int, float, str, bytes
+_WAY_ROUND = "leave it out of `out`, and pass that part of the result to load_state_dict"
+
+
+def _children(node: Any) -> Mapping[Any, Any]:
+    if isinstance(node, (list, tuple)) and not isinstance(node, Leaf):
+        return dict(enumerate(node))
+    return node if isinstance(node, dict) else {}
+
+
+def _check_modules(label: str, out: Any, stored: Any, path: Path = ()) -> None:
+    """Filling a module's state dict must do all that `load_state_dict` would."""
+    given, found = _children(out), _children(stored)
+    if isinstance(out, dict) and (is_module_state(out) or is_module_state(stored)):
+        where = described(path, "out")
+        for key, value in given.items():
+            if str(key).rpartition(".")[2] == "_extra_state" or kind_of(value) is None:
+                raise TypeError(
+                    f"{where} is a module's state dict, and its {quote(key)} is a copy, so filling "
+                    f"it would not restore the module; {_WAY_ROUND}"
+                )
+        if lacking := [str(key) for key in found if key not in given]:
+            raise KeyError(
+                f"{where} is a module's state dict, and lacks {listing(lacking)}, which {label} "
+                f"has; to load only some, {_WAY_ROUND} with strict=False"
+            )
+        return
+    for key, value in list(given.items()):
+        if isinstance(value, (dict, list, tuple)):
+            _check_modules(label, value, found.get(key), (*path, key))
+            yield_gil()
 
 
 class Restore:
@@ -22,10 +53,13 @@ class Restore:
     def __init__(self, operation: Operation, device: DeviceLike) -> None:
         self._operation, self._choice = operation, DeviceChoice(device)
         self._outs: dict[Path, Operand] = {}
+        self._out: Any = None
+        self._torch: Any = None
         self._destinations: dict[str, Destination] = {}
+        self._streams: dict[int | None, Any] = {None: None}  # torch's, for each GPU
 
     async def prepare(self, out: Any) -> None:
-        on_gpu = False
+        self._out, on_gpu = out, False
         for path, value in leaves(out):
             if (kind := kind_of(value)) is None and not isinstance(value, _PLAIN):
                 raise TypeError(
@@ -33,7 +67,7 @@ class Restore:
                     "filled; give arrays in dicts, lists and tuples, such as a state_dict()"
                 )
             if kind not in (None, "scalar"):
-                self._outs[path] = operand(value, described(path, "out"), writable=True)
+                self._outs[path] = operand_of(value, described(path, "out"), writable=True)
                 on_gpu |= self._outs[path].span.gpu is not None
             if not on_gpu:
                 await pace()
@@ -41,9 +75,11 @@ class Restore:
 
     async def _find_leaves(self, manifest: Manifest, label: str) -> dict[Path, Leaf]:
         found: dict[Path, Leaf] = {}
-        await self._operation.proactor.offload(decode, manifest.state, found.__setitem__)
+        offload = self._operation.proactor.offload
+        stored = await offload(decode, manifest.state, found.setdefault)
         if any(leaf.tensor not in manifest.tensors for leaf in found.values()):
             raise FormatError(f"{label}: the manifest's state has an array that it does not list")
+        await offload(_check_modules, label, self._out, stored)
         if absent := [described(path, "out") for path in self._outs if path not in found]:
             raise KeyError(f"{label} has no array for {', '.join(absent[:8])}")
         return found
@@ -61,11 +97,38 @@ class Restore:
         for device in {leaf.device for leaf in new}:
             choice = self._choice if self._choice.given else DeviceChoice(device)
             self._destinations[device] = await choice.open(operation)
-        if any(leaf.kind == "torch" for leaf in new):
+        if devices := {leaf.device for leaf in new if leaf.kind == "torch"}:
             needed = partial(require, "torch", "torch", "a state of torch tensors")
-            await wait_detached(operation.proactor.waiters.submit(needed))
+            self._torch = await wait_detached(operation.proactor.waiters.submit(needed))
+            for gpu in {self._destinations[each].backend.gpu for each in devices} - {None}:
+                self._streams[gpu] = await self._torch_stream(gpu)
         read = partial(self._read, manifest, found)
         return await operation.run(step.place, with_records, step.manifest, read)
+
+    async def _torch_stream(self, gpu: int | None) -> Any:
+        """The caller's current stream. Starting torch's CUDA takes long, so a thread does that."""
+        cuda = self._torch.cuda
+        if not cuda.is_initialized():
+            await wait_detached(self._operation.proactor.waiters.submit(cuda.init))
+        return on_calling_thread(cuda.current_stream, gpu)
+
+    async def _torch_outs(
+        self, records: RecordStream, names: Collection[str], destination: Destination
+    ) -> dict[str, Operand]:
+        """torch allocates its own tensors: memory of CuPy's would be lost to it once freed."""
+        layouts, backend = {}, destination.backend
+        for stored in records.index.tensors:
+            if stored.name in names:
+                records.check(stored)
+                layouts[stored.name] = stored.layout
+            await pace()
+        make = partial(allocate, self._torch, layouts, self._streams[backend.gpu])
+        pinned = backend.pinned and self._torch.backends.cuda.is_built()
+        outs = await wait_or_cancel(
+            records.transfer.proactor.waiters.submit(partial(make, pinned=pinned))
+        )
+        await self._operation.locate(outs.values())
+        return outs
 
     async def _read(
         self, manifest: Manifest, found: Mapping[Path, Leaf], records: RecordStream
@@ -77,15 +140,21 @@ class Restore:
         firsts: dict[object, Leaf] = {}
         outs: dict[str, Operand] = {}
         wanted: defaultdict[Destination, dict[str, None]] = defaultdict(dict)
+        for_torch: defaultdict[Destination, set[str]] = defaultdict(set)
         sources = {}
-        for path, leaf in sorted(found.items(), key=lambda each: each[0] not in self._outs):
+        for path in sorted(found, key=lambda at: (at not in self._outs, found[at].kind == "torch")):
+            leaf = found[path]
             tiles, out = manifest.tensors[leaf.tensor].tiles or leaf.tensor, self._outs.get(path)
             if out is not None and firsts.setdefault((tiles, out.memory), leaf) is leaf:
                 outs[leaf.tensor] = out
             first = sources[path] = firsts.setdefault(tiles, leaf)
-            if out is None and first is leaf:
+            if out is None and first is leaf and leaf.kind == "torch":
+                for_torch[self._destinations[leaf.device]].add(leaf.tensor)
+            elif out is None and first is leaf:
                 wanted[self._destinations[leaf.device]][leaf.tensor] = None
             await pace()
+        for destination, own in for_torch.items():
+            outs |= await self._torch_outs(records, own, destination)
         arrays = await DictLoad(records, outs, outs, {}, ON_HOST).from_index(records.index)
         for destination, names in wanted.items():
             arrays |= await DictLoad(records, names, {}, {}, destination).from_index(records.index)

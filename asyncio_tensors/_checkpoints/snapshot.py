@@ -35,6 +35,10 @@ class Snapshot:
         """Whether anything still refers to the last copies."""
         return self._lease is not None and self._lease() is not None
 
+    def release(self) -> None:
+        """The last copies will not be read again, whatever still refers to them."""
+        self._lease = None
+
     async def take(self, operation: Operation, arrays: Mapping[K, Operand]) -> dict[K, Operand]:
         """Copies of these located arrays, which are not empty. They overwrite the last copies."""
         pinned = any(each.span.gpu is not None for each in arrays.values())

@@ -3,17 +3,18 @@
 import base64
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from .._core import FormatError, quote, yield_gil
-from .._devices import Operand, is_instance, operand
+from .._core import FormatError, packed_type, quote, yield_gil
+from .._devices import Operand, is_instance
 from .._files import fits_a_step
 from .._runtime import pace
+from .tensors import operand_of
 
-Path: TypeAlias = tuple[str | int, ...]
+Path: TypeAlias = tuple[Hashable, ...]
 
 _MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 _TAGS: dict[type, str] = {kind: tag for tag, kind in _MAPPINGS.items()}
@@ -37,6 +38,11 @@ def kind_of(value: object) -> str | None:
     if is_instance(value, "torch", "Tensor"):
         return "torch"
     return "cupy" if is_instance(value, "cupy", "ndarray") else None
+
+
+def is_module_state(value: object) -> bool:
+    """Whether it is what a torch module's `state_dict` gave."""
+    return getattr(value, "_metadata", None) is not None
 
 
 def described(path: Path, root: str = "state") -> str:
@@ -88,11 +94,13 @@ class Encoder:
 
     def _array(self, value: Any, kind: str, path: Path) -> Leaf:
         try:
-            array = operand(value, described(path))
+            array = operand_of(value, described(path))
         except ValueError as error:
             raise TypeError(*error.args) from None
         if not fits_a_step(array.dtype):
-            raise TypeError(f"{described(path)} has the dtype {array.dtype}, which is not stored")
+            packed = packed_type(array.dtype)
+            what = f"is packed as {packed}" if packed else f"has the dtype {array.dtype}"
+            raise TypeError(f"{described(path)} {what}, which is not stored")
         self.arrays[name := self._names(path)] = array
         self._on_gpu |= (gpu := array.span.gpu) is not None
         return Leaf(name, kind, "cpu" if gpu is None else f"cuda:{gpu}")
@@ -116,9 +124,13 @@ class Encoder:
                 raise TypeError(f"{described(path)} has the key {quote(key)}, not a str or an int")
             pairs.append([_plain(key, path), await self.encode(each, (*path, key))])
         node = {tag: pairs}
-        if (versions := getattr(value, "_metadata", None)) is not None:  # of a module's state dict
-            node["metadata"] = await self.encode(versions, (*path, "_metadata"))
+        if is_module_state(value):
+            node["metadata"] = await self.encode(value._metadata, (*path, "_metadata"))
         return node
+
+
+def _no_array(path: Path, leaf: Leaf) -> NoReturn:
+    raise ValueError("a key holds an array")
 
 
 def _decoded(node: Any, path: Path, leaf: Callable[[Path, Leaf], Any]) -> Any:
@@ -126,6 +138,8 @@ def _decoded(node: Any, path: Path, leaf: Callable[[Path, Leaf], Any]) -> Any:
     match node:
         case list(items):
             return [_decoded(each, (*path, i), leaf) for i, each in enumerate(items)]
+        case {"type": str(), "value": value}:  # the plain value stands for it
+            return _decoded(value, path, leaf)
         case {"tuple": list(items)}:
             return tuple(_decoded(items, path, leaf))
         case {"tensor": str(name), "kind": kind, "device": str(device)} if kind in _KINDS:
@@ -140,7 +154,8 @@ def _decoded(node: Any, path: Path, leaf: Callable[[Path, Leaf], Any]) -> Any:
             [tag] = node.keys() - {"metadata"}
             result = _MAPPINGS[tag]()
             for encoded, each in node[tag]:
-                key = _decoded(encoded, path, leaf)
+                if (key := _decoded(encoded, path, _no_array)) in result:
+                    raise ValueError(f"the key {quote(key)} comes twice")
                 result[key] = _decoded(each, (*path, key), leaf)
             if "metadata" in node:
                 result._metadata = _decoded(node["metadata"], (*path, "_metadata"), leaf)

@@ -28,6 +28,7 @@ from .contents import Contents, PieceReader, PieceStream, descriptor, open_conte
 from .entries import indexes_among, local_entry, remote_entry, source_opener
 from .folders import resolve_folder
 from .headers import with_source_name
+from .history import History, commit_step
 from .load import (
     BATCH_FILES,
     DictLoad,
@@ -57,7 +58,7 @@ from .output import Output, Pieces, total_bytes
 from .records import TRAILING, Alike, RecordStream, numbered, warn, warn_left_out, with_records
 from .runs import AlikeReader, Run, RunBatch, is_small, place_runs, take_buffered
 from .sharded import MissingShardError, read_shard_index
-from .steps import StepFolder, file_stems
+from .steps import StepFolder, file_stem
 from .target import Target, TargetLike, checked_metadata, checked_specs, save_all, stored_dtype
 from .tiles import Tiles
 from .variables import Pair, assembled, host_outs, pairs_in, read_rows

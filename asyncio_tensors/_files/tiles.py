@@ -13,8 +13,10 @@ from .._core import (
     Index,
     Layout,
     LibraryCodec,
+    Packed,
     StoredTensor,
     index_of,
+    packed_type,
     quote,
 )
 from .._devices import Operand
@@ -28,10 +30,11 @@ from .._engine import (
     copy_values,
     overlap,
     part_of,
+    read_tensor,
     read_tensors,
     within,
 )
-from .._formats import SHARD_FORMAT, Manifest, Tile, Tiled, safetensors_holds
+from .._formats import PACKED_BITS, SHARD_FORMAT, Manifest, Tile, Tiled, safetensors_holds
 from .._io import JoinedSource, Source
 from .._runtime import pace
 from .sharded import moved, open_shards
@@ -53,11 +56,11 @@ class Tiles:
         manifest: Source,
         tensors: Collection[Tiled],
         cleanup: AsyncExitStack,
-        tell: Callable[[str], object],
     ) -> "Tiles":
         """Open the files that hold these tensors' tiles. `cleanup` closes them."""
         files = sorted({tile.file for each in tensors for tile in each.tiles})
-        source, opened = await open_shards(transfer, manifest, files, cleanup, tell)
+        # Bytes after a file's last tensor are no part of the step.
+        source, opened = await open_shards(transfer, manifest, files, cleanup, lambda _: None)
         found, stored = {}, {}
         for file, start, (_, header) in zip(files, source.starts, opened, strict=False):
             found[file] = {each.name: each for each in moved(header.tensors, start)}
@@ -85,12 +88,17 @@ class Tiles:
                 whole.append(stored)
                 outs[stored.name] = out
             else:
-                parts.append((stored, box, out))
+                parts.append((tile, box, out))
         whole.sort(key=lambda each: each.start)
         await read_tensors(transfer, cursor, whole, ON_HOST, outs)
-        for stored, box, out in parts:
-            [array] = await read_tensors(transfer, cursor, [stored], ON_HOST)
-            await copy_values(transfer, out, part_of(ON_HOST.own(array), box))
+        for tile, box, out in parts:
+            part = part_of(ON_HOST.own(await self.read_one(transfer, tile)), box)
+            await copy_values(transfer, out, part, label=self.source.label, name=tile.key)
+
+    async def read_one(self, transfer: Transfer, tile: Tile) -> HostArray:
+        cursor = Cursor(self.source, transfer.pool)
+        array: HostArray = await read_tensor(transfer, cursor, self.stored[tile], ON_HOST)
+        return array
 
     async def _gather(self, transfer: Transfer, tensor: Tiled, slices: Box) -> HostArray:
         box = tuple(slice(each.start, each.stop) for each in slices)
@@ -105,6 +113,14 @@ class Tiles:
         return array[tuple(slice(None, None, each.step) for each in slices)]
 
     def whole(self, transfer: Transfer, name: str, tensor: Tiled) -> StoredTensor:
+        stored = self._joined(transfer, name, tensor)
+        if (packed := packed_type(tensor.layout.dtype)) is None:
+            return stored
+        return stored._replace(
+            packed=Packed(packed, tensor.layout.nbytes * 8 // PACKED_BITS[packed])
+        )
+
+    def _joined(self, transfer: Transfer, name: str, tensor: Tiled) -> StoredTensor:
         if not tensor.tiles:
             return StoredTensor.at(name, tensor.layout, 0)
         first = self.stored[tensor.tiles[0]]
@@ -113,6 +129,19 @@ class Tiles:
         read = partial(self._gather, transfer, tensor)
         codec = LibraryCodec(read, tensor.tiles[0].shape[0], checked=True)
         return StoredTensor(name, tensor.layout, Blob(first.start, first.layout.nbytes, codec))
+
+
+def _only_tensors(state: object) -> bool:
+    """Whether it is one dict of arrays, each under its tensor's name."""
+    match state:
+        case {"dict": list(pairs)} | {"ordered_dict": list(pairs)}:
+            for pair in pairs:
+                match pair:
+                    case [key, {"tensor": name}] if key == name:
+                        continue
+                return False
+            return True
+    return False
 
 
 async def open_step(
@@ -127,7 +156,7 @@ async def open_step(
     tensors = manifest.tensors
     if wanted is not None and all(name in tensors for name in wanted):
         tensors = {name: tensors[name] for name in wanted}
-    tiles, listed = await Tiles.open(transfer, source, tensors.values(), cleanup, tell), []
+    tiles, listed = await Tiles.open(transfer, source, tensors.values(), cleanup), []
     for name, tensor in tensors.items():
         listed.append(tiles.whole(transfer, name, tensor))
         await pace()
@@ -136,5 +165,5 @@ async def open_step(
         listed,
         tiles.source.size,
         stored=sorted(listed, key=lambda each: each.start),
-        skipped=["the state's nesting and plain values"],
+        skipped=[] if _only_tensors(manifest.state) else ["the state's nesting and plain values"],
     )

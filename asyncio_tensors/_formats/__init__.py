@@ -2,7 +2,7 @@
 
 from .base import SNIFF_BYTES, Encoder, Format, Parser, Record, Steps, Want, WriteOptions
 from .log import SEAL, VERSION, Commit, Marker, Start, commits
-from .manifest import MANIFEST, Manifest, Tile, Tiled, fits_a_step
+from .manifest import LAST_COMMIT, MANIFEST, Manifest, Tile, Tiled, fits_a_step
 from .npy import MAGIC, LongHeaders
 from .registry import (
     NPY,

@@ -1,10 +1,15 @@
-"""The JSON file of a checkpoint's step, in version 1. docs/checkpoints.md describes it."""
+"""The JSON file of a checkpoint's step. docs/checkpoints.md describes it.
+
+Its first line has a checksum of its own, so that a folder's steps can be put in order without
+reading the rest.
+"""
 
 import json
 import math
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +24,19 @@ from .._core import (
     check_tensor_count,
     checked_layout,
     dtype_code,
+    packed_dtype,
+    packed_type,
     quote,
 )
 from .base import JSON_FAULTS
+from .safetensors import PACKED_BITS
 from .shards import checked_path
 
 MANIFEST = "checkpoint.tensors.json"
-_FORMAT, _VERSION = "asyncio_tensors.checkpoint", 1
+LAST_COMMIT = 2**53 - 1
+_FORMAT, _VERSION = "asyncio_tensors.checkpoint", 2
+_VERSION_1 = b'{"format": "asyncio_tensors.checkpoint", "version": 1, '
+_HEAD_CRC = b'"head_crc32"'
 
 
 class Tile(NamedTuple):
@@ -46,15 +57,24 @@ class Tiled(NamedTuple):
 
 def fits_a_step(dtype: DType) -> bool:
     """Whether its values are plain bytes, and it has a name that brings it back."""
+    if (packed := packed_type(dtype)) is not None:
+        return packed in PACKED_BITS
     return not (dtype.hasobject or dtype.names is not None or dtype.shape or not dtype.itemsize)
 
 
-def _crc(body: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps(body).encode())
+def _entry(tensor: Tiled) -> dict[str, Any]:
+    (dtype, shape, _, _), tiles = tensor
+    entry = {"dtype": dtype_code(dtype), "shape": shape, "tiles": [t._asdict() for t in tiles]}
+    return entry | {"packed": packed} if (packed := packed_type(dtype)) else entry
 
 
 def _tiled(name: str, found: Any) -> Tiled:
-    if not fits_a_step(dtype := np.dtype(str(found["dtype"]))):
+    dtype = np.dtype(str(found["dtype"]))
+    if "packed" in found:
+        if dtype != np.uint8 or found["packed"] not in PACKED_BITS:
+            raise ValueError(f"tensor {quote(name)} is {quote(found['packed'])} packed in {dtype}")
+        dtype = packed_dtype(found["packed"])
+    if not fits_a_step(dtype):
         raise ValueError(f"tensor {quote(name)} has the dtype {dtype}")
     layout, tiles = checked_layout(dtype, found["shape"]), []
     for each in found["tiles"]:
@@ -69,6 +89,41 @@ def _tiled(name: str, found: Any) -> Tiled:
     return Tiled(layout, tuple(tiles))
 
 
+@contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
+    except FormatError:
+        raise
+    except JSON_FAULTS as error:
+        raise FormatError(f"the manifest is damaged: {quote(str(error))}") from None
+
+
+def _version(found: Any) -> object:
+    if found["format"] != _FORMAT:
+        raise ValueError("its format is another")
+    if (version := found["version"]) not in (1, _VERSION):
+        raise FormatError(
+            f"the step has version {quote(version)} of the format, "
+            f"but this release knows only versions 1 and {_VERSION}"
+        )
+    return version
+
+
+def _check_crc(stored: object, data: bytes) -> None:
+    if stored != zlib.crc32(data):
+        raise ChecksumError("the manifest does not match its checksum")
+
+
+def _head(line: bytes) -> Any:
+    head = json.loads(line.removesuffix(b",") + b"}")
+    _version(head)
+    _check_crc(head["head_crc32"], line.rpartition(_HEAD_CRC)[0])
+    if type(head["commit"]) is not int or not 0 < head["commit"] <= LAST_COMMIT:
+        raise ValueError(f"its commit is {quote(head['commit'])}")
+    return head
+
+
 @dataclass(frozen=True, slots=True)
 class Manifest:
     """What a step holds.
@@ -76,46 +131,58 @@ class Manifest:
     Attributes:
         state: Its nesting and plain values, as JSON.
         dcp: What torch.distributed.checkpoint needs besides, as JSON, if that wrote it.
+        commit: Higher than that of each step that was in its folder before. 0 in version 1.
+        metrics: Numbers by name, as JSON.
     """
 
     tensors: Mapping[str, Tiled]
     state: Any
     dcp: Any = None
+    commit: int = 0
+    metrics: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def files(self) -> set[str]:
         return {tile.file for each in self.tensors.values() for tile in each.tiles}
 
+    def check(self) -> None:
+        """Raise unless the tiles of each tensor cover it."""
+        with _as_damage():
+            for name, each in self.tensors.items():
+                _tiled(name, _entry(each))
+
     def encode(self) -> bytes:
-        tensors = {
-            name: {
-                "dtype": dtype_code(dtype),
-                "shape": shape,
-                "tiles": [tile._asdict() for tile in tiles],
-            }
-            for name, ((dtype, shape, _, _), tiles) in self.tensors.items()
-        }
-        body = {"tensors": tensors, "state": self.state, "dcp": self.dcp}
-        whole = {"format": _FORMAT, "version": _VERSION, "crc32": _crc(body), **body}
-        return json.dumps(whole).encode() + b"\n"
+        tensors = {name: _entry(each) for name, each in self.tensors.items()}
+        members = {"tensors": tensors, "state": self.state, "dcp": self.dcp}
+        body = json.dumps(members).encode()[1:] + b"\n"
+        head = {"format": _FORMAT, "version": _VERSION, "commit": self.commit}
+        head |= {"metrics": self.metrics, "body_crc32": zlib.crc32(body)}
+        line = json.dumps(head).encode()[:-1] + b", "
+        return b"%b%b: %d,\n%b" % (line, _HEAD_CRC, zlib.crc32(line), body)
+
+    @staticmethod
+    def commit_in(start: bytes) -> int | None:
+        """The commit of a manifest that starts with these bytes; None if they do not tell."""
+        if start.startswith(_VERSION_1):
+            return 0
+        try:
+            with _as_damage():
+                return int(_head(start.partition(b"\n")[0])["commit"])
+        except FormatError:
+            return None
 
     @staticmethod
     def parse(data: memoryview, limits: Limits) -> "Manifest":
-        try:
-            body = json.loads(bytes(data))
-            if body.pop("format") != _FORMAT:
-                raise ValueError("its format is another")
-            if (version := body.pop("version")) != _VERSION:
-                raise FormatError(
-                    f"the step has version {quote(version)} of the format, "
-                    f"but this release knows only version {_VERSION}"
-                )
-            if body.pop("crc32") != _crc(body):
-                raise ChecksumError("the manifest does not match its checksum")
-            check_tensor_count(limits, len(body["tensors"]))
-            tensors = {name: _tiled(name, each) for name, each in body["tensors"].items()}
-            return Manifest(tensors, body["state"], body["dcp"])
-        except FormatError:
-            raise
-        except JSON_FAULTS as error:
-            raise FormatError(f"the manifest is damaged: {quote(str(error))}") from None
+        with _as_damage():
+            found = json.loads(text := bytes(data))
+            if _version(found) == 1:
+                members = {key: found[key] for key in ("tensors", "state", "dcp")}
+                _check_crc(found["crc32"], json.dumps(members).encode())
+                commit, metrics = 0, {}
+            else:
+                line, _, body = text.partition(b"\n")
+                _check_crc((head := _head(line))["body_crc32"], body)
+                commit, metrics = head["commit"], {**head["metrics"]}
+            check_tensor_count(limits, len(found["tensors"]))
+            tensors = {name: _tiled(name, each) for name, each in found["tensors"].items()}
+            return Manifest(tensors, found["state"], found["dcp"], commit, metrics)

@@ -1,19 +1,19 @@
 import asyncio
 import errno
-import json
+import os
 import random
 import re
-import shutil
+import struct
+import sys
 import threading
-from collections import Counter, OrderedDict, UserDict
+from collections import UserDict
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
-import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from numpy.testing import assert_array_equal
 
 import asyncio_tensors as at
 from asyncio_tensors._cli import main
@@ -21,47 +21,10 @@ from asyncio_tensors._io import file_sinks, files
 
 from ..support.cancelling import every_way
 from ..support.children import python, run_child
+from .states import MANIFEST, assert_same, everything, numbered, tiles
 
 pytestmark = pytest.mark.anyio
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
-MANIFEST = "checkpoint.tensors.json"
-VERSION_1 = Path(__file__).with_name("version_1")
-"""It holds `everything()` as step 7. Every later release must open it."""
-
-
-def everything():
-    tied = np.arange(6, dtype="f4").reshape(2, 3)
-    return {
-        "model": OrderedDict(embed=tied, head=tied, turned=tied.T),
-        7: [None, True, -(2**200), 2**53, 1.0, -0.0, float("nan"), -float("inf"), b"\0\xff"],
-        "7": ("名\ud800", (), [], {}, Counter({3: 1}), {"dict": [], "tensor": "x"}),
-        "a/b": np.ones(2, ml_dtypes.bfloat16),
-        "a": {"b": np.zeros((0, 3), "i2"), "\ud800": np.array(5, "u1")},
-        "__metadata__": [np.float32(1.5), np.float64(2), np.array([1j]), np.array(["é"])],
-        "odd": [np.array([1, 2], ">u2"), np.array([3], "M8[s]"), np.array([True])],
-    }
-
-
-def assert_same(found, expected):
-    assert type(found) is type(expected)
-    if isinstance(expected, dict):
-        assert list(found) == list(expected)
-        assert_same(list(found.values()), list(expected.values()))
-    elif isinstance(expected, (list, tuple)):
-        for pair in zip(found, expected, strict=True):
-            assert_same(*pair)
-    elif isinstance(expected, np.ndarray):
-        assert_array_equal(found, expected, strict=True)
-    else:
-        assert repr(found) == repr(expected)
-
-
-def numbered(step, size=1000):
-    return {"step": step, "w": np.full(size, step, "f4"), "b": np.full(3, step)}
-
-
-def tiles(folder):
-    return sorted(folder.rglob("*.safetensors"))
 
 
 @pytest.fixture
@@ -83,10 +46,6 @@ async def test_a_state_comes_back_with_its_types_and_ties(tmp_path, snapshot_byt
             assert_same(await checkpoints.load(), bare)
     assert found["model"]["embed"] is found["model"]["head"]
     assert not any(b"model/head" in path.read_bytes() for path in tiles(tmp_path))
-
-
-async def test_version_1_opens():
-    assert_same(await at.Checkpoints(VERSION_1).load(7), everything())
 
 
 def test_generators_take_their_states_back(tmp_path):
@@ -150,13 +109,13 @@ async def test_keep_removes_old_steps_only_after_a_commit(tmp_path, held):
         await checkpoints.save(11, numbered(11))
         assert await checkpoints.steps() == [2, 10]
         held.set()
-        await checkpoints.save(5, numbered(5))  # after going back, later steps stay
+        await checkpoints.save(5, numbered(5))
         await checkpoints.save(5, numbered(6))
         assert (await checkpoints.load(5))["step"] == 6
-        assert await checkpoints.steps() == [5, 10, 11]
-        with pytest.raises(FileNotFoundError, match="no step 1; its last is 11"):
+        assert await checkpoints.steps() == [11, 5]
+        with pytest.raises(FileNotFoundError, match="no step 1; its last is 5"):
             await checkpoints.load(1)
-    assert len(tiles(tmp_path)) == 3
+    assert len(tiles(tmp_path)) == 2
     assert (tmp_path / "step-00000002" / "notes.txt").read_text() == "mine"
 
 
@@ -175,13 +134,12 @@ async def test_a_full_disk_is_raised_once_and_harms_no_step(tmp_path, monkeypatc
             assert_same(await checkpoints.load(), numbered(1))
         with pytest.raises(OSError, match=f"No space(?s:.*)step {step}"):
             await getattr(checkpoints, call)(*(3, None) * (call == "save"))
-        assert [path.name for path in tmp_path.iterdir()] == ["step-00000001"]
+        assert [path.name for path in tmp_path.glob("step-*")] == ["step-00000001"]
         if call != "aclose":
             await checkpoints.save(3, numbered(3))
             assert_same(await checkpoints.load(), numbered(3))
 
 
-@pytest.mark.filterwarnings("ignore:checksums of version")
 def test_any_flipped_bit_is_harmless_or_names_the_step_and_the_one_before(tmp_path):
     with at.sync.Checkpoints(tmp_path) as checkpoints:
         for step in (3, 5):
@@ -202,14 +160,6 @@ def test_any_flipped_bit_is_harmless_or_names_the_step_and_the_one_before(tmp_pa
         tiles(tmp_path)[-1].unlink()
         with pytest.raises(at.FormatError, match=r"step 5 is damaged.*missing"):
             checkpoints.load()
-
-
-async def test_a_later_version_is_refused(tmp_path):
-    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
-    [path] = tmp_path.rglob(MANIFEST)
-    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 2}))
-    with pytest.raises(at.FormatError, match="version 2"):
-        await at.load_dict(path.parent)
 
 
 async def test_out_is_filled_in_place_after_all_of_it_is_checked(tmp_path):
@@ -236,10 +186,11 @@ def test_a_step_is_a_source_for_every_reader(tmp_path, capsys):
     expected = {"model/a": tied, "model/b": tied, "moments/0": np.ones(1)}
     assert_same(at.sync.load_dict(step), expected)
     assert safetensors.numpy.load_file(*tiles(tmp_path)).keys() == {"model/a", "moments/0"}
+    assert main(["convert", step, copy]) == 2
     for command in (
         ["info", step],
         ["verify", step],
-        ["convert", step, copy],
+        ["convert", step, copy, "--allow-loss"],
         ["diff", step, copy],
     ):
         assert main(command) == 0
@@ -247,6 +198,9 @@ def test_a_step_is_a_source_for_every_reader(tmp_path, capsys):
     assert "7 parameters" in out
     assert "every checksum matches" in out
     assert "plain values" in err
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(2, expected)
+    assert main(["convert", str(tmp_path / "step-00000002"), copy]) == 0  # it holds nothing else
     Path(step, MANIFEST).unlink()
     with pytest.raises(IsADirectoryError, match="not their index"):
         at.sync.load_dict(step)
@@ -295,10 +249,46 @@ def test_a_save_in_flight_finishes_at_exit(tmp_path, how):
     assert at.sync.Checkpoints(tmp_path).load(1).all()
 
 
-def test_a_failure_that_nothing_waits_for_is_a_warning(tmp_path):
+UNHEARD = """
+import atexit, contextlib, io, multiprocessing, sys
+import asyncio_tensors as at
+
+def job(then=lambda checkpoints: None):
+    then(checkpoints := at.sync.Checkpoints("file/steps"))
+    checkpoints.save(4, 0)
+    print("buffered")
+    return checkpoints
+
+def handle(checkpoints):
+    with contextlib.suppress(OSError):
+        checkpoints.wait()
+
+atexit.register(print, "an earlier handler")
+atexit.register(setattr, sys, "stderr", sys.stderr)
+unclosed = open("unclosed.txt", "w")
+unclosed.write("buffered")
+"""
+ENDINGS = {
+    "kept": ("checkpoints = job(); sys.exit(0)", 120),
+    "dropped": ("job()", 120),
+    "handled at exit": ("job(lambda each: atexit.register(handle, each))", 0),
+    "forked": (
+        "(child := multiprocessing.get_context('fork').Process(target=job)).start(); "
+        "child.join(); sys.exit(child.exitcode)",
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("how", ENDINGS)
+def test_a_failure_that_nothing_waits_for_fails_the_process_and_loses_nothing_else(tmp_path, how):
     (tmp_path / "file").touch()
-    code = "import asyncio_tensors as at; (c := at.sync.Checkpoints('file/steps')).save(4, 0)"
-    assert "saving step 4 failed" in python("-c", code, cwd=tmp_path, text=True).stderr
+    code, status = ENDINGS[how]
+    result = python("-c", UNHEARD + code, cwd=tmp_path, text=True)
+    assert result.returncode == status, result.stderr
+    assert not status or re.search("saving step 4 in .*steps.* failed", result.stderr)
+    assert set(result.stdout.splitlines()) == {"buffered", "an earlier handler"}
+    assert "buffered" in (tmp_path / "unclosed.txt").read_text()
 
 
 def test_a_failure_is_raised_after_sys_exit(tmp_path):
@@ -312,14 +302,67 @@ def test_a_failure_is_raised_after_sys_exit(tmp_path):
         preempted()
 
 
-async def test_a_step_that_could_not_be_read_back_is_not_committed(tmp_path):
-    limits = at.Limits(max_header_bytes=10_000)
-    async with at.Checkpoints(tmp_path, keep=1, limits=limits) as checkpoints:
-        await checkpoints.save(1, b"small")
-        await checkpoints.save(2, bytes(10_000))
-        with pytest.raises(at.LimitError, match=r"is not saved.*max_header_bytes"):
-            await checkpoints.wait()
-        assert await checkpoints.load() == b"small"
+@pytest.mark.parametrize("snapshot_bytes", [None, 0])
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("fault", ["max_header_bytes", "max_tensors", MANIFEST, ".last-commit"])
+def test_a_save_that_fails_to_commit_leaves_nothing(
+    tmp_path, monkeypatch, fault, step, snapshot_bytes
+):
+    def rename(old, new, rename=os.replace):
+        if new.endswith(fault):
+            raise OSError(errno.EIO, "Input/output error", new)
+        rename(old, new)
+
+    state = {**numbered(2), "tied": [np.ones(1)] * 5, "history": bytes(5000)}
+    limits = at.Limits(
+        **{"max_header_bytes": {fault: 5000}, "max_tensors": {fault: 5}}.get(fault, {})
+    )
+    with at.sync.Checkpoints(tmp_path, keep=1, limits=limits, snapshot_bytes=snapshot_bytes) as run:
+        run.save(1, numbered(1))
+        run.wait()
+        before = set(tmp_path.rglob("*"))
+        monkeypatch.setattr(os, "replace", rename)
+        run.save(step, state)
+        with pytest.raises((at.LimitError, OSError), match=fault):
+            run.wait()
+        assert set(tmp_path.rglob("*")) == before
+        assert_same(run.load(), numbered(1))
+
+
+def test_a_save_that_fails_after_its_commit_keeps_its_files(tmp_path, monkeypatch):
+    def rename(old, new, rename=os.replace):
+        rename(old, new)
+        if new.endswith(MANIFEST):
+            raise OSError(errno.EIO, "Input/output error", new)
+
+    monkeypatch.setattr(os, "replace", rename)
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, numbered(1))
+        with pytest.raises(OSError, match="Input/output"):
+            checkpoints.wait()
+        assert_same(checkpoints.load(), numbered(1))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs POSIX ACLs")
+@pytest.mark.parametrize("name", ["step-00000001", "step-1"])
+def test_a_step_that_is_saved_again_keeps_its_permissions(tmp_path, name):
+    def permissions(path):
+        return path.stat().st_mode & 0o777, [os.getxattr(path, k) for k in os.listxattr(path)]
+
+    entries = (1, 6, -1), (2, 4, 12345), (4, 0, -1), (16, 4, -1), (32, 0, -1)  # one more reader
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each) for each in entries)
+    with at.sync.Checkpoints(tmp_path, snapshot_bytes=100) as checkpoints:
+        checkpoints.save(1, numbered(1))
+        checkpoints.wait()
+        step = (tmp_path / "step-00000001").rename(tmp_path / name)
+        (step / MANIFEST).chmod(0o660)
+        for path in tiles(step):
+            path.chmod(0o600)
+            with suppress(OSError):  # a file system without them
+                os.setxattr(path, "system.posix_acl_access", acl)
+        before = [permissions(path) for path in sorted(step.iterdir())]
+        checkpoints.save(1, numbered(2))
+    assert [permissions(path) for path in sorted(tmp_path.glob("step-*/*"))] == before
 
 
 async def test_an_out_that_cannot_be_filled_is_refused(tmp_path):

@@ -2,7 +2,9 @@
 
 import os
 import sys
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -17,7 +19,11 @@ ranks._TILE_BYTES = 1024
 
 
 def train(model, optimizer, step):
-    model(torch.full((2, 33), step / 7)).square().sum().backward()
+    if hasattr(torch.cpu.Stream, "record_event"):
+        model(torch.full((2, 33), step / 7)).square().sum().backward()
+    else:  # an older FSDP cannot compute on the CPU
+        for each in model.parameters():
+            each.grad = each.detach() * step + 1
     optimizer.step()
     optimizer.zero_grad()
 
@@ -32,6 +38,26 @@ class Dies(at.dcp.StorageWriter):
         written = super().write_data(plan, planner)
         dist.barrier()
         return os._exit(3) if dist.get_rank() else written
+
+
+class Full(dcp.DefaultSavePlanner):
+    def resolve_data(self, item):
+        if dist.get_rank():
+            raise OSError("the disk is full")
+        return super().resolve_data(item)
+
+
+def fail_on_the_second_rank(state, step, rank):
+    """Each rank must be told."""
+    with pytest.raises(dcp.CheckpointException, match="the disk is full"):
+        dcp.save(state, storage_writer=at.dcp.StorageWriter(step), planner=Full())
+    reader = at.dcp.StorageReader(step)
+    faults = [OSError("a stale handle"), mock.DEFAULT][not rank :]
+    flaky = mock.patch.object(
+        reader, "_read_manifest", wraps=reader._read_manifest, side_effect=faults
+    )
+    with flaky, pytest.raises(dcp.CheckpointException, match="a stale handle"):
+        dcp.load(state, storage_reader=reader)
 
 
 def run(rank, folder, count, command):
@@ -54,6 +80,7 @@ def run(rank, folder, count, command):
         trained = whole(model.state_dict())
         if not rank:
             torch.save([expected, trained], f"{folder}/expected.pt")
+        fail_on_the_second_rank(state, step, rank)
     elif command == "die":
         dcp.save(state, storage_writer=Dies(step))
     else:

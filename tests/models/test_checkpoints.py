@@ -1,13 +1,13 @@
 """Checkpoints of torch's own objects, in one process and in process groups."""
 
-import gc
+import os
 import pickle
 import socket
 import textwrap
 import threading
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
-import anyio
 import numpy as np
 import pytest
 import torch
@@ -18,9 +18,8 @@ from asyncio_tensors._checkpoints import ranks
 from asyncio_tensors._cli import main
 
 from ..support.children import python, run_child
-from ..support.peers import until
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
 
 def job(seed):
@@ -72,26 +71,20 @@ def test_every_dtype_and_layout_of_torch(tmp_path):
         torch.testing.assert_close(out, keyed, rtol=0, atol=0)
 
 
-def test_the_stager_reuses_its_buffers_only_when_they_are_free(tmp_path):
+@pytest.mark.parametrize("planner", [None, dcp.DefaultSavePlanner()], ids=["new", "reused"])
+def test_the_stager_reuses_its_buffers_only_when_they_are_free(tmp_path, planner):
     writer, state = at.dcp.StorageWriter(tmp_path), {"w": torch.ones(100_000), "n": [1]}
-    first = writer.stage(state)
+    dcp.save(first := writer.stage(state), storage_writer=writer)
     state["w"] += 1
     state["n"][0] = 2
     second = writer.stage(state)
     assert (first["w"][0], first["n"], second["w"][0]) == (1, [1], 2)
-    address = second["w"].data_ptr()
     del second
-    gc.disable()
-    try:
-        for step in range(2):
-            dcp.async_save(
-                state, storage_writer=writer, checkpoint_id=tmp_path / f"{step}"
-            ).result()
-            assert writer._snapshot._block.ctypes.data == address
-            # torch's thread lets go of the staged state only after it has set the result.
-            anyio.run(until, lambda: not writer._snapshot.in_use)
-    finally:
-        gc.enable()
+    block = writer._snapshot._block
+    for step in range(3):
+        folder = tmp_path / f"{step}"
+        dcp.async_save(state, storage_writer=writer, planner=planner, checkpoint_id=folder).result()
+        assert writer._snapshot._block is block
     assert len(pickle.dumps(writer)) < 2000
     assert at.sync.load(tmp_path / "1", "w")[0] == 2
 
@@ -121,6 +114,7 @@ def test_fsdp_on_two_ranks_survives_a_death_and_resumes_on_three_and_on_one(tmp_
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
     assert (result := group(2, "save")).returncode == 0, result.stderr
+    assert len(list(tmp_path.glob("step-1/*.safetensors"))) == 2
     assert group(2, "die").returncode != 0
     assert len(list(tmp_path.glob("step-1/*.safetensors"))) == 4
     for count in (3, 1):
@@ -156,6 +150,7 @@ def test_saves_that_overlap_keep_their_own_folders(tmp_path):
     go.set()
     first.result()
     with at.sync.Checkpoints(tmp_path) as checkpoints:
+        assert checkpoints.steps() == [2, 1]
         assert [checkpoints.load(step)["w"].tolist() for step in (1, 2)] == [[1, 1], [2, 2]]
 
 
@@ -166,3 +161,219 @@ def test_values_past_the_limit_leave_the_old_checkpoint(tmp_path):
         dcp.save({"w": torch.zeros(2), "replay": np.ones(10_000)}, storage_writer=writer)
     dcp.load(state := {"w": torch.empty(2)}, storage_reader=at.dcp.StorageReader(tmp_path))
     assert state["w"].tolist() == [1, 1]
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def saved(folder, state, **options):
+    dcp.save(state, storage_writer=at.dcp.StorageWriter(folder), **options)
+
+
+def loaded(folder, state, **options):
+    dcp.load(state, storage_reader=at.dcp.StorageReader(folder, **options))
+    return state
+
+
+def test_steps_of_many_ranks_take_their_turn_among_the_others(tmp_path, monkeypatch):
+    ticks = iter(range(10**18, 0, -(10**12)))
+    monkeypatch.setattr("time.time_ns", lambda: next(ticks))
+    with at.sync.Checkpoints(tmp_path, keep=3) as checkpoints:
+        saved(tmp_path / "step-200", {"w": torch.ones(1)})
+        checkpoints.save(150, None)
+        checkpoints.wait()
+        saved(tmp_path / "step-110", {"w": torch.zeros(1)})
+        assert (checkpoints.steps(), checkpoints.load()["w"]) == ([200, 150, 110], 0)
+        checkpoints.save(120, None)
+        checkpoints.wait()
+        assert checkpoints.steps() == [150, 110, 120]
+
+
+@pytest.mark.skipif(not hasattr(dcp.SavePlanner, "_cached_save_plan"), reason="torch caches none")
+def test_a_cached_plan_does_not_overwrite_the_last_save(tmp_path):
+    class Caching(dcp.DefaultSavePlanner):
+        pass
+
+    class Dies(at.dcp.StorageWriter):
+        def finish(self, metadata, results):
+            raise OSError("it dies here")
+
+    saved(tmp_path, {"w": torch.ones(2)}, planner=Caching(enable_plan_caching=True))
+    with pytest.raises(dcp.CheckpointException, match="it dies here"):
+        dcp.save(
+            {"w": torch.zeros(2)},
+            storage_writer=Dies(tmp_path),
+            planner=Caching(enable_plan_caching=True),
+        )
+    assert loaded(tmp_path, {"w": torch.empty(2)})["w"].tolist() == [1, 1]
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.makedirs, (self.path,)
+
+
+def test_a_pickle_runs_code_only_if_it_is_trusted(tmp_path):
+    plain = {"epoch": 3, "betas": (0.9, None), "name": "a", "size": torch.Size([2])}
+    saved(
+        step := tmp_path / "step", {"w": torch.ones(2), **plain, "x": MakesFolder(tmp_path / "x")}
+    )
+    assert loaded(step, dict.fromkeys(plain, 0)) == plain
+    state = {"w": torch.zeros(2), "epoch": 0, "x": 0}
+    with pytest.raises(dcp.CheckpointException, match=r"'x' needs 'os.makedirs'.*trust=True"):
+        loaded(step, state)
+    assert (state["w"].tolist(), state["epoch"], (tmp_path / "x").exists()) == ([0, 0], 0, False)
+    loaded(step, state, trust=True)
+    assert (tmp_path / "x").is_dir()
+
+
+def test_credentials_reach_a_saving_process_and_no_other_pickle():
+    def options(dumps, given):
+        writer = at.dcp.StorageWriter("s3://bucket/step-1", storage_options=given)
+        return pickle.loads(dumps(writer))._folder._access.storage_options
+
+    public = {"region": "eu-west-1"}
+    assert options(pickle.dumps, public) == public
+    for private in ({"secret_access_key": "dummy"}, {"endpoint": "http://me:dummy@127.0.0.1"}):
+        assert options(ForkingPickler.dumps, public | private) == public | private
+        with pytest.raises(TypeError, match="credentials"):
+            options(pickle.dumps, public | private)
+
+
+class Scaled(torch.Tensor):
+    """Like a quantized optimizer's state, it has no memory of its own."""
+
+    def __new__(cls, codes, scale):
+        self = torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=torch.float32)
+        self.codes, self.scale = codes, scale
+        return self
+
+    def __repr__(self):
+        return f"Scaled({self.codes.tolist()}, {self.scale.item()})"
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        first, *rest = args
+        if function is not torch.ops.aten.copy_.default:
+            scale = first.scale.clone() if "clone" in str(function) else first.scale
+            result = function(first.codes, *rest, **kwargs or {})
+            return cls(result, scale) if torch.is_tensor(result) else result
+        if not isinstance(first, cls):
+            return first.copy_(rest[0].codes * rest[0].scale)
+        if isinstance(rest[0], cls):
+            first.scale.copy_(rest[0].scale)
+        first.codes.copy_(rest[0].codes if isinstance(rest[0], cls) else rest[0] / first.scale)
+        return first
+
+
+def scaled(codes, scale):
+    return Scaled(torch.tensor(codes, dtype=torch.int8), torch.tensor(scale))
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")  # in an older torch's own writer
+def test_a_wrapper_subclass_goes_as_through_torchs_own_storage(tmp_path):
+    state = {"a": scaled([1, 2], 7e4), "b": scaled([1, 2], 3.0), "c": torch.tensor([4.0, 8.0])}
+    found = {}
+    for writer, reader in (
+        (dcp.FileSystemWriter, dcp.FileSystemReader),
+        (at.dcp.StorageWriter, at.dcp.StorageReader),
+    ):
+        dcp.async_save(state, storage_writer=writer(step := tmp_path / writer.__name__)).result()
+        found[writer] = {
+            "a": scaled([0, 0], 1.0),
+            "b": torch.zeros(2).half(),
+            "c": scaled([0, 0], 2.0),
+        }
+        with torch.serialization.safe_globals([Scaled]):
+            dcp.load(found[writer], storage_reader=reader(step))
+    theirs, ours = map(repr, found.values())
+    assert ours == theirs
+    assert "Scaled([1, 2], 70000.0)" in ours
+    with pytest.raises(dcp.CheckpointException, match=r"Scaled.*add_safe_globals"):
+        loaded(step, {"a": scaled([0, 0], 1.0)})
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("name", ["float4_e2m1fn_x2", "complex32"])
+def test_dtypes_that_numpy_lacks(tmp_path, name):
+    if (kind := getattr(torch, name, None)) is None:
+        pytest.skip("this torch lacks it too")
+    raw = torch.arange(24, dtype=torch.uint8).reshape(3, 8)
+    dcp.async_save({"w": raw.view(kind)}, storage_writer=at.dcp.StorageWriter(tmp_path)).result()
+    found = loaded(tmp_path, {"w": torch.zeros_like(raw).view(kind)})
+    assert torch.equal(found["w"].view(torch.uint8), raw)
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch lacks it")
+def test_float4_is_a_packed_tensor_of_a_step(tmp_path):
+    raw = torch.arange(6, dtype=torch.uint8).reshape(2, 3)
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, {"w": raw.view(torch.float4_e2m1fn_x2)})
+        found = checkpoints.load()["w"]
+    assert found.dtype == torch.float4_e2m1fn_x2
+    assert torch.equal(found.view(torch.uint8), raw)
+    with pytest.raises(dcp.CheckpointException, match="F4, which cannot be cast"):
+        loaded(tmp_path / "step-00000001", {"w": torch.zeros(2, 3)})
+
+
+@pytest.mark.parametrize(
+    "stored", [torch.tensor([1.0, 7e4]), scaled([0, 1], 7e4)], ids=["plain", "wrapper"]
+)
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_load_into_another_dtype_is_a_checked_cast(tmp_path, stored, lazy):
+    def state():
+        return {"w": torch._neg_view(zeros) if lazy else zeros}
+
+    zeros = torch.zeros(2).half()
+    saved(tmp_path, {"w": stored})
+    with pytest.raises(dcp.CheckpointException, match=r"CastError.*'w.*70,?000.*overflow="):
+        loaded(tmp_path, state(), trust=True)
+    assert loaded(tmp_path, state(), trust=True, overflow="saturate")["w"][1] == 65504
+
+
+def test_a_lazy_view_is_saved_by_its_values(tmp_path):
+    saved(tmp_path, {"w": torch.tensor([1j]).conj()})
+    assert loaded(tmp_path, {"w": torch.tensor([0j]).conj()})["w"].item() == -1j
+
+
+def layers(count):
+    return torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(count)))
+
+
+@pytest.mark.parametrize("plain", ["neither", "saved", "out"])
+def test_a_module_that_lacks_a_layer_is_not_filled(tmp_path, plain):
+    def state(module, side):
+        return {"models": [dict(module.state_dict()) if plain == side else module.state_dict()]}
+
+    before = (smaller := layers(1))[0].weight.clone()
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, state(layers(2), "saved"))
+        with pytest.raises(KeyError, match=r"models.*\[0\].* lacks .*1\.weight"):
+            checkpoints.load(out=state(smaller, "out"))
+    assert torch.equal(smaller[0].weight, before)
+
+
+@pytest.mark.parametrize("extra", [torch.tensor(7.0), 7.0, {"scale": torch.ones(1)}, None])
+def test_a_module_with_extra_state_is_not_filled(tmp_path, extra):
+    class Extra(torch.nn.Linear):
+        def get_extra_state(self):
+            return extra
+
+    state = {"model": torch.nn.Sequential(Extra(2, 2)).state_dict()}
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, state)
+        with pytest.raises(TypeError, match=r"0\._extra_state.*load_state_dict"):
+            checkpoints.load(out=state)
+
+
+@pytest.mark.parametrize("device", [None, "cpu:0", "pinned"])
+def test_torch_allocates_the_tensors_that_are_loaded(tmp_path, device):
+    tied, shared = torch.arange(6.0), torch.ones(2)
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, [tied, tied, torch.ones(0), shared, shared.numpy()])
+        first, second, empty, tensor, array = checkpoints.load(device=device)
+    assert first is second
+    assert torch.equal(first, tied)
+    assert all(each.untyped_storage().resizable() for each in (first, empty))
+    assert tensor.data_ptr() == array.ctypes.data

@@ -542,4 +542,4 @@ async def test_checkpoints_in_a_bucket(s3):
         assert (state.pop("step"), await checkpoints.steps()) == (3, [2, 3])
     assert_close(state, {"small": np.full(2, 3), **TENSORS})
     assert (await at.load(s3.url("run/step-00000002"), "small", **options)).tolist() == [2, 2]
-    assert s3.client.list_objects_v2(Bucket=s3.bucket)["KeyCount"] == 6
+    assert s3.client.list_objects_v2(Bucket=s3.bucket)["KeyCount"] == 7

@@ -1,0 +1,58 @@
+"""torch's tensors as memory that the engine moves, and new ones that torch itself allocates."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .._core import DType, Layout, packed_dtype, packed_type, quote, yield_gil
+from .._devices import Operand, is_instance, operand
+
+_FLOAT4, _PACKED_FLOAT4 = "float4_e2m1fn_x2", packed_dtype("F4")
+
+
+def operand_of(value: Any, role: str, *, writable: bool = False, cast: bool = False) -> Operand:
+    """As `operand`, but torch's pairs of 4-bit floats are packed bytes."""
+    if is_instance(value, "torch", "Tensor") and str(value.dtype) == f"torch.{_FLOAT4}":
+        bare = operand(value.detach().view(sys.modules["torch"].uint8), role, writable=writable)
+        return replace(bare, array=value, dtype=_PACKED_FLOAT4)
+    return operand(value, role, writable=writable, cast=cast)
+
+
+def torch_dtype(torch: Any, dtype: DType) -> Any:
+    """None if torch has no such type."""
+    name = {None: dtype.name, "F4": _FLOAT4}.get(packed_type(dtype), "")
+    kind = vars(torch).get(name)
+    return kind if isinstance(kind, torch.dtype) and kind.itemsize == dtype.itemsize else None
+
+
+def numpy_dtype(kind: Any) -> DType | None:
+    """The reverse of `torch_dtype`."""
+    if (name := str(kind).removeprefix("torch.")) == _FLOAT4:
+        return _PACKED_FLOAT4
+    try:
+        dtype = np.dtype(name)
+    except TypeError:
+        return None
+    return dtype if dtype.itemsize == kind.itemsize else None
+
+
+def allocate(
+    torch: Any, layouts: Mapping[str, Layout], stream: Any, *, pinned: bool
+) -> dict[str, Operand]:
+    """New tensors on the GPU of `stream`, or on the host with None. This blocks."""
+    device, outs = "cpu" if stream is None else stream.device, {}
+    with ExitStack() as stack:
+        if stream is not None:
+            torch.cuda.set_device(device)  # or leaving the stream would start the first GPU
+            stack.enter_context(torch.cuda.stream(stream))
+        for name, (dtype, shape, _, _) in layouts.items():
+            if (kind := torch_dtype(torch, dtype)) is None:
+                raise TypeError(f"tensor {quote(name)} has the dtype {dtype}, which torch lacks")
+            tensor = torch.empty(shape, dtype=kind, device=device, pin_memory=pinned)
+            outs[name] = operand_of(tensor, f"tensor {quote(name)}", writable=True)
+            yield_gil()
+    return outs
