@@ -52,6 +52,31 @@ async def gather_rows(
         await transfer.proactor.offload(put_rows, rows, repeats, rows, places[again[repeats]])
 
 
+def places_of_all(numbers: Numbers, count: int) -> Numbers | None:
+    """A place in `numbers` for each of `count` rows, unless one is missing."""
+    places = np.full(count, -1, np.int64)
+    places[numbers] = np.arange(len(numbers))
+    return None if places.min() < 0 else places
+
+
+async def verify_rows(
+    transfer: Transfer, blob: BlobReader, rows: HostArray, places: Numbers
+) -> None:
+    """Check the checksum of a tensor that has been gathered, and whose rows are at these places."""
+    width = rows.nbytes // len(rows)
+    step = max(1, _RUN_BYTES // width)
+
+    def digest(first: int) -> None:
+        assert blob.digest is not None
+        run = rows[places[first], ...] if step == 1 else rows[places[first : first + step]]
+        blob.digest(first * width, byte_view(run))
+
+    for first in range(0, len(places), step) if blob.digest else ():
+        await transfer.proactor.offload(digest, first)
+        await pace()
+    await blob.verify()
+
+
 def nearby_rows(stored: StoredTensor, numbers: Numbers, *, seekable: bool) -> Iterator[Numbers]:
     """Places in `numbers`, in groups of nearby rows that one slice each should cover."""
     places, codec = np.argsort(numbers), stored.blob.codec

@@ -45,7 +45,7 @@ from .copy import SpanStore, copy_values
 from .cursor import Cursor, EndOfDataError
 from .plan import Conversion, Move, Plan
 from .read import read_plan
-from .rows import gather_rows, nearby_rows, put_rows
+from .rows import gather_rows, nearby_rows, places_of_all, put_rows, verify_rows
 from .strided import StridedSource
 from .transfer import Transfer
 
@@ -56,6 +56,8 @@ _BATCH_BYTES = 256 << 20
 _UNVERIFIED_BATCH_BYTES = 64 << 20
 """How much is allocated ahead of a source that cannot show that it has the bytes."""
 _SLAB_BYTES = 16 << 20
+_VERIFIED_BYTES = 8 << 20
+"""For a region of a checksummed tensor of up to this size, all of it is read."""
 _BYTE = np.dtype(np.uint8)
 _NO_OUTS: Mapping[str, Operand] = MappingProxyType({})
 _NO_REGIONS: Mapping[str, Region] = MappingProxyType({})
@@ -321,6 +323,13 @@ class Planner:
             self._verifying.add(stored.blob.offset)
             self.plan.decodes.append(partial(verify_blob, stored))
 
+    def _reads_whole(self, stored: StoredTensor, region: Region) -> bool:
+        """Whether more than the region is to be read, for the sake of a checksum."""
+        blob, nbytes = stored.blob, stored.layout.nbytes
+        partly = region.rows is not None or part_layout(stored, region).nbytes < nbytes
+        unseen = blob.checksum is not None and blob.offset not in self._source.verified
+        return partly and unseen and nbytes <= _VERIFIED_BYTES
+
     async def _moves(
         self, stored: StoredTensor, into: Operand, region: Region | None
     ) -> list[Move]:
@@ -329,6 +338,9 @@ class Planner:
         span = into.span if region is None else region.in_result(into.span)
         whole = part_layout(stored, region).nbytes == layout.nbytes
         if not span.nbytes and not whole:
+            return []
+        if region is not None and span.nbytes and self._reads_whole(stored, region):
+            self.plan.decodes.append(partial(_cut_from_whole, self._transfer, stored, region, into))
             return []
         if region is not None and region.rows is not None:
             read = partial(_read_rows, self._transfer, stored, region, replace(into, span=span))
@@ -413,6 +425,20 @@ async def _read_through(
         await blob.verify()
 
 
+async def _cut_from_whole(
+    transfer: Transfer, stored: StoredTensor, region: Region, into: Operand, cursor: Cursor
+) -> None:
+    """Read all of a tensor, which verifies it, and then the region from that copy."""
+    async with transfer.counting("") as quiet:
+        [values] = await read_tensors(quiet, cursor, [stored], ON_HOST)
+    cursor.source.verified.add(stored.blob.offset)
+    span = Span.of(values.T if stored.layout.fortran else values)
+    source = StoreSource(SpanStore([span], cursor.source.label), transfer.proactor)
+    planner, name = Planner(transfer, source, ON_HOST), stored.name
+    await planner.add([StoredTensor.at(name, stored.layout, 0)], {name: into}, {name: region})
+    await read_plan(transfer, Cursor(source, transfer.pool), planner.plan)
+
+
 async def _put(
     transfer: Transfer, cursor: Cursor, stored: StoredTensor, into: Operand, values: Operand
 ) -> None:
@@ -433,10 +459,23 @@ async def _read_rows(
         rows = np.ndarray(layout.shape, dtype, span.view())
     else:
         rows = host_empty(layout.shape, dtype)
+    each_row = None
+    if stored.blob.checksum is not None and len(region.rows) >= shape[0]:
+        each_row = await transfer.proactor.offload(places_of_all, region.rows, shape[0])
     if stored.dense and not fortran and not isinstance(codec, LibraryCodec):
-        await gather_rows(transfer, BlobReader(cursor, stored, transfer.pool), region.rows, rows)
+        blob = BlobReader(cursor, stored, transfer.pool)
+        await gather_rows(transfer, blob, region.rows, rows)
+        if each_row is not None:
+            await verify_rows(transfer, blob, rows, each_row)
     else:
-        for places in nearby_rows(stored, region.rows, seekable=cursor.source.size is not None):
+        runs = list(nearby_rows(stored, region.rows, seekable=cursor.source.size is not None))
+        if (
+            each_row is not None
+            and len(runs) > 1
+            and stored.blob.offset not in cursor.source.verified
+        ):
+            await verify_blob(stored, cursor)  # one run would be all of it, and verify itself
+        for places in runs:
             wanted = region.rows[places]
             run = {stored.name: Region.of(slice(wanted[0], wanted[-1] + 1), shape)}
             check_tensor(cursor.source, transfer.limits, stored, None, run[stored.name])
