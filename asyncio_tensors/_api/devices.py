@@ -29,6 +29,7 @@ from .._devices import (
     current_consumer,
     current_gpu,
     gpu_named,
+    is_instance,
     known_backend,
     open_backend,
 )
@@ -130,7 +131,7 @@ def _name(device: object) -> str:
     if isinstance(device, str):
         return device
     if type(device).__module__ == "torch" and type(device).__name__ == "device":
-        return f"cuda:{current_gpu() or 0}" if str(device) == "cuda" else str(device)
+        return str(device)
     raise TypeError(
         f'a device is None, a name such as "cuda:0" or a Device, not {type(device).__name__}'
     )
@@ -142,8 +143,8 @@ def get_device(device: DeviceLike = None) -> Device:
     Args:
         device: None or "cpu" for NumPy; "pinned" for NumPy in page-locked memory, which is "cpu"
             without CUDA; "cuda:N" for CuPy; "cpu:N" for an asynchronous device made of threads;
-            or "auto" for "cuda:0" if there is one, else "cpu". "cuda" is "cuda:0". A `Device` or
-            a `torch.device` will also do; as in torch, one with no index is the current GPU.
+            "cuda" for the current GPU; or "auto" for that if there is one, else "cpu". A `Device`
+            or a `torch.device` will also do.
 
     Raises:
         DeviceError: There is no such device.
@@ -154,7 +155,7 @@ def get_device(device: DeviceLike = None) -> Device:
 
 
 async def open_device(device: DeviceLike = None, *, pool: ProactorPool | None = None) -> Device:
-    """As `get_device`, off the loop. It also pins the pool's ring and builds the copy kernel."""
+    """As `get_device`, off the loop. It also pins the pool's ring and builds the kernels."""
     async with Operation("bytes_copied", pool, None, None) as operation:
         backend = (await DeviceChoice(device).open(operation)).backend
         await wait_detached(operation.proactor.waiters.submit(backend.warm_up))
@@ -182,9 +183,9 @@ class DeviceChoice:
         else:
             self._name = _name(device)
             self._backend = known_backend(self._name)
-        gpu = gpu_named(self._name) if self._backend is None else self._backend.gpu
-        self._consumer = ON_HOST.consumer if gpu is None else current_consumer(gpu)
         self._current = None if self._backend else current_gpu()
+        gpu = self._backend.gpu if self._backend else gpu_named(self._name, self._current)
+        self._consumer = ON_HOST.consumer if gpu is None else current_consumer(gpu)
 
     async def open(self, operation: Operation, casts: Casts | None = None) -> Destination:
         if not self.given:
@@ -211,6 +212,9 @@ def _tensor(torch: Any, array: Array, role: str) -> Any:
         )
     if is_extension(dtype):  # neither road to torch knows all of these
         array = array.view(f"i{dtype.itemsize}")
+    if is_instance(array, "cupy", "ndarray") and array.data.device_id != (current_gpu() or 0):
+        # CuPy would order torch behind a stream of the current GPU, and so start that one.
+        array = array.__dlpack__(stream=-1)
     tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
     return tensor.view(kind) if is_extension(dtype) else tensor
 

@@ -17,7 +17,7 @@ from .._core import (
     copy_on_host,
     this_thread,
 )
-from .._devices import HOST, DeviceBackend, Operand, known_backend, open_backend
+from .._devices import HOST, DeviceBackend, Operand, known_backend, known_gpu, open_backend
 from .._engine import Destination, Meter, Transfer, copy_values
 from .._io import INLINE_BYTES, PIECE_BYTES
 from .._runtime import (
@@ -176,7 +176,7 @@ class Operation:
 
     async def backend(self, name: str, current: int | None = None) -> DeviceBackend:
         """Opening a device holds none of the caller's memory, so cancellation abandons it."""
-        backend = known_backend(name)
+        backend = known_backend(name) or known_gpu(name, current)
         if backend is not None:
             return backend
         return await wait_detached(self.proactor.waiters.submit(open_backend, name, current))

@@ -12,5 +12,5 @@ from .operands import (
     operand,
     span_of,
 )
-from .registry import gpu_named, known_backend, open_backend
+from .registry import gpu_named, known_backend, known_gpu, open_backend
 from .strided import Method, plan_copy, simplify

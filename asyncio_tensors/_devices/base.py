@@ -98,8 +98,8 @@ class DeviceBackend(ABC):
     def pin_ring(self, ring: Ring) -> None:  # noqa: B027
         """Make `ring` fit for this device's copies."""
 
-    def is_pinned(self, span: Span) -> bool:
-        """Whether copies can use this host memory as it is, without the ring."""
+    def may_be_pinned(self, span: Span) -> bool:
+        """Whether both ends of some host memory are pinned. If its middle is not, a copy fails."""
         return False
 
     def call(self, function: Callable[[], object]) -> None:

@@ -35,22 +35,43 @@ struct Cast {{
 union Double {{ double value; Bits bits; }};
 union Float {{ float value; unsigned bits; }};
 
-__device__ inline float from_bits(unsigned bits) {{
-    Float number;
-    number.bits = bits;
-    return number.value;
+// CuPy builds with -ftz=true, under which a plain conversion flushes subnormal floats to zero.
+__device__ inline double to_double(float value) {{
+#ifdef __CUDA_ARCH__
+    double wide;
+    asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
+    return wide;
+#else
+    return value;
+#endif
 }}
 
-__device__ inline float from_half(unsigned bits) {{
+template <class T> __device__ inline float to_float(T value) {{ return (float)value; }}
+
+#ifdef __CUDA_ARCH__
+template <> __device__ inline float to_float(double value) {{
+    float narrow;
+    asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(value));
+    return narrow;
+}}
+#endif
+
+__device__ inline double from_bits(unsigned bits) {{
+    Float number;
+    number.bits = bits;
+    return to_double(number.value);
+}}
+
+__device__ inline double from_half(unsigned bits) {{
     const unsigned size = bits & 0x7fff;
-    const float value = size < 0x400 ? size * 5.9604644775390625e-8f
+    const double value = size < 0x400 ? size * 5.9604644775390625e-8
         : from_bits((size << 13) + (size < 0x7c00 ? 0x38000000u : 0x70000000u));
     return bits & 0x8000 ? -value : value;
 }}
 
 template <class T> __device__ inline double widened(long long address, bool via_float) {{
     const T value = *(const T*)address;
-    return via_float ? (double)(float)value : (double)value;
+    return via_float ? to_double(to_float(value)) : (double)value;
 }}
 
 // The bits that a double would lose become one, so that a later rounding is the only one.
@@ -67,7 +88,7 @@ __device__ inline double fetched(long long address, int kind, bool via_float, bo
     switch (kind) {{
         case 0: return from_half(*(const unsigned short*)address);
         case 1: return from_bits((unsigned)*(const unsigned short*)address << 16);
-        case 2: return *(const float*)address;
+        case 2: return to_double(*(const float*)address);
         case 3: return widened<double>(address, via_float);
         case 4: return *(const short*)address;
         case 5: return *(const unsigned short*)address;

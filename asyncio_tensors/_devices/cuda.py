@@ -1,4 +1,4 @@
-"""`cuda:N` and page-locked host memory, through CuPy.
+"""`cuda:N`, through CuPy.
 
 Rules that keep it correct:
 - CUDA is called only on the library's threads, each time after selecting the device, since the
@@ -12,11 +12,11 @@ Rules that keep it correct:
 
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from .._core import (
@@ -35,20 +35,14 @@ from .._core import (
     require,
 )
 from .._runtime import (
-    HUGE_PAGE,
     Ring,
     Workers,
     host_empty,
-    mapped_bytes,
-    release_later,
     thread_state,
 )
-from . import cast_kernel, cuda_driver
+from . import cast_kernel, cuda_driver, strided
 from .base import Consumer, Copies, DeviceBackend, Fence, Stream, strided_bytes
-from .host import HOST, Allocation, Host
 from .strided import (
-    KERNEL_NAME,
-    KERNEL_SOURCE,
     KERNEL_THREADS,
     CopyPlan,
     Method,
@@ -111,11 +105,6 @@ def current_gpu() -> int | None:
     return None
 
 
-def register(cupy: Any, span: Span) -> None:
-    """Page-lock host memory for every GPU."""
-    cupy.cuda.runtime.hostRegister(span.address, span.nbytes, _REGISTER_PORTABLE)
-
-
 class Cuda(DeviceBackend):
     instant = False
     alignment = 256  # as CUDA's own allocations, which kernels count on
@@ -129,8 +118,9 @@ class Cuda(DeviceBackend):
         cuda_driver.start_context(gpu)
         self.gpu = gpu
         self.cupy = import_cupy()
-        self.kernel = self.cupy.RawKernel(KERNEL_SOURCE, KERNEL_NAME)
-        self.cast_kernel = self.cupy.RawKernel(cast_kernel.KERNEL_SOURCE, cast_kernel.KERNEL_NAME)
+        self._kernels: dict[ModuleType, Any] = {}
+        self._building = threading.Lock()
+        self._peers: set[int] = set()
         self.idle_streams: list[_CudaStream] = []
         self._warm = False
         with suppress(OSError, ValueError, RuntimeError):
@@ -214,7 +204,9 @@ class Cuda(DeviceBackend):
         with self.selected():
             event = self.event_after(producer)
             idle = self.cupy.cuda.runtime.eventQuery(event.ptr) == 0
-        return None if idle else partial(self.wait_for, event)
+        # It must end on a thread that has selected the device, or destroying it may start GPU 0.
+        held = [event]
+        return None if idle else lambda: self.wait_for(held.pop())
 
     def stream(self, threads: Workers | None = None) -> "_CudaStream":
         try:
@@ -232,26 +224,59 @@ class Cuda(DeviceBackend):
         finally:
             stream.close()
 
+    def kernel(self, module: ModuleType) -> Any:
+        """The kernel of `strided` or of `cast_kernel`. Lanes that need it wait for one build."""
+        if module not in self._kernels:
+            with self._building:
+                if module not in self._kernels:
+                    kernel = self.cupy.RawKernel(module.KERNEL_SOURCE, module.KERNEL_NAME)
+                    kernel.compile()
+                    self._kernels[module] = kernel
+        return self._kernels[module]
+
     def warm_up(self) -> None:
         if not self._warm:
             self.stream().close()
-            with self.selected(), suppress(Exception):  # without NVRTC, strided copies say why
-                self.kernel.compile()
+            with self.selected(), suppress(Exception):  # without NVRTC, their first use says why
+                self.kernel(strided)
+                self.kernel(cast_kernel)
             self._warm = True
+
+    def enable_peer(self, other: int) -> None:
+        """Without peer access, CUDA sends a copy between two GPUs through the host."""
+        if other not in self._peers:
+            runtime = self.cupy.cuda.runtime
+            for gpu, peer in ((other, self.gpu), (self.gpu, other)):  # ours stays selected
+                runtime.setDevice(gpu)
+                with suppress(RuntimeError):  # somebody has enabled it, or it has too many peers
+                    if runtime.deviceCanAccessPeer(gpu, peer):
+                        runtime.deviceEnablePeerAccess(peer)
+            self._peers.add(other)
+
+    def synchronize(self, gpus: Iterable[int]) -> None:
+        """Wait for all that is queued on these GPUs, on any stream."""
+        with self.selected():
+            for gpu in gpus:
+                self.cupy.cuda.runtime.setDevice(gpu)
+                self.cupy.cuda.runtime.deviceSynchronize()
 
     def pin_ring(self, ring: Ring) -> None:
         def pin(span: Span) -> Callable[[], None]:
-            with self.selected():
-                register(self.cupy, span)
+            self.register(span)
             return partial(self.unregister, span)
 
         ring.pin(pin)
+
+    def register(self, span: Span) -> None:
+        """Page-lock host memory for every GPU."""
+        with self.selected():
+            self.cupy.cuda.runtime.hostRegister(span.address, span.nbytes, _REGISTER_PORTABLE)
 
     def unregister(self, span: Span) -> None:
         with suppress(DeviceError), self.selected():  # a failed context has let go already
             self.cupy.cuda.runtime.hostUnregister(span.address)
 
-    def is_pinned(self, span: Span) -> bool:
+    def may_be_pinned(self, span: Span) -> bool:
         runtime = self.cupy.cuda.runtime
         low, high = span.bounds()
         with self.selected():
@@ -321,6 +346,9 @@ class _CudaStream(Stream):
         target, source = plan.target, plan.source
         if None not in (target.gpu, source.gpu) and target.gpu != source.gpu:
             assert plan.method is Method.FLAT
+            [other] = {target.gpu, source.gpu} - {self._backend.gpu}
+            assert other is not None
+            self._backend.enable_peer(other)
             runtime.memcpyPeerAsync(
                 target.address, target.gpu, source.address, source.gpu, target.nbytes, stream
             )
@@ -338,10 +366,12 @@ class _CudaStream(Stream):
             into, out_of = (target.address, target.strides[0]), (source.address, source.strides[0])
             runtime.memcpy2DAsync(*into, *out_of, width, rows, kind, stream)
         elif target.gpu == source.gpu:
-            blocks, layout = launch_arguments(plan)
-            self._backend.kernel((blocks,), (KERNEL_THREADS,), (layout,), stream=self.native)
+            self._launch(strided, *launch_arguments(plan))
         else:
             self._through_twin(target, source)
+
+    def _launch(self, module: ModuleType, blocks: int, argument: HostArray) -> None:
+        self._backend.kernel(module)((blocks,), (KERNEL_THREADS,), (argument,), stream=self.native)
 
     def _temporary(self, nbytes: int) -> Span:
         with self.native:  # the pool reuses this block only for later work of this stream
@@ -365,8 +395,7 @@ class _CudaStream(Stream):
         if uploads:
             self._run(plan_copy(block, whole))
         spans = (array, twin) if uploads else (twin, array)
-        blocks, argument = cast_kernel.launch_arguments(*spans, into, out_of)
-        self._backend.cast_kernel((blocks,), (KERNEL_THREADS,), (argument,), stream=self.native)
+        self._launch(cast_kernel, *cast_kernel.launch_arguments(*spans, into, out_of))
         if not uploads:
             self._run(plan_copy(whole, block))
         if cast.checks:
@@ -401,37 +430,3 @@ class _CudaStream(Stream):
         )
         for step in steps:
             self._run(plan_copy(*step))
-
-
-class Pinned(Host):
-    name = "pinned"
-    pinned = True
-    instant = False
-
-    def __init__(self, cuda: Cuda) -> None:
-        """Memory is pinned for every GPU, but that takes the context of one."""
-        self._cuda = cuda
-
-    def empty(
-        self, shape: Shape, dtype: DType, consumer: Consumer, strides: Shape | None = None
-    ) -> HostArray:
-        try:
-            allocation = self._allocate(max(1, strided_bytes(shape, dtype, strides)))
-        except DeviceError as error:
-            message = f"could not pin memory, so it will be pageable: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-            return HOST.empty(shape, dtype, consumer, strides)
-        return allocation.array(shape, dtype, strides)
-
-    def _allocate(self, nbytes: int) -> Allocation:
-        cupy = self._cuda.cupy
-        if nbytes <= HUGE_PAGE:  # CuPy's pool rounds up to a power of two, but is quick
-            with self._cuda.selected():
-                block = cupy.cuda.alloc_pinned_memory(nbytes)
-            return Allocation(self, block, block.ptr, nbytes)
-        span = Span.of(mapped_bytes(nbytes))
-        with self._cuda.selected():
-            register(cupy, span)
-        allocation = Allocation(self, span, span.address, nbytes)
-        release_later(allocation, partial(self._cuda.unregister, span))
-        return allocation

@@ -43,6 +43,23 @@ def gpu_count() -> int:
     return count.value
 
 
+def started_gpus() -> list[int]:
+    """Those whose primary context has been started, by anybody in this process."""
+    started = []
+    device, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    with suppress(OSError, AttributeError):
+        driver = _library()
+        for gpu in range(gpu_count()):
+            failed = driver.cuDeviceGet(ctypes.pointer(device), gpu) or (
+                driver.cuDevicePrimaryCtxGetState(
+                    device, ctypes.pointer(flags), ctypes.pointer(active)
+                )
+            )
+            if not failed and active.value:
+                started.append(gpu)
+    return started
+
+
 def relax_capture_mode() -> None:
     """Exempt this library thread from the rules of a graph capture on another.
 

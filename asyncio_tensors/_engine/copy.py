@@ -9,7 +9,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from .._core import Layout, Ranges, Span, copy_on_host
+from .._core import DeviceError, Layout, Ranges, Span, copy_on_host
 from .._devices import HOST, DeviceBackend, Fence, Method, Operand, plan_copy, simplify, span_of
 from .._io import Store, StoreSink, StoreSource
 from .._runtime import Future, map_bounded, pace, wait_or_cancel
@@ -186,7 +186,8 @@ async def _copy_span(
         return
     proactor, device = transfer.proactor, direct_device(target, into, source, out_of)
     if device is None and (target.gpu is None) != (source.gpu is None):
-        device = await _if_pinned(transfer, target, into, source, out_of)
+        if await _copied_as_pinned(transfer, target, into, source, out_of):
+            return
         # To a GPU, `cpu:N` is host memory.
         into, out_of = (HOST, out_of) if target.gpu is None else (into, HOST)
     if device is not None:
@@ -221,13 +222,17 @@ async def _to_host(transfer: Transfer, store: SpanStore, move: Move) -> None:
     await map_bounded(write, range(0, move.nbytes, share), lanes)
 
 
-async def _if_pinned(
+async def _copied_as_pinned(
     transfer: Transfer, target: Span, into: DeviceBackend, source: Span, out_of: DeviceBackend
-) -> DeviceBackend | None:
-    """As `direct_device`, after asking CUDA whether somebody else has pinned the host's side."""
+) -> bool:
+    """Copy without the ring, if somebody else has pinned all of the host's side."""
     gpu = direct_device(target, into, source, out_of, pinned=True)
-    if gpu is None:
-        return None
-    host = target if target.gpu is None else source
-    pinned = await wait_or_cancel(transfer.proactor.waiters.submit(gpu.is_pinned, host))
-    return gpu if pinned else None
+    host, submit = target if target.gpu is None else source, transfer.proactor.waiters.submit
+    if gpu is None or not await wait_or_cancel(submit(gpu.may_be_pinned, host)):
+        return False
+    try:
+        await wait_or_cancel(submit(issue_direct, transfer, gpu, [(target, source)]))
+    except DeviceError:  # it is pinned in parts; the ring will meet any other cause again
+        return False
+    await transfer.drain()
+    return True

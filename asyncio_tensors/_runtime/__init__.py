@@ -5,7 +5,17 @@ from .free_threading import work_context
 from .futures import Cancelled, Fallback, Future, Wakeup, finished, release_frames
 from .lanes import Lane, current_lane
 from .limiters import Budget, FifoLock
-from .memory import HUGE_PAGE, SHARED_BYTES, host_empty, mapped_bytes, release_later, scratch
+from .memory import (
+    HUGE_PAGE,
+    SHARED_BYTES,
+    host_empty,
+    mapped_bytes,
+    release_later,
+    scratch,
+    set_inherited,
+    start_bare_thread,
+    touch_pages,
+)
 from .pool import Pool, default_pool
 from .proactor import Place, Proactor
 from .ring import Ring, Slot

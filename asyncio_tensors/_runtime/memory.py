@@ -31,7 +31,7 @@ SHARED_BYTES = 2 << 20
 """The most that results may share, since each of them keeps all of it alive."""
 _LEAST_BLOCK, _MOST_BLOCK = 64 << 10, 32 << 20
 _ARENA_BYTES = 64 << 20
-_MADV_WIPEONFORK = 18
+_MADV_WIPEONFORK, _MADV_KEEPONFORK = 18, 19
 _BYTE = np.dtype(np.uint8)
 _MAX_MAPPINGS = 8192  # each takes three of the 65,530 areas that Linux allows a process
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
@@ -64,10 +64,26 @@ def mapped_bytes(nbytes: int, *, inherited: bool = True) -> HostArray:
     page at its next write, and an older kernel would leave a GPU reading the one that was pinned.
     """
     mapping, start = _map(nbytes)
-    if not inherited and sys.platform == "linux":
+    memory = np.frombuffer(mapping, _BYTE, nbytes, start)
+    if not inherited:
+        set_inherited(memory, False)
+    return memory
+
+
+def set_inherited(memory: HostArray, inherited: bool) -> None:
+    """Change whether a forked child sees the values in what `mapped_bytes` gave."""
+    base: Any = memory.base
+    if sys.platform == "linux":
         with suppress(OSError):
-            mapping.madvise(_MADV_WIPEONFORK)
-    return np.frombuffer(mapping, _BYTE, nbytes, start)
+            getattr(base, "obj", base).madvise(_MADV_KEEPONFORK if inherited else _MADV_WIPEONFORK)
+
+
+def touch_pages(unused: HostArray | memoryview) -> None:
+    """Fault in page-aligned bytes that hold nothing yet, before they are pinned. This blocks.
+
+    The driver would do that under the process's mapping lock, which every `mmap` waits for.
+    """
+    np.frombuffer(unused, _BYTE)[:: mmap.PAGESIZE] = 0
 
 
 class _Arena:
@@ -240,15 +256,23 @@ def release_later(owner: object, release: Callable[[], object]) -> "weakref.fina
 
     A finalizer may run on the caller's loop, under any lock, so the call gets a bare thread.
     """
-    finalizer = weakref.finalize(owner, _start_thread, release, os.getpid())
+    finalizer = weakref.finalize(owner, _release, release, os.getpid())
     finalizer.atexit = False
     return finalizer
 
 
-def _start_thread(function: Callable[[], object], process: int) -> None:
+def _release(function: Callable[[], object], process: int) -> None:
     if process == os.getpid():
-        with suppress(RuntimeError):
-            _thread.start_new_thread(function, ())
+        start_bare_thread(function)
+
+
+def start_bare_thread(function: Callable[[], object]) -> bool:
+    """Whether it started. This takes no lock, so a finalizer may call it."""
+    try:
+        _thread.start_new_thread(function, ())
+    except RuntimeError:
+        return False
+    return True
 
 
 def _after_fork() -> None:

@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 from .._core import DeviceError, Span, view_of
 from .limiters import WaitQueue
-from .memory import mapped_bytes, release_later
+from .memory import mapped_bytes, release_later, touch_pages
 
 _SLOT_BYTES, _MOST_SLOT_BYTES = 4 << 20, 16 << 20
 _USUAL_SLOTS = 16
@@ -75,6 +75,7 @@ class Ring(WaitQueue[object, Slot]):
         with self._pinning:
             if self.pin_tried:
                 return
+            self._touch_free_slots()
             try:
                 self._unpin = register(Span.of_bytes(self._memory))
                 self._if_dropped = release_later(self, self._unpin)
@@ -88,6 +89,17 @@ class Ring(WaitQueue[object, Slot]):
                 )
             finally:
                 self.pin_tried = True
+
+    def _touch_free_slots(self) -> None:
+        with self._lock:
+            slots, self._free = self._free, []
+        try:
+            for slot in slots:
+                touch_pages(slot.view)
+        finally:
+            with self._lock:
+                self._free += slots
+            self._serve()
 
     def _take(self, request: object) -> Slot | None:
         if not self._free or self._held[request] >= self.share:

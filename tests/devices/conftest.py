@@ -33,6 +33,8 @@ def double():
         for backend in registry._open.values():
             if backend.gpu is not None:  # a late finalizer must not reach the next test's double
                 backend.selected = _gone
+            elif backend.pinned:
+                backend._gpus_in_use = _gone
         assert double.faults == []
 
 

@@ -35,14 +35,15 @@ _LAUNCH = inspect.signature(cupy.cuda.Function.__call__)  # once: it leaves much
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_HANDLE, LAUNCH_FAILURE = 1, 2, 101, 400, 719
 NO_DRIVER = not cupy.cuda.is_available()
 RUNTIME_CALLS = (
-    "deviceGetPCIBusId", "eventQuery", "eventRecord", "getDevice", "getDeviceCount",
+    "deviceCanAccessPeer", "deviceEnablePeerAccess", "deviceGetPCIBusId", "deviceSynchronize",
+    "eventQuery", "eventRecord", "getDevice", "getDeviceCount",
     "hostRegister", "hostUnregister", "memcpy2DAsync", "memcpyAsync", "memcpyPeerAsync",
     "memsetAsync", "pointerGetAttributes", "setDevice",
 )  # fmt: skip
 CUDA_CALLS = ("Event", "alloc", "alloc_pinned_memory", "get_current_stream")
 MAY_RUN_ON_A_LOOP = ("ctxGetCurrent", "getDevice", "get_current_stream")
 STARTS_NO_CONTEXT = (*MAY_RUN_ON_A_LOOP, "deviceGetPCIBusId", "getDeviceCount")
-NOT_READY, RELAXED = 600, 2
+NOT_READY, PEER_ENABLED, RELAXED = 600, 704, 2
 POISON = 0xDB
 _GPU_SHIFT = 57  # a device address is a host address with high bits that the host cannot use
 _LATENCY = 2e-4
@@ -114,6 +115,7 @@ class Double:
     calls: How often each function was called by the library.
     touched: The GPUs whose context has been started.
     pinned: The size of each page-locked range, by its address.
+    peers: Each GPU that has access to another, with that one.
     capturing: Another thread is capturing a graph, in CUDA's global mode.
     pageable_copies: How many copies used host memory that was not page-locked.
     spies: Functions, by the name of a call, that run before it. They may raise.
@@ -122,7 +124,7 @@ class Double:
     def __init__(self, patch, gpus=2):
         self.gpus = [Gpu(number) for number in range(gpus)]
         self.calls, self.touched, self.pinned, self.faults = Counter(), set(), {}, []
-        self.spies = {}
+        self.spies, self.peers = {}, set()
         self.pageable_copies = 0
         self.started = self.capturing = False
         self._local = threading.local()
@@ -315,6 +317,8 @@ class Double:
         for address, strides in ((target, into), (source, out_of)):
             if gpu_of(address) is None:
                 pinned = self._pinned_range(*reach(address, shape, strides))
+                if pinned is None and self._pinned_range(address, address + 1):
+                    raise runtime.CUDARuntimeError(INVALID_VALUE)  # it runs out of a pinned range
                 self.pageable_copies += pinned is None
         if gpu_of(source) is None and pinned is None:
             read = read.copy()  # the driver stages pageable memory during the call
@@ -373,6 +377,24 @@ class Double:
         assert isinstance(context.contents, ctypes.c_void_p)
         self.touched.add(device.value)
         return 0
+
+    def cuDevicePrimaryCtxGetState(self, device, flags, active):  # noqa: N802
+        active.contents.value = device.value in self.touched
+        return 0
+
+    def deviceCanAccessPeer(self, gpu, peer):  # noqa: N802
+        return int(gpu != peer)
+
+    def deviceEnablePeerAccess(self, peer):  # noqa: N802
+        if (self.gpu.number, peer) in self.peers:
+            raise runtime.CUDARuntimeError(PEER_ENABLED)
+        self.peers.add((self.gpu.number, peer))
+
+    def deviceSynchronize(self):  # noqa: N802
+        with self._lock:
+            lines = [*self._lines.values(), self.gpu.legacy]
+        for mark in [line.mark() for line in lines if line.gpu == self.gpu.number]:
+            mark()
 
     def ctxGetCurrent(self):  # noqa: N802
         if not self.started:
@@ -477,17 +499,20 @@ class Kernel:
     def __init__(self, double, real, code, name):
         self._double, self._real = double, real(code, name)
         self._casts = name == cast_kernel.KERNEL_NAME
+        self._built = False
 
     def compile(self):
         if NO_DRIVER:
             with suppress(RuntimeError):
                 self._real.compile()
         self._double.enter("RawKernel.compile")
+        self._built = True
 
     def __call__(self, grid, block, args, **options):
         double = self._double
         _LAUNCH.bind(None, grid, block, args, **options)
         double.enter("RawKernel")
+        double.require(self._built, "a launch that builds its kernel, as every lane's would")
         [layout] = args
         assert {type(grid), type(block), type(args)} == {tuple}
         assert (type(layout), layout.size) == (np.ndarray, 1), "CuPy passes only these by value"

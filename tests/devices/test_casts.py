@@ -1,5 +1,6 @@
 """Casts give what NumPy's `astype` gives: on the host, on devices, and in the kernel itself."""
 
+import asyncio
 import itertools
 from functools import partial
 
@@ -12,7 +13,7 @@ from asyncio_tensors._core import Span
 from asyncio_tensors._devices import cast_kernel
 
 from .host_kernels import cast_on_the_host
-from .rigs import same
+from .rigs import npy, same
 
 pytestmark = pytest.mark.anyio
 
@@ -109,6 +110,16 @@ async def test_a_gpu_does_the_cast_itself(fake, pool, tmp_path, monkeypatch):
     assert_cast(fake.get(array), source, "f2")
     await at.save(path, fake.put(source), dtype="f2", pool=pool)
     assert_cast(np.load(path), source, "f2")
+
+
+@pytest.mark.parametrize("opened", [False, True])
+async def test_the_kernel_is_built_once(fake, pool, opened):
+    if opened:
+        await at.open_device(fake.name, pool=pool)
+        fake.double.calls.clear()
+    data = npy(np.ones(1 << 20, "f4"))
+    await asyncio.gather(*(at.load(data, dtype="f2", device=fake.name, pool=pool) for _ in "abc"))
+    assert fake.double.calls["RawKernel.compile"] == (not opened)
 
 
 OVERFLOWS = [

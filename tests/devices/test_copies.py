@@ -219,3 +219,13 @@ async def test_rearranging_takes_no_more_gpu_memory_than_a_slot(fake, pool):
     assert fake.holds(result, host.T)
     assert fake.double.gpus[0].peak <= host.nbytes + (64 << 10)
     assert fake.double.pageable_copies == 1  # the check's own
+
+
+@pytest.mark.parametrize("enabled", [set(), {(1, 0)}], ids=["first", "after torch"])
+async def test_a_copy_between_gpus_enables_peer_access_once(fake, pool, enabled):
+    fake.double.peers |= enabled
+    source = fake.put(host := values(1000))
+    for _ in range(2):
+        assert fake.holds(await at.to_device(source, "cuda:1", pool=pool), host)
+    assert fake.double.peers == {(0, 1), (1, 0)}
+    assert fake.double.calls["deviceEnablePeerAccess"] == 2

@@ -8,6 +8,7 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors._devices import cuda as backend
+from asyncio_tensors._devices import pinned
 from asyncio_tensors._engine import staging
 
 from .rigs import npy, until, values
@@ -86,8 +87,10 @@ async def test_every_call_in_the_back_end_is_checked(fake, pool):
     array = await at.to_device(host, "cuda:0", pool=pool)
     for view in (array[:, :100], array.T):
         await at.to_device(await at.to_device(view, "cuda:1", pool=pool), "pinned", pool=pool)
+    at.pinned_empty(16 << 20, "u1")
+    await until(lambda: fake.double.calls["deviceSynchronize"])
     await pool.aclose()
-    source = inspect.getsource(backend)
+    source = inspect.getsource(backend) + inspect.getsource(pinned)
     written = set(re.findall(r"(?:runtime|[.]driver|[._]cuda)\.(\w+)\(", source))
     written -= {*dir(backend.Cuda), "get_allocator", "using_allocator"}  # these are CuPy's own
     assert len(written) > 12

@@ -155,9 +155,10 @@ def test_nvrtc_compiles_the_kernel(architecture, module):
     except (ImportError, RuntimeError) as error:
         pytest.skip(f"needs NVRTC: {error}")
     try:
-        nvrtc.compileProgram(program, ["--std=c++17", f"-arch=sm_{architecture}"])
+        nvrtc.compileProgram(program, ["--std=c++17", "-ftz=true", f"-arch=sm_{architecture}"])
         assert not nvrtc.getProgramLog(program)
         assert module.KERNEL_NAME.encode() in nvrtc.getCUBIN(program)
         assert b".local" not in nvrtc.getPTX(program)  # no thread copies the argument
+        assert b".ftz" not in nvrtc.getPTX(program)  # CuPy's option must flush no subnormal
     finally:
         nvrtc.destroyProgram(program)

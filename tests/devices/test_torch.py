@@ -1,6 +1,7 @@
 """torch tensors as inputs and outs, and results handed to torch."""
 
 import gc
+import sys
 import io
 import warnings
 from pathlib import Path
@@ -171,7 +172,8 @@ def test_a_tensor_keeps_pinned_memory_pinned(fake):
     assert (tensor.data_ptr(), tensor.stride()) == (array.ctypes.data, (256, 1))
     del array
     gc.collect()
-    assert fake.double.pinned == {tensor.data_ptr(): 3000 * 1024}
+    assert fake.double.pinned[tensor.data_ptr()] >= 3000 * 1024
+    assert not at.get_device("pinned")._backend._dropped
 
 
 @pytest.mark.parametrize(
@@ -205,3 +207,14 @@ async def test_a_load_does_not_spoil_a_graph_that_torch_is_capturing(pool, devic
     graph.replay()
     assert total.tolist() == [2] * 4
     assert same(array.get(), host)
+
+
+def test_an_array_on_another_gpu_is_exported_without_the_current_one(double, monkeypatch):
+    class Spied(sys.modules["cupy"].ndarray):
+        def __dlpack__(self, *, stream):
+            return f"exported for stream {stream}"
+
+    monkeypatch.setattr(torch, "from_dlpack", lambda given: given)
+    array = Spied(3, "f4", at.get_device("cuda:1").empty(3, "f4").data)
+    assert at.to_torch(array) == "exported for stream -1"
+    assert double.touched == {1}
