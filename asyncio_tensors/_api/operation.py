@@ -284,8 +284,10 @@ class Operation:
         [array] = await self.with_transfer(destination.allocate, [layout])
         return array
 
-    async def copy(self, target: Operand, source: Operand) -> None:
-        """A small copy on the host is made at once, with no checkpoint."""
+    async def copy(
+        self, target: Operand, source: Operand, label: str = "", name: str | None = None
+    ) -> None:
+        """As `copy_values`. A small copy on the host is made at once, with no checkpoint."""
         into, out_of = target.span, source.span
         plain = all(each.backend and not each.backend.staged for each in (target, source))
         if plain and target.dtype == source.dtype and not into.may_overlap(out_of):
@@ -293,4 +295,4 @@ class Operation:
             if flat or into.nbytes <= INLINE_BYTES:
                 copy_on_host(into, out_of)
                 return
-        await self.run(Place.LANE, copy_values, target, source)
+        await self.run(Place.LANE, partial(copy_values, label=label, name=name), target, source)

@@ -195,11 +195,12 @@ class Cast(NamedTuple):
     def _error(self, value: Any) -> CastError:
         low, high, _, _ = _range(self.into)
         what = "the tensor" if self.name is None else f"tensor {quote(self.name)}"
-        error = CastError(
+        fault = (
             f"{self.label}{': ' * bool(self.label)}{what} has the value {value!s}, which is "
-            f"outside the range of {native(self.into).name}, {low:,} to {high:,}; "
+            f"outside the range of {native(self.into).name}, {low:,} to {high:,}"
         )
-        advice = 'pass overflow="saturate" for the nearest value in range, or "allow" not to check'
         if np.isnan(value):
-            advice = 'NaN has no nearest value, but overflow="allow" casts it as astype does'
-        return advising(error, "overflow", advice)
+            error = CastError(f"{fault}, and cannot be saturated; ")
+            return advising(error, "overflow", 'pass overflow="allow" not to check')
+        advice = 'pass overflow="saturate" for the nearest value in range, or "allow" not to check'
+        return advising(CastError(f"{fault}; "), "overflow", advice)

@@ -1,8 +1,8 @@
 """torch tensors as inputs and outs, and results handed to torch."""
 
 import gc
-import sys
 import io
+import sys
 import warnings
 from pathlib import Path
 
