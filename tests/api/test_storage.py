@@ -249,8 +249,9 @@ def test_a_file_that_was_cut_off_is_refused_with_the_way_on(tmp_path):
         b"PK\5\6" + bytes(18),
         npy(1, np.zeros(100), 2, 3).replace(b"(100,)", b"(900,)"),
         npy(np.zeros(1 << 20))[: (256 << 10) - 20] + npy(np.arange(3)),
+        npy(np.zeros(900)).replace(b"(900,)", b"(100,)"),
     ],
-    ids=["text", "junk", "npz", "a damaged shape", "a record after a cut one"],
+    ids=["text", "junk", "npz", "a damaged shape", "a record after a cut one", "zeros"],
 )
 async def test_an_append_leaves_other_content_alone(content, tmp_path):
     (path := tmp_path / "log").write_bytes(content)

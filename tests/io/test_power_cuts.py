@@ -44,12 +44,12 @@ def either_temporary(request, monkeypatch):
         monkeypatch.setattr(file_sinks, "_nameless_file", lambda *_: None)
 
 
-def save(path, value, durable=None, **options):
-    at.sync.save(path, tensors(value), durable=durable, **options)
+def save(path, value, **options):
+    at.sync.save(path, tensors(value), **options)
 
 
-def write(path, value, meanwhile=lambda: None, durable=None, **options):
-    with at.sync.open_writer(path, specs=SPECS, durable=durable, **options) as writer:
+def write(path, value, meanwhile=lambda: None, **options):
+    with at.sync.open_writer(path, specs=SPECS, **options) as writer:
         for array in tensors(value).values():
             writer.write(array)
         meanwhile()
@@ -76,6 +76,7 @@ def assert_replaced(disk, scratch, since=None):
     for cut in disk.cuts(scratch):
         if DONE in cut.marks:
             assert loaded(cut.folder) == {NEW}, cut
+            assert set(cut.sizes) == set(os.listdir(scratch / "disk")), cut
         elif since is None or since in cut.marks:
             assert loaded(cut.folder) <= {OLD, NEW}, cut
 
@@ -207,7 +208,7 @@ def test_a_removed_record_never_gets_the_next_ones_values(root, tmp_path, monkey
     np.save(path := root / "a.npy", first := np.arange(3))
     die_in(path, lambda writer: writer.write(np.ones(9)), 140, monkeypatch)
     before, array = path.read_bytes(), np.arange(20)
-    with Disk(root) as disk, at.sync.open_writer(path, append=True, durable=None) as writer:
+    with Disk(root) as disk, at.sync.open_writer(path, append=True) as writer:
         writer.write(array)
     for cut in disk.cuts(tmp_path):
         found = (cut.folder / "a.npy").read_bytes()
