@@ -17,7 +17,9 @@ import asyncio_tensors as at
 from asyncio_tensors._checkpoints import ranks
 from asyncio_tensors._cli import main
 
+from ..checkpoints.test_power_cuts import replay
 from ..support.children import python, run_child
+from ..support.disk import DONE, Disk, needs_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
@@ -185,6 +187,24 @@ def test_steps_of_many_ranks_take_their_turn_among_the_others(tmp_path, monkeypa
         checkpoints.save(120, None)
         checkpoints.wait()
         assert checkpoints.steps() == [150, 110, 120]
+
+
+@needs_model
+def test_a_power_cut_leaves_the_old_save_or_the_new(tmp_path, monkeypatch):
+    def write(folder, step, state):
+        saved(folder / f"step-{step:08}", {key: torch.from_numpy(state[key]) for key in "wb"})
+
+    replay(tmp_path, monkeypatch, write, [9, 5, 9])
+
+
+@needs_model
+def test_a_save_is_durable_in_a_folder_that_was_not(tmp_path):
+    (root := tmp_path / "disk").mkdir()
+    with Disk(root) as disk:
+        (root / "latest").mkdir()
+        saved(root / "latest", {"w": torch.ones(2)})
+    for cut in disk.cuts(tmp_path):
+        assert DONE not in cut.marks or at.sync.load(cut.folder / "latest").tolist() == [1, 1], cut
 
 
 @pytest.mark.skipif(not hasattr(dcp.SavePlanner, "_cached_save_plan"), reason="torch caches none")
