@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 
@@ -109,9 +109,12 @@ class Folder(ABC):
         base, _, variant = self.stem.rpartition(".")
         self.index_names = [f"{self.single_name}.index.json"]
         self.index_names += [f"{base}.safetensors.index.{variant}.json"] if base and variant else []
-        self._shard = shard_pattern(self.stem)
         self._listed: dict[str, set[str]] = {}  # the old indexes, and the files of each
         self._created: set[str] = set()
+
+    @cached_property
+    def _shard(self) -> re.Pattern[str]:
+        return shard_pattern(self.stem)
 
     @abstractmethod
     def place_of(self, name: str) -> str: ...
