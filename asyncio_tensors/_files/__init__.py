@@ -26,7 +26,7 @@ from .._formats import (
 )
 from .contents import Contents, PieceReader, PieceStream, descriptor, open_contents
 from .entries import indexes_among, local_entry, remote_entry, source_opener
-from .folders import resolve_folder
+from .folders import may_have_shards, resolve_folder
 from .headers import with_source_name
 from .history import History, commit_step
 from .load import (
