@@ -260,7 +260,11 @@ class Writer(BlockingHandle[AsyncWriter]):
         self._call(self._after_held, partial(self._handle.send, tensors, metadata=metadata))
 
     def flush(self) -> None:
-        """Pass on all that was written; with `durable=True`, wait until it is on the disk."""
+        """Pass on all that was written; with `durable=True`, wait until it is on the disk.
+
+        Raises:
+            io.UnsupportedOperation: It is `durable`, and its file appears only when it closes.
+        """
         if self._in_callback():
             block_on(self._handle._flush_within_call)
         else:

@@ -348,7 +348,11 @@ class Writer(Handle):
             self._task = None
 
     async def flush(self) -> None:
-        """Pass on all that was written; with `durable=True`, wait until it is on the disk."""
+        """Pass on all that was written; with `durable=True`, wait until it is on the disk.
+
+        Raises:
+            io.UnsupportedOperation: It is `durable`, and its file appears only when it closes.
+        """
         self._check_usable()
         async with self._mutex:
             await pace()
@@ -431,7 +435,7 @@ def open_writer(
         specs: The tensors that will be written, in order. safetensors and HDF5 need them.
         dtype: Cast the arrays, and `specs`, as `save` does; in npy, one dtype applies to all.
         append: Add npy records to the file at a path. Each is there once `write` has returned. A
-            last record that a killed writer left cut short is removed first, with a warning.
+            last record that a killed writer left cut short is removed first.
         durable: As for `save`, on closing. With True, `flush` also waits for the disk.
     """
     options = WriteOptions(checked_metadata(metadata), checksum, compress, layout)

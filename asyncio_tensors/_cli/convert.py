@@ -24,6 +24,7 @@ from .._files import (
     descriptor,
     holds_packed,
     is_row_shard,
+    may_have_shards,
     open_contents,
     resolve_folder,
 )
@@ -58,9 +59,12 @@ def _replaced(options: Namespace) -> set[object]:
     """The files through which whatever is at the target is read."""
     if options.shard_size is None:
         return {_of_place("/dev/stdout" if options.target == "-" else options.target)}
-    folder = resolve_folder(options.target, Access(None, None), Writing())
-    names = (folder.index_name, f"{folder.stem}.safetensors")
-    return {_of_place(folder.place_of(name)) for name in names}
+    return _of_checkpoint(options.target)
+
+
+def _of_checkpoint(target: str) -> set[object]:
+    folder = resolve_folder(target, Access(None, None), Writing())
+    return {_of_place(folder.place_of(n)) for n in (*folder.index_names, folder.single_name)}
 
 
 def _is_a_part(options: Namespace, contents: Contents, replaced: set[object]) -> bool:
@@ -79,6 +83,11 @@ def check_target(options: Namespace, contents: Contents, losses: Sequence[str]) 
     replaced = _replaced(options)
     if _is_a_part(options, contents, replaced):
         raise ValueError("the target is one of the source's own files; write another file")
+    if options.shard_size is None and may_have_shards(options.target):  # which saving it removes
+        shards = _of_checkpoint(options.target) - replaced
+        replaced |= shards
+        if _of_source(contents.records.opened) in shards and (options.only or options.exclude):
+            losses = [*losses, "its shards would go, with the tensors that are not chosen"]
     if not contents.is_row_folder and _of_source(contents.records.opened) in replaced:
         if contents.format.has_library:
             losses = [*losses, "its links, chunks and compression would be lost"]

@@ -55,7 +55,7 @@ from .log import (
 )
 from .messages import IncomingMessage, Message, is_message, message_head
 from .output import Output, Pieces, total_bytes
-from .records import TRAILING, Alike, RecordStream, numbered, warn, warn_left_out, with_records
+from .records import TRAILING, Alike, RecordStream, numbered, with_records
 from .runs import AlikeReader, Run, RunBatch, is_small, place_runs, take_buffered
 from .sharded import MissingShardError, read_shard_index
 from .steps import StepFolder, file_stem

@@ -3,7 +3,6 @@
 import io
 import math
 import operator
-import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
@@ -62,16 +61,6 @@ TRAILING = "<trailing bytes>"
 _ERROR = operator.attrgetter("error")
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-def warn_left_out(label: str, index: Index) -> None:
-    """Warn of skipped tensors, in a call that was asked for all that a source holds."""
-    if index.left_out:
-        warn(f"{label}: not every tensor is read: {reasons(index.left_out)}")
-
-
 class Alike(NamedTuple):
     """Records that follow one another with one header, and have not been read."""
 
@@ -121,7 +110,6 @@ class RecordStream:
         no_overread: bool = False,
         names: Collection[str] | None = None,
         skip_unreadable: bool = False,
-        tell: object = None,
     ) -> None:
         self.transfer = transfer
         self.opened = source

@@ -216,6 +216,24 @@ def test_shards_in_and_out_and_in_place(cli):
     assert_same(read("out.h5"), sample())
 
 
+def test_merging_shards_in_their_folder_is_in_place(cli):
+    cli("convert", write("npz", sample()), "model", "--shard-size", "2KB").succeeded()
+    command = "convert", "model", "model/model.safetensors"
+    cli(*command, "--only", "wide").failed("the target is the source", "its shards would go")
+    cli(*command).succeeded()
+    assert os.listdir("model") == ["model.safetensors"]
+    assert_same(read("model/model.safetensors"), sample())
+
+
+def test_a_cast_that_overflows_leaves_the_source(cli):
+    at.sync.save("m.safetensors", {"w": np.float32([1, 7e4])})
+    command = "convert", "m.safetensors", "m.safetensors", "--dtype", "float16"
+    cli(*command).failed("'w'", "70000", "--overflow saturate")
+    assert at.sync.load("m.safetensors").tolist() == [1, 7e4]
+    cli(*command, "--overflow", "saturate").succeeded()
+    assert at.sync.load("m.safetensors").tolist() == [1, 65504]
+
+
 def test_in_place_only_if_nothing_is_lost(cli):
     source = write("npz", sample())
     cli("convert", source, source, "--compress").succeeded()
