@@ -6,7 +6,19 @@ from typing import Any, TypeAlias
 
 import numpy.typing as npt
 
-from .._core import Array, Casts, DTypes, HostArray, Limits, Overflow, check_name, listing, quote
+from .._core import (
+    Array,
+    CastError,
+    Casts,
+    DTypes,
+    HostArray,
+    Limits,
+    Overflow,
+    check_name,
+    listing,
+    quote,
+    quote_path,
+)
 from .._devices import HOST, Operand, operand
 from .._engine import Destination, Overlaps, place
 from .._files import (
@@ -311,13 +323,23 @@ class _Many:
             fresh = [i for i in indices if results[i] is not None and self._outs[i] is None]
             if fresh:
                 await self._wait_until(2)
-                on_host = [results[i] for i in fresh]
-                work = partial(operation.with_transfer, place, self._destination, on_host)
+                work = partial(self._place, fresh)
                 self._tasks[operation.start(Place.LANE, work)] = fresh
         for index, array in zip(indices, arrays, strict=True):
             if array is None:
                 await self._start(index)
         operation.report()
+
+    async def _place(self, indices: list[int]) -> list[Array]:
+        arrays = [self._results[index] for index in indices]
+        run, destination = self._operation.with_transfer, self._destination
+        try:
+            return await run(place, destination, arrays)
+        except CastError:  # which cannot tell the file
+            for index, array in zip(indices, arrays, strict=True):
+                label = quote_path(local_path(self._sources[index]) or "")
+                await run(place, destination, [array], None, label)
+            raise
 
     async def _start(self, index: int) -> None:
         operation, source, destination = self._operation, self._sources[index], self._destination

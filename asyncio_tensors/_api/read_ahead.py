@@ -310,7 +310,7 @@ class ReadAhead:
             if small and (runs := take_buffered(records, destination)):
                 if not destination.takes_as_stored:
                     with self.guard():
-                        await place_runs(records.transfer, destination, runs)
+                        await place_runs(records, destination, runs)
                 self._publish(runs)
                 if self._may_follow and came_whole and self._at_rest():
                     self.following = True

@@ -414,7 +414,7 @@ class Reader(Handle):
                 front = await self._next(eager=True)
             if isinstance(front, Run):
                 values = self._ahead.destination.own(front.item(front.taken)[1])
-                await self._operation.copy(target, values)
+                await self._operation.copy(target, values, records.source.label, name)
                 self._advance(front, 1)
             else:
                 await self._read_into(front, target)

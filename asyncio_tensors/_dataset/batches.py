@@ -210,7 +210,7 @@ class Batches(Handle):
             for column, out in targets.items():
                 values = batches[0].pop(column.spec.name)
                 if column not in given:
-                    await copy_values(transfer, out, ON_HOST.own(values))
+                    await copy_values(transfer, out, ON_HOST.own(values), name=column.spec.name)
             if overlaps.private:
                 await overlaps.deliver(transfer)
             if (transform := self._settings.transform) is not None:

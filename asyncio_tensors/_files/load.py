@@ -460,7 +460,7 @@ class DictLoad:
         if is_small(stored):
             await records.buffer(stored, stored.layout.nbytes)
             runs = take_buffered(records, destination)
-            await place_runs(records.transfer, destination, runs)
+            await place_runs(records, destination, runs)
         else:
             runs = []
             alike = AlikeReader(records, destination, lambda: _BATCH_BYTES, runs.extend)

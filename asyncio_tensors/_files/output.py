@@ -176,22 +176,22 @@ def _add_bytes(plan: Plan, data: bytes | memoryview, *, payload: bool = False) -
 
 
 async def _add_tensor(
-    transfer: Transfer, sink: Sink, plan: Plan, record: Record, values: Values
+    transfer: Transfer, sink: Sink, plan: Plan, record: Record, name: str, values: Values
 ) -> None:
     """An array joins the plan. Pieces cannot wait there, so they are written now."""
     layout = record.layout
     _add_bytes(plan, record.inner)
     if not isinstance(values, Pieces):
         if isinstance(values, Operand):
-            plan.add(operand_move(plan.nbytes, values, layout))
+            plan.add(operand_move(plan.nbytes, values, layout, name))
         elif values.dtype == layout.dtype and not layout.fortran:
             _add_bytes(plan, byte_view(values), payload=True)
         else:
-            plan.add(operand_move(plan.nbytes, ON_HOST.own(values), layout))
+            plan.add(operand_move(plan.nbytes, ON_HOST.own(values), layout, name))
         return
     async with aclosing(values.read(layout.fortran)) as pieces:
         async for piece in pieces:
-            plan.add(operand_move(plan.nbytes, ON_HOST.own(piece), layout))
+            plan.add(operand_move(plan.nbytes, ON_HOST.own(piece), layout, name))
             await write_plan(transfer, sink, plan)
 
 
@@ -317,7 +317,7 @@ class FileOutput(Output):
         for spec, values in items:
             dtype = spec.dtype if spec.dtype.isnative else spec.dtype.newbyteorder("<")
             record = Record(b"", Layout.of(dtype, spec.shape))
-            await _add_tensor(transfer, self._opened, plan, record, values)
+            await _add_tensor(transfer, self._opened, plan, record, spec.name, values)
             await pace()
         await self._opened.reserve(plan.nbytes)
         await write_plan(transfer, self._opened, plan)
@@ -357,18 +357,18 @@ class FileOutput(Output):
             done += 1
             _add_bytes(plan, record.prefix)
             if not record.needs_crc and record.back_at is None:
-                await _add_tensor(transfer, sink, plan, record, values)
+                await _add_tensor(transfer, sink, plan, record, spec.name, values)
                 continue
             if done == 1 and not encoder.shrinks:
                 await sink.reserve(await total_bytes([spec for spec, _ in items]))
             await write_plan(transfer, sink, plan)
             if record.back_at is not None:
                 earlier = RewriteSink(sink, record.back_at)
-                await _add_tensor(transfer, earlier, plan, record, values)
+                await _add_tensor(transfer, earlier, plan, record, spec.name, values)
                 await write_plan(transfer, earlier, plan)
                 continue
             member = CrcSink(sink, deflate=record.deflated)
-            await _add_tensor(transfer, member, plan, record, values)
+            await _add_tensor(transfer, member, plan, record, spec.name, values)
             await write_plan(transfer, member, plan)
             await member.flush()
             self._sealed = True

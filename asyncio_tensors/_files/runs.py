@@ -17,6 +17,8 @@ from .._core import (
     MAX_RANK,
     SLICE_SECONDS,
     Array,
+    Cast,
+    CastError,
     DeviceError,
     DType,
     FormatError,
@@ -37,7 +39,6 @@ from .._engine import (
     Move,
     Plan,
     Planner,
-    Transfer,
     cut_short,
     place,
     read_plan,
@@ -180,11 +181,18 @@ def take_buffered(records: RecordStream, destination: Destination) -> list[Run]:
     return runs
 
 
-async def place_runs(transfer: Transfer, destination: Destination, runs: Sequence[Run]) -> None:
+async def place_runs(records: RecordStream, destination: Destination, runs: Sequence[Run]) -> None:
     """Move runs from the host to their device, and cast them."""
     if not destination.takes_as_stored:
-        names = [run.name for run in runs]
-        blocks = await place(transfer, destination, [run.block for run in runs], names)
+        transfer, label, names = records.transfer, records.source.label, [run.name for run in runs]
+        try:
+            blocks = await place(transfer, destination, [run.block for run in runs], names, label)
+        except CastError:  # which names the first of a run
+            host = Destination(ON_HOST.backend, casts=destination.casts)
+            for name, array in (run.item(row) for run in runs for row in range(run.count)):
+                async with transfer.counting("") as quiet:
+                    await place(quiet, host, [array], [name], label)
+            raise
         for run, block in zip(runs, blocks, strict=True):
             casts, dtype = destination.casts, run.layout.dtype
             run.hold(block, dtype if casts is None else casts.dtype_of(run.name, dtype))
@@ -254,6 +262,8 @@ class _Guess:
         for block in self._blocks:
             if (rows := min(len(block), self._number + count - number)) == 1:
                 block = block[0, ...].T if layout.fortran else block[0, ...]
+            else:
+                block = block[:rows]  # the rest is no tensor's, and must not be cast
             if rows:
                 runs.append(Run(f"arr_{number}", number, rows, layout, block, start, self._stride))
             number, start = number + rows, start + rows * self._stride
@@ -266,6 +276,13 @@ def _alike_at_hand(records: RecordStream) -> int:
     if not (records.streak and records.header) or len(first.layout.shape) == MAX_RANK:
         return 0
     return 1 + (cursor.position + cursor.available() - first.end) // records.stride
+
+
+def _may_refuse(records: RecordStream, destination: Destination) -> bool:
+    """Whether the next record's cast checks its values, and so must not be made on a guess."""
+    first = records.pending[0]
+    into, out_of = destination.layout(first).dtype, first.layout.dtype
+    return into != out_of and Cast(into, out_of, records.transfer.overflow).checks
 
 
 class RunBatch:
@@ -305,7 +322,8 @@ class RunBatch:
             self._arrays, self._plan = await planner.add(self._tensors), planner.plan
         else:  # after a wrong guess, a stream needs its bytes back
             indirect = destination.backend.staged or destination.casts is not None
-            self._via_host = records.source.size is None and indirect
+            stream = records.source.size is None
+            self._via_host = (stream and indirect) or _may_refuse(records, destination)
             await self._guess.allocate(ON_HOST if self._via_host else destination)
 
     async def read(self) -> list[Run]:
@@ -324,7 +342,7 @@ class RunBatch:
         count = sum(run.count for run in runs)
         records.transfer.meter.add(count * records.take(count).layout.nbytes)
         if self._via_host:
-            await place_runs(records.transfer, self._destination, runs)
+            await place_runs(records, self._destination, runs)
         return runs
 
 
@@ -356,7 +374,7 @@ class AlikeReader:
         """Whether it took any. It takes none that are larger than half of `budget`."""
         records = self._records
         lanes = min(records.source.lanes, budget // max(self._each, SHARED_BYTES))
-        if self._left < 2 or 2 * self._each > budget:
+        if self._left < 2 or 2 * self._each > budget or _may_refuse(records, self._destination):
             return False
         self._share = budget // max(2, lanes)
         try:

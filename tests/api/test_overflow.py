@@ -64,7 +64,7 @@ async def test_every_way_of_reading(part, tmp_path):
 
     for read in partial(at.load, path), through_reader, through_archive, through_dict, through_many:
         for options in {"dtype": "f2"}, {"out": np.empty_like(SATURATED[part]), "cast": True}:
-            with pytest.raises(at.CastError, match=REFUSAL):
+            with pytest.raises(at.CastError, match=rf"a\.npy': tensor 'arr_0' {REFUSAL}"):
                 await read(**options)
             assert_same(await read(**options, overflow="saturate"), SATURATED[part])
 
@@ -76,13 +76,33 @@ async def test_batches(device, tmp_path):
     with pytest.raises(at.CastError, match=f"tensor 'w' {REFUSAL}"):
         async with data.batches(300, dtype="f2", device=device) as batches:
             await anext(batches)
+    with pytest.raises(at.CastError, match=f"tensor 'w' {REFUSAL}"):
+        async with data.batches(300) as batches:
+            await batches.get(0, {"w": SATURATED.copy()}, cast=True)
+
+
+@on_host_and_device
+@pytest.mark.parametrize("part", [np.s_[200:], np.s_[250]], ids=["large", "small"])
+async def test_the_record_is_named_among_its_like(part, device, tmp_path):
+    good = np.ones_like(W[part])
+    (path := tmp_path / "a.npy").write_bytes(npy(*[good] * 7, W[part], good))
+    with pytest.raises(at.CastError, match=rf"a\.npy': tensor 'arr_7' {REFUSAL}"):
+        await at.load_dict(path, dtype="f2", device=device)
+
+
+@on_host_and_device
+async def test_a_wrong_guess_at_the_next_record_is_no_overflow(device, tmp_path):
+    records = [np.ones(20_000, "f4")] * 6 + [np.full(40_000, 60_000, "f2")] * 3
+    (path := tmp_path / "a.npy").write_bytes(npy(*records))
+    async with at.open_reader(path, dtype="f2", device=device) as reader:
+        assert_all_same([array async for _, array in reader], [r.astype("f2") for r in records])
 
 
 @pytest.mark.parametrize("options", [{}, {"checksum": True}, {"max_shard_bytes": 99}], ids=str)
 async def test_a_refused_save_leaves_the_old_file(options, tmp_path):
     await at.save(path := tmp_path / "a", old := {"v": W[0], "w": W}, **options)
     files = sorted(tmp_path.rglob("*"))
-    with pytest.raises(at.CastError, match=REFUSAL):
+    with pytest.raises(at.CastError, match=f"tensor 'w' {REFUSAL}"):
         await at.save(path, old, dtype="f2", **options)
     assert_all_same(await at.load_dict(path), old)
     assert sorted(tmp_path.rglob("*")) == files
