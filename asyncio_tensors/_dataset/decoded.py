@@ -137,6 +137,13 @@ class Decoder:
     async def read_bytes(self, transfer: Transfer, segment: Segment, ranges: Ranges) -> None:
         """Ascending ranges of a tensor of values, each of whole rows."""
         size, width = self._block_rows(segment) * segment.stride, segment.stride
+        if self._shuffled and not self._fits:  # a block would be one chunk, or even one value
+            for offset, view in ranges:
+                rows = await self._decode(
+                    transfer, segment, offset // width, (offset + len(view)) // width
+                )
+                await transfer.proactor.offload(_copy_out, rows, [(0, view)])
+            return
         by_block: dict[int, list[tuple[int, memoryview]]] = {}
         for offset, view in ranges:
             for edge in range(offset - offset % size, offset + len(view), size):

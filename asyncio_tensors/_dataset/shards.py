@@ -26,7 +26,8 @@ from .listing import Listed, is_url
 
 _OPEN_AT_ONCE = 8
 _INDEX = re.compile(r"(.*)\.(safetensors|bin)\.index(\.[^./]+)?\.json", re.IGNORECASE | re.DOTALL)
-_NUMBERED = re.compile(r"(\.random-[0-9a-f]{8})?-\d+-of-\d+")
+_NUMBERED = re.compile(r"(\.random-[-0-9a-f]+?)?-\d+-of-\d+(?=\.[^.]+$)")
+"""What a shard's name has beyond that of its checkpoint."""
 _MORE_SUFFIXES = (".pt", ".pth", ".ckpt", ".gguf")
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|lz4)$", re.IGNORECASE)
 _NO_TENSORS = re.compile(
@@ -90,11 +91,14 @@ async def _outside_checkpoints(transfer: Transfer, access: Access, found: Listed
 def _by_name(label: str, names: Sequence[str]) -> tuple[list[str], list[str]]:
     """The shards that their names show to be such, and the files that may hold tensors too."""
     shards: dict[str, str] = {}
-    doubtful = []
+    doubtful, every = [], set(names)
     for name in names:
         if (index := _INDEX.fullmatch(name)) or name == MANIFEST or _has_format(name):
             stem = index[1] if index else name.rpartition(".")[0]
-            if (other := shards.setdefault(stem.removeprefix("pytorch_"), name)) != name:
+            other = shards.setdefault(stem.removeprefix("pytorch_"), name)
+            if (whole := _NUMBERED.sub("", name)) != name and whole in every:
+                other = whole
+            if other != name:
                 raise FormatError(
                     f"{label} has both {listing([other, name])}, which may be the same rows; "
                     "give a glob or a list of the files to read"

@@ -74,6 +74,7 @@ def test_a_checkpoint_is_one_shard_among_others(tmp_path):
     at.sync.save(tmp_path / "a.safetensors", table(50), max_shard_bytes=500)
     old = next(tmp_path.glob("a-00001*"))
     shutil.copy(old, tmp_path / "a.random-0123abcd-00001-of-00003.safetensors")
+    shutil.copy(old, tmp_path / "a.random-12-0123abcd-00001-of-00003.safetensors")
     write(tmp_path / "b.safetensors", table(3, 50))
     save_torch(tmp_path / "weights.bin", table(2, 53))
     index = {"weight_map": {"x": "weights.bin", "y": "weights.bin"}}
@@ -89,6 +90,21 @@ def test_one_model_in_two_formats_is_not_read_twice(tmp_path):
     (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index))
     with pytest.raises(at.FormatError, match="may be the same rows"):
         at.sync.scan(tmp_path)
+
+
+def test_numbered_files_are_shards_unless_they_may_be_left_from_a_save(tmp_path):
+    for number in range(2):
+        write(tmp_path / f"a-0000{number}-of-00002.safetensors", table(3, 3 * number))
+    assert rows_of(tmp_path) == list(range(6))
+    write(tmp_path / "a.safetensors", table(6))
+    with pytest.raises(at.FormatError, match="may be the same rows"):
+        at.sync.scan(tmp_path)
+
+
+def test_a_checkpoint_that_was_saved_again(tmp_path):
+    for rows in (50, 60):
+        at.sync.save(tmp_path / "a.safetensors", table(rows), max_shard_bytes=500)
+        assert rows_of(tmp_path) == list(range(rows))
 
 
 def test_a_model_that_was_saved_whole_over_its_shards(tmp_path):
@@ -164,6 +180,8 @@ def test_ragged_rows_that_are_compressed(tmp_path, monkeypatch, suffix):
     columns = {"tokens": np.concatenate(TOKENS), "edges": offsets, "y": np.arange(60)}
     data = at.sync.scan(write(tmp_path / f"a{suffix}", columns), ragged={"tokens": "edges"})
     check_ragged(data, {"tokens": TOKENS})
+    if suffix == ".gzip.h5":
+        check_ragged(data, {"tokens": TOKENS}, cache_bytes=0)
     blocks, decode = [], decoded.Decoder._decode
     monkeypatch.setattr(
         decoded.Decoder, "_decode", lambda *args: blocks.append(args[2:]) or decode(*args)
