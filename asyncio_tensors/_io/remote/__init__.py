@@ -3,6 +3,7 @@
     urls               text and options, without I/O
     http, hub, buckets origins: each turns one request into one reply; buckets has the sink too
     settings           obstore's arguments, from the caller's options
+    clients            obstore's, shared between objects
     connections        what http sends its requests over
     download           the one loop that retries, resumes and holds to a version
     sources            for origins that offer ranges and for those that do not
@@ -38,6 +39,7 @@ from .urls import (
     Access,
     RemoteOptions,
     sibling_url,
+    unsigned,
     url_file_name,
     url_label,
     url_scheme,
@@ -63,7 +65,8 @@ def _checked_scheme(url: str) -> str:
 async def open_url(url: str, access: Access, proactor: Proactor) -> RemoteSource:
     kind = _checked_scheme(url)
     options = RemoteOptions.of(access)
-    make = BucketOrigin if kind in BUCKETS else HubOrigin if kind == HUB else HttpOrigin
+    web = HubOrigin if kind == HUB else HttpOrigin
+    make = partial(BucketOrigin, proactor=proactor) if kind in BUCKETS else web
     head_bytes = HEAD_BYTES if options.cache_dir is None else 1  # which tells the version
 
     async def build(session: Session, cleanup: AsyncExitStack) -> RemoteSource:
@@ -84,8 +87,11 @@ async def open_url(url: str, access: Access, proactor: Proactor) -> RemoteSource
         )
         if options.cache_dir is not None and reply.identifiable and isinstance(source, RangeSource):
             folder = await proactor.offload(BlockFolder, options.cache_dir, options.cache_max_bytes)
-            source = CachedSource(session, source, folder, f"{url}\0{endpoints(options)}")
+            key = f"{unsigned(url)}\0{endpoints(options)}\0{reply.identity}"
+            source = CachedSource(session, source, folder, key, options.job)
         source.modified = reply.modified
+        if reply.identifiable and not options.job.commits:  # a commit never changes
+            source.reopen = partial(open_url, url, access, proactor)
         return source
 
     source = await Session(proactor, url_label(url)).open(build)
@@ -117,7 +123,7 @@ async def create_url(url: str, access: Access, proactor: Proactor) -> Sink:
         raise io.UnsupportedOperation(
             f"{url_label(url)}: cannot write to {kind}:// URLs, only to s3://, gs:// and az://"
         )
-    make = partial(Bucket, url, RemoteOptions.of(access), writing=True)
+    make = partial(Bucket, url, RemoteOptions.of(access), proactor, writing=True)
 
     async def build(session: Session, cleanup: AsyncExitStack) -> Sink:
         bucket = await wait_detached(proactor.waiters.submit(make))
@@ -135,7 +141,7 @@ async def _with_bucket(
     options = RemoteOptions.of(access)
 
     async def build(session: Session, cleanup: AsyncExitStack) -> T:
-        bucket = await wait_detached(proactor.waiters.submit(Bucket, url, options))
+        bucket = await wait_detached(proactor.waiters.submit(Bucket, url, options, proactor))
         cleanup.callback(bucket.close)
         return await work(bucket)
 

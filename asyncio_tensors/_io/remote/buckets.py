@@ -11,13 +11,15 @@ import re
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import anyio
 
 from ..._core import Buffer, SourceChangedError, quote, require
-from ..._runtime import wait_shielded
+from ..._runtime import Proactor, wait_shielded
 from ..sinks import PieceSink
+from .clients import shared_client, stop_sharing
 from .download import Origin, Reply, TransientError, Version, changed, not_found, refused
 from .session import Session
 from .settings import store_arguments
@@ -53,7 +55,9 @@ def _texts(options: object) -> Iterator[str]:
 class Bucket:
     """A store, and a key in it. The constructor blocks."""
 
-    def __init__(self, url: str, options: RemoteOptions, *, writing: bool = False) -> None:
+    def __init__(
+        self, url: str, options: RemoteOptions, proactor: Proactor, *, writing: bool = False
+    ) -> None:
         self.label = url_label(url)
         self.options = options
         root, path, _ = split_url(url)
@@ -71,7 +75,8 @@ class Bucket:
             raise ValueError(f"{self.label}: a key cannot have an empty part, '.' or '..'")
         self.obstore = require("obstore", "cloud", f"reaching {self.label}")
         _check_process(self.label)
-        self.store = self._store(writing=writing)
+        settings = self._root, writing, options.timeout, options.retries, options.rest
+        self.store = shared_client(proactor, settings, partial(self._store, writing=writing))
         if writing:
             self.check_is_file()
 
@@ -98,6 +103,16 @@ class Bucket:
 
     @contextmanager
     def translated(self) -> Iterator[None]:
+        """Around each use of the store."""
+        try:
+            with self._reworded():
+                yield
+        except PermissionError:
+            stop_sharing(self.store)
+            raise
+
+    @contextmanager
+    def _reworded(self) -> Iterator[None]:
         """Word obstore's errors afresh: theirs quote signed URLs and the server's whole reply."""
         kinds = self.obstore.exceptions
         try:
@@ -177,9 +192,9 @@ class BucketOrigin(Origin):
     obstore repeats a request that fails, so only a failure within a body is transient here.
     """
 
-    def __init__(self, url: str, options: RemoteOptions) -> None:
+    def __init__(self, url: str, options: RemoteOptions, proactor: Proactor) -> None:
         super().__init__(url_label(url), options)
-        self._bucket = Bucket(url, options)
+        self._bucket = Bucket(url, options, proactor)
         self._bucket.check_is_file()
 
     async def get(self, span: tuple[int, int] | None, pinned: Version | None) -> Reply:

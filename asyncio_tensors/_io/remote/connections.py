@@ -150,6 +150,7 @@ class Connections:
                 for stream in made:  # httpcore forgets one that is cancelled in its TLS handshake
                     await stream.aclose()
             raise
+        response.request = request
         _widen_reads(response)
         return response
 

@@ -6,7 +6,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import anyio
@@ -40,21 +40,24 @@ class Version(NamedTuple):
     Attributes:
         tag: The ETag, without a `W/`.
         modified: The text of Last-Modified.
+        place: A hash of where a redirect led, if another object may have the same validators.
     """
 
     size: int | None
     tag: str | None
     modified: str | None = None
+    place: str | None = None
 
     def __str__(self) -> str:
         size = "unknown size" if self.size is None else f"{self.size:,} bytes"
-        validators = " of ".join(quote(each) for each in self[1:] if each)
+        validators = " of ".join(quote(each) for each in self[1:3] if each)
+        size += f", at the place {self.place[:8]}" if self.place else ""
         return f"{validators} ({size})" if validators else size
 
     def matches(self, later: "Version") -> bool:
         """All that both give must agree, and if this has validators, `later` must give one."""
         pairs = list(zip(self, later, strict=True))
-        shared = not any(self[1:]) or any(all(pair) for pair in pairs[1:])
+        shared = not any(self[1:3]) or any(all(pair) for pair in pairs[1:3])
         return shared and all(None in pair or pair[0] == pair[1] for pair in pairs)
 
 
@@ -89,6 +92,7 @@ class Reply:
         modified: When the object last changed, in seconds since 1970.
         recent: That is within a second of this reply. It may yet change again under the same date,
             and under the same ETag, which many servers make from the date.
+        identity: What else but the URL that was given chose the object. It may be secret.
     """
 
     version: Version
@@ -100,6 +104,7 @@ class Reply:
     strong: bool = True
     modified: float | None = None
     recent: bool = False
+    identity: str = field(default="", repr=False)
 
     @property
     def identifiable(self) -> bool:
@@ -136,10 +141,15 @@ class Origin(ABC):
 
 
 class RemoteSource(Source):
-    """A source behind a URL. `version` shows if the object has changed between two opens."""
+    """A source behind a URL. `version` shows if the object has changed between two opens.
+
+    Attributes:
+        reopen: Opens its URL again, if that may come to mean another object and this can be told.
+    """
 
     whole = True
     version: Version
+    reopen: Callable[[], Awaitable["RemoteSource"]] | None = None
 
     def _attach(self, session: Session, version: Version) -> None:
         self._session = session
@@ -149,6 +159,16 @@ class RemoteSource(Source):
 
     def is_same(self, other: Source) -> bool:
         return isinstance(other, RemoteSource) and self.version.matches(other.version)
+
+    async def replaced(self) -> bool:
+        if self.reopen is None:
+            return False
+        try:
+            now = await self.reopen()
+        except FileNotFoundError:
+            return True
+        await now.aclose()
+        return not self.is_same(now) or now.modified != self.modified
 
     def check_range(self, offset: int, nbytes: int) -> None:
         assert self.size is not None

@@ -1,6 +1,7 @@
 """An object on a web server: where to ask, how, and what a reply means."""
 
 import base64
+import hashlib
 import re
 import time
 import zlib
@@ -17,7 +18,7 @@ from ..._core import quote
 from . import download
 from .connections import Connections, drop
 from .download import Origin, Reply, TransientError, Version, changed, not_found, refused
-from .urls import WEB, RemoteOptions, url_label
+from .urls import WEB, RemoteOptions, split_url, unsigned, url_label
 
 if TYPE_CHECKING:
     import httpx
@@ -51,6 +52,14 @@ def _timestamp(date: str | None) -> float | None:
         if parts := parsedate_tz(date):
             return mktime_tz(parts)
     return None
+
+
+def _version(size: int | None, tag: str | None, date: str | None, target: str) -> Version:
+    """Many servers make an ETag of the date and the size, which two `target`s may well share."""
+    if not target or (tag is not None and f"{size or 0:x}" not in tag.strip('"').split("-")):
+        return Version(size, tag, date)
+    _, path, query = split_url(target)  # a mirror will do
+    return Version(size, tag, date, hashlib.sha256(f"{path}{query}".encode()).hexdigest())
 
 
 def _failure(label: str, response: "httpx.Response", pause: float) -> Exception:
@@ -120,6 +129,9 @@ class HttpOrigin(Origin):
         seconds = int(asked[:9]) if asked.isdecimal() else (_timestamp(asked) or 0) - time.time()
         return min(seconds, download.LONGEST_PAUSE_SECONDS)
 
+    def _note(self, url: "httpx.URL", headers: "httpx.Headers") -> None:
+        """Called for each response, a redirect too."""
+
     def _may_sign(self, url: "httpx.URL") -> bool:
         """Whether `url` is likely to redirect. It may sign its target for the range it sees."""
         return url == self._first != self._latest
@@ -136,6 +148,7 @@ class HttpOrigin(Origin):
                 headers["range"] = f"bytes={span[0]}-{span[1] - 1}"
             headers |= self._headers if self._trusts(url) else {}
             response = await self._connections.get(url, headers)
+            self._note(url, response.headers)
             if response.status_code not in _REDIRECTS or "location" not in response.headers:
                 if response.is_success:
                     self._latest, self._answered = url, True
@@ -188,8 +201,10 @@ class HttpOrigin(Origin):
         tag, date = headers.get("etag", ""), headers.get("last-modified")
         validators, modified = (tag.removeprefix("W/") or None, date or None), _timestamp(date)
         now = _timestamp(headers.get("date")) or int(time.time())
+        target = "" if response.url == self._first else unsigned(str(response.url), redirected=True)
         reply = partial(
             Reply,
+            identity=f"{target}\0{sorted(self._headers.items())}",
             release=response.aclose,
             strong=not tag.startswith("W/"),
             modified=modified,
@@ -205,14 +220,14 @@ class HttpOrigin(Origin):
                 pieces = _inflated(self.label, pieces)
             elif coding != "identity":
                 raise OSError(f"{self.label}: cannot decode the Content-Encoding {quote(coding)}")
-            return reply(Version(size, *validators), 0, size, False, pieces)
+            return reply(_version(size, *validators, target), 0, size, False, pieces)
         found = _CONTENT_RANGE.fullmatch(described := headers.get("content-range", ""))
         if coding != "identity" or (found is not None and found[3] == "*"):
             return None
         if found is not None:
             start, stop, size = int(found[1]), int(found[2]) + 1, int(found[3])
             if start < stop <= size and (length is None or int(length) == stop - start):
-                return reply(Version(size, *validators), start, stop, True, pieces)
+                return reply(_version(size, *validators, target), start, stop, True, pieces)
         raise OSError(
             f"{self.label}: the server's Content-Range, {quote(described)}, "
             "is malformed or does not fit its reply"

@@ -3,12 +3,16 @@
 import errno
 import os
 import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote as escape
 from urllib.parse import unquote
 
 from ..._core import require
+from . import download
 from .http import HttpOrigin
 from .urls import RemoteOptions, checked_headers, url_label
 
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
     import httpx
 
 _LONGEST_WINDOW_SECONDS = 300
+_MAX_LINKS = 8
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
@@ -30,6 +35,52 @@ def _parsed(hub: Any, url: str, label: str) -> Any:
     )
 
 
+def _branch(uri: Any) -> tuple[str, ...]:
+    return uri.type, uri.id, uri.revision or "main"
+
+
+def _revision(uri: Any, options: RemoteOptions) -> str | None:
+    """All the files of one call come from one commit, even if their branch moves meanwhile."""
+    revision: str | None = options.job.commits.get(_branch(uri), uri.revision)
+    return revision
+
+
+def _pin(uri: Any, options: RemoteOptions, commit: str | None) -> None:
+    if commit is not None and _COMMIT.fullmatch(commit):
+        options.job.commits.setdefault(_branch(uri), commit)
+
+
+def _link_names(path: str) -> Iterator[str]:
+    """A snapshot's file links to a blob named by its ETag, and that may link to a shared store."""
+    with suppress(OSError):
+        for _ in range(_MAX_LINKS):
+            path = os.path.join(os.path.dirname(path), os.readlink(path))
+            yield os.path.basename(path)
+
+
+def _metadata(hub: Any, address: str, options: RemoteOptions, label: str) -> Any:
+    """What the Hub says of a file, or None if it refuses."""
+    for attempt in range(options.retries + 1):
+        pause = download.FIRST_PAUSE_SECONDS * 2 ** min(attempt - 1, 16) * bool(attempt)
+        time.sleep(min(pause, download.LONGEST_PAUSE_SECONDS))
+        try:
+            return hub.get_hf_file_metadata(
+                address,
+                token=options.rest.get("token"),
+                timeout=options.timeout,
+                headers=options.headers,
+                endpoint=options.rest.get("endpoint"),
+            )
+        except Exception as error:  # its HTTP library, and so its errors, vary by version
+            status = getattr(getattr(error, "response", None), "status_code", 500)
+            if status < 500:  # the download will say why, or wait out a rate limit
+                return None
+    raise ConnectionError(
+        f"{label}: the Hub cannot be asked whether the cached file is still current. To use that "
+        "anyway, set HF_HUB_OFFLINE=1, or give its commit as the revision"
+    )
+
+
 def cached_path(url: str, options: RemoteOptions) -> str | None:
     """The file in Hugging Face's own cache, unless the Hub has another version. This blocks."""
     label = url_label(url)
@@ -38,27 +89,24 @@ def cached_path(url: str, options: RemoteOptions) -> str | None:
     if uri.is_bucket or not uri.path_in_repo:
         return None
     place = {"repo_id": uri.id, "filename": uri.path_in_repo, "repo_type": uri.type}
-    if not isinstance(path := hub.try_to_load_from_cache(**place, revision=uri.revision), str):
-        return None
+
+    def cached(revision: str | None) -> str | None:
+        path = hub.try_to_load_from_cache(**place, revision=revision)
+        return path if isinstance(path, str) else None
+
+    revision = _revision(uri, options)
+    if _COMMIT.fullmatch(revision or "") and (path := cached(revision)):
+        return path
     offline = require("huggingface_hub.constants", "hf", label).HF_HUB_OFFLINE
-    if offline or _COMMIT.fullmatch(uri.revision or ""):
+    if (path := cached(uri.revision)) is None or offline:
         return path
-    endpoint = options.rest.get("endpoint")
-    try:
-        current = hub.get_hf_file_metadata(
-            hub.hf_hub_url(**place, revision=uri.revision, endpoint=endpoint),
-            token=options.rest.get("token"),
-            timeout=options.timeout,
-            headers=options.headers,
-            endpoint=endpoint,
-        )
-    except Exception as error:  # which HTTP library it uses, and so its errors, varies by version
-        status = getattr(getattr(error, "response", None), "status_code", 500)
-        return path if status >= 500 or status == 429 else None
-    if os.path.basename(os.path.realpath(path)) == current.etag:
+    address = hub.hf_hub_url(**place, revision=revision, endpoint=options.rest.get("endpoint"))
+    if (current := _metadata(hub, address, options, label)) is None:
+        return None
+    _pin(uri, options, current.commit_hash)
+    if current.etag in _link_names(path):
         return path
-    same = hub.try_to_load_from_cache(**place, revision=current.commit_hash)
-    return same if current.commit_hash and isinstance(same, str) else None
+    return cached(current.commit_hash) if current.commit_hash else None
 
 
 class HubOrigin(HttpOrigin):
@@ -67,7 +115,7 @@ class HubOrigin(HttpOrigin):
         options.allow(label, "token", "endpoint")
         hub = require("huggingface_hub", "hf", f"reading {label}")
         require("httpx", "hf", f"reading {label}")
-        uri = _parsed(hub, url, label)
+        uri = self._uri = _parsed(hub, url, label)
         if not uri.path_in_repo or url.endswith("/"):
             raise IsADirectoryError(errno.EISDIR, f"{label} is a folder")
         constants = require("huggingface_hub.constants", "hf", label)
@@ -81,7 +129,7 @@ class HubOrigin(HttpOrigin):
                 uri.id,
                 uri.path_in_repo,
                 repo_type=uri.type,
-                revision=uri.revision,
+                revision=_revision(uri, options),
                 endpoint=endpoint,
             )
         utilities = require("huggingface_hub.utils", "hf", label)
@@ -97,6 +145,10 @@ class HubOrigin(HttpOrigin):
         if limit is None or limit.remaining:
             return super()._pause(headers)
         return float(min(limit.reset_in_seconds, _LONGEST_WINDOW_SECONDS) + 1)  # it is rounded down
+
+    def _note(self, url: "httpx.URL", headers: "httpx.Headers") -> None:
+        if self._trusts(url) and not self._uri.is_bucket:
+            _pin(self._uri, self.options, headers.get("x-repo-commit"))
 
     def _may_sign(self, url: "httpx.URL") -> bool:
         if self._answered and url == self._latest:

@@ -7,8 +7,9 @@ is to the stores' own tools.
 import math
 import os
 import re
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 from urllib.parse import quote as escape
 from urllib.parse import unquote
@@ -51,6 +52,29 @@ def url_file_name(url: str) -> str:
     return unquote(path) if url_scheme(url) in WEB else path
 
 
+_SIGNATURE = re.compile(r"sig|(x-\w+-)?signature|hmac", re.IGNORECASE)
+_SIGNING = re.compile(
+    r"x-(amz|goog|oss)-.*|(aws|oss)accesskeyid|googleaccessid|key-?(pair-id|name)|policy"
+    r"|exp(ires|iry)?|nonce|timestamp|s(e|t|p|v|r|s|rt|pr|ip)|sk(oid|tid|t|e|s|v)",
+    re.IGNORECASE,
+)
+"""What goes with a signature, for S3, GCS, Azure and the CDNs."""
+_TICKET = re.compile(r"(access_|__)?token(__)?|jwt|hdnts|verify|auth_key", re.IGNORECASE)
+
+
+def unsigned(url: str, *, redirected: bool = False) -> str:
+    """Without what only grants access for a while. The rest of a query may choose the object.
+
+    So may a token that the caller gave, but a server that redirects makes a new one each time.
+    """
+    root, path, query = split_url(url)
+    pairs = [(each.partition("=")[0], each) for each in query[1:].split("&")]
+    proofs = (_SIGNATURE, _TICKET) if redirected else (_SIGNATURE,)
+    if any(proof.fullmatch(name) for proof in proofs for name, _ in pairs):
+        pairs = [p for p in pairs if not any(each.fullmatch(p[0]) for each in (*proofs, _SIGNING))]
+    return f"{root}{path}?{'&'.join(each for _, each in pairs)}"
+
+
 def _joined(url: str, folder: str, relative: str) -> str:
     if {"", ".", ".."} & set(relative.split("/")):
         raise ValueError(f"{url_label(url)}: {quote(relative)} is not a path inside its folder")
@@ -75,15 +99,31 @@ _HEADER_VALUE = re.compile(r"[\t -~]*")
 _OWN_HEADERS = ("range", "if-range", "accept-encoding", "content-length", "transfer-encoding")
 
 
+@dataclass(eq=False)
+class Job:
+    """What all the objects that one call or one epoch opens have in common.
+
+    Attributes:
+        since: In nanoseconds since 1970. It evicts no block that has been used since then.
+        crowded_at: When it found that the cache had no more room for it, if it has.
+        commits: The commit that each branch on the Hub stood at when it was first asked for.
+    """
+
+    since: int = field(default_factory=time.time_ns)
+    crowded_at: int | None = None
+    commits: dict[tuple[str, ...], str] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, repr=False)
 class Access:
     """The `headers=` and `storage_options=` of a call. Only an empty one can be pickled."""
 
     headers: Mapping[str, str] | None = None
     storage_options: Mapping[str, Any] | None = None
+    job: Job = field(default_factory=Job, init=False, compare=False)
 
     def __repr__(self) -> str:
-        given = (f"{name}=..." for name, value in vars(self).items() if value)
+        given = (f"{name}=..." for name in ("headers", "storage_options") if getattr(self, name))
         return f"Access({', '.join(given)})"
 
     def copy(self) -> Self:
@@ -142,6 +182,7 @@ class RemoteOptions:
     rest: dict[str, Any]
     cache_dir: str | None = None
     cache_max_bytes: int = _CACHE_BYTES
+    job: Job = field(default_factory=Job)
 
     @classmethod
     def of(cls, access: Access) -> Self:
@@ -161,7 +202,9 @@ class RemoteOptions:
             raise ValueError("in storage_options, cache_max_bytes needs a cache_dir")
         most = _CACHE_BYTES if most is None else whole_number("cache_max_bytes", most, least=0)
         folder = None if folder is None else os.fsdecode(folder)
-        return cls(checked_headers(access.headers), timeout, retries, rest, folder, most)
+        return cls(
+            checked_headers(access.headers), timeout, retries, rest, folder, most, access.job
+        )
 
     def allow(self, label: str, *known: str) -> None:
         if unknown := [key for key in self.rest if key not in known]:

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from asyncio_tensors._io.remote import download
+from asyncio_tensors._io.remote import clients, download
 from asyncio_tensors.testing._http import HttpServer
 
 
@@ -20,6 +20,7 @@ def server():
     with HttpServer() as server:
         yield server
         server.release()
+        clients._shared.clear()
         assert server.wait_idle(10), "a connection was left open"
 
 

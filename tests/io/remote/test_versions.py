@@ -178,3 +178,43 @@ def test_a_gated_repository_is_not_called_a_folder(server, hub, url):  # noqa: F
     server.behaviour = Behaviour(401)
     with pytest.raises(PermissionError, match="401"):
         at.sync.load_dict(url, storage_options=hub)
+
+
+def put_shards(server, folder, tmp_path, seed):
+    tensors = {"a": noise(9, seed), "b": noise(8, seed)}
+    at.sync.save(f"{tmp_path}/{seed}/", tensors, max_shard_bytes=9)
+    for path in (tmp_path / str(seed)).iterdir():
+        server.put(f"{folder}/{path.name}", path.read_bytes())
+    return tensors
+
+
+INDEX = "model.safetensors.index.json"
+
+
+def test_the_shards_of_a_branch_come_from_one_commit(server, hub, tmp_path):  # noqa: F811
+    old = put_shards(server, f"me/repo/resolve/{'a' * 40}", tmp_path, 0)
+    put_shards(server, "me/repo/resolve/main", tmp_path, 1)  # where the branch is after the index
+    server.behaviour = Behaviour(headers={"X-Repo-Commit": "a" * 40})
+    loaded = at.sync.load_dict(f"hf://me/repo/{INDEX}", storage_options=hub)
+    assert all(np.array_equal(loaded[name], old[name]) for name in "ab")
+
+
+def test_a_checkpoint_that_is_replaced_while_its_shards_are_opened(server, tmp_path):
+    put_shards(server, "model", tmp_path, 0)
+
+    def script(request):
+        if "00002-of" in request.name:
+            put_shards(server, "model", tmp_path, 1)
+
+    server.script = script
+    with pytest.raises(at.SourceChangedError):
+        at.sync.load_dict(server.url(f"model/{INDEX}"))
+
+
+def test_a_redirect_that_expires_and_moves_to_a_lookalike(server, other_server):
+    urls = [other_server.put(f"v{seed}", file := npy(noise(MIB, seed))) for seed in range(2)]
+    nginx = Behaviour(headers={"ETag": f'"1-{len(file):x}"', "Last-Modified": None})
+    server.script = lambda request: Behaviour(302, {"Location": urls[request.index > 0]})
+    other_server.script = lambda r: Behaviour(403) if r.index and r.name == "v0" else nginx
+    with pytest.raises(at.SourceChangedError, match="at the place"):
+        at.sync.load(server.url("latest"))
