@@ -1,6 +1,7 @@
 """Joins formats to sources and sinks: opens files for reading, and commits outputs."""
 
 from .._formats import (
+    EXTRA_STATE,
     MANIFEST,
     SAFETENSORS,
     SHARD_FORMAT,
@@ -9,6 +10,8 @@ from .._formats import (
     LongHeaders,
     Manifest,
     Marker,
+    SavedDict,
+    SavedValue,
     Tile,
     Tiled,
     WriteOptions,
@@ -58,6 +61,7 @@ from .output import Output, Pieces, total_bytes
 from .records import TRAILING, Alike, RecordStream, numbered, with_records
 from .runs import AlikeReader, Run, RunBatch, is_small, place_runs, take_buffered
 from .sharded import MissingShardError, read_shard_index
+from .state_dicts import read_saved_dicts
 from .steps import StepFolder, file_stem
 from .target import Target, TargetLike, checked_metadata, checked_specs, save_all, stored_dtype
 from .tiles import Tiles

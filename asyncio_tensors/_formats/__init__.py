@@ -38,3 +38,4 @@ from .shards import (
     shard_names,
     split_shards,
 )
+from .state_dicts import EXTRA_STATE, SavedDict, SavedValue, StateDicts

@@ -1,0 +1,131 @@
+"""The call. Only `rename` and `progress` run on the caller's thread."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy.typing as npt
+
+from ..._core import Casts, Limits, Overflow, require
+from ..._files import read_saved_dicts
+from ..._runtime import on_calling_thread, pace, wait_or_cancel, wait_shielded
+from ..archive import Archive, open_archive
+from ..devices import DeviceChoice, DeviceLike
+from ..loading import SourceLike
+from ..operation import Operation, Progress
+from ..pool import ProactorPool
+from .entries import Entries, Rename, renamed
+from .finish import IncompatibleKeys
+from .plan import Plan
+from .threads import TorchThread
+
+T = TypeVar("T")
+
+_NAMES_PER_TURN = 1024
+
+
+def _torch_dtype(torch: Any, dtype: npt.DTypeLike | None) -> Any:
+    if (casts := Casts.exactly(dtype)) is None:
+        return None
+    kind = getattr(torch, str(casts.common), None)
+    if not getattr(kind, "is_floating_point", False):
+        raise TypeError(f"dtype must be one of torch's floating-point types, not {casts.common}")
+    return kind
+
+
+async def _renamed(rename: Rename, names: list[str]) -> dict[str, str | None]:
+    result: dict[str, str | None] = {}
+    for first in range(0, len(names), _NAMES_PER_TURN):
+        result |= on_calling_thread(renamed, rename, names[first : first + _NAMES_PER_TURN])
+        await pace()
+    return result
+
+
+async def _fill(archive: Archive, operation: Operation, plan: Plan) -> None:
+    rounds, meter = plan.rounds(), operation.meter
+    if len(rounds) > 1:
+        meter.shared, meter.total = True, plan.nbytes
+    for reads in rounds:
+        outs = {each.name: each.out for each in reads}
+        boxes = {each.name: each.box for each in reads if each.box is not None}
+        await archive._fill(operation, outs, boxes)
+
+
+async def load_model(
+    module: Any,
+    source: SourceLike,
+    *,
+    rename: Rename = None,
+    strict: bool = True,
+    device: DeviceLike = None,
+    dtype: npt.DTypeLike | None = None,
+    overflow: Overflow = "error",
+    headers: Mapping[str, str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    limits: Limits | None = None,
+    pool: ProactorPool | None = None,
+    progress: Progress = None,
+) -> IncompatibleKeys:
+    """Load a torch module as `load_state_dict` does, reading straight into its weights.
+
+    Load hooks run, on another thread, and extra state is restored. Weights on the `meta` device are
+    allocated by torch, and replace those only once all is read. Tied weights stay tied, and the
+    source needs only one of their names. A DTensor reads only this rank's shard. The source must be
+    able to seek; the arguments that are not listed here are those of `load`.
+
+    Args:
+        rename: Maps a name in the source to one in the module, or to None to skip that tensor. A
+            mapping leaves other names as they are.
+        strict: If false, missing, unexpected and unreadable names are returned, and the rest is
+            loaded.
+        device: Where the module is to be. By default weights stay, and `meta` ones go to the CPU.
+            "cuda" and "auto" mean torch's current GPU.
+        dtype: For the floating-point parameters, and such buffers as are loaded.
+        overflow: "error", "saturate" or "allow", for a value outside the range of a weight's dtype.
+
+    Raises:
+        KeyError: With `strict`, names are missing or unexpected.
+        ValueError: A shape differs, or a weight is on `meta` and the source lacks it.
+        FormatError: Extra state cannot be restored exactly; or with `strict`, a tensor be read.
+    """
+    torch = require("torch", "torch", "load_model")
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+    if not (rename is None or callable(rename) or isinstance(rename, Mapping)):
+        raise TypeError(f"rename must be a mapping or a function, not {type(rename).__name__}")
+    kind, thread = _torch_dtype(torch, dtype), on_calling_thread(TorchThread, torch)
+    if thread.gpu is not None and device in ("cuda", "auto"):
+        device = f"cuda:{thread.gpu}"
+    choice, operation = (
+        DeviceChoice(device),
+        Operation("bytes_read", pool, limits, progress, overflow),
+    )
+    waiters, plan = operation.proactor.waiters, None
+    opening = partial(open_archive, source, headers=headers, storage_options=storage_options)
+
+    async def in_torch(function: Callable[..., T], *args: Any, **options: Any) -> T:
+        return await wait_or_cancel(waiters.submit(thread.run, partial(function, *args, **options)))
+
+    try:
+        async with operation:
+            async with opening(format=format, limits=limits, pool=pool) as archive:
+                destination = await choice.open(operation)
+                if (gpu := destination.backend.gpu) is not None:
+                    thread.select(gpu)
+                where = ("cpu" if gpu is None else f"cuda:{gpu}") if choice.given else None
+                reading = partial(operation.with_transfer, read_saved_dicts, archive._opened())
+                entries = await in_torch(Entries, archive, await archive._run(operation, reading))
+                names = await _renamed(rename, entries.names)
+                await in_torch(entries.choose, names, strict=strict)
+                plan = await in_torch(Plan, torch, thread, module, entries, overflow)
+                await in_torch(plan.check, strict=strict)
+                await in_torch(plan.allocate, where, kind)
+                outs = (each.out for each in plan.in_place)
+                await operation.locate(outs, destination if choice.given else None)
+                await _fill(archive, operation, plan)
+            return await in_torch(plan.finish, strict=strict)
+    except BaseException:
+        if plan is not None:
+            await wait_shielded(waiters.submit(thread.run, plan.undo))
+        raise
