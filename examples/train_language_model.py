@@ -40,7 +40,7 @@ def train(rank: int, world_size: int, folder: Path, run: str, last_step: int) ->
     data = at.sync.raw(shards, header_bytes=HEADER_BYTES).windows(CONTEXT + 1, stride=CONTEXT)
 
     with at.sync.Checkpoints(folder / run, keep=1) as checkpoints:
-        step, state = max(checkpoints.steps(), default=0), {"data": None, "seen": []}
+        step, state = [0, *checkpoints.steps()][-1], {"data": None, "seen": []}
         if step:
             state = checkpoints.load(out={"model": model.state_dict()})
             optimizer.load_state_dict(state["optimizer"])

@@ -107,7 +107,8 @@ async def save(
         metadata: Strings to store beside the tensors, in safetensors or HDF5.
         durable: Whether to wait until the file and its folder entry are on the disk. By default
             only a file that replaces another is synced, so that a power cut leaves one of them.
-        checksum: Store one for each tensor, which is verified whenever that is read whole.
+        checksum: Store one for each tensor, which is verified whenever that is read whole, and for
+            any region of one of up to 8 MiB.
         atomic: If false, write the file in place, for mounts that cannot rename.
         compress: Deflate the members of an npz file.
         max_shard_bytes: Write a folder of safetensors shards with an index, as Hugging Face does.

@@ -39,7 +39,7 @@ from .._engine import (
     read_tensors,
 )
 from .._formats import NPY, Format
-from .._io import Opener, Source, read_at
+from .._io import Opener, RemoteSource, Source, read_at
 from .._runtime import Future, JobBatcher, Proactor, current_scheduler, host_empty, pace
 from .records import RecordStream, with_records
 from .runs import AlikeReader, RunBatch, is_small, place_runs, take_buffered
@@ -190,19 +190,10 @@ async def load_one(
         else:
             array = await read_tensor(transfer, records.cursor, stored, destination, out, region)
             await records.finish_record()
-        if name is None:
-            await _check_streamed_file(records, f"give the name {quote(own)}")
         return array
 
     names = None if name is None else [name]
     return await with_records(transfer, opener, read, format, no_overread=True, names=names)
-
-
-async def _check_streamed_file(records: RecordStream, *way_round: str) -> None:
-    """A whole file of unknown size shows only at its end whether it holds more."""
-    if records.source.whole and records.source.size is None:
-        await records.check_end()
-        records.require_all(*way_round)
 
 
 async def _read_named(
@@ -253,8 +244,10 @@ async def load_named(
         if wanted is None:
             records.require_all()
         arrays = await _read_named(records, destination, outs, wanted, regions)
-        if wanted is None:
-            await _check_streamed_file(records)
+        source = records.source
+        if wanted is None and isinstance(source, RemoteSource) and source.size is None:
+            await records.check_end()  # a body of unknown length shows only now what else it holds
+            records.require_all()
         return arrays
 
     return await with_records(

@@ -3,16 +3,15 @@
 import errno
 import os
 import re
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote as escape
 from urllib.parse import unquote
 
 from ..._core import require
-from . import download
 from .http import HttpOrigin
 from .urls import RemoteOptions, checked_headers, url_label
 
@@ -58,29 +57,6 @@ def _link_names(path: str) -> Iterator[str]:
             yield os.path.basename(path)
 
 
-def _metadata(hub: Any, address: str, options: RemoteOptions, label: str) -> Any:
-    """What the Hub says of a file, or None if it refuses."""
-    for attempt in range(options.retries + 1):
-        pause = download.FIRST_PAUSE_SECONDS * 2 ** min(attempt - 1, 16) * bool(attempt)
-        time.sleep(min(pause, download.LONGEST_PAUSE_SECONDS))
-        try:
-            return hub.get_hf_file_metadata(
-                address,
-                token=options.rest.get("token"),
-                timeout=options.timeout,
-                headers=options.headers,
-                endpoint=options.rest.get("endpoint"),
-            )
-        except Exception as error:  # its HTTP library, and so its errors, vary by version
-            status = getattr(getattr(error, "response", None), "status_code", 500)
-            if status < 500:  # the download will say why, or wait out a rate limit
-                return None
-    raise ConnectionError(
-        f"{label}: the Hub cannot be asked whether the cached file is still current. To use that "
-        "anyway, set HF_HUB_OFFLINE=1, or give its commit as the revision"
-    )
-
-
 def cached_path(url: str, options: RemoteOptions) -> str | None:
     """The file in Hugging Face's own cache, unless the Hub has another version. This blocks."""
     label = url_label(url)
@@ -101,8 +77,21 @@ def cached_path(url: str, options: RemoteOptions) -> str | None:
     if (path := cached(uri.revision)) is None or offline:
         return path
     address = hub.hf_hub_url(**place, revision=revision, endpoint=options.rest.get("endpoint"))
-    if (current := _metadata(hub, address, options, label)) is None:
-        return None
+    try:
+        current = hub.get_hf_file_metadata(
+            address,
+            token=options.rest.get("token"),
+            timeout=options.timeout,
+            headers=options.headers,
+            endpoint=options.rest.get("endpoint"),
+        )
+    except Exception as error:  # its HTTP library, and so its errors, vary by version
+        status = getattr(getattr(error, "response", None), "status_code", 500)
+        if status < 500 and status != 429:  # the download will say why
+            return None
+        # As for Hugging Face's own loaders, an outage leaves the branch where it was last seen.
+        _pin(uri, options, Path(path).parents[uri.path_in_repo.count("/")].name)
+        return cached(_revision(uri, options))
     _pin(uri, options, current.commit_hash)
     if current.etag in _link_names(path):
         return path

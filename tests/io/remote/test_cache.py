@@ -253,12 +253,11 @@ def test_a_branch_is_checked_with_the_hub(server, hub_cache, tmp_path, etag, siz
     if shared:  # as huggingface_hub leaves a file that came through Xet
         (blob := tmp_path / "models--me--repo/blobs" / BLOB).rename(tmp_path / "shared")
         blob.symlink_to("../../shared")
-    answers = [Behaviour(503), about(etag)]
-    server.script = lambda r: answers.pop(0) if r.method == "HEAD" and "repo" in r.name else None
+    server.script = lambda r: about(etag) if r.method == "HEAD" and "repo" in r.name else None
     assert_same(at.sync.load("hf://me/repo/a.npy", storage_options=hub_cache), noise(size))
 
 
-def test_a_copy_that_cannot_be_checked_is_not_taken_for_current(server, hub_cache):
+def test_an_outage_leaves_a_branch_at_its_cached_commit(server, hub_cache):
     server.behaviour = Behaviour(503)
-    with pytest.raises(ConnectionError, match="HF_HUB_OFFLINE=1, or give its commit"):
-        at.sync.load("hf://me/repo/a.npy", storage_options=hub_cache)
+    loaded = at.sync.load_dict("hf://me/repo", storage_options=hub_cache)
+    assert_all_same(loaded, {"a": noise(9), "b": noise(8)})

@@ -129,3 +129,9 @@ def test_any_ranges_get_their_bytes(monkeypatch, behaviour):
     with HttpServer(behaviour) as server:
         url = server.put("a", data)
         check()
+
+
+async def test_a_body_of_unknown_length_is_not_taken_for_its_first_file(server):
+    server.behaviour = Behaviour(ranges=False, chunked=True)
+    with pytest.raises(at.FormatError, match="a second file"):
+        await at.load_dict(server.put("feed", 2 * checkpoint()[1]))
