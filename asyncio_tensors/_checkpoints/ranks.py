@@ -132,11 +132,11 @@ class StorageWriter(Storage):
         pool: ProactorPool | None = None,
     ) -> None:
         super().__init__(folder, storage_options, limits, pool)
-        self._snapshot = Snapshot()
+        self._snapshot = Snapshot(lent=True)
         self._staged: _Staged | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_snapshot": Snapshot(), "_staged": None}
+        return {**super().__getstate__(), "_snapshot": Snapshot(lent=True), "_staged": None}
 
     def storage_meta(self) -> None:
         """Nothing is stored beyond torch's own metadata."""
@@ -203,6 +203,8 @@ class StorageWriter(Storage):
         """
         result = import_torch("torch.distributed.checkpoint.storage").WriteResult
         staged, files = self._staged_for(planner), list[str]()
+        if staged is not None:
+            staged.snapshot.withhold()
         try:
             return done([result(*each) for each in self._write_items(plan, planner, files)])
         except Exception as error:
@@ -258,7 +260,7 @@ class StorageWriter(Storage):
         arrays = {key: operand_of(each, "a tensor of the state") for key, each in tensors.items()}
         distinct = {each.memory: each for each in arrays.values()}
         if self._snapshot.in_use:  # the last save is still being written
-            self._snapshot = Snapshot()
+            self._snapshot = Snapshot(lent=True)
         async with self._operation("bytes_copied") as operation:
             await operation.locate(distinct.values())
             copies = await self._snapshot.take(operation, distinct)
@@ -296,4 +298,4 @@ class StorageWriter(Storage):
 
     def close(self) -> None:
         """Free the staging buffers."""
-        self._snapshot, self._staged = Snapshot(), None
+        self._snapshot, self._staged = Snapshot(lent=True), None

@@ -1,5 +1,7 @@
 """States to save, and ways to look at a folder of steps."""
 
+import os
+import warnings
 from collections import Counter, OrderedDict
 
 import ml_dtypes
@@ -59,3 +61,11 @@ def order(folder, **options):
         steps = checkpoints.steps()
         assert_same(checkpoints.load(), numbered(steps[-1], 2))
     return steps
+
+
+def a_child_sees(array):
+    """Whether a forked child finds anything but zeros in it."""
+    with warnings.catch_warnings(action="ignore"):  # of a fork with threads
+        if not (child := os.fork()):
+            os._exit(int(array.any()))
+    return bool(os.waitpid(child, 0)[1])

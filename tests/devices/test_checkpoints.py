@@ -1,11 +1,14 @@
 """Checkpoints of arrays that are on a device."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors._devices.host import backend_of
 
+from ..checkpoints.states import a_child_sees
 from .rigs import same, values
 
 pytestmark = pytest.mark.anyio
@@ -36,3 +39,13 @@ async def test_a_snapshot_is_pinned_and_follows_the_current_stream(cuda, pool, t
     assert cuda.owns(found)
     assert cuda.holds(found, np.full(200_000, 7, np.uint8))
     assert same(on_host, np.ones(2))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can keep memory from a child")
+def test_a_forked_child_does_not_inherit_the_snapshot(rig, pool, tmp_path):
+    with at.sync.Checkpoints(tmp_path, pool=pool) as checkpoints:
+        checkpoints.save(1, rig.put(np.ones(3 << 20, np.uint8)))
+        checkpoints.wait()
+        block = checkpoints._handle._snapshot._block
+        assert block.all()
+        assert not a_child_sees(block)

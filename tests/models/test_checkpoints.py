@@ -3,10 +3,14 @@
 import os
 import pickle
 import socket
+import sys
 import textwrap
 import threading
+from contextlib import contextmanager
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +21,9 @@ import asyncio_tensors as at
 from asyncio_tensors._checkpoints import ranks
 from asyncio_tensors._cli import main
 
+from ..checkpoints.states import a_child_sees
 from ..checkpoints.test_power_cuts import replay
+from ..devices.conftest import double  # noqa: F401
 from ..support.children import python, run_child
 from ..support.disk import DONE, Disk, needs_model
 
@@ -89,6 +95,14 @@ def test_the_stager_reuses_its_buffers_only_when_they_are_free(tmp_path, planner
         assert writer._snapshot._block is block
     assert len(pickle.dumps(writer)) < 2000
     assert at.sync.load(tmp_path / "1", "w")[0] == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can keep memory from a child")
+def test_a_forked_child_inherits_only_staging_buffers_that_the_caller_holds(tmp_path):
+    writer, state = at.dcp.StorageWriter(tmp_path), {"w": torch.ones(1 << 20)}
+    dcp.async_save(state, storage_writer=writer).result()
+    assert not a_child_sees(writer._snapshot._block)
+    assert a_child_sees(writer.stage(state)["w"].numpy())
 
 
 def test_tiles_open_as_whole_tensors_and_each_is_verified(tmp_path, monkeypatch):
@@ -397,3 +411,31 @@ def test_torch_allocates_the_tensors_that_are_loaded(tmp_path, device):
     assert torch.equal(first, tied)
     assert all(each.untyped_storage().resizable() for each in (first, empty))
     assert tensor.data_ptr() == array.ctypes.data
+
+
+def test_torch_allocates_on_the_gpu_and_on_the_callers_stream(tmp_path, monkeypatch, double):  # noqa: F811
+    """torch's CUDA is a stand-in here, whose tensors lie on the host."""
+
+    @contextmanager
+    def enter(stream):
+        assert thread.device == stream.device  # or the first GPU would be started
+        thread.stream = stream
+        yield
+        del thread.stream
+
+    def empty(shape, *, device, make=torch.empty, **options):
+        made.append((device, thread.stream))
+        return make(shape, **options)
+
+    made, thread = [], threading.local()
+    thread.stream = SimpleNamespace(device="cuda:1")
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, [torch.ones(2), np.ones(2)])
+        monkeypatch.setattr(torch, "empty", empty)
+        monkeypatch.setattr(torch.cuda, "init", lambda: None)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda gpu: {1: thread.stream}[gpu])
+        monkeypatch.setattr(torch.cuda, "set_device", partial(setattr, thread, "device"))
+        monkeypatch.setattr(torch.cuda, "stream", enter)
+        tensor, array = checkpoints.load(device="cuda:1")
+    assert made == [("cuda:1", thread.stream)]
+    assert (tensor.tolist(), array.data.device_id) == ([1, 1], 1)
