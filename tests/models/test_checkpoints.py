@@ -140,7 +140,7 @@ def test_fsdp_on_two_ranks_survives_a_death_and_resumes_on_three_and_on_one(tmp_
     from asyncio_tensors._cli import main
     os.chdir(sys.argv[1])
     state = at.sync.Checkpoints(".").load()
-    assert main(["convert", "step-1", "a.npz", "--only=model/*"]) == 0
+    assert main(["convert", "step-1", "a.npz", "--only=model/*", "--allow-loss"]) == 0
     assert np.array_equal(state["model"]["0.weight"], np.load("a.npz")["model/0.weight"])
     """
     run_child("sys.stderr = io.TextIOWrapper(io.BytesIO())\n" + textwrap.dedent(code), tmp_path)
