@@ -1,6 +1,7 @@
-"""Saves 1 GiB to a new file. Ours is atomic; `np.save` writes in place."""
+"""Saves 1 GiB, to a new file and over an old one, beside a peer that syncs as much as we do."""
 
 import os
+from functools import partial
 
 import numpy as np
 
@@ -14,25 +15,42 @@ async def run(bench: Bench) -> None:
     path = bench.folder / "saved.npy"
     array = np.random.default_rng(0).random(bench.scaled(GIB) // 4, np.float32)
 
-    def numpy_synced() -> None:
-        with path.open("wb") as file:
+    def numpy_save(*, replace: bool, sync: bool) -> None:
+        with (written := path.with_suffix(".new") if replace else path).open("wb") as file:
             np.save(file, array)
-            file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        if replace:
+            os.replace(written, path)
+        if sync:
+            os.fsync(folder := os.open(path.parent, os.O_RDONLY))
+            os.close(folder)
 
-    def clear() -> None:
+    def prepare(*, replace: bool) -> None:
         path.unlink(missing_ok=True)
+        if replace:
+            np.save(path, array[:1000])
         os.sync()
 
-    plain = {OURS: lambda: at.save(path, array), "np.save": lambda: np.save(path, array)}
-    synced = {OURS: lambda: at.save(path, array, durable=True), "np.save + fsync": numpy_synced}
-    synced[LIMIT + "direct write"] = lambda: direct_write(path, array)
-    for title, target, contenders in (("plain", 1.0, plain), ("durable", 1.4, synced)):
+    for title, durable, replace, sync, target in (
+        ("to a new file, by default", None, False, False, 1.0),
+        ("to a new file, durable=True", True, False, True, 1.4),
+        ("over a file, by default", None, True, True, 1.1),
+        ("over a file, durable=False", False, True, False, 0.9),
+    ):
+        peer = "np.save" + " + fsync" * sync + " + rename" * replace
+        contenders = {
+            OURS: partial(at.save, path, array, durable=durable),
+            peer: partial(numpy_save, replace=replace, sync=sync),
+        }
+        if sync and not replace:
+            contenders[LIMIT + "direct write"] = partial(direct_write, path, array)
         await bench.compare(
-            f"Save 1 GiB, {title}",
+            f"Save 1 GiB {title}",
             contenders,
             check=lambda _: np.array_equal(np.load(path, mmap_mode="r"), array),
             nbytes=array.nbytes,
             target=target,
-            before=clear,
+            before=partial(prepare, replace=replace),
         )

@@ -142,8 +142,6 @@ def _losses(
         lost = [key for key in metadata if key != "format" or contents.format is not SAFETENSORS]
         if lost:
             yield f"{format.name} cannot hold the metadata {listing(lost)}"
-    if contents.skipped:
-        yield f"only tensors and metadata are copied, not {contents.not_read}"
 
 
 def _is_copied(tensor: StoredTensor, format: Format) -> bool:
@@ -218,8 +216,11 @@ async def _convert(
             kept = {each.name for each in chosen}
         metadata = await transfer.proactor.offload(without_marks, contents.metadata, kept)
         losses += _losses(contents, chosen or (), metadata, format)
-        check_target(options, contents, losses)
-        check_losses(options, losses, _THE_REST)
+        others = [f"only tensors and metadata are copied, not {contents.not_read}"]
+        check_target(options, contents, losses + others * bool(contents.skipped))
+        check_losses(
+            options, losses + others * bool(contents.skipped and not options.only), _THE_REST
+        )
         if format.repeats and chosen == []:
             raise ValueError(f"{contents.label} has no tensors, and npy needs at least one")
         checksum = options.checksum

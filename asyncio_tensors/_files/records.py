@@ -307,13 +307,15 @@ class RecordStream:
         except FormatError:
             shardable = self._expected is None or self._expected.shardable
             if self.source.beside and shardable and looks_like_index(head):
-                rest = self._names, self._on_close(), self.stray.append
+                rest = self._names, self._on_close()
                 if self.source.name == MANIFEST:
                     found = await read_json(self.transfer, self.cursor, Manifest.parse)
                     source, index = await open_step(self.transfer, self.source, found, *rest)
                     self.manifest = found
                 else:
-                    source, index = await open_sharded(self.transfer, self.cursor, *rest)
+                    source, index = await open_sharded(
+                        self.transfer, self.cursor, *rest, self.stray.append
+                    )
                 self._read_from(source)
                 self.format = format_of(source, index, self._expected)
                 self._accept(index)

@@ -1,6 +1,6 @@
 """A checkpoint's step as one source of whole tensors, each of which is stored as tiles."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -150,7 +150,6 @@ async def open_step(
     manifest: Manifest,
     wanted: Collection[str] | None,
     cleanup: AsyncExitStack,
-    tell: Callable[[str], object],
 ) -> tuple[JoinedSource, Index]:
     """Open the files that hold `wanted`, or all of them. `source` is the manifest's."""
     tensors = manifest.tensors

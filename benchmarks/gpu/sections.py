@@ -174,7 +174,7 @@ async def busy_loop(bench: Bench, target: Cpu) -> Rows:
 async def save(bench: Bench, target: Cpu) -> Rows:
     tensors, path = model(bench), bench.folder / "saved.safetensors"
     arrays = {name: await at.to_device(array, target.name) for name, array in tensors.items()}
-    contenders = {OURS: lambda: at.save(path, arrays)}
+    contenders = {OURS: lambda: at.save(path, arrays, durable=False)}  # as its peer
     peer = "safetensors.torch.save_file"
     if target.torch is not None and installed("safetensors"):
         import safetensors.torch

@@ -129,7 +129,9 @@ def test_what_is_no_tensor_is_dropped_only_if_that_is_allowed(cli):
     cli("verify", source).succeeded()
     cli("diff", source, source).succeeded()
     cli("convert", source, "out.h5").failed("notes", "--allow-loss")
-    cli("convert", source, source, "--allow-loss").failed("the target is the source")
+    cli("convert", source, "out.h5", "--only", "wide").succeeded()
+    for flags in ["--allow-loss"], ["--only", "*"]:
+        cli("convert", source, source, *flags).failed("the target is the source")
     cli("convert", source, "out.h5", "--allow-loss").succeeded()
     assert_same(read("out.h5"), sample())
 
