@@ -40,6 +40,10 @@ class LibraryFile(Protocol):
     missing: Want | None
     failure: BaseException | None
 
+    def seek(self, offset: int, whence: int = 0) -> int: ...
+
+    def readinto(self, buffer: Any) -> int: ...
+
     def run(self, steps: Steps[T]) -> Awaitable[T]:
         """Take the steps on the library's thread, and fetch what is `missing` between them."""
 

@@ -4,6 +4,7 @@ h5py has one lock for the whole process, so a call of it never waits for a sourc
 missing it fails, they are fetched, and the call is made again. Each call is kept short for that.
 """
 
+import json
 import math
 import weakref
 from collections import deque
@@ -22,12 +23,13 @@ from .._core import (
     HostArray,
     Index,
     LibraryCodec,
+    LimitError,
     Limits,
     Shape,
     StoredTensor,
-    TensorIOError,
     TensorSpec,
     TruncatedError,
+    Variable,
     check_tensor_count,
     checked_layout,
     index_of,
@@ -36,48 +38,35 @@ from .._core import (
 )
 from .._runtime import Cancelled, job_checkpoint
 from .base import Encoder, Format, Library, LibraryFile, Steps, WriteOptions
+from .hdf5_attributes import Attributes, read_attributes, text_of
+from .hdf5_rows import Rows, address_of, filters_of, varying_dtype
 from .hdf5_skeleton import Hdf5Encoder, without_handles
+from .hdf5_structures import SIGNATURE, CheckedFile, Structures
+from .metadata import free_name
 
 T = TypeVar("T")
 
-SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _MAX_DEPTH = 256
 _MAX_LINKS = 16  # as many in a row as HDF5 follows
-_STRING_CLASS = 3  # H5T_STRING
+_METADATA_LIMIT = 100_000_000
 _RETRIED_BYTES = 256 << 10
 """A larger read of several chunks is split when bytes are missing, and not made again whole."""
+_CHUNKS_PER_CALL = 4096
+"""The library takes some kilobytes for each chunk of a read, and cannot be cancelled in one."""
+_COUNTING_FILTERS = (5, 6)
+"""N-bit and scale-offset, which read as many values as their settings say."""
 _EXTERNAL = object()
-
-
-def _text(value: object) -> str | None:
-    """Bytes that are not UTF-8 become escapes, so that two names never turn into one."""
-    if isinstance(value, str):
-        value = value.encode("utf-8", "surrogateescape")
-    return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else None
-
-
-def _strings(attributes: Any) -> dict[str, str]:
-    strings = {}
-    for key in attributes:
-        found = attributes.get_id(key)
-        # HDF5 can crash on reading other values of variable length, if they are damaged.
-        if found.shape == () and found.get_type().get_class() == _STRING_CLASS:
-            text = _text(attributes[key])
-            if text is not None:
-                strings[_text(key) or ""] = text
-    return strings
 
 
 def _keys(group: Any) -> list[str | bytes]:
     return list(group)
 
 
-def _keras_dtype(dataset: Any) -> DType | None:
+def _keras_dtype(dataset: Any, name: str) -> DType | None:
     """Keras stores bfloat16 and float8 as opaque bytes, and names the dtype in an attribute."""
     stored = dataset.dtype
     if stored.kind != "V" or stored.names is not None or stored.shape:
         return None
-    name = _strings(dataset.attrs).get("dtype", "")
     kind = getattr(ml_dtypes, name, None) if name.startswith(("bfloat", "float8")) else None
     return np.dtype(kind) if kind and np.dtype(kind).itemsize == stored.itemsize else None
 
@@ -93,14 +82,80 @@ def _halves(picks: Sequence[range], chunks: Shape) -> tuple[int, range, range] |
 
 class _Group(NamedTuple):
     handle: Any
-    number: object
+    number: int
+
+
+class _Skipped(NamedTuple):
+    """Something that has no values, and what it is."""
+
+    what: str
 
 
 class _Member(NamedTuple):
-    """What a name stands for: a group, a tensor, why it is left out, or nothing."""
+    """What a name stands for; as a string, why that is left out."""
 
-    found: _Group | StoredTensor | str | None
-    has_attributes: bool = False
+    found: _Group | StoredTensor | Rows | _Skipped | str
+    attributes: Attributes | None = None
+
+
+class _Contents:
+    """What a walk of the file has found. `room` is for the text of its attributes."""
+
+    def __init__(self, room: int) -> None:
+        self.tensors: list[StoredTensor] = []
+        self.offsets: dict[str, tuple[StoredTensor, Rows]] = {}
+        self.left_out: dict[str, str] = {}
+        self.skipped: list[str] = []
+        self._attributes: dict[str, dict[str, str]] = {}
+        self._room = room
+
+    def add_attributes(self, name: str, attributes: Attributes) -> None:
+        whose = quote(name or "/")
+        for key, why in attributes.skipped.items():
+            what = f"the attribute {quote(key)}" if key else "the list of attributes"
+            self.skipped.append(f"{what} of {whose}, which {why}")
+        nbytes = sum(len(name) + len(key) + len(text) for key, text in attributes.texts.items())
+        if nbytes > self._room:
+            self.skipped.append(f"the attributes of {whose}, which are past max_header_bytes")
+        elif nbytes:
+            self._room -= nbytes
+            self._attributes.setdefault(name, {}).update(attributes.texts)
+
+    def _name_as_one_does(self) -> None:
+        """Samsung ONE numbers its tensors under /value, and names them in attributes of /name."""
+        keys = [stored.name.removeprefix("value/") for stored in self.tensors]
+        numbered = all(key.isascii() and key.isdigit() and len(key) < 19 for key in keys)
+        if self.offsets or not numbered or not all("/" in each.name for each in self.tensors):
+            return
+        ordered = sorted(zip(keys, self.tensors, strict=True), key=lambda pair: int(pair[0]))
+        names = self._attributes.get("name", {})
+        if len({names[key] for key in keys if key in names}) == len(set(keys)) == len(keys):
+            self.tensors = [stored._replace(name=names.pop(key)) for key, stored in ordered]
+        else:
+            self.tensors = [stored for _, stored in ordered]
+
+    def index(self, end: int) -> Index:
+        self._name_as_one_does()
+        metadata = self._attributes.pop("", {})
+        for name, texts in self._attributes.items():
+            for key, text in texts.items():
+                metadata[free_name(f"{name}@{key}", metadata)] = text
+            job_checkpoint()
+        tensors, names = [], {*self.left_out, *(each.name for each in self.tensors)}
+        for stored in self.tensors:
+            tensors.append(stored)
+            if (name := stored.name) in self.offsets:
+                offsets, rows = self.offsets[name]
+                how = Variable(free_name(f"{name}.offsets", names), rows.text)
+                names.add(how.offsets)
+                tensors.append(offsets._replace(name=how.offsets))
+                metadata[how.key(name)] = how.offsets
+                if rows.text and len(rows.shape) != 1:
+                    metadata[f"asyncio_tensors.shape.{name}"] = json.dumps(rows.shape)
+            job_checkpoint()
+        return index_of(
+            Hdf5.name, tensors, end, metadata=metadata, left_out=self.left_out, skipped=self.skipped
+        )
 
 
 class _File:
@@ -108,6 +163,8 @@ class _File:
         self._file = file
         self._start = start
         self._size = size
+        self._structures = Structures(file, size - start)
+        self._checked = CheckedFile(file, self._structures)
         self._root: Any = None
         self._close: Callable[[], object] = bool
         self._offsets: set[int] = set()
@@ -134,13 +191,24 @@ class _File:
         try:
             with without_handles():
                 return (yield from steps)
-        except (TensorIOError, MemoryError, Cancelled):
+        except (LimitError, TruncatedError, MemoryError, Cancelled):
             raise
         except Exception as error:  # h5py has no error class of its own
-            if self._file.failure is not None:
-                raise self._file.failure from None
             kind = TruncatedError if "truncated" in str(error) else FormatError
-            raise kind(f"h5py cannot read {what}: {quote(str(error), 300)}") from None
+            raise kind(f"{what} {self._damage(error)}") from None
+
+    def _damage(self, error: Exception) -> str:
+        """Why a part of the file cannot be read. Raises if the file is not to blame."""
+        if self._file.failure is not None:
+            raise self._file.failure from None
+        if isinstance(error, Cancelled):
+            raise error
+        why = (
+            str(error)
+            if isinstance(error, FormatError)
+            else f"h5py says {quote(str(error) or error, 300)}"
+        )
+        return f"cannot be read: {why}"
 
     def _follow(self, member: Any, path: str | bytes) -> Any:
         """What a path leads to, or None. HDF5 would follow an external link back to this file."""
@@ -151,8 +219,9 @@ class _File:
                 continue
             if not isinstance(member, h5py.Group) or not member.id.links.exists(part):
                 return None
-            kind = member.id.links.get_info(part).type
-            if kind == h5py.h5l.TYPE_HARD:
+            link = member.id.links.get_info(part)
+            if (kind := link.type) == h5py.h5l.TYPE_HARD:
+                self._structures.check_object(link.u)
                 member = member[part]
                 continue
             if kind != h5py.h5l.TYPE_SOFT:
@@ -165,16 +234,17 @@ class _File:
         return member
 
     def _group(self, handle: Any) -> _Group:
-        return _Group(handle, self._h5py.h5g.get_objinfo(handle.id).objno)
+        return _Group(handle, address_of(self._h5py, handle))
 
     def _subgroup(self, group: _Group, key: str | bytes) -> _Group | None:
         try:
             member = self._follow(group.handle, key)
-        except (KeyError, RuntimeError):
+        except Exception as error:
+            self._damage(error)
             return None
         return self._group(member) if isinstance(member, self._h5py.Group) else None
 
-    def _reach(self, group: _Group, known: dict[object, int], depth: int = 0) -> Steps[int]:
+    def _reach(self, group: _Group, known: dict[int, int], depth: int = 0) -> Steps[int]:
         """No more than the names under a group. Each group is listed once, however often linked."""
         if group.number not in known and depth < _MAX_DEPTH:
             known[group.number] = count = 0
@@ -184,41 +254,73 @@ class _File:
             known[group.number] = count
         return known.get(group.number, 0)
 
+    def _attributes(self, handle: Any) -> Attributes:
+        return read_attributes(self._h5py, self._structures, handle, self._damage)
+
+    def _dataset(
+        self, name: str, dataset: Any, texts: dict[str, str]
+    ) -> StoredTensor | Rows | _Skipped | str:
+        if dataset.shape is None:
+            return _Skipped("a dataset with neither a shape nor values")
+        try:
+            varying = varying_dtype(self._h5py, dataset.id.get_type())
+            if varying is None and dataset.dtype.hasobject:
+                return "holds references, or values of varying length inside others"
+        except (TypeError, ValueError):
+            return "has a type that NumPy lacks"
+        if varying is None:
+            if (named := _keras_dtype(dataset, texts.get("dtype", ""))) is not None:
+                del texts["dtype"]
+            return self._stored(name, dataset, named)
+        if not isinstance(varying, str) and len(dataset.shape) > 1:
+            return "has rows of varying length along more than one axis"
+        reopen = partial(self._reopen, dataset.ref)
+        return Rows(self._h5py, self._structures, self._step, reopen, varying)
+
+    def _reopen(self, reference: Any) -> Any:
+        return self._root[reference]
+
+    def _unreadable(self, name: str, error: Exception) -> StoredTensor:
+        return StoredTensor.at(name, NOTHING, self._start, self._damage(error))
+
     def _member(self, group: _Group, key: str | bytes, name: str) -> _Member:
         try:
             member = self._follow(group.handle, key)
-        except (KeyError, RuntimeError) as error:
-            if self._file.failure is not None:
-                raise
-            why = f"cannot be read: {quote(str(error), 300)}"
-            return _Member(StoredTensor.at(name, NOTHING, self._start, why))
-        if member is None:
-            return _Member(None)
-        if member is _EXTERNAL:
-            return _Member("is a link to another file, which is never opened")
-        count = len(member.attrs)
-        if isinstance(member, self._h5py.Group):
-            return _Member(self._group(member), count > 0)
-        if not isinstance(member, self._h5py.Dataset):
-            return _Member(None, count > 0)
-        try:
-            if member.dtype.hasobject:
-                return _Member("holds values of varying length or references", count > 0)
-        except (TypeError, ValueError):
-            return _Member("has a type that NumPy lacks", count > 0)
-        if member.shape is None:
-            return _Member("has neither a shape nor values", count > 0)
-        named = _keras_dtype(member)
-        return _Member(self._stored(name, member, named), count > (named is not None))
+            if member is None:
+                return _Member(_Skipped("a link that leads nowhere"))
+            if member is _EXTERNAL:
+                return _Member("is a link to another file, which is never opened")
+            attributes = self._attributes(member)
+            if isinstance(member, self._h5py.Group):
+                return _Member(self._group(member), attributes)
+            if isinstance(member, self._h5py.Dataset):
+                return _Member(self._dataset(name, member, attributes.texts), attributes)
+            return _Member(_Skipped("a named type"), attributes)
+        except TruncatedError:
+            raise
+        except Exception as error:
+            return _Member(self._unreadable(name, error))
 
-    def _walk(
-        self, limits: Limits, left_out: dict[str, str], skipped: list[str]
-    ) -> Steps[list[StoredTensor]]:
+    def _add_rows(self, contents: _Contents, name: str, rows: Rows) -> Steps[None]:
+        def stored(dtype: DType, count: int, read: Callable[..., Steps[HostArray]]) -> StoredTensor:
+            layout = checked_layout(dtype.base, (count, *dtype.shape))
+            codec = LibraryCodec(partial(self._read_rows, name, read), 1)
+            return StoredTensor(name, layout, Blob(self._start, 0, codec if count else None))
+
+        try:
+            yield from rows.count_values()
+            contents.tensors.append(stored(rows.dtype, rows.total, rows.values))
+        except Exception as error:
+            contents.tensors.append(self._unreadable(name, error))
+        else:
+            contents.offsets[name] = stored(np.dtype("i8"), rows.count + 1, rows.offsets), rows
+
+    def _walk(self, limits: Limits, contents: _Contents) -> Steps[None]:
         """Every dataset under every name, without leaving the file or going round in circles."""
         root = yield from self._step(self._group, self._root)
+        contents.add_attributes("", (yield from self._step(self._attributes, self._root)))
         path = [("", root, iter((yield from self._step(_keys, self._root))))]
-        seen: set[object] | None = set()
-        tensors: list[StoredTensor] = []
+        seen: set[int] | None = set()
         count = 0
         while path:
             prefix, group, keys = path[-1]
@@ -227,17 +329,21 @@ class _File:
                 continue
             count += 1
             check_tensor_count(limits, count // 2)  # groups count too: links can multiply them
-            name = prefix + (_text(key) or "")
-            found, has_attributes = yield from self._step(self._member, group, key, name)
-            is_root = isinstance(found, _Group) and found.number == root.number
-            if has_attributes and name != "name" and not is_root:  # /name is ONE's
-                skipped.append(f"the attributes of {quote(name)}")
+            name = prefix + text_of(key)
+            found, attributes = yield from self._step(self._member, group, key, name)
+            if isinstance(found, _Group) and any(found.number == up.number for _, up, _ in path):
+                continue
+            if attributes is not None:
+                contents.add_attributes(name, attributes)
             if isinstance(found, str):
-                left_out[name] = found
+                contents.left_out[name] = found
+            elif isinstance(found, _Skipped):
+                contents.skipped.append(f"{quote(name)}, {found.what}")
             elif isinstance(found, StoredTensor):
-                tensors.append(found)
-                check_tensor_count(limits, len(tensors))
-            elif found is not None and all(found.number != above.number for _, above, _ in path):
+                contents.tensors.append(found)
+            elif isinstance(found, Rows):
+                yield from self._add_rows(contents, name, found)
+            else:
                 if len(path) > _MAX_DEPTH:
                     raise FormatError(f"groups are nested more than {_MAX_DEPTH} deep")
                 if seen is not None and found.number in seen:  # a few links give countless names
@@ -246,7 +352,7 @@ class _File:
                 elif seen is not None:
                     seen.add(found.number)
                 path.append((name + "/", found, iter((yield from self._step(_keys, found.handle)))))
-        return tensors
+            check_tensor_count(limits, len(contents.tensors))
 
     def _why_elsewhere(self, dataset: Any) -> str | None:
         """Why its values are not all in this file, through any virtual datasets; or None."""
@@ -285,14 +391,16 @@ class _File:
             if self._start + offset + layout.nbytes > self._size:
                 raise TruncatedError(f"the values of {quote(name)} lie past the end of the file")
             return StoredTensor.at(name, layout, self._start + offset)
-        chunks = dataset.chunks or (1,) * len(dataset.shape)
-        read = partial(self._read, name, dataset.ref, layout.dtype, chunks)
+        chunks = dataset.chunks or ()
+        for code, _, values, _ in filters_of(dataset.id.get_create_plist()) if chunks else ():
+            if code in _COUNTING_FILTERS and values[2:3] != (math.prod(chunks),):
+                raise FormatError(f"the settings of its filter {code} are damaged")
+        read = partial(self._read, name, dataset.ref, layout.dtype, len(dataset.shape), chunks)
         codec = LibraryCodec(read, chunks[0] if chunks else 1, dataset.fletcher32)
         return StoredTensor(name, layout, Blob(self._start, 0, codec if layout.nbytes else None))
 
     def _missing_filter(self, dataset: Any) -> int | None:
-        settings = dataset.id.get_create_plist()
-        codes = (settings.get_filter(index)[0] for index in range(settings.get_nfilters()))
+        codes = (code for code, *_ in filters_of(dataset.id.get_create_plist()))
         missing: list[int] = [code for code in codes if not self._h5py.h5z.filter_avail(code)]
         return missing[0] if missing else None
 
@@ -300,74 +408,78 @@ class _File:
         dataset = self._root[reference]
         slices = tuple(slice(pick.start, pick[-1] + 1, pick.step) for pick in picks)
         try:
+            self._checked.checks_heaps = False
             return np.asarray(dataset[slices or ...], dataset.dtype.base)
         except OSError:
             if self._file.failure is not None or (code := self._missing_filter(dataset)) is None:
                 raise
-        raise OSError(  # with h5py's error as its context, this would keep handles alive
+        finally:
+            self._checked.checks_heaps = True
+        raise FormatError(  # with h5py's error as its context, this would keep handles alive
             f"it needs the HDF5 filter {code}, which is not installed; the package "
             "hdf5plugin has the common ones, for import or for HDF5_PLUGIN_PATH"
         )
 
     def _values(
-        self, reference: Any, picks: Sequence[range], chunks: Shape, itemsize: int
+        self, reference: Any, picks: Sequence[range], chunked: Shape, itemsize: int
     ) -> Steps[HostArray]:
+        chunks = chunked or (1,) * len(picks)
         covered = math.prod(
             max(pick[-1] + 1 - pick[0], chunk) for pick, chunk in zip(picks, chunks, strict=True)
         )
-        if covered * itemsize <= _RETRIED_BYTES or (halves := _halves(picks, chunks)) is None:
+        many = chunked and covered > _CHUNKS_PER_CALL * math.prod(chunks)
+        small = covered * itemsize <= _RETRIED_BYTES and not many
+        if small or (halves := _halves(picks, chunks)) is None:
             return (yield from self._step(self._decode, reference, picks))
-        if whole := self._attempt(self._decode, reference, picks):
+        if whole := not many and self._attempt(self._decode, reference, picks):
             return whole[0]
         self._file.missing = None
         axis, parts = halves[0], []
         for half in halves[1:]:
             own = [*picks[:axis], half, *picks[axis + 1 :]]
-            parts.append((yield from self._values(reference, own, chunks, itemsize)))
+            parts.append((yield from self._values(reference, own, chunked, itemsize)))
         return np.concatenate(parts, axis, dtype=parts[0].dtype)
 
     def _read(
-        self, name: str, reference: Any, dtype: DType, chunks: Shape, slices: tuple[slice, ...]
+        self,
+        name: str,
+        reference: Any,
+        dtype: DType,
+        rank: int,
+        chunks: Shape,
+        slices: tuple[slice, ...],
     ) -> Awaitable[HostArray]:
         def steps() -> Steps[HostArray]:
-            picks = [range(each.start, each.stop, each.step) for each in slices[: len(chunks)]]
+            picks = [range(each.start, each.stop, each.step) for each in slices[:rank]]
             values = yield from self._values(reference, picks, chunks, dtype.itemsize)
-            inner: Any = (..., *slices[len(chunks) :])  # the axes of an array dtype
+            inner: Any = (..., *slices[rank:])  # the axes of an array dtype
             return np.asarray(values[inner]).view(dtype)
 
         return self._file.run(self._blamed(f"tensor {quote(name)}", steps()))
 
-    def _with_names(self, tensors: list[StoredTensor]) -> list[StoredTensor]:
-        """Samsung ONE numbers its tensors under /value, and names them in attributes of /name."""
-        keys = [stored.name.removeprefix("value/") for stored in tensors]
-        numbered = all(key.isascii() and key.isdigit() and len(key) < 19 for key in keys)
-        if not numbered or not all(stored.name.startswith("value/") for stored in tensors):
-            return tensors
-        ordered = sorted(zip(keys, tensors, strict=True), key=lambda pair: int(pair[0]))
-        group = self._follow(self._root, "name")
-        names = {} if group is None or group is _EXTERNAL else _strings(group.attrs)
-        if len({names[key] for key in keys if key in names}) == len(keys):
-            return [stored._replace(name=names[key]) for key, stored in ordered]
-        return [stored for _, stored in ordered]
+    def _read_rows(
+        self, name: str, read: Callable[..., Steps[HostArray]], slices: tuple[slice, ...]
+    ) -> Awaitable[HostArray]:
+        def steps() -> Steps[HostArray]:
+            first = slices[0]
+            values = yield from read(first.start, first.stop)
+            return values[(slice(None, None, first.step), *slices[1:])]
+
+        return self._file.run(self._blamed(f"tensor {quote(name)}", steps()))
 
     def _open(self) -> None:
         self.close()
-        opened = self._h5py.File(self._file, "r")
+        self._structures.find_superblock()
+        opened = self._h5py.File(self._checked, "r")
         self._close = weakref.finalize(self, opened.close)  # at exit too
         self._root = opened["/"]  # an older h5py lists a file by name, and a group as it was made
 
     def _index(self, limits: Limits) -> Steps[Index]:
-        left_out: dict[str, str] = {}
-        skipped: list[str] = []
+        room = limits.max_header_bytes
+        contents = _Contents(_METADATA_LIMIT if room is None else room)
         yield from self._step(self._open)
-        tensors = yield from self._walk(limits, left_out, skipped)
-        tensors = yield from self._step(self._with_names, tensors)
-        metadata = yield from self._step(lambda: _strings(self._root.attrs))
-        keys = yield from self._step(lambda: [_text(key) for key in self._root.attrs])
-        skipped += (f"attribute {quote(key)}" for key in keys if key not in metadata)
-        return index_of(
-            Hdf5.name, tensors, self._size, metadata=metadata, left_out=left_out, skipped=skipped
-        )
+        yield from self._walk(limits, contents)
+        return contents.index(self._size)
 
     def index(self, limits: Limits) -> Steps[Index]:
         self._h5py = require("h5py", "hdf5", "HDF5")

@@ -82,8 +82,9 @@ async def test_links_strings_and_unwritten_datasets(tmp_path):
         root.create_dataset("vectors", (2,), ("i2", (3,)))[...] = [[1, 2, 3], [4, 5, 6]]
         root.attrs.update(author="é", number=3)
     async with at.open_archive(tmp_path / "a.h5") as archive:
-        assert list(archive.specs) == ["g/x", "hard", "soft", "unwritten", "vectors"]
-        assert archive.metadata == {"author": "é"}
+        assert list(archive.specs) == ["g/x", "hard", "soft", "text", "unwritten", "vectors"]
+        assert archive.metadata == {"author": "é", "number": "3"}
+        assert (await archive.read("text")).tolist() == "of any length"
         for name in ("g/x", "hard", "soft"):
             assert_same(await archive.read(name), np.arange(3))
         assert_same(await archive.read("unwritten"), np.full(2, 7, "i4"))

@@ -31,7 +31,7 @@ def hdf5(folder):
         int24.set_size(3)
         h5py.h5d.create(root.id, b"int24", int24, h5py.h5s.create_simple((2,)))
         root["table"] = np.array([(1.5, "a")], [("value", "f4"), ("label", h5py.string_dtype())])
-        root.create_dataset("ragged", (1,), h5py.vlen_dtype("f4"))[0] = W
+        root.create_dataset("ragged", (1, 1), h5py.vlen_dtype("f4"))
         root["outside"] = h5py.ExternalLink("other.h5", "/")
         root["through"] = h5py.SoftLink("/outside/w")
     return path, ["int24", "outside", "ragged", "table", "through"]
