@@ -106,13 +106,15 @@ class Structures:
         at, end = address + head, address + _number(data, 8, width)
         if not data.startswith(b"GCOL\1") or not at <= end <= self.size - self.base:
             raise _damaged("global heap", address)
-        items = {0: (0, 0)}
+        item = struct.Struct("<H6x" + {2: "H", 4: "I"}.get(width, "Q")).unpack_from
+        items, reach = {0: (0, 0)}, at
         while at + head <= end:
-            if at + head > start + len(data):
-                start, data = at, self.read(at, min(_WINDOW, end - at))
+            if at + head > reach:
+                start, reach = at, min(at + _WINDOW, end)
+                data = self.read(start, reach - start)
                 yield_gil()
-            number, nbytes = _number(data, at - start, 2), _number(data, at - start + 8, width)
-            step = head + _padded(nbytes) if number else nbytes  # item 0 is the free space
+            number, nbytes = item(data, at - start)
+            step = head + nbytes + -nbytes % 8 if number else nbytes  # item 0 is the free space
             if step < head or at + step > end or (number and number in items):
                 raise _damaged("global heap", address)
             if number:

@@ -48,3 +48,11 @@ def test_a_harness_notices_wrong_values(parser, monkeypatch):
     monkeypatch.setattr(common.at.sync, "load_dict", reversing)
     with pytest.raises(AssertionError):
         harness.check(seed)
+
+
+def test_the_files_that_the_hdf5_harness_damages_are_whole():
+    pytest.importorskip("h5py")
+    harness = importlib.import_module("trials.fuzz.hdf5")
+    for data in harness.seeds().values():
+        assert common.loaded(data, "hdf5")
+        assert harness.damages(data, [1])
