@@ -35,6 +35,7 @@ from .._core import (
     index_of,
     quote,
     require,
+    variables,
 )
 from .._runtime import Cancelled, job_checkpoint
 from .base import Encoder, Format, Library, LibraryFile, Steps, WriteOptions
@@ -108,14 +109,16 @@ class _Contents:
         self.skipped: list[str] = []
         self._attributes: dict[str, dict[str, str]] = {}
         self._room = room
+        self._marks_lost = False
 
     def add_attributes(self, name: str, attributes: Attributes) -> None:
         whose = quote(name or "/")
         for key, why in attributes.skipped.items():
             what = f"the attribute {quote(key)}" if key else "the list of attributes"
             self.skipped.append(f"{what} of {whose}, which {why}")
+            self._marks_lost |= not name and (not key or key.startswith("asyncio_tensors."))
         nbytes = sum(len(name) + len(key) + len(text) for key, text in attributes.texts.items())
-        if nbytes > self._room:
+        if name and nbytes > self._room:
             self.skipped.append(f"the attributes of {whose}, which are past max_header_bytes")
         elif nbytes:
             self._room -= nbytes
@@ -142,9 +145,14 @@ class _Contents:
                 metadata[free_name(f"{name}@{key}", metadata)] = text
             job_checkpoint()
         tensors, names = [], {*self.left_out, *(each.name for each in self.tensors)}
+        marked = variables(metadata)
         for stored in self.tensors:
+            name = stored.name
+            if self._marks_lost and f"{name}.offsets" in names and name not in marked:
+                why = "has offsets, but the attribute that tells text from numbers is damaged"
+                stored = stored._replace(error=why)
             tensors.append(stored)
-            if (name := stored.name) in self.offsets:
+            if name in self.offsets:
                 offsets, rows = self.offsets[name]
                 how = Variable(free_name(f"{name}.offsets", names), rows.text)
                 names.add(how.offsets)

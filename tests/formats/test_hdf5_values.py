@@ -149,6 +149,14 @@ def changed(data, at, new):
     return data[:at] + new + data[at + len(new) :]
 
 
+def test_text_that_we_saved_does_not_come_as_bytes_once_its_mark_is_damaged():
+    at.sync.save(file := io.BytesIO(), {"words": ["a", "b"], "x": np.arange(2)}, format="hdf5")
+    data = file.getvalue().replace(b"GCOL", b"GCOX")
+    with pytest.raises(at.FormatError, match=r"'words' has offsets, but .* damaged"):
+        at.sync.load_dict(data)
+    assert_same(at.sync.load(data, "x"), np.arange(2))
+
+
 def damaged_files():
     """Each would make the HDF5 library spin, crash or take gigabytes; and the error to expect."""
 
