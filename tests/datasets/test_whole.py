@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import pickle
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -207,3 +209,22 @@ def test_values_are_never_rows_without_their_offsets(tmp_path):
 def test_windows_that_no_file_has_room_for(tmp_path):
     with pytest.raises(ValueError, match="no file has 4 of the rows"):
         at.sync.scan(write_shards(tmp_path, [3, 3])).windows(4)
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip", "chunks": True}])
+def test_hdf5s_strings_and_ragged_numbers(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(decoded, "_BLOCK_BYTES", 100)
+    columns = {"tokens": TOKENS, "words": WORDS, "word": WORDS[:, 0]}
+    for name, part in {"a.h5": slice(25), "b.h5": slice(25, 60)}.items():
+        with h5py.File(tmp_path / name, "w") as file:
+            file["y"] = np.arange(60)[part]
+            tokens = np.fromiter(TOKENS[part], object)
+            file.create_dataset("tokens", data=tokens, dtype=h5py.vlen_dtype("i4"), **options)
+            for key in ("words", "word"):
+                words = columns[key][part].astype(object)
+                file.create_dataset(key, data=words, dtype=h5py.string_dtype(), **options)
+    data = at.sync.scan(tmp_path)
+    assert set(data.specs) == {"y", *columns}
+    check_ragged(pickle.loads(pickle.dumps(data)), columns)
+    [batch] = data.select([40, 3]).iter_batches(2, cache_bytes=0)
+    assert batch["words"].tolist() == WORDS[[40, 3]].tolist()
