@@ -27,6 +27,7 @@ from .._core import (
     check_tensor_count,
     checked_layout,
     index_of,
+    packed_dtype,
     prefixed,
     quote,
     yield_gil,
@@ -201,7 +202,7 @@ def _described(name: str, kind: int, shape: tuple[int, ...], swapped: bool) -> S
     if not shape or shape[-1] % values:
         why = f"is {type_name} {shape}, whose rows are not whole blocks of {values}"
         return StoredTensor(name, NOTHING, nowhere, error=why)
-    layout = checked_layout(NOTHING.dtype, (*shape[:-1], shape[-1] // values * nbytes))
+    layout = checked_layout(packed_dtype(type_name), (*shape[:-1], shape[-1] // values * nbytes))
     return StoredTensor(name, layout, nowhere, packed=Packed(type_name, math.prod(shape)))
 
 
@@ -231,7 +232,7 @@ def _fit_q8_1(table: dict[str, StoredTensor], size: int, align: int) -> None:
     for tensor, end in zip(order, [*(each.offset for each in order[1:]), size], strict=False):
         if tensor.packed and tensor.packed.name == "Q8_1":
             (*rows, width), room = tensor.layout.shape, end - tensor.offset
-            wide = checked_layout(NOTHING.dtype, (*rows, width // _BLOCKS[9][2] * _WIDE_Q8_1))
+            wide = checked_layout(tensor.layout.dtype, (*rows, width // _BLOCKS[9][2] * _WIDE_Q8_1))
             if 0 <= room - wide.nbytes < align <= room - tensor.layout.nbytes:
                 table[tensor.name] = tensor._replace(layout=wide)
 

@@ -13,6 +13,7 @@ from .._core import (
     Packed,
     c_strides,
     checked_layout,
+    packed_dtype,
     quote,
 )
 from .pickled_numpy import PickledNumpy, UnsupportedError, is_array
@@ -105,7 +106,7 @@ def _view(maker: str, args: tuple[Any, ...]) -> View:
         name = args[6].name if type(args[6]) is Global else ""
         if not (pairs := name == "float4_e2m1fn_x2") and name not in _DTYPES:
             raise UnsupportedError(f"has the dtype {quote(name)}, unknown to NumPy")
-        dtype = np.dtype("u1" if pairs else name)
+        dtype = packed_dtype("F4") if pairs else np.dtype(name)
     if dtype is None:
         raise UnsupportedError("has an unknown kind of storage")
     for flags in args[6 + typed : 7 + typed]:

@@ -197,3 +197,12 @@ def test_packed_bytes_are_never_cast(kind):
     with at.sync.open_reader(data) as reader, pytest.raises(ValueError, match="packed as"):
         reader.read(out, cast=True)
     assert not out.any()
+
+
+def test_a_quantized_tensor_is_not_saved_as_plain_bytes(tmp_path):
+    kind = "Q4_0"
+    tensors = at.sync.load_dict(PACKED[kind])
+    assert tensors["q"].dtype.metadata == {"packed": kind}
+    with pytest.raises(at.FormatError, match=f"packed as {kind}"):
+        at.sync.save(tmp_path / "q.safetensors", tensors)
+    assert not list(tmp_path.iterdir())

@@ -9,6 +9,7 @@ import warnings
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 import asyncio_tensors as at
@@ -241,3 +242,13 @@ def test_float4_comes_packed():
     data = saved({"q": torch.arange(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)})
     with at.sync.open_archive(data) as archive:
         assert (archive.packed, archive.read("q").tolist()) == ({"q": "F4"}, [0, 1, 2, 3])
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch lacks it")
+def test_float4_keeps_its_type_on_the_way_to_safetensors(tmp_path):
+    stored = torch.arange(6, dtype=torch.uint8).reshape(2, 3)
+    torch.save({"w": stored.view(torch.float4_e2m1fn_x2)}, tmp_path / "w.pt")
+    at.sync.save(tmp_path / "w.safetensors", at.sync.load_dict(tmp_path / "w.pt"))
+    found = safetensors.torch.load_file(tmp_path / "w.safetensors")["w"]
+    assert found.dtype == torch.float4_e2m1fn_x2
+    assert torch.equal(found.view(torch.uint8), stored)
