@@ -12,6 +12,8 @@ from .._core import FormatError, LimitError, Limits, TruncatedError, advising, q
 _MOST_OPCODES = 5_000_000
 """Enough for about 100,000 tensors. Where `max_header_bytes` is set, that is the only bound."""
 _TEXT_STEP = 256 << 10
+_BEFORE_BYTES = {"BINPUT", "LONG_BINPUT", "BINGET", "LONG_BINGET"}
+"""What precedes the text that stands for bytes: the function that encodes it, through the memo."""
 
 
 class Global(NamedTuple):
@@ -200,7 +202,7 @@ def _long_text(file: io.BytesIO, end: int) -> str:
 def _opcodes(file: io.BytesIO, data: bytes) -> Iterator[tuple[str, Any]]:
     for opcode, argument, _ in pickletools.genops(file):
         yield opcode.name, argument
-        if opcode.name != "STOP" and data.startswith(b"X", at := file.tell()):
+        if opcode.name in _BEFORE_BYTES and data.startswith(b"X", at := file.tell()):
             end = at + 5 + int.from_bytes(data[at + 1 : at + 5], "little")
             if at + _TEXT_STEP < end <= len(data):
                 file.seek(at + 5)
