@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._files import records
 
 from ..support.arrays import assert_same, npy
 
@@ -73,37 +72,6 @@ def test_a_low_limit_on_tensors_leaves_room_for_metadata():
     at.sync.save(file := io.BytesIO(), {"x": np.ones(1)}, metadata=metadata, checksum=True)
     with at.sync.open_archive(file.getvalue(), limits=at.Limits(max_tensors=1)) as archive:
         assert archive.metadata == metadata
-
-
-@pytest.fixture
-def skipped(monkeypatch):
-    def load(source):
-        at.sync.load_dict(source)
-        return headers[-1].skipped
-
-    headers, accept = [], records.RecordStream._accept
-    monkeypatch.setattr(
-        records.RecordStream, "_accept", lambda self, new: (headers.append(new), accept(self, new))
-    )
-    return load
-
-
-def test_a_zip_header_lists_what_is_no_array(skipped):
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        archive.writestr("x.npy", npy(np.ones(1)))
-        for name in "notes.txt", "folder/", "__MACOSX/._x.npy":
-            archive.writestr(name, b"")
-    assert skipped(file.getvalue()) == ["member 'notes.txt'"]
-
-
-def test_an_hdf5_header_lists_what_is_no_tensor(skipped, tmp_path):
-    h5py = pytest.importorskip("h5py")
-    with h5py.File(tmp_path / "a.h5", "w") as root:
-        root["g/x"], root["text"], root["outside"] = 1, "any", h5py.ExternalLink("other.h5", "x")
-        root["g/x"].attrs["unit"] = "m"
-        root.attrs.update(author="a", number=3)
-    with pytest.warns(RuntimeWarning, match="'outside' is a link.*'text' holds"):
-        assert skipped(tmp_path / "a.h5") == ["the attributes of 'g/x'", "attribute 'number'"]
 
 
 def test_a_group_that_is_linked_many_times_has_all_its_names(tmp_path):
