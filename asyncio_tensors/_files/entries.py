@@ -102,11 +102,12 @@ def _entry_among(names: Sequence[str], folder: str) -> str:
 def local_entry(folder: str) -> str:
     """The file through which a local folder is read. This blocks."""
     names = os.listdir(folder)
-    if _INDEX in names and _SINGLE in names:  # as in transformers, the single file wins
-        with open(os.path.join(folder, _INDEX), "rb", opener=open_without_waiting) as file:
+    entry = _entry_among(names, folder)
+    if _SINGLE in names and INDEX_NAME.fullmatch(entry):  # as in transformers, the single file wins
+        with open(os.path.join(folder, entry), "rb", opener=open_without_waiting) as file:
             if not _LISTS_SINGLE.search(file.read(INDEX_LIMIT)):
-                return os.path.join(folder, _SINGLE)
-    return os.path.join(folder, _entry_among(names, folder))
+                entry = _SINGLE
+    return os.path.join(folder, entry)
 
 
 def _open_path(path: str, proactor: Proactor) -> Source:

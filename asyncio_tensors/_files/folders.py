@@ -2,6 +2,7 @@
 
 A checkpoint is read through an *entry*: its index, or its single file. A save publishes its own
 entry, then removes the others, and only then the old shards, so that each entry is always whole.
+It spares the files that any other index in the folder lists.
 """
 
 import errno
@@ -18,7 +19,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from .._core import FormatError, LimitError, Limits, quote, quote_path, view_of
-from .._formats import INDEX_LIMIT, parse_index, shard_names
+from .._formats import INDEX_LIMIT, MANIFEST, parse_index, shard_names
 from .._io import (
     Access,
     Opener,
@@ -45,10 +46,13 @@ from .._io import (
 )
 from .._runtime import Proactor, map_bounded, wait_shielded
 from .entries import INDEX_NAME, index_bytes, shard_pattern
+from .log import holds_rows
 
 _USUAL_NAMES = "model", "model.safetensors.index.json"
+_A_STEP = f"is a checkpoint's step, with the manifest {quote(MANIFEST)}"
 _SINGLE = re.compile(r"(?!.*-of-\d)(.+)\.safetensors", re.DOTALL)
-_REMOVED_AT_ONCE = 8
+_ANY_INDEX = re.compile(r"index.*\.json", re.IGNORECASE | re.DOTALL)
+_AT_ONCE = 8
 
 
 def _names(name: str) -> tuple[str, str] | None:
@@ -110,6 +114,7 @@ class Folder(ABC):
         self.index_names = [f"{self.single_name}.index.json"]
         self.index_names += [f"{base}.safetensors.index.{variant}.json"] if base and variant else []
         self._listed: dict[str, set[str]] = {}  # the old indexes, and the files of each
+        self._spared: dict[str, str] = {}  # the files that other indexes list, and one of those
         self._created: set[str] = set()
 
     @cached_property
@@ -118,6 +123,58 @@ class Folder(ABC):
 
     @abstractmethod
     def place_of(self, name: str) -> str: ...
+
+    @abstractmethod
+    async def _names(self) -> set[str] | None:
+        """None if it cannot be listed."""
+
+    @abstractmethod
+    async def _files_of(self, index: str) -> set[str]:
+        """The files that an index lists."""
+
+    async def _find_spared(self, present: set[str] | None) -> None:
+        async def files_of(index: str) -> dict[str, str]:
+            with suppress(FileNotFoundError, PermissionError, IsADirectoryError):
+                return dict.fromkeys(await self._files_of(index), index)
+            return {}
+
+        self._spared = {}
+        if present and (self.single_name in present or any(map(self._shard.fullmatch, present))):
+            others = sorted(filter(_ANY_INDEX.search, present.difference(self.index_names)))
+            for files in await map_bounded(files_of, others, _AT_ONCE):
+                self._spared |= files
+
+    def _refuse_hidden(self, kind: str) -> None:
+        """A load of such a folder would not give the checkpoint that goes by the folder's name."""
+        if self.stem == _USUAL_NAMES[0]:
+            raise ValueError(
+                f"{self.label} is not saved: the folder {kind}, which loading it would still "
+                "give; save to another folder, or under another name"
+            )
+
+    async def _survey(self) -> set[str] | None:
+        """For a save of shards, allow for what else the folder holds. Gives its names."""
+        await self._find_spared(present := await self._names())
+        if present and MANIFEST in present:
+            self._refuse_hidden(_A_STEP)
+        if (index := self._spared.get(self.single_name)) and self.single_name in (present or ()):
+            raise ValueError(
+                f"{self.label} is not saved: its shards would replace {quote(self.single_name)}, "
+                f"which {quote(index)} lists; save under another name, or to another folder"
+            )
+        return present
+
+    async def replaced_shards(self, proactor: Proactor, *, sharded: bool) -> set[str]:
+        """The shards that a save would take the place of, as the folder is now."""
+        self.proactor, listed = proactor, []
+        for name in self.index_names:
+            with suppress(FileNotFoundError, PermissionError, IsADirectoryError):
+                listed.append(await self._files_of(name))
+        files = set[str]().union(*listed)
+        if not sharded and (not listed or self.single_name in files):
+            return set()
+        await self._find_spared(present := await self._names())
+        return files.union(filter(self._shard.fullmatch, present or ())).difference(self._spared)
 
     @abstractmethod
     async def begin_shards(self, proactor: Proactor, count: int) -> list[str]:
@@ -145,6 +202,8 @@ class Folder(ABC):
     async def superseded_indexes(self) -> list[str]:
         """Those that the single file replaces: none, if it is one of the files that they list."""
         await self._claim_indexes()
+        if self._listed:
+            await self._find_spared(await self._names())
         is_a_shard = any(self.single_name in files for files in self._listed.values())
         return [] if is_a_shard else list(self._listed)
 
@@ -193,18 +252,20 @@ class BucketFolder(Folder):
     def place_of(self, name: str) -> str:
         return self._url_of(name)
 
+    async def _files_of(self, index: str) -> set[str]:
+        source = await open_url(self.place_of(index), self._access, self.proactor)
+        async with aclosing(source):
+            data = await index_bytes(source)
+        return await self.proactor.offload(_files_in, data)
+
     async def _claim_indexes(self) -> None:
         for name in self.index_names:
             try:
-                index = await open_url(self.place_of(name), self._access, self.proactor)
+                self._listed[name] = await self._files_of(name)
             except FileNotFoundError:
                 continue
             except PermissionError:  # it may be allowed to write only
                 self._hidden = True
-                continue
-            async with aclosing(index):
-                data = await index_bytes(index)
-            self._listed[name] = await self.proactor.offload(_files_in, data)
 
     def _generations(self, names: Iterable[str]) -> dict[str, int]:
         return {m[0]: int(m["generation"] or 0) for m in map(self._shard.fullmatch, names) if m}
@@ -216,12 +277,18 @@ class BucketFolder(Folder):
     async def begin_shards(self, proactor: Proactor, count: int) -> list[str]:
         self.proactor = proactor
         await self._claim_indexes()
-        self._tagged = self._hidden or bool(self._listed)
+        await self._survey()
+        taken = any(map(self._shard.fullmatch, self._spared))
+        self._tagged = self._hidden or bool(self._listed) or taken
         tag = _tag(f"{max(self._old.values(), default=0) + 1}-") if self._tagged else ""
         return shard_names(self.stem, count, tag)
 
     async def open_single(self, proactor: Proactor) -> Sink:
         self.proactor = proactor
+        if self.stem == _USUAL_NAMES[0]:
+            with suppress(FileNotFoundError, PermissionError):
+                await (await open_url(self.place_of(MANIFEST), self._access, proactor)).aclose()
+                self._refuse_hidden(_A_STEP)
         return await resolve_target(self._url, self._access).open(proactor)
 
     def create(self, name: str) -> Opener[Sink]:
@@ -230,7 +297,6 @@ class BucketFolder(Folder):
         return resolve_target(self.place_of(name), self._access)
 
     async def _names(self) -> set[str] | None:
-        """None if it cannot be listed."""
         folder = self.place_of(self.single_name).removesuffix(self.single_name)
         with suppress(OSError):
             urls = await list_url(folder, self._access, self.proactor, deep=False)
@@ -238,7 +304,7 @@ class BucketFolder(Folder):
         return None
 
     async def confirm(self, names: Sequence[str]) -> None:
-        if (present := await self._names()) is not None:
+        if (present := await self._survey()) is not None:
             for name in sorted(set(names) - present):
                 message = f"{self.label} is not saved: a later save has removed {quote(name)}"
                 raise FileNotFoundError(errno.ENOENT, message)
@@ -249,7 +315,7 @@ class BucketFolder(Folder):
 
     async def _remove(self, names: Iterable[str]) -> None:
         with suppress(OSError):
-            await map_bounded(self._remove_one, sorted(names), _REMOVED_AT_ONCE)
+            await map_bounded(self._remove_one, sorted(names), _AT_ONCE)
 
     async def _remove_entries(self, names: Sequence[str]) -> None:
         for name in names:
@@ -264,10 +330,11 @@ class BucketFolder(Folder):
             return
         old, present = self._old, await self._names()
         if present is None:
-            await self._remove(old)
+            await self._remove(old.keys() - self._spared)
             return
         last = max(old.values(), default=0)
         stale = {name for name, own in self._generations(present).items() if own <= last}
+        stale.difference_update(self._spared)
         # Beside a new index, the last copy stays for those who are reading it.
         await self._remove(stale.difference(old) if kept else stale)
 
@@ -297,25 +364,39 @@ class LocalFolder(Folder):
         found = (name for name in names if os.path.lexists(self.place_of(name)))
         return [name for name in found if not os.path.isdir(self.place_of(name))]
 
+    def _list(self) -> set[str] | None:
+        # It may be allowed to write only.
+        with suppress(PermissionError, FileNotFoundError, NotADirectoryError):
+            return set(os.listdir(expand(self._path)))
+        return None
+
+    async def _names(self) -> set[str] | None:
+        return await self.proactor.offload(self._list)
+
     def _shards(self) -> list[str]:
-        with suppress(PermissionError):  # it may be allowed to write only
-            return list(filter(self._shard.fullmatch, os.listdir(self._path)))
-        return []
+        return list(filter(self._shard.fullmatch, self._list() or ()))
 
     def _take_lock(self) -> None:
         if sys.platform != "win32":  # two saves at once would remove each other's shards
             self._lock = lock_file(self.place_of(self._lock_name))
 
+    def _read_index(self, name: str) -> set[str]:
+        path = expand(self.place_of(name))
+        if name not in self.index_names:  # a link to this checkpoint's index is to follow it
+            own = map(Path(os.path.realpath(expand(self._path))).joinpath, self.index_names)
+            if Path(os.path.realpath(path)) in own:
+                return set()
+        with open(path, "rb", opener=open_without_waiting) as file:
+            return _files_in(view_of(file.read(min(os.fstat(file.fileno()).st_size, INDEX_LIMIT))))
+
+    async def _files_of(self, index: str) -> set[str]:
+        return await self.proactor.offload(self._read_index, index)
+
     def _read_indexes(self) -> None:
-        self._listed = {}
-        for name in self._existing(self.index_names):
-            data = b""
-            with (
-                suppress(FileNotFoundError),  # a link that leads nowhere
-                open(self.place_of(name), "rb", opener=open_without_waiting) as file,
-            ):
-                data = file.read(min(os.fstat(file.fileno()).st_size, INDEX_LIMIT))
-            self._listed[name] = _files_in(view_of(data))
+        self._listed = {name: set() for name in self._existing(self.index_names)}
+        for name in self._listed:
+            with suppress(FileNotFoundError):  # a link that leads nowhere
+                self._listed[name] = self._read_index(name)
 
     def _succeed(self, own: Collection[str] = ()) -> bool:
         """If a checkpoint's files are there, new ones are synced, and as private as any of them."""
@@ -341,21 +422,27 @@ class LocalFolder(Folder):
 
     def _begin_shards(self, count: int) -> list[str]:
         self._path = os.path.realpath(expand(self._path))
+        if holds_rows(self._path):
+            self._refuse_hidden("holds a log")
         above = (Path(self._path), *Path(self._path).parents)
         self._made = list(takewhile(lambda folder: not folder.exists(), above))
         make_folder(self._path, durable=self._durable)
         self._take_lock()
-        self._writing = replace(self._writing, family=self.index_name)
+        self._writing = replace(self._writing, family=self.index_name, through_links=False)
         self._succeed()
         usual = shard_names(self.stem, count)
         return shard_names(self.stem, count, _tag()) if self._existing(usual) else usual
 
     async def begin_shards(self, proactor: Proactor, count: int) -> list[str]:
         self.proactor = proactor
-        return await proactor.offload(self._begin_shards, count)
+        names = await proactor.offload(self._begin_shards, count)
+        await self._survey()
+        return names
 
     def _begin_single(self) -> None:
         self._path = os.fspath(Path(expand(self._path)).absolute())
+        if self._existing([MANIFEST]):
+            self._refuse_hidden(_A_STEP)
         if not (self._existing(self.index_names) and self._succeed()):
             self._writing = replace(self._writing, like=self.place_of(self.index_name))
 
@@ -393,6 +480,7 @@ class LocalFolder(Folder):
             self._sync()
 
     async def confirm(self, names: Sequence[str]) -> None:
+        await self._survey()
         await self.proactor.offload(self._confirm, names)
 
     def _link(self, names: Sequence[str], aliases: Sequence[str]) -> bool:
@@ -407,7 +495,8 @@ class LocalFolder(Folder):
         return True
 
     async def link(self, names: Sequence[str], aliases: Sequence[str]) -> bool:
-        return await self.proactor.offload(self._link, names, aliases)
+        free = self._spared.keys().isdisjoint(aliases)
+        return free and await self.proactor.offload(self._link, names, aliases)
 
     def _remove(self, names: Iterable[str]) -> None:
         for name in names:
@@ -424,7 +513,7 @@ class LocalFolder(Folder):
         await self.proactor.offload(self._unlink_entries, names)
 
     def _remove_shards(self, kept: Collection[str]) -> None:
-        if stale := set(self._shards()).difference(kept):
+        if stale := set(self._shards()).difference(kept, self._spared):
             self._remove(stale)
             self._sync()
 

@@ -44,6 +44,7 @@ class Writing:
         family: Files of one family are written in turn, and share their temporary names.
         like: The path of the file that it succeeds, for when its own name is new. If that file
             exists, this one takes its permissions, and counts as replacing it.
+        through_links: If the path is a link, what it leads to is written. Else the link goes.
     """
 
     durable: bool | None = None
@@ -51,6 +52,7 @@ class Writing:
     append: bool = False
     family: str | None = None
     like: str | None = None
+    through_links: bool = True
 
 
 def in_use(path: str) -> BlockingIOError:
@@ -234,6 +236,10 @@ class InPlaceSink(_FileSink):
     _flags = os.O_WRONLY | os.O_TRUNC
 
     def __init__(self, path: str, label: str, proactor: Proactor, writing: Writing) -> None:
+        if not writing.through_links:
+            with suppress(FileNotFoundError):
+                if os.path.islink(path) or os.stat(path).st_nlink > 1:
+                    os.unlink(path)
         exists = os.path.exists(path)
         like = None if exists else Permissions.of(writing.like)
         fd = open_without_waiting(path, os.O_CREAT | self._flags, PRIVATE if like else 0o666)
@@ -363,9 +369,9 @@ class ReplacementSink(_FileSink):
     private = True
 
     def __init__(self, path: str, label: str, proactor: Proactor, writing: Writing) -> None:
-        self._path = os.path.realpath(path)  # a symbolic link stays, and its target is replaced
+        self._path = os.path.realpath(path) if writing.through_links else os.path.abspath(path)
         folder, name = os.path.split(self._path)
-        own = Permissions.of(self._path)
+        own = None if os.path.islink(self._path) else Permissions.of(self._path)
         if own is not None and not os.access(self._path, os.W_OK, effective_ids=_EFFECTIVE_IDS):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
         self._permissions = old = own or Permissions.of(writing.like)

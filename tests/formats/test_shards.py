@@ -1,11 +1,13 @@
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import asyncio_tensors as at
+from asyncio_tensors import ingest
 from asyncio_tensors._core import jsonscan
 from asyncio_tensors._files import sharded
 
@@ -235,6 +237,67 @@ async def test_a_save_keeps_a_checkpoint_with_a_date_in_its_name(tmp_path):
     await at.save(tmp_path, weights(1), max_shard_bytes=100)
     dated = await at.load_dict(tmp_path / "model.20240101.safetensors.index.json")
     assert_all_same(dated, weights(0))
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+@pytest.mark.parametrize("atomic", [True, False])
+@pytest.mark.parametrize("size", [None, 100, 1000])
+def test_a_save_into_a_folder_of_links_leaves_the_original(link, atomic, size, tmp_path):
+    at.sync.save(base := tmp_path / "base", weights(0), max_shard_bytes=100)
+    (tuned := tmp_path / "tuned").mkdir()
+    for path in base.iterdir():
+        link(path, tuned / path.name)
+    at.sync.save(tuned / "model.safetensors", weights(1), max_shard_bytes=size, atomic=atomic)
+    assert_all_same(stock_reads(base), weights(0))
+    assert_all_same(at.sync.load_dict(tuned), weights(1))
+
+
+@pytest.mark.parametrize("keep", [os.rename, shutil.copy])
+@pytest.mark.parametrize("size", [None, 100, 1000])
+def test_the_shards_of_another_index_are_spared(keep, size, tmp_path):
+    at.sync.save(tmp_path, weights(0), max_shard_bytes=100)
+    keep(tmp_path / INDEX, best := tmp_path / "best.safetensors.index.json")
+    for seed in 1, 2:
+        at.sync.save(tmp_path / "model.safetensors", weights(seed), max_shard_bytes=size)
+        assert_all_same(at.sync.load_dict(best), weights(0))
+        assert_all_same(at.sync.load_dict(tmp_path), weights(seed))
+    assert len(os.listdir(tmp_path)) == 4 + {None: 1, 100: 4, 1000: 2}[size]
+
+
+def test_a_link_to_the_index_follows_a_save(tmp_path):
+    at.sync.save(tmp_path, weights(0), max_shard_bytes=100)
+    (latest := tmp_path / "latest.index.json").symlink_to(INDEX)
+    at.sync.save(tmp_path, weights(1), max_shard_bytes=100)
+    assert sorted(os.listdir(tmp_path)) == [latest.name, *USUAL, INDEX]
+    assert_all_same(at.sync.load_dict(latest), weights(1))
+
+
+def test_shards_do_not_replace_a_single_file_that_another_index_lists(tmp_path):
+    at.sync.save(tmp_path / "model.safetensors", weights(0))
+    write_index(tmp_path, dict.fromkeys(weights(0), "model.safetensors"))
+    os.rename(tmp_path / INDEX, best := tmp_path / "best.safetensors.index.json")
+    with pytest.raises(ValueError, match=f"which '{best.name}' lists"):
+        at.sync.save(tmp_path, weights(1), max_shard_bytes=100)
+    assert sorted(os.listdir(tmp_path)) == [best.name, "model.safetensors"]
+
+
+def test_a_save_that_a_steps_manifest_would_hide_is_refused(tmp_path):
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, weights(0))
+    before = sorted(os.listdir(step := tmp_path / "step-00000001"))
+    for target, size in (step, 100), (step / "model.safetensors", None):
+        with pytest.raises(ValueError, match="is a checkpoint's step"):
+            at.sync.save(target, weights(1), max_shard_bytes=size)
+    assert sorted(os.listdir(step)) == before
+    at.sync.save(step / "ema.safetensors", weights(1), max_shard_bytes=100)
+    assert_all_same(at.sync.load_dict(step / "ema.safetensors.index.json"), weights(1))
+
+
+async def test_shards_that_a_log_would_hide_are_refused(tmp_path):
+    async with ingest.ShardWriter(tmp_path) as log:
+        await log({"x": np.arange(3)})
+    with pytest.raises(ValueError, match="holds a log"):
+        await at.save(tmp_path, weights(0), max_shard_bytes=100)
 
 
 async def test_two_checkpoints_are_saved_to_one_folder_at_once(tmp_path):

@@ -403,6 +403,28 @@ def test_saving_shards_again_keeps_only_the_last_copy(s3):
         assert stored(s3) == (value, [value - 1, value - 1, value, value])
 
 
+@pytest.mark.parametrize("renamed", [False, True])
+def test_the_shards_of_another_index_are_spared(s3, renamed):
+    save_shards(s3, 0)
+    s3.put(best := "ck/best.index.json", s3.get(index := "ck/model.safetensors.index.json"))
+    if renamed:
+        s3.client.delete_object(Bucket=s3.bucket, Key=index)
+    for value in 1, 2:
+        save_shards(s3, value)
+    at.sync.save(s3.url("ck/model.safetensors"), pair(3), storage_options=s3.options)
+    assert stored(s3) == (3, [0, 0])
+    assert_close(at.sync.load_dict(s3.url(best), storage_options=s3.options), pair(0))
+
+
+def test_a_save_into_a_steps_folder_is_refused(s3):
+    s3.put("ck/checkpoint.tensors.json", b"{}")
+    with pytest.raises(ValueError, match="is a checkpoint's step"):
+        save_shards(s3, 0)
+    with pytest.raises(ValueError, match="is a checkpoint's step"):
+        at.sync.save(s3.url("ck/model.safetensors"), pair(0), storage_options=s3.options)
+    assert len(keys(s3)) == 1
+
+
 def test_a_bucket_that_cannot_be_listed_keeps_no_old_copy(s3):
     s3.script = lambda r: refusal(403, "AccessDenied") if "delimiter" in r.args else None
     for value in 0, 1, 2:
