@@ -47,7 +47,7 @@ class Contents:
     index: Index | None
 
     def __init__(self, transfer: Transfer, source: Source) -> None:
-        self.records = RecordStream(transfer, source)
+        self.records = RecordStream(transfer, source, tells_stray=True)
         self.label = source.label
 
     async def _begin(self) -> None:
@@ -77,7 +77,7 @@ class Contents:
         """Copy a pipe to a temporary file. Call this before any values are read."""
         if isinstance(source := self.records.source, Rewindable):
             spool = await source.by_ranges(0)
-            self.records = RecordStream(self.records.transfer, spool, self.format)
+            self.records = RecordStream(self.records.transfer, spool, self.format, tells_stray=True)
             await self._begin()
         assert self.index is not None
         return self.index

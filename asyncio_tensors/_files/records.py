@@ -42,6 +42,7 @@ from .._runtime import pace, scratch
 from .headers import (
     check_fit,
     format_of,
+    is_buffer,
     parse_header,
     sniff,
     sniff_further,
@@ -59,6 +60,7 @@ T = TypeVar("T")
 TRAILING = "<trailing bytes>"
 """The name under which stray bytes are listed among the tensors that cannot be read."""
 _ERROR = operator.attrgetter("error")
+_LEAST_RECORD, _BLOCKS = 64, (512, 1024, 2048, 4096)
 
 
 class Alike(NamedTuple):
@@ -84,6 +86,7 @@ class RecordStream:
     It owns the source. With `no_overread`, a stream that cannot seek loses no byte beyond the
     records that were taken. With `names`, only those tensors will be asked for. With
     `skip_unreadable`, tensors that cannot be read are left out of `index`, and are no `omission`.
+    With `tells_stray`, its owner looks at `stray` after the last record, so `peek` need not raise.
 
     Attributes:
         opened: The source as it was given. `cursor` reads the one that offsets refer to.
@@ -110,6 +113,7 @@ class RecordStream:
         no_overread: bool = False,
         names: Collection[str] | None = None,
         skip_unreadable: bool = False,
+        tells_stray: bool = False,
     ) -> None:
         self.transfer = transfer
         self.opened = source
@@ -122,9 +126,10 @@ class RecordStream:
         self._no_overread = no_overread
         self._names = names
         self._skip_unreadable = skip_unreadable
+        self._tells_stray = tells_stray
         self.apart: Collection[str] = ()
         self.stray: list[str] = []
-        self.padded = False
+        self.padded = self._zeros = False
         self._cleanup: AsyncExitStack | None = None
         self._read_from(source)
 
@@ -183,20 +188,36 @@ class RecordStream:
                 head = await self.cursor.need(SNIFF_BYTES)
                 if head and (head[0] or not await self._only_zeros_follow()):
                     await self._read_header(self.format)
+                elif head and not self._tells_stray:
+                    self.require_all("pass skip_unreadable=True to load_dict or open_reader")
         return self.pending[0] if self.pending else None
 
     async def _only_zeros_follow(self) -> bool:
-        """As in a file that was padded, or a buffer that is larger. They end the records."""
+        """They end the records. Unless they are padding or a buffer's spare room, they are stray.
+
+        Records have no count, so only its size tells padding from records that were lost.
+        """
         source = self.source
-        if self.padded or not source.whole or source.size is None:
-            return self.padded
+        if self._zeros or not source.whole or source.size is None:
+            return self._zeros
         for offset in range(self._end, source.size, BUFFER_BYTES):
             data = scratch(min(BUFFER_BYTES, source.size - offset))
             await self.cursor.read_ranges([(offset, data)])
             if np.frombuffer(data, np.uint8).any():
                 return False
             await pace()
-        self.padded = True
+        zeros, used = source.size - self._end, self._end - source.start
+        fills_a_block = any(zeros == -used % block for block in _BLOCKS)
+        like_records = not zeros * self.count % used
+        self.padded = (
+            is_buffer(source) or zeros < _LEAST_RECORD or (fills_a_block and not like_records)
+        )
+        if not self.padded:
+            self.stray.append(
+                f"{source.label}: {zeros:,} bytes of zeros follow the record that ends at offset "
+                f"{self._end:,}, as in an unfinished copy, so that record may be damaged too"
+            )
+        self._zeros = True
         return True
 
     async def check_end(self) -> None:

@@ -128,12 +128,40 @@ def test_an_index_entry_that_its_shard_lacks_is_unreadable_alone(tmp_path, cli):
 
 @pytest.mark.parametrize("data", [safetensors.numpy.save({"w": W}), npy(W)], ids=["st", "npy"])
 def test_padding_is_no_loss(tmp_path, cli, data):  # noqa: F811
-    (path := tmp_path / "a").write_bytes(data + bytes(3 << 20))
-    for call in CALLS:
-        assert_same(*call(path).values(), W)
-        assert_same(*call(bytearray(data + bytes(4096))).values(), W)
-    cli("verify", path).failed("bytes follow", status=1)
-    cli("convert", path, "b.npz").succeeded()
+    for size in len(data) + 63, 512, 4096:
+        (path := tmp_path / "a").write_bytes(data.ljust(size, b"\0"))
+        for call in CALLS:
+            assert_same(*call(path).values(), W)
+            assert_same(*call(bytearray(data + bytes(3 << 20))).values(), W)
+        cli("verify", path).failed("bytes follow", status=1)
+        cli("convert", path, "b.npz").succeeded()
+
+
+@pytest.mark.parametrize(
+    ("values", "kept", "count"), [(992, 50, 100), (992, 1, 2), (32, 15, 16), (3, 1, 2)]
+)
+def test_npy_records_that_became_zeros_are_not_padding(tmp_path, cli, values, kept, count):  # noqa: F811
+    record = npy(np.ones(values, "f4"))
+    data = (record * kept).ljust(len(record) * count, b"\0")
+    (path := tmp_path / "a.npy").write_bytes(data)
+    for call in scan_all, *(CALLS if kept == 1 else CALLS[:2]):
+        with pytest.raises(at.FormatError, match=f"zeros follow .* {len(record) * kept:,}"):
+            call(path)
+    for call in at.sync.load_dict, read_all:
+        assert len(call(path, skip_unreadable=True)) == kept
+    assert "zeros follow" in cli("info", path).succeeded().out
+    cli("convert", path, path, "--allow-loss").failed("the target is the source", "zeros follow")
+    assert path.read_bytes() == data
+    cli("convert", path, "b.npy").failed("zeros follow", "--allow-loss")
+    cli("convert", path, "b.npy", "--allow-loss").succeeded()
+    assert (tmp_path / "b.npy").read_bytes() == record * kept
+
+
+def test_messages_that_became_zeros_are_not_padding(tmp_path):
+    message = safetensors.numpy.save({"w": np.ones(500)})
+    (path := tmp_path / "feed").write_bytes(2 * message + bytes(len(message)))
+    with at.sync.open_reader(path) as reader, pytest.raises(at.FormatError):
+        list(reader.messages())
 
 
 @pytest.mark.parametrize("tail", [b"signed", bytes(3 << 20) + b"!"], ids=["near", "far"])
