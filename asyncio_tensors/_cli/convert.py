@@ -3,11 +3,25 @@
 import errno
 import os
 from argparse import Namespace
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
-from .._core import Casts, StoredTensor, TensorSpec, listing, quote, quote_path, without_marks
+from .._core import (
+    Casts,
+    HostArray,
+    StoredTensor,
+    TensorSpec,
+    first_rounded,
+    is_complex,
+    is_float,
+    listing,
+    quote,
+    quote_path,
+    without_marks,
+)
 from .._engine import Transfer
 from .._files import (
     SAFETENSORS,
@@ -78,23 +92,49 @@ def _is_a_part(options: Namespace, contents: Contents, replaced: set[object]) ->
     return not replaced.isdisjoint(map(_of_source, [contents.records.opened, *contents.files]))
 
 
-def check_target(options: Namespace, contents: Contents, losses: Sequence[str]) -> None:
-    """Refuse a target that would destroy the source. No flag allows `losses` in place."""
-    replaced = _replaced(options)
+async def _replaced_shards(options: Namespace, transfer: Transfer) -> set[object]:
+    sharded = options.shard_size is not None
+    if not sharded and not may_have_shards(options.target):
+        return set()
+    folder = resolve_folder(options.target, Access(None, None), Writing())
+    names = await folder.replaced_shards(transfer.proactor, sharded=sharded)
+    return await transfer.proactor.offload(set, map(_of_place, map(folder.place_of, names)))
+
+
+def _refuse_rounding(loss: str) -> None:
+    raise ValueError(f"{loss}; choose a wider --dtype, or pass --allow-loss")
+
+
+def _refuse_in_place(loss: str) -> None:
+    raise ValueError(f"the target is the source, and {loss}; write another file")
+
+
+async def check_target(options: Namespace, contents: Contents, losses: Sequence[str]) -> bool:
+    """Refuse a target that would destroy the source, and say whether it is the source.
+
+    No flag allows `losses` in place.
+    """
+    replaced, opened = _replaced(options), _of_source(contents.records.opened)
     if _is_a_part(options, contents, replaced):
         raise ValueError("the target is one of the source's own files; write another file")
     if options.shard_size is None and may_have_shards(options.target):  # which saving it removes
-        shards = _of_checkpoint(options.target) - replaced
-        replaced |= shards
-        if _of_source(contents.records.opened) in shards and (options.only or options.exclude):
+        indexes = _of_checkpoint(options.target) - replaced
+        replaced |= indexes
+        if opened in indexes and (options.only or options.exclude):
             losses = [*losses, "its shards would go, with the tensors that are not chosen"]
-    if not contents.is_row_folder and _of_source(contents.records.opened) in replaced:
+    if opened in (shards := await _replaced_shards(options, contents.records.transfer)):
+        replaced.add(opened)
+        if len(shards) > 1 or options.only or options.exclude:
+            losses = ["its shards would go, with the tensors that are not read", *losses]
+    in_place = not contents.is_row_folder and opened in replaced
+    if in_place:
         if contents.format.has_library:
             losses = [*losses, "its links, chunks and compression would be lost"]
         if not contents.format.writable:
             losses = [*losses, f"it would no longer be a {contents.format.name} file"]
         if losses:
-            raise ValueError(f"the target is the source, and {losses[0]}; write another file")
+            _refuse_in_place(losses[0])
+    return in_place
 
 
 _THE_REST = "convert the rest"
@@ -137,6 +177,11 @@ def _losses(
         renamed = [each.name for place, each in enumerate(chosen) if each.name != f"arr_{place}"]
         if renamed:
             yield f"{format.name} cannot hold names, only their order: {listing(renamed)}"
+    if format is contents.format and (index := contents.index) and index.reshaped:
+        left = {each.name for each in index.tensors} - {each.name for each in chosen}
+        if changed := [what for name, what in index.reshaped if name not in left]:
+            more = f" and {len(changed) - 3:,} more" * (len(changed) > 3)
+            yield f"other programs would find {', '.join(changed[:3])}{more} in another layout"
     if "metadata" not in format.options:
         # That key only tells a loader of safetensors which framework wrote the file.
         lost = [key for key in metadata if key != "format" or contents.format is not SAFETENSORS]
@@ -153,18 +198,42 @@ def _spec(tensor: StoredTensor, casts: Casts | None) -> TensorSpec:
     return tensor.spec if casts is None else casts.spec_of(tensor.spec)
 
 
-def _item(values: PieceReader, tensor: StoredTensor, spec: TensorSpec) -> tuple[TensorSpec, Pieces]:
-    return spec, Pieces(tensor.layout.fortran, partial(values.pieces, tensor))
+_Refusal: TypeAlias = Callable[[str], None] | None
+"""Raises for a loss that only the values show. None if that is allowed."""
+
+
+def _item(
+    writing: Transfer, values: PieceReader, tensor: StoredTensor, spec: TensorSpec, refuse: _Refusal
+) -> tuple[TensorSpec, Pieces]:
+    read, dtype = partial(values.pieces, tensor), spec.dtype
+    if (
+        not refuse
+        or tensor.layout.dtype.kind not in "iu"
+        or not (is_float(dtype) or is_complex(dtype))
+    ):
+        return spec, Pieces(tensor.layout.fortran, read)
+
+    async def exactly(fortran: bool) -> AsyncGenerator[HostArray, None]:
+        async with aclosing(read(fortran)) as pieces:
+            async for piece in pieces:
+                value = await writing.proactor.offload(first_rounded, piece, dtype)
+                if value is not None:
+                    refuse(
+                        f"{dtype.name} would round the integer {value} in tensor {quote(spec.name)}"
+                    )
+                yield piece
+
+    return spec, Pieces(tensor.layout.fortran, exactly)
 
 
 async def _copy_records(
-    writing: Transfer, contents: Contents, output: Output, casts: Casts | None
+    writing: Transfer, contents: Contents, output: Output, casts: Casts | None, refuse: _Refusal
 ) -> None:
     """Pass on npy records as they come."""
     values = PieceReader(contents)
     await output.start(writing)
     async for tensor in contents.walk():
-        await output.write(writing, [_item(values, tensor, _spec(tensor, casts))])
+        await output.write(writing, [_item(writing, values, tensor, _spec(tensor, casts), refuse)])
 
 
 async def _copy_listed(
@@ -172,6 +241,7 @@ async def _copy_listed(
     contents: Contents,
     chosen: list[StoredTensor],
     output: Output,
+    refuse: _Refusal,
     *,
     twice: bool,
 ) -> None:
@@ -187,7 +257,9 @@ async def _copy_listed(
             await contents.make_seekable()
     contents.records.transfer.meter.expect(sum(tensor.layout.nbytes for tensor in order))
     values = PieceReader(contents, order)
-    items = [_item(values, by_name[spec.name], spec) for spec in output.order or ()]
+    items = [
+        _item(writing, values, by_name[spec.name], spec, refuse) for spec in output.order or ()
+    ]
     await output.start(writing, items if twice else None)
     await output.write(writing, items)
 
@@ -217,7 +289,8 @@ async def _convert(
         metadata = await transfer.proactor.offload(without_marks, contents.metadata, kept)
         losses += _losses(contents, chosen or (), metadata, format)
         others = [f"only tensors and metadata are copied, not {contents.not_read}"]
-        check_target(options, contents, losses + others * bool(contents.skipped))
+        in_place = await check_target(options, contents, losses + others * bool(contents.skipped))
+        refuse = _refuse_in_place if in_place else None if options.allow_loss else _refuse_rounding
         check_losses(
             options, losses + others * bool(contents.skipped and not options.only), _THE_REST
         )
@@ -239,11 +312,11 @@ async def _convert(
             async with where.output() as output, transfer.counting("bytes_written") as writing:
                 await output.open(writing, specs, any_order=True)
                 if chosen is None:
-                    await _copy_records(writing, contents, output, casts)
+                    await _copy_records(writing, contents, output, casts, refuse)
                 else:
                     seeks = output.local and output.private
                     twice = checksum and format.needs_specs and not seeks
-                    await _copy_listed(writing, contents, chosen, output, twice=twice)
+                    await _copy_listed(writing, contents, chosen, output, refuse, twice=twice)
                 await contents.check_end()
                 check_losses(options, contents.records.stray, _THE_REST)
                 await output.prepare(writing)

@@ -10,7 +10,7 @@ from .buffers import (
     gather_bytes,
     regroup,
 )
-from .casts import Casts, DTypes, cast_fault, is_float
+from .casts import Casts, DTypes, cast_fault, is_complex, is_float
 from .crc import combine, fast_gzip, fast_zlib
 from .decompress import Decompressor
 from .dtypes import (
@@ -82,7 +82,7 @@ from .limits import (
     check_tensor_count,
 )
 from .modules import install_command, publish, require
-from .overflow import Cast, Overflow, cast_values, checked_overflow
+from .overflow import Cast, Overflow, cast_values, checked_overflow, first_rounded
 from .ragged import (
     TEXT,
     Ragged,

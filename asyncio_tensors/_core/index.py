@@ -158,6 +158,8 @@ class Index:
         end: The offset just past the last byte that it describes.
         left_out: Tensors that the file holds and `tensors` lacks, each with the reason.
         skipped: What else the file holds, in words, for a caller that must lose nothing.
+        reshaped: What is given in another form than the file's own, so that a copy in the same
+            format would differ: the name that it belongs to, and what it is.
     """
 
     format: str
@@ -167,6 +169,7 @@ class Index:
     metadata: Mapping[str, str]
     left_out: Mapping[str, str]
     skipped: Sequence[str]
+    reshaped: Sequence[tuple[str, str]] = ()
 
     @property
     def unreadable(self) -> dict[str, str]:

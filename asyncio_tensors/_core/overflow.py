@@ -108,6 +108,17 @@ def _extremes(values: HostArray) -> tuple[Any, Any]:
     return values.min().item(), values.max().item()
 
 
+def first_rounded(integers: HostArray, into: DType) -> int | None:
+    """The first that would become another finite number, in a floating-point or complex dtype."""
+    result = _widened(_parts(_astype(integers, into)))[..., 0]
+    # A float has the bound exactly. Casting that back may saturate to the very integer.
+    changed = (_astype(result, integers.dtype) != integers) | (
+        result >= float(_range(integers.dtype).high + 1)
+    )
+    rounded = integers[changed & np.isfinite(result)]
+    return int(rounded[0]) if rounded.size else None
+
+
 def _array(elements: Span, dtype: DType) -> HostArray:
     return elements.array(f"|V{dtype.itemsize}").view(dtype)
 

@@ -9,6 +9,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -107,6 +108,7 @@ class _Contents:
         self.offsets: dict[str, tuple[StoredTensor, Rows]] = {}
         self.left_out: dict[str, str] = {}
         self.skipped: list[str] = []
+        self._reshaped: list[tuple[str, str]] = []
         self._attributes: dict[str, dict[str, str]] = {}
         self._room = room
         self._marks_lost = False
@@ -123,6 +125,8 @@ class _Contents:
         elif nbytes:
             self._room -= nbytes
             self._attributes.setdefault(name, {}).update(attributes.texts)
+            if name or attributes.encoded:
+                self._reshaped.append((name, f"the attributes of {whose}"))
 
     def _name_as_one_does(self) -> None:
         """Samsung ONE numbers its tensors under /value, and names them in attributes of /name."""
@@ -154,6 +158,8 @@ class _Contents:
             tensors.append(stored)
             if name in self.offsets:
                 offsets, rows = self.offsets[name]
+                what = "strings" if rows.text else "rows"
+                self._reshaped.append((name, f"the {what} of {quote(name)}"))
                 how = Variable(free_name(f"{name}.offsets", names), rows.text)
                 names.add(how.offsets)
                 tensors.append(offsets._replace(name=how.offsets))
@@ -161,9 +167,10 @@ class _Contents:
                 if rows.text and len(rows.shape) != 1:
                     metadata[f"asyncio_tensors.shape.{name}"] = json.dumps(rows.shape)
             job_checkpoint()
-        return index_of(
+        index = index_of(
             Hdf5.name, tensors, end, metadata=metadata, left_out=self.left_out, skipped=self.skipped
         )
+        return replace(index, reshaped=self._reshaped)
 
 
 class _File:
@@ -266,7 +273,7 @@ class _File:
         return read_attributes(self._h5py, self._structures, handle, self._damage)
 
     def _dataset(
-        self, name: str, dataset: Any, texts: dict[str, str]
+        self, name: str, dataset: Any, attributes: Attributes
     ) -> StoredTensor | Rows | _Skipped | str:
         if dataset.shape is None:
             return _Skipped("a dataset with neither a shape nor values")
@@ -274,11 +281,12 @@ class _File:
             varying = varying_dtype(self._h5py, dataset.id.get_type())
             if varying is None and dataset.dtype.hasobject:
                 return "holds references, or values of varying length inside others"
+            attributes.add_labels("enum", dataset.dtype)
         except (TypeError, ValueError):
             return "has a type that NumPy lacks"
         if varying is None:
-            if (named := _keras_dtype(dataset, texts.get("dtype", ""))) is not None:
-                del texts["dtype"]
+            if (named := _keras_dtype(dataset, attributes.texts.get("dtype", ""))) is not None:
+                del attributes.texts["dtype"]
             return self._stored(name, dataset, named)
         if not isinstance(varying, str) and len(dataset.shape) > 1:
             return "has rows of varying length along more than one axis"
@@ -302,7 +310,7 @@ class _File:
             if isinstance(member, self._h5py.Group):
                 return _Member(self._group(member), attributes)
             if isinstance(member, self._h5py.Dataset):
-                return _Member(self._dataset(name, member, attributes.texts), attributes)
+                return _Member(self._dataset(name, member, attributes), attributes)
             return _Member(_Skipped("a named type"), attributes)
         except TruncatedError:
             raise
@@ -359,7 +367,10 @@ class _File:
                     seen = None
                 elif seen is not None:
                     seen.add(found.number)
-                path.append((name + "/", found, iter((yield from self._step(_keys, found.handle)))))
+                inner = yield from self._step(_keys, found.handle)
+                if not inner and not (attributes and attributes.texts):
+                    contents.skipped.append(f"{quote(name)}, an empty group")
+                path.append((name + "/", found, iter(inner)))
             check_tensor_count(limits, len(contents.tensors))
 
     def _why_elsewhere(self, dataset: Any) -> str | None:

@@ -227,6 +227,97 @@ def test_merging_shards_in_their_folder_is_in_place(cli):
     assert_same(read("model/model.safetensors"), sample())
 
 
+def test_one_shard_does_not_replace_its_checkpoint(cli):
+    at.sync.save("m", {"a": np.ones(9), "b": np.ones(9)}, max_shard_bytes=72)
+    shard, before = "m/model-00001-of-00002.safetensors", sorted(os.listdir("m"))
+    for target in ["m/model.safetensors"], ["m", "--shard-size", "1GB"]:
+        cli("convert", shard, *target, "--allow-loss").failed("its shards would go")
+    assert sorted(os.listdir("m")) == before
+    os.remove("m/model.safetensors.index.json")
+    cli("convert", shard, "m", "--shard-size", "1GB").failed("its shards would go")
+    cli("convert", shard, "m/model.safetensors").succeeded()  # with no index, it removes nothing
+    assert len(os.listdir("m")) == 3
+
+
+def test_the_only_shard_may_replace_its_checkpoint(cli):
+    at.sync.save("m", sample(), max_shard_bytes=1 << 20)
+    command = "convert", "m/model-00001-of-00001.safetensors", "m/model.safetensors"
+    cli(*command, "--only", "wide").failed("its shards would go")
+    cli(*command).succeeded()
+    assert_same(read("m/model.safetensors"), sample())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "exact", "rounded"),
+    [
+        ("float16", np.array([-2048, 65504], ">i4"), 50257),
+        ("bfloat16", np.arange(256, dtype="u2"), 257),
+        ("complex64", np.int32([1 << 30]), (1 << 24) + 1),
+        ("float64", np.int64([-(1 << 63)]), (1 << 63) - 1),
+        ("float32", np.uint64([1 << 63]), (1 << 64) - 1),
+    ],
+)
+def test_integers_are_not_rounded_unless_that_is_allowed(cli, dtype, exact, rounded):
+    np.save("ids.npy", ids := np.resize(exact, 300).astype(exact.dtype))
+    command = "convert", "ids.npy", "out.safetensors", "--dtype", dtype
+    cli(*command).succeeded()
+    assert at.sync.load("out.safetensors").tolist() == ids.tolist()
+    ids[-1] = rounded
+    np.save("ids.npy", ids)
+    cli(*command).failed(f"would round the integer {rounded} ", "--allow-loss")
+    cli(*command, "--allow-loss").succeeded()
+    in_place = "convert", "ids.npy", "ids.npy", "--format", "safetensors", "--dtype", dtype
+    cli(*in_place, "--allow-loss").failed("the target is the source", "would round")
+    assert np.load("ids.npy")[-1] == rounded
+
+
+def test_integers_in_a_pipe_and_out_of_range(cli):
+    command = "convert", "-", "out.npy", "--dtype", "float16"
+    cli(*command, stdin=records(np.uint8([255]), np.array([2049]))).failed("2049", "'arr_1'")
+    cli(*command, stdin=records(np.array([70_001]))).failed("--overflow saturate")
+    cli(*command, "--overflow", "saturate", stdin=records(np.array([70_001]))).succeeded()
+
+
+def test_hdf5s_enum_labels_are_kept_and_an_empty_group_is_a_loss(cli):
+    pets = h5py.enum_dtype(labels := {"cat": 0, "dog": 1}, basetype="i1")
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("y", data=[0, 1], dtype=pets).attrs.create("usual", 1, dtype=pets)
+        file.create_dataset("table", (1,), [("x", "f4"), ("pet", pets)])
+        file.create_dataset("rows", (1,), h5py.vlen_dtype(pets))
+        file["flags"] = [True]
+        file.create_group("unused")
+    command = "convert", "in.h5", "out.safetensors"
+    cli(*command, "--exclude", "table").failed("'unused', an empty group")
+    cli(*command, "--only", "y").succeeded()
+    with safetensors.safe_open("out.safetensors", "np") as file:
+        assert {key: json.loads(text) for key, text in file.metadata().items()} == {
+            "y@enum": labels,
+            "y@usual": 1,
+            "y@usual@enum": labels,
+            "table@enum": {"pet": labels},
+            "rows@enum": labels,
+        }
+
+
+@pytest.mark.parametrize(
+    ("add", "what"),
+    [
+        (lambda file: file["x"].attrs.create("unit", "m"), "the attributes of 'x'"),
+        (lambda file: file.attrs.create("step", 7), "the attributes of '/'"),
+        (lambda file: file.create_dataset("s", data=["a", "b"]), "the strings of 's'"),
+        (lambda file: file.create_dataset("r", (2,), h5py.vlen_dtype("f4")), "the rows of 'r'"),
+    ],
+)
+def test_hdf5_is_not_given_another_layout_unless_that_is_allowed(cli, add, what):
+    with h5py.File(write("h5", {"x": np.ones(2)}), "a") as file:
+        add(file)
+    cli("convert", "in.h5", "out.h5").failed(what, "another layout", "--allow-loss")
+    cli("convert", "in.h5", "out.safetensors").succeeded()
+    cli("convert", "in.h5", "out.h5", "--allow-loss").succeeded()
+    cli("convert", "out.h5", "again.h5").succeeded()
+    assert cli("convert", "in.h5", "x.h5", "--only", "x").status == 2 * ("attributes" in what)
+
+
 def test_a_cast_that_overflows_leaves_the_source(cli):
     at.sync.save("m.safetensors", {"w": np.float32([1, 7e4])})
     command = "convert", "m.safetensors", "m.safetensors", "--dtype", "float16"
