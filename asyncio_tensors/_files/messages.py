@@ -5,29 +5,22 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from .._core import (
     Array,
-    Index,
-    Limits,
     TensorSpec,
     TruncatedError,
     check_header_bytes,
     check_tensor_bytes,
     packed_type,
     variables,
-    view_of,
     without_marks,
 )
 from .._engine import SMALL_BYTES, Destination, EndOfDataError, read_tensors
 from .._formats import NPY, SAFETENSORS, SNIFF_BYTES, WriteOptions
 from .._runtime import pace
 from .headers import parse_header, with_source_name
-from .records import RecordStream
+from .records import CACHED_HEADER_BYTES, RecordStream, cached_index
 from .variables import assembled, host_outs
-
-_CACHED_HEADER_BYTES = 8 << 10
 
 
 class Message(dict[str, Array]):
@@ -58,19 +51,6 @@ def is_message(head: memoryview) -> bool:
     return SAFETENSORS.recognises(bytes(head[:SNIFF_BYTES]))
 
 
-@lru_cache(maxsize=64)
-def _parsed(header: bytes, limits: Limits) -> Index:
-    """As if it began at offset 0."""
-    parser = SAFETENSORS.parse(0, None, limits)
-    next(parser)
-    parser.send(header[:8])
-    try:
-        parser.send(view_of(header)[8:])
-    except StopIteration as stop:
-        index: Index = stop.value
-    return index
-
-
 class IncomingMessage:
     """The message at a record stream's position. Call `read_header`, and then `read` or `skip`."""
 
@@ -82,13 +62,14 @@ class IncomingMessage:
         records, cursor = self._records, self._records.cursor
         source, limits = records.source, records.transfer.limits
         length = int.from_bytes(cursor.buffered[:8], "little")
-        if length > _CACHED_HEADER_BYTES:
+        if length > CACHED_HEADER_BYTES:
             self._index, self._origin = await parse_header(records.transfer, cursor, SAFETENSORS), 0
         else:
             try:
                 with with_source_name(source, self.start):
                     check_header_bytes(limits, length, length)
-                    self._index = _parsed(bytes(await cursor.take(self.start, 8 + length)), limits)
+                    header = bytes(await cursor.take(self.start, 8 + length))
+                    self._index = cached_index(header, limits)
             except EndOfDataError as cut:
                 raise self._truncated(cut.offset) from None
         self.end = self._origin + self._index.end
@@ -111,27 +92,20 @@ class IncomingMessage:
             raise self._truncated(self._records.cursor.position + len(data))
         return data
 
-    async def _small(self) -> dict[str, Array]:
-        data, first = await self.await_bytes(self.nbytes), self._index.end - self.nbytes
-        arrays = {}
-        for stored in self._index.tensors:
-            (dtype, shape, nbytes, _), at = stored.layout, stored.start - first
-            arrays[stored.name] = np.ndarray(shape, dtype, bytearray(data[at : at + nbytes]))
-        self._records.transfer.meter.add(self.nbytes)
-        return arrays
-
     async def read(self, destination: Destination) -> Message:
         """Read the message. On a device, it is complete once the transfer's copies are."""
         records, index = self._records, self._index
-        parts, ordinary = variables(index.metadata), destination.takes_as_stored
+        parts, read = variables(index.metadata), None
         if destination.casts is not None:
             destination = replace(destination, casts=replace(destination.casts, floats_only=True))
         for stored in index.tensors:
             if stored.error or stored.blob.checksum or not destination.takes_as_stored:
                 records.check(stored, destination)
-                ordinary = False
-        if ordinary and self.nbytes <= SMALL_BYTES and self.count <= 256:
-            arrays = await self._small()
+        if destination.takes_as_stored and self.nbytes <= SMALL_BYTES:
+            await self.await_bytes(self.nbytes)
+            read = records.copy_buffered(index.tensors, destination, self._origin)
+        if read is not None:
+            arrays = {each.name: array for each, array in zip(index.tensors, read, strict=True)}
         else:
             tensors = []
             for each in index.stored:

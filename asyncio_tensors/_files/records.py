@@ -3,19 +3,24 @@
 import io
 import math
 import operator
+import zlib
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from .._core import (
     MAX_RANK,
+    Array,
     EndOfTensors,
     FormatError,
     Index,
+    LimitError,
+    Limits,
     Region,
     StoredTensor,
     TruncatedError,
@@ -24,8 +29,18 @@ from .._core import (
     index_of,
     no_tensor,
     reasons,
+    view_of,
 )
-from .._engine import BUFFER_BYTES, Cursor, Destination, EndOfDataError, Transfer, check_tensor
+from .._engine import (
+    BUFFER_BYTES,
+    SMALL_BYTES,
+    Cursor,
+    Destination,
+    EndOfDataError,
+    Transfer,
+    check_tensor,
+    read_tensors,
+)
 from .._formats import (
     MANIFEST,
     NPY,
@@ -59,8 +74,24 @@ T = TypeVar("T")
 
 TRAILING = "<trailing bytes>"
 """The name under which stray bytes are listed among the tensors that cannot be read."""
+CACHED_HEADER_BYTES = 8 << 10
 _ERROR = operator.attrgetter("error")
 _LEAST_RECORD, _BLOCKS = 64, (512, 1024, 2048, 4096)
+_NO_INDEX = index_of("", (), 0)
+_COPIED_TENSORS = 256
+
+
+@lru_cache(maxsize=64)
+def cached_index(header: bytes, limits: Limits) -> Index:
+    """That of a short safetensors header at offset 0. It is shared, so it must not be changed."""
+    parser = SAFETENSORS.parse(0, None, limits)
+    next(parser)
+    parser.send(header[:8])
+    try:
+        parser.send(view_of(header)[8:])
+    except StopIteration as stop:
+        index: Index = stop.value
+    return index
 
 
 class Alike(NamedTuple):
@@ -136,8 +167,8 @@ class RecordStream:
     def _read_from(self, source: Source) -> None:
         horizon = 0 if source.size is None else math.inf
         self.source, self.cursor = source, Cursor(source, self.transfer.pool, horizon=horizon)
-        self.index, self.boundary = index_of("", (), source.start), source.start
-        self._end = source.start
+        self.index = index_of("", (), source.start) if source.start else _NO_INDEX
+        self.boundary = self._end = source.start
 
     async def aclose(self) -> None:
         """Close the source, and whatever was opened through it."""
@@ -375,6 +406,55 @@ class RecordStream:
         stored = StoredTensor.at(f"arr_{self.count}", known[1], cursor.position)
         self._accept(index_of(format.name, (stored,), cursor.position + known[1].nbytes))
         return True
+
+    def take_cached_file_header(self) -> bool:
+        """Take a stream's first header from the buffer, if it is of a format that is cached."""
+        if self._expected is not SAFETENSORS:
+            return self.take_cached_header(whole=False)
+        data = self.cursor.buffered
+        size = 8 + int.from_bytes(data[:8], "little")
+        if size > min(len(data), CACHED_HEADER_BYTES):
+            return False
+        try:
+            index = cached_index(bytes(data[:size]), self.transfer.limits)
+        except (FormatError, LimitError):  # `peek` names the source
+            return False
+        self.format, self.cursor.horizon = SAFETENSORS, index.end
+        self.cursor.consume(size)
+        self._accept(index)
+        return True
+
+    def copy_buffered(
+        self, tensors: Sequence[StoredTensor], destination: Destination, origin: int = 0
+    ) -> list[Array] | None:
+        """Checked tensors that are small, plain and all in the buffer need no plan. Else None.
+
+        Their offsets count from `origin`. The cursor stays where it is.
+        """
+        if not destination.takes_as_stored or len(tensors) > _COPIED_TENSORS:
+            return None
+        data, origin = self.cursor.buffered, origin - self.cursor.position
+        arrays, total = [], 0
+        for stored in tensors:
+            _, (dtype, shape, nbytes, fortran), blob, offset, strides, _, _, swapped = stored
+            at, total = origin + blob.offset + offset, total + nbytes
+            inside = 0 <= at <= len(data) - nbytes and total <= SMALL_BYTES
+            if not inside or blob.codec or strides or swapped:
+                return None
+            values = bytearray(data[at : at + nbytes])
+            if blob.checksum is not None and blob.checksum != (zlib.crc32(values), 0, b""):
+                return None
+            arrays.append(np.ndarray(shape, dtype, values, 0, None, "F" if fortran else "C"))
+        self.transfer.meter.add(total)
+        return arrays
+
+    async def read(self, tensors: Sequence[StoredTensor], destination: Destination) -> list[Array]:
+        """As `read_tensors`, for the next ones of a stream."""
+        if (arrays := self.copy_buffered(tensors, destination)) is None:
+            return await read_tensors(self.transfer, self.cursor, tensors, destination)
+        if tensors:
+            self.cursor.consume(tensors[-1].end - self.cursor.position)
+        return arrays
 
     def _accept(self, index: Index) -> None:
         if self.repeats and not index.tensors[0].name:

@@ -61,10 +61,10 @@ def test_a_message_is_a_plain_safetensors_file():
 
 
 async def test_a_repeated_header_is_parsed_once():
-    message_module._parsed.cache_clear()
+    message_module.cached_index.cache_clear()
     async with at.open_reader(safetensors.numpy.save({"a": np.ones(2)}) * 50) as reader:
         assert len([each async for each in reader.messages()]) == 50
-    assert message_module._parsed.cache_info().misses == 1
+    assert message_module.cached_index.cache_info().misses == 1
 
 
 async def test_on_a_connection_messages_alternate_with_records():
