@@ -202,6 +202,7 @@ async def test_objects_in_use_have_no_attribute_beyond_their_public_class(tmp_pa
     objects += [at.Checkpoints(tmp_path), at.sync.Checkpoints(tmp_path)]
     objects += [at.dcp.StorageWriter(tmp_path), at.dcp.StorageReader(tmp_path)]
     objects += [at.Message(), at.Ragged(array, [0, 4]), ingest.Metrics({})]
+    objects += [ingest.BlockingProducer(port=1, name="p")]
     objects += [ingest.Request(model=None, version=None, path="/", headers={}, parameters={})]
     async with AsyncExitStack() as stack:
         for manager in (

@@ -16,8 +16,8 @@ TOKEN_VARIABLE = "ASYNCIO_TENSORS_TOKEN"
 _SOURCE = "a file, a checkpoint's folder or index, a URL, or - for standard input"
 _URL = re.compile(r"""[a-z][a-z0-9+]*://[^\s'"]+""", re.IGNORECASE)
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_DURATION = re.compile(r"(\d+(?:\.\d+)?)([smhd]?)")
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = re.compile(r"(\d+(?:\.\d+)?)([smhd])")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _COLUMN = re.compile(r"(.+):([^\d:*][^:]*)(?::((?:\d+|\*)(?:[x,]\d+)*))?", re.DOTALL)
 
 
@@ -63,7 +63,7 @@ def _tolerance(text: str) -> float:
 
 def _duration(text: str) -> float:
     if (match := _DURATION.fullmatch(text)) is None or not float(match[1]):
-        raise _expected("a time such as 90s, 15m, 12h or 7d", text)
+        raise _expected("a time with its unit, such as 90s, 15m, 12h or 7d", text)
     return float(match[1]) * _SECONDS[match[2]]
 
 
@@ -175,15 +175,21 @@ def _serve(command: argparse.ArgumentParser) -> None:
         "(default: as in the first request)",
     )
     add("--shard-size", type=_size, default="1GiB", metavar="SIZE", help="default: 1GiB")
-    add("--shard-time", type=_duration, metavar="TIME", help="begin a new shard this often")
+    add(
+        "--shard-time",
+        type=_duration,
+        metavar="TIME",
+        help="begin a new shard this often, such as 1h",
+    )
     add("--retain-size", type=_size, metavar="SIZE", help="remove the oldest shards beyond this")
     add("--retain-time", type=_duration, metavar="TIME", help="remove shards this old, such as 7d")
     add("--producer-port", type=_port, metavar="PORT", help="also listen for producers there")
     add("--tls-cert", metavar="FILE", help="use TLS on both ports, with this certificate chain")
     add("--tls-key", metavar="FILE", help="its private key (default: in the same file)")
+    add("--insecure", action="store_true", help="listen off loopback without a token or TLS")
     add = command.add_mutually_exclusive_group().add_argument
     add("--token-file", metavar="FILE", help=f"holds the bearer token (default: ${TOKEN_VARIABLE})")
-    add("--no-token", action="store_true", help="let in anyone who can connect, also off loopback")
+    add("--no-token", action="store_true", help=f"ask for none, even if ${TOKEN_VARIABLE} is set")
 
 
 def _bench(command: argparse.ArgumentParser) -> None:

@@ -1,7 +1,6 @@
 """`serve`: a `ShardWriter` behind `asgi_app` under uvicorn, and behind a port for producers."""
 
 import asyncio
-import ipaddress
 import logging
 import os
 import socket
@@ -22,6 +21,7 @@ from .._core import TensorIOError, TensorSpec, quote, quote_path
 from .._files import Message, row_dtype
 from .._runtime import Place, block_on, spawn, wait_detached, wait_shielded
 from ..ingest import Metrics, ShardWriter, asgi_app, serve, store
+from ..ingest._access import check_protected
 from ..ingest._columns import fit_rows
 from . import terminal
 from .arguments import TOKEN_VARIABLE
@@ -79,11 +79,10 @@ def _address(options: Namespace, token: str | None) -> tuple[socket.AddressFamil
     except (OSError, UnicodeError) as error:
         raise ValueError(f"--host {quote(host)}: {explain(error)}") from None
     family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-    if token is None and not options.no_token and not ipaddress.ip_address(address[0]).is_loopback:
-        raise ValueError(
-            f"{address[0]} is not a loopback address, so anyone could store data; set a token with "
-            f"{TOKEN_VARIABLE} or --token-file, or pass --no-token"
-        )
+    if not options.insecure:
+        advice = f"set {TOKEN_VARIABLE}, or pass --token-file", "pass --tls-cert", "--insecure"
+        tls = options.tls_cert is not None
+        check_protected(str(address[0]), token=token is not None, tls=tls, advice=advice)
     return family, address
 
 
@@ -149,8 +148,8 @@ class _Service:
         app = services["http"] = asgi_app(
             self._store_request,
             specs=self._columns or None,
+            store=self._store,
             token=self._token,
-            ready=self.sink.ready,
             metrics=Metrics(services),
         )
         config = uvicorn.Config(
@@ -170,7 +169,13 @@ class _Service:
             await self._open_sink(stack)
             if producers is not None:
                 services["producers"] = await stack.enter_async_context(
-                    serve(self._store, sock=producers, ssl=self._tls, drain_timeout=_GRACE_SECONDS)
+                    serve(
+                        self._store,
+                        sock=producers,
+                        ssl=self._tls,
+                        insecure=self._options.insecure,
+                        drain_timeout=_GRACE_SECONDS,
+                    )
                 )
             terminal.show([greeting])
             serving = spawn(server.serve, [http])

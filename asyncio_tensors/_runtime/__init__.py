@@ -4,7 +4,7 @@ from .blocking import block_on, on_calling_thread, thread_state
 from .free_threading import work_context
 from .futures import Cancelled, Fallback, Future, Wakeup, finished, release_frames
 from .lanes import Lane, current_lane
-from .limiters import Budget, FifoLock
+from .limiters import Budget, FifoLock, WaitQueue
 from .memory import (
     HUGE_PAGE,
     SHARED_BYTES,

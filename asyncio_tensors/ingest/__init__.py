@@ -3,7 +3,8 @@
 from .._core import publish as _publish
 from .._files import OffsetError
 from ._batcher import Batcher
-from ._faults import RefusedError, Stats
+from ._blocking import BlockingProducer
+from ._faults import ConflictError, OverloadedError, RefusedError, Stats
 from ._follow import Follower, follow
 from ._http.app import App, asgi_app
 from ._http.request import Request
@@ -17,9 +18,12 @@ from ._tcp.server import Server, serve
 __all__ = [
     "App",
     "Batcher",
+    "BlockingProducer",
+    "ConflictError",
     "Follower",
     "Metrics",
     "OffsetError",
+    "OverloadedError",
     "Producer",
     "RefusedError",
     "Request",

@@ -3,10 +3,14 @@
 A batch is filled by its submitters, one at a time, and has a task that seals it, uploads it, and
 calls the sink once the batch before it is done. So there are three at most: one fills, one uploads
 or waits, and one is with the sink.
+
+With `max_wait`, rows that have been copied could not be taken back if the sink then stalled. So
+there is one batch at a time, and submitters wait in `_Seats` until the sink is free.
 """
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
@@ -36,6 +40,7 @@ from .._runtime import (
     FifoLock,
     Future,
     Task,
+    WaitQueue,
     Wakeup,
     all_done,
     cancel_and_wait,
@@ -44,8 +49,18 @@ from .._runtime import (
     wait_detached,
 )
 from ._bounds import SpecsLike, Tensors, by_name, check_names, common_count, count_rows, seconds
+from ._clients import Client, check_numbering, current_client
 from ._columns import on_host, variable_rows
-from ._faults import ColumnsError, Counters, PeerGoneError, Stats, current_client, log_failure
+from ._faults import (
+    ColumnsError,
+    Counters,
+    NumberingError,
+    OverloadedError,
+    PeerGoneError,
+    Stats,
+    blame,
+    log_failure,
+)
 from ._results import check_result, join_results, share
 from ._shards import ShardWriter, check_columns
 
@@ -61,10 +76,12 @@ class _Batch:
         parts: For each column of varying length, the submissions' rows.
         shares: For each submission, its index into the rows, and where its result goes.
         due: It takes no more rows, other than those of a copy that has begun.
+        deadline: When it is due, once the sink is free.
+        numbered: Its rows are all of numbered requests, so its sink may not store them.
     """
 
-    def __init__(self, arrays: Tensors) -> None:
-        self.arrays = arrays
+    def __init__(self, arrays: Tensors, deadline: float, numbered: bool) -> None:
+        self.arrays, self.deadline, self.numbered = arrays, deadline, numbered
         self.parts: defaultdict[str, list[Array]] = defaultdict(list)
         self.rows = 0
         self.shares: list[tuple[int | slice, Future[Any]]] = []
@@ -74,6 +91,30 @@ class _Batch:
     def close(self) -> None:
         self.due = True
         self.signal.fire()
+
+
+class _Seats(WaitQueue[int, int]):
+    """The line for `room()` rows. All who fit are woken at once, and not each by the one before.
+
+    Attributes:
+        taken: Rows that have been let in, and are yet to be copied.
+    """
+
+    def __init__(self, room: Callable[[], int], released: Callable[[], None]) -> None:
+        super().__init__()
+        self.taken = 0
+        self._room, self._released = room, released
+
+    def _take(self, request: int) -> int | None:
+        if self.taken + request > self._room():
+            return None
+        self.taken += request
+        return request
+
+    def release(self, grant: int) -> None:
+        self.taken -= grant
+        self._serve()
+        self._released()
 
 
 def _layout(spec: TensorSpec, rows: int) -> Layout:
@@ -100,6 +141,8 @@ class Batcher(Handle):
         specs: Those of one row. Rows of varying length come as a `Ragged`.
         max_rows: A batch goes as soon as it has this many rows.
         max_delay: Or this many seconds after its first row; while the sink is busy, it fills on.
+        max_wait: Rows that have waited this many seconds for the sink are dropped, and their
+            `submit` raises `OverloadedError`. Over HTTP, that is the status 429.
         device: Where batches are. Each is built in pinned memory, and uploads as the next fills.
         split: A submission of over `max_rows` rows goes in several batches, instead of failing.
         pool: As for `load`.
@@ -114,6 +157,7 @@ class Batcher(Handle):
         *,
         max_rows: int,
         max_delay: float,
+        max_wait: float | None = None,
         device: DeviceLike = None,
         split: bool = False,
         pool: ProactorPool | None = None,
@@ -132,6 +176,11 @@ class Batcher(Handle):
         self._row_bytes = sum(spec.nbytes for spec in self._fixed.values())
         self._max_rows = whole_number("max_rows", max_rows, least=1)
         self._max_delay = seconds("max_delay", max_delay, zero=True)
+        self._max_wait = None if max_wait is None else seconds("max_wait", max_wait)
+        if self._max_wait is not None:  # rows must not expire while the sink is idle
+            self._max_delay = min(self._max_delay, self._max_wait / 2)
+        self._most_batches = _MOST_BATCHES if max_wait is None else 1
+        self._seats, self._seated = _Seats(self._room, self._seats_changed), Wakeup()
         self._choice = DeviceChoice(device)
         self._mutex = FifoLock()
         self._filling: _Batch | None = None
@@ -189,6 +238,8 @@ class Batcher(Handle):
     async def _close(self, error: BaseException | None) -> None:
         try:
             if error is None or isinstance(error, Exception):
+                while self._seats.line or self._seats.taken:
+                    await wait_detached(self._seated.arm())
                 async with self._mutex:  # after those who were in line
                     if self._filling is not None:
                         self._filling.close()
@@ -237,6 +288,7 @@ class Batcher(Handle):
 
         Raises:
             ValueError: The names, dtypes or shapes are wrong. Other submissions are not affected.
+            OverloadedError: `max_wait` has passed. The sink gets none of these rows.
             Exception: Whatever the sink raised for this batch.
         """
         self._check_usable()
@@ -247,6 +299,8 @@ class Batcher(Handle):
         if not isinstance(tensors, (dict, Mapping)):  # the first is much the quicker
             raise TypeError(f"tensors must map names to arrays, not be a {type(tensors).__name__}")
         try:
+            if isinstance(self._sink, ShardWriter):
+                check_numbering(numbered=False)
             sources, count = await self._checked(tensors)
         except (TypeError, ValueError):
             self._counters.add(refusals=1)
@@ -256,12 +310,15 @@ class Batcher(Handle):
         self._queued += rows
         try:
             await anyio.lowlevel.checkpoint_if_cancelled()
-            waits = bool(self._mutex.line) or len(self._tasks) >= _MOST_BATCHES
-            async with self._mutex:
+            client = current_client.get()
+            waits = self._mutex.line or self._seats.line or len(self._tasks) >= self._most_batches
+            if waits and client is not None:
+                client.watch()
+            async with self._mutex if self._max_wait is None else self._turn_in_time(rows, client):
                 while left:
                     size = min(left, self._max_rows)
                     part = sources if size == rows else _cut(sources, rows - left, size)
-                    results.append(await self._add(part, count and size, waits=waits))
+                    results.append(await self._add(part, count and size, client))
                     left -= size
         finally:
             self._queued -= left
@@ -273,13 +330,49 @@ class Batcher(Handle):
         shares = [await wait_detached(each) for each in results]
         return await self._operation.proactor.offload(join_results, shares)
 
-    async def _add(self, sources: dict[str, Any], count: int | None, *, waits: bool) -> Future[Any]:
+    def _room(self) -> int:
+        """How many more rows the filling batch takes, or else one that the sink is free for."""
+        batch = self._filling
+        if batch is None:
+            return 0 if self._tasks else self._max_rows
+        return 0 if batch.due else self._max_rows - batch.rows
+
+    def _seats_changed(self) -> None:
+        self._seated.fire()
+        if self._filling is not None and not self._seats.taken:
+            self._filling.signal.fire()
+
+    @asynccontextmanager
+    async def _turn_in_time(self, rows: int, client: Client | None) -> AsyncIterator[None]:
+        """Hold the mutex, with room for the first rows and a free sink, within `max_wait`."""
+        assert self._max_wait is not None
+        began, rows, batch = monotonic(), min(rows, self._max_rows), None
+        async with AsyncExitStack() as held:
+            with anyio.move_on_after(self._max_wait):
+                held.callback(self._seats.release, await self._seats.acquire(rows))
+                await held.enter_async_context(self._mutex)
+                batch = await self._batch_for(rows, client)
+            if batch is None or monotonic() > began + self._max_wait:  # a busy loop's timer is late
+                self._counters.add(refusals=1)
+                raise OverloadedError(
+                    f"the rows have waited for max_wait={self._max_wait:g} seconds; try again later"
+                )
+            batch.deadline = min(batch.deadline, began + self._max_delay)
+            yield
+
+    async def _batch_for(self, rows: int, client: Client | None) -> _Batch:
+        batch, numbered = self._filling, client is not None and client.numbered
+        if batch is None or batch.numbered != numbered or rows > self._room():
+            return await self._next_batch(numbered)
+        return batch
+
+    async def _add(
+        self, sources: dict[str, Any], count: int | None, client: Client | None
+    ) -> Future[Any]:
         """Copy rows into the batch that is filling, in the caller's turn."""
-        batch, rows = self._filling, count or 1
-        if batch is None or batch.due or batch.rows + rows > self._max_rows:
-            batch = await self._next_batch()
+        batch = await self._batch_for(rows := count or 1, client)
         self._check_running()
-        if waits and (client := current_client.get()) is not None and client.gone:
+        if client is not None and client.gone:
             raise PeerGoneError("the client left while its rows waited for a batch")
         index = batch.rows if count is None else slice(batch.rows, batch.rows + rows)
         for name in self._fixed:
@@ -300,11 +393,11 @@ class Batcher(Handle):
         if self._stopped:
             raise ValueError("the batcher is closed")
 
-    async def _next_batch(self) -> _Batch:
+    async def _next_batch(self, numbered: bool) -> _Batch:
         self._check_running()
         if self._filling is not None:
             self._filling.close()
-        while len(self._tasks) >= _MOST_BATCHES:
+        while len(self._tasks) >= self._most_batches:
             await wait_detached(all_done(self._tasks[:1]))
         if self._spare:
             arrays = self._spare.pop()
@@ -313,7 +406,7 @@ class Batcher(Handle):
             made = await self._operation.with_transfer(self._gathering.allocate, layouts)
             arrays = dict(zip(self._fixed, made, strict=True))
         self._check_running()
-        batch = self._filling = _Batch(arrays)
+        batch = self._filling = _Batch(arrays, monotonic() + self._max_delay, numbered)
         task = Task(partial(self._run, batch, self._tasks[:]), self._context.copy())
         self._tasks.append(task)
         task.on_done(partial(self._ended, task, batch))
@@ -335,16 +428,17 @@ class Batcher(Handle):
             await anyio.lowlevel.checkpoint()
         before = all_done(earlier)
         before.on_done(batch.signal.fire)
-        deadline = monotonic() + self._max_delay
         while batch.copying or not batch.due:
-            left = deadline - monotonic()
-            if left <= 0 and before.done and not batch.due:
+            left = batch.deadline - monotonic()
+            if left <= 0 and before.done and not batch.due and not self._seats.taken:
                 batch.due = True
                 continue
             with anyio.move_on_after(left if left > 0 else None):
                 await wait_detached(batch.signal.arm())
         if not batch.rows:
             return
+        current_client.set(client := Client())
+        client.numbered = batch.numbered
         try:
             arrays = await self._deliverable(batch)
             await wait_detached(before)
@@ -362,13 +456,19 @@ class Batcher(Handle):
                 )
                 await pace()
         except Exception as error:
-            if isinstance(error, ColumnsError):
-                error.fitted_specs = True
-            self._counters.add(failures=1)
-            await log_failure(self._operation.proactor, "a batch failed", error)
+            await self._note_failure(batch, error)
             for _, future in batch.shares:
                 if not future.done:
                     future.fail(error)
+
+    async def _note_failure(self, batch: _Batch, error: Exception) -> None:
+        if isinstance(error, NumberingError):
+            self._counters.add(refusals=len(batch.shares))
+            return
+        if isinstance(error, ColumnsError) or len(batch.shares) > 1:
+            blame(error, None)  # a client that is told so would not send its good rows again
+        self._counters.add(failures=1)
+        await log_failure(self._operation.proactor, "a batch failed", error)
 
     def _ended(self, task: Task[None], batch: _Batch) -> None:
         self._tasks.remove(task)
@@ -380,6 +480,7 @@ class Batcher(Handle):
         for _, future in batch.shares:
             if not future.done:
                 future.fail(RuntimeError("the batch was cancelled before the sink was done"))
+        self._seats.release(0)
 
     async def _deliverable(self, batch: _Batch) -> Tensors:
         arrays = await self._fixed_columns(batch)

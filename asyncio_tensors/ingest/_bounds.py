@@ -1,7 +1,5 @@
 """What a server allows its clients: memory, time, and tensors that fit the specs of a row."""
 
-import hashlib
-import hmac
 import math
 import numbers
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -77,7 +75,8 @@ class Allowance:
     def __init__(self, timeouts: TimeoutPolicy) -> None:
         self._timeouts = timeouts
         self._left = timeouts.timeout
-        self.queued(0)
+        self._queued = 0.0
+        self._waiting: Callable[[], int] = int
 
     def queued(self, seconds: float, waiting: Callable[[], int] = int) -> None:
         self._queued, self._waiting = seconds, waiting
@@ -90,7 +89,7 @@ class Allowance:
 
     @property
     def left(self) -> float:
-        return self._left - self._forfeit(self._waiting())
+        return self._left - self._forfeit(self._waiting()) if self._queued else self._left
 
     def spend(self, seconds: float) -> None:
         self._left -= seconds
@@ -105,28 +104,14 @@ class Allowance:
 
     def check(self, label: str, doing: str) -> None:
         if self.left <= 0:
-            timeout, rate = self._timeouts.timeout, self._timeouts.rate
-            raise TooSlowError(
-                f"{label}: the client {doing} too slowly for idle_timeout={timeout:g} and "
-                f"min_bytes_per_second={rate}"
-            )
+            raise self.too_slow(label, doing)
 
-
-class Token:
-    """A shared secret, or None to let in anyone. Digests are compared, which hides its length."""
-
-    def __init__(self, token: str | None) -> None:
-        if token is not None and not isinstance(token, str):
-            raise TypeError(f"token must be a str, not {type(token).__name__}")
-        if token is not None and (not token or token != token.strip()):
-            raise ValueError(
-                "token is empty, or has white space around it; for no token, pass None"
-            )
-        self._digest = None if token is None else hashlib.sha256(token.encode()).digest()
-
-    def allows(self, given: bytes) -> bool:
-        digest = hashlib.sha256(given).digest()
-        return self._digest is None or hmac.compare_digest(digest, self._digest)
+    def too_slow(self, label: str, doing: str) -> TooSlowError:
+        timeout, rate = self._timeouts.timeout, self._timeouts.rate
+        return TooSlowError(
+            f"{label}: the client {doing} too slowly for idle_timeout={timeout:g} and "
+            f"min_bytes_per_second={rate}"
+        )
 
 
 SpecsLike: TypeAlias = Iterable[TensorSpec] | Mapping[str, TensorSpec]

@@ -1,15 +1,19 @@
 """Counters and the log; whose fault an error is, and what the client may be told of it."""
 
+import errno
 import logging
 import os
 import threading
-import traceback
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from dataclasses import dataclass, fields
 from functools import partial
+from traceback import walk_tb
+from typing import TypeVar
 
 from .._core import FormatError, LimitError, MismatchError, TensorIOError, quote
 from .._runtime import Proactor, wait_detached
+
+E = TypeVar("E", bound=BaseException)
 
 log = logging.getLogger("asyncio_tensors.ingest")
 
@@ -22,6 +26,8 @@ class Stats:
         tensors, bytes: What it has taken in. `bytes` counts tensors' values.
         refusals: Connections, requests or submissions that were bad, too slow, or past a limit.
         failures: Calls of the handler or sink, or commits, that failed.
+        duplicates: Numbered batches that a log had stored before.
+        conflicts: Numbered batches that a log refused with a `ConflictError`.
         active: Connections, requests, batches or commits in progress.
         queue_depth: Tensors or requests that wait for memory; for a `Batcher` or a `ShardWriter`,
             rows that wait for the sink or the disk.
@@ -32,6 +38,8 @@ class Stats:
     bytes: int = 0
     refusals: int = 0
     failures: int = 0
+    duplicates: int = 0
+    conflicts: int = 0
     active: int = 0
     queue_depth: int = 0
     buffered_bytes: int = 0
@@ -81,34 +89,75 @@ class RefusedError(TensorIOError, ValueError):
     """A server has refused a producer or its batch. Sending the same again would not help."""
 
 
-class Client:
-    """Whoever the current task is serving."""
-
-    gone = False
+class ConflictError(TensorIOError, ValueError):
+    """A batch's number has been used for other rows, or the log cannot tell whether it has."""
 
 
-current_client: ContextVar[Client | None] = ContextVar("asyncio_tensors_client", default=None)
+class OverloadedError(TensorIOError):
+    """Rows have waited for a `Batcher`'s `max_wait`, and are dropped. They may be sent again."""
 
 
-def _is_servers_fault(error: BaseException) -> bool:
-    """As for a broken file of the handler's. The library's messages begin with its quoted path."""
-    if isinstance(error, ColumnsError):
-        return error.fitted_specs
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    ours = bool(frames) and frames[-1].f_code.co_filename.startswith(_PACKAGE_FOLDER)
-    return ours and str(error).startswith(("'", '"'))
+class TokenError(RefusedError):
+    """A request lacks the token."""
+
+    def __init__(self, message: str = "a valid bearer token is needed") -> None:
+        super().__init__(message)
 
 
-_PACKAGE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-_REFUSALS: tuple[tuple[type[Exception], int], ...] = (
-    (LimitError, 413),
-    (FormatError, 400),
-    (MismatchError, 400),
-    (RefusedError, 400),
-    (PeerGoneError, 400),
-    (TooSlowError, 408),
-    (BusyError, 503),
-)
+class OriginError(RefusedError):
+    """A browser has sent a request for a page that may not use this server."""
+
+
+class NumberingError(RefusedError):
+    """A request is numbered, and its handler would store it again if it were sent again."""
+
+    def __init__(
+        self,
+        message: str = "this handler does not honour Tensor-Producer and Tensor-Sequence; send the "
+        "request without them, or have the handler pass it to ingest.store first",
+    ) -> None:
+        super().__init__(message)
+
+
+_REFUSALS: dict[type[Exception], int] = {
+    TokenError: 401,
+    OriginError: 403,
+    NumberingError: 400,
+    ConflictError: 409,
+    OverloadedError: 429,
+    MismatchError: 400,
+    PeerGoneError: 400,
+    TooSlowError: 408,
+    BusyError: 503,
+}
+"""The library raises these only about a client, or its rows."""
+_BAD_DATA: dict[type[Exception], int] = {LimitError: 413, FormatError: 400, RefusedError: 400}
+"""These it raises about any source or server, the handler's own too."""
+
+
+def blame(error: E, client: str | None) -> E:
+    """Note that it arose from what this client sent or did. With None, it is the server's own."""
+    vars(error)["_blamed"] = client
+    return error
+
+
+def _is_handlers_own(error: BaseException) -> bool:
+    """Whether the user's code has raised it, and not a call that this made of the library."""
+    if type(error.__cause__).__name__.endswith("RemoteTraceback"):  # in a process pool: who knows
+        return False
+    modules = [frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)]
+    return bool(modules) and str(modules[-1]).partition(".")[0] != __name__.partition(".")[0]
+
+
+def refusal_status(error: BaseException, client: str) -> int | None:
+    """The HTTP status of an error that is this client's fault, which it may be told in full."""
+    statuses = _REFUSALS | _BAD_DATA
+    kind = next((each for each in statuses if isinstance(error, each)), None)
+    if kind is None or (isinstance(error, ColumnsError) and error.fitted_specs):
+        return None
+    if "_blamed" in vars(error):
+        return statuses[kind] if vars(error)["_blamed"] == client else None
+    return statuses[kind] if kind in _REFUSALS or _is_handlers_own(error) else None
 
 
 def refuse(error: BaseException, client: str, counters: Counters) -> str:
@@ -129,11 +178,17 @@ async def report(
     """Log and count what ended a client's work; return an HTTP status and a reason for it."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
-    for kind, status in _REFUSALS:
-        if isinstance(error, kind) and not _is_servers_fault(error):
-            return status, refuse(error, client, counters)
+    if (status := refusal_status(error, client)) is not None:
+        return status, refuse(error, client, counters)
     counters.add(failures=1)
     await log_failure(proactor, f"failed while serving {client}", error)
-    # Messages may hold paths and secrets, so the client gets only the kind of failure.
-    cause = error.strerror if isinstance(error, OSError) else None
-    return 503, f"the server failed: {cause or type(error).__name__}"
+    return 503, f"the server failed: {_kind_of_failure(error)}"
+
+
+def _kind_of_failure(error: BaseException) -> str:
+    """All that a client learns of it, since messages may hold paths, addresses and secrets."""
+    if isinstance(error, OSError) and error.errno is not None and error.errno in errno.errorcode:
+        cause = os.strerror(error.errno)
+        if cause in str(error):  # TLS has numbers of its own
+            return cause
+    return type(error).__name__

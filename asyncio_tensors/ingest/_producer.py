@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from functools import partial
 from itertools import islice
 from time import monotonic
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import anyio
 import numpy as np
@@ -38,7 +38,9 @@ from .._runtime import (
     together,
     wait_detached,
 )
-from ._bounds import Tensors, Token, common_count, seconds
+from ._access import Token, check_protected
+from ._bounds import Tensors, common_count, seconds
+from ._clients import check_numbering
 from ._columns import on_host, text_size
 from ._faults import RefusedError, log
 from ._shards import check_producer, check_sequence
@@ -46,6 +48,7 @@ from ._store import PROTOCOL, SEQUENCE, numbered, sequence_of
 from ._tcp.client import connected, server_address
 from ._tcp.connection import Connection
 
+WINDOW_BYTES = 16 << 20
 _JOINED_BYTES = 256 << 10
 """Small batches that wait together, and have the same columns, go as one message of up to this."""
 _BATCH_BYTES = 256
@@ -102,6 +105,8 @@ class Producer(Handle):
         token: That of `store`.
         path: A Unix socket, in place of a port.
         ssl: Use TLS. The server's certificate must be for `host`.
+        insecure: Connect off loopback without a token or without TLS. By default that is a
+            `ValueError`.
         window_bytes: The most that may wait for an acknowledgement; but one batch at least.
         timeout: How many seconds it tries with no progress, before it raises `ConnectionError`;
             None for no limit.
@@ -119,14 +124,18 @@ class Producer(Handle):
         token: str | None = None,
         path: str | os.PathLike[str] | None = None,
         ssl: tls.SSLContext | None = None,
-        window_bytes: int = 16 << 20,
+        insecure: bool = False,
+        window_bytes: int = WINDOW_BYTES,
         timeout: float | None = 60.0,
         pool: ProactorPool | None = None,
     ) -> None:
         super().__init__(Operation("bytes_written", pool, None, None))
         self._address, self._ssl = server_address(host, port, path, ssl), ssl
         self._connections: deque[Connection] = deque(maxlen=1)  # the latest
-        Token(token)  # a wrong one fails now
+        has_token = bool(Token(token))
+        if path is None and not insecure:
+            advice = "pass token=", "pass ssl=", "insecure=True"
+            check_protected(host, token=has_token, tls=ssl is not None, advice=advice)
         self._name = check_producer(name)
         self._hello = {
             "protocol": PROTOCOL,
@@ -157,6 +166,16 @@ class Producer(Handle):
         if self._scheduler is None:
             raise self._not_open()
         return self._next
+
+    @property
+    def acknowledged(self) -> int | None:
+        """The highest number that is on the server's disk, or None. All before it are there too."""
+        if self._scheduler is None:
+            raise self._not_open()
+        return None if self._stored is None or self._stored < 0 else self._stored
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a producer cannot be pickled; open one in each process, with its own name")
 
     async def _open(self) -> None:
         self._operation.pool.check_open()
@@ -194,15 +213,17 @@ class Producer(Handle):
 
         Args:
             batch: Columns, whose first axis counts rows.
-            sequence: Its number, if not the next. Numbers may skip. A batch whose number is below
-                the next is dropped, as a duplicate. One with no rows takes no number.
+            sequence: Its number, if not the next. Numbers must rise, and may skip. A batch with no
+                rows takes no number.
 
         Raises:
-            ValueError: This batch is malformed, or the server has refused an earlier one.
+            ValueError: This batch is malformed or its number is below `sequence`, or the server has
+                refused an earlier one.
             ConnectionError: `timeout` has passed with no progress.
         """
         self._check_usable()
         number = None if sequence is None else check_sequence(sequence)
+        check_numbering(numbered=number is not None)
         async with self._mutex:
             await pace()
             if self._task.done:
@@ -210,7 +231,12 @@ class Producer(Handle):
             arrays = await on_host(batch, self._pool)
             nbytes, columns = _described(arrays)
             nbytes += await text_size(arrays, self._pool)
-            if (number is not None and number < self._next) or not len(next(iter(arrays.values()))):
+            if number is not None and number < self._next:
+                raise ValueError(
+                    f"producer {quote(self._name)}: expected a sequence of {self._next:,} or more, "
+                    f"found {number:,}; send batches in order, from producer.sequence on"
+                )
+            if not len(next(iter(arrays.values()))):
                 return
             while self._window and self._nbytes + nbytes > self._window_bytes:
                 await self._await_progress()

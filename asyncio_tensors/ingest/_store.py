@@ -2,6 +2,7 @@
 
 from collections import deque
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import anyio
 import numpy as np
@@ -10,10 +11,12 @@ from .._api import Reader, Writer
 from .._core import EndOfTensors, FormatError, LimitError, MismatchError, TruncatedError, quote
 from .._files import Message
 from .._runtime import Wakeup, together, wait_detached
-from ._bounds import Token
-from ._faults import RefusedError
+from ._access import Token
+from ._clients import Client, check_numbering, current_client
+from ._faults import ConflictError, RefusedError, TokenError, blame, refusal_status
+from ._http.request import Headers, Request, bearer
 from ._shards import Entry, ShardWriter, check_producer, check_sequence
-from ._tcp.server import connection_number
+from ._tcp.server import Guarded, connection_number
 
 PROTOCOL = "1"
 SEQUENCE = "__sequence__"
@@ -21,6 +24,10 @@ _INSTANCE_CHARACTERS = 64
 _PENDING_BYTES = 8 << 20
 _ENTRY_BYTES = 1024
 """How much a connection may have on its way to the disk, and what a batch counts for at least."""
+
+
+tokens_of: WeakKeyDictionary[ShardWriter, list[Token]] = WeakKeyDictionary()
+"""Those of each log's stores. They guard its metrics too."""
 
 
 def numbered(sequence: int | None) -> dict[str, Any]:
@@ -99,11 +106,21 @@ class _Session:
             await self._writer.send(numbered(entry.sequence))
 
 
-class Store:
+def _request_of(message: Message) -> Request | None:
+    """A message that the handler has made anew, or has pickled, stands for the one it was given."""
+    own: Request | None = getattr(message, "request", None)
+    if own is not None and isinstance(own.headers, Headers):
+        return own
+    return (current_client.get() or Client()).request or own
+
+
+class Store(Guarded):
     """A handler that appends to a log, for `serve` or for `asgi_app`; get one from `store`."""
 
     def __init__(self, _sink: ShardWriter, _token: Token) -> None:
         self._sink, self._token = _sink, _token
+        if _token:
+            tokens_of.setdefault(_sink, []).append(_token)
         self._sessions: dict[str, _Session] = {}
         self._owners: dict[str, str] = {}  # the instance that last took each name
 
@@ -112,24 +129,36 @@ class Store:
         if writer is None:
             await self._store_request(source)
             return
+        client = current_client.get() or Client()
         try:
+            if client.exposed and not self._token:
+                raise MismatchError("off loopback, the server's store needs a token, and has none")
             await self._converse(source, writer)
-        except (FormatError, LimitError, MismatchError) as error:
-            await writer.send({}, metadata={"refused": str(error)})
-            raise RefusedError(str(error)) from None
+        except (FormatError, LimitError, MismatchError, ConflictError) as error:
+            if refusal_status(error, client.label) is None:  # the log's own files, say
+                raise
+            reason = str(error)
+            if isinstance(error, FormatError) and not source._position:  # it may quote the token
+                reason = "the first message is not a safetensors file"
+        else:
+            return
+        await writer.send({}, metadata={"refused": reason})
+        raise blame(RefusedError(reason), client.label)
 
     async def _store_request(self, message: Message) -> None:
-        headers = {} if message.request is None else message.request.headers
+        request = _request_of(message)
+        headers = {} if request is None else request.headers
+        if not self._token.allows(bearer(headers.get("authorization", "").encode())):
+            raise TokenError
         name, number = headers.get("tensor-producer"), headers.get("tensor-sequence")
-        if name is None and number is None:
+        if request is None or (name is None and number is None):
             await self._sink(message)
             return
         if name is None or number is None or not (number.isdecimal() and len(number) < 20):
             raise MismatchError("Tensor-Producer and Tensor-Sequence, a whole number, go together")
+        check_numbering(numbered=True)
         offset = await self._sink.append(message, producer=name, sequence=int(number))
-        message.request.reply_headers["tensor-offset"] = (
-            "duplicate" if offset is None else str(offset)
-        )
+        request.reply_headers["tensor-offset"] = "duplicate" if offset is None else str(offset)
 
     async def _converse(self, reader: Reader, writer: Writer) -> None:
         hello = (await reader.receive()).metadata
@@ -166,10 +195,10 @@ def store(sink: ShardWriter, token: str | None = None) -> Store:
     """The handler that stores what `Producer`s send, each batch exactly once.
 
     Give it to `serve`. It also works in `asgi_app`, where the headers `Tensor-Producer` and
-    `Tensor-Sequence` make a request exactly-once.
+    `Tensor-Sequence` make a request exactly-once. A handler of your own may call it.
 
     Args:
-        token: Producers and requests must bear it.
+        token: Producers and requests must bear it, also to read the log's numbers and metrics.
     """
     if not isinstance(sink, ShardWriter):
         raise TypeError(f"sink must be a ShardWriter, not {type(sink).__name__}")

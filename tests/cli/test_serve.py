@@ -140,18 +140,41 @@ def test_the_token(serving, monkeypatch, in_file):
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "0", "192.0.2.1"])
-def test_off_loopback_it_needs_a_token_or_an_opt_out(cli, monkeypatch, host):
+def test_off_loopback_it_needs_a_token_and_tls_or_an_opt_out(cli, monkeypatch, tls, host):
     def never_listens(*_, **__):
         raise OSError("got as far as listening")
 
+    def serve(*flags):
+        return cli("serve", "rows", "--host", host, *flags)
+
     monkeypatch.setattr(socket, "create_server", never_listens)
-    cli("serve", "rows", "--host", host).failed("not a loopback", TOKEN_VARIABLE, "--no-token")
-    cli("serve", "rows", "--host", host, "--no-token").failed("as far as listening")
+    serve().failed("not a loopback", TOKEN_VARIABLE, "--tls-cert", "--insecure")
+    serve("--tls-cert", tls.path).failed("no token")
+    serve("--insecure").failed("as far as listening")
     monkeypatch.setenv(TOKEN_VARIABLE, " ")
-    cli("serve", "rows", "--host", host).failed("not empty")
+    serve().failed("not empty")
     monkeypatch.setenv(TOKEN_VARIABLE, "s3cret")
-    cli("serve", "rows", "--host", host).failed("as far as listening")
+    serve().failed("no TLS")
+    serve("--tls-cert", tls.path, "--no-token").failed("no token")
+    serve("--tls-cert", tls.path).failed("as far as listening")
     assert listed() == []
+
+
+@pytest.mark.parametrize("flag", ["--retain-time", "--shard-time"])
+def test_a_time_needs_its_unit(cli, flag):
+    cli("serve", "file", flag, "7", "--port", "65536").failed(flag, "with its unit", "'7'")
+
+
+def test_web_pages_are_refused_and_producers_numbers_are_served(serving):
+    def use(http, _):
+        page = {"Origin": "https://other.example", "Content-Type": "text/plain"}
+        assert http.post("/", content=records([0.5]), headers=page).status_code == 403
+        numbered = {"Tensor-Producer": "p", "Tensor-Sequence": "4"}
+        http.post("/", content=records([1]), headers=numbered).raise_for_status()
+        assert http.get("/producers/p").json() == {"sequence": 4}
+
+    serving(use)
+    assert stored("arr_0") == [1]
 
 
 def test_what_keeps_it_from_starting(cli):

@@ -16,6 +16,7 @@ from numpy.testing import assert_array_equal
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
+from asyncio_tensors._runtime import Workers
 
 from .tools import LOOPBACK, header_of, npy, under_uvicorn, until
 
@@ -250,7 +251,13 @@ async def test_bad_requests_get_a_json_reason(case):
     assert (app.stats().buffered_bytes, app.stats().failures) == (0, 0)
 
 
-VALID = [kserve([entry(data=[1, [2]]), entry("BYTES", [1], 5, name="b")], b"\1\0\0\0z", id="7")]
+VALID = [
+    kserve(
+        [entry(shape=[2, 1], data=[[1], [2]]), entry("BYTES", [1], 5, name="b")],
+        b"\1\0\0\0z",
+        id="7",
+    )
+]
 VALID += [{"content": encode(rows(2))} for encode, _ in CODECS.values()]
 
 
@@ -357,3 +364,64 @@ async def test_a_batcher_and_a_shard_writer_behind_it(tmp_path):
             assert (await post(app, safetensors.save(rows(3)))).json() == {}
             assert_refused(await post(app, safetensors.save(rows(5))), 400, "max_rows=4")
     assert len(np.load(tmp_path / "00000000.rows.npy")) == 3
+
+
+async def saved(tensors, **options):
+    await at.save(body := at.VectoredStream(), tensors, **options)
+    return body.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["npy", "safetensors", "checksums", "ragged", "gzip", "kserve"])
+async def test_a_small_whole_body_needs_no_other_thread(kind, monkeypatch):
+    async def handler(message):
+        seen.append(message)
+
+    request, seen = (
+        {
+            "npy": {"content": npy(np.asfortranarray(rows(2)["x"]), np.arange(2))},
+            "safetensors": {"content": await saved(rows(2), metadata={"a": "b"})},
+            "checksums": {"content": await saved(rows(2), checksum=True)},
+            "ragged": {"content": await saved({"x": [np.arange(3)], "text": ["é"]})},
+            "gzip": {"content": gzip.compress(await saved(rows(2))), "content_encoding": "gzip"},
+            "kserve": kserve([entry(size=8), entry(name="b", data=[1, 2])], bytes(8)),
+        }[kind],
+        [],
+    )
+    app = ingest.asgi_app(handler)
+    await post(app, **request)  # which may import something
+    monkeypatch.setattr(Workers, "start", None)
+    assert (await post(app, **request)).status_code == 200
+    first, second = seen
+    assert first.metadata == second.metadata
+    assert first.metadata is not second.metadata
+    for name, array in first.items():
+        if kind != "ragged":
+            assert_array_equal(array, rows(2)["x"] if name in ("x", "arr_0") else second[name])
+            assert (array.flags.writeable, array.flags.aligned) == (True, True)
+            assert not np.shares_memory(array, second[name])
+
+
+async def test_a_known_header_is_still_checked():
+    body, app = await saved(rows(2), checksum=True), ingest.asgi_app(identity)
+    assert (await post(app, body)).status_code == 200
+    assert_refused(await post(app, body[:-1] + b"\xff"), 400, "CRC-32")
+    assert_refused(await post(app, body[:-1]), 400, "the data ends")
+    assert_refused(await post(app, body + b"x"), 400, "bytes after")
+    strict = ingest.asgi_app(identity, limits=at.Limits(max_header_bytes=9))
+    assert_refused(await post(strict, body), 413, "max_header_bytes")
+
+
+@pytest.mark.parametrize("stalls", ["receive", "send"])
+async def test_a_deadline_reaches_into_the_scopes_of_a_middleware(stalls):
+    async def wait(step):
+        async with anyio.create_task_group():
+            await (anyio.sleep_forever() if step == stalls else anyio.lowlevel.checkpoint())
+
+    async def receive():
+        await wait("receive")
+        return {"type": "http.request", "body": npy(1)}
+
+    app = ingest.asgi_app(identity, idle_timeout=0.05, min_bytes_per_second=0)
+    scope = {"type": "http", "method": "POST", "path": "/", "headers": []}
+    await app(scope, receive, lambda _: wait("send"))
+    assert (app.stats().refusals, app.stats().failures, app.stats().active) == (1, 0, 0)

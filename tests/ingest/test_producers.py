@@ -62,16 +62,21 @@ async def test_any_column_and_size_gets_through(tmp_path):
     assert found["label"].tolist() == ["名", ""] * 3
 
 
-async def test_a_restarted_producer_learns_its_number_and_drops_duplicates(tmp_path):
+async def test_a_restarted_producer_learns_its_number_and_refuses_lower_ones(tmp_path):
     async with storing(tmp_path) as port:
         async with ingest.Producer(LOOPBACK, port, name="p") as producer:
-            assert producer.sequence == 0
+            assert (producer.sequence, producer.acknowledged) == (0, None)
             await producer.send(rows(0))
             await producer.send(rows(1), sequence=10)
         async with ingest.Producer(LOOPBACK, port, name="p") as producer:
             assert producer.sequence == 11
-            await producer.send(rows(9), sequence=10)
+            assert producer.acknowledged == 10
+            for used_or_skipped in (10, 5):
+                with pytest.raises(ValueError, match="expected a sequence of 11 or more"):
+                    await producer.send(rows(9), sequence=used_or_skipped)
             await producer.send(rows(2))
+            assert producer.acknowledged == 10
+        assert producer.acknowledged == 11
     assert stored(tmp_path)["id"].tolist() == [0, 1, 2]
 
 

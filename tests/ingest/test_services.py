@@ -45,14 +45,14 @@ async def test_each_model_has_its_handler_which_sees_the_request():
         assert reply.json()["outputs"][0]["data"] == [8]
         await client.post("/keep?a=b", content=BODY, headers={"X-Trace": "7"})
         request = {"inputs": inputs, "parameters": {"top": 3}}
-        await client.post("/v2/models/keep/versions/2/infer", json=request)
+        await client.post("/v2/models/keep/versions/1/infer", json=request)
         for path in ("/other", "/v2/models/other/infer"):
             assert (await client.post(path, content=BODY)).status_code == 404
         assert (await client.get("/v2/models/other/ready")).status_code == 404
     plain, kserve = (each.request for each in seen)
     assert (plain.model, plain.path, plain.parameters) == ("keep", "/keep", {"a": "b"})
     assert (plain.headers["x-trace"], seen[0].metadata) == ("7", {"origin": "camera"})
-    assert (kserve.model, kserve.version, kserve.parameters) == ("keep", "2", {"top": 3})
+    assert (kserve.model, kserve.version, kserve.parameters) == ("keep", "1", {"top": 3})
 
 
 async def test_headers_make_a_request_exactly_once(tmp_path):

@@ -62,7 +62,7 @@ def test_the_sync_client(url, compression):
         result = client.infer(
             "echo",
             inputs_of(TENSORS),
-            model_version="3",
+            model_version="1",
             request_id="seven",
             headers=token(),
             request_compression_algorithm=compression,
@@ -70,7 +70,7 @@ def test_the_sync_client(url, compression):
         )
     assert_echoed(result, TENSORS)
     about = result.get_response()
-    assert (about["model_name"], about["model_version"], about["id"]) == ("echo", "3", "seven")
+    assert (about["model_name"], about["model_version"], about["id"]) == ("echo", "1", "seven")
 
 
 @pytest.mark.parametrize("compression", [None, "gzip", "deflate"])

@@ -96,3 +96,9 @@ async def followed(folder, count, **options):
             while len(ids) < count:
                 ids += (await anext(follower))[1]["id"].tolist()
     return ids
+
+
+def http_client(app):
+    """It calls the application itself, as a server on loopback would."""
+    httpx = pytest.importorskip("httpx")
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=f"http://{LOOPBACK}:8000")

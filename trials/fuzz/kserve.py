@@ -39,6 +39,7 @@ def seeds():
     asked = [{"name": "x", "parameters": {"binary_data": True}}, {"name": "w"}]
     return [
         request(numbers),
+        request(entry("f", "FP16", [2, 1, 2], data=[[65504, 6e4], [-1e-9, 7]])),
         request(words, parameters={"binary_data_output": True}),
         request(entry("n", "INT8", [2, 2, 1], data=[[[1], [2]], [[3], [4]]])),
         request(numbers, words, id="7", outputs=asked),
@@ -84,11 +85,18 @@ def _flat(values):
     return [x for each in values for x in _flat(each)] if isinstance(values, list) else [values]
 
 
-def _compare(tensors, request, binary):
+def _zeros(values):
+    return list(map(_zeros, values)) if isinstance(values, list) else 0
+
+
+def _compare(tensors, request, binary, *, spells_out):
     assert list(tensors) == [entry["name"] for entry in request["inputs"]]
     for entry in request["inputs"]:
         array = tensors[entry["name"]]
         assert list(array.shape) == entry["shape"]
+        if "data" in entry:  # NumPy refuses lists that are uneven
+            nesting = np.shape(_zeros(entry["data"]))
+            assert nesting[:-1] == array.shape[: len(nesting) - 1]
         if "data" not in entry:
             size = entry["parameters"]["binary_data_size"]
             expected, binary = binary[:size], binary[size:]
@@ -101,6 +109,7 @@ def _compare(tensors, request, binary):
         else:
             with np.errstate(all="ignore"):
                 assert array.tobytes() == np.array(_flat(entry["data"]), array.dtype).tobytes()
+            assert np.isfinite(array).all() or spells_out
 
 
 def check(data):
@@ -120,5 +129,5 @@ def check(data):
     assert app.stats().buffered_bytes == 0
     json.loads(body[: int(replied.get(name, len(body)))])
     if seen and (request := common.opinion(json.loads, text)) is not None:
-        _compare(seen, request, binary)
+        _compare(seen, request, binary, spells_out=b"NaN" in text or b"Infinity" in text)
     return status == 200

@@ -6,6 +6,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import parse_qsl
@@ -14,11 +15,12 @@ import numpy as np
 
 from ... import __version__
 from ..._api import DeviceChoice, DeviceLike, Operation, ProactorPool, inner_pool, save, to_device
-from ..._core import FormatError, Limits, Ragged, TensorSpec, listing, quote, whole_number
+from ..._core import FormatError, LimitError, Limits, Ragged, listing, quote, whole_number
+from ..._engine import ON_HOST
 from ..._files import Message as TensorMessage
 from ..._io import checked_headers
-from ..._runtime import cancel_and_wait, current_scheduler, spawn, wait_detached
-from .._batcher import Batcher
+from ..._runtime import cancel_and_wait, current_scheduler, wait_detached
+from .._access import Token
 from .._bounds import (
     BUFFERED_BYTES,
     IDLE_SECONDS,
@@ -27,51 +29,58 @@ from .._bounds import (
     SpecsLike,
     Tensors,
     TimeoutPolicy,
-    Token,
-    by_name,
     server_limits,
 )
+from .._clients import current_client
 from .._faults import (
     ColumnsError,
     Counters,
+    NumberingError,
     PeerGoneError,
     Stats,
+    TokenError,
     TooSlowError,
-    current_client,
-    log,
+    blame,
     report,
 )
 from .._memory import Memory
 from .._metrics import exposition
-from .._shards import ShardWriter, check_columns
-from .._store import Store, store
 from . import kserve
 from .body import Body, Message, Receive, Response, Send, size_header
 from .decoding import Decoding
-from .request import Request
+from .models import Handler, Model, Models, StoreLike, metrics_tokens, models_of
+from .origins import Origins
+from .request import Headers, Request, bearer
 
-Handler: TypeAlias = Callable[[Any], Awaitable[Any]]
 Ready: TypeAlias = Callable[[], bool | Awaitable[bool]]
 
 _HEADER_BYTES = 1 << 20
 _TENSORS = 10_000
 _TURNS_TO_NOTICE = 4
-_MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/infer|/ready|/config)?")
+_MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(infer|ready|config))?")
+_PRODUCERS = "/producers/"
 _STATISTICS = "/v2/models/stats"
 _HEALTH = {"/v2/health/live": {"live": True}, "/v2/health/ready": {"ready": True}}
 _SERVER = {"name": "asyncio_tensors", "version": __version__, "extensions": ["binary_tensor_data"]}
 _ERROR_HEADERS = {
     401: {"www-authenticate": "Bearer"},
     408: {"connection": "close"},
+    429: {"retry-after": "1"},
     503: {"retry-after": "1"},
 }
+_EMPTY_REPLY: dict[str, object] = {"content-type": "application/json", "content-length": "2"}
 _BINARY = "application/octet-stream"
 
 
-def _route(scope: Message) -> str:
+def _path(scope: Message) -> str:
+    """Below where the app is mounted."""
     path: str = scope["path"]
     root: str = scope.get("root_path", "").rstrip("/")
-    return (path[len(root) :] if f"{path}/".startswith(f"{root}/") else path).rstrip("/")
+    return path[len(root) :] if root and f"{path}/".startswith(f"{root}/") else path
+
+
+def _label(scope: Message) -> str:
+    return "{}:{}".format(*scope["client"]) if scope.get("client") else "a local client"
 
 
 async def _reply(response: Response, value: object, status: int = 200, **headers: str) -> None:
@@ -79,40 +88,20 @@ async def _reply(response: Response, value: object, status: int = 200, **headers
     await response.send_whole([json.dumps(value).encode()], status=status)
 
 
-class Model(NamedTuple):
-    handler: Handler
-    specs: dict[str, TensorSpec] | None
+class _Route(NamedTuple):
+    """What a request is for.
 
-    @property
-    def sink(self) -> object:
-        """The `ShardWriter` or `Batcher` behind its handler, if that shows."""
-        handler = self.handler
-        return handler._sink if isinstance(handler, Store) else getattr(handler, "__self__", None)
+    Attributes:
+        kind: "post", "infer", "producer", "metrics", "ready", "config" or "metadata"; or, for
+            the routes of no model, "health", "server" or "unknown".
+        name: The model's, as it was asked for.
+    """
 
-    async def is_ready(self) -> bool:
-        sink = self.sink
-        return not isinstance(sink, (ShardWriter, Batcher)) or await sink.ready()
-
-
-def _model(handler: Handler, specs: SpecsLike | None) -> Model:
-    if not callable(handler):
-        raise TypeError(f"handler must be an async function, not {type(handler).__name__}")
-    handler = store(handler) if isinstance(handler, ShardWriter) else handler
-    return Model(handler, None if specs is None else by_name(specs))
-
-
-def _models(handler: Handler | Mapping[str, Handler], specs: Any) -> dict[str | None, Model]:
-    """The models by name. Under None is the one that takes every name."""
-    if not isinstance(handler, Mapping):
-        return {None: _model(handler, specs)}
-    if not handler or not all(isinstance(n, str) and n and "/" not in n for n in handler):
-        raise ValueError("the models need names, which are not empty and have no slash")
-    if isinstance(specs, Mapping) and not any(isinstance(s, TensorSpec) for s in specs.values()):
-        if unknown := [name for name in specs if name not in handler]:
-            raise KeyError(f"specs names {listing(unknown)}, but the models are {listing(handler)}")
-        return {name: _model(each, specs.get(name)) for name, each in handler.items()}
-    shared = None if specs is None else by_name(specs)
-    return {name: _model(each, shared) for name, each in handler.items()}
+    kind: str
+    model: Model | None = None
+    name: str | None = None
+    version: str | None = None
+    producer: str = ""
 
 
 class App:
@@ -120,8 +109,9 @@ class App:
 
     def __init__(
         self,
-        _models: dict[str | None, Model],
+        _models: Models,
         _token: Token,
+        _origins: Origins,
         _ready: Ready | None,
         _metrics: object,
         _device: DeviceLike,
@@ -133,6 +123,7 @@ class App:
     ) -> None:
         self._models = _models
         self._token = _token
+        self._origins = _origins
         self._ready = _ready
         self._metrics = _metrics
         self._device = _device
@@ -142,12 +133,16 @@ class App:
         self._limits = _limits
         self._pool = _pool
         self._counters = Counters()
+        self._route = lru_cache(maxsize=64)(self._find_route)
+        self._responses: set[Response] = set()
         self._check_sink()
 
     def stats(self) -> Stats:
         """Its counters as they are now. Any thread may call this."""
         memory = self._memory
-        return self._counters.snapshot(queue_depth=memory.waiting(), buffered_bytes=memory.lent)
+        return self._counters.snapshot(
+            active=len(self._responses), queue_depth=memory.waiting(), buffered_bytes=memory.lent
+        )
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -156,25 +151,23 @@ class App:
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
             return
-        client = "{}:{}".format(*scope["client"]) if scope.get("client") else "a local client"
-        response = Response(send, self._timeouts, head=scope["method"] == "HEAD")
-        self._counters.add(active=1)
+        scheduler = current_scheduler()
+        response = Response(send, self._timeouts, scheduler, head=scope["method"] == "HEAD")
+        self._responses.add(response)
         try:
-            await self._answer(scope, client, receive, response)
+            await self._answer(scope, receive, response)
         except Exception as error:
-            status, reason = await report(
-                inner_pool(self._pool).choose(), error, client, self._counters
-            )
+            proactor = inner_pool(self._pool).choose()
+            status, reason = await report(proactor, error, _label(scope), self._counters)
             if not response.started:  # else the body is unfinished, so the server cuts it off
                 with suppress(OSError, TooSlowError):
                     await _reply(response, {"error": reason}, status)
         finally:
-            self._counters.add(active=-1)
+            self._responses.remove(response)
 
     def _check_sink(self) -> None:
         for model in self._models.values():
-            if model.specs is not None:
-                check_columns(model.sink, model.specs)
+            model.check_columns()
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
@@ -186,131 +179,194 @@ class App:
         await send({"type": "lifespan.startup.complete"})
         await send({"type": (await receive())["type"] + ".complete"})
 
-    def _is_allowed(self, headers: dict[bytes, bytes], model: Model | None) -> bool:
-        scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-        given = given.strip() if scheme.lower() == b"bearer" else b""
-        own = (
-            model is None
-            or not isinstance(model.handler, Store)
-            or model.handler._token.allows(given)
-        )
-        return self._token.allows(given) and own
-
     async def _is_ready(self, models: Iterable[Model]) -> bool:
         if self._ready is None:
             return all([await model.is_ready() for model in models])
         ready = self._ready()
         return bool(await ready if inspect.isawaitable(ready) else ready)
 
-    async def _answer(
-        self, scope: Message, client: str, receive: Receive, response: Response
-    ) -> None:
-        route, headers = _route(scope), {name.lower(): value for name, value in scope["headers"]}
-        match = None if route == _STATISTICS else _MODEL.fullmatch(route)
-        name, version, action = match.groups() if match else (None, None, None)
-        gets = scope["method"] in ("GET", "HEAD")
-        scrape = route == "/metrics" and self._metrics is not None and gets
-        if (
-            plain := not f"{route}/".startswith("/v2/") and not scrape
-        ) and None not in self._models:
-            name = route[1:].partition("/")[0]
-        model = (self._models.get(name) or self._models.get(None)) if plain or match else None
-        if route not in _HEALTH and not self._is_allowed(headers, model):
-            self._counters.add(refusals=1)
-            log.info("refused %s: no valid bearer token", client)
-            await _reply(response, {"error": "a valid bearer token is needed"}, 401)
-            return
-        method = "POST" if plain or action == "/infer" else "GET"
-        if not (model or scrape or route in _HEALTH or route == "/v2"):
-            what = (
-                "route" if name is None else f"model, only {listing(list(map(str, self._models)))}"
-            )
+    def _find_route(self, whole: str, gets: bool) -> _Route:
+        models, path = self._models, whole.rstrip("/")
+        if path == "/v2" or path.startswith("/v2/"):
+            if path == _STATISTICS or (match := _MODEL.fullmatch(path)) is None:
+                other = "server" if path == "/v2" else "unknown"
+                return _Route("health" if path in _HEALTH else other)
+            name, version, action = match.groups()
+            return _Route(action or "metadata", models.get(name) or models.get(None), name, version)
+        if gets and path == "/metrics" and self._metrics is not None:
+            return _Route("metrics")
+        name, rest = None, whole
+        if None not in models:
+            name, _, rest = whole[1:].partition("/")
+            rest = f"/{rest}"
+        if gets and name in models and rest.startswith(_PRODUCERS):
+            return _Route("producer", models[name], name, None, rest.removeprefix(_PRODUCERS))
+        if gets and whole.startswith(_PRODUCERS):  # no model need be named if there is one store
+            storing = {each.store: each for each in models.values() if each.store is not None}
+            model = storing.popitem()[1] if len(storing) == 1 else None
+            return _Route("producer", model, None, None, whole.removeprefix(_PRODUCERS))
+        return _Route("post", models.get(name), name)
+
+    def _check_access(self, scope: Message, headers: dict[bytes, bytes], route: _Route) -> None:
+        tokens = []
+        if route.kind == "metrics":
+            tokens = metrics_tokens(self._models, self._metrics)
+        elif route.model is not None and route.model.store is not None:
+            tokens = [route.model.store._token]
+        guarded = any(tokens) or bool(self._token)
+        if b"origin" in headers:
+            self._origins.check_page(headers, has_token=guarded)
+        if guarded:
+            given = bearer(headers.get(b"authorization", b""))
+            if not self._token.allows(given) or (
+                tokens and not any(t.allows(given) for t in tokens)
+            ):
+                raise TokenError
+        elif route.kind in ("metrics", "producer"):
+            self._origins.check_host(headers, (scope.get("server") or [""])[0])
+
+    def _missing(self, route: _Route, headers: dict[bytes, bytes]) -> str | None:
+        """What there is none of, if that is so."""
+        if route.kind == "producer" and (route.model is None or route.model.store is None):
+            return "log: name the model before /producers, or give asgi_app the handler's store="
+        if route.kind == "unknown":
+            return "route"
+        if route.model is None and route.name is not None:
+            given = bearer(headers.get(b"authorization", b""))
+            names = [str(name) for name, each in self._models.items() if each.allows(given)]
+            return f"model, only {listing(names)}"
+        if route.version not in (None, kserve.VERSION):
+            return f"version, only {kserve.VERSION}"
+        return None
+
+    async def _answer(self, scope: Message, receive: Receive, response: Response) -> None:
+        headers = {name.lower(): value for name, value in scope["headers"]}
+        gets, path = scope["method"] in ("GET", "HEAD"), _path(scope)
+        route, path = self._route(path, gets), path.rstrip("/")
+        if route.kind != "health":
+            self._check_access(scope, headers, route)
+        method = "POST" if route.kind in ("post", "infer") else "GET"
+        if (what := self._missing(route, headers)) is not None:
             await _reply(response, {"error": f"there is no such {what}"}, 404)
-        elif scope["method"].replace("HEAD", "GET") != method:
+        elif method != ("GET" if gets else scope["method"]):
             await _reply(response, {"error": f"this route takes {method}"}, 405, allow=method)
-        elif scrape:
+        elif gets:
+            await self._get(route, path, response)
+        else:
+            query = scope.get("query_string")
+            request = Request(
+                model=route.name,
+                version=route.version,
+                path=path or "/",
+                headers=Headers(headers),
+                parameters=dict(parse_qsl(query.decode("latin-1"))) if query else {},
+            )
+            await self._post(scope, route, request, headers, receive, response)
+
+    async def _get(self, route: _Route, path: str, response: Response) -> None:
+        kind, model = route.kind, route.model
+        if kind == "metrics":
             job = inner_pool(self._pool).choose().waiters.submit(exposition, self._metrics)
             text, response.headers["content-type"] = await wait_detached(job)
             await response.send_whole([text])
-        elif model is not None and method == "POST":
-            request = Request(
-                model=name,
-                version=version,
-                path=route or "/",
-                headers={key.decode("latin-1"): v.decode("latin-1") for key, v in headers.items()},
-                parameters=dict(parse_qsl(scope.get("query_string", b"").decode("latin-1"))),
-            )
-            await self._post(model, request, headers, receive, response)
-        elif route == "/v2/health/ready" or action == "/ready":
+        elif kind == "ready" or path == "/v2/health/ready":
             ready = await self._is_ready([model] if model else self._models.values())
-            about: dict[str, object] = {"name": name} if model else {}
+            about: dict[str, object] = {"name": route.name} if model else {}
             await _reply(response, {**about, "ready": ready}, 200 if ready else 503)
         elif model is None:
-            await _reply(response, _HEALTH.get(route, _SERVER))
+            await _reply(response, _HEALTH.get(path, _SERVER))
+        elif kind == "producer":
+            assert model.store is not None
+            last = await model.store._sink.last_sequence(route.producer)
+            response.extra_headers = {"cache-control": "no-store"}
+            await _reply(response, {"sequence": last})
         else:
-            about = kserve.describe(name or "", model.specs or {}, config=action == "/config")
+            about = kserve.describe(route.name or "", model.specs or {}, config=kind == "config")
             await _reply(response, about)
 
     async def _post(
         self,
-        model: Model,
+        scope: Message,
+        route: _Route,
         request: Request,
         headers: dict[bytes, bytes],
         receive: Receive,
         response: Response,
     ) -> None:
-        if headers.get(b"content-type", b"").lower().startswith(b"multipart/form-data"):
-            raise FormatError("the request is a form; send the file itself as the body")
+        model, body, handling = route.model, None, False
+        assert model is not None
         operation = Operation("bytes_read", self._pool, self._limits, None)
-        most, plain = self._max_request_bytes, not request.path.startswith("/v2/")
-        body = Body(headers, receive, most, self._timeouts, self._memory, operation.proactor)
         try:
+            most, scheduler = self._max_request_bytes, response.scheduler
+            body = Body(
+                headers, receive, most, self._timeouts, self._memory, operation.proactor, scheduler
+            )
+            body.numbered = b"tensor-sequence" in headers or b"tensor-producer" in headers
+            if body.numbered and model.batcher is not None:
+                raise NumberingError
             async with operation:
-                destination = await DeviceChoice(self._device).open(operation)
+                device = self._device
+                destination = (
+                    ON_HOST if device is None else await DeviceChoice(device).open(operation)
+                )
                 decoding = Decoding(body, operation, destination, model.specs)
-                if plain:
+                if route.kind == "post":
                     format, tensors = await decoding.file()
                 else:
                     json_bytes = size_header(headers, kserve.HEADER_LENGTH)
                     inference, tensors = await kserve.decode(decoding, json_bytes)
                     request = replace(request, parameters=inference.parameters)
             tensors = TensorMessage(decoding.fitted(tensors), decoding.metadata)
-            tensors.request = request
+            tensors.request = body.request = request
             self._counters.took(len(tensors), decoding.nbytes)
+            handling = True
             result = await self._handle(model, body, tensors)
+            handling = False
             del tensors
-            response.extra_headers = checked_headers(request.reply_headers)
+            if request.reply_headers:
+                response.extra_headers = checked_headers(request.reply_headers)
             if result is not None and not isinstance(result, Mapping):
                 result = {"output": result}
-            if plain:
+            if route.kind == "post" and not result:
+                response.headers = _EMPTY_REPLY.copy()
+                await response.send(b"{}", more=False)
+            elif route.kind == "post":
                 await self._send_file(response, format, result)
             else:
                 await self._send_outputs(response, operation, inference, request, result or {})
+        except (FormatError, LimitError) as error:
+            if not handling:
+                blame(error, _label(scope))
+            raise
         finally:
-            body.release()
+            if body is not None:
+                body.release()
 
     async def _handle(self, model: Model, body: Body, tensors: Tensors) -> Any:
         """A request that had to wait is dropped if its client has gone. One that runs goes on."""
-        watcher, token = spawn(body.watch_client), current_client.set(body)
+        token = current_client.set(body)
         try:
             if body.queued:
+                body.watch()
                 for _ in range(_TURNS_TO_NOTICE):
                     await current_scheduler().checkpoint()
                 if body.gone:
                     raise PeerGoneError("the client left while its request waited for memory")
-            return await model.handler(tensors)
+            result = await model.handler(tensors)
+            if body.numbered and not body.number_was_read:
+                raise NumberingError
+            return result
         except ColumnsError as error:
             error.fitted_specs |= model.specs is not None
             raise
         finally:
             current_client.reset(token)
-            await cancel_and_wait([watcher])
-            body.gone = False  # for tasks that the handler has left running
+            body.request, body.numbered = None, False  # for tasks that the handler has left running
+            if body.watcher is not None:
+                await cancel_and_wait([body.watcher])
+                body.gone = False
 
-    async def _send_file(self, response: Response, format: str, result: Tensors | None) -> None:
-        if not result:
-            await _reply(response, {})
-            return
+    async def _send_file(self, response: Response, format: str, result: Tensors) -> None:
         if format == "npy":
             result = {f"arr_{index}": array for index, array in enumerate(result.values())}
         response.headers = {"content-type": _BINARY}
@@ -334,7 +390,7 @@ class App:
                 raise TypeError(f"KServe has no rows of varying length; pad output {quote(name)}")
             if type(array) is not np.ndarray:
                 arrays[name] = await to_device(array, None, pool=self._pool)
-        about = {"model_name": called.model, "model_version": called.version or "1"}
+        about = {"model_name": called.model, "model_version": kserve.VERSION}
         text, parts = await kserve.encode(operation, request, about, arrays)
         response.headers = {"content-type": _BINARY if parts else "application/json"}
         if parts:
@@ -346,7 +402,9 @@ def asgi_app(
     handler: Handler | Mapping[str, Handler],
     *,
     specs: SpecsLike | Mapping[str, SpecsLike] | None = None,
+    store: StoreLike | Mapping[str, StoreLike] | None = None,
     token: str | None = None,
+    origins: Iterable[str] = (),
     ready: Ready | None = None,
     metrics: object = None,
     device: DeviceLike = None,
@@ -368,7 +426,11 @@ def asgi_app(
         specs: The tensors that a request must have, each as given or with a first axis of rows.
             They also name the records of an npy body, in order. With several models, they may
             be given by model.
+        store: The `store` or `ShardWriter` that the handler calls, for `GET /producers/NAME` and
+            readiness; by model, if there are several. One that is the handler need not be given.
         token: Requests must bear it in `Authorization: Bearer`.
+        origins: The web pages that may use it from a browser, as "https://HOST[:PORT]", or "*" for
+            all. Others get 403. It sends no CORS headers: a middleware does that.
         ready: A plain or async function that decides the readiness routes. By default they fail
             while a handler that is a `ShardWriter`, a `store` or a `Batcher`'s `submit` does.
         metrics: A Prometheus registry or a `Metrics`, to serve at `GET /metrics`.
@@ -393,8 +455,9 @@ def asgi_app(
         bounds = replace(bounds, max_tensors=_TENSORS)
     inner_pool(pool), DeviceChoice(device)  # a wrong argument fails now, not at each request
     return App(
-        _models(handler, specs),
+        models_of(handler, specs, store),
         Token(token),
+        Origins(origins),
         ready,
         metrics,
         device,

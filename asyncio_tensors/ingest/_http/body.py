@@ -1,18 +1,20 @@
 """One HTTP request and its response, as bytes: deadlines, sizes, inflating and borrowed memory."""
 
-import math
-from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
 from time import monotonic
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import anyio
 
 from ..._core import Buffer, FormatError, LimitError, TruncatedError, fast_gzip, quote, view_of
 from ..._io import PIECE_BYTES
-from ..._runtime import Proactor, pace, wait_or_cancel
+from ..._runtime import Future, Proactor, Scheduler, current_scheduler, pace, spawn, wait_or_cancel
 from .._bounds import Allowance, TimeoutPolicy
-from .._faults import BusyError, Client, PeerGoneError, TooSlowError
+from .._clients import Client
+from .._faults import BusyError, PeerGoneError, TooSlowError
 from .._memory import Loan, Memory
+from .deadlines import ExpiredError, within
 
 Message: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Message]]
@@ -21,15 +23,18 @@ Send: TypeAlias = Callable[[Message], Awaitable[None]]
 LABEL = "the request"
 _EMPTY = view_of(b"")
 _GZIP_START = 0x1F
+_INFLATE_HERE_BYTES = 64 << 10
+"""Inflating the first so many bytes takes less time than a hop."""
 _FREE_MEMBERS, _BYTES_PER_MEMBER = 256, 4096
 """Each member of a gzip body costs a hop, so past the first few they must bring some bytes."""
 
 
 def size_header(headers: dict[bytes, bytes], name: str) -> int | None:
-    text = headers.get(name.lower().encode())
-    if text is not None and not (text.isdigit() and len(text) < 20):
+    if (text := headers.get(name.lower().encode())) is None:
+        return None
+    if not (text.isdigit() and len(text) < 20):
         raise FormatError(f"the header {name} is {quote(text)}, not a size")
-    return None if text is None else int(text)
+    return int(text)
 
 
 class Body(Client):
@@ -38,7 +43,16 @@ class Body(Client):
     Attributes:
         length: Its size, where the headers tell that.
         queued: It has had to wait for memory.
+        watcher: Waits for the client to leave, once `watch` has been called.
     """
+
+    queued = _compressed = False
+    watcher: Future[None] | None = None
+    _loan: Loan | None = None
+    _received = _inflated = _members = 0
+    _raw = _unread = _EMPTY
+    _more = True
+    _inflater: Any = None
 
     def __init__(
         self,
@@ -48,23 +62,21 @@ class Body(Client):
         timeouts: TimeoutPolicy,
         memory: Memory,
         proactor: Proactor,
+        scheduler: Scheduler,
     ) -> None:
-        self._receive = receive
+        self._receive, self._scheduler = receive, scheduler
         self._most = most
         self._timeout = timeouts.timeout
         self._allowance = Allowance(timeouts)
         self._memory = memory
         self._proactor = proactor
-        self.queued = False
-        self._loan: Loan | None = None
-        self._received = self._inflated = 0
-        self._raw = self._unread = _EMPTY
-        self._more = True
+        if headers.get(b"content-type", b"").lower().startswith(b"multipart/form-data"):
+            raise FormatError("the request is a form; send the file itself as the body")
         self.length = size_header(headers, "Content-Length")
         self.check_size(self.length or 0)
-        self._inflater: Any = None
-        self._members = 0
-        encoding = headers.get(b"content-encoding", b"identity").strip().lower()
+        if (encoding := headers.get(b"content-encoding")) is None:
+            return
+        encoding = encoding.strip().lower()
         self._compressed = encoding in (b"gzip", b"x-gzip", b"deflate")
         if self._compressed:
             self.length = None
@@ -110,25 +122,37 @@ class Body(Client):
             self._loan.repay()
             self._loan = None
 
-    async def watch_client(self) -> None:
-        """After the end of the body: note if the client leaves."""
+    @property
+    def ended(self) -> bool:
+        """Whether it is known, without waiting, that `pull` has no more to give."""
+        return not (self._more or self._raw or self._unread or self._compressed)
+
+    def watch(self) -> None:
+        here = current_scheduler().key is self._scheduler.key
+        if here and self.watcher is None and self.request is not None:
+            self.watcher = spawn(self._await_disconnect)
+
+    async def _await_disconnect(self) -> None:
         self.gone = (await self._receive())["type"] == "http.disconnect"
 
     async def _next_raw(self) -> memoryview:
         """The next bytes as they were sent; empty only at the end."""
         await pace()
         while not self._raw and self._more:
-            self._allowance.check(LABEL, "sent")
+            if (left := self._allowance.left) <= 0:
+                raise self._allowance.too_slow(LABEL, "sent")
             began = monotonic()
-            with anyio.move_on_after(self._allowance.left) as scope:
-                message = await self._receive()
-                if message["type"] != "http.request":
-                    raise PeerGoneError("the client left before the end of its request")
-                self._raw = view_of(message.get("body", b""))
-                self._more = message.get("more_body", False)
-            # A timer may fire early, and a `receive` that was cancelled may have lost bytes.
-            self._allowance.spend(math.inf if scope.cancelled_caught else monotonic() - began)
-            self._allowance.earn(len(self._raw))
+            try:
+                message = await within(left, self._receive(), self._scheduler)
+            except ExpiredError:  # perhaps early, but the `receive` may have lost bytes
+                raise self._allowance.too_slow(LABEL, "sent") from None
+            if message["type"] != "http.request":
+                raise PeerGoneError("the client left before the end of its request")
+            self._raw = view_of(message.get("body", b""))
+            self._more = message.get("more_body", False)
+            if self._more:
+                self._allowance.spend(monotonic() - began)
+                self._allowance.earn(len(self._raw))
             self._received += len(self._raw)
             self.check_size(self._received)
         piece, self._raw = self._raw[:PIECE_BYTES], self._raw[PIECE_BYTES:]
@@ -136,7 +160,8 @@ class Body(Client):
 
     async def _next_inflated(self) -> memoryview:
         if self._inflater is None:
-            await wait_or_cancel(self._proactor.workers.submit(fast_gzip))
+            if not fast_gzip.cache_info().currsize:
+                await wait_or_cancel(self._proactor.workers.submit(fast_gzip))
             self._begin_member()
         while True:
             inflater = self._inflater
@@ -149,8 +174,11 @@ class Body(Client):
                     raise FormatError(f"{LABEL} has bytes after its compressed data")
                 inflater = self._begin_member()
             try:
-                job = self._proactor.workers.submit(inflater.decompress, data, PIECE_BYTES)
-                piece = await wait_or_cancel(job)
+                if self._inflated + len(data) < _INFLATE_HERE_BYTES:
+                    piece = inflater.decompress(data, _INFLATE_HERE_BYTES)
+                else:
+                    job = self._proactor.workers.submit(inflater.decompress, data, PIECE_BYTES)
+                    piece = await wait_or_cancel(job)
             except fast_gzip().error as error:
                 raise FormatError(f"{LABEL} cannot be inflated: {error}") from None
             if piece:
@@ -174,6 +202,22 @@ class Body(Client):
         self._unread = head
         return bytes(head[:nbytes])
 
+    def at_hand(self) -> memoryview:
+        """Take what has been peeked at, or left over."""
+        piece, self._unread = self._unread, _EMPTY
+        return piece
+
+    def prepend(self, data: bytes) -> None:
+        """Before any is read: have these bytes come first."""
+        self._unread = view_of(data)
+
+    async def size(self) -> int:
+        """Before any is read. If the headers do not tell it, all of the body is held."""
+        if self.length is None:
+            self._raw = view_of(await self.take(None, weight=2))
+            self.length, self._compressed = len(self._raw), False
+        return self.length
+
     async def take(self, nbytes: int | None, *, weight: int = 1) -> bytearray:
         """Up to `nbytes`, or all. Each is counted as `weight` bytes of memory."""
         data = bytearray()
@@ -192,33 +236,33 @@ class Response:
     The status goes out with the first piece, so that an error before then can replace it.
     """
 
-    def __init__(self, send: Send, timeouts: TimeoutPolicy, *, head: bool) -> None:
-        self._head = head
-        self.started = False
+    started = False
+    extra_headers: Mapping[str, str] = MappingProxyType({})
+
+    def __init__(
+        self, send: Send, timeouts: TimeoutPolicy, scheduler: Scheduler, *, head: bool
+    ) -> None:
         self.headers: dict[str, object] = {}
-        self.extra_headers: dict[str, str] = {}
-        self._send = send
-        self._timeouts = timeouts
+        self._send, self._timeouts, self._head = send, timeouts, head
+        self.scheduler = scheduler
 
-    async def _message(self, message: Message) -> None:
-        rate, nbytes = self._timeouts.rate, len(message.get("body", b""))
-        with anyio.move_on_after(self._timeouts.timeout + (nbytes / rate if rate else 0)):
-            try:
-                return await self._send(message)
-            except OSError:  # how an ASGI server says so
-                raise PeerGoneError("the client left before the end of its response") from None
-        raise TooSlowError("the client read its response too slowly")
-
-    async def send(self, piece: bytes, *, status: int = 200, more: bool = True) -> None:
+    async def _messages(self, piece: bytes, status: int, more: bool) -> None:
         if not self.started:
             self.started = True
-            named = {**self.extra_headers, **self.headers}
+            named = {**self.extra_headers, **self.headers} if self.extra_headers else self.headers
             headers = [(name.encode(), str(value).encode()) for name, value in named.items()]
-            await self._message(
-                {"type": "http.response.start", "status": status, "headers": headers}
-            )
-        piece = b"" if self._head else piece
-        await self._message({"type": "http.response.body", "body": piece, "more_body": more})
+            await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._send({"type": "http.response.body", "body": piece, "more_body": more})
+
+    async def send(self, piece: bytes, *, status: int = 200, more: bool = True) -> None:
+        piece, rate = b"" if self._head else piece, self._timeouts.rate
+        seconds = self._timeouts.timeout + (len(piece) / rate if rate else 0)
+        try:
+            await within(seconds, self._messages(piece, status, more), self.scheduler)
+        except ExpiredError:
+            raise TooSlowError("the client read its response too slowly") from None
+        except OSError:  # how an ASGI server says so
+            raise PeerGoneError("the client left before the end of its response") from None
 
     async def send_whole(self, parts: Iterable[Buffer], *, status: int = 200) -> None:
         views = [view_of(part) for part in parts]

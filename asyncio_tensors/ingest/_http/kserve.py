@@ -5,7 +5,8 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from itertools import repeat
+from typing import Any, NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -35,7 +36,7 @@ from ..._core import (
     yield_gil,
 )
 from ..._devices import HOST
-from ..._engine import ON_HOST, place, read_tensors
+from ..._engine import ON_HOST, place
 from ..._files import RecordStream
 from ..._runtime import wait_or_cancel
 from .._bounds import Tensors
@@ -64,6 +65,18 @@ def datatype(dtype: DType) -> str | None:
     return "BYTES" if dtype.kind in "SUT" else _NAMES.get(native(dtype))
 
 
+class Data(NamedTuple):
+    """An input's `data`.
+
+    Attributes:
+        runs: Its values, as JSON separated by commas.
+        nesting: The length of its lists at each depth; None if they differ.
+    """
+
+    runs: list[bytearray]
+    nesting: Shape | None
+
+
 class RequestScanner(JsonScanner):
     """Parses a request's JSON.
 
@@ -74,7 +87,8 @@ class RequestScanner(JsonScanner):
         super().__init__(text)
         self._limits = limits
         self._data_chars = 0
-        self._in_data = False
+        self._in_data = self._uneven = False
+        self._lists: dict[int, tuple[int, int]] = {}
 
     def _extend(self) -> bool:
         if not self._in_data:
@@ -82,13 +96,14 @@ class RequestScanner(JsonScanner):
             check_header_bytes(self._limits, header_chars, header_chars)
         return super()._extend()
 
-    def data(self) -> list[bytearray]:
-        """The values of a list, however nested, as runs of JSON separated by commas.
+    def data(self) -> Data:
+        """The values of a list, however nested.
 
         They stay text until the datatype is known, which may come later in the request.
         """
         self._in_data = True
         self._data_chars -= self._passed + self._position
+        self._lists, self._uneven = {}, False
         runs: list[bytearray] = []
         for text in self._texts(0):
             if runs and len(runs[-1]) < _RUN_CHARS:  # an object for each would outweigh short rows
@@ -98,18 +113,30 @@ class RequestScanner(JsonScanner):
             runs[-1] += text.encode("utf-8", "surrogatepass")
         self._data_chars += self._passed + self._position
         self._in_data = False
-        return runs
+        nesting = tuple(sum(self._lists[depth]) for depth in range(len(self._lists)))
+        return Data(runs, None if self._uneven else nesting)
+
+    def _note(self, depth: int, lists: int, values: int) -> None:
+        """Of one list. All at one depth must be as long, and hold only lists or only values."""
+        if self._lists.setdefault(depth, (lists, values)) != (lists, values) or (lists and values):
+            self._uneven = True
 
     def _texts(self, depth: int) -> Iterator[str]:
         if depth > MAX_RANK:
             raise FormatError("the data is nested too deeply")
+        lists = values = 0
         for _ in self.elements():
             if self.peek() == "[" and (
                 rows := _ROWS.match(self._text, self._position, self._position + _RUN_CHARS)
             ):
                 self._position = rows.end()
+                inner = f",{rows[0]}".split("]")[:-1]  # each has a comma before each of its values
+                lists += len(inner)
+                for length in set(map(str.count, inner, repeat(","))):
+                    self._note(depth + 1, 0, length)
                 yield rows[0][:-1].replace("[", "").replace("]", "")
             if self.peek() == "[":
+                lists += 1
                 yield from self._texts(depth + 1)
                 continue
             if len(self._text) - self._position < _RUN_CHARS:  # or a number might be cut in two
@@ -120,7 +147,43 @@ class RequestScanner(JsonScanner):
                 plain[0] if self._text.startswith("]", plain.end()) else plain[0].rpartition(",")[0]
             )
             self._position += len(run)
+            values += run.count(",") + 1
             yield run or _as_text(self.value())
+        self._note(depth, lists, values)
+
+
+def check_nesting(name: str, nesting: Shape | None, shape: Shape) -> None:
+    """The lists must follow the shape's first axes. The innermost may hold all the others, flat."""
+    depth = len(nesting or ()) - 1
+    if nesting is None or (depth and nesting != (*shape[:depth], math.prod(shape[depth:]))):
+        found = "unevenly" if nesting is None else f"as {nesting}"
+        raise FormatError(
+            f"input {quote(name)} has the shape {shape}, but its data is nested {found}; nest it "
+            "as the shape is, or send it flat"
+        )
+
+
+def _values_of(run: str, dtype: DType) -> HostArray:
+    spelled_out: list[str] = []  # NaN and infinity, which Python's clients send
+
+    def constant(text: str) -> float:
+        spelled_out.append(text)
+        return float(text)
+
+    values = json.loads(f"[{run}]", parse_constant=constant)
+    if not values or set(map(type, values)) - _KINDS.get(dtype.kind, {int, float}):
+        raise ValueError(f"found {quote(run, 40)}")
+    if dtype == BYTES:
+        values = [value.encode() for value in values]
+    with np.errstate(all="ignore"):
+        array = np.array(values, dtype)
+        if dtype.kind in _KINDS or len(odd := np.flatnonzero(~np.isfinite(array))) == len(
+            spelled_out
+        ):
+            return array
+    texts = run.split(",")
+    value = min({texts[index].strip() for index in odd}.difference(spelled_out))
+    raise ValueError(f"{quote(value, 40)} is outside its range")
 
 
 def from_json(name: str, runs: list[bytearray], dtype: DType, shape: Shape) -> HostArray:
@@ -128,18 +191,11 @@ def from_json(name: str, runs: list[bytearray], dtype: DType, shape: Shape) -> H
     left = math.prod(shape)
     for text in runs:
         try:
-            run = text.decode()
-            values = json.loads(f"[{run}]")
-            if not values or set(map(type, values)) - _KINDS.get(dtype.kind, {int, float}):
-                raise ValueError(f"found {quote(run, 40)}")
-            if dtype == BYTES:
-                values = [value.encode() for value in values]
-            with np.errstate(over="ignore"):
-                parts.append(np.array(values, dtype))
+            parts.append(_values_of(text.decode(), dtype))
         except (ValueError, OverflowError, TypeError, RecursionError) as error:
             message = f"the data of input {quote(name)} is not all {datatype(dtype)}: {error}"
             raise FormatError(message) from None
-        if (left := left - len(values)) < 0:
+        if (left := left - len(parts[-1])) < 0:
             break
         yield_gil()
     if left:
@@ -216,6 +272,8 @@ def pack_bytes(array: HostArray) -> bytearray:
 T = TypeVar("T")
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
+VERSION = "1"
+"""The only one that a model has."""
 _INLINE_BYTES = 4 << 10
 _JSON_WEIGHT = 3  # the bytes, the runs of text, and the values
 _OBJECT_BYTES = 48
@@ -282,7 +340,10 @@ def _input(scanner: RequestScanner) -> _Input:
         )
     if code == "BYTES":
         layout = layout._replace(nbytes=(size or 0) + count * _OBJECT_BYTES)
-    return _Input(name, layout, entry.get("data"), size or 0)
+    if size is not None:
+        return _Input(name, layout, None, size)
+    check_nesting(name, entry["data"].nesting, layout.shape)
+    return _Input(name, layout, entry["data"].runs, 0)
 
 
 def _parse(text: bytearray, limits: Limits) -> Request:
@@ -318,17 +379,51 @@ async def _compute(
     return await wait_or_cancel(operation.proactor.waiters.submit(function, *args))
 
 
-async def decode(decoding: Decoding, json_bytes: int | None) -> tuple[Request, Tensors]:
-    body, operation, destination = decoding.body, decoding.operation, decoding.destination
+async def _raw_request(decoding: Decoding) -> Request:
+    """One with no JSON: its body is the values of the model's one input, and its reply binary.
+
+    They are as many rows as they make up; or one, if that is a string or varies in length.
+    """
+    specs, body = list((decoding.specs or {}).values()), decoding.body
+    if len(specs) != 1 or (code := datatype(specs[0].dtype)) is None:
+        raise FormatError(
+            f"{HEADER_LENGTH} is 0, which needs a model whose specs are one tensor of a KServe "
+            "datatype; send JSON that describes the inputs"
+        )
+    [spec], size = specs, await body.size()
+    if code == "BYTES":
+        body.prepend(min(size, 2**32 - 1).to_bytes(4, "little"))
+        layout = Layout(BYTES, (1,) * (1 + len(spec.shape)), size + 4 + _OBJECT_BYTES)
+        return Request(inputs=[_Input(spec.name, layout, None, size + 4)], binary=True)
+    ragged = spec.shape[:1] == (None,)
+    step = Layout.of(DTYPES[code], spec.shape[ragged:])
+    if not step.nbytes or size % step.nbytes:
+        raise FormatError(
+            f"{LABEL} has {size:,} bytes, but input {quote(spec.name)} takes a multiple of "
+            f"{step.nbytes:,}, as {code} {step.shape}"
+        )
+    layout = Layout.of(step.dtype, (*[1] * ragged, size // step.nbytes, *step.shape))
+    return Request(inputs=[_Input(spec.name, layout, None, size)], binary=True)
+
+
+async def _described_request(decoding: Decoding, json_bytes: int | None) -> tuple[Request, int]:
+    """And the size of its JSON."""
+    body, operation = decoding.body, decoding.operation
     body.check_size(json_bytes or 0)
     text = await body.take(json_bytes, weight=_JSON_WEIGHT)
     if len(text) < (json_bytes or 0):
         raise TruncatedError(
             f"{HEADER_LENGTH} is {json_bytes:,}, but there are {len(text):,} bytes"
         )
-    size = len(text)
-    request = await _compute(operation, size, _parse, text, operation.limits)
-    del text
+    return await _compute(operation, len(text), _parse, text, operation.limits), len(text)
+
+
+async def decode(decoding: Decoding, json_bytes: int | None) -> tuple[Request, Tensors]:
+    body, operation, destination = decoding.body, decoding.operation, decoding.destination
+    if json_bytes == 0:
+        request, size = await _raw_request(decoding), 0
+    else:
+        request, size = await _described_request(decoding, json_bytes)
     for each in request.inputs:
         dtype, shape, nbytes, _ = each.layout
         if dtype == BYTES and (text_dtype := decoding.text_dtype(each.name)) is not None:
@@ -348,13 +443,11 @@ async def decode(decoding: Decoding, json_bytes: int | None) -> tuple[Request, T
                     [array] = await place(records.transfer, destination, [array])
             elif dtype == BYTES:
                 stored = StoredTensor.at(name, checked_layout(DTYPES["UINT8"], [each.size]), offset)
-                [packed] = await read_tensors(records.transfer, records.cursor, [stored], ON_HOST)
+                [packed] = await records.read([stored], ON_HOST)
                 array = await _compute(operation, each.size, unpack_bytes, name, packed, shape)
             else:
                 stored = StoredTensor.at(name, each.layout, offset)
-                [array] = await read_tensors(
-                    records.transfer, records.cursor, [stored], destination
-                )
+                [array] = await records.read([stored], destination)
             if dtype == BYTES and (text_dtype := decoding.text_dtype(name)) is not None:
                 array = await _compute(
                     operation, each.layout.nbytes, as_text, name, array, text_dtype
@@ -417,7 +510,7 @@ def describe(model: str, specs: Mapping[str, TensorSpec], *, config: bool) -> di
     common = {"name": model, "platform": "asyncio_tensors"}
     if not config:
         listed = [{"name": n, "datatype": code, "shape": shape} for n, code, shape in inputs]
-        return {**common, "versions": ["1"], "inputs": listed, "outputs": []}
+        return {**common, "versions": [VERSION], "inputs": listed, "outputs": []}
     listed = [
         {
             "name": n,

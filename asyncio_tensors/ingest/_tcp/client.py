@@ -1,16 +1,20 @@
 """`connect`."""
 
+import math
 import os
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 from ssl import SSLContext
 
+import anyio
+
 from ..._api import READ_AHEAD_BYTES, DeviceLike, Operation, ProactorPool, Reader, Writer
-from ..._core import Limits
+from ..._core import EndOfTensors, Limits, TensorIOError
 from ..._runtime import Place
-from .._bounds import TimeoutPolicy
+from .._bounds import IDLE_SECONDS, TimeoutPolicy, seconds
+from .._faults import PeerGoneError
 from .connection import Connection, TlsConnection, check_context
 from .sockets import Address, dial
 from .streams import ClientFlow, reader_of, writer_of
@@ -58,6 +62,49 @@ async def connected(
             sock.close()
 
 
+async def _skip_replies(reader: Reader) -> None:
+    """Up to the end of the connection, or the server's error."""
+    with suppress(EndOfTensors):
+        while True:
+            await reader.skip()
+
+
+async def _raise_arrived_refusal(reader: Reader, flow: ClientFlow) -> None:
+    """A server ends its stream after a refusal, so this need not wait for it."""
+    if reader._closed is None and not flow.told and flow.connection.peer_has_finished():
+        with suppress(TensorIOError, PeerGoneError):
+            await _skip_replies(reader)
+
+
+@asynccontextmanager
+async def _with_verdict(
+    connection: AbstractAsyncContextManager[tuple[Reader, Writer]], timeout: float
+) -> AsyncIterator[tuple[Reader, Writer]]:
+    """Leaving after a write raises the server's error, which the client may never have read."""
+    async with connection as (reader, writer):
+        flow = reader._flow
+        assert isinstance(flow, ClientFlow)
+        try:
+            yield reader, writer
+            unanswered = flow.unanswered
+            await writer.aclose()
+        except PeerGoneError:  # as a write finds it, with the reason unread
+            await _raise_arrived_refusal(reader, flow)
+            raise
+        if not unanswered or flow.told or reader._closed is not None:
+            return
+        if not timeout:
+            await _raise_arrived_refusal(reader, flow)
+            return
+        with anyio.move_on_after(timeout):
+            await _skip_replies(reader)
+            return
+        raise TimeoutError(
+            f"{flow.connection.label} has not finished with what was sent within "
+            f"drain_timeout={timeout:g}"
+        )
+
+
 def connect(
     host: str = "127.0.0.1",
     port: int = 0,
@@ -65,6 +112,7 @@ def connect(
     path: str | os.PathLike[str] | None = None,
     ssl: SSLContext | None = None,
     device: DeviceLike = None,
+    drain_timeout: float | None = IDLE_SECONDS,
     limits: Limits | None = None,
     pool: ProactorPool | None = None,
 ) -> AbstractAsyncContextManager[tuple[Reader, Writer]]:
@@ -72,13 +120,18 @@ def connect(
 
     Closing the writer ends the handler's stream of tensors, and leaves the reader open for replies.
     If the server refuses or fails, the reader raises `ConnectionAbortedError` with its reason.
+    If the last step was a write, leaving the block waits for the handler to end, and raises it too.
 
     Args:
         path: A Unix socket, in place of a port.
         ssl: Use TLS. The server's certificate must be for `host`.
         device: Where replies go.
+        drain_timeout: How many seconds leaving waits, before it raises `TimeoutError`. With None
+            there is no limit, and with 0 it does not wait.
         limits: For replies.
         pool: As for `load`.
     """
     address = server_address(host, port, path, ssl)
-    return connected(address, ssl, device, Operation("bytes_read", pool, limits, None), pool)
+    wait = math.inf if drain_timeout is None else seconds("drain_timeout", drain_timeout, zero=True)
+    operation = Operation("bytes_read", pool, limits, None)
+    return _with_verdict(connected(address, ssl, device, operation, pool), wait)

@@ -18,7 +18,7 @@ from ..._core import drop_bytes, view_of
 from ..._io import ChannelSink, Readiness, SocketChannel, queued_bytes
 from ..._runtime import Proactor, pace
 from .._bounds import Allowance, TimeoutPolicy
-from .._faults import PeerGoneError, TooSlowError
+from .._faults import PeerGoneError, TooSlowError, blame
 
 _LINGER_STEP_SECONDS = 0.005
 
@@ -126,7 +126,10 @@ class Connection:
                 )
 
     def _gone(self, error: OSError) -> PeerGoneError:
-        return PeerGoneError(error.errno, f"{self.label}: {error.strerror}")
+        return blame(PeerGoneError(error.errno, f"{self.label}: {error.strerror}"), self.label)
+
+    def has_sent_since(self, moment: float) -> bool:
+        return self._sent_at > moment
 
     def send_now(self, views: list[memoryview]) -> int:
         """Send what needs no waiting, and return how much that was. `send` reports any error."""
@@ -246,7 +249,8 @@ class TlsConnection(Connection):
             except ssl.SSLWantReadError:
                 await self._flush()
                 if not await self._feed():
-                    raise PeerGoneError(f"{self.label} left during the TLS handshake") from None
+                    gone = PeerGoneError(f"{self.label} left during the TLS handshake")
+                    raise blame(gone, self.label) from None
             except ssl.SSLError as error:
                 with suppress(OSError):
                     await self._flush()  # the alert that says why

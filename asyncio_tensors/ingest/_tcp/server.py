@@ -26,6 +26,7 @@ from ..._runtime import (
     wait_detached,
     wait_shielded,
 )
+from .._access import Token, check_protected, is_loopback
 from .._bounds import (
     BUFFERED_BYTES,
     IDLE_SECONDS,
@@ -35,10 +36,11 @@ from .._bounds import (
     seconds,
     server_limits,
 )
+from .._clients import Client, current_client
 from .._faults import BusyError, Counters, Stats, log, refuse, report
 from .._memory import Memory
 from .connection import Connection, TlsConnection, check_context
-from .sockets import Address, Listener
+from .sockets import Address, Listener, spare_descriptors
 from .streams import ServerFlow, error_line, reader_of, writer_of
 
 Handler: TypeAlias = Callable[[Reader, Writer], Awaitable[object]]
@@ -49,6 +51,15 @@ _REFUSAL_SECONDS = 1.0
 _numbers = count(1)
 connection_number = ContextVar("connection_number", default=0)
 """In a handler: its connection's place in the order of acceptance."""
+
+_LAST_WORDS_SECONDS = 0.1
+"""How long a handler's cancellation waits for room to tell the client."""
+
+
+class Guarded:
+    """A handler that checks a token."""
+
+    _token: Token
 
 
 async def converse(
@@ -68,6 +79,10 @@ async def converse(
             try:
                 async with reader:
                     await handler(reader, writer)
+            except anyio.get_cancelled_exc_class():  # a plain end would pass for success
+                with anyio.move_on_after(_LAST_WORDS_SECONDS, shield=True):
+                    await _tell(connection, writer, "the server has closed before it was done")
+                raise
             except Exception as error:
                 # That is how a loop of `reader.read()` ends.
                 failed = not (isinstance(error, EndOfTensors) and flow.ended)
@@ -127,8 +142,9 @@ class Server(Handle):
         _pool: ProactorPool | None,
         _sock: socket.socket | None = None,
         _drain_timeout: float | None = None,
+        _exposed: bool = False,
     ) -> None:
-        self._sock = _sock
+        self._sock, self._exposed = _sock, _exposed
         self._drain_timeout = _timeouts.timeout if _drain_timeout is None else _drain_timeout
         self._new_operation = partial(Operation, "bytes_read", _pool, _limits, None)
         super().__init__(self._new_operation())
@@ -201,10 +217,14 @@ class Server(Handle):
         try:
             sock.setblocking(False)
             label = f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else "a local client"
-            if len(self._connections) < self._max_connections:
+            if len(self._connections) >= self._max_connections:
+                limit = f"max_connections={self._max_connections}"
+            elif not spare_descriptors(sock):
+                limit = "of open files (ulimit -n)"
+            else:
                 self._admit(sock, label)
                 return
-            busy = BusyError(f"the server is at its limit max_connections={self._max_connections}")
+            busy = BusyError(f"the server is at its limit {limit}")
             reason = refuse(busy, label, self._counters)
             if self._ssl is None:
                 with suppress(OSError):
@@ -250,6 +270,8 @@ class Server(Handle):
 
     async def _converse(self, operation: Operation, flow: ServerFlow, number: int) -> None:
         connection_number.set(number)
+        current_client.set(client := Client())
+        client.label, client.exposed = flow.connection.label, self._exposed
         reader = reader_of(flow, operation, self._device, 2 * flow.window)
         writer = writer_of(flow.connection, self._pool)
         self._handling.add(task_id := anyio.get_current_task().id)
@@ -296,6 +318,7 @@ def serve(
     path: str | os.PathLike[str] | None = None,
     sock: socket.socket | None = None,
     ssl: SSLContext | None = None,
+    insecure: bool = False,
     device: DeviceLike = None,
     max_connections: int = 1024,
     max_buffered_bytes: int = BUFFERED_BYTES,
@@ -313,13 +336,15 @@ def serve(
     cancels them.
 
     Args:
-        host: For every interface, "0.0.0.0" or "::". Only TLS can then keep strangers out.
+        host: For every interface, "0.0.0.0" or "::".
         port: With 0, the system picks one, which is then `server.port`.
         path: Listen on this Unix socket, in place of a port.
         sock: Listen on this bound socket instead, as from systemd. It stays open.
         ssl: Use TLS.
+        insecure: Listen off loopback without TLS, or with a `store` that has no token. By default
+            that is a `ValueError`.
         device: Where the handlers' readers put tensors.
-        max_connections: Further clients are turned away.
+        max_connections: Further clients are turned away, as they are if few descriptors are left.
         max_buffered_bytes: The memory for the tensors of all connections. A tensor waits, and so
             does its sender, until there is room for it.
         idle_timeout: How many seconds a client may keep its handler waiting; None for no limit.
@@ -335,10 +360,17 @@ def serve(
         raise TypeError(f"sock must be a socket, not {type(sock).__name__}")
     if sock is not None and (port or path is not None):
         raise ValueError("give sock, or else a port or a path")
+    address = Address.checked(host, port, path)
+    local: Any = (address.path or (host, port)) if sock is None else sock.getsockname()
+    exposed = not insecure and isinstance(local, tuple) and not is_loopback(local[0])
+    if exposed:  # a store that another handler calls checks for itself
+        token = not isinstance(handler, Guarded) or bool(handler._token)
+        advice = "give store a token=", "pass ssl=", "insecure=True"
+        check_protected(local[0], token=token, tls=ssl is not None, advice=advice)
     memory = Memory(whole_number("max_buffered_bytes", max_buffered_bytes, least=1))
     return Server(
         handler,
-        Address.checked(host, port, path),
+        address,
         ssl,
         device,
         whole_number("max_connections", max_connections, least=1),
@@ -348,4 +380,5 @@ def serve(
         pool,
         sock,
         None if drain_timeout is None else seconds("drain_timeout", drain_timeout, zero=True),
+        exposed,
     )

@@ -3,6 +3,7 @@
 import os
 import socket
 import stat
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from ..._core import quote_path, whole_number
 from ..._runtime import Proactor, wait_detached
 
 _BACKLOG = 4096
+_SPARE_DESCRIPTORS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +55,14 @@ def _remove_if_stale(path: str) -> None:
                 probe.connect(path)
             except ConnectionRefusedError:
                 os.unlink(path)
+
+
+def spare_descriptors(accepted: socket.socket) -> bool:
+    """Whether files can still be opened. A new descriptor is the lowest that was free."""
+    if sys.platform == "win32":
+        return True
+    limit = os.sysconf("SC_OPEN_MAX")
+    return limit < 0 or accepted.fileno() < limit - min(_SPARE_DESCRIPTORS, limit // 4)
 
 
 class Listener:

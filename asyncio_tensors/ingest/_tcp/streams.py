@@ -2,9 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Awaitable, Callable
+from functools import partial, wraps
 from time import monotonic
+from typing import Any
 
 from ..._api import (
     READ_AHEAD_BYTES,
@@ -17,10 +18,10 @@ from ..._api import (
 )
 from ..._core import quote
 from ..._engine import SMALL_BYTES, Cursor
-from ..._files import SNIFF_BYTES, Target, WriteOptions
+from ..._files import SNIFF_BYTES, Run, Target, WriteOptions
 from ..._io import Sink, StreamSource, Writing, at_once
 from ..._runtime import Place, Proactor, pace
-from .._faults import Counters
+from .._faults import Counters, blame
 from .._memory import Loan, Memory
 from .connection import Connection
 
@@ -49,9 +50,33 @@ class ConnectionFlow(FlowControl):
     def receive_now(self, view: memoryview) -> int:
         return self.connection.receive_now(view)
 
+    def raised(self, error: Exception) -> None:
+        """The reader has raised this to its consumer."""
+
 
 class ClientFlow(ConnectionFlow):
-    """A client's flow control, which raises the server's `error_line`."""
+    """A client's flow control, which raises the server's `error_line`.
+
+    Attributes:
+        told: The reader has raised what ended the connection.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self.told = False
+        self._read_at = monotonic()
+
+    @property
+    def unanswered(self) -> bool:
+        """Whether the client has written since it last read."""
+        return self.connection.has_sent_since(self._read_at)
+
+    def set_wanted(self, wanted: bool) -> None:
+        if not wanted:
+            self._read_at = monotonic()
+
+    def raised(self, error: Exception) -> None:
+        self.told |= isinstance(error, ConnectionError)
 
     async def next_record(self, cursor: Cursor) -> bool:
         if (await cursor.need(len(_ERROR)))[: len(_ERROR)] != _ERROR:
@@ -110,6 +135,9 @@ class ServerFlow(ConnectionFlow):
             self.ended = not await cursor.need(1)
             connection.between = False
         return not self.ended
+
+    def raised(self, error: Exception) -> None:
+        blame(error, self.connection.label)
 
     def stop(self) -> None:
         """Take no further record, unless the client has sent its last. Any backlog is dropped."""
@@ -195,10 +223,40 @@ class _ConnectionSink(Sink):
         await self._connection.send_end()
 
 
+def _telling_flow(method: Callable[..., Awaitable[Any]]) -> Any:
+    @wraps(method)
+    async def call(reader: "ConnectionReader", *args: object, **kwargs: object) -> Any:
+        try:
+            return await method(reader, *args, **kwargs)
+        except Exception as error:
+            reader._flow.raised(error)
+            raise
+
+    return call
+
+
+class ConnectionReader(Reader):
+    """Its flow learns of its errors, which so can be told from those of any other source."""
+
+    _flow: ConnectionFlow
+    _read_new = _telling_flow(Reader._read_new)
+    read = _telling_flow(Reader.read)
+    peek = _telling_flow(Reader.peek)
+    skip = _telling_flow(Reader.skip)
+    receive = _telling_flow(Reader.receive)
+    read_stack = _telling_flow(Reader.read_stack)
+
+
+class _ClientReader(ConnectionReader):
+    def _advance(self, run: Run, count: int) -> None:
+        self._flow.set_wanted(False)  # also for a reply that needed no wait
+        super()._advance(run, count)
+
+
 def reader_of(
     flow: ConnectionFlow, operation: Operation, device: DeviceLike, read_ahead: int
 ) -> Reader:
-    return Reader(
+    return (_ClientReader if isinstance(flow, ClientFlow) else ConnectionReader)(
         operation,
         at_once(partial(_ConnectionSource, flow.connection), Place.POOL_LOOP),
         device,
