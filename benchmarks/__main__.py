@@ -29,6 +29,7 @@ SUITES = (
     "sampling",
     "remote",
     "ingest",
+    "small_requests",
     "log",
 )
 PACKAGES = (
