@@ -89,7 +89,7 @@ class Reader(Handle):
     ) -> None:
         super().__init__(_operation)
         self._names, self._casts = _names, _casts
-        self._skip_unreadable = _skip_unreadable and _names is None
+        self._skip_unreadable = _skip_unreadable
         self._opener = _opener
         self._choice = DeviceChoice(_device)
         self._format = expected_format(_format)

@@ -183,6 +183,7 @@ def _serve(command: argparse.ArgumentParser) -> None:
     )
     add("--retain-size", type=_size, metavar="SIZE", help="remove the oldest shards beyond this")
     add("--retain-time", type=_duration, metavar="TIME", help="remove shards this old, such as 7d")
+    add("--backup", metavar="TARGET", help="copy each closed shard to this folder or bucket")
     add("--producer-port", type=_port, metavar="PORT", help="also listen for producers there")
     add("--tls-cert", metavar="FILE", help="use TLS on both ports, with this certificate chain")
     add("--tls-key", metavar="FILE", help="its private key (default: in the same file)")
@@ -229,5 +230,9 @@ def parser() -> argparse.ArgumentParser:
             "take rows over HTTP and from producers, and store them before acknowledging them",
         )
     )
+    backup = command("backup", "copy what a folder or bucket lacks of a log, which may be in use")
+    backup.add_argument("source", metavar="SOURCE", help="a log's folder, or a bucket's URL")
+    backup.add_argument("target", metavar="TARGET", help="a folder, or a bucket's URL")
+    _lossy(backup, "copy what is whole of a damaged log, or go on after rows that were removed")
     _bench(command("bench", "time the loading of a source beside this machine's limits"))
     return top

@@ -125,6 +125,7 @@ class _Service:
             max_shard_seconds=options.shard_time,
             retain_bytes=options.retain_size,
             retain_seconds=options.retain_time,
+            backup=options.backup,
         )
         self._store = store(self.sink, token)
 

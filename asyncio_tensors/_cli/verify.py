@@ -9,7 +9,7 @@ import numpy as np
 
 from .._core import EndOfTensors, FormatError, HostArray, TruncatedError, is_float, listing, quote
 from .._engine import Transfer
-from .._files import MissingShardError, PieceReader, RowsSource, audit, open_contents
+from .._files import MissingShardError, PieceReader, RowsSource, open_contents
 from . import terminal
 from .process import explain, run_transfer
 from .selection import check_losses
@@ -50,6 +50,12 @@ def _not_finite(values: HostArray) -> int:
 
 async def _read_all(transfer: Transfer, source: object, found: _Findings, finite: bool) -> None:
     async with open_contents(transfer, source) as contents:
+        if isinstance(log := contents.records.source, RowsSource):
+            checked, found.faults = await log.audit()
+            found.rows = checked, sum(shard.count for shard in log.view.shards)
+            if found.faults:
+                found.unread = contents.omitted()
+                return
         values = PieceReader(contents, contents.index.stored if contents.index else ())
         if contents.index is not None:
             transfer.meter.expect(sum(tensor.layout.nbytes for tensor in contents.index.tensors))
@@ -81,12 +87,6 @@ async def _read_all(transfer: Transfer, source: object, found: _Findings, finite
             found.unread.append(
                 f"{contents.label}: --finite cannot look into the packed {listing(found.packed)}"
             )
-        if isinstance(log := contents.records.source, RowsSource):
-            shards, checked = audit(log), 0
-            while step := await transfer.proactor.offload(next, shards, None):
-                checked += step[0]
-                found.faults += step[1]
-            found.rows = checked, sum(shard.count for shard in log.shards)
 
 
 def run(options: Namespace) -> int:

@@ -22,6 +22,7 @@ from .._files import (
     Marker,
     check_shard_columns,
     is_span_field,
+    parse_marker,
     row_columns,
     row_shard_header,
     shard_number,
@@ -67,7 +68,7 @@ class LogShards:
                 async with opened(self._transfer, place, self._access, plain=True) as source:
                     data = await Cursor(source, self._transfer.pool).take(0, source.size or 0)
                     parse = self._transfer.proactor.offload
-                    self._markers[place] = await parse(Marker.parse, bytes(data), source.label)
+                    self._markers[place] = await parse(parse_marker, bytes(data), source.label)
             except (FileNotFoundError, PermissionError):
                 self._markers[place] = None
         return self._markers[place]

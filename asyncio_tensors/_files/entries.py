@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from pathlib import Path
 
 from .._core import listing, quote_path
 from .._formats import INDEX_LIMIT, MANIFEST
@@ -30,7 +31,7 @@ from .._io import (
     url_scheme,
 )
 from .._runtime import Place, Proactor, scratch
-from .log import RowsSource, holds_rows
+from .log import MARKER, RowsSource, holds_rows, lacks_marker, log_folder, numbers_among
 
 INDEX_NAME = re.compile(r"(.*)\.safetensors\.index(\.[^./]+)?\.json", re.IGNORECASE | re.DOTALL)
 """Its stem, and its variant, such as `.fp16`."""
@@ -92,7 +93,9 @@ def _entry_among(names: Sequence[str], folder: str) -> str:
         if len(files) == 1:
             return files[0]
     what = "it has no safetensors, pytorch_model.bin or GGUF checkpoint"
-    if indexes or whole:
+    if any(numbers_among(names)):
+        what = lacks_marker("it")
+    elif indexes or whole:
         what = f"give one of {listing(plain or indexes + whole if indexes else files)}"
     elif files:
         what = f"it has the shards {listing(files)}, but not their index"
@@ -117,7 +120,7 @@ def _open_path(path: str, proactor: Proactor) -> Source:
         if not os.path.isdir(path := expand(path)):
             raise
     if holds_rows(path):
-        return RowsSource(path, proactor)
+        return RowsSource(log_folder(Path(path), Access(None, None), proactor))
     path = local_entry(path)
     return path_source(path, quote_path(path), proactor)
 
@@ -145,7 +148,9 @@ async def _other_entry(url: str, access: Access, proactor: Proactor) -> tuple[st
     if url_scheme(url) in BUCKETS:
         try:
             urls = await list_url(url, access, proactor, deep=False)
-            name = _entry_among([each.rpartition("/")[2] for each in urls], url)
+            if MARKER in (names := [each.rpartition("/")[2] for each in urls]):
+                return child_url(url, MARKER), RowsSource(log_folder(url, access, proactor))
+            name = _entry_among(names, url)
         except OSError:
             return None
         return child_url(url, name), await open_remote(child_url(url, name), access, proactor)

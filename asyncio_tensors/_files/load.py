@@ -257,7 +257,7 @@ async def load_named(
         format,
         no_overread=names is not None,
         names=wanted,
-        skip_unreadable=skip_unreadable and names is None,
+        skip_unreadable=skip_unreadable,
     )
 
 

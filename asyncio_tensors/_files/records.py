@@ -118,6 +118,7 @@ class RecordStream:
     records that were taken. With `names`, only those tensors will be asked for. With
     `skip_unreadable`, tensors that cannot be read are left out of `index`, and are no `omission`.
     With `tells_stray`, its owner looks at `stray` after the last record, so `peek` need not raise.
+    With either, a log may lack shards, which are then among the `stray`.
 
     Attributes:
         opened: The source as it was given. `cursor` reads the one that offsets refer to.
@@ -156,8 +157,8 @@ class RecordStream:
         self._expected = expected
         self._no_overread = no_overread
         self._names = names
-        self._skip_unreadable = skip_unreadable
-        self._tells_stray = tells_stray
+        self._skip_unreadable = skip_unreadable and names is None
+        self._tells_stray, self._with_gaps = tells_stray, tells_stray or skip_unreadable
         self.apart: Collection[str] = ()
         self.stray: list[str] = []
         self.padded = self._zeros = False
@@ -320,8 +321,10 @@ class RecordStream:
                 raise FormatError(
                     f"{self.source.label}: expected {self._expected.name}, found rows"
                 )
-            self.format = ROWS
-            self._accept(self.source.index)
+            index = await (log := self.source).open(whole=not self._with_gaps)
+            self._read_from(log)
+            self.format, self.stray = ROWS, list(log.view.faults)
+            self._accept(index)
         elif head := await sniff(self.cursor):
             format = await self._detect(head)
             if self.format is not None:

@@ -1,7 +1,16 @@
 """The formats. They describe bytes, and never move them."""
 
-from .base import SNIFF_BYTES, Encoder, Format, Parser, Record, Steps, Want, WriteOptions
-from .log import SEAL, VERSION, Commit, Marker, Start, commits
+from .base import (
+    JSON_FAULTS,
+    SNIFF_BYTES,
+    Encoder,
+    Format,
+    Parser,
+    Record,
+    Steps,
+    Want,
+    WriteOptions,
+)
 from .manifest import LAST_COMMIT, MANIFEST, Manifest, Tile, Tiled, fits_a_step
 from .npy import MAGIC, LongHeaders
 from .registry import (

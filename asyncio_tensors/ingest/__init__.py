@@ -2,6 +2,7 @@
 
 from .._core import publish as _publish
 from .._files import OffsetError
+from ._backups import backup
 from ._batcher import Batcher
 from ._blocking import BlockingProducer
 from ._faults import ConflictError, OverloadedError, RefusedError, Stats
@@ -32,6 +33,7 @@ __all__ = [
     "Stats",
     "Store",
     "asgi_app",
+    "backup",
     "connect",
     "follow",
     "serve",

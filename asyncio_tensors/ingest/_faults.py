@@ -27,7 +27,8 @@ class Stats:
         refusals: Connections, requests or submissions that were bad, too slow, or past a limit.
         failures: Calls of the handler or sink, or commits, that failed.
         duplicates: Numbered batches that a log had stored before.
-        conflicts: Numbered batches that a log refused with a `ConflictError`.
+        conflicts: Numbered batches that a log refused for their number, and producers that it
+            fenced off.
         active: Connections, requests, batches or commits in progress.
         queue_depth: Tensors or requests that wait for memory; for a `Batcher` or a `ShardWriter`,
             rows that wait for the sink or the disk.

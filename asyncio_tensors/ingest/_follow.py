@@ -1,18 +1,26 @@
 """`follow`: a log's rows, as they are committed."""
 
 import os
-import threading
+from functools import partial
+from pathlib import Path
 from typing import Self, TypeAlias
 
 from .._api import DeviceChoice, DeviceLike, Handle, Operation, ProactorPool
 from .._core import whole_number
 from .._engine import Transfer, place_columns
-from .._files import Tail
-from .._io import local_path
-from .._runtime import FifoLock, Future, Place, all_done, pace, wait_detached, wait_shielded
+from .._files import FolderWatch, Tail, log_folder
+from .._io import Access, local_path
+from .._runtime import (
+    Cancelled,
+    FifoLock,
+    Future,
+    Place,
+    cancel_and_wait,
+    current_scheduler,
+    pace,
+    wait_or_cancel,
+)
 from ._bounds import Tensors
-
-_POLL_SECONDS = 0.004
 
 Step: TypeAlias = tuple[int, Tensors]
 
@@ -25,35 +33,39 @@ class Follower(Handle):
 
     _kind = "follower"
 
-    def __init__(self, _operation: Operation, _tail: Tail, _most: int, _device: DeviceLike) -> None:
+    def __init__(
+        self, _operation: Operation, _path: str, _start: int | None, _most: int, _device: DeviceLike
+    ) -> None:
         super().__init__(_operation)
-        self._tail, self._most, self._choice = _tail, _most, DeviceChoice(_device)
+        folder = log_folder(Path(_path), Access(None, None), _operation.proactor)
+        self._tail, self._watch = Tail(folder, _start), FolderWatch(folder.where)
+        self._most, self._choice = _most, DeviceChoice(_device)
         self._mutex = FifoLock()
-        self._stop = threading.Event()
         self._next: Future[Step | None] | None = None
 
     async def _open(self) -> None:
         operation = self._operation
         operation.pool.check_open()
         self._destination = await self._choice.open(operation)
-        first = self._next = operation.proactor.waiters.submit(self._tail.poll, self._most)
-        await wait_shielded(first)  # a wrong offset or folder fails here
+        first = self._next = operation.start(Place.LANE, partial(self._tail.poll, self._most))
+        await wait_or_cancel(first)  # a wrong offset or folder fails here
 
     async def _close(self, error: BaseException | None) -> None:
-        self._stop.set()
         try:
-            await wait_shielded(all_done([self._next] if self._next else []))
+            await cancel_and_wait([self._next] if self._next else [])
         finally:
             await self._mutex.idle()
             self._next = None
+            await self._operation.proactor.offload_shielded(self._watch.close)
 
-    def _wait_for_rows(self) -> Step | None:
-        while not self._stop.is_set():
-            self._operation.pool.check_open()
-            if (step := self._tail.poll(self._most)) is not None:
+    async def _wait_for_rows(self) -> Step:
+        watch, proactor = self._watch, self._operation.proactor
+        while True:
+            await proactor.offload(watch.arm)
+            if (step := await self._tail.poll(self._most)) is not None:
+                watch.reset()
                 return step
-            self._stop.wait(_POLL_SECONDS)
-        return None
+            await proactor.on_loop(watch.wait)
 
     async def _upload(self, transfer: Transfer, batch: Tensors) -> Tensors:
         return (await place_columns(transfer, self._destination, [batch]))[0]
@@ -66,9 +78,18 @@ class Follower(Handle):
         operation = self._operation
         async with self._mutex:
             await pace()
-            while not self._stop.is_set():
-                self._next = self._next or operation.proactor.waiters.submit(self._wait_for_rows)
-                if (step := await wait_detached(self._next)) is not None:
+            while self._closed is None:
+                operation.pool.check_open()
+                work = self._next or operation.start(
+                    Place.LANE, self._wait_for_rows, background=True
+                )
+                self._next = work
+                await current_scheduler().wait(work)
+                if (
+                    self._closed is None
+                    and not isinstance(work.error, Cancelled)
+                    and (step := work.result())
+                ):
                     offset, batch = step
                     if not self._destination.takes_as_stored:
                         batch = await operation.run(Place.LANE, self._upload, batch)
@@ -99,12 +120,13 @@ def follow(
         pool: As for `load`.
 
     Raises:
-        OffsetError: Retention has removed the next row.
+        OffsetError: Retention has removed the next row, or `start` is past the log's end.
+        ChecksumError: The next rows are damaged.
     """
-    path = os.fsdecode(local_path(folder) or folder)
-    if "://" in path:
-        raise ValueError("the folder must be local, not a URL")
+    if (path := local_path(folder)) is None:
+        raise ValueError("the folder must be a local path")
     offset = None if start is None else whole_number("start", start, least=0)
     most = whole_number("max_rows", max_rows, least=1)
-    tail = Tail(os.path.expanduser(path), offset)
-    return Follower(Operation("bytes_read", pool, None, None), tail, most, device)
+    return Follower(
+        Operation("bytes_read", pool, None, None), os.fsdecode(path), offset, most, device
+    )

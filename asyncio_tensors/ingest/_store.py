@@ -1,5 +1,6 @@
 """`store`: the server's side of the producers' protocol, which docs/log.md describes."""
 
+import secrets
 from collections import deque
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,14 +9,15 @@ import anyio
 import numpy as np
 
 from .._api import Reader, Writer
-from .._core import EndOfTensors, FormatError, LimitError, MismatchError, TruncatedError, quote
+from .._core import EndOfTensors, FormatError, LimitError, MismatchError, TruncatedError
 from .._files import Message
-from .._runtime import Wakeup, together, wait_detached
+from .._runtime import Wakeup, together, wait_detached, wait_or_cancel
 from ._access import Token
-from ._clients import Client, check_numbering, current_client
+from ._clients import Client, current_client
+from ._commits import Entry, Greeting, fenced
 from ._faults import ConflictError, RefusedError, TokenError, blame, refusal_status
 from ._http.request import Headers, Request, bearer
-from ._shards import Entry, ShardWriter, check_producer, check_sequence
+from ._shards import ShardWriter, check_producer, check_sequence
 from ._tcp.server import Guarded, connection_number
 
 PROTOCOL = "1"
@@ -41,26 +43,25 @@ def sequence_of(message: Message) -> int:
     return int(number)
 
 
-def _fenced(name: str) -> MismatchError:
-    return MismatchError(f"a newer connection has taken the name {quote(name)}")
-
-
 class _Session:
     """One connection of a producer. Its batches go to the disk while it sends the next."""
 
-    def __init__(self, sink: ShardWriter, name: str, reader: Reader, writer: Writer) -> None:
+    def __init__(
+        self, sink: ShardWriter, name: str, instance: str, reader: Reader, writer: Writer
+    ) -> None:
         self._sink, self._name, self._reader, self._writer = sink, name, reader, writer
-        self.number = connection_number.get()
+        self._instance = instance
+        self.connection = f"{instance}/{secrets.token_hex(4)}"
         self._pending: deque[Entry] = deque()
         self._nbytes = 0
-        self._ended = self.has_taken = False
+        self._ended = False
         self._added, self._removed = Wakeup(), Wakeup()
         self._taking = anyio.CancelScope()
         self.refusal: Exception | None = None
 
-    def fence(self) -> None:
-        """It takes no more batches."""
-        self.refusal = _fenced(self._name)
+    def give_way(self, instance: str) -> None:
+        """It takes no more batches. If the name stays with its instance, that may return."""
+        self.refusal = None if instance == self._instance else fenced(self._name)
         self._taking.cancel()
 
     async def _take(self) -> None:
@@ -68,10 +69,9 @@ class _Session:
         while True:
             message = await self._reader.receive()
             sequence = check_sequence(sequence_of(message))
-            await self._sink._fill(entry := Entry(self._name, sequence, last), message)
-            if self.refusal is not None:
-                return
-            self.has_taken = True
+            await self._sink._fill(
+                entry := Entry(self._name, sequence, last, self.connection), message
+            )
             self._sink._enqueue(last := entry)
             self._pending.append(entry)
             self._nbytes += entry.nbytes + _ENTRY_BYTES
@@ -122,7 +122,7 @@ class Store(Guarded):
         if _token:
             tokens_of.setdefault(_sink, []).append(_token)
         self._sessions: dict[str, _Session] = {}
-        self._owners: dict[str, str] = {}  # the instance that last took each name
+        self._newest: dict[str, int] = {}  # the connection of each name's latest new instance
 
     async def __call__(self, source: Any, writer: Writer | None = None, /) -> None:
         """With a reader and a writer, serve a producer. With a `Message`, store that request."""
@@ -156,8 +156,8 @@ class Store(Guarded):
             return
         if name is None or number is None or not (number.isdecimal() and len(number) < 20):
             raise MismatchError("Tensor-Producer and Tensor-Sequence, a whole number, go together")
-        check_numbering(numbered=True)
-        offset = await self._sink.append(message, producer=name, sequence=int(number))
+        entry = Entry(check_producer(name), check_sequence(int(number)))
+        offset = await self._sink._store(entry, message)
         request.reply_headers["tensor-offset"] = "duplicate" if offset is None else str(offset)
 
     async def _converse(self, reader: Reader, writer: Writer) -> None:
@@ -169,24 +169,28 @@ class Store(Guarded):
                 f'the first message needs "protocol": "{PROTOCOL}" and a "producer"'
             )
         name = check_producer(hello["producer"])
-        instance = hello.get("instance", "")[:_INSTANCE_CHARACTERS]
-        if "resumed" in hello and self._owners.get(name, instance) != instance:
-            raise _fenced(name)
-        if (old := self._sessions.get(name)) is not None:
-            # After a restart, greetings are read in any order.
-            if old.number > connection_number.get():
-                raise _fenced(name)
-            old.fence()
-        session = self._sessions[name] = _Session(self._sink, name, reader, writer)
-        self._owners[name], last = instance, 0 if name in self._owners else None
+        instance = hello.get("instance", "")[:_INSTANCE_CHARACTERS] or secrets.token_hex(8)
+        session = _Session(self._sink, name, instance, reader, writer)
+        greeting = Greeting(name, session.connection, resumed="resumed" in hello)
+        # After a restart, greetings are read in any order. The later connection is the newer.
+        number = None if greeting.resumed else connection_number.get()
+        if number is not None and self._newest.setdefault(name, number) > number:
+            raise fenced(name)
         try:
-            await writer.send(numbered(last := await self._sink.last_sequence(name)))
+            if number is not None:
+                self._newest[name] = number
+            self._sink._enqueue(greeting)
+            last = await wait_or_cancel(greeting)
+            if (old := self._sessions.get(name)) is not None:
+                old.give_way(instance)
+            self._sessions[name] = session
+            await writer.send(numbered(last))
             await together([session.take, session.acknowledge])
         finally:
             if self._sessions.get(name) is session:
                 del self._sessions[name]
-                if last is None and not session.has_taken:  # only the log's names are kept
-                    del self._owners[name]
+            if self._newest.get(name, -1) == number:
+                del self._newest[name]
         if session.refusal is not None:
             raise session.refusal
 

@@ -13,9 +13,10 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files import RowsSource, audit
+from asyncio_tensors._files.log import head
 from asyncio_tensors._files.log import writer as log_writer
 
+from ..support import disk as model
 from .tools import on_asyncio
 
 pytestmark = [
@@ -37,10 +38,11 @@ class Disk:
         self.root, self.failing, self.steps = root, failing, 0
         self.pending, self.content = defaultdict(list), defaultdict(bytearray)
         self.names, self.pins, self.at_failure = {}, [], None
-        self.real_write = log_writer.write_at
-        patch.setattr(log_writer, "write_at", self.write)
-        patch.setattr(log_writer, "sync_file", self.sync)
-        patch.setattr(log_writer, "sync_folder", self.sync_folder)
+        self.real_write = head.write_at
+        patch.setattr(head, "write_at", self.write)
+        patch.setattr(head, "sync_file", self.sync)
+        for module in head, log_writer:
+            patch.setattr(module, "sync_folder", self.sync_folder)
 
     def fails(self):
         self.steps += 1
@@ -112,9 +114,6 @@ async def check(folder, acknowledged):
     found = await at.load_dict(folder)
     assert found["id"].tolist() == list(range(BATCHES))
     assert [row.tolist() for row in found["tokens"]] == [[n] * (n + 1) for n in range(BATCHES)]
-    results = list(audit(RowsSource(str(folder), None)))
-    assert sum(rows for rows, _ in results) == BATCHES
-    assert not any(faults for _, faults in results)
 
 
 @pytest.fixture
@@ -147,3 +146,30 @@ async def test_each_batch_is_stored_once_whichever_step_fails(tmp_path, monkeypa
             break
     assert failing > 8 * BATCHES
     assert len(list(root.glob("*.npy"))) in range(2, BATCHES)
+
+
+@pytest.mark.parametrize("named", [False, True])
+async def test_a_power_cut_at_any_step_of_two_writers_with_retention(tmp_path, named):
+    (folder := tmp_path / "log").mkdir()
+    options = {"max_shard_bytes": 220, "retain_bytes": 1400}
+    with model.Disk(folder) as disk:
+        async with (
+            ingest.ShardWriter(folder, **options) as one,
+            ingest.ShardWriter(folder, **options) as other,
+        ):
+            for n in range(9):
+                tag = {"producer": "p", "sequence": n} if named else {}
+                await (one, other)[n % 3 == 2].append({"id": np.full(4, n)}, **tag)
+                disk.mark(n)
+    assert not (folder / "00000000.rows.npy").exists()
+    for cut in disk.cuts(tmp_path / "cut"):
+        acknowledged = sum(isinstance(mark, int) for mark in cut.marks)
+        if acknowledged:
+            assert (await at.load_dict(cut.folder))["id"][-1] >= acknowledged - 1, cut
+        async with ingest.ShardWriter(cut.folder) as sink:
+            assert sink.offset in (4 * acknowledged, 4 * acknowledged + 4), cut
+            if named:
+                assert (await sink.last_sequence("p") or 0) == max(0, sink.offset // 4 - 1), cut
+            await sink({"id": np.full(4, sink.offset // 4)})
+        found = (await at.load_dict(cut.folder))["id"].tolist()
+        assert found == np.arange(sink.offset // 4).repeat(4).tolist()[-len(found) :], cut

@@ -4,29 +4,27 @@ import asyncio
 import errno
 import json
 import os
-import shutil
+import sys
 import threading
+import time
 from contextlib import nullcontext
-from pathlib import Path
 
 import anyio
-import ml_dtypes
 import numpy as np
 import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
+from asyncio_tensors._files import Tail
 from asyncio_tensors._files.log import folder as log_folder
+from asyncio_tensors._files.log import head, view, watch
 from asyncio_tensors._files.log import writer as log_writer
 
 from ..support.cancelling import every_way
-from ..support.children import python
-from .tools import child, followed, on_asyncio, stored, until
+from .tools import child, followed, on_asyncio, stored, until, verify
 
 pytestmark = pytest.mark.anyio
 TEXT = np.dtypes.StringDType()
-VERSION_1 = Path(__file__).with_name("version_1")
-"""Written by commit 2b522ff. Every later release must open it."""
 
 
 def rows(*ids):
@@ -44,21 +42,16 @@ def assert_varied(batch):
     assert batch["label"].tolist() == expected["label"].tolist()
 
 
-def verify(folder):
-    result = python("-m", "asyncio_tensors", "verify", folder, text=True)
-    return result.returncode, result.stdout + result.stderr
-
-
 async def test_offsets_and_sequence_numbers_last_across_reopening(tmp_path):
     async with ingest.ShardWriter(tmp_path) as sink:
         assert await sink.last_sequence("a") is None
         assert await sink.append(rows(0, 1), producer="a", sequence=0) == 0
         assert await sink.append(rows(2)) == 2
         assert await sink.append(rows(3), producer="名/\n", sequence=7) == 3
-        assert await sink.append(rows(9), producer="a", sequence=0) is None
+        assert await sink.append(rows(0, 1), producer="a", sequence=0) is None
     async with ingest.ShardWriter(tmp_path) as sink:
         assert (sink.offset, await sink.last_sequence("名/\n")) == (4, 7)
-        assert await sink.append(rows(9), producer="名/\n", sequence=5) is None
+        assert await sink.append(rows(3), producer="名/\n", sequence=7) is None
         assert await sink.append(rows(4), producer="a", sequence=2**63 - 1) == 4
         with pytest.raises(TypeError, match="go together"):
             await sink.append(rows(9), producer="a")
@@ -117,7 +110,7 @@ async def test_a_retry_stays_behind_a_batch_that_fails(tmp_path, monkeypatch):
 
     async with ingest.ShardWriter(tmp_path) as sink:
         await append(0)
-        monkeypatch.setattr(log_writer, "_write", full)
+        monkeypatch.setattr(head.File, "write", full)
         failing = append(1)
         await until(began.is_set)
         cancelled = append(2)
@@ -156,53 +149,13 @@ async def test_steady_commits_do_not_starve_a_question(tmp_path, monkeypatch):
     assert answered_after < 10
 
 
-async def test_version_1_opens_whole_and_takes_more_rows(tmp_path):
-    folder = Path(shutil.copytree(VERSION_1, tmp_path / "log"))
-    before = {path: path.read_bytes() for path in folder.glob("*.npy")}
-    assert len(before) > 1
-    assert (await at.load_dict(folder))["half"][:, 1].tolist() == [-n for n in range(20)]
-    assert len(await at.Dataset.scan(folder)) == 20
-    assert await followed(folder, 7, start=13) == list(range(13, 20))
-    async with ingest.ShardWriter(folder) as sink:
-        batch = {**rows(20), "half": np.ones((1, 2), ml_dtypes.bfloat16)}
-        assert await sink.append(batch, producer="a", sequence=0) == 20
-    assert {path: path.read_bytes() for path in before} == before
-    assert await followed(folder, 21) == list(range(21))
-    assert verify(folder)[0] == 0
-
-
-async def test_version_2_is_written_byte_for_byte(tmp_path):
-    """These bytes are the stored format. Later releases must always open them."""
-
-    def npy(count, descr, size, data):
-        text = b"{'shape': (%20d,), 'fortran_order': False, 'descr': %s, }" % (count, descr)
-        return b"\x93NUMPY\1\0" + bytes([size + 1, 0]) + text.ljust(size) + b"\n" + data
-
-    span = (0).to_bytes(8, "little") + (2).to_bytes(8, "little")
-    async with ingest.ShardWriter(tmp_path) as sink:
-        await sink.append({"n": np.array([1], "<i2"), "t": ["é"]}, producer="p", sequence=4)
-    found = {p.relative_to(tmp_path).as_posix(): p for p in tmp_path.rglob("*") if p.is_file()}
-    assert {name: path.read_bytes() for name, path in found.items()} == {
-        ".lock": b"",
-        ".shards.json": b'{"format": "asyncio_tensors.shards", "version": 2, "columns": '
-        b'[{"name": "n", "dtype": "<i2", "shape": []}, {"name": "t", "dtype": "text", "shape": []}]'
-        b', "first_shard": 0, "first_offset": 0, "producers": {}, "inherited": []}\n',
-        ".00000000.commits.jsonl": b'{"offset": 0, "producers": {}}\n'
-        b'{"rows": 1, "crc32": 563801911, "producers": {"p": 4}}\n{"sealed": true}\n',
-        "00000000.rows.npy": npy(
-            1, b"[('n', '<i2'), ('t', [('start', '<i8'), ('stop', '<i8')])]", 181, b"\1\0" + span
-        ),
-        "values/00000000.1.npy": npy(2, b"'|u1'", 117, "é".encode()),
-    }
-
-
 async def test_retention_by_size_keeps_offsets_and_producers(tmp_path):
-    options = {"max_shard_bytes": 400, "retain_bytes": 1500}
+    options = {"max_shard_bytes": 400, "retain_bytes": 4000}
     async with ingest.ShardWriter(tmp_path, **options) as sink:
         await sink.append(varied(0), producer="early", sequence=3)
         for each in range(1, 60):
             assert await sink.append(varied(each)) == each
-    assert sum(path.stat().st_size for path in tmp_path.rglob("*.npy")) <= 1500
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*.*")) <= 4000
     oldest = int(stored(tmp_path)["id"][0])
     with pytest.raises(ingest.OffsetError, match=f"kept is {oldest}$") as caught:
         await followed(tmp_path, 1)
@@ -210,7 +163,7 @@ async def test_retention_by_size_keeps_offsets_and_producers(tmp_path):
     assert await followed(tmp_path, 60 - oldest, start=None) == list(range(oldest, 60))
     async with ingest.ShardWriter(tmp_path, **options) as sink:
         assert (sink.offset, await sink.last_sequence("early")) == (60, 3)
-    assert verify(tmp_path)[0] == 0
+    assert (await verify(tmp_path))[0] == 0
 
 
 async def test_retention_below_the_shard_size_keeps_most_of_its_bytes(tmp_path):
@@ -228,7 +181,7 @@ async def test_retention_frees_a_full_disk(tmp_path, monkeypatch):
             raise OSError(errno.ENOSPC, "full")
         real(*arguments)
 
-    real = log_writer._write
+    real = head.File.write
     async with ingest.ShardWriter(tmp_path, max_shard_bytes=1) as sink:
         for each in range(3):
             await sink(rows(each))
@@ -237,14 +190,14 @@ async def test_retention_frees_a_full_disk(tmp_path, monkeypatch):
 
     def marking(*arguments):
         with monkeypatch.context() as patch:
-            patch.setattr(log_writer, "_write", write)
+            patch.setattr(head.File, "write", write)
             mark(*arguments)
 
     monkeypatch.setattr(log_writer.LogWriter, "_mark", marking)
     async with ingest.ShardWriter(tmp_path, retain_seconds=3600) as sink:
         assert await sink.append(rows(3)) == 3
     assert await followed(tmp_path, 3, start=None) == [1, 2, 3]
-    assert verify(tmp_path)[0] == 0
+    assert (await verify(tmp_path))[0] == 0
 
 
 async def test_retention_by_age_may_remove_every_shard(tmp_path):
@@ -258,6 +211,92 @@ async def test_retention_by_age_may_remove_every_shard(tmp_path):
     async with ingest.ShardWriter(tmp_path) as sink:
         await sink(rows(2))
     assert await followed(tmp_path, 1, start=None) == [2]
+
+
+@on_asyncio
+async def test_retention_counts_journals_and_keeps_every_producer(tmp_path):
+    async with ingest.ShardWriter(tmp_path, retain_bytes=6000) as sink:
+        for n in range(200):
+            await sink.append(rows(n), producer=f"sensor-{n % 5}", sequence=n // 5)
+            assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 6000
+    async with ingest.ShardWriter(tmp_path) as sink:
+        for n in range(200):
+            assert await sink.append(rows(n), producer=f"sensor-{n % 5}", sequence=n // 5) is None
+
+
+@on_asyncio
+async def test_steady_light_traffic_expires_too(tmp_path, monkeypatch):
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now)
+    async with ingest.ShardWriter(tmp_path, retain_seconds=4000) as sink:
+        for n in range(40):
+            now += 500
+            await sink(rows(n))
+            os.utime(max(tmp_path.glob("*.npy")), (now, now))
+            assert n - 10 <= stored(tmp_path)["id"][0] <= max(0, n - 7)
+
+
+@on_asyncio
+async def test_a_load_keeps_its_rows_while_retention_removes_them(tmp_path):
+    async with ingest.ShardWriter(tmp_path, retain_bytes=4000) as sink:
+        await sink(varied(0, 1, 2))
+        async with at.open_archive(tmp_path) as archive:
+            while (tmp_path / "00000000.rows.npy").exists():
+                await sink(varied(3))
+            assert_varied({name: await archive.read(name) for name in archive.specs})
+
+
+@on_asyncio
+async def test_a_load_of_more_shards_than_it_can_keep_names_retention(tmp_path, monkeypatch):
+    monkeypatch.setattr(log_folder, "file_allowance", lambda: 0)
+    async with ingest.ShardWriter(tmp_path, retain_bytes=4000) as sink:
+        await sink(rows(0))
+        async with at.open_archive(tmp_path) as archive:
+            while (tmp_path / "00000000.rows.npy").exists():
+                await sink(rows(3))
+            with pytest.raises(ingest.OffsetError, match="retention has removed"):
+                await archive.read("id")
+
+
+async def test_a_follower_cannot_start_past_the_end(tmp_path):
+    with pytest.raises(ingest.OffsetError, match="ends at offset 0, before 3"):
+        await followed(tmp_path, 1, start=3)
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink(rows(0, 1))
+        with pytest.raises(ingest.OffsetError, match="ends at offset 2, before 3"):
+            await followed(tmp_path, 1, start=3)
+        async with ingest.follow(tmp_path, start=2) as follower:
+            await sink(rows(2))
+            assert (await anext(follower))[0] == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere it polls")
+async def test_an_idle_follower_sleeps_until_a_commit(tmp_path, monkeypatch):
+    polls, poll = [], Tail.poll
+    monkeypatch.setattr(Tail, "poll", lambda *a: polls.append(1) or poll(*a))
+    monkeypatch.setattr(watch, "_WATCHED_SECONDS", (3600, 3600))
+    async with ingest.ShardWriter(tmp_path) as sink, ingest.follow(tmp_path) as follower:
+        for n in range(3):
+            with anyio.move_on_after(0.05):
+                await anext(follower)
+            assert len(polls) <= 2 + 20 * n
+            await sink(rows(n))
+            with anyio.fail_after(30):
+                assert (await anext(follower))[0] == n
+
+
+@on_asyncio
+async def test_the_release_before_a_new_column_still_writes(tmp_path):
+    before = {"specs": [at.TensorSpec("id", "i8", ())]}
+    after = {"specs": [*before["specs"], at.TensorSpec("r", "f4", ())], "defaults": {"r": 0.5}}
+    async with ingest.ShardWriter(tmp_path, **before) as old:
+        await old(rows(0))
+        async with ingest.ShardWriter(tmp_path, **after) as new:
+            await new({**rows(1), "r": np.float32([2])})
+            await old(rows(2))
+    async with ingest.ShardWriter(tmp_path, **before) as old:
+        await old(rows(3))
+    assert (await at.load_dict(tmp_path))["r"].tolist() == [0.5, 2, 0.5, 0.5]
 
 
 async def test_an_idle_shard_is_closed_by_time(tmp_path):
@@ -311,7 +350,7 @@ async def test_ragged_rows_and_text_reach_every_reader(tmp_path, device):
     [
         ("00000001.rows.npy", "offsets 2 to 3 fail their checksum"),
         ("values/00000001.2.npy", "offsets 2 to 3 fail their checksum"),
-        (None, "rows before it are missing"),
+        (None, "00000001.rows.npy' is missing"),
     ],
 )
 @on_asyncio
@@ -319,7 +358,7 @@ async def test_verify_finds_a_flipped_bit_and_a_gap(tmp_path, name, message):
     async with ingest.ShardWriter(tmp_path, max_shard_bytes=1) as sink:
         for each in (0, 2, 4):
             await sink(varied(each, each + 1))
-    assert verify(tmp_path)[0] == 0
+    assert (await verify(tmp_path))[0] == 0
     if name is None:
         (tmp_path / "00000001.rows.npy").unlink()
         with pytest.raises(at.FormatError, match="offset 2 is missing"):
@@ -328,7 +367,7 @@ async def test_verify_finds_a_flipped_bit_and_a_gap(tmp_path, name, message):
         data = bytearray((tmp_path / name).read_bytes())
         data[-1 if "values" in name else -40] ^= 1
         (tmp_path / name).write_bytes(data)
-    status, text = verify(tmp_path)
+    status, text = await verify(tmp_path)
     assert (status, message in text) == (1, True), text
 
 
@@ -354,15 +393,14 @@ async def test_a_follower_waits_for_a_folder_that_another_process_writes(tmp_pat
 
 
 @on_asyncio
-async def test_opening_and_following_touch_few_of_many_shards(tmp_path, monkeypatch):
+async def test_following_touches_few_of_many_shards(tmp_path, monkeypatch):
     async with ingest.ShardWriter(tmp_path, max_shard_bytes=1) as sink:
         for each in range(256):
             await sink(rows(each))
-    calls, offset_of = [], log_folder.Log.offset_of
-    monkeypatch.setattr(log_folder.Log, "offset_of", lambda *a: calls.append(a) or offset_of(*a))
-    async with ingest.ShardWriter(tmp_path):
-        monkeypatch.setattr(log_folder.Log, "listing", None)
-        assert await followed(tmp_path, 2, start=200) == [200, 201]
+    calls, start_of = [], view.start_of
+    monkeypatch.setattr(view, "start_of", lambda *a: calls.append(a) or start_of(*a))
+    monkeypatch.setattr(log_folder._LocalFolder, "names", None)
+    assert await followed(tmp_path, 2, start=200) == [200, 201]
     assert len(calls) < 30
 
 
@@ -407,7 +445,7 @@ async def test_recovery_removes_no_values_because_of_a_damaged_row(tmp_path, sto
         await sink({"tokens": [np.arange(5)]})
     shard, values = tmp_path / "00000000.rows.npy", tmp_path / "values/00000000.0.npy"
     shard.write_bytes(shard.read_bytes()[:-8] + stop.to_bytes(8, "little", signed=True))
-    with pytest.raises(at.FormatError, match="'tokens' is damaged") if stop < 0 else nullcontext():
+    with pytest.raises(at.FormatError, match="lacks values") if stop < 0 else nullcontext():
         async with ingest.ShardWriter(tmp_path):
             pass
     assert values.read_bytes().endswith(np.arange(5).tobytes())

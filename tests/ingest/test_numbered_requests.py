@@ -17,7 +17,6 @@ pytestmark = [pytest.mark.anyio, on_asyncio]
 SPECS = [at.TensorSpec("x", "i8", ())]
 BODY = npy(np.arange(2))
 NUMBERED = {"Tensor-Producer": "p", "Tensor-Sequence": "0"}
-unchecked = pytest.mark.xfail(strict=True, reason="ShardWriter does not call check_numbering")
 
 
 @pytest.fixture
@@ -33,8 +32,8 @@ async def sink(tmp_path):
         "wrapped batcher",
         "batcher, after a look at the headers",
         "no storage",
-        pytest.param("wrapped log", marks=unchecked),
-        pytest.param("batcher of a wrapped log", marks=unchecked),
+        "wrapped log",
+        "batcher of a wrapped log",
     ],
 )
 async def test_a_handler_that_cannot_honour_them_stores_nothing(sink, way):

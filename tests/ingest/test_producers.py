@@ -12,7 +12,7 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files.log import writer as log_writer
+from asyncio_tensors._files.log import head
 from asyncio_tensors.ingest import _producer as producing
 
 from ..docs.pages import PAGES, fences
@@ -94,7 +94,7 @@ async def test_it_reconnects_to_a_server_that_comes_back(tmp_path):
 
 
 async def test_it_resends_after_the_disk_has_failed(tmp_path, monkeypatch):
-    real, outcomes = log_writer._sync, [None, None, OSError(errno.EIO, "failed")] * 3
+    real, outcomes = head.File.sync, [None, None, OSError(errno.EIO, "failed")] * 3
 
     def sync(file):
         if outcomes and (error := outcomes.pop(0)):
@@ -102,7 +102,7 @@ async def test_it_resends_after_the_disk_has_failed(tmp_path, monkeypatch):
         real(file)
 
     async with storing(tmp_path) as port, ingest.Producer(LOOPBACK, port, name="p") as producer:
-        monkeypatch.setattr(log_writer, "_sync", sync)
+        monkeypatch.setattr(head.File, "sync", sync)
         for each in range(30):
             await producer.send(rows(each))
             if each % 3 == 0:
@@ -174,7 +174,7 @@ async def test_a_number_that_it_never_sent_is_no_acknowledgement(tmp_path):
             await sink.append(rows(0), producer="p", sequence=0)
         await old.send(rows(9))
         async with storing(tmp_path, sock=listener):
-            with pytest.raises(ingest.RefusedError, match="another producer"):
+            with pytest.raises(ingest.RefusedError, match="taken the name"):
                 await old.aclose()
 
 

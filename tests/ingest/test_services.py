@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files.log import writer as log_writer
+from asyncio_tensors._files.log import head
 
 from .tools import LOOPBACK, stored
 
@@ -83,7 +83,7 @@ async def test_readiness_fails_while_the_disk_does(tmp_path, monkeypatch):
         async with sink:
             assert await statuses() == [200, 200]
             with monkeypatch.context() as patch:
-                patch.setattr(log_writer, "write_at", full)
+                patch.setattr(head, "write_at", full)
                 assert (await client.post("/", content=BODY)).status_code == 503
                 assert await statuses() == [200, 503]
             assert await statuses() == [200, 200]

@@ -11,10 +11,10 @@ from numpy.testing import assert_array_equal
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files.log import writer as log_writer
+from asyncio_tensors._files.log import head
 
 from ..support.cancelling import every_way
-from .tools import child, stored, until
+from .tools import files_of, stored, until
 
 pytestmark = pytest.mark.anyio
 FIRST = "00000000.rows.npy"
@@ -102,7 +102,7 @@ async def test_any_layout_and_plain_dtype_is_stored(tmp_path):
 
 
 async def test_batches_that_wait_share_one_commit(tmp_path, monkeypatch):
-    sync, counts, go = log_writer._sync, [], threading.Event()
+    sync, counts, go = head.File.sync, [], threading.Event()
 
     def held(file):
         counts.append(len(np.load(tmp_path / FIRST)))
@@ -111,7 +111,7 @@ async def test_batches_that_wait_share_one_commit(tmp_path, monkeypatch):
 
     async with ingest.ShardWriter(tmp_path) as sink, anyio.create_task_group() as tasks:
         await sink(rows(0))
-        monkeypatch.setattr(log_writer, "_sync", held)
+        monkeypatch.setattr(head.File, "sync", held)
         tasks.start_soon(sink, rows(1))
         await until(lambda: counts)
         for each in range(2, 50):
@@ -140,12 +140,12 @@ async def test_opening_repairs_what_a_crash_left(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        (FIRST, lambda old: old[:-1], "expected .* bytes"),
+        (FIRST, lambda old: old[:-1], "is cut short"),
         (FIRST, lambda old: b"rubbish" * 9, "not a shard"),
         (
             ".shards.json",
-            lambda old: json.dumps({**json.loads(old), "version": 3}).encode(),
-            "version 3",
+            lambda old: json.dumps({**json.loads(old), "version": 4}).encode(),
+            "version 4",
         ),
         (".shards.json", lambda old: b"[", "not the marker"),
     ],
@@ -158,29 +158,6 @@ async def test_a_damaged_or_newer_folder_is_refused_untouched(tmp_path, name, ch
         with pytest.raises(at.FormatError, match=message):
             await ingest.ShardWriter(tmp_path).__aenter__()
     assert (tmp_path / name).read_bytes() == changed
-
-
-async def test_a_second_writer_is_refused(tmp_path):
-    async with ingest.ShardWriter(tmp_path):
-        with pytest.raises(BlockingIOError, match="Another ShardWriter"):
-            await ingest.ShardWriter(tmp_path).__aenter__()
-
-
-@pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
-async def test_another_process_holds_the_folder_until_it_dies(tmp_path):
-    code = """
-    async def main():
-        async with ingest.ShardWriter(sys.argv[1]):
-            print(flush=True)
-            input()
-    asyncio.run(main())
-    """
-    with child(code, tmp_path) as process:
-        process.stdout.readline()
-        with pytest.raises(BlockingIOError):
-            await ingest.ShardWriter(tmp_path).__aenter__()
-    async with ingest.ShardWriter(tmp_path) as sink:
-        await sink(rows(1))
 
 
 async def test_other_columns_are_refused_also_after_reopening(tmp_path):
@@ -203,9 +180,9 @@ async def test_other_columns_are_refused_also_after_reopening(tmp_path):
 
 
 @pytest.mark.parametrize("existing", [0, 1])
-@pytest.mark.parametrize("failing", ["write_at", "_sync"])
+@pytest.mark.parametrize("failing", ["write", "sync"])
 async def test_a_full_disk_stores_nothing_and_is_survived(tmp_path, monkeypatch, failing, existing):
-    real = getattr(log_writer, failing)
+    real = getattr(head.File, failing)
 
     def full(*args):
         real(*args)
@@ -213,12 +190,13 @@ async def test_a_full_disk_stores_nothing_and_is_survived(tmp_path, monkeypatch,
 
     async with ingest.ShardWriter(tmp_path) as sink:
         await sink(rows(*range(existing)))
-        before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+        before = files_of(tmp_path)
         with monkeypatch.context() as patch:
-            patch.setattr(log_writer, failing, full)
+            patch.setattr(head.File, failing, full)
             with pytest.raises(OSError, match="No space"):
                 await sink(rows(7, 8))
-        assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+        assert await sink.last_sequence("p") is None
+        assert files_of(tmp_path) == before
         await sink(rows(9))
     assert stored(tmp_path)["id"].tolist() == [*range(existing), 9]
 

@@ -5,13 +5,15 @@ import subprocess
 import sys
 import textwrap
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 
 import anyio
 import numpy as np
 import pytest
 
+import asyncio_tensors as at
 from asyncio_tensors import ingest
+from asyncio_tensors._cli import main
 
 from ..support.children import PRELUDE, ROOT
 
@@ -81,6 +83,31 @@ def child(code, *arguments):
             yield process
         finally:
             process.kill()
+
+
+def batch_of(*ids):
+    """With a column of varying length."""
+    return {"id": np.array(ids, np.int64), "tokens": [np.full(n % 4, n, "i4") for n in ids]}
+
+
+async def ids_in(log, **options):
+    """Those of its rows, each of which must be as `batch_of` makes it."""
+    found = await at.load_dict(log, **options)
+    ids = found["id"].tolist()
+    assert [row.tolist() for row in found["tokens"]] == [[n] * (n % 4) for n in ids]
+    return ids
+
+
+async def verify(folder):
+    """The command's status and output."""
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(out):
+        return await anyio.to_thread.run_sync(main, ["verify", str(folder)]), out.getvalue()
+
+
+def files_of(folder):
+    """The bytes of each, but for locks."""
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def stored(folder):

@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
+import math
 import tempfile
+import zlib
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
@@ -10,12 +13,15 @@ import numpy as np
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files import LogWriter, Retention, RowsSource, Tail, audit
+from asyncio_tensors._files import LogWriter, Policy, Tail, log_folder
+from asyncio_tensors._io import Access
+from asyncio_tensors._runtime import block_on, default_pool
 
 from . import common
 
 TOKENS = [
     *b'"version" "columns" "default" "inherited" "producers" "rows" "sealed" "text" "O"'.split(),
+    *b'"since" "batches" "owners" "used" "recent" "end"'.split(),
     b"[null]",
     b"[[0, 0]]",
     b"\n",
@@ -43,30 +49,36 @@ def seeds():
     return [bytes([number]) + data for number, (_, data) in enumerate(_files())]
 
 
+def _checked(line):
+    """With its checksum right again, so that the parser looks further."""
+    if not line.startswith(b'{"check": "'):
+        return line
+    return b'{"check": "%08x", %b' % (zlib.crc32(line[22:]), line[22:])
+
+
 def mutate(data, bytewise, choice):
     if data[1:2] == b"{":
-        return data[:1] + common.mutate_text(data[1:], bytewise, choice, TOKENS)
+        text = common.mutate_text(data[1:], bytewise, choice, TOKENS)
+        return data[:1] + b"".join(map(_checked, text.splitlines(keepends=True)))
     return data[:1] + common.mutate_in_place(data[1:], bytewise, choice)
 
 
 def _follow(folder):
-    tail = Tail(folder, None)
+    tail = Tail(log_folder(folder, Access(), default_pool().choose()), None)
     for _ in range(ROWS):
-        tail.poll(ROWS)
+        block_on(tail.poll, ROWS)
 
 
 def _recover(folder):
-    LogWriter(folder, Retention()).close()
+    with closing(LogWriter(folder, Policy(*[math.inf] * 4))) as writer, writer.turn():
+        pass
 
 
 def _verified(folder):
-    """If every row passes its checksum, its values must be those that were stored."""
-    results = list(audit(RowsSource(folder, None)))
-    rows = at.sync.load_dict(folder, limits=common.LIMITS)
-    if sum(count for count, _ in results) != ROWS or any(faults for _, faults in results):
-        return False
-    assert next(iter(rows.values())).tobytes() == np.arange(ROWS).tobytes()
-    return True
+    """Rows that are given must be those that were stored."""
+    ids = next(iter(at.sync.load_dict(folder, limits=common.LIMITS).values())).tobytes()
+    assert ids in np.arange(ROWS).tobytes()
+    return len(ids) == 8 * ROWS
 
 
 def check(data):

@@ -1,15 +1,32 @@
-"""The log: the folder of shards that a `ShardWriter` keeps.
+"""The log: the folder of shards that `ShardWriter`s keep.
 
-    folder   its files, and the reading of a shard's committed rows
-    writer   commits, recovery and retention
-    source   all its columns as one source, and the check of its commits
-    tail     a reader that follows it
-
-Everything here blocks, unless it is a coroutine.
+format, legacy, journal   what its files say, in this version and in older ones
+writer, head              commits and recovery, in turns under `lock`; these block
+producers, retention      what is a duplicate, and what is removed
+folder, shard, view       reading it, here or in a bucket
+source, tail, watch       all its columns as one source; following it
+backup, salvage           copying it
 """
 
-from .folder import MARKER, holds_rows, is_row_shard, repeated, shard_number, values_name
-from .folder import check_columns as check_shard_columns
-from .source import RowsSource, audit, row_shard_header
-from .tail import OffsetError, Tail
-from .writer import LogWriter, Retention
+from .backup import Arrived, copy_log
+from .folder import LogFolder, log_folder
+from .format import Marker
+from .journal import parse_marker
+from .names import (
+    MARKER,
+    holds_rows,
+    is_row_shard,
+    lacks_marker,
+    numbers_among,
+    shard_number,
+    values_name,
+)
+from .producers import Draft, Verdict
+from .retention import Policy
+from .shard import OffsetError, Shard, repeated
+from .shard import check_columns as check_shard_columns
+from .source import RowsSource, row_shard_header
+from .tail import Tail
+from .view import View, open_view
+from .watch import FolderWatch
+from .writer import LogWriter

@@ -1,145 +1,165 @@
-"""Reads a log from an offset on, while another process may write it. It never lists the folder."""
+"""Reads a local log from an offset on, while others write it. It never lists the folder."""
 
 import io
-import os
 from bisect import bisect_right
 from contextlib import suppress
 
-from ..._core import Array, FormatError, TensorIOError
-from ..._formats import SEAL
+from ..._core import Array, FormatError
 from ..._io import sync_file, sync_folder
-from .folder import MARKER, Log, Shard
-
-
-class OffsetError(TensorIOError, IndexError):
-    """Retention has removed the rows at an offset.
-
-    Attributes:
-        oldest: The offset of the oldest row that is kept.
-    """
-
-    oldest = 0
+from . import legacy
+from .folder import LogFolder
+from .format import Marker
+from .journal import parse_marker
+from .names import MARKER
+from .shard import OffsetError, Shard, removed
+from .view import completed, offset_of
 
 
 class Tail:
     """A position in a log. `offset` is the next row's; None means the oldest that is kept."""
 
-    def __init__(self, path: str, offset: int | None) -> None:
-        self.offset = offset
-        self._log = Log(path)
-        self._seen: object = None
-        self._place: tuple[int, int] | None = None  # the current shard's number and first offset
+    def __init__(self, folder: LogFolder, offset: int | None) -> None:
+        self.offset, self._folder = offset, folder
+        self._marker, self._marker_bytes = Marker(), b""
+        self._shard: Shard | None = None
         self._durable = 0
 
-    def _refresh(self) -> bool:
-        """Whether there is a log yet. A marker is always replaced, and never changed."""
+    async def _refresh(self) -> bool:
+        """Whether there is a log yet."""
+        folder = self._folder
         try:
-            status = os.stat(self._log.at(MARKER))
+            data, _ = await folder.read(MARKER)
         except FileNotFoundError:
-            if self._seen is None:
-                return False
-            raise
-        if (version := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._seen:
-            self._log.refresh()
-            self._seen = version
+            if self._marker_bytes:
+                raise
+            return False
+        if data != self._marker_bytes:
+            marker = await completed(folder, parse_marker(data, folder.label(MARKER)))
+            if self._marker.id not in (None, marker.id):
+                raise OffsetError(f"{folder.label()} now holds another log")
+            self._marker, self._marker_bytes = marker, data
         return True
 
     def _after(self, number: int) -> int:
         """The next shard's number. Those from version 1 may have gaps."""
-        inherited = self._log.marker.inherited
+        inherited = self._marker.inherited
         if number not in inherited or number + 1 in inherited:
             return number + 1
         return min((each for each in inherited if each > number), default=number + 1)
 
-    def _begins(self, number: int, offset: int) -> bool:
-        return (first := self._log.offset_of(number)) is not None and first <= offset
+    async def _begins(self, number: int) -> int | None:
+        end = self._marker.end
+        beyond = end is not None and number > end.shard
+        return None if beyond else await offset_of(self._folder, self._marker, number)
 
-    def _locate(self, offset: int) -> tuple[int, int] | None:
+    async def _locate(self, offset: int) -> Shard:
         """The last shard that begins at or before `offset`, in a logarithmic number of steps."""
-        marker = self._log.marker
-        low = marker.first_shard
-        if numbers := list(marker.inherited):
-            low = numbers[max(0, bisect_right(list(marker.inherited.values()), offset) - 1)]
-        step = 1
-        while self._begins(low + step, offset):
-            low, step = low + step, 2 * step
-        while step := step // 2:
-            low += step * self._begins(low + step, offset)
-        first = self._log.offset_of(low)
-        return None if first is None else (low, first)
+        marker = self._marker
+        low, first, step = marker.first_shard, marker.first_offset, 1
+        if shards := list(marker.inherited.items()):
+            low, first = shards[max(0, bisect_right(shards, offset, key=lambda each: each[1]) - 1)]
+        rising = True
+        while step:
+            found = (begins := await self._begins(low + step)) is not None and begins <= offset
+            if found and begins is not None:
+                low, first = low + step, begins
+            rising = rising and found
+            step = 2 * step if rising else step // 2
+        return Shard(self._folder, marker, low, first)
 
-    def _check_kept(self, offset: int) -> None:
-        if offset < (oldest := self._log.marker.first_offset):
-            error = OffsetError(
-                f"{self._log.label}: the rows at offset {offset:,} have been removed; "
-                f"the oldest offset that is kept is {oldest}"
-            )
-            error.oldest = oldest
-            raise error
-
-    def _missing(self, offset: int) -> FormatError:
-        return FormatError(f"{self._log.label}: the shard with offset {offset:,} is missing")
-
-    def _make_durable(self, shard: Shard, end: int) -> None:
+    def _make_durable(self, shard: Shard) -> None:
         """A count is seen just before its writer has synced it, and a power cut could undo it."""
-        if end > self._durable:
-            with suppress(PermissionError), io.FileIO(shard.path) as file:
-                sync_file(file.fileno(), times=False)
-            if end - shard.count >= self._durable:
-                sync_folder(self._log.path)
-            self._durable = end
+        with (
+            suppress(PermissionError, FileNotFoundError),
+            io.FileIO(self._folder.at(shard.name)) as file,
+        ):
+            sync_file(file.fileno(), times=False)
+        if shard.offset >= self._durable:
+            sync_folder(self._folder.where)
+        self._durable = shard.offset + shard.count
 
-    def _read(self, offset: int, most: int) -> dict[str, Array] | None:
-        log = self._log
-        if self._place is None or self._place[0] < log.marker.first_shard:
-            self._place = self._locate(offset)
-        while self._place is not None:
-            number, first = self._place
+    def _past_the_end(self, offset: int, end: int) -> OffsetError:
+        error = OffsetError(
+            f"{self._folder.label()} ends at offset {end:,}, before {offset:,}; "
+            "it is another log, or was restored from a backup"
+        )
+        error.oldest = self._marker.first_offset
+        return error
+
+    async def _has_lost_rows(self, shard: Shard) -> bool:
+        """Whether the newest shard lacks rows, beyond those of a commit in progress."""
+        if await self._begins(self._after(shard.number) + 1) is not None:
+            return await self._begins(self._after(shard.number)) is None
+        if shard.count or self._marker.end is not None:
+            return False
+        with suppress(FileNotFoundError):
+            await shard.read_journal()
+        if (
+            len(shard.ends) + shard.journal.sealed < 2
+            and shard.number not in self._marker.inherited
+        ):
+            return False
+        with suppress(FileNotFoundError):
+            await shard.read_header()
+            return False
+        return True
+
+    async def _find(self, offset: int) -> Shard | None:
+        """The shard with that row, if it is there yet."""
+        shard, marker = self._shard, self._marker
+        if shard is None or shard.number < marker.first_shard:
+            shard = await self._locate(offset)
+        while offset >= shard.offset + shard.count:
+            self._shard = shard
             # In this order: a shard has all its rows before the next one is begun.
-            later = log.offset_of(after := self._after(number))
-            if later is not None and later <= offset and os.path.exists(log.rows_path(after)):
-                self._place = after, later
+            later = await self._begins(after := self._after(shard.number))
+            if later is not None and later <= offset:
+                shard = Shard(self._folder, marker, after, later)
                 continue
-            shard = Shard(log, number)
-            if offset < first + shard.count:
-                self._refresh()
-                self._make_durable(shard, first + shard.count)
-                return shard.batch(offset - first, min(offset - first + most, shard.count))
-            if later is not None and (later > offset or log.journal(after).endswith(SEAL)):
-                if later > offset or not os.path.exists(log.rows_path(after)):
-                    raise self._missing(offset)
-                continue
-            if log.marker.version == 1 and os.path.exists(log.rows_path(after)) and later is None:
-                log.refresh()
-                continue
-            break
-        return None
+            with suppress(FileNotFoundError):
+                await shard.read_header()
+                shard.check_size()
+            if marker.end is not None:
+                shard.count = min(shard.count, max(0, marker.end.offset - shard.offset))
+            if offset < (end := shard.offset + shard.count):
+                break
+            if later is not None or await self._has_lost_rows(shard):
+                raise FormatError(
+                    f"{self._folder.label()}: the shard with offset {offset:,} is missing"
+                )
+            if offset > shard.offset + shard.count:
+                raise self._past_the_end(offset, end)
+            if end == shard.offset + shard.count:
+                return None
+        self._shard = shard
+        return shard
 
-    def poll(self, most: int) -> tuple[int, dict[str, Array]] | None:
+    async def poll(self, most: int) -> tuple[int, dict[str, Array]] | None:
         """Up to `most` rows of one shard, and the first one's offset; None if there is none yet."""
-        if not self._refresh():
+        if not await self._refresh():
+            if self.offset:
+                raise self._past_the_end(self.offset, 0)
             return None
         while True:
-            marker = self._log.marker
+            marker = self._marker
             offset = marker.first_offset if self.offset is None else self.offset
-            self._check_kept(offset)
-            if marker.version == 1 and not marker.inherited:
-                self._log.refresh()
+            if offset < marker.first_offset:
+                raise removed(self._folder.label(), offset, marker)
             try:
-                batch = self._read(offset, most)
-            except FileNotFoundError:  # retention, or a shard that is yet to be committed
-                self._refresh()
-                if self._log.marker is not marker:
-                    continue
-                number, self._place = (self._place or (0, 0))[0], None
-                log = self._log
-                done = log.journal(number).endswith(SEAL) or number in marker.inherited
-                if (done or log.offset_of(number + 1) is not None) and not os.path.exists(
-                    log.rows_path(number)
-                ):
-                    raise self._missing(offset) from None
-                return None
-            if batch is None:
-                return None
-            self.offset = offset + len(next(iter(batch.values())))
-            return offset, batch
+                if (shard := await self._find(offset)) is None:
+                    if legacy.lacks_offsets(marker):
+                        self._marker_bytes = b" "
+                    return None
+                await self._refresh()
+                shard.marker = self._marker
+                if shard.offset + shard.count > self._durable:
+                    await self._folder.proactor.offload(self._make_durable, shard)
+                start = offset - shard.offset
+                batch = await shard.batch(start, stop := min(start + most, shard.count))
+            except (FormatError, OffsetError):
+                await self._refresh()
+                if self._marker.first_shard == marker.first_shard:
+                    raise
+            else:
+                self.offset = shard.offset + stop
+                return offset, batch

@@ -1,542 +1,438 @@
-"""Commits to a log, recovers it, and removes its old shards.
+"""One of a log's writers. Any number of them, in any processes of one host, take turns.
 
-The count in a shard's header is the commit record. Rows, values and producers' numbers are synced
-before it covers them, and it is synced before they are acknowledged. It lies in the file's first
-64 bytes, so the disk writes it whole or not at all. A new shard is committed by its name instead.
+In its turn a writer holds the folder's lock, and first catches up from the journals, so all of them
+know the same offsets and producers. Nothing else is shared. After any error it forgets all that,
+and its next turn begins by reading the folder as a new writer would.
+
+Everything here blocks, and one thread at a time may use a writer.
 """
 
 import errno
-import io
-import logging
+import math
 import os
+import secrets
 import time
-from collections import deque
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from itertools import islice
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
-import numpy as np
-
-from ..._core import (
-    Array,
-    FormatError,
-    TensorSpec,
-    byte_view,
-    encode_text,
-    fast_zlib,
-    is_text,
-    is_variable_spec,
-    join_rows,
-    quote_path,
-    view_of,
-    yield_gil,
+from ..._core import Array, DType, FormatError, TensorSpec, quote_path
+from ..._formats import JSON_FAULTS, MOST_HEADER_BYTES
+from ..._io import make_folder, sync_folder
+from . import legacy
+from .format import VERSION, Commit, Marker, Start, encode_line
+from .head import File, Head, logger, refusal, remove
+from .journal import Journal, parse_marker
+from .lock import FileLock
+from .names import (
+    COMMIT_LOCK,
+    MARKER,
+    NEW,
+    UNFINISHED,
+    journal_name,
+    lacks_marker,
+    numbers_among,
+    rows_name,
 )
-from ..._formats import (
-    COUNT_AT,
-    SEAL,
-    VERSION,
-    Commit,
-    Marker,
-    Start,
-    commits,
-    count_field,
-    is_span_field,
-    row_dtype,
-    rows_header,
-    value_spec,
-    values_header,
-)
-from ..._io import has_name, lock_exclusively, make_folder, sync_file, sync_folder, unlock, write_at
-from ..._runtime import host_empty
-from .folder import MARKER, VALUES, Log, Shard, values_name
-from .source import crc_of
+from .producers import Draft, Producers
+from .retention import Policy, Shelf
+from .shard import parse_header
 
-_log = logging.getLogger("asyncio_tensors.ingest")
-
-_LOCK, _UNFINISHED = ".lock", ".unfinished"
 _MOST_COMMITS = 100_000
 """For one shard, so that its journal is quick to read."""
+_SNAPSHOT_COST = 8
+"""A snapshot is due once the lines since the last take this part of its size. That bounds both
+its cost for each commit, and the journals that must outlive their shards."""
 _PROBE_BYTES = 1 << 20
-
-
-class Retention(NamedTuple):
-    """When shards are closed and removed. None is no limit."""
-
-    shard_seconds: float | None = None
-    nbytes: int | None = None
-    seconds: float | None = None
-
-
-def _sync(file: io.FileIO) -> None:
-    sync_file(file.fileno(), times=False)
-
-
-def _write(file: io.FileIO, offset: int, *parts: bytes | memoryview) -> None:
-    write_at(file.fileno(), [view_of(part) for part in parts], offset)
-
-
-def _remove(path: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)
-
-
-class _Appended:
-    """A file that grows by commits. `size` and `count` are what is committed."""
-
-    def __init__(self, path: str, head: bytes) -> None:
-        self.file = io.FileIO(path, "w")
-        self.size = self.count = 0
-        self.head = head
-
-    def write(self, data: bytes | memoryview) -> int:
-        """After what is committed. Says how many bytes that was."""
-        head = b"" if self.size else self.head
-        _write(self.file, self.size, head, data)
-        return len(head) + len(data)
-
-    def write_count(self, more: int) -> None:
-        _write(self.file, COUNT_AT, count_field(self.count + more))
-
-
-class _OpenShard:
-    def __init__(self, log: Log, number: int, start: Start) -> None:
-        self.number, self.began = number, time.monotonic()
-        self.committed_at = self.began
-        specs = list(log.marker.columns.values())
-        self.row = row_dtype(specs)
-        self.values: dict[str, _Appended] = {}
-        with ExitStack() as files:
-
-            def opened(path: str, head: bytes) -> _Appended:
-                files.enter_context((result := _Appended(path, head)).file)
-                return result
-
-            self.rows = opened(log.at(_UNFINISHED), rows_header(self.row))
-            self.journal = opened(log.journal_path(number), start.encode())
-            for place, spec in enumerate(specs):
-                if is_variable_spec(spec):
-                    make_folder(log.at(VALUES), durable=True)
-                    path = log.at(values_name(number, place))
-                    self.values[spec.name] = opened(path, values_header(value_spec(spec)))
-            self.close = files.pop_all().close
-
-    @property
-    def size(self) -> int:
-        return self.rows.size + sum(each.size for each in self.values.values())
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT
 
 
 class LogWriter:
-    """Holds the folder's lock, and appends to its newest shard. One thread at a time may use it.
+    """Appends to a folder. Its methods need a `turn`, but for `close` and `probe`.
 
     Attributes:
-        end: The offset of the next row.
+        end: The offset of the next row, as of its last turn.
+        open_shard: The first shard that is not closed.
+        nbytes: The size of the log's files.
         failure: Why the last commit failed, if it did.
+        arrived: Retention spares the shards from this one on.
     """
 
-    def __init__(self, path: str, retention: Retention) -> None:
-        self._log, self._retention = Log(path), retention
-        self._shard: _OpenShard | None = None
-        self._in_doubt = False
-        self.failure: OSError | None = None
-        make_folder(self._log.path, durable=True)
-        self._lock = io.FileIO(self._log.at(_LOCK), "a")
+    def __init__(self, path: str, policy: Policy, arrived: float = math.inf) -> None:
+        self.path, self._policy, self.arrived = os.path.abspath(path), policy, arrived
+        self.marker, self.producers = Marker(), Producers({})
+        self.end = self.open_shard = self.nbytes = 0
+        self.failure: Exception | None = None
+        self._lock = FileLock(self._at(COMMIT_LOCK))
+        self._marker_file: File | None = None  # open, so that no other file gets its inode
+        self._head: Head | None = None
+        self._shelf = Shelf(self.path)
+        self._knows = self._was_open = False
+        self._since = self._snapshot_bytes = self._replay_bytes = 0
+        make_folder(self.path, durable=True)
+
+    def _at(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def _forget(self) -> None:
+        head, self._head, self._knows = self._head, None, False
+        if head is not None:
+            head.close()
+
+    def close(self) -> None:
+        """Release its files. The shard stays open, for the other writers."""
+        self._forget()
+        self._lock.close()
+        if self._marker_file is not None:
+            self._marker_file.close()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        self._lock.acquire()
         try:
-            self._take_lock()
-            self._recover()
+            with ExitStack() as stack:
+                self._read_marker()
+                if self.marker.version != VERSION:
+                    stack.enter_context(legacy.without_old_writers(self.path))
+                    self._forget()
+                if self._knows:
+                    self._catch_up()
+                if not self._knows:
+                    self._load()
+                yield
+                self._count()
         except BaseException:
-            self._lock.close()
+            self._forget()
             raise
+        finally:
+            self._lock.release()
 
-    @property
-    def columns(self) -> Mapping[str, TensorSpec]:
-        return self._log.marker.columns
+    def _count(self) -> None:
+        head, marker = self._head, self._marker_file
+        own = 0 if head is None else head.nbytes + head.journal.size
+        self.nbytes = self._shelf.nbytes + own + (0 if marker is None else marker.count)
 
-    @property
-    def size(self) -> int:
-        """The committed size of the shard that is open, or 0 if none is."""
-        return 0 if self._shard is None else self._shard.size
+    # Reading the folder
 
-    def _take_lock(self) -> None:
+    def _read_marker(self) -> None:
+        if (old := self._marker_file) is not None and old.size_by_name() is not None:
+            return
         try:
-            lock_exclusively(self._lock.fileno(), self._log.path, required=True)
-        except BlockingIOError:
-            message = "Another ShardWriter is writing to the folder"
-            raise BlockingIOError(errno.EAGAIN, message, self._log.path) from None
+            file = File(self._at(MARKER), "r")
+        except FileNotFoundError:
+            if self._was_open:
+                message = "The folder or its marker was moved or removed; open a new ShardWriter"
+                raise FileNotFoundError(errno.ENOENT, message, self.path) from None
+            if any(numbers_among(os.listdir(self.path))):
+                raise FormatError(lacks_marker(quote_path(self.path))) from None
+            self._mark(Marker())
+            return
+        with ExitStack() as on_error:
+            on_error.callback(file.close)
+            marker = parse_marker(data := file.read(), quote_path(file.path))
+            if self._was_open and self.marker.id not in (None, marker.id):
+                message = "The folder now holds another log; open a new ShardWriter"
+                raise FileNotFoundError(errno.ENOENT, message, self.path)
+            on_error.pop_all()
+        if old is not None:
+            old.close()
+        file.count = len(data)
+        self._marker_file, self.marker = file, marker
+        self._shelf.forget_removed(marker)
+        if marker.end is not None or self.open_shard < marker.first_shard:
+            self._forget()  # a backup has added to it, or retention has overtaken this writer
+
+    def _header_of(self, number: int) -> tuple[DType, int]:
+        with closing(File(self._at(rows_name(number)), "r")) as file:
+            row, _, count = parse_header(file.read(0, MOST_HEADER_BYTES), quote_path(file.path))
+        return row, count
+
+    def _journal(self, number: int) -> tuple[Journal, list[Commit], int]:
+        """A whole journal, its commits, and the size of its file."""
+        try:
+            with closing(File(self._at(journal_name(number)), "r")) as file:
+                data = file.read()
+        except FileNotFoundError as error:
+            raise refusal(error.filename, "is missing") from None
+        journal = Journal(number)
+        return journal, [commit for commit, _ in journal.feed(data)], len(data)
+
+    def _start_of(self, number: int) -> Start | None:
+        with suppress(FileNotFoundError), open(self._at(journal_name(number)), "rb") as file:
+            (journal := Journal(number)).feed(file.readline())
+            return journal.start
+        return None
+
+    def _load(self) -> None:
+        self._shelf = Shelf(self.path)
+        shards, journals = numbers_among(os.listdir(self.path))
+        if legacy.lacks_offsets(self.marker):
+            self.marker = legacy.with_offsets(
+                self.marker, [(n, *self._header_of(n)) for n in shards]
+            )
+        marker = self.marker
+        if legacy.left_unused_journal(marker, shards, journals) and not self._start_of(
+            journals[-1]
+        ):
+            remove(self._at(journal_name(journals.pop())))
+        self.producers, self._snapshot_bytes = Producers(marker.producers), 0
+        self.end, self.open_shard = marker.first_offset, marker.first_shard
+        if marker.inherited and (last := max(marker.inherited)) > max(journals, default=-1):
+            self.end, self.open_shard = marker.inherited[last] + self._header_of(last)[1], last + 1
+        elif journals and (marker.version == VERSION or journals[-1] >= marker.first_shard):
+            self._replay(journals[-1])
+        elif marker.version == VERSION and marker.first_offset:
+            raise refusal(self._at(journal_name(marker.first_shard)), "is missing")
+        newest = self.open_shard - (self._head is None)
+        if shards and shards[-1] > newest:
+            raise refusal(self._at(journal_name(shards[-1])), "is missing")
+        for number in sorted({*shards, *journals}):
+            if number < self.open_shard:
+                self._shelf.add(marker, number)
+        for name in (UNFINISHED, NEW):
+            remove(self._at(name))
+        sync_folder(self.path)
+        self._knows = self._was_open = True
+        if marker.version != VERSION or marker.end is not None:
+            with self._if_there_is_room():
+                self._change_marker()
+
+    def _replay(self, newest: int) -> None:
+        """Learn the producers from the last snapshot and the commits after it."""
+        if (start := self._start_of(newest)) is None:
+            raise refusal(self._at(journal_name(newest)), "is damaged at offset 0")
+        for number in range(start.since, newest):
+            journal, commits, size = self._journal(number)
+            after = self._start_of(number + 1)
+            own = journal.start
+            if (
+                own is None
+                or journal.names_beyond
+                or (after and own.synced and own.offset + journal.rows != after.offset)
+            ):
+                raise refusal(
+                    self._at(journal_name(number)), f"is damaged at offset {journal.size:,}"
+                )
+            self._learn(journal, commits, fresh=number == start.since)
+            self._replay_bytes += size
+        self._head = head = Head(self.path, newest)
+        commits = head.catch_up(self.marker, head.file.size(), thorough=True)
+        self._learn(head.journal, commits, fresh=newest == start.since)
+        self._take_position()
+        if head.journal.sealed:
+            self._leave_head(shelve=False)
+
+    def _learn(self, journal: Journal, commits: Sequence[Commit], *, fresh: bool = False) -> None:
+        """With `fresh`, begin anew from the journal's snapshot."""
+        try:
+            if fresh:
+                self.producers = Producers(journal.take_snapshot())
+        except JSON_FAULTS:
+            raise refusal(
+                self._at(journal_name(journal.number)), "is damaged in its second line"
+            ) from None
+        for commit in commits:
+            self.producers.apply(commit)
+        if journal.start is not None and journal.start.since == journal.number:
+            self._since, self._snapshot_bytes = journal.number, journal.head_bytes
+            self._replay_bytes = -journal.head_bytes
+
+    def _take_position(self) -> None:
+        assert self._head is not None
+        self.end, self.open_shard = self._head.end, self._head.number
+
+    def _leave_head(self, *, shelve: bool = True) -> None:
+        head, self._head = self._head, None
+        assert head is not None
+        head.close()
+        self.open_shard, self._replay_bytes = (
+            head.number + 1,
+            self._replay_bytes + head.journal.size,
+        )
+        if shelve:
+            self._shelf.add(self.marker, head.number)
+
+    def _catch_up(self) -> None:
+        while True:
+            if self._head is None:
+                if not os.path.exists(self._at(journal_name(self.open_shard))):
+                    return
+                self._head = Head(self.path, self.open_shard)
+            head = self._head
+            if (size := head.file.size_by_name()) is None:
+                self._forget()
+                return
+            if size == head.journal.size:
+                return
+            self._learn(head.journal, head.catch_up(self.marker, size))
+            self._take_position()
+            if not head.journal.sealed:
+                return
+            self._leave_head()
+
+    # Changing it
+
+    @contextmanager
+    def _if_there_is_room(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            self.failure = error
 
     def _mark(self, marker: Marker) -> None:
-        log = self._log
-        try:
-            with io.FileIO(log.at(_UNFINISHED), "w") as file:
-                _write(file, 0, marker.encode())
-                _sync(file)
-            os.replace(log.at(_UNFINISHED), log.at(MARKER))
-        finally:
-            _remove(log.at(_UNFINISHED))
-        self._in_doubt, doubted = True, self._in_doubt
-        sync_folder(log.path)
-        log.marker, self._in_doubt = replace(marker, version=VERSION), doubted
+        marker = replace(marker, version=VERSION, id=marker.id or secrets.token_hex(16), end=None)
+        file = File.whole(self._at(MARKER), data := marker.encode())
+        if self._marker_file is not None:
+            self._marker_file.close()
+        file.count = len(data)
+        self._marker_file, self.marker = file, marker
+        sync_folder(self.path)
 
-    def _recover(self) -> None:
-        """Take the state from the disk, and make what is there durable."""
-        log, fresh = self._log, False
-        self._in_doubt = True
-        try:
-            log.refresh()
-        except FileNotFoundError:
-            log.marker, fresh = Marker(), True
-        listed, journals = log.listing()
-        shards = [number for number in listed if number >= log.marker.first_shard]
-        if shards and log.offset_of(shards[-1]) is None:
-            if os.path.exists(log.journal_path(shards[-1])):
-                raise FormatError(f"{quote_path(log.journal_path(shards[-1]))} is damaged")
-            _log.warning("%s has no journals, so producers' numbers are unknown", log.label)
-            log.adopt(shards)
-            fresh = True
-        elif shards and not log.marker.columns:
-            log.adopt(shards[-1:])
-            log.marker, fresh = replace(log.marker, inherited={}), True
-        marker = log.marker
-        self.end, self._producers = marker.first_offset, dict(marker.producers)
-        self._number = marker.first_shard
-        self._recover_newest(shards, [each for each in journals if each >= marker.first_shard])
-        _remove(log.at(_UNFINISHED))
-        if fresh or marker.version != VERSION:
-            self._mark(marker)
-        sync_folder(log.path)
-        for number in {*listed, *journals}:
-            if number < marker.first_shard:
-                self._remove_shard(number)
-        self._kept: deque[tuple[int, int, float]] = deque()
-        self._kept_bytes = 0
-        if self._retention.nbytes is not None or self._retention.seconds is not None:
-            for number in shards:
-                self._keep(number)
-        self._in_doubt = False
+    def _change_marker(self, **changes: Any) -> None:
+        """One of an older version is replaced only once a journal says what it alone did."""
+        if self.marker.version != VERSION and (self.end or self.producers):
+            self._open_head(synced=False)
+        self._mark(replace(self.marker, **changes))
 
-    def _recover_newest(self, shards: Sequence[int], journals: Sequence[int]) -> None:
-        """A journal with no shard is that of one which was never committed, or was moved away."""
-        log = self._log
-        for number in reversed(journals):
-            if shards and number <= shards[-1]:
-                break
-            journal = log.journal(number)
-            found = [commit for commit, _ in commits(journal) if commit]
-            if not journal.endswith(SEAL):
-                del found[-1:]
-            if found and (start := Start.parse(journal)):
-                self._resume(number, start, found, found[-1].rows)
-                return
-            self._remove_shard(number)
-        if shards:
-            self._repair(Shard(log, shards[-1]))
-
-    def _resume(self, number: int, start: Start, found: Sequence[Commit], rows: int) -> None:
-        self._number, self.end = number + 1, start.offset + rows
-        self._producers = dict(start.producers)
-        for commit in found:
-            self._producers.update(commit.producers)
-
-    def _settle(self, path: str, size: int, count: int, *, cut: bool) -> None:
-        """The count is written again, since after a failed sync the disk may lack it."""
-        with io.FileIO(path, "r+") as file:
-            status = os.fstat(file.fileno())
-            if (extra := status.st_size - size) < 0:
-                raise FormatError(f"{quote_path(path)} is cut short: expected {size:,} bytes")
-            _write(file, COUNT_AT, count_field(count))
-            if extra and cut:
-                _log.warning(
-                    "%s: removing %d bytes that were never committed", quote_path(path), extra
+    def _open_head(self, *, synced: bool) -> Head:
+        """A journal that can take the next commit."""
+        if (head := self._head) is not None and (start := head.journal.start) is not None:
+            moved = head.rows is not None and head.rows.size_by_name() is None
+            if moved:
+                logger.warning(
+                    "%s was moved or removed; beginning a new shard",
+                    quote_path(self._at(rows_name(head.number))),
                 )
-                file.truncate(size)
-            _sync(file)
-        with suppress(PermissionError):  # retention goes by the time of the last commit
-            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-    def _repair(self, shard: Shard) -> None:
-        log, number = self._log, shard.number
-        if number in log.marker.inherited:
-            start = Start(log.marker.inherited[number], self._producers)
-            self._resume(number, start, (), shard.count)
-        else:
-            self._repair_journal(shard)
-        self._settle(shard.path, shard.end, shard.count, cut=True)
-        for name in shard.names:
-            if is_span_field(shard.row[name]):
-                each, count = shard.value_spec(name), shard.value_count(name, shard.count)
-                size = len(values_header(each)) + count * each.nbytes
-                # That count comes from a row, so if the row is damaged, cutting would lose values.
-                self._settle(shard.values_path(name), size, count, cut=False)
-
-    def _repair_journal(self, shard: Shard) -> None:
-        """Make the journal agree with its shard, and seal it.
-
-        Only lines that name producers were synced, so those after the last such may be lost.
-        """
-        journal, path = self._log.journal(shard.number), self._log.journal_path(shard.number)
-        start, whole = Start.parse(journal), True
-        found: list[Commit] = []
-        assert start is not None
-        end = journal.index(b"\n") + 1
-        for commit, stop in commits(journal):
-            if commit is None or commit.rows > shard.count:
-                whole = False
-            elif whole:
-                found.append(commit)
-                end = stop
-            elif commit.producers:
-                raise FormatError(f"{quote_path(path)} is damaged at offset {end:,}")
-        covered, tail = found[-1].rows if found else 0, SEAL
-        if covered < shard.count:
-            tail = Commit(shard.count, crc_of(shard, covered, shard.count), {}).encode() + SEAL
-        with io.FileIO(path, "r+") as file:
-            if journal[end:] != tail:
-                file.truncate(end)
-                _sync(file)
-            _write(file, 0, journal[:end], tail)  # all of it, as in `_settle`
-            _sync(file)
-        self._resume(shard.number, start, found, shard.count)
-
-    def _ensure_certain(self) -> None:
-        if self._shard is None and not has_name(self._lock.fileno(), self._log.at(_LOCK)):
-            message = "The folder or its lock was moved or removed; open a new ShardWriter"
-            raise FileNotFoundError(errno.ENOENT, message, self._log.path)
-        if self._in_doubt:
-            self._drop_shard()
-            self._recover()
-
-    def last_sequence(self, producer: str) -> int | None:
-        if self._in_doubt:
-            self._ensure_certain()
-        return self._producers.get(producer)
-
-    def set_columns(self, columns: Mapping[str, TensorSpec], defaults: Mapping[str, bytes]) -> None:
-        """Fix the columns, or add some.
-
-        They begin with those that it has. `defaults` are for the rows that lack the others.
-        """
-        self._ensure_certain()
-        marker = self._log.marker
-        if list(columns) != list(marker.columns):
-            self.finish_shard()
-            added = (
-                {name: defaults[name] for name in columns if name not in marker.columns}
-                if marker.columns
-                else {}
-            )
-            self._mark(
-                replace(marker, columns=dict(columns), defaults={**marker.defaults, **added})
-            )
-
-    def commit(
-        self,
-        columns: Mapping[str, TensorSpec],
-        batches: Sequence[Mapping[str, Array]],
-        producers: Mapping[str, int],
-    ) -> int:
-        """Append batches, and give the first row's offset. The first commit fixes the `columns`.
-
-        If this raises, they are not stored; or `last_sequence` will tell whether they are.
-        """
-        try:
-            if not self.columns:
-                self.set_columns(columns, {})
-            offset = self._commit(batches, producers)
-        except OSError as error:
-            self.failure = error
-            raise
-        self.failure = None
-        return offset
-
-    def _commit(self, batches: Sequence[Mapping[str, Array]], producers: Mapping[str, int]) -> int:
-        log, most = self._log, self._retention.shard_seconds or np.inf
-        if (shard := self._shard) is not None and not self._in_doubt:
-            if not has_name(shard.rows.file.fileno(), path := log.rows_path(shard.number)):
-                _log.warning("%s was moved or removed; beginning a new shard", quote_path(path))
+            unfit = head.journal.is_legacy or (synced and not start.synced)
+            if unfit and head.rows is None:  # replace it: it has no lines
+                self._head = None
+                head.close()
+                self._snapshot_bytes = 0
+            elif unfit or moved or head.journal.lines >= _MOST_COMMITS or self._is_old(start):
                 self.finish_shard()
-            elif shard.journal.count >= _MOST_COMMITS or time.monotonic() - shard.began >= most:
-                self.finish_shard()
-        self._ensure_certain()
-        written = None
-        try:
-            if self._shard is None:
-                self._shard = _OpenShard(log, self._number, Start(self.end, self._producers))
-            shard, new = self._shard, not self._shard.rows.size
-            written = self._append(shard, batches, producers)
-            for each in written:
-                if new or producers or each is not shard.journal:
-                    _sync(each.file)
-            if new and shard.values:
-                sync_folder(log.at(VALUES))
-            if new:
-                sync_folder(log.path)
-        except BaseException:
-            self._roll_back(sync_failed=written is not None)
-            raise
-        self._in_doubt = True  # from here on readers may see the rows, so they cannot be taken back
-        count = written[shard.rows][1]
-        if new:
-            os.rename(log.at(_UNFINISHED), log.rows_path(shard.number))
-            sync_folder(log.path)
-        else:
-            shard.rows.write_count(count)
-            _sync(shard.rows.file)
-        for each, (nbytes, more) in written.items():
-            each.size, each.count = each.size + nbytes, each.count + more
-        self._producers.update(producers)
-        self._number, self.end, self._in_doubt = shard.number + 1, self.end + count, False
-        shard.committed_at = time.monotonic()
-        if not has_name(shard.rows.file.fileno(), path := log.rows_path(shard.number)):
-            message = "The shard was moved or removed during the commit"
-            raise FileNotFoundError(errno.ENOENT, message, path)
-        return self.end - count
+        if self._head is None:
+            number, snapshot = self.open_shard, b""
+            if (
+                _SNAPSHOT_COST * self._replay_bytes >= self._snapshot_bytes
+                or not self._snapshot_bytes
+            ):
+                snapshot = encode_line({"producers": self.producers.snapshot()})
+            since = number if snapshot else self._since
+            start = Start(self.end, since, synced or bool(self.producers), round(time.time(), 3))
+            self._head = Head(self.path, number, encode_line(start._asdict()) + snapshot)
+            self._learn(self._head.journal, ())
+        return self._head
 
-    def _append(
-        self,
-        shard: _OpenShard,
-        batches: Sequence[Mapping[str, Array]],
-        producers: Mapping[str, int],
-    ) -> dict[_Appended, tuple[int, int]]:
-        """Write all but the commit record. Says how much each file grew, and by how many."""
-        first = next(iter(self.columns))
-        rows = host_empty((sum(len(batch[first]) for batch in batches),), shard.row)
-        parts = {shard.rows: rows}
-        for name, spec in self.columns.items():
-            own = [batch[name] for batch in batches]
-            if name in shard.values:
-                ragged = join_rows(list(map(encode_text, own)) if is_text(spec.dtype) else own)
-                edges, spans = ragged.offsets + shard.values[name].count, rows[name]
-                spans["start"], spans["stop"] = edges[:-1], edges[1:]
-                parts[shard.values[name]] = np.ascontiguousarray(ragged.values)
-            else:
-                np.concatenate(own, out=rows[name].view(spec.dtype), casting="no")
-            yield_gil()
-        written, crc, new = {}, 0, not shard.rows.size
-        for each, array in parts.items():
-            view = byte_view(array) if array.nbytes else b""
-            written[each], crc = (each.write(view), len(array)), fast_zlib().crc32(view, crc)
-            if new or each is not shard.rows:  # no reader goes by these counts yet
-                each.write_count(len(array))
-        line = Commit(shard.rows.count + len(rows), crc, producers).encode()
-        written[shard.journal] = shard.journal.write(line), 1
-        return written
-
-    def _roll_back(self, *, sync_failed: bool) -> None:
-        """A line that is taken back must be gone for good, or later rows would seem to be its."""
-        self._in_doubt = True
-        with suppress(OSError):
-            if (shard := self._shard) is None or not shard.rows.size:
-                self._drop_shard()
-                _remove(self._log.at(_UNFINISHED))
-                self._remove_shard(self._number)
-            else:
-                for each in (shard.rows, shard.journal, *shard.values.values()):
-                    each.file.truncate(each.size)
-                if sync_failed:
-                    self._drop_shard()
-                    return  # recovery seals it, before the next commit
-                for each in shard.values.values():
-                    each.write_count(0)
-                _sync(shard.journal.file)
-            self._in_doubt = False
-
-    def _drop_shard(self) -> None:
-        shard, self._shard = self._shard, None
-        if shard is not None:
-            shard.close()
+    def _is_old(self, start: Start) -> bool:
+        return time.time() - start.time >= self._policy.most_seconds
 
     def finish_shard(self) -> None:
-        if (shard := self._shard) is not None and not self._in_doubt:
-            with suppress(OSError):  # at worst, its last commits have no checksums
-                shard.journal.write(SEAL)
-                _sync(shard.journal.file)
-            if self._retention.nbytes is not None or self._retention.seconds is not None:
-                self._keep(shard.number)
-        self._drop_shard()
+        """Close the open shard, if it has rows."""
+        if self._head is not None and self._head.rows is not None:
+            self._head.seal()
+            self._leave_head()
 
-    def _paths(self, number: int) -> list[str]:
-        """The paths of a shard's rows and values."""
-        log, specs = self._log, self.columns.values()
-        values = [values_name(number, i) for i, spec in enumerate(specs) if is_variable_spec(spec)]
-        return [log.rows_path(number), *map(log.at, values)]
+    def set_columns(self, columns: Mapping[str, TensorSpec], defaults: Mapping[str, bytes]) -> None:
+        """Fix the columns, or add those that it lacks. `defaults` are for the rows without them."""
+        marker = self.marker
+        if added := {name: spec for name, spec in columns.items() if name not in marker.columns}:
+            self.finish_shard()
+            own = {name: defaults[name] for name in added} if marker.columns else {}
+            self._change_marker(
+                columns={**marker.columns, **added}, defaults={**marker.defaults, **own}
+            )
 
-    def _keep(self, number: int) -> None:
-        """Note a closed shard's size, and the time of its last commit, for retention."""
-        nbytes, modified = 0, 0.0
-        for path in self._paths(number):
-            with suppress(FileNotFoundError):
-                status = os.stat(path)
-                nbytes, modified = nbytes + status.st_size, max(modified, status.st_mtime)
-        self._kept.append((number, nbytes, modified))
-        self._kept_bytes += nbytes
+    def room(self, nbytes: int) -> float:
+        """How many bytes the next commit may have. It closes a shard that `nbytes` do not fit."""
+        policy, head = self._policy, self._head
+        empty = min(policy.shard_bytes, policy.most_bytes_with_journal)
+        if head is None or head.rows is None:
+            return empty
+        lines = head.journal.size - head.journal.head_bytes
+        left = min(policy.shard_bytes, policy.most_bytes_with_journal - lines) - head.nbytes
+        if nbytes > left:
+            self.finish_shard()
+            return empty
+        return left
 
-    def _remove_shard(self, number: int) -> None:
-        for path in (*self._paths(number), self._log.journal_path(number)):
-            _remove(path)
+    def commit(self, batches: Sequence[dict[str, Array]], draft: Draft) -> None:
+        """Append batches at `end`. If this raises, the next turn tells whether they are stored."""
+        if self.marker.version != VERSION:
+            self._change_marker()
+        head = self._open_head(synced=bool(draft.batches or draft.owners))
+        self.producers.apply(
+            head.commit(self.marker, batches, Commit(0, 0, draft.batches, draft.owners))
+        )
+        self.end, self.failure = head.end, None
+
+    @property
+    def retains(self) -> bool:
+        return min(self._policy.nbytes, self._policy.seconds) < math.inf
+
+    def _due(self) -> Sequence[int]:
+        keep_last = self._head is None or self._head.rows is None
+        others = self.nbytes - self._shelf.nbytes
+        return self._shelf.due(self._policy, others, self.arrived, keep_last=keep_last)
+
+    @property
+    def has_due_shards(self) -> bool:
+        """As of its last turn."""
+        return bool(self._due())
 
     def tidy(self) -> None:
         """Close a shard that is old, and remove what retention no longer keeps."""
-        self._ensure_certain()
-        log, (shard_seconds, most, seconds) = self._log, self._retention
-        if (shard := self._shard) is not None:
-            age, idle = time.monotonic() - shard.began, time.monotonic() - shard.committed_at
-            if age >= (shard_seconds or np.inf) or idle >= (seconds or np.inf):
+        head, shelf = self._head, self._shelf
+        if head is not None and head.journal.start is not None and self._is_old(head.journal.start):
+            with self._if_there_is_room():
                 self.finish_shard()
-        total, doomed = self.size + self._kept_bytes, 0
-        for _, nbytes, modified in self._kept:
-            newest = self._shard is None and doomed == len(self._kept) - 1
-            too_much = most is not None and total > most and not newest
-            if not too_much and time.time() - modified < (seconds or np.inf):
-                break
-            total, doomed = total - nbytes, doomed + 1
-        if not doomed:
+        self._count()
+        if not (doomed := self._due()):
             return
-        producers: dict[str, int] = {}
-        if doomed < len(self._kept) or self._shard is not None:
-            first = self._kept[doomed][0] if doomed < len(self._kept) else self._number - 1
-            offset = log.offset_of(first)
-        else:
-            first, offset, producers = self._number, self.end, dict(self._producers)
-        if offset is None:
-            raise FormatError(f"{quote_path(log.journal_path(first))} is missing or damaged")
-        inherited = {number: at for number, at in log.marker.inherited.items() if number >= first}
-        marker = replace(
-            log.marker,
-            first_shard=first,
-            first_offset=offset,
-            producers=producers,
-            inherited=inherited,
+        marker, since = self.marker, self._since
+        first = (
+            shelf.shards[len(doomed)].number if len(doomed) < len(shelf.shards) else self.open_shard
         )
-        try:
-            self._mark(marker)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            # The marker needs room too. Their journals stay, as for shards that were moved away.
-            for number, _, _ in islice(self._kept, doomed):
-                for path in self._paths(number):
-                    _remove(path)
-            self._mark(marker)
-        self._kept_bytes = total - self.size
-        for number in [self._kept.popleft()[0] for _ in range(doomed)]:
-            self._remove_shard(number)
+        if first in marker.inherited:
+            offset, since = marker.inherited[first], 0
+        elif (start := self._start_of(first)) is not None:
+            offset, since = start.offset, start.since
+        elif first == self.open_shard:
+            offset = self.end
+        elif first < marker.first_shard:
+            offset, since = marker.first_offset, 0
+        else:
+            raise refusal(self._at(journal_name(first)), "is missing or damaged")
+        # The latest goes first, so that a reader never takes what is left for the log's start.
+        paths = [path for number in reversed(doomed) for path in shelf.paths(marker, number)]
+        inherited = {number: at for number, at in marker.inherited.items() if number >= first}
+        begin = partial(
+            self._change_marker, first_shard=first, first_offset=offset, inherited=inherited
+        )
+        if first > marker.first_shard:
+            with self._if_there_is_room():
+                begin()
+        for path in paths:
+            remove(path)
+        if first > self.marker.first_shard:  # the marker has room only now
+            begin()
+        for number in [*(each.number for each in shelf.journals), *doomed]:
+            if number < since:
+                remove(self._at(journal_name(number)))
+        shelf.forget_removed(self.marker)
 
     def probe(self) -> bool:
         """Whether commits are likely to work. After a failure, this tries the disk."""
         if self.failure is not None:
-            with suppress(OSError, FormatError):
-                self._ensure_certain()
+            with suppress(OSError, FormatError), self.turn():
                 try:
-                    with io.FileIO(self._log.at(_UNFINISHED), "w") as file:
-                        _write(file, 0, bytes(_PROBE_BYTES))
-                        _sync(file)
+                    with closing(File(self._at(NEW), "w")) as file:
+                        file.write(0, bytes(_PROBE_BYTES))
+                        file.sync()
                 finally:
-                    _remove(self._log.at(_UNFINISHED))
+                    remove(self._at(NEW))
                 self.failure = None
         return self.failure is None
-
-    def close(self) -> None:
-        with self._lock:
-            self.finish_shard()
-            unlock(self._lock.fileno())

@@ -277,9 +277,9 @@ class App:
             await _reply(response, _HEALTH.get(path, _SERVER))
         elif kind == "producer":
             assert model.store is not None
-            last = await model.store._sink.last_sequence(route.producer)
+            progress = await model.store._sink._progress(route.producer)
             response.extra_headers = {"cache-control": "no-store"}
-            await _reply(response, {"sequence": last})
+            await _reply(response, progress)
         else:
             about = kserve.describe(route.name or "", model.specs or {}, config=kind == "config")
             await _reply(response, about)

@@ -1,0 +1,15 @@
+"""`backup`."""
+
+from argparse import Namespace
+from functools import partial
+
+from .._runtime import block_on
+from ..ingest import backup
+from . import terminal
+
+
+def run(options: Namespace) -> int:
+    copy = partial(backup, allow_loss=options.allow_loss, progress=terminal.wants_progress())
+    offset = block_on(copy, options.source, options.target)
+    terminal.show([f"ok: the copy ends at offset {offset:,}"])
+    return 0

@@ -1,0 +1,239 @@
+"""Copies a log, or what a copy lacks of it, between folders and buckets.
+
+A log's files only grow, so a copy is a prefix of it. Each shard's files go first, and then the
+target's marker says where it now ends. So the target is a whole log at every moment, and what an
+interrupted copy left beyond that end is ignored. Nothing is ever removed from it.
+"""
+
+import os
+from bisect import bisect_right
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import anyio
+
+from ..._core import FormatError, byte_view
+from ..._engine import Transfer
+from ..._formats import COUNT_AT, count_field, values_header
+from ..._io import make_folder
+from .folder import LogFolder
+from .format import End, Marker
+from .lock import FileLock
+from .names import BACKUP_LOCK, COMMIT_LOCK, MARKER, journal_name, numbers_among
+from .salvage import salvaged
+from .shard import STEP_BYTES, Shard
+from .view import View, open_view, start_of
+
+_LOCK_POLL_SECONDS = 0.05
+_ALLOW = "To copy what is whole, pass --allow-loss, or allow_loss=True"
+
+
+class Arrived(NamedTuple):
+    """How much of a log its copy has: the shards before one, and the rows before an offset."""
+
+    shard: int
+    offset: int
+
+
+def _with_count(header: bytes, count: int) -> bytes:
+    field = count_field(count)
+    return header[:COUNT_AT] + field + header[COUNT_AT + len(field) :]
+
+
+async def _just(data: bytes) -> AsyncIterator[bytes]:
+    yield data
+
+
+def _journal_bytes(shard: Shard) -> int:
+    """The size of the lines of its commits, and of those after them if no commit is in progress."""
+    if shard.journal.rows <= shard.count:
+        return shard.journal.size
+    kept = bisect_right(shard.ends, shard.count)
+    return shard.line_ends[kept - 1] if kept else shard.journal.head_bytes
+
+
+def _is_closed(shard: Shard) -> bool:
+    return shard.number in shard.marker.inherited or (
+        shard.journal.sealed and shard.journal.rows == shard.count
+    )
+
+
+class _Copy:
+    def __init__(
+        self, transfer: Transfer, source: LogFolder, target: LogFolder, lossy: bool
+    ) -> None:
+        self._transfer, self._source, self._target, self._lossy = transfer, source, target, lossy
+
+    def _refusal(self, why: str) -> FormatError:
+        return FormatError(
+            f"{self._target.label()} {why} {self._source.label()}; nothing was changed"
+        )
+
+    async def _held(self) -> View | None:
+        """The target's newest shard."""
+        try:
+            view = await open_view(self._target, first=2**63)
+        except FileNotFoundError:
+            return None
+        view.require_whole("Copy to a new folder")
+        return (
+            view if view.last is not None and (view.last.count or view.last.journal.size) else None
+        )
+
+    async def _check_continues(self, held: View, last: Shard, view: View) -> None:
+        """What the target has must be the start of what the source has, or go before it."""
+        marker = view.marker
+        if None not in (held.marker.id, marker.id) and held.marker.id != marker.id:
+            raise self._refusal("holds another log than")
+        own = next((s for s in (*view.shards, view.last) if s and s.number == last.number), None)
+        if (
+            view.last is None
+            or view.last.number < last.number
+            or (own and last.number >= marker.first_shard and own.count < last.count)
+        ):
+            raise self._refusal("has rows that are not in")
+        with suppress(FileNotFoundError):
+            name, size = journal_name(last.number), _journal_bytes(last)
+            if (await self._source.read(name, 0, size))[0] != (
+                await self._target.read(name, 0, size)
+            )[0]:
+                raise self._refusal("has commits that are not in")
+
+    async def _rows(self, shard: Shard) -> AsyncIterator[bytes | memoryview]:
+        header, _ = await self._source.read(shard.name, 0, shard.start)
+        yield _with_count(header, shard.count)
+        for start, stop in shard.steps(0, shard.count if shard.row.itemsize else 0):
+            rows = await (shard.raw_rows if self._lossy else shard.rows)(start, stop)
+            self._transfer.meter.add(rows.nbytes)
+            yield byte_view(rows)
+
+    async def _values(self, shard: Shard, name: str) -> AsyncIterator[bytes | memoryview]:
+        each, count = shard.value_spec(name), await shard.value_count(name)
+        yield _with_count(values_header(each), count)
+        for start in range(0, count, step := max(1, STEP_BYTES // each.nbytes)):
+            values = await shard.values(name, start, min(start + step, count))
+            self._transfer.meter.add(values.nbytes)
+            yield byte_view(values)
+
+    async def _copy_journal(self, number: int, most: int | None = None) -> None:
+        data, _ = await self._source.read(journal_name(number), 0, most)
+        await self._target.put(journal_name(number), _just(data))
+
+    async def _mark(self, marker: Marker) -> None:
+        await self._target.put(MARKER, _just(marker.encode()))
+
+    async def _copy_rows(self, shard: Shard) -> None:
+        await self._target.put(shard.name, self._rows(shard))  # which verifies the values too
+        for name in shard.variable_names:
+            await self._target.put(shard.values_name(name), self._values(shard, name))
+
+    async def _begin(self, view: View, shards: list[Shard]) -> Marker:
+        """Make the target a log with no rows, which begins where these shards do."""
+        first = view.shards[0].number if view.shards else view.marker.first_shard
+        end = End(first, view.first_offset, 0)
+        marker = replace(view.marker, first_shard=first, first_offset=end.offset, end=end)
+        await self._mark(marker)
+        if shards and (start := await start_of(self._source, shards[0].number)):
+            for number in range(start.since, shards[0].number):  # they say what producers stored
+                await self._copy_journal(number)
+        return marker
+
+    async def _resume(self, held: View, last: Shard, view: View) -> Marker | None:
+        """The target's next marker; None if rows are lost between it and the source."""
+        await self._check_continues(held, last, view)
+        if view.first_offset <= last.offset + last.count * _is_closed(last):
+            kept = held.marker
+            return replace(
+                view.marker,
+                first_shard=kept.first_shard,
+                first_offset=kept.first_offset,
+                inherited={**kept.inherited, **view.marker.inherited},
+            )
+        if self._lossy:
+            return None
+        raise FormatError(
+            f"{self._target.label()} ends at offset {last.offset + last.count:,}, and retention "
+            f"has removed the next rows from {self._source.label()}. {_ALLOW}"
+        )
+
+    async def run(self, *, closed_only: bool) -> Arrived:
+        held = await self._held()
+        last = None if held is None else held.last
+        first = None if last is None else last.number
+        if self._lossy:
+            view = await salvaged(self._source, first)
+        else:
+            view = await open_view(self._source, pin=True, first=first)
+            view.require_whole(_ALLOW)
+        with_rows = {each for each in view.shards if each.count}
+        shards = list(dict.fromkeys(filter(None, [*view.shards, view.last])))
+        marker, arrived = None, Arrived(0, view.first_offset)
+        if held is not None and last is not None:
+            marker = await self._resume(held, last, view)
+            arrived = Arrived(last.number + _is_closed(last), last.offset + last.count)
+            shards = [each for each in shards if each.number >= arrived.shard]
+        marker = marker or await self._begin(view, shards)
+        for shard in shards:
+            if shard.count:
+                await shard.know_commits()
+            if closed_only and not _is_closed(shard):
+                break
+            size = _journal_bytes(shard) if shard is view.last else shard.journal.size
+            end = End(shard.number, shard.offset + shard.count, size)
+            if last is None or end != (last.number, arrived.offset, _journal_bytes(last)):
+                if shard in with_rows and (
+                    last is None or end[:2] != (last.number, arrived.offset)
+                ):
+                    await self._copy_rows(shard)
+                if size:
+                    await self._copy_journal(shard.number, size)
+                await self._mark(replace(marker, end=end))
+            arrived = Arrived(shard.number + _is_closed(shard), end.offset)
+        return arrived
+
+
+async def _take_turn(source: LogFolder, target: LogFolder, stack: AsyncExitStack) -> None:
+    """One host's copies to a target take turns, with each other and with a writer there."""
+    offload = source.proactor.offload
+    if target.local:
+        await offload(lambda: make_folder(target.where, durable=True))
+    elif not source.local:
+        return None
+    lock = FileLock(target.at(COMMIT_LOCK) if target.local else source.at(BACKUP_LOCK))
+    stack.push_async_callback(source.proactor.offload_shielded, lock.close)
+    while True:
+        try:
+            return await offload(lambda: lock.acquire(wait=False))
+        except BlockingIOError:
+            await anyio.sleep(_LOCK_POLL_SECONDS)
+        except OSError:
+            if target.local:
+                raise
+            return None  # a source that cannot be written has no writer that backs it up
+
+
+async def copy_log(
+    transfer: Transfer,
+    source: LogFolder,
+    target: LogFolder,
+    *,
+    allow_loss: bool = False,
+    closed_only: bool = False,
+) -> Arrived:
+    """Bring `target` up to date. Call it on a loop."""
+    if source.local and target.local:
+        same = await source.proactor.offload(
+            lambda: len({*map(os.path.realpath, (source.where, target.where))}) == 1
+        )
+    else:
+        same = source.where == target.where
+    if same:
+        raise ValueError(f"{source.label()} cannot be copied onto itself")
+    if not any(numbers_among(names := await source.names())) and MARKER not in names:
+        raise FileNotFoundError(f"{source.label()} holds no log")
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(source.aclose)
+        await _take_turn(source, target, stack)
+        return await _Copy(transfer, source, target, allow_loss).run(closed_only=closed_only)

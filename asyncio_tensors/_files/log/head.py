@@ -1,0 +1,413 @@
+"""The newest journal and its shard: committing to them, and taking over what other writers did.
+
+Everything here blocks, and needs the log's lock. After an error, a head is not used again.
+
+The count in a shard's header is the commit record. Rows, values and, in a synced journal, the line
+are on the disk before it covers them, and it is before they are acknowledged. It lies in the file's
+first 64 bytes, so the disk writes it whole or not at all. A new shard is committed by its name.
+So only the last line can be of a commit that never ended. It is finished if its rows are whole, and
+else taken back. Any other disagreement is damage or a careless copy, and is refused.
+"""
+
+import errno
+import io
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from ..._core import (
+    Array,
+    DType,
+    FormatError,
+    HostArray,
+    byte_view,
+    encode_text,
+    fast_zlib,
+    is_text,
+    is_variable_spec,
+    join_rows,
+    quote_path,
+    view_of,
+    yield_gil,
+)
+from ..._formats import (
+    COUNT_AT,
+    MOST_HEADER_BYTES,
+    count_field,
+    row_dtype,
+    rows_header,
+    value_spec,
+    values_header,
+)
+from ..._io import make_folder, read_at, sync_file, sync_folder, write_at
+from ..._runtime import host_empty
+from .format import SEAL, Commit, Marker
+from .journal import Journal
+from .names import NEW, SALVAGE, UNFINISHED, VALUES, journal_name, rows_name, values_name
+from .shard import check_columns, parse_header
+
+logger = logging.getLogger("asyncio_tensors.ingest")
+
+_STEP_BYTES = 4 << 20
+Lines = list[tuple[Commit, int]]
+
+
+def refusal(path: str, what: str) -> FormatError:
+    return FormatError(f"{quote_path(path)} {what}; nothing was changed. {SALVAGE}")
+
+
+def remove(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+class File:
+    """An open file of a log. For rows and values, `count` items follow `start` bytes of header."""
+
+    def __init__(self, path: str, mode: str, start: int = 0, itemsize: int = 1) -> None:
+        self.path, self._file = path, io.FileIO(path, mode)
+        self._fd, self.close = self._file.fileno(), self._file.close
+        self._opened = os.fstat(self._fd)
+        self.start, self.itemsize, self.count = start, itemsize, 0
+
+    @staticmethod
+    def whole(path: str, data: bytes) -> "File":
+        """Make one that has all of `data` as soon as it has its name. That is not yet durable."""
+        file = File(os.path.join(os.path.dirname(path), NEW), "w+")
+        try:
+            file.write(0, data)
+            file.sync()
+            os.replace(file.path, path)
+        except BaseException:
+            file.close()
+            remove(file.path)
+            raise
+        file.path = path
+        return file
+
+    @property
+    def end(self) -> int:
+        return self.start + self.count * self.itemsize
+
+    def size_by_name(self) -> int | None:
+        """None if its path no longer leads to it."""
+        try:
+            status = os.stat(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return status.st_size if os.path.samestat(status, self._opened) else None
+
+    def size(self) -> int:
+        return os.fstat(self._fd).st_size
+
+    def read(self, offset: int = 0, most: int | None = None) -> bytes:
+        data = bytearray(max(0, self.size() - offset) if most is None else most)
+        return bytes(data[: read_at(self._fd, [view_of(data)], offset) if data else 0])
+
+    def write(self, offset: int, *parts: bytes | memoryview) -> None:
+        write_at(self._fd, [view_of(part) for part in parts], offset)
+
+    def write_count(self, count: int) -> None:
+        self.write(COUNT_AT, count_field(count))
+
+    def cut(self, size: int) -> None:
+        os.ftruncate(self._fd, size)
+
+    def sync(self) -> None:
+        sync_file(self._fd, times=False)
+
+
+class Head:
+    """Journal `number` of the folder, open for appending, with its shard if that has been begun.
+
+    Attributes:
+        journal: Its lines that are committed.
+        rows, values: The shard's files; the latter by column.
+    """
+
+    def __init__(self, folder: str, number: int, first_lines: bytes | None = None) -> None:
+        """With `first_lines`, it makes the journal."""
+        self._folder, self.journal = folder, Journal(number)
+        self.number, self._rows_path = number, os.path.join(folder, rows_name(number))
+        self.rows: File | None = None
+        self.values: dict[str, File] = {}
+        self._has_durable_names = False
+        path = os.path.join(folder, journal_name(number))
+        self.file = File(path, "r+") if first_lines is None else File.whole(path, first_lines)
+        if first_lines is not None:
+            self.journal.feed(first_lines)
+
+    def close(self) -> None:
+        for file in (self.file, *self._files):
+            file.close()
+
+    @property
+    def _files(self) -> list[File]:
+        return [] if self.rows is None else [self.rows, *self.values.values()]
+
+    @property
+    def end(self) -> int:
+        """The offset of the next row."""
+        assert self.journal.start is not None
+        return self.journal.start.offset + self.journal.rows
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the shard's rows and values."""
+        return sum(file.end for file in self._files)
+
+    def _open_values(self, marker: Marker, mode: str) -> None:
+        for place, name in enumerate(self._row.names or ()):
+            if is_variable_spec(marker.columns[name]):
+                each = value_spec(marker.columns[name])
+                path = os.path.join(self._folder, values_name(self.number, place))
+                self.values[name] = File(path, mode, len(values_header(each)), each.nbytes)
+
+    def _count_in_header(self, marker: Marker) -> int:
+        """How many rows the shard says it has; 0 if it is not there."""
+        if first := self.rows is None:
+            try:
+                self.rows = File(self._rows_path, "r+")
+            except FileNotFoundError:
+                return 0
+        assert self.rows is not None
+        label = quote_path(self._rows_path)
+        row, self.rows.start, count = parse_header(self.rows.read(0, MOST_HEADER_BYTES), label)
+        if first:
+            check_columns(label, row, marker)
+            self._row: DType = row
+            self.rows.itemsize = row.itemsize
+            try:
+                self._open_values(marker, "r+")
+            except FileNotFoundError as error:
+                raise refusal(error.filename, "is missing") from None
+            sync_folder(self._folder)  # its writer may have died before that
+            self._has_durable_names = True
+        return count
+
+    def _value_counts(self, rows: int) -> list[int]:
+        """How many values each column of varying length has in the first `rows` rows."""
+        assert self.rows is not None
+        if not rows or not self.values:
+            return [0] * len(self.values)
+        size = self.rows.itemsize
+        data = self.rows.read(self.rows.start + (rows - 1) * size, size).ljust(size, b"\xff")
+        return [int(np.frombuffer(data, self._row)[name][0][1]) for name in self.values]
+
+    def _crc_of(self, start: int, stop: int, *, rewrite: bool = False) -> int | None:
+        """That of a commit of these rows, unless some of its bytes are not there.
+
+        After a failed sync the disk may lack what can still be read, until that is written again.
+        """
+        crc, firsts, lasts = 0, self._value_counts(start), self._value_counts(stop)
+        for file, first, last in zip(self._files, [start, *firsts], [stop, *lasts], strict=True):
+            begin, end = (file.start + count * file.itemsize for count in (first, last))
+            if not 0 <= first <= last or end > file.size():
+                return None
+            for at in range(begin, end, _STEP_BYTES):
+                crc = fast_zlib().crc32(data := file.read(at, min(_STEP_BYTES, end - at)), crc)
+                if rewrite:
+                    file.write(at, data)
+        return crc
+
+    def _finish_commits(self, lines: Lines, before: tuple[int, int], count: int) -> None:
+        """Make the header's `count` cover these lines, or take back the last."""
+        journal, (rows, size) = self.journal, before
+        for commit, end in lines:
+            if commit.rows > max(rows, count) and (
+                self.rows is None or self._crc_of(rows, commit.rows, rewrite=True) != commit.crc32
+            ):
+                begun = self.rows is not None or journal.is_legacy
+                begun = begun or os.path.exists(os.path.join(self._folder, UNFINISHED))
+                if end != journal.size or journal.sealed or not begun or count > rows:
+                    what = f"lacks rows that its journal has, from row {rows:,} on"
+                    raise refusal(self._rows_path, "is missing" if self.rows is None else what)
+                lines.pop()
+                journal.back_to(rows, size)
+                break
+            rows, size = commit.rows, end
+        if self.rows is not None and rows > count:
+            logger.warning("%s: counting %d more rows", quote_path(self._rows_path), rows - count)
+            self.file.write(before[1], self.file.read(before[1], size - before[1]))
+            for file in (*self._files, self.file):
+                file.sync()
+            self.rows.write_count(rows)
+            self.rows.sync()
+
+    def catch_up(self, marker: Marker, size: int, *, thorough: bool = False) -> list[Commit]:
+        """The commits that others have added to a journal of `size` bytes.
+
+        If `thorough`, nothing is taken on trust, and all that is there is made durable.
+        """
+        journal = self.journal
+        if size == journal.size and not thorough:
+            return []
+        before = journal.rows, journal.size
+        lines = journal.feed(self.file.read(journal.size))
+        if (
+            size < before[1]
+            or journal.start is None
+            or not journal.head_bytes
+            or journal.names_beyond
+        ):
+            raise refusal(self.file.path, f"is damaged at offset {journal.size:,}")
+        if journal.sealed and (not thorough or self.number < marker.first_shard):
+            self.file.sync()  # the next journal will rely on it
+        else:
+            self._reconcile(marker, lines, (before[0], before[1] or journal.head_bytes), size)
+            if thorough:
+                self._settle()
+        return [commit for commit, _ in lines]
+
+    def _reconcile(self, marker: Marker, lines: Lines, before: tuple[int, int], size: int) -> None:
+        journal, count = self.journal, self._count_in_header(marker)
+        assert journal.start is not None
+        if (
+            self.rows is not None
+            and self.rows.start + count * self.rows.itemsize > self.rows.size()
+        ):
+            raise refusal(self._rows_path, f"is cut short: its header counts {count:,} rows")
+        if count > journal.rows and (journal.start.synced or journal.sealed):
+            what = f"has {journal.rows:,} rows of its shard's {count:,}"
+            raise refusal(self.file.path, f"{what}: it is damaged, or was copied while in use")
+        if before[0] and self.rows is None:
+            raise refusal(self._rows_path, "is missing")
+        self._finish_commits(lines, before, count)
+        if self.rows is not None:
+            self.rows.count = max(count, journal.rows)
+            for file, own in zip(self._files[1:], self._value_counts(self.rows.count), strict=True):
+                file.count = own
+                if own < 0 or file.end > file.size():
+                    raise refusal(file.path, f"lacks values: its shard counts {own:,}")
+        if size > journal.size:
+            logger.warning(
+                "%s: removing a line that was never committed", quote_path(self.file.path)
+            )
+            self.file.cut(journal.size)
+            self.file.sync()
+        if count > journal.rows:  # a power cut took lines that were not synced
+            self._add_line(Commit(count, self._crc_of(journal.rows, count) or 0, {}, {}).encode())
+
+    def _add_line(self, line: bytes) -> None:
+        self.file.write(self.journal.size, line)
+        self.journal.feed(line)
+
+    def _settle(self) -> None:
+        """Write the counts again, which a failed sync may have lost, and drop what lies beyond."""
+        for file in self._files:
+            status = os.stat(file.path)
+            file.write_count(file.count)
+            # A count of values comes from a row, so if that is damaged, cutting would lose them.
+            if file is self.rows and (extra := status.st_size - file.end):
+                logger.warning(
+                    "%s: removing %d bytes that were never committed", quote_path(file.path), extra
+                )
+                file.cut(file.end)
+            file.sync()
+            with suppress(PermissionError):  # retention goes by the time of the last commit
+                os.utime(file.path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        self.file.sync()
+
+    def seal(self) -> None:
+        """Close the shard. What a writer that was killed left beyond its rows goes first."""
+        if any(file.size_by_name() not in (None, file.end) for file in self._files):
+            self._settle()
+        self._add_line(SEAL)
+        self.file.sync()
+
+    def _make_shard(self, marker: Marker) -> None:
+        """Its temporary name is durable before its line is, which proves the line uncommitted."""
+        self._row = row_dtype(marker.columns.values())
+        head = rows_header(self._row)
+        path = os.path.join(self._folder, UNFINISHED)
+        self.rows = File(path, "w+", len(head), self._row.itemsize)
+        self.rows.write(0, head)
+        if any(map(is_variable_spec, marker.columns.values())):
+            make_folder(values := os.path.join(self._folder, VALUES), durable=True)
+            self._open_values(marker, "w+")
+            for name, file in self.values.items():
+                file.write(0, values_header(value_spec(marker.columns[name])))
+            sync_folder(values)
+        self._has_durable_names = False
+
+    def _arrays(self, marker: Marker, batches: Sequence[Mapping[str, Array]]) -> list[HostArray]:
+        """What to append to each of `_files`."""
+        first = next(iter(marker.columns))
+        arrays = [rows := host_empty((sum(len(batch[first]) for batch in batches),), self._row)]
+        for name, spec in marker.columns.items():
+            own = [batch[name] for batch in batches]
+            if name in self.values:
+                ragged = join_rows(list(map(encode_text, own)) if is_text(spec.dtype) else own)
+                edges, spans = ragged.offsets + self.values[name].count, rows[name]
+                spans["start"], spans["stop"] = edges[:-1], edges[1:]
+                arrays.append(np.ascontiguousarray(ragged.values))
+            else:
+                np.concatenate(own, out=rows[name].view(spec.dtype), casting="no")
+            yield_gil()
+        return arrays
+
+    def _take_back(self, *, new: bool) -> None:
+        """A line must be gone for good before its rows are, or later ones would seem to be its."""
+        with suppress(OSError):
+            self.file.cut(self.journal.size)
+            self.file.sync()
+            for file in self._files:
+                if new:
+                    remove(file.path)
+                else:
+                    file.cut(file.end)
+
+    def commit(
+        self, marker: Marker, batches: Sequence[Mapping[str, Array]], line: Commit
+    ) -> Commit:
+        """Append batches, which have all the columns, and `line` with their count and CRC."""
+        journal, new = self.journal, bool(batches) and self.rows is None
+        assert journal.start is not None
+        try:
+            if new:
+                self._make_shard(marker)
+            if not self._has_durable_names:
+                sync_folder(self._folder)
+                self._has_durable_names = True
+            added = (
+                list(zip(self._files, self._arrays(marker, batches), strict=True))
+                if batches
+                else []
+            )
+            crc = 0
+            for file, array in added:
+                file.write(file.end, view := byte_view(array) if array.nbytes else b"")
+                crc = fast_zlib().crc32(view, crc)
+                if new or file is not self.rows:  # no reader goes by these counts yet
+                    file.write_count(file.count + len(array))
+            line = line._replace(rows=journal.rows + (len(added[0][1]) if added else 0), crc32=crc)
+            self.file.write(journal.size, data := line.encode())
+            for file, _ in added:
+                file.sync()
+            if new or journal.start.synced:
+                self.file.sync()
+        except BaseException:
+            self._take_back(new=new)
+            raise
+        if self.rows is not None and added:  # from here on readers may see the rows
+            if new:
+                os.rename(self.rows.path, self._rows_path)
+                self.rows.path = self._rows_path
+                sync_folder(self._folder)
+            else:
+                self.rows.write_count(line.rows)
+                self.rows.sync()
+            if self.rows.size_by_name() is None:
+                message = "The shard was moved or removed during the commit"
+                raise FileNotFoundError(errno.ENOENT, message, self._rows_path)
+        for file, array in added:
+            file.count += len(array)
+        journal.size, journal.rows, journal.lines = (
+            journal.size + len(data),
+            line.rows,
+            journal.lines + 1,
+        )
+        return line

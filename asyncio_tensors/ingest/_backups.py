@@ -1,0 +1,115 @@
+"""`backup`, and the task that backs up a `ShardWriter`'s shards as they close."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import anyio
+
+from .._api import Operation, ProactorPool, Progress
+from .._core import quote_path
+from .._engine import Transfer
+from .._files import Arrived, copy_log, log_folder
+from .._io import BUCKETS, Access, local_path, url_scheme
+from .._runtime import Future, Place, wait_detached
+from ._commits import Committer
+from ._faults import log
+
+Where: TypeAlias = str | os.PathLike[str]
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
+
+
+async def _copy(
+    transfer: Transfer, source: Where, target: Where, access: Access, allow_loss: bool, closed: bool
+) -> Arrived:
+    folders = [log_folder(each, access, transfer.proactor) for each in (source, target)]
+    return await copy_log(transfer, *folders, allow_loss=allow_loss, closed_only=closed)
+
+
+def check_target(target: Where) -> None:
+    if local_path(target) is None and not (
+        isinstance(target, str) and url_scheme(target) in BUCKETS
+    ):
+        raise ValueError("a backup's target must be a folder, or an s3://, gs:// or az:// URL")
+
+
+async def backup(
+    source: Where,
+    target: Where,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    allow_loss: bool = False,
+    pool: ProactorPool | None = None,
+    progress: Progress = None,
+) -> int:
+    """Copy a log, which may be in use, and return the offset at which the copy ends.
+
+    It copies only what the target lacks, verifies that, and removes nothing. Whatever fails, the
+    target is a whole log, with its producers' numbers. To restore, copy it back.
+
+    Args:
+        source, target: Each a folder, or a bucket's URL.
+        allow_loss: Copy what is whole of a damaged log, or go on after rows that retention has
+            removed since the last backup.
+        storage_options, pool, progress: As for `load`.
+
+    Raises:
+        FormatError: The source is damaged, or the target has rows that are not the source's.
+    """
+    access = Access(None, storage_options)
+    check_target(target)
+    async with Operation("bytes_copied", pool, None, progress) as operation:
+        arrived = await operation.run(
+            Place.POOL_LOOP, _copy, source, target, access, allow_loss, False
+        )
+    return arrived.offset
+
+
+class Backups:
+    """Keeps a target up to date with a writer's closed shards, and lets retention remove those.
+
+    Attributes:
+        offset: The target has the rows before it, as far as is known.
+        failures: How many copies have failed.
+    """
+
+    def __init__(
+        self, committer: Committer, target: Where, access: Access, pool: ProactorPool | None
+    ) -> None:
+        self._committer, self._target, self._access = committer, target, access
+        self._operation = Operation("bytes_copied", pool, None, None)
+        self.offset, self.failures = committer.writer.marker.first_offset, 0
+
+    async def _copy(self, *, closed: bool) -> None:
+        writer = self._committer.writer
+        try:
+            arrived = await self._operation.with_transfer(
+                _copy, writer.path, self._target, self._access, False, closed
+            )
+        except Exception:
+            self.failures += 1
+            raise
+        writer.arrived, self.offset = arrived
+        self._committer.lane.submit(self._committer.tidy)
+
+    async def _run(self) -> None:
+        committer, pause = self._committer, _FIRST_PAUSE_SECONDS
+        while True:
+            closed_shard = committer.closed_shard.arm()
+            try:
+                await self._copy(closed=True)
+            except Exception as error:
+                log.error("cannot back up %s: %s", quote_path(committer.writer.path), error)
+                await anyio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            else:
+                pause = _FIRST_PAUSE_SECONDS
+                await wait_detached(closed_shard)
+
+    def start(self) -> Future[None]:
+        return self._operation.start(Place.POOL_LOOP, self._run, background=True)
+
+    async def finish(self) -> None:
+        """Copy all that is left. Call this once its task has ended."""
+        await self._operation.execute(Place.POOL_LOOP, lambda: self._copy(closed=False))

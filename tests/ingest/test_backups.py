@@ -1,0 +1,195 @@
+"""A backup is a whole log at every moment, here or in a bucket."""
+
+import itertools
+import shutil
+from pathlib import Path
+
+import pytest
+from prometheus_client.core import CollectorRegistry
+from werkzeug import Response
+
+import asyncio_tensors as at
+from asyncio_tensors import ingest
+from asyncio_tensors._files.log.folder import LogFolder
+from asyncio_tensors.ingest import _backups
+
+from ..cli.conftest import cli  # noqa: F401
+from ..io.remote.conftest import isolated  # noqa: F401
+from ..io.remote.test_buckets import s3  # noqa: F401
+from ..support.cancelling import every_way
+from .tools import batch_of, files_of, followed, ids_in, on_asyncio, until
+
+pytestmark = pytest.mark.anyio
+SMALL = {"max_shard_bytes": 420}
+
+
+async def append(sink, numbers):
+    return [await sink.append(batch_of(n), producer="p", sequence=n) for n in numbers]
+
+
+@pytest.fixture(params=["folder", "bucket"])
+def target(request, tmp_path):
+    if request.param == "folder":
+        return tmp_path / "backup", {}
+    bucket = request.getfixturevalue("s3")
+    return bucket.url("logs/a"), {"storage_options": bucket.options}
+
+
+@pytest.fixture
+def puts(monkeypatch):
+    """The names that are written. `puts.failing` is the number of one that fails."""
+
+    class Puts(list):
+        failing = None
+
+    async def put(self, name, pieces):
+        if len(names) == names.failing:
+            raise OSError("the target is down")
+        names.append(name)
+        await real(self, name, pieces)
+
+    names, real = Puts(), LogFolder.put
+    monkeypatch.setattr(LogFolder, "put", put)
+    return names
+
+
+async def test_there_and_back_while_the_log_is_written(tmp_path, target, puts):
+    where, options = target
+    async with ingest.ShardWriter(log := tmp_path / "log", **SMALL) as sink:
+        assert await ingest.backup(log, where, **options) == 0
+        for count in 2, 7, 8:
+            await append(sink, range(sink.offset, count))
+            puts.clear()
+            assert await ingest.backup(log, where, **options) == count
+            assert await ids_in(where, **options) == list(range(count))
+        assert len(puts) <= 6
+        puts.clear()
+        await ingest.backup(log, where, **options)
+        assert not puts
+    restored = tmp_path / "restored"
+    assert await ingest.backup(where, restored, **options) == 8
+    assert await followed(restored, 8) == list(range(8))
+    async with ingest.ShardWriter(restored, backup=where, **options) as sink:
+        assert await append(sink, range(6, 10)) == [None, None, 8, 9]
+    assert await ids_in(where, **options) == list(range(10))
+    assert len(await at.Dataset.scan(where, **options)) == 10
+
+
+@on_asyncio
+async def test_a_copy_that_fails_at_any_step_leaves_a_whole_log(tmp_path, puts):
+    async with ingest.ShardWriter(log := tmp_path / "log", **SMALL) as sink:
+        await append(sink, range(2))
+        await ingest.backup(log, tmp_path / "first")
+        await append(sink, range(2, 7))
+    for failing, start in itertools.product(range(11), ["first", None]):
+        copy, restored = (tmp_path / f"{name}-{failing}-{start}" for name in ("copy", "restored"))
+        if start:
+            shutil.copytree(tmp_path / start, copy)
+        puts.clear()
+        puts.failing = failing
+        with pytest.raises(OSError, match="down"):
+            await ingest.backup(log, copy)
+        puts.failing = None
+        if start or failing:
+            count = await ingest.backup(copy, restored)
+            assert not count or await ids_in(copy) == list(range(count))
+            async with ingest.ShardWriter(restored) as sink:
+                assert await append(sink, range(7)) == [*[None] * count, *range(count, 7)]
+        assert await ingest.backup(log, copy) == 7
+        assert await ids_in(copy) == list(range(7))
+
+
+@every_way
+async def test_a_cancelled_copy_leaves_no_lock(canceller, tmp_path):
+    async with ingest.ShardWriter(tmp_path / "log") as sink:
+        await append(sink, range(2))
+    for step in canceller.steps():
+        await canceller.cancels(step, lambda: ingest.backup(tmp_path / "log", tmp_path / "copy"))
+    assert await ingest.backup(tmp_path / "log", tmp_path / "copy") == 2
+
+
+@on_asyncio
+async def test_a_target_with_other_rows_is_left_alone(tmp_path):
+    log, fork, other, copy = (tmp_path / name for name in ("log", "fork", "other", "copy"))
+    async with ingest.ShardWriter(log) as sink, ingest.ShardWriter(other) as another:
+        await append(sink, range(2))
+        await append(another, range(5))
+        await ingest.backup(log, fork)
+        await append(sink, [2])
+        await ingest.backup(log, copy)
+    before = files_of(copy)
+    with pytest.raises(at.FormatError, match="has rows that are not in"):
+        await ingest.backup(fork, copy)
+    async with ingest.ShardWriter(fork) as sink:
+        await append(sink, [7, 8])
+    for source, why in (fork, "has commits that are not in"), (other, "another log"):
+        with pytest.raises(at.FormatError, match=why):
+            await ingest.backup(source, copy, allow_loss=True)
+    with pytest.raises(ValueError, match="onto itself"):
+        await ingest.backup(copy, copy)
+    assert files_of(copy) == before
+
+
+@on_asyncio
+async def test_rows_that_retention_took_between_two_copies_are_a_loss(tmp_path):
+    async with ingest.ShardWriter(log := tmp_path / "log", retain_bytes=3000) as sink:
+        await append(sink, range(2))
+        await ingest.backup(log, copy := tmp_path / "copy")
+        await append(sink, range(2, 20))
+    with pytest.raises(at.FormatError, match="retention has removed the next rows"):
+        await ingest.backup(log, copy)
+    await ingest.backup(log, copy, allow_loss=True)
+    await ingest.backup(copy, tmp_path / "restored")
+    assert await ids_in(copy) == await ids_in(log)
+    async with ingest.ShardWriter(tmp_path / "restored") as sink:
+        assert await append(sink, [0, 20]) == [None, 20]
+
+
+async def test_retention_waits_for_a_bucket_that_is_down(tmp_path, s3, monkeypatch):  # noqa: F811
+    def metric(name):
+        return registry.get_sample_value(f"asyncio_tensors_{name}", {"service": "log"})
+
+    monkeypatch.setattr(_backups, "_LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(_backups, "_FIRST_PAUSE_SECONDS", 0.01)
+    up, s3.script = s3.script, lambda _: Response(status=500)
+    options = {"storage_options": {**s3.options, "retries": 0}}
+    sink = ingest.ShardWriter(tmp_path, retain_bytes=4000, backup=s3.url("log"), **options)
+    (registry := CollectorRegistry()).register(ingest.Metrics({"log": sink}))
+    async with sink:
+        await append(sink, range(20))
+        await until(lambda: metric("backup_failures_total"))
+        assert (metric("backup_lag_rows"), metric("commit_seconds_count")) == (20, 20)
+        assert metric("log_bytes") == sum(map(len, files_of(tmp_path).values())) > 4000
+        assert await ids_in(tmp_path) == list(range(20))
+        s3.script = up
+        await until(lambda: metric("log_bytes") <= 4000)
+        assert 0 < metric("backup_lag_rows") < 10
+    assert await ids_in(s3.url("log"), **options) == list(range(20))
+    s3.script = lambda _: Response(status=500)
+    with pytest.raises(OSError):  # noqa: PT011
+        async with ingest.ShardWriter(tmp_path, backup=s3.url("log"), **options) as sink:
+            await append(sink, [20])
+    assert (await ids_in(tmp_path))[-1] == 20
+
+
+@on_asyncio
+async def test_two_writers_share_a_target(tmp_path):
+    options = {"retain_bytes": 4000, "backup": tmp_path / "copy"}
+    async with (
+        ingest.ShardWriter(tmp_path / "log", **options) as one,
+        ingest.ShardWriter(tmp_path / "log", **options) as other,
+    ):
+        for n in range(30):
+            await append((one, other)[n % 2], [n])
+    assert await ids_in(tmp_path / "copy") == list(range(30))
+
+
+def test_the_command(cli, tmp_path):  # noqa: F811
+    shutil.copytree(Path(__file__).with_name("version_3"), "log")
+    assert cli("backup", "log", "copy").succeeded().out == "ok: the copy ends at offset 7\n"
+    assert "5 of 5 rows have a checksum" in cli("verify", "copy").succeeded().out
+    cli("backup", "nothing", "new").failed("nothing")
+    cli("backup", "log", "http://127.0.0.1:1/").failed("must be a folder")
+    Path("log/00000002.rows.npy").unlink()
+    cli("backup", "log", "new").failed("is missing", "--allow-loss")
+    assert "offset 5" in cli("backup", "log", "new", "--allow-loss").succeeded().out

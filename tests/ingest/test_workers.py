@@ -1,0 +1,123 @@
+"""Several writers share one log, and none that dies holds the others up."""
+
+import asyncio
+import os
+import signal
+from contextlib import AsyncExitStack
+
+import numpy as np
+import pytest
+
+from asyncio_tensors import ingest
+
+from .tools import batch_of, child, followed, ids_in, on_asyncio
+
+pytestmark = [pytest.mark.anyio, on_asyncio]
+
+
+@pytest.mark.parametrize("retain", [None, 6000])
+async def test_offsets_and_duplicates_are_shared(tmp_path, retain):
+    options = {"max_shard_bytes": 600, "retain_bytes": retain}
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        sinks = [await enter(ingest.ShardWriter(tmp_path, **options)) for _ in range(3)]
+
+        async def send_all(sink):
+            return [await sink.append(batch_of(n), producer="p", sequence=n) for n in range(60)]
+
+        idle = await enter(ingest.ShardWriter(tmp_path, **options))
+        offsets = await asyncio.gather(*map(send_all, sinks))
+        assert [[o for o in own if o is not None] for own in zip(*offsets, strict=True)] == [
+            [n] for n in range(60)
+        ]
+        assert await idle.append(batch_of(59), producer="p", sequence=59) is None
+        assert await idle.append(batch_of(60)) == 60
+    found = await ids_in(tmp_path)
+    assert (found == list(range(61))[-len(found) :], len(found) == 61) == (True, retain is None)
+
+
+async def test_the_first_batch_of_any_writer_fixes_the_columns(tmp_path):
+    async with ingest.ShardWriter(tmp_path) as one, ingest.ShardWriter(tmp_path) as other:
+        await one(batch_of(0))
+        with pytest.raises(ValueError, match="the log has the columns 'id'"):
+            await other({"x": np.ones(2)})
+        await other(batch_of(1))
+    assert await ids_in(tmp_path) == [0, 1]
+
+
+KILLED = """
+import os, signal
+from asyncio_tensors._files.log import head
+
+def die_at(step):
+    def counting(real):
+        def call(*arguments):
+            nonlocal step
+            if (step := step - 1) < 0:
+                if not os.fork():  # a child that outlives it
+                    os.read(until, 1)
+                    os._exit(0)
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(*arguments)
+        return call
+    head.File.write, head.File.sync = counting(head.File.write), counting(head.File.sync)
+
+async def append(folder, step, n):
+    async with ingest.ShardWriter(folder) as sink:
+        die_at(step)
+        batch = {"id": np.array([n]), "tokens": [np.full(n % 4, n, "i4")]}
+        await sink.append(batch, producer="p", sequence=n)
+
+until, alive = os.pipe()
+for line in sys.stdin:
+    if not (pid := os.fork()):
+        os.close(alive)
+        asyncio.run(append(sys.argv[1], *map(int, line.split())))
+        os._exit(0)
+    print(os.waitpid(pid, 0)[1], flush=True)
+"""
+
+
+@pytest.mark.parametrize("new_shards", [False, True])
+async def test_a_writer_that_is_killed_at_any_step_of_a_commit(tmp_path, new_shards):
+    n = 0
+    with child(KILLED, tmp_path) as process:
+        async with ingest.ShardWriter(tmp_path) as sink:
+            for step in range(100):
+                await sink.append(batch_of(n), producer="p", sequence=n)
+                if new_shards:
+                    await sink._ask(lambda writer: writer.finish_shard())
+                print(step, n + 1, file=process.stdin, flush=True)
+                status = int(await asyncio.to_thread(process.stdout.readline))
+                assert await sink.append(batch_of(n + 1), producer="p", sequence=n + 1) in (
+                    None,
+                    n + 1,
+                )
+                n += 2
+                if not status:
+                    break
+                assert os.WTERMSIG(status) == signal.SIGKILL
+    assert 8 < step < 99
+    assert await ids_in(tmp_path) == await followed(tmp_path, n) == list(range(n))
+    for path in tmp_path.glob("values/*"):
+        assert path.read_bytes().endswith(np.load(path).tobytes())
+
+
+async def test_no_row_is_acknowledged_into_a_folder_that_was_replaced(tmp_path):
+    async with ingest.ShardWriter(folder := tmp_path / "log") as sink:
+        await sink(batch_of(0))
+        folder.rename(tmp_path / "moved")
+        with pytest.raises(FileNotFoundError):
+            await sink(batch_of(1))
+        async with ingest.ShardWriter(folder):
+            with pytest.raises(FileNotFoundError, match="another log"):
+                await sink(batch_of(1))
+    assert await ids_in(tmp_path / "moved") == [0]
+
+
+async def test_a_shard_that_is_moved_away_is_followed_by_a_new_one(tmp_path):
+    async with ingest.ShardWriter(folder := tmp_path / "log") as sink:
+        await sink(batch_of(0))
+        (folder / "00000000.rows.npy").rename(tmp_path / "moved")
+        assert await sink.append(batch_of(1)) == 1
+    assert await ids_in(folder, skip_unreadable=True) == [1]
