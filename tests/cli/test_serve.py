@@ -171,7 +171,7 @@ def test_web_pages_are_refused_and_producers_numbers_are_served(serving):
         assert http.post("/", content=records([0.5]), headers=page).status_code == 403
         numbered = {"Tensor-Producer": "p", "Tensor-Sequence": "4"}
         http.post("/", content=records([1]), headers=numbered).raise_for_status()
-        assert http.get("/producers/p").json() == {"sequence": 4}
+        assert http.get("/producers/p").json() == {"sequence": 4, "missing": [[0, 3]]}
 
     serving(use)
     assert stored("arr_0") == [1]

@@ -104,12 +104,10 @@ async def test_a_clients_bad_data_is_its_own_fault_however_it_is_read(take):
 
 
 @on_asyncio
-async def test_a_damaged_log_is_no_refusal_of_a_producer(tmp_path, monkeypatch):
-    async def damaged(*_):
-        await at.load(b"private, and no tensor")
-
-    monkeypatch.setattr(ingest.ShardWriter, "last_sequence", damaged)
+async def test_a_damaged_log_is_no_refusal_of_a_producer(tmp_path):
     async with ingest.ShardWriter(tmp_path) as sink, ingest.serve(ingest.store(sink)) as server:
+        await sink({"x": np.arange(2)})
+        (tmp_path / ".00000000.commits.jsonl").write_bytes(b"")
         async with ingest.connect(port=server.port) as (reader, writer):
             await writer.send({}, metadata={"protocol": "1", "producer": "p"})
             with pytest.raises(ConnectionAbortedError, match=r"the server failed: FormatError'$"):

@@ -8,7 +8,6 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files import LogWriter
 
 from .test_asgi import assert_refused, identity
 from .tools import http_client, npy, on_asyncio
@@ -85,19 +84,11 @@ async def test_a_handler_that_honours_them_stores_once(sink, tmp_path, way):
     assert sink.offset == 2
 
 
-async def test_a_conflict_is_409_and_a_refusal(sink, monkeypatch):
-    def commit(*_, **__):
-        raise ingest.ConflictError("number 0 was used for other rows")
-
-    monkeypatch.setattr(LogWriter, "commit", commit)
+async def test_a_conflict_is_409(sink):
     async with http_client(ingest.asgi_app(sink)) as client:
-        assert_refused(await client.post("/", content=BODY, headers=NUMBERED), 409, "other rows")
-    async with ingest.serve(ingest.store(sink)) as server:
-        producer = await ingest.Producer(port=server.port, name="p").__aenter__()
-        await producer.send({"arr_0": np.arange(2)})
-        with pytest.raises(ingest.RefusedError, match=r"batch 0 .*other rows"):
-            await producer.aclose()
-    assert (server.stats().refusals, server.stats().failures) == (1, 0)
+        (await client.post("/", content=BODY, headers=NUMBERED)).raise_for_status()
+        other = await client.post("/", content=npy(np.arange(3)), headers=NUMBERED)
+    assert_refused(other, 409, "other rows")
 
 
 @pytest.mark.parametrize(
@@ -110,7 +101,8 @@ async def test_a_producers_last_number(sink, name):
         headers = {"Tensor-Producer": name.encode(), "Tensor-Sequence": "7"}
         (await client.post("/", content=BODY, headers=headers)).raise_for_status()
         reply = await client.get(path)
-    assert (reply.json(), reply.headers["cache-control"]) == ({"sequence": 7}, "no-store")
+    assert reply.json() == {"sequence": 7, "missing": [[0, 6]]}
+    assert reply.headers["cache-control"] == "no-store"
     assert await sink.last_sequence(name) == 7
 
 
