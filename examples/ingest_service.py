@@ -1,17 +1,26 @@
-"""A FastAPI service that stores rows before it acknowledges them, and its client.
+"""A log's server as it is deployed: several workers, a token, TLS, retention and a backup.
 
-It runs both on loopback, and then reads the rows back. It needs fastapi, uvicorn and httpx.
+    export LOG=events BACKUP=s3://bucket/events TOKEN=...
+    uvicorn --factory ingest_service:make_service --workers 4 --ssl-certfile server.pem
+
+As a script, it starts that on loopback, sends rows, and restores them from the backup. It needs
+fastapi, and trustme for a certificate.
 """
 
 import asyncio
+import os
+import secrets
 import socket
+import ssl
+import subprocess
+import sys
 import tempfile
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import httpx
 import numpy as np
-import uvicorn
+import trustme
 from fastapi import FastAPI
 
 import asyncio_tensors as at
@@ -20,45 +29,65 @@ from asyncio_tensors import ingest
 SPECS = [at.TensorSpec("embedding", "float32", (128,)), at.TensorSpec("label", "int64", ())]
 
 
-def make_service(folder: str) -> FastAPI:
-    sink = ingest.ShardWriter(folder)
-    batcher = ingest.Batcher(sink, SPECS, max_rows=1024, max_delay=0.002)
+def make_service() -> FastAPI:
+    """Each worker calls this, and has a writer of its own."""
+    sink = ingest.ShardWriter(
+        os.environ["LOG"], specs=SPECS, retain_bytes=100 << 30, backup=os.environ["BACKUP"]
+    )
 
     @asynccontextmanager
     async def lifespan(_: FastAPI):
-        async with sink, batcher:
+        async with sink:
             yield
 
+    store = ingest.store(sink, token=os.environ["TOKEN"])
     service = FastAPI(lifespan=lifespan)
-    service.mount("/rows", ingest.asgi_app(batcher.submit, specs=SPECS))
-    service.get("/stats")(sink.stats)
+    service.mount("/rows", ingest.asgi_app(store, metrics=ingest.Metrics({"log": sink})))
     return service
 
 
-async def send(client: httpx.AsyncClient, label: int, width: int = 128) -> httpx.Response:
+async def send(client: httpx.AsyncClient, number: int) -> str:
+    """The number makes it safe to send a batch again, to any worker."""
     body = at.VectoredStream()
-    rows = {"embedding": np.ones((10, width), np.float32), "label": np.full(10, label)}
-    await at.save(body, rows)
-    return await client.post("/rows/", content=body.getvalue())
+    await at.save(body, {"embedding": np.ones((10, 128), "f4"), "label": np.full(10, number)})
+    headers = {"Tensor-Producer": "camera-1", "Tensor-Sequence": str(number)}
+    for attempt in range(8):
+        with suppress(httpx.TransportError):
+            reply = await client.post("/rows/", content=body.getvalue(), headers=headers)
+            if not reply.is_server_error:
+                return reply.raise_for_status().headers["Tensor-Offset"]  # it is on the disk
+        await asyncio.sleep(0.1 * 2**attempt)
+    raise ConnectionError(f"batch {number} may not be stored")
 
 
-async def main(folder: str) -> None:
-    listener = socket.create_server(("127.0.0.1", 0))
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    server = uvicorn.Server(uvicorn.Config(make_service(folder), log_level="warning"))
-    serving = asyncio.create_task(server.serve([listener]))
-    async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as client:
-        for response in await asyncio.gather(*(send(client, label) for label in range(20))):
-            response.raise_for_status()  # 200 means that the rows are on the disk
-        refused = await send(client, 0, width=64)
-        print(refused.status_code, refused.json()["error"])
-        print((await client.get("/stats")).json())
-    server.should_exit = True
-    await serving
+async def produce(url: str, token: str, tls: ssl.SSLContext) -> None:
+    options = {"headers": {"Authorization": f"Bearer {token}"}, "verify": tls, "timeout": 60}
+    async with httpx.AsyncClient(base_url=url, trust_env=False, **options) as client:
+        await asyncio.gather(*(send(client, number) for number in range(20)))
+        print("sent again:", await send(client, 7))
+        print("a restart would resume from", (await client.get("/rows/producers/camera-1")).json())
+
+
+def main(root: Path) -> None:
+    authority, tls, token = trustme.CA(), ssl.create_default_context(), secrets.token_hex()
+    authority.configure_trust(tls)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(root / "tls.pem")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [
+            *(sys.executable, "-m", "uvicorn", "--factory", "ingest_service:make_service"),
+            *("--app-dir", Path(__file__).parent, "--workers", "4", "--fd", str(listener.fileno())),
+            *("--ssl-certfile", root / "tls.pem", "--log-level", "warning"),
+        ]
+        env = os.environ | {"LOG": f"{root}/log", "BACKUP": f"{root}/backup", "TOKEN": token}
+        with subprocess.Popen(command, env=env, pass_fds=[listener.fileno()]) as server:
+            try:
+                asyncio.run(produce(f"https://127.0.0.1:{listener.getsockname()[1]}", token, tls))
+            finally:
+                server.terminate()  # each writer backs up what is left as it closes
+    asyncio.run(ingest.backup(root / "backup", root / "restored"))
+    print(f"{len(at.sync.load_dict(root / 'restored')['label'])} rows are restored")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        asyncio.run(main(folder))
-        labels = np.load(Path(folder, "00000000.rows.npy"))["label"]
-        print(f"{len(labels)} rows are stored")
+        main(Path(folder))

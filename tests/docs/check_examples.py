@@ -19,7 +19,7 @@ from .pages import PAGES, README, compiled, evaluate, fences, name_of
 EXAMPLES = sorted(ROOT.glob("examples/[!._]*"))
 PRINTS = {
     "batched_inference.py": ["100 requests were answered"],
-    "ingest_service.py": [r"400 tensor 'embedding' is float32 \(10, 64\)", "200 rows are stored"],
+    "ingest_service.py": ["again: duplicate", "{'sequence': 19}", "200 rows are restored"],
     "load_model.py": [r"under \d+ requests; 0 torn", "does not fit the module"],
     "quickstart.py": ["Checkpoint to .*: 32 tensors.*\n.*right", "Live feed: 64 .*\n.*right"],
     "ray_statistics.py": [r"4,000 images: red 31\.[2-8], green 63\.[2-8], blue 127\.[2-8]"],

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 from contextlib import AsyncExitStack
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 from asyncio_tensors import ingest
 
-from .tools import batch_of, child, followed, ids_in, on_asyncio
+from .tools import LOOPBACK, batch_of, child, followed, ids_in, on_asyncio
 
 pytestmark = [pytest.mark.anyio, on_asyncio]
 
@@ -121,3 +122,13 @@ async def test_a_shard_that_is_moved_away_is_followed_by_a_new_one(tmp_path):
         (folder / "00000000.rows.npy").rename(tmp_path / "moved")
         assert await sink.append(batch_of(1)) == 1
     assert await ids_in(folder, skip_unreadable=True) == [1]
+
+
+async def test_a_server_that_closes_leaves_a_shared_socket_non_blocking(tmp_path):
+    with socket.create_server((LOOPBACK, 0)) as shared:
+        async with (
+            ingest.ShardWriter(tmp_path) as sink,
+            ingest.serve(ingest.store(sink), sock=shared),
+        ):
+            pass
+        assert not os.get_blocking(shared.fileno())  # or the next worker's accept would hang

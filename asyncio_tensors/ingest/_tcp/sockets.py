@@ -69,12 +69,15 @@ class Listener:
     """A listening socket. Making one and closing it both block."""
 
     def __init__(self, address: Address, given: socket.socket | None) -> None:
-        """A socket that is `given` is used through a duplicate."""
-        self._timeout = None if given is None else given.gettimeout()
+        """A socket that is `given` is used through a duplicate, and stays non-blocking.
+
+        Other processes may share it and its mode, and their loops would block in `accept`.
+        """
         self._file: tuple[str, os.stat_result] | None = None
         if given is None:
             self._bind(address)
         else:
+            given.setblocking(False)
             given.listen(_BACKLOG)
             self.socket = given.dup()
         self.socket.setblocking(False)
@@ -90,8 +93,7 @@ class Listener:
         self._file = (os.path.abspath(place), os.lstat(place)) if named else None
 
     def close(self) -> None:
-        with self.socket:
-            self.socket.settimeout(self._timeout)  # the caller's socket shares its mode
+        self.socket.close()
         with suppress(OSError):
             if self._file and os.path.samestat(os.lstat(self._file[0]), self._file[1]):
                 os.unlink(self._file[0])
