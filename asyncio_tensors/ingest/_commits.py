@@ -148,8 +148,14 @@ class Committer:
         latencies, latency: How many commits fell in each bucket, and their seconds in all.
     """
 
-    def __init__(self, writer: LogWriter, lane: SerialExecutor, counters: Counters) -> None:
-        self.writer, self.lane, self._counters = writer, lane, counters
+    def __init__(
+        self,
+        writer: LogWriter,
+        lane: SerialExecutor,
+        counters: Counters,
+        settle: Callable[[LogWriter], Columns],
+    ) -> None:
+        self.writer, self.lane, self._counters, self._settle = writer, lane, counters, settle
         self.columns = Columns.of({}, {})
         self.offset = self.nbytes = self.open_shard = 0
         self.closed_shard = Wakeup()
@@ -174,15 +180,11 @@ class Committer:
 
     def _adopt_columns(self) -> None:
         """Another writer may have fixed them, or added one."""
-        if (marker := self.writer.marker) is not self._known and marker.columns:
-            own = self.columns
-            fitting = {
-                n: data for n, data in own.defaults.items() if marker.columns.get(n) == own.specs[n]
-            }
-            self.columns, self._known = (
-                Columns.of(marker.columns, {**marker.defaults, **fitting}),
-                marker,
-            )
+        if self.writer.marker.columns is not self._known:
+            columns = self._settle(self.writer)
+            self._known = self.writer.marker.columns
+            if columns != self.columns:
+                self.columns = columns
 
     def ask(self, question: Callable[[LogWriter], T]) -> T:
         """On the lane: an answer about the log, once the batches that are queued are in it."""

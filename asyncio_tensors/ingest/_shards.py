@@ -31,7 +31,6 @@ from .._runtime import (
     Cancelled,
     Future,
     SerialExecutor,
-    acquire,
     cancel_and_wait,
     spawn,
     wait_detached,
@@ -186,31 +185,33 @@ class ShardWriter(Handle):
         defaults = {n: _default_bytes(specs[n], rows) for n, rows in self._default_rows.items()}
         return Columns.of(specs, {**kept, **defaults})
 
-    def _open_log(self) -> Committer:
-        arrived = math.inf if self._backup is None else 0
-        writer = LogWriter(os.path.expanduser(self._path), self._policy, arrived)
-        committer, declared = Committer(writer, self._lane, self._counters), self._declared or {}
-        try:
-            with committer.turn():
-                writer.tidy()
-                held = writer.marker.columns
-                if held or declared:
-                    added = {
-                        n: s for n, s in declared.items() if n in self._default_rows or not held
-                    }
-                    columns = self._with_defaults({**held, **added, **held}, writer.marker.defaults)
-                    _check_columns(self._path, columns, declared or held)
-                    writer.set_columns(columns.specs, columns.defaults)
-                    committer.columns = columns
-        except BaseException:
-            writer.close()
-            raise
-        return committer
+    def _settle_columns(self, writer: LogWriter) -> Columns:
+        """The folder's, which gets those that it lacks and that have a default."""
+        held, declared = writer.marker.columns, self._declared or {}
+        if not (held or declared):
+            return Columns.of({}, {})
+        added = {n: s for n, s in declared.items() if n in self._default_rows or not held}
+        columns = self._with_defaults({**held, **added, **held}, writer.marker.defaults)
+        _check_columns(self._path, columns, declared or held)
+        writer.set_columns(columns.specs, columns.defaults)
+        return columns
+
+    async def _release(self, *, give_up: bool) -> None:
+        """With `give_up`, what is still on the lane does not wait for other writers."""
+        if give_up:
+            self._committer.writer.give_up()
+        await wait_shielded(self._lane.submit(self._committer.writer.close))
 
     async def _open(self) -> None:
         self._operation.pool.check_open()
-        job, submit = self._lane.submit(self._open_log), self._lane.submit
-        self._committer = await acquire(job, lambda c: wait_shielded(submit(c.writer.close)))
+        arrived = math.inf if self._backup is None else 0
+        writer = LogWriter(self._path, self._policy, arrived)
+        self._committer = Committer(writer, self._lane, self._counters, self._settle_columns)
+        try:
+            await wait_detached(self._lane.submit(self._committer.ask, LogWriter.tidy))
+        except BaseException:
+            await self._release(give_up=True)
+            raise
         if min(self._policy[1:]) < math.inf:
             period = min(self._policy.most_seconds / 2, _TIDY_SECONDS)
             self._tasks.append(spawn(self._tidy_for_ever, period))
@@ -224,6 +225,7 @@ class ShardWriter(Handle):
             await wait_detached(self._lane.submit(self._committer.tidy))
 
     def _close_shard(self) -> None:
+        self._committer.commit_all()
         if self._committer.writer.failure is not None:
             return  # the next writer finds out what the disk holds
         try:
@@ -232,15 +234,16 @@ class ShardWriter(Handle):
             log.error("cannot close the shard of %s: %s", quote_path(self._path), error)
 
     async def _close(self, error: BaseException | None) -> None:
+        closed, finished = self._lane.submit(self._close_shard), False
         try:
-            try:
-                await cancel_and_wait(self._tasks)
-            finally:
-                await wait_shielded(self._lane.submit(self._close_shard))
-            if self._backups is not None and (error is None or isinstance(error, Exception)):
-                await self._backups.finish()
+            await cancel_and_wait(self._tasks)
+            if error is None or isinstance(error, Exception):
+                await wait_detached(closed)
+                if self._backups is not None:
+                    await self._backups.finish()
+                finished = True
         finally:
-            await wait_shielded(self._lane.submit(self._committer.writer.close))
+            await self._release(give_up=not finished)
 
     def _fitted(self, arrays: Tensors) -> tuple[Columns, int]:
         """Check a batch, give its columns the folder's forms, and count its rows."""
@@ -273,6 +276,8 @@ class ShardWriter(Handle):
             check_numbering(numbered=entry.producer is not None)
             arrays = await on_host(batch, self._pool)
             text = await text_size(arrays, self._pool)
+            if (known := self._columns.specs) and arrays.keys() - known.keys():
+                await self._ask(lambda _: None)  # another writer may have added a column
             self._check_usable()
             columns, rows = self._fitted(arrays)
         except (TypeError, ValueError):

@@ -1,6 +1,7 @@
 """A backup is a whole log at every moment, here or in a bucket."""
 
 import itertools
+import os
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from werkzeug import Response
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
+from asyncio_tensors._files.log import folder as log_folder
 from asyncio_tensors._files.log.folder import LogFolder
 from asyncio_tensors.ingest import _backups
 
@@ -122,7 +124,7 @@ async def test_a_target_with_other_rows_is_left_alone(tmp_path):
         await ingest.backup(fork, copy)
     async with ingest.ShardWriter(fork) as sink:
         await append(sink, [7, 8])
-    for source, why in (fork, "has commits that are not in"), (other, "another log"):
+    for source, why in (fork, "has rows that are not in"), (other, "another log"):
         with pytest.raises(at.FormatError, match=why):
             await ingest.backup(source, copy, allow_loss=True)
     with pytest.raises(ValueError, match="onto itself"):
@@ -193,3 +195,91 @@ def test_the_command(cli, tmp_path):  # noqa: F811
     Path("log/00000002.rows.npy").unlink()
     cli("backup", "log", "new").failed("is missing", "--allow-loss")
     assert "offset 5" in cli("backup", "log", "new", "--allow-loss").succeeded().out
+
+
+async def write(folder, numbers, **options):
+    async with ingest.ShardWriter(folder, **options) as sink:
+        await append(sink, numbers)
+
+
+async def interrupted(source, target, puts, *, after):
+    puts.clear()
+    puts.failing = after
+    with pytest.raises(OSError, match="down"):
+        await ingest.backup(source, target)
+    puts.failing = None
+
+
+async def expire(folder):
+    await write(folder, [], retain_seconds=1e-9)
+    assert not list(folder.glob("*.npy"))
+
+
+@on_asyncio
+async def test_rows_of_an_interrupted_copy_do_not_outlive_a_restore(tmp_path, puts):
+    log, copy, restored = (tmp_path / name for name in ("log", "copy", "restored"))
+    async with ingest.ShardWriter(log) as sink:
+        await append(sink, [0])
+        await ingest.backup(log, copy)
+        await append(sink, [100])
+        await interrupted(log, copy, puts, after=1)
+    with pytest.raises(at.FormatError, match="last copy did not finish"):
+        await write(copy, [])
+    await ingest.backup(copy, restored)
+    await write(restored, [])
+    await write(restored, [1], backup=copy)
+    assert await ids_in(copy) == [0, 1]
+
+
+@on_asyncio
+async def test_a_copy_onto_a_log_that_a_writer_has_opened_resumes(tmp_path, puts):
+    await write(log := tmp_path / "log", [0], backup=(copy := tmp_path / "copy"))
+    await write(copy, [])
+    await write(log, [1])
+    await interrupted(log, copy, puts, after=2)
+    assert await ids_in(copy) == [0]
+    assert await ingest.backup(log, copy) == 2
+
+
+@on_asyncio
+async def test_a_shard_that_expires_after_all_its_rows_were_copied_is_no_loss(tmp_path):
+    async with ingest.ShardWriter(log := tmp_path / "log") as sink:
+        await append(sink, [0])
+        await ingest.backup(log, copy := tmp_path / "copy")
+    await expire(log)
+    await write(log, [1], backup=copy)
+    assert await ids_in(copy) == [0, 1]
+    async with ingest.ShardWriter(copy) as sink:
+        assert await append(sink, [1, 2]) == [None, 2]
+
+
+@on_asyncio
+async def test_a_log_that_has_diverged_is_refused_even_once_that_part_has_expired(tmp_path):
+    await write(log := tmp_path / "log", [0], backup=(old := tmp_path / "old"))
+    await write(log, range(1, 9), backup=(copy := tmp_path / "copy"))
+    await write(old, [100])
+    await expire(old)
+    await write(old, [101])
+    for allow_loss in False, True:
+        with pytest.raises(at.FormatError, match="has rows that are not in"):
+            await ingest.backup(old, copy, allow_loss=allow_loss)
+    assert await ids_in(copy) == list(range(9))
+
+
+@on_asyncio
+async def test_backups_go_on_after_damage_once_its_loss_is_allowed(tmp_path):
+    await write(log := tmp_path / "log", range(4), max_shard_bytes=1)
+    (log / "00000001.rows.npy").unlink()
+    await ingest.backup(log, copy := tmp_path / "copy", allow_loss=True)
+    await write(log, [4], backup=copy)
+    assert await ids_in(copy, skip_unreadable=True) == [0, 2, 3, 4]
+
+
+@on_asyncio
+async def test_a_live_shard_is_synced_before_it_is_copied(tmp_path, monkeypatch):
+    synced = set()
+    monkeypatch.setattr(log_folder, "sync_file", lambda fd, times: synced.add(os.fstat(fd).st_ino))
+    async with ingest.ShardWriter(log := tmp_path / "log") as sink:
+        await sink(batch_of(0))
+        await ingest.backup(log, tmp_path / "copy")
+    assert synced == {path.stat().st_ino for path in log.glob("*00000000*")}

@@ -1,13 +1,16 @@
 """Opening a log destroys nothing that was acknowledged, and reading gives no wrong row."""
 
+import errno
 import itertools
 import shutil
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from unittest import mock
 
 import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
+from asyncio_tensors._files.log.head import File
 
 from .tools import batch_of, files_of, followed, ids_in, on_asyncio, verify
 
@@ -157,3 +160,45 @@ async def test_every_reader_verifies_the_commits_that_it_touches(tmp_path, name)
         with pytest.raises(at.ChecksumError, match="offsets 3 to 3"):
             await read
     assert await followed(folder, 3, max_rows=3) == [0, 1, 2]
+
+
+async def test_a_closed_shard_with_a_damaged_journal_gets_no_new_checksums(tmp_path):
+    async with ingest.ShardWriter(tmp_path) as sink:
+        for n in range(3):
+            await sink(batch_of(n))
+    [journal] = tmp_path.glob(".*.jsonl")
+    journal.write_bytes(journal.read_bytes().replace(b'"rows": 2', b'"rows": 0'))
+    before = files_of(tmp_path)
+    with pytest.raises(at.FormatError, match="is damaged at offset"):
+        await produce(tmp_path, 1)
+    assert files_of(tmp_path) == before
+
+
+@contextmanager
+def no_room_for_a_marker():
+    def whole(path, data, real=File.whole):
+        if path.endswith(".shards.json"):
+            raise OSError(errno.ENOSPC, "full")
+        return real(path, data)
+
+    with mock.patch.object(File, "whole", staticmethod(whole)):
+        yield
+
+
+async def test_retention_on_a_full_disk_leaves_a_log_that_opens(tmp_path):
+    await produce(tmp_path, 3, max_shard_bytes=1)
+    with no_room_for_a_marker():
+        await produce(tmp_path, 3, retain_seconds=1e-9)
+    assert [path.name for path in tmp_path.glob("*.npy")] == ["00000002.rows.npy"]
+    await produce(tmp_path, 3, retain_seconds=1e-9)
+    await produce(tmp_path, 4)
+    assert await ids_in(tmp_path) == [3]
+
+
+async def test_a_copy_that_is_opened_on_a_full_disk_shows_its_later_rows(tmp_path):
+    await produce(tmp_path / "log", 1, backup=(copy := tmp_path / "copy"))
+    with no_room_for_a_marker():
+        sink = await ingest.ShardWriter(copy).__aenter__()
+    await sink(batch_of(1))
+    await sink.aclose()
+    assert await ids_in(copy) == [0, 1]

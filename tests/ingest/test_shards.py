@@ -119,7 +119,7 @@ async def test_batches_that_wait_share_one_commit(tmp_path, monkeypatch):
         await until(lambda: sink.stats().queue_depth == 49)
         go.set()
         await until(lambda: not sink.stats().queue_depth)
-    assert counts[:-1] == [1, 2, 2, 50]  # the rows, then the count; and at the end, the journal
+    assert counts[:-2] == [1, 2, 2, 50]  # the rows, then the count; and at the end, the journal
     assert sorted(stored(tmp_path)["id"]) == list(range(50))
 
 

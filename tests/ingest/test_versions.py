@@ -70,9 +70,25 @@ async def test_version_2_with_no_shard_left_keeps_its_producers(tmp_path):
         '"inherited": []}\n'
     )
     (tmp_path / ".00000004.commits.jsonl").touch()  # its first commit never came
-    for _ in range(2):
-        async with ingest.ShardWriter(tmp_path) as sink:
+    copy, restored = tmp_path / "copy", tmp_path / "restored"
+    await ingest.backup(tmp_path, copy)
+    await ingest.backup(copy, restored)
+    for folder in tmp_path, tmp_path, restored:
+        async with ingest.ShardWriter(folder) as sink:
             assert (sink.offset, await sink.last_sequence("p")) == (9, 8)
+    async with ingest.ShardWriter(tmp_path, backup=copy) as sink:
+        await sink({"id": np.array([9])})
+    assert (await at.load(copy)).tolist() == [9]
+
+
+async def test_backups_go_on_when_an_upgraded_log_gets_its_first_producer(tmp_path):
+    folder, copy = copy_of(1, tmp_path), tmp_path / "copy"
+    batch = {"id": np.array([20]), "half": np.ones((1, 2), ml_dtypes.bfloat16)}
+    async with ingest.ShardWriter(folder, backup=copy):
+        pass
+    async with ingest.ShardWriter(folder, backup=copy) as sink:
+        await sink.append(batch, producer="a", sequence=0)
+    assert (await at.load(copy, "id")).tolist() == [*range(21)]
 
 
 async def test_a_writer_of_version_2_is_not_joined(tmp_path):

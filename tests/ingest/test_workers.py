@@ -1,6 +1,8 @@
 """Several writers share one log, and none that dies holds the others up."""
 
 import asyncio
+import errno
+import fcntl
 import os
 import signal
 import socket
@@ -9,7 +11,11 @@ from contextlib import AsyncExitStack
 import numpy as np
 import pytest
 
+import asyncio_tensors as at
 from asyncio_tensors import ingest
+from asyncio_tensors._files.log.head import File
+from asyncio_tensors._files.log.lock import FileLock
+from asyncio_tensors._files.log.writer import LogWriter
 
 from .tools import LOOPBACK, batch_of, child, followed, ids_in, on_asyncio
 
@@ -132,3 +138,63 @@ async def test_a_server_that_closes_leaves_a_shared_socket_non_blocking(tmp_path
         ):
             pass
         assert not os.get_blocking(shared.fileno())  # or the next worker's accept would hang
+
+
+async def test_a_wait_for_a_writer_that_is_suspended_can_be_cancelled(tmp_path, monkeypatch):
+    loop, waits, real = asyncio.get_running_loop(), asyncio.Queue(), FileLock._wait
+
+    def wait(self, file):
+        loop.call_soon_threadsafe(waits.put_nowait, None)
+        real(self, file)
+
+    monkeypatch.setattr(FileLock, "_wait", wait)
+    sink = await ingest.ShardWriter(tmp_path).__aenter__()
+    await sink(batch_of(0))
+    with (tmp_path / ".commit.lock").open() as suspended:
+        fcntl.flock(suspended, fcntl.LOCK_EX)
+        for step in ingest.ShardWriter(tmp_path).__aenter__, sink.aclose:
+            task = asyncio.create_task(step())
+            await waits.get()
+            task.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+    async with ingest.ShardWriter(tmp_path) as sink:
+        assert await sink.append(batch_of(1)) == 1
+
+
+async def test_columns_and_defaults_whichever_writer_brings_them(tmp_path):
+    x, w = {"x": np.arange(1)}, {"w": np.full(1, 2.0)}
+    async with (
+        ingest.ShardWriter(tmp_path / "a", defaults={"w": 1.5}) as alone,
+        ingest.ShardWriter(tmp_path / "b") as old,
+        ingest.ShardWriter(tmp_path / "b", defaults={"w": 1.5}) as new,
+    ):
+        for sink, batch in (alone, x), (alone, x), (old, x), (new, x), (old, x | w):
+            await sink(batch)
+    assert (await at.load(tmp_path / "a", "w")).tolist() == [1.5, 1.5]
+    assert (await at.load(tmp_path / "b", "w")).tolist() == [1.5, 1.5, 2]
+
+
+async def test_a_seal_whose_sync_fails_is_a_seal_to_its_writer_too(tmp_path, monkeypatch):
+    def sync(self):
+        if self.read().endswith(b"true}\n"):
+            monkeypatch.undo()
+            raise OSError(errno.ENOSPC, "full")
+
+    async with ingest.ShardWriter(tmp_path) as a, ingest.ShardWriter(tmp_path) as b:
+        await a(batch_of(0))
+        monkeypatch.setattr(File, "sync", sync)
+        monkeypatch.setattr(LogWriter, "_is_old", lambda *_: True)
+        await a._ask(LogWriter.tidy)
+        assert [await b.append(batch_of(1)), await a.append(batch_of(2))] == [1, 2]
+    assert await ids_in(tmp_path) == [0, 1, 2]
+
+
+async def test_reconnections_alone_do_not_grow_a_journal(tmp_path, monkeypatch):
+    monkeypatch.setattr("asyncio_tensors._files.log.writer._MOST_COMMITS", 3)
+    async with ingest.ShardWriter(tmp_path) as sink, ingest.serve(ingest.store(sink)) as server:
+        for _ in range(10):
+            async with ingest.Producer(port=server.port, name="p"):
+                pass
+    [journal] = tmp_path.glob(".*.jsonl")
+    assert len(journal.read_bytes().splitlines()) <= 5

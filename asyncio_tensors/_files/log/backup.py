@@ -8,7 +8,7 @@ interrupted copy left beyond that end is ignored. Nothing is ever removed from i
 import os
 from bisect import bisect_right
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from ..._engine import Transfer
 from ..._formats import COUNT_AT, count_field, values_header
 from ..._io import make_folder
 from .folder import LogFolder
-from .format import End, Marker
+from .format import SEAL, End, Marker, Start, encode_line
 from .lock import FileLock
 from .names import BACKUP_LOCK, COMMIT_LOCK, MARKER, journal_name, numbers_among
 from .salvage import salvaged
@@ -78,31 +78,42 @@ class _Copy:
         except FileNotFoundError:
             return None
         view.require_whole("Copy to a new folder")
-        return (
-            view if view.last is not None and (view.last.count or view.last.journal.size) else None
-        )
+        last = view.last
+        return view if last and (last.count or last.number != view.marker.first_shard) else None
 
-    async def _check_continues(self, held: View, last: Shard, view: View) -> None:
-        """What the target has must be the start of what the source has, or go before it."""
-        marker = view.marker
+    async def _is_prefix(self, last: Shard, own: Shard) -> bool:
+        """Whether the target's newest shard is the start of the source's `own`."""
+        if own.offset != last.offset or own.count < last.count:
+            return False
+        if not last.count:  # a journal with no rows may have been replaced
+            return True
+        if last.number in last.marker.inherited:
+            rows = [await each.raw_rows(last.count - 1, last.count) for each in (last, own)]
+            return rows[0].tobytes() == rows[1].tobytes()
+        name, size = journal_name(last.number), _journal_bytes(last)
+        return (await self._source.read(name, 0, size))[0] == (
+            await self._target.read(name, 0, size)
+        )[0]
+
+    async def _follows(self, held: View, last: Shard, view: View) -> bool:
+        """Whether the source goes on where the target ends, and not after rows that are lost."""
+        marker, end = view.marker, last.offset + last.count
         if None not in (held.marker.id, marker.id) and held.marker.id != marker.id:
             raise self._refusal("holds another log than")
-        own = next((s for s in (*view.shards, view.last) if s and s.number == last.number), None)
-        if (
-            view.last is None
-            or view.last.number < last.number
-            or (own and last.number >= marker.first_shard and own.count < last.count)
-        ):
-            raise self._refusal("has rows that are not in")
-        with suppress(FileNotFoundError):
-            name, size = journal_name(last.number), _journal_bytes(last)
-            if (await self._source.read(name, 0, size))[0] != (
-                await self._target.read(name, 0, size)
-            )[0]:
-                raise self._refusal("has commits that are not in")
+        if marker.first_shard <= last.number:
+            own = next(
+                (s for s in (*view.shards, view.last) if s and s.number == last.number), None
+            )
+            if own is not None and await self._is_prefix(last, own):
+                return True
+        elif marker.first_offset > end:
+            return False
+        elif (marker.first_shard, marker.first_offset) == (last.number + 1, end):
+            return True
+        raise self._refusal("has rows that are not in")
 
     async def _rows(self, shard: Shard) -> AsyncIterator[bytes | memoryview]:
-        header, _ = await self._source.read(shard.name, 0, shard.start)
+        header, _ = await shard.folder.read(shard.name, 0, shard.start)
         yield _with_count(header, shard.count)
         for start, stop in shard.steps(0, shard.count if shard.row.itemsize else 0):
             rows = await (shard.raw_rows if self._lossy else shard.rows)(start, stop)
@@ -138,13 +149,35 @@ class _Copy:
         if shards and (start := await start_of(self._source, shards[0].number)):
             for number in range(start.since, shards[0].number):  # they say what producers stored
                 await self._copy_journal(number)
+        if not shards and (end.offset or marker.producers):  # an old version's, with no shard left
+            start = Start(end.offset, first, True, 0.0)
+            data = encode_line(start._asdict()) + encode_line({"producers": marker.producers})
+            await self._target.put(journal_name(first), _just(data))
+            await self._mark(replace(marker, end=end._replace(journal_bytes=len(data))))
         return marker
+
+    async def _close_own(self, last: Shard) -> None:
+        """Close the target's newest shard, which has all its rows and is gone from the source."""
+        await self._copy_rows(last)  # without any that an interrupted copy has added
+        try:
+            await self._copy_journal(last.number)
+        except FileNotFoundError:
+            data, _ = await self._target.read(
+                name := journal_name(last.number), 0, _journal_bytes(last)
+            )
+            await self._target.put(name, _just(data + SEAL))
 
     async def _resume(self, held: View, last: Shard, view: View) -> Marker | None:
         """The target's next marker; None if rows are lost between it and the source."""
-        await self._check_continues(held, last, view)
-        if view.first_offset <= last.offset + last.count * _is_closed(last):
-            kept = held.marker
+        if await self._follows(held, last, view):
+            if (kept := held.marker).end is None:  # a writer has opened it since
+                await self._mark(
+                    replace(
+                        kept, end=End(last.number, last.offset + last.count, _journal_bytes(last))
+                    )
+                )
+            if last.number < view.marker.first_shard and not _is_closed(last):
+                await self._close_own(last)
             return replace(
                 view.marker,
                 first_shard=kept.first_shard,
@@ -180,12 +213,12 @@ class _Copy:
                 await shard.know_commits()
             if closed_only and not _is_closed(shard):
                 break
+            if shard is view.last:  # or a power cut could leave the source behind its copy
+                await self._source.make_durable([shard.name, journal_name(shard.number)])
             size = _journal_bytes(shard) if shard is view.last else shard.journal.size
             end = End(shard.number, shard.offset + shard.count, size)
             if last is None or end != (last.number, arrived.offset, _journal_bytes(last)):
-                if shard in with_rows and (
-                    last is None or end[:2] != (last.number, arrived.offset)
-                ):
+                if shard in with_rows:
                     await self._copy_rows(shard)
                 if size:
                     await self._copy_journal(shard.number, size)

@@ -1,9 +1,10 @@
 """A log's files for a reader or a backup, here or in a bucket. They may grow meanwhile."""
 
+import errno
 import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from ..._io import (
     open_remote,
     read_at,
     resolve_target,
+    sync_file,
+    sync_folder,
     url_label,
 )
 from ..._runtime import Proactor, scratch
@@ -58,6 +61,9 @@ class LogFolder(ABC):
 
     async def pin(self, name: str) -> None:  # noqa: B027
         """Keep a file readable until `aclose`, even if it is removed, where that is possible."""
+
+    async def make_durable(self, names: Sequence[str]) -> None:  # noqa: B027
+        """Put what has been read of these files on the disk, as their writer may not have yet."""
 
     async def aclose(self) -> None:  # noqa: B027
         """Release the files that are pinned."""
@@ -133,6 +139,19 @@ class _LocalFolder(LogFolder):
     async def pin(self, name: str) -> None:
         if len(self._pinned) < self._most_pinned and name not in self._pinned:
             await self.proactor.offload(self._pin, name)
+
+    def _sync(self, names: Sequence[str]) -> None:
+        try:
+            for name in names:
+                with suppress(FileNotFoundError), io.FileIO(self.at(name)) as file:
+                    sync_file(file.fileno(), times=False)
+            sync_folder(self.where)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EROFS, errno.EBADF):  # it is read-only
+                raise
+
+    async def make_durable(self, names: Sequence[str]) -> None:
+        await self.proactor.offload(self._sync, names)
 
     def _close(self) -> None:
         while self._pinned:

@@ -252,6 +252,7 @@ class Head:
             or journal.start is None
             or not journal.head_bytes
             or journal.names_beyond
+            or (journal.sealed_beyond and not journal.is_legacy)
         ):
             raise refusal(self.file.path, f"is damaged at offset {journal.size:,}")
         if journal.sealed and (not thorough or self.number < marker.first_shard):
@@ -315,6 +316,7 @@ class Head:
         """Close the shard. What a writer that was killed left beyond its rows goes first."""
         if any(file.size_by_name() not in (None, file.end) for file in self._files):
             self._settle()
+        self.file.sync()  # so that a seal never follows a line that a power cut has taken
         self._add_line(SEAL)
         self.file.sync()
 

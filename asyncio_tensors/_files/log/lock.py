@@ -1,9 +1,11 @@
 """A lock among the threads and processes of one host, which the death of its holder releases."""
 
+import errno
 import io
 import os
 import sys
 import threading
+from queue import SimpleQueue
 from weakref import WeakSet
 
 from ..._io import has_name, lock_exclusively, unlock
@@ -30,24 +32,58 @@ if sys.platform != "win32":
     )
 
 
+def _open(path: str | io.FileIO) -> io.FileIO:
+    """A path, or a duplicate of a file."""
+    with _opening:
+        _files.add(file := io.FileIO(path if isinstance(path, str) else os.dup(path.fileno()), "a"))
+    return file
+
+
+def _lock_and_close(duplicate: io.FileIO, outcome: SimpleQueue[OSError | None]) -> None:
+    """The lock stays with the original, unless that has been closed."""
+    try:
+        with duplicate:
+            fcntl.flock(duplicate, fcntl.LOCK_EX)
+    except OSError as error:
+        outcome.put(error)
+    else:
+        outcome.put(None)
+
+
 class FileLock:
     """The lock of a path. Its calls block, and any one thread at a time may make them."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._file: io.FileIO | None = None
+        self._outcome: SimpleQueue[OSError | None] = SimpleQueue()
+        self._given_up = False
+
+    def give_up(self) -> None:
+        """End the wait that is under way, and all later ones. Any thread may call this."""
+        self._given_up = True
+        self._outcome.put(OSError(errno.ECANCELED, "Another writer has the log", self._path))
+
+    def _wait(self, file: io.FileIO) -> None:
+        """Nothing interrupts `flock`, so a thread that can be left behind calls it."""
+        arguments = _open(file), self._outcome
+        name = "asyncio_tensors-lock"
+        threading.Thread(target=_lock_and_close, args=arguments, name=name, daemon=True).start()
+        if (error := self._outcome.get()) is not None:
+            self.close()
+            raise error
 
     def acquire(self, *, wait: bool = True) -> None:
         """Without `wait`, raises `BlockingIOError` if another has it."""
         while True:
             if self._file is None or self._file.closed:
-                with _opening:
-                    self._file = io.FileIO(self._path, "a")
-                    _files.add(self._file)
-            if wait and sys.platform != "win32":
-                fcntl.flock(self._file, fcntl.LOCK_EX)
-            else:
+                self._file = _open(self._path)
+            try:
                 lock_exclusively(self._file.fileno(), self._path, required=True)
+            except BlockingIOError:
+                if not wait or self._given_up or sys.platform == "win32":
+                    raise
+                self._wait(self._file)
             if has_name(self._file.fileno(), self._path):
                 return
             self.close()  # it was removed, and others lock the file that is there now

@@ -53,7 +53,7 @@ class Shelf:
         self.journals: deque[Closed] = deque()
         self.nbytes = 0
 
-    def paths(self, marker: Marker, number: int) -> list[str]:
+    def _paths(self, marker: Marker, number: int) -> list[str]:
         """Those of a shard's rows and values."""
         specs = enumerate(marker.columns.values())
         names = [
@@ -65,7 +65,7 @@ class Shelf:
     def add(self, marker: Marker, number: int) -> None:
         """Note what is left of a shard that is later than all the others."""
         nbytes, modified = 0, None
-        for path in self.paths(marker, number):
+        for path in self._paths(marker, number):
             with suppress(FileNotFoundError):
                 status = os.stat(path)
                 nbytes, modified = nbytes + status.st_size, max(modified or 0, status.st_mtime)
@@ -77,6 +77,13 @@ class Shelf:
         elif nbytes:
             self.journals.append(Closed(number, nbytes, 0))
 
+    def remove(self, marker: Marker, numbers: Sequence[int]) -> None:
+        """The latest goes first, so that a reader never takes what is left for the log's start."""
+        for number in reversed(numbers):
+            for path in self._paths(marker, number):
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+
     def forget_removed(self, marker: Marker) -> None:
         """After a writer has removed the shards before the marker's first, and some journals."""
         while self.journals:
@@ -84,7 +91,7 @@ class Shelf:
                 break
             self.nbytes -= self.journals.popleft().nbytes
         while self.shards and (oldest := self.shards[0]).number < marker.first_shard:
-            if os.path.exists(self.paths(marker, oldest.number)[0]):
+            if any(map(os.path.exists, self._paths(marker, oldest.number))):
                 break
             self.nbytes -= self.shards.popleft().nbytes
             with suppress(FileNotFoundError):

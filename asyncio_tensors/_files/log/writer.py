@@ -15,7 +15,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ..._core import Array, DType, FormatError, TensorSpec, quote_path
@@ -50,7 +49,7 @@ _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 
 
 class LogWriter:
-    """Appends to a folder. Its methods need a `turn`, but for `close` and `probe`.
+    """Appends to a folder. Its methods need a `turn`, but for `close`, `probe` and `give_up`.
 
     Attributes:
         end: The offset of the next row, as of its last turn.
@@ -61,7 +60,11 @@ class LogWriter:
     """
 
     def __init__(self, path: str, policy: Policy, arrived: float = math.inf) -> None:
-        self.path, self._policy, self.arrived = os.path.abspath(path), policy, arrived
+        self.path, self._policy, self.arrived = (
+            os.path.abspath(os.path.expanduser(path)),
+            policy,
+            arrived,
+        )
         self.marker, self.producers = Marker(), Producers({})
         self.end = self.open_shard = self.nbytes = 0
         self.failure: Exception | None = None
@@ -71,7 +74,7 @@ class LogWriter:
         self._shelf = Shelf(self.path)
         self._knows = self._was_open = False
         self._since = self._snapshot_bytes = self._replay_bytes = 0
-        make_folder(self.path, durable=True)
+        self.give_up = self._lock.give_up
 
     def _at(self, name: str) -> str:
         return os.path.join(self.path, name)
@@ -90,6 +93,8 @@ class LogWriter:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
+        if not self._was_open:
+            make_folder(self.path, durable=True)
         self._lock.acquire()
         try:
             with ExitStack() as stack:
@@ -166,6 +171,26 @@ class LogWriter:
         return None
 
     def _load(self) -> None:
+        try:
+            self._read_folder()
+        except FormatError:
+            if self.marker.end is None:
+                raise
+            raise FormatError(
+                f"{quote_path(self.path)} is a backup that is damaged, or whose last copy did not "
+                "finish; nothing was changed. Restore it with `asyncio-tensors backup`"
+            ) from None
+        self._knows = self._was_open = True
+        if self._has_stale_marker:
+            with self._if_there_is_room():
+                self._change_marker()
+
+    @property
+    def _has_stale_marker(self) -> bool:
+        """Whether it is an old version's or a backup's, and must go before the next commit."""
+        return self.marker.version != VERSION or self.marker.end is not None
+
+    def _read_folder(self) -> None:
         self._shelf = Shelf(self.path)
         shards, journals = numbers_among(os.listdir(self.path))
         if legacy.lacks_offsets(self.marker):
@@ -194,10 +219,6 @@ class LogWriter:
         for name in (UNFINISHED, NEW):
             remove(self._at(name))
         sync_folder(self.path)
-        self._knows = self._was_open = True
-        if marker.version != VERSION or marker.end is not None:
-            with self._if_there_is_room():
-                self._change_marker()
 
     def _replay(self, newest: int) -> None:
         """Learn the producers from the last snapshot and the commits after it."""
@@ -308,11 +329,12 @@ class LogWriter:
                     quote_path(self._at(rows_name(head.number))),
                 )
             unfit = head.journal.is_legacy or (synced and not start.synced)
-            if unfit and head.rows is None:  # replace it: it has no lines
+            unfit = unfit or head.journal.lines >= _MOST_COMMITS
+            if unfit and head.rows is None:  # a snapshot replaces whatever lines it has
                 self._head = None
                 head.close()
                 self._snapshot_bytes = 0
-            elif unfit or moved or head.journal.lines >= _MOST_COMMITS or self._is_old(start):
+            elif unfit or moved or self._is_old(start):
                 self.finish_shard()
         if self._head is None:
             number, snapshot = self.open_shard, b""
@@ -361,7 +383,7 @@ class LogWriter:
 
     def commit(self, batches: Sequence[dict[str, Array]], draft: Draft) -> None:
         """Append batches at `end`. If this raises, the next turn tells whether they are stored."""
-        if self.marker.version != VERSION:
+        if self._has_stale_marker:
             self._change_marker()
         head = self._open_head(synced=bool(draft.batches or draft.owners))
         self.producers.apply(
@@ -385,14 +407,17 @@ class LogWriter:
 
     def tidy(self) -> None:
         """Close a shard that is old, and remove what retention no longer keeps."""
-        head, shelf = self._head, self._shelf
-        if head is not None and head.journal.start is not None and self._is_old(head.journal.start):
+        head = self._head
+        if head and head.rows and head.journal.start and self._is_old(head.journal.start):
             with self._if_there_is_room():
                 self.finish_shard()
+            if self._head is head:  # its seal may be there all the same
+                self._forget()
+                self._load()
         self._count()
         if not (doomed := self._due()):
             return
-        marker, since = self.marker, self._since
+        marker, since, shelf = self.marker, self._since, self._shelf
         first = (
             shelf.shards[len(doomed)].number if len(doomed) < len(shelf.shards) else self.open_shard
         )
@@ -406,19 +431,16 @@ class LogWriter:
             offset, since = marker.first_offset, 0
         else:
             raise refusal(self._at(journal_name(first)), "is missing or damaged")
-        # The latest goes first, so that a reader never takes what is left for the log's start.
-        paths = [path for number in reversed(doomed) for path in shelf.paths(marker, number)]
         inherited = {number: at for number, at in marker.inherited.items() if number >= first}
-        begin = partial(
-            self._change_marker, first_shard=first, first_offset=offset, inherited=inherited
-        )
-        if first > marker.first_shard:
-            with self._if_there_is_room():
-                begin()
-        for path in paths:
-            remove(path)
-        if first > self.marker.first_shard:  # the marker has room only now
-            begin()
+        # If the marker has no room, shards make it; but not the newest, which opening needs.
+        for spent in [], [n for n in doomed if n < self.open_shard - (self._head is None)]:
+            if first > self.marker.first_shard:
+                shelf.remove(marker, spent)
+                with self._if_there_is_room():
+                    self._change_marker(first_shard=first, first_offset=offset, inherited=inherited)
+        if first > self.marker.first_shard:
+            return
+        shelf.remove(marker, doomed)
         for number in [*(each.number for each in shelf.journals), *doomed]:
             if number < since:
                 remove(self._at(journal_name(number)))
