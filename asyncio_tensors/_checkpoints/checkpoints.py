@@ -10,7 +10,16 @@ from itertools import takewhile
 from typing import Any
 
 from .._api import BlockingHandle, DeviceLike, Handle, Operation, ProactorPool
-from .._core import EndOfTensors, FormatError, Layout, LimitError, Limits, prefixed, whole_number
+from .._core import (
+    EndOfTensors,
+    FormatError,
+    Layout,
+    LimitError,
+    Limits,
+    SourceChangedError,
+    prefixed,
+    whole_number,
+)
 from .._devices import Operand
 from .._engine import Transfer
 from .._files import History, Manifest, MissingShardError, StepFolder, Tile, Tiled, file_stem
@@ -20,6 +29,9 @@ from .background import Background
 from .restore import Restore
 from .snapshot import Snapshot, room_for
 from .state import Encoder
+
+_ATTEMPTS = 100
+_DAMAGE = FormatError, LimitError, EndOfTensors, MissingShardError
 
 
 class _Save:
@@ -184,14 +196,15 @@ class Checkpoints(Handle):
         """A step's state, verified, with the types that it had. A save in flight is waited for.
 
         Args:
-            step: By default, the one that was committed last.
+            step: By default, the one that was committed last. If that is removed or replaced
+                meanwhile, the load begins again with the one that is then the last.
             out: A state whose arrays are filled in place, and appear in the result. It may lack
                 some of the step's, but a module's state dict must be whole. Its plain values are
                 ignored.
             device: Where new arrays go; by default, where each was when it was saved.
 
         Raises:
-            FileNotFoundError: There is no such step.
+            FileNotFoundError: There is no such step, or it was removed during the load.
             FormatError: The step is damaged. The message names the one before it.
             KeyError, ValueError: An array of `out` is not in the step, or does not match it;
                 or a module's state dict lacks a key of the step's.
@@ -203,18 +216,37 @@ class Checkpoints(Handle):
             await (restore := Restore(operation, device)).prepare(out)
             async with self._after_saves():
                 await self._settle(raising=False)
-                run, history = partial(operation.run, self._folder.place), self._history
-                if wanted is None or (name := await run(history.find, wanted)) is None:
-                    steps = await run(history.steps)
-                    last = next(reversed(steps), None)
-                    if (wanted := last if wanted is None else wanted) not in steps:
-                        what = f"no step {wanted}; its last is {last}" if steps else "no steps"
-                        raise FileNotFoundError(errno.ENOENT, f"{self._folder.label} has {what}")
-                    name = steps[wanted]
-                try:
-                    return await restore.run(self._folder.child(name))
-                except (FormatError, LimitError, EndOfTensors, MissingShardError) as error:
-                    raise _damaged(error, wanted, await run(history.steps)) from None
+                return await self._load(operation, restore, wanted)
+
+    async def _load(self, operation: Operation, restore: Restore, wanted: int | None) -> Any:
+        """Another process's `keep` may remove the step meanwhile."""
+        run, history = partial(operation.run, self._folder.place), self._history
+        label = self._folder.label
+        if wanted is not None and (name := await run(history.find, wanted)) is not None:
+            steps = {wanted: name}
+        else:
+            steps = await run(history.steps)
+        for _ in range(_ATTEMPTS):
+            last = next(reversed(steps), None)
+            if (number := last if wanted is None else wanted) not in steps:
+                what = f"no step {number}; its last is {last}" if steps else "no steps"
+                raise FileNotFoundError(errno.ENOENT, f"{label} has {what}")
+            try:
+                return await restore.run(self._folder.child(steps[number]))
+            except (*_DAMAGE, FileNotFoundError, SourceChangedError) as error:
+                removed = number not in (steps := await run(history.steps))
+                if wanted is None and (removed or isinstance(error, SourceChangedError)):
+                    continue
+                if removed:
+                    why = f"step {number} was removed during the load, as by a save with `keep`"
+                    raise FileNotFoundError(errno.ENOENT, f"{label}: {why}") from None
+                if isinstance(error, _DAMAGE):
+                    raise _damaged(error, number, steps) from None
+                raise
+        raise SourceChangedError(
+            f"{label}: the last step was removed or replaced during each of {_ATTEMPTS} loads; "
+            "save with a larger `keep`"
+        )
 
 
 def _damaged(error: Exception, number: int, steps: Iterable[int]) -> Exception:

@@ -60,9 +60,11 @@ class History:
         self, transfer: Transfer, known: dict[str, int | None]
     ) -> tuple[dict[str, int | None], list[str]]:
         """The commit of each step, read unless it is `known`; and the folders that have none."""
-        known, read = dict(known), None
+        known, read, found = dict(known), None, dict[str, bool]()
         while True:  # a step that goes meanwhile may have given way to a new one
-            found = await self.folder.children(transfer.proactor, _STEP)
+            before, found = found, await self.folder.children(transfer.proactor, _STEP)
+            if found != before and not any(found.values()):
+                continue
             unread = [name for name, committed in found.items() if committed and name not in known]
             if unread == read:
                 raise SourceChangedError(f"{self.folder.label}: {unread[0]} keeps changing")
