@@ -2,7 +2,7 @@
 
 listing, shards  find the files, and choose those that are shards
 describe, scan   read each one's headers, and join their columns
-raw, log_shards  the same, for headerless files and for a log
+raw, log_shards  the same, for headerless files and for logs
 table, order     where each row lies, and which rows a batch has; no I/O
 passes           which epoch a pass is, and the state that resumes it
 files            opens a file again, and checks that it is the one that was scanned
@@ -11,6 +11,7 @@ cold             prefetches those that are not in the page cache
 decoded          rows that are compressed, chunked or in Fortran order
 ragged           rows of varying length
 checksums        verifies the tensors that a pass takes rows of
+log_rows         a log's rows, verified by its journals
 gather           chooses among all these
 dataset, batches the public classes
 """

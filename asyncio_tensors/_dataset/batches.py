@@ -187,7 +187,12 @@ class Batches(Handle):
         )
         self._gatherer = await wait_detached(make)
         operation.meter.total = self._schedule.count(self._pass.numbers) * self._row_bytes
-        self._passes.begin(self._pass)
+        try:
+            await self._gatherer.pin_logs()
+            self._passes.begin(self._pass)
+        except BaseException:
+            await self._gatherer.aclose([])
+            raise
 
     async def _close(self, error: BaseException | None) -> None:
         async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted

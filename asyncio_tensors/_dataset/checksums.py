@@ -6,11 +6,9 @@ that ends the span waits for the result. Remote bytes that the batches have just
 fetched again.
 """
 
-import os
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from operator import attrgetter, itemgetter
@@ -22,7 +20,7 @@ from .._core import yield_gil
 from .._engine import BlobReader, Cursor, Digest, Transfer
 from .._runtime import FifoLock, Future, map_bounded, pace, scratch, wait_detached
 from .cold import warm_up_bytes
-from .files import OpenFiles
+from .files import OpenFiles, exact_version
 from .order import Schedule
 from .table import Column, File, Indices, Segment, Unit
 
@@ -97,13 +95,7 @@ class Coverage:
 
 
 def _version(file: File) -> object:
-    """What tells a file from a copy of it, and from itself after any write. This blocks."""
-    if not file.local:
-        return file.version
-    with suppress(OSError):  # reading it will say what is wrong
-        status = os.stat(file.where)
-        return status.st_dev, status.st_ino, status.st_ctime_ns
-    return object()
+    return exact_version(file.where) if file.local else file.version
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from time import perf_counter
 
-from .._core import TensorIOError, yield_gil
+from .._core import SourceChangedError, TensorIOError, yield_gil
 from .._runtime import MACHINE, Future, Workers, all_done
 from .files import reopen_store
 from .table import Column, File, Indices
@@ -107,7 +107,7 @@ def _on_disk(columns: Sequence[Column], rows: Indices) -> bool:
         for row in rows.tolist():
             [each] = column.cut(row, row + 1).segments
             if each.file.local and not each.coded:
-                with closing(reopen_store(each.file)) as store:
+                with suppress(SourceChangedError), closing(reopen_store(each.file)) as store:
                     os.pread(store.file.fileno(), 1, each.offset + each.first * each.stride)
     return _disk_reads() > before
 

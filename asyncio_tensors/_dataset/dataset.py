@@ -86,13 +86,23 @@ class Dataset:
     headers, no credentials, and no URL's password or query.
     """
 
-    __slots__ = ("_access", "_columns", "_coverage", "_history", "_ids", "_limits", "_warned")
+    __slots__ = (
+        "_access",
+        "_columns",
+        "_coverage",
+        "_first",
+        "_history",
+        "_ids",
+        "_limits",
+        "_warned",
+    )
 
     def __init__(self, _columns: Sequence[Column], _access: Access, _limits: Limits) -> None:
         self._columns = _columns
         self._access = _access
         self._limits = _limits
         self._ids: Indices | None = None  # the rows that `select` has chosen
+        self._first: int | None = None
         self._coverage = Coverage(_columns, None)
         self._history = History()
         self._warned: set[str] = set()
@@ -122,12 +132,13 @@ class Dataset:
         """Read the headers of some files. Each tensor is a column, with rows along its first axis.
 
         Args:
-            source: A file; a folder or glob of shards, which are taken in natural order; a list
-                of those, in its own order; or a mapping from column names to any of them. Each
-                name takes the tensor of that name, or else the only one.
+            source: A file or a log; a folder or glob of those, which are taken in natural order; a
+                list, in its own order; or a mapping from column names to any of these. Each name
+                takes the tensor of that name, or else the only one.
             ragged: Columns of varying length: each maps the name of a tensor of values to that of
                 its n + 1 offsets. Those that this library saved are found without it.
-            skip_unreadable: Leave out what cannot be read, such as sparse tensors.
+            skip_unreadable: Leave out what cannot be read, such as sparse tensors, or a log's
+                missing shards.
             progress: Counts the bytes of the files that have been scanned; it is given no total.
 
         Raises:
@@ -148,13 +159,12 @@ class Dataset:
             raise TypeError("ragged must map the names of values to the names of their offsets")
         access, expected = Access(headers, storage_options).copy(), expected_format(format)
         async with Operation("bytes_scanned", pool, limits, progress) as operation:
-            return cls(
-                await operation.run(
-                    Place.POOL_LOOP, scan, sources, access, expected, pairs, skip_unreadable
-                ),
-                access,
-                operation.limits,
+            columns, first = await operation.run(
+                Place.POOL_LOOP, scan, sources, access, expected, pairs, skip_unreadable
             )
+        result = cls(columns, access, operation.limits)
+        result._first = first
+        return result
 
     @classmethod
     async def raw(
@@ -206,16 +216,22 @@ class Dataset:
         """The dtype and shape of one row of each column."""
         return MappingProxyType({column.spec.name: column.spec for column in self._columns})
 
+    @property
+    def first_offset(self) -> int | None:
+        """If its rows are a run of one log's, the offset of the first; else None."""
+        return self._first
+
     def __repr__(self) -> str:
         columns = ", ".join(f"{quote(n)}: {s.dtype} {s.shape}" for n, s in self.specs.items())
         return f"<Dataset of {len(self):,} rows, {columns}>"
 
     def __getstate__(self) -> tuple[Any, ...]:
         options = _without_secrets(public_options(self._access.storage_options or {}))
-        return self._columns, options, self._limits, self._ids, self._history, self._coverage.owed
+        owed = self._coverage.owed
+        return self._columns, options, self._limits, self._ids, self._first, self._history, owed
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._columns, options, self._limits, self._ids, self._history, owed = state
+        self._columns, options, self._limits, self._ids, self._first, self._history, owed = state
         self._coverage = Coverage(self._columns, self._ids, owed)
         self._access, self._warned = Access(None, options), set()
 
@@ -229,7 +245,9 @@ class Dataset:
         how = "cut", start, stop
         if self._ids is not None:
             return self._derived(how, self._columns, self._ids[start:stop], owed)
-        return self._derived(how, [column.cut(start, stop) for column in self._columns], None, owed)
+        part = self._derived(how, [column.cut(start, stop) for column in self._columns], None, owed)
+        part._first = None if self._first is None else self._first + start
+        return part
 
     def select(self, ids: npt.ArrayLike) -> Self:
         """A dataset of the rows with these numbers, in this order, for a sampler or a filter.
@@ -336,8 +354,9 @@ class Dataset:
 
         Raises:
             ValueError: `resume` is of a dataset of another length, or a batch would have no rows.
-            SourceChangedError: On reaching a file that has changed since the scan.
-            ChecksumError: Before the epoch ends, if a tensor that has a checksum is damaged.
+            SourceChangedError: On reaching a file that has changed since the scan, or rows that a
+                log's retention has removed.
+            ChecksumError: Before the epoch ends, if rows that have a checksum are damaged.
             LimitError: On entering, if shuffling would need more than `cache_bytes`.
         """
         size = whole_number("size", size, least=1)

@@ -28,7 +28,6 @@ from .._files import (
     Alike,
     Format,
     RecordStream,
-    is_row_shard,
     numbered,
     read_shard_index,
 )
@@ -36,12 +35,10 @@ from .._io import (
     Access,
     JoinedSource,
     sibling_url,
-    url_file_name,
 )
 from .._runtime import pace
 from .files import identify, opened
 from .listing import is_url
-from .log_shards import LogShards
 from .table import Coded, File, Segment, Unit
 
 NAMELESS = "arr_0"
@@ -49,7 +46,7 @@ NAMELESS = "arr_0"
 
 @dataclass
 class ScannedFile:
-    """One file, or one checkpoint, of a dataset.
+    """One file, checkpoint or log of a dataset.
 
     Attributes:
         columns: Each one's row, and its segments.
@@ -61,6 +58,7 @@ class ScannedFile:
         stray: It has bytes that belong to no tensor, and may be more rows of any column.
         units: Its blobs that have checksums, by offset.
         spent: Tensors that are the offsets of others, and no columns.
+        in_log: If it is a run of a log's rows: the folder, and the offsets of the run's ends.
     """
 
     label: str
@@ -73,6 +71,7 @@ class ScannedFile:
     stray: bool = False
     units: dict[int, Unit] = field(default_factory=dict)
     spent: set[str] = field(default_factory=set)
+    in_log: tuple[str, int, int] | None = None
 
 
 def _has_plain_rows(tensor: StoredTensor) -> bool:
@@ -236,21 +235,6 @@ async def _describe_records(shard: ScannedFile, records: RecordStream, file: Fil
 
 
 async def describe(
-    transfer: Transfer, access: Access, format: Format | None, logs: LogShards, where: str
-) -> ScannedFile | None:
-    """What one file holds; or None for a log's shard that retention has just removed."""
-    if is_row_shard(url_file_name(where) if is_url(where) else where):
-        try:
-            if found := await logs.describe(where):
-                return ScannedFile(*found)
-        except FileNotFoundError:
-            if await logs.was_removed(where):
-                return None
-            raise
-    return await _describe_file(transfer, access, format, where)
-
-
-async def _describe_file(
     transfer: Transfer, access: Access, format: Format | None, where: str, *, part: bool = False
 ) -> ScannedFile:
     """A `part` of a checkpoint may hold values whose offsets are in another."""
@@ -289,7 +273,7 @@ async def _describe_file(
         for holder in (holder for holder, _ in pieces.get(tensor.name, ()) if holder not in parts):
             beside = os.path.join(os.path.dirname(where), holder)
             beside = sibling_url(where, holder) if is_url(where) else beside
-            parts[holder] = await _describe_file(transfer, access, format, beside, part=True)
+            parts[holder] = await describe(transfer, access, format, beside, part=True)
         _add_pieces(shard, tensor, [(parts[at], key) for at, key in pieces.get(tensor.name, ())])
         await pace()
     await _pair_marked(shard, index.metadata)

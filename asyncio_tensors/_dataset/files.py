@@ -6,7 +6,7 @@ import os
 import stat
 import zlib
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -59,16 +59,25 @@ def stamp(store: FileStore, settled: range | None = None) -> Stamp:
     return Stamp(_inode(status), start, size, mtime, zlib.crc32(store.ends(start, size)))
 
 
+def exact_version(path: str) -> object:
+    """What tells a file from a copy of it, and from itself after any write. This blocks."""
+    with suppress(OSError):  # reading it will say what is wrong
+        status = os.stat(path)
+        return status.st_dev, status.st_ino, status.st_ctime_ns
+    return object()
+
+
 def changed(file: File, how: str) -> SourceChangedError:
     return SourceChangedError(f"{file.label} has changed since the dataset was scanned: {how}")
 
 
 def check_unchanged(file: File, store: FileStore) -> os.stat_result:
     old, status = file.version, os.fstat(store.file.fileno())
-    assert isinstance(old, Stamp)
-    if status.st_size < old.size or (old.mtime is not None and status.st_size > old.size):
+    assert not isinstance(old, Version)
+    mtime = old.mtime if isinstance(old, Stamp) else None
+    if status.st_size < old.size or (mtime is not None and status.st_size > old.size):
         raise changed(file, f"expected {old.size:,} bytes, found {status.st_size:,}")
-    if old.mtime not in (None, status.st_mtime_ns):
+    if mtime not in (None, status.st_mtime_ns):
         raise changed(file, "its time of modification differs")
     return status
 
@@ -76,15 +85,16 @@ def check_unchanged(file: File, store: FileStore) -> os.stat_result:
 def reopen_store(file: File, *, guard: bool = False) -> FileStore:
     """Open a local file, and check that it is the one that was scanned. This blocks."""
     old = file.version
-    assert isinstance(old, Stamp)
     try:
         store = open_store(file.where, guard=guard)
     except FileNotFoundError:
         raise changed(file, "it is gone, or is not on this machine") from None
     try:
-        doubtful = _inode(check_unchanged(file, store)) != old.inode or old.mtime is None
-        if doubtful and zlib.crc32(store.ends(old.start, old.size)) != old.sample:
-            raise changed(file, "its bytes differ")
+        status = check_unchanged(file, store)
+        if isinstance(old, Stamp):  # a log's files are checked by `LogRows`
+            doubtful = _inode(status) != old.inode or old.mtime is None
+            if doubtful and zlib.crc32(store.ends(old.start, old.size)) != old.sample:
+                raise changed(file, "its bytes differ")
     except BaseException:
         store.close()
         raise

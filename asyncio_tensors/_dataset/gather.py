@@ -8,11 +8,11 @@ from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core import Array, HostArray, Ranges
+from .._core import Array, HostArray, Ranges, SourceChangedError
 from .._engine import Transfer
 from .._io import CONNECTIONS, Access, file_allowance
 from .._runtime import (
@@ -33,13 +33,15 @@ from .checksums import Coverage, Fetched, Verifier
 from .cold import PageCacheProbe, Sweep
 from .decoded import Decoder
 from .files import OpenFiles
+from .log_rows import LogRows
 from .mapped import MappedColumns
 from .order import Schedule, Shuffle
 from .picks import Pick, RowBuffer, Rows, picks, read_local
 from .ragged import RaggedBatch, value_reads
-from .table import Column, File, Indices, Segment
+from .table import Column, Committed, File, Indices, Segment
 
 _CANNOT_MAP = (errno.ENODEV, errno.ENOMEM, errno.EINVAL)
+_SHARDS_AT_ONCE = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,14 @@ class Epoch:
     key: tuple[int, int] | None
     mmap: bool
     cache_bytes: int
+
+
+class _Rest(NamedTuple):
+    """The rows of a read that need a loop, by file. The `unverified` have been read already."""
+
+    in_logs: dict[File, list[Pick]]
+    unverified: dict[File, list[Pick]]
+    others: dict[File, list[Pick]]
 
 
 def _blocks(rows: int, size: int, width: int) -> list[Rows]:
@@ -85,7 +95,9 @@ class Gatherer:
         self._executors = cycle([SerialExecutor(proactor.bulk) for _ in range(proactor.cores)])
         self._sweep = Sweep(self._filled if scattered and most_rows else [], proactor.waiters)
         self._pool = pool
-        self._plain = all(
+        self._logs = LogRows(self._filled, access, proactor)
+        self._logs_by_name = scattered and bool(self._logs)
+        self._plain = not self._logs and all(
             each.file.local and not each.coded and c.value is None
             for c in self._filled
             for each in c.segments
@@ -114,6 +126,12 @@ class Gatherer:
         ]
         if len({each.file for column in self._to_map for each in column.segments}) > allowance:
             self._to_map = []
+        # One of the mapped columns that have the same rows of the same files.
+        alike = {tuple((s.file, s.first, s.rows) for s in c.segments): c for c in self._to_map}
+        self._to_verify = set(alike.values())
+
+    async def pin_logs(self) -> None:
+        await self._logs.pin(file_allowance())
 
     @property
     def simple(self) -> bool:
@@ -130,6 +148,10 @@ class Gatherer:
                     if error.errno not in _CANNOT_MAP:
                         raise
                     self._mapped = MappedColumns([])
+                except SourceChangedError:
+                    if not self._logs:
+                        raise
+                    self._mapped = MappedColumns([])  # the shard may be pinned, or not be needed
             return self._mapped
 
     def _rows(self, numbers: range, *, in_turn: bool) -> Indices:
@@ -143,10 +165,10 @@ class Gatherer:
 
     def _begin(
         self, numbers: range, given: Mapping[Column, Rows] | None
-    ) -> tuple[list[dict[str, HostArray]], dict[File, list[Pick]], Indices]:
+    ) -> tuple[list[dict[str, HostArray]], _Rest, Indices]:
         """Make the batches, and read what lies plainly on this machine.
 
-        Returns them, what is still to be read, and their rows' numbers.
+        Returns them, what is still to be done, and their rows' numbers.
         """
         size, rows = self._epoch.schedule.size, self._rows(numbers, in_turn=given is None)
         batches: list[dict[str, HostArray]] = [{} for _ in numbers]
@@ -165,27 +187,48 @@ class Gatherer:
                 targets[column] = RowBuffer(blocks)
         mapped = self._mappings()
         here: dict[File, list[Pick]] = defaultdict(list)
-        later: dict[File, list[Pick]] = defaultdict(list)
+        rest = _Rest(defaultdict(list), defaultdict(list), defaultdict(list))
         for column, target in targets.items():
             if column not in mapped:
                 for pick in picks(column, rows, target):
-                    file = pick.segment.file
-                    (here if file.local and not pick.segment.coded else later)[file].append(pick)
+                    file, coded = pick.segment.file, pick.segment.coded
+                    plain = rest.in_logs if file.shard else here if file.local else rest.others
+                    (rest.others if coded else plain)[file].append(pick)
+            elif column in self._to_verify and self._logs.pending:
+                for pick in picks(column, rows, target):
+                    if pick.segment.file.shard:
+                        rest.unverified[pick.segment.file].append(pick)
         if given is None and self._sweep.wait_before(rows, self._page_cache.seconds):
             self._page_cache.cold = False
         with self._page_cache.watch() as cold:
             mapped.read(rows, targets, cold=cold)
             read_local(here, self._local_at_once, cold=cold)
+            if self._logs_by_name:
+                self._read_local_logs(rest, cold=cold)
         if self._page_cache.cold and given is None:
             self._sweep.start()
         self._pool.add("bytes_read", len(rows) * sum(column.width for column in targets))
-        return batches, later, rows
+        return batches, rest, rows
+
+    def _read_local_logs(self, rest: _Rest, *, cold: bool) -> None:
+        """Scattered rows are read faster as those of any file, until retention removes one."""
+        local = {file: own for file, own in rest.in_logs.items() if file.local}
+        try:
+            read_local(local, self._local_at_once, cold=cold)
+        except SourceChangedError:
+            self._logs_by_name = False
+            return
+        for file in local:
+            rest.unverified[file] += rest.in_logs.pop(file)
 
     def submit(self, numbers: range) -> Future[list[dict[str, HostArray]]]:
         """As `read`, for a `simple` epoch, from any thread."""
         return next(self._executors).submit(lambda: self._begin(numbers, None)[0])
 
     async def _read_ranges(self, fetched: Fetched | None, file: File, ranges: Ranges) -> None:
+        if isinstance(file.version, Committed):
+            await self._logs[file].fill(file.version.name, ranges)
+            return
         async with self._files.use(file) as (source, _):
             await source.read_ranges(ranges, 0)
         if fetched is not None and not file.local:
@@ -212,11 +255,15 @@ class Gatherer:
         width = min(self._files.most, CONNECTIONS)
         plain_values: list[tuple[File, Ranges]] = []
         async with self._in_order:  # a deflate stream cannot go back
-            batches, later, rows = await wait_or_cancel(
+            batches, rest, rows = await wait_or_cancel(
                 next(self._executors).submit(self._begin, numbers, given)
             )
-            if later:
-                waiting = (pick for each in later.values() for pick in each)
+            jobs = [partial(self._logs[file].read, own) for file, own in rest.in_logs.items()]
+            jobs += (partial(self._logs[file].verify, own) for file, own in rest.unverified.items())
+            if jobs:
+                await map_bounded(lambda job: job(), jobs, min(width, _SHARDS_AT_ONCE))
+            if rest.others:
+                waiting = (pick for each in rest.others.values() for pick in each)
                 await map_bounded(partial(self._read_pick, transfer, fetched), waiting, width)
             if self._ragged:
                 plan = self._workers.submit(self._plan_values, batches, rows)
@@ -251,6 +298,7 @@ class Gatherer:
         """Stop `reads`, which are all that may be running, and release everything."""
         self._sweep.stop()
         async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
+            steps.push_async_callback(self._logs.aclose)
             steps.push_async_callback(self._files.aclose)
             steps.push_async_callback(self._let_go)
             await cancel_and_wait(reads)

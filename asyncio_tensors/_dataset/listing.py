@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._core import quote_path, yield_gil
-from .._files import by_suffix, local_entry, remote_entry
+from .._files import MARKER, by_suffix, holds_rows, local_entry, remote_entry
 from .._io import (
     BUCKETS,
     Access,
@@ -34,11 +34,17 @@ _OLD_MODEL = re.compile(r"model(\.safetensors\.index\.json|.*-\d+-of-\d+\.safete
 
 
 class Listed(NamedTuple):
-    """The files `folder + name`, in natural order. `whole`: they are all that the folder has."""
+    """The files `folder + name`, in natural order. A log's marker stands for the log.
+
+    Attributes:
+        whole: They are all that the folder has.
+        pattern: What their last parts were matched with, unless the caller named them.
+    """
 
     folder: str
     names: list[str]
     whole: bool = False
+    pattern: str = ""
 
 
 def is_url(where: str) -> bool:
@@ -83,12 +89,14 @@ def _without_loser(names: list[str], entry: str) -> list[str]:
 
 
 def _glob(path: str, pattern: Sequence[str]) -> Iterator[str]:
-    """The files that `glob` would give, but a folder that cannot be listed is an error."""
+    """The files and logs that `glob` would give, but a folder that cannot be listed is an error."""
     if not pattern:
         with suppress(FileNotFoundError, NotADirectoryError):
             os.lstat(path)
             if not os.path.isdir(path):
                 yield path
+            elif holds_rows(path):
+                yield os.path.join(path, MARKER)
         return
     part, rest = pattern[0], pattern[1:]
     names = [part]
@@ -111,11 +119,13 @@ def _glob(path: str, pattern: Sequence[str]) -> Iterator[str]:
 def _local_files(given: str) -> Listed:
     path = absolute(given)
     if os.path.isdir(path):
+        if holds_rows(path):
+            return Listed(os.path.join(path, ""), [MARKER], True, "*")
         with os.scandir(path) as entries:
             names = [each.name for each in entries if each.name[0] != "." and not each.is_dir()]
         if _EITHER.issubset(names):
             names = _without_loser(names, local_entry(path))
-        return Listed(os.path.join(path, ""), natural_order(names), whole=True)
+        return Listed(os.path.join(path, ""), natural_order(names), True, "*")
     if os.path.lexists(path) or not _MAGIC.search(given):
         return Listed("", [path])
     folder, pattern = os.path.split(path)
@@ -125,7 +135,7 @@ def _local_files(given: str) -> Listed:
     files = natural_order(set(_glob(folder, Path(pattern).parts)))
     if not files:
         raise not_found(quote_path(path), "no file has that name or matches it")
-    return Listed("", files)
+    return Listed("", files, pattern=Path(pattern).name)
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
@@ -142,7 +152,11 @@ def _choose_keys(urls: list[str], folder: str, pattern: str) -> list[str]:
     names = []
     for url in urls:
         name = url[len(folder) :]
-        if name and _matches(name.split("/"), (pattern or "*").split("/")):
+        if not pattern and name == MARKER:
+            return [MARKER]
+        if name and _matches(
+            name.removesuffix(f"/{MARKER}").split("/"), (pattern or "*").split("/")
+        ):
             names.append(name)
         yield_gil()
     return natural_order(names)
@@ -162,7 +176,20 @@ async def _checkpoint_in(folder: str, access: Access, proactor: Proactor) -> lis
     return [entry[0]]
 
 
-async def _remote_files(url: str, access: Access, proactor: Proactor) -> Listed:
+async def logs_inside(folder: str, access: Access, proactor: Proactor) -> Listed | None:
+    """The logs that are a folder's subfolders, if it has any."""
+    submit = proactor.waiters.submit
+    if is_url(folder):
+        paths = await list_url(folder, access, proactor)
+    else:
+        found = await wait_detached(submit(lambda: list(_glob(folder, ["*", MARKER]))))
+        paths = [path.replace(os.sep, "/") for path in found]
+    names = await wait_detached(submit(_choose_keys, paths, folder, "*"))
+    markers = [name for name in names if name.endswith(f"/{MARKER}")]
+    return Listed(folder, markers, pattern="*") if markers else None
+
+
+async def _remote_files(url: str, access: Access, proactor: Proactor, logs: bool) -> Listed:
     listable = url_scheme(url) in BUCKETS
     magic = _MAGIC.search(url) if listable else None
     named = by_suffix(url_file_name(url)) and not magic
@@ -178,13 +205,17 @@ async def _remote_files(url: str, access: Access, proactor: Proactor) -> Listed:
         cut = url.rfind("/", 0, magic.start()) + 1
         readings.append((url[:cut], url[cut:]))
     for folder, pattern in readings:
-        urls = await list_url(folder, access, proactor, deep="/" in pattern or "**" in pattern)
+        may_match_logs = logs and bool(pattern) and not by_suffix(pattern)
+        deep = "/" in pattern or "**" in pattern or may_match_logs
+        urls = await list_url(folder, access, proactor, deep=deep)
         names = await wait_detached(proactor.waiters.submit(_choose_keys, urls, folder, pattern))
         if not pattern and _EITHER.issubset(names):
             for where in await _checkpoint_in(folder, access, proactor):
                 names = _without_loser(names, url_file_name(where))
         if names:
-            return Listed(folder, names, whole=not pattern)
+            return Listed(folder, names, not pattern, pattern.rpartition("/")[2] or "*")
+    if logs and not magic and (inside := await logs_inside(readings[0][0], access, proactor)):
+        return inside
     raise not_found(url_label(url), "no tensor file is there")
 
 
@@ -192,11 +223,13 @@ def _all_local(places: Sequence[str]) -> list[Listed | None]:
     return [None if is_url(where) else _local_files(where) for where in places]
 
 
-async def find_files(places: Sequence[str], access: Access, proactor: Proactor) -> list[Listed]:
-    """What each place stands for, as absolute paths or URLs."""
+async def find_files(
+    places: Sequence[str], access: Access, proactor: Proactor, *, logs: bool = True
+) -> list[Listed]:
+    """What each place stands for, as absolute paths or URLs. Without `logs`, some may be missed."""
     listed = []
     local = await wait_detached(proactor.waiters.submit(_all_local, places))
     for where, found in zip(places, local, strict=True):
-        listed.append(found or await _remote_files(where, access, proactor))
+        listed.append(found or await _remote_files(where, access, proactor, logs))
         await pace()
     return listed

@@ -29,7 +29,8 @@ class _Mapping:
         self._store = reopen_store(file)
         cleanup.callback(self._store.close)
         self.fd = self._store.file.fileno()
-        self._named = os.fstat(self.fd).st_nlink > 0
+        # Retention may remove a log's shard, and the mapping still has its rows.
+        self._named = file.shard is None and os.fstat(self.fd).st_nlink > 0
         self.memory = mmap.mmap(self.fd, file.version.size or 0, access=mmap.ACCESS_READ)
         cleanup.callback(self._unmap)
         self.address = address_of(np.frombuffer(self.memory, np.uint8))

@@ -5,7 +5,7 @@ from functools import partial
 
 from .._core import FormatError, TensorSpec, check_tensor_bytes, check_tensor_count
 from .._engine import Transfer
-from .._files import with_source_name
+from .._files import MARKER, with_source_name
 from .._io import Access
 from .._runtime import map_bounded, wait_detached
 from .files import identify, opened
@@ -56,10 +56,9 @@ async def scan_raw(
         files = []
         for where in places:
             if is_pattern(where):
-                [found] = await find_files([where], access, transfer.proactor)
-                files += (
-                    [found.folder + name for name in found.names] if not found.whole else [where]
-                )
+                [found] = await find_files([where], access, transfer.proactor, logs=False)
+                matched = [found.folder + name for name in found.names if not name.endswith(MARKER)]
+                files += matched if matched and not found.whole else [where]
             else:
                 files.append(where)
         describe = partial(_segments, transfer, access, specs, header)

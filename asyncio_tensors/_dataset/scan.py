@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 from .._core import (
     FormatError,
@@ -15,16 +16,12 @@ from .._core import (
     yield_gil,
 )
 from .._engine import Transfer
-from .._files import (
-    Format,
-)
-from .._io import (
-    Access,
-)
+from .._files import Format
+from .._io import Access, not_found
 from .._runtime import map_bounded, wait_detached
 from .describe import NAMELESS, ScannedFile, describe, pair_up
 from .listing import find_files, is_url
-from .log_shards import LogShards
+from .log_shards import LogPart, describe_log, describe_shard
 from .shards import shards_among
 from .table import Column, Segment
 
@@ -152,6 +149,13 @@ def _columns(
     return _named_columns(shards) if named else _all_columns(shards[""])
 
 
+def _first_offset(shards: Sequence[ScannedFile]) -> tuple[str, int] | None:
+    """The log and the offset at which they begin, if they are one run of its rows."""
+    runs = [shard.in_log for shard in shards if shard.in_log]
+    onward = all((a[0], a[2]) == b[:2] for a, b in pairwise(runs))
+    return runs[0][:2] if onward and len(runs) == len(shards) else None
+
+
 async def scan(
     transfer: Transfer,
     sources: Sequence[str] | dict[str, Sequence[str]],
@@ -159,28 +163,35 @@ async def scan(
     format: Format | None,
     ragged: Mapping[str, str],
     skip_unreadable: bool,
-) -> list[Column]:
+) -> tuple[list[Column], int | None]:
+    """The columns; and if they are a run of one log's rows, the offset of the first."""
+
+    async def describe_any(where: str | LogPart) -> ScannedFile:
+        if isinstance(where, LogPart):
+            return await describe_log(transfer, access, format, where, whole=not skip_unreadable)
+        shard = await describe_shard(transfer, access, format, where)
+        return shard or await describe(transfer, access, format, where)
+
     proactor = transfer.proactor
     places = sources if isinstance(sources, dict) else {"": sources}
-    files: dict[str, list[str]] = {name: [] for name in places}
+    files: dict[str, list[str | LogPart]] = {name: [] for name in places}
     for name, each in places.items():
         for listed in await find_files(each, access, proactor):
             files[name] += await shards_among(transfer, access, listed)
     distinct = list(dict.fromkeys(where for each in files.values() for where in each))
-    work = partial(
-        map_bounded,
-        partial(describe, transfer, access, format, LogShards(transfer, access, format)),
-        distinct,
-    )
-    if any(map(is_url, distinct)):
+    work = partial(map_bounded, describe_any, distinct)
+    if any(is_url(each.folder if isinstance(each, LogPart) else each) for each in distinct):
         described = await work(_OPEN_AT_ONCE)
     else:
         described = await proactor.on_lane(work, proactor.cores)
-    for shard in filter(None, described) if skip_unreadable else ():
+    for shard in described if skip_unreadable else ():
         shard.omission = None
-    found = dict(zip(distinct, described, strict=True))
-    shards = {name: [s for where in each if (s := found[where])] for name, each in files.items()}
-    if not all(shards.values()):
-        raise FormatError("retention has removed all the shards during the scan")
+    found, shards = dict(zip(distinct, described, strict=True)), {}
+    for name, own in files.items():  # a log has no columns until its first batch
+        shards[name] = [found[at] for at in own if found[at].columns or isinstance(at, str)]
+        if not shards[name]:
+            raise not_found(found[own[0]].label, "the log has no rows yet")
+    first, *others = set(map(_first_offset, shards.values()))
     named = isinstance(sources, dict)
-    return await wait_detached(proactor.waiters.submit(_columns, shards, ragged, named))
+    columns = await wait_detached(proactor.waiters.submit(_columns, shards, ragged, named))
+    return columns, first[1] if first and not others else None

@@ -14,15 +14,17 @@ from .._core import FormatError, LimitError, TruncatedError, listing, quote_path
 from .._engine import Cursor, Transfer
 from .._files import (
     MANIFEST,
+    MARKER,
     RecordStream,
     by_suffix,
-    is_row_shard,
     read_shard_index,
+    shard_number,
 )
 from .._io import Access, not_found, url_label
 from .._runtime import map_bounded, pace, wait_detached
 from .files import opened
-from .listing import Listed, is_url
+from .listing import Listed, is_url, logs_inside
+from .log_shards import LogPart, with_logs
 
 _OPEN_AT_ONCE = 8
 _INDEX = re.compile(r"(.*)\.(safetensors|bin)\.index(\.[^./]+)?\.json", re.IGNORECASE | re.DOTALL)
@@ -114,8 +116,6 @@ async def _in_folder(
 ) -> list[str]:
     label = url_label(folder) if is_url(folder) else quote_path(folder)
     shards, doubtful = await wait_detached(transfer.proactor.waiters.submit(_by_name, label, names))
-    if any(map(is_row_shard, shards)):  # a log keeps other files beside its shards
-        return shards
     holds = partial(_holds_tensors, transfer, access)
     held = await map_bounded(holds, (folder + name for name in doubtful), _OPEN_AT_ONCE)
     others = list(compress(doubtful, held))
@@ -125,6 +125,8 @@ async def _in_folder(
         others = [name for name in others if _suffix(name) != suffix]
     others += [n for n in doubtful if _COMPRESSED.search(n) and _has_format(_COMPRESSED.sub("", n))]
     if not shards:
+        if not others and (inside := await logs_inside(folder, access, transfer.proactor)):
+            return inside.names
         hint = f", except {listing(others)}; decompress them first" if others else ""
         raise not_found(label, f"the folder has no tensor files{hint}")
     if others:
@@ -135,11 +137,11 @@ async def _in_folder(
     return shards
 
 
-async def shards_among(transfer: Transfer, access: Access, found: Listed) -> list[str]:
-    """Their paths or URLs, in the same order."""
+async def shards_among(transfer: Transfer, access: Access, found: Listed) -> list[str | LogPart]:
+    """Their paths or URLs, or their logs, in the same order."""
     names = found.names
     if len(names) > 1:
         names = await _outside_checkpoints(transfer, access, found)
-    if found.whole:
+    if found.whole and not any(name == MARKER or shard_number(name) is not None for name in names):
         names = await _in_folder(transfer, access, found.folder, names)
-    return [found.folder + name for name in names]
+    return await with_logs(transfer, access, found, [found.folder + name for name in names])

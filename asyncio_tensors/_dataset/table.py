@@ -41,16 +41,62 @@ def without_secrets(url: str) -> str:
     return f"{scheme}://{authority.rpartition('@')[2]}{path}"
 
 
+@dataclass(frozen=True, slots=True, repr=False)
+class Log:
+    """A log's folder, and its marker's id."""
+
+    where: str
+    local: bool
+    id: str | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Log, (self.where if self.local else without_secrets(self.where), self.local, self.id)
+
+
+@dataclass(slots=True, eq=False)
+class LogShard:
+    """The rows that a log's shard had at the scan.
+
+    Attributes:
+        sample: A checksum of the end of those rows.
+        block_rows: How many are verified at a time. None if they have no checksums.
+        verified: A version of its files, and which blocks were found to be whole in that.
+    """
+
+    log: Log
+    number: int
+    offset: int
+    row: DType
+    start: int
+    count: int
+    sample: int
+    block_rows: int | None
+    verified: tuple[object, npt.NDArray[np.bool_]] | None = None
+
+
+class Committed(NamedTuple):
+    """The first `size` bytes of the file `name` of a log, which may grow."""
+
+    shard: LogShard
+    name: str
+    size: int
+
+
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class File:
     """An absolute path or a URL, and the version of it that was scanned."""
 
     where: str
-    version: Stamp | Version
+    version: Stamp | Version | Committed
+
+    @property
+    def shard(self) -> LogShard | None:
+        return self.version.shard if isinstance(self.version, Committed) else None
 
     @property
     def local(self) -> bool:
-        return isinstance(self.version, Stamp)
+        version = self.version
+        return version.shard.log.local if isinstance(version, Committed) else type(version) is Stamp
 
     @property
     def label(self) -> str:

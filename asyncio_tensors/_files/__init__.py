@@ -42,9 +42,11 @@ from .load import (
 )
 from .log import (
     MARKER,
+    VALUES,
     Arrived,
     Draft,
     FolderWatch,
+    LogFolder,
     LogWriter,
     Marker,
     OffsetError,
@@ -54,16 +56,18 @@ from .log import (
     Tail,
     Verdict,
     View,
-    check_shard_columns,
     copy_log,
+    holds_rows,
     is_row_shard,
+    journal_name,
     log_folder,
+    open_shard,
     open_view,
-    parse_marker,
+    read_marker,
     repeated,
     row_shard_header,
+    shard_files,
     shard_number,
-    values_name,
 )
 from .messages import IncomingMessage, Message, is_message, message_head
 from .output import Output, Pieces, total_bytes

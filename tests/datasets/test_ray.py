@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
+from asyncio_tensors import ingest
 from asyncio_tensors._dataset import ray_source
 
+from ..io.remote.test_buckets import KEYS, s3  # noqa: F401
 from ..support.children import python
 
 needs_ray = pytest.mark.skipif(
@@ -85,6 +87,46 @@ def test_two_workers_read_every_row_exactly_once(tmp_path):
             assert got[name].dtype == values.dtype.newbyteorder("=")
             assert np.array_equal(got[name][order], values)
         assert len(set(got["pid"])) >= 2
+
+
+A_LOG_ON_A_CLUSTER = """
+import json, pathlib, sys
+import asyncio_tensors as at
+from examples.ray_statistics import start_local_cluster
+
+folder, url, options = pathlib.Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])
+data = at.sync.scan(url, storage_options=options)
+start_local_cluster(folder)
+import ray
+
+try:
+    rows = at.ray.read(data, override_num_blocks=3).take_all()
+finally:
+    ray.shutdown()
+found = sorted([int(row["id"]), list(map(int, row["tokens"])), row["label"]] for row in rows)
+(folder / "found.json").write_text(json.dumps(found))
+"""
+
+
+@needs_ray
+def test_a_cluster_reads_a_log_from_a_bucket(tmp_path, s3, monkeypatch):  # noqa: F811
+    rows, url = [[n, [n] * (n % 3), f"名{n}"] for n in range(20)], s3.url("log")
+
+    async def write():
+        options = {"max_shard_bytes": 1, "backup": url, "storage_options": s3.options}
+        async with ingest.ShardWriter(tmp_path / "log", **options) as sink:
+            for part in rows[:15], rows[15:]:
+                ids, tokens, labels = zip(*part, strict=True)
+                tokens = [np.array(each, "i4") for each in tokens]
+                await sink({"id": np.array(ids), "tokens": tokens, "label": list(labels)})
+
+    asyncio.run(write())
+    for key, value in KEYS.items():  # the workers are sent no credentials
+        monkeypatch.setenv(key.upper(), value)
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", s3.options["endpoint"])
+    result = python("-c", A_LOG_ON_A_CLUSTER, tmp_path, url, json.dumps(s3.options), text=True)
+    assert result.returncode == 0, result.stderr
+    assert json.loads((tmp_path / "found.json").read_text()) == rows
 
 
 def test_what_ray_cannot_hold_is_refused(tmp_path):

@@ -11,22 +11,21 @@ backup, salvage           copying it
 from .backup import Arrived, copy_log
 from .folder import LogFolder, log_folder
 from .format import Marker
-from .journal import parse_marker
 from .names import (
     MARKER,
+    VALUES,
     holds_rows,
     is_row_shard,
+    journal_name,
     lacks_marker,
     numbers_among,
     shard_number,
-    values_name,
 )
 from .producers import Draft, Verdict
 from .retention import Policy
-from .shard import OffsetError, Shard, repeated
-from .shard import check_columns as check_shard_columns
+from .shard import OffsetError, Shard, read_marker, repeated, shard_files
 from .source import RowsSource, row_shard_header
 from .tail import Tail
-from .view import View, open_view
+from .view import View, open_shard, open_view
 from .watch import FolderWatch
 from .writer import LogWriter

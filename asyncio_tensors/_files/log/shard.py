@@ -39,7 +39,7 @@ from ..._runtime import FifoLock, host_empty
 from .folder import LogFolder
 from .format import Marker
 from .journal import Journal, parse_marker
-from .names import MARKER, journal_name, rows_name, values_name
+from .names import MARKER, SALVAGE, journal_name, rows_name, values_name
 
 STEP_BYTES = 16 << 20
 _GAP_BYTES = 32 << 10
@@ -70,6 +70,12 @@ def parse_header(data: bytes, label: str) -> tuple[DType, int, int]:
         return parse_rows_header(data)
     except (TypeError, ValueError) as error:
         raise FormatError(f"{label} is not a shard: {error}") from None
+
+
+def shard_files(number: int, row: DType) -> list[str]:
+    """The names of the files with a shard's rows and values."""
+    places = [i for i, name in enumerate(row.names or ()) if is_span_field(row[name])]
+    return [rows_name(number), *(values_name(number, place) for place in places)]
 
 
 def check_columns(label: str, row: DType, marker: Marker) -> None:
@@ -184,9 +190,10 @@ class Shard:
         marker = await read_marker(self.folder)
         if self.number < marker.first_shard:
             return removed(self.folder.label(), self.offset, marker)
-        return FormatError(f"{self.folder.label()}: {quote(str(error.filename), 4096)} is missing")
+        missing = quote(str(error.filename), 4096)
+        return FormatError(f"{self.folder.label()}: {missing} is missing. {SALVAGE}")
 
-    async def _fill(self, name: str, ranges: Sequence[tuple[int, memoryview]]) -> None:
+    async def fill(self, name: str, ranges: Sequence[tuple[int, memoryview]]) -> None:
         try:
             await self.folder.fill(name, list(ranges))
         except FileNotFoundError as error:
@@ -226,9 +233,7 @@ class Shard:
     async def raw_rows(self, start: int, stop: int) -> HostArray:
         array = host_empty((stop - start,), self.row)
         if array.nbytes:
-            await self._fill(
-                self.name, [(self.start + start * self.row.itemsize, byte_view(array))]
-            )
+            await self.fill(self.name, [(self.start + start * self.row.itemsize, byte_view(array))])
         return array
 
     def _damaged(self, first: int, stop: int) -> ChecksumError:
@@ -271,6 +276,12 @@ class Shard:
         first = self._verified.find(0, low, high) if start < stop else -1
         return range(0) if first < 0 else range(first, self._verified.rfind(0, low, high) + 1)
 
+    async def rows_to_verify(self, start: int, stop: int) -> int:
+        """How many rows must be read to verify these."""
+        if not (commits := await self._unverified(start, stop)):
+            return 0
+        return self.ends[commits[-1]] - (self.ends[commits.start - 1] if commits.start else 0)
+
     async def rows(self, start: int, stop: int) -> HostArray:
         if not (commits := await self._unverified(start, stop)):
             return await self.raw_rows(start, stop)
@@ -300,7 +311,7 @@ class Shard:
             part = result[first - start : end - start]
             if size - width > _GAP_BYTES and not await self._unverified(first, end):
                 places = range(self.start + first * size + at, self.start + end * size, size)
-                await self._fill(self.name, list(zip(places, map(byte_view, part), strict=True)))
+                await self.fill(self.name, list(zip(places, map(byte_view, part), strict=True)))
             else:
                 rows = byte_view(await self.rows(first, end))
                 own = np.ndarray((end - first, width), np.uint8, rows, at, (size, 1))
@@ -338,7 +349,7 @@ class Shard:
             )
         array = host_empty((stop - start, *spec.shape), spec.dtype)
         if array.nbytes:
-            await self._fill(file, [(first + start * spec.nbytes, byte_view(array))])
+            await self.fill(file, [(first + start * spec.nbytes, byte_view(array))])
         return array
 
     def _column(self, spec: TensorSpec, rows: HostArray, values: HostArray | None) -> Array:

@@ -17,7 +17,7 @@ from .folder import LogFolder
 from .format import Marker, Start
 from .journal import Journal
 from .names import SALVAGE, journal_name, lacks_marker, numbers_among, values_name
-from .shard import Shard, check_columns, read_marker
+from .shard import OffsetError, Shard, check_columns, read_marker
 
 _OPEN_AT_ONCE = 8
 _LINE_BYTES = 4096
@@ -180,17 +180,57 @@ class _Opening:
     async def earlier(self, number: int, offset: int) -> list[Shard]:
         """A copy that was kept up to date without deleting has shards before the marker's first."""
         found: list[Shard] = []
-        while number and (own := await offset_of(self.folder, self.marker, number - 1)) is not None:
+        while number:
+            # So has a log whose writer is removing them. Files that are found once they have been
+            # pinned stay readable.
             shard = await self.shard(number := number - 1)
-            if self.faults.pop(number, None) or own + shard.count != offset:
+            own = await offset_of(self.folder, self.marker, number)
+            if self.faults.pop(number, None) or own is None or own + shard.count != offset:
+                break
+            try:
+                for name in shard.variable_names:
+                    await shard.value_count(name)
+            except OffsetError:
                 break
             shard.offset = offset = own
             found.append(shard)
         return found[::-1]
 
 
+async def open_shard(folder: LogFolder, number: int) -> Shard | None:
+    """One shard, without a listing. None unless a marker beside it gives its columns."""
+    try:
+        marker = await read_marker(folder)
+    except (FileNotFoundError, PermissionError):
+        return None
+    if legacy.lacks_offsets(marker):
+        return None
+    try:
+        await (shard := Shard(folder, marker, number)).read_header()
+    except FileNotFoundError as error:
+        if number < (await read_marker(folder)).first_shard:
+            raise FileNotFoundError(error.errno, f"retention has removed {shard.label}") from None
+        raise
+    shard.check_size()
+    if len(shard.names) > len(marker.columns):
+        marker = shard.marker = await read_marker(folder)
+    check_columns(shard.label, shard.row, marker)
+    if (offset := await offset_of(folder, marker, number)) is None:
+        raise FormatError(f"{folder.label(journal_name(number))} is missing or damaged. {SALVAGE}")
+    shard.offset = offset
+    if marker.end is not None:
+        shard.count = min(shard.count, max(0, marker.end.offset - offset))
+    return shard
+
+
 async def open_view(folder: LogFolder, *, pin: bool = False, first: int | None = None) -> View:
     """The log's shards, or those from `first` on. With `pin`, retention cannot take them away."""
+    while (view := await _try_view(folder, pin, first)) is None:
+        pass
+    return view
+
+
+async def _try_view(folder: LogFolder, pin: bool, first: int | None) -> View | None:
     marker = await marker_of(folder)
     opening, view = _Opening(folder, marker, pin), View(folder, marker)
     listed, journals = numbers_among(await folder.names())
@@ -223,6 +263,9 @@ async def open_view(folder: LogFolder, *, pin: bool = False, first: int | None =
     if not legacy.lacks_offsets(marker):
         view.marker = replace(await read_marker(folder), end=marker.end)
     kept = view.marker.first_shard
+    if kept > max(newest, marker.first_shard):  # retention has taken all that was listed
+        await folder.aclose()
+        return None
     if kept > marker.first_shard or newest < kept:
         shards = [each for each in shards if each.number >= kept]
     view.faults = [fault for number, fault in sorted(opening.faults.items()) if number >= kept]
