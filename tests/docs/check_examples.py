@@ -23,6 +23,7 @@ PRINTS = {
     "load_model.py": [r"under \d+ requests; 0 torn", "does not fit the module"],
     "quickstart.py": ["Checkpoint to .*: 32 tensors.*\n.*right", "Live feed: 64 .*\n.*right"],
     "ray_statistics.py": [r"4,000 images: red 31\.[2-8], green 63\.[2-8], blue 127\.[2-8]"],
+    "replay_buffer.py": [r"rows, from offset [1-9].*\nthe weights are learnt: True"],
     "resume_training.py": ["resumed after step 37\n.*unbroken run: True"],
     "test_suite": [r"(?m)^([7-9]|\d\d+) passed(, \d+ warnings?)? in"],
     "train_from_raw_files.py": [r"untrained: accuracy 0\.[0-3]", r"epoch 2: accuracy 0\.9"],
