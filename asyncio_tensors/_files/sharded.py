@@ -138,7 +138,8 @@ async def open_shards(
 
     async def check_one_version() -> None:
         if await index.replaced():
-            raise SourceChangedError(f"{index.label}: the checkpoint was replaced during the read")
+            what = "the checkpoint was removed or replaced during the read"
+            raise SourceChangedError(f"{index.label}: {what}")
 
     try:
         opened = await map_bounded(

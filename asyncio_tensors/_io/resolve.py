@@ -80,7 +80,10 @@ class _PathSource(StoreSource):
         return other.status is not None and _VERSION(other.status) == _VERSION(self.status)
 
     async def replaced(self) -> bool:
-        status = await self.proactor.offload(os.stat, self.path)
+        try:
+            status = await self.proactor.offload(os.stat, self.path)
+        except FileNotFoundError:
+            return True
         return not os.path.samestat(status, self.status)
 
 

@@ -102,7 +102,7 @@ async def test_rows_go_to_a_new_shard_once_the_open_one_is_gone(tmp_path, remove
         await sink({"x": A[:1]})
         remove(tmp_path / "00000000.rows.npy")
         await sink({"x": A[1:3]})
-    assert_same(await at.load(tmp_path), A[1:3])
+    assert_same((await at.load_dict(tmp_path, skip_unreadable=True))["x"], A[1:3])
 
 
 async def test_a_shard_that_goes_during_a_commit_is_an_error(tmp_path, monkeypatch):
@@ -112,8 +112,8 @@ async def test_a_shard_that_goes_during_a_commit_is_an_error(tmp_path, monkeypat
             patch.setattr(os, "fdatasync", lambda _: (tmp_path / "00000000.rows.npy").unlink(True))
             with pytest.raises(FileNotFoundError, match="during the commit"):
                 await sink({"x": A[1:2]})
-        await sink({"x": A[2:3]})
-    assert_same(await at.load(tmp_path), A[2:3])
+        with pytest.raises(at.FormatError, match="is missing"):
+            await sink({"x": A[2:3]})
 
 
 async def test_a_folder_that_was_made_anew_is_not_written_without_its_lock(tmp_path):

@@ -53,10 +53,11 @@ def test_an_empty_damaged_or_later_folder(cli):
     cli("bench", "rows").failed("name one of its files")
     second.write_bytes(second.read_bytes().replace(b"'label'", b"'other'"))
     cli("verify", "rows").failed("has other columns", status=1)
+    second.write_bytes(second.read_bytes().replace(b"'other'", b"'label'"))
     first.write_bytes(first.read_bytes()[:-1])
     cli("verify", "rows").failed(first.name, "expected", status=1)
-    Path("rows/.shards.json").write_text('{"format": "asyncio_tensors.shards", "version": 3}')
-    cli("info", "rows").failed("version 3")
+    Path("rows/.shards.json").write_text('{"format": "asyncio_tensors.shards", "version": 4}')
+    cli("info", "rows").failed("version 4")
 
 
 def test_a_shard_is_no_target_for_its_own_folder(cli):
