@@ -1,6 +1,7 @@
 """Text and rows of varying length come assembled from every call."""
 
 import io
+from contextlib import aclosing
 
 import numpy as np
 import pytest
@@ -128,11 +129,13 @@ async def test_from_a_stream():
     async def stream():
         yield file.getvalue()
 
-    assert_array_equal(await at.load(stream(), "label"), LABELS)
+    async with aclosing(stream()) as chunks:
+        assert_array_equal(await at.load(chunks, "label"), LABELS)
     async with at.open_reader(stream()) as reader:
         assert_rows({name: each async for name, each in reader}["tokens"], ROWS)
-    with pytest.raises(io.UnsupportedOperation, match="cannot seek"):
-        await at.load(stream(), "tokens", region=slice(1))
+    async with aclosing(stream()) as chunks:
+        with pytest.raises(io.UnsupportedOperation, match="cannot seek"):
+            await at.load(chunks, "tokens", region=slice(1))
 
 
 @pytest.mark.parametrize("offsets", [[0, 9], [2, 1], [-1, 1], [0.0, 1.0], []])
