@@ -7,7 +7,6 @@ save the reading of every step, a small file holds the highest number that was g
 """
 
 import math
-import re
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -17,9 +16,8 @@ from .._core import EndOfTensors, FormatError, LimitError, SourceChangedError
 from .._engine import Transfer
 from .._formats import LAST_COMMIT, Manifest
 from .._runtime import map_bounded
-from .steps import StepFolder
+from .steps import STEP, StepFolder
 
-_STEP = re.compile(r"step-([0-9]{1,30})")
 _COUNTER = ".last-commit"
 _AT_ONCE = 16
 
@@ -62,7 +60,7 @@ class History:
         """The commit of each step, read unless it is `known`; and the folders that have none."""
         known, read, found = dict(known), None, dict[str, bool]()
         while True:  # a step that goes meanwhile may have given way to a new one
-            before, found = found, await self.folder.children(transfer.proactor, _STEP)
+            before, found = found, await self.folder.children(transfer.proactor, STEP)
             if found != before and not any(found.values()):
                 continue
             unread = [name for name, committed in found.items() if committed and name not in known]
@@ -98,7 +96,7 @@ class History:
 
     async def find(self, transfer: Transfer, number: int) -> str | None:
         """The name of that step's folder. As a rule, this reads no manifest."""
-        found = await self.folder.children(transfer.proactor, _STEP)
+        found = await self.folder.children(transfer.proactor, STEP)
         names = [name for name, committed in found.items() if committed and _number(name) == number]
         return names[0] if len(names) == 1 else (await self.steps(transfer)).get(number)
 
@@ -154,7 +152,7 @@ def _now() -> int:
 async def commit_step(transfer: Transfer, step: StepFolder, manifest: Manifest) -> None:
     """Commit it; as the last of the folder above, if it has the name of a step."""
     above, name = step.split()
-    if _STEP.fullmatch(name):
+    if STEP.fullmatch(name):
         await History(above).commit(transfer, step, manifest)
     else:
         await step.commit(transfer, replace(manifest, commit=_now()))

@@ -7,6 +7,10 @@ Files that the manifest does not list are then swept away, but another save may 
 them. Locally, a lock keeps commits and sweeps apart. A bucket has no locks, so each side first puts
 a note that names its files, and then reads the other side's notes: at least one of them sees the
 other. A commit that sees a sweep fails, and a sweep that sees a commit spares its files.
+
+A step's folder that is a symbolic link is another run's, and nothing is written or removed through
+it. A folder cannot replace a link in one step, so a save commits under a second name for the same
+number, and only then takes the link's.
 """
 
 import errno
@@ -64,9 +68,10 @@ from .folders import lock_file
 from .sharded import read_json
 from .target import Target, save_all
 
+STEP = re.compile(r"step-([0-9]{1,30})")
 _TILES = re.compile(r"tiles-[0-9a-f]{12}-\d+-of-\d+\.\d+\.safetensors")
 _LOCK, _COMMIT, _SWEEP = ".step.lock", ".step.commit-", ".step.sweep-"
-_DURABLE = Writing(durable=True, family=MANIFEST)
+_DURABLE = Writing(durable=True, family=MANIFEST, through_links=False)
 _HEAD_BYTES = 4096
 _UNANSWERED = TimeoutError, ConnectionError
 """After these, a request to a bucket may still arrive."""
@@ -102,6 +107,12 @@ def _local_folders(path: str, pattern: re.Pattern[str]) -> dict[str, bool]:
             except FileNotFoundError:
                 found[name] = False
     return found
+
+
+def _replace_link(link: str, folder: str) -> None:
+    os.unlink(link)
+    os.rename(folder, link)
+    sync_folder(os.path.dirname(link))
 
 
 def _unlock(path: str, fd: int) -> None:
@@ -146,6 +157,14 @@ class StepFolder:
         else:
             above, _, name = self.where.rpartition("/")
         return (StepFolder(above, self._access), name) if above[-2:] != ":/" else (self, "")
+
+    async def _stand_in(self, proactor: Proactor) -> "StepFolder | None":
+        """Where to save this step, if its folder is a link."""
+        above, name = self.split()
+        is_step = self.local and STEP.fullmatch(name) is not None
+        if is_step and await proactor.offload_shielded(os.path.islink, self.where):
+            return above.child(name.replace("-", "-0"))
+        return None
 
     async def children(self, proactor: Proactor, pattern: re.Pattern[str]) -> dict[str, bool]:
         """The folders in it whose names match, and whether each has a manifest."""
@@ -223,6 +242,9 @@ class StepFolder:
 
     async def write(self, transfer: Transfer, file: str, arrays: Mapping[str, Operand]) -> None:
         """Write one durable file of tiles. It is no part of the step until a commit lists it."""
+        if stand_in := await self._stand_in(transfer.proactor):
+            await stand_in.write(transfer, file, arrays)
+            return
         await self.make(transfer.proactor)
         writing = replace(_DURABLE, like=await self._model(transfer.proactor, tiles=True))
         options, storage = WriteOptions(checksum=True), self._access.storage_options
@@ -248,6 +270,9 @@ class StepFolder:
 
     async def discard(self, proactor: Proactor, files: Iterable[str]) -> None:
         """Remove the files of a save that will not commit, as far as that is possible."""
+        if stand_in := await self._stand_in(proactor):
+            await stand_in.discard(proactor, files)
+            return
         with suppress(OSError):
             await self._remove_files(proactor, files)
         await self._remove_if_empty(proactor)
@@ -285,6 +310,10 @@ class StepFolder:
         If this fails, it removes the new files instead, unless the commit may have happened.
         """
         proactor, files, sent = transfer.proactor, manifest.files, False
+        if stand_in := await self._stand_in(proactor):
+            await stand_in.commit(transfer, manifest)
+            await proactor.offload_shielded(_replace_link, self.where, stand_in.where)
+            return
         try:
             data = await proactor.offload(self._encoded, manifest, transfer.limits)
             await self.make(proactor)
@@ -323,6 +352,10 @@ class StepFolder:
         Files of the user's own stay.
         """
         proactor = transfer.proactor
+        if await self._stand_in(proactor):
+            above, name = self.split()
+            await above._remove_files(proactor, [name] * committed)
+            return
         names = await self._names(proactor)
         if committed and MANIFEST in names:
             await self._remove_files(proactor, [MANIFEST])
