@@ -5,6 +5,7 @@ describe, scan   read each one's headers, and join their columns
 raw, log_shards  the same, for headerless files and for logs
 table, order     where each row lies, and which rows a batch has; no I/O
 passes           which epoch a pass is, and the state that resumes it
+workers          counts the passes of a DataLoader's workers
 files            opens a file again, and checks that it is the one that was scanned
 picks, mapped    plain rows, by system calls or from a mapping
 cold             prefetches those that are not in the page cache

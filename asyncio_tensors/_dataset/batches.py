@@ -112,7 +112,7 @@ class Batches(Handle):
         self._gets: set[Future[Any]] = set()
         self._ready: deque[Batch] = deque()
         self._mutex = FifoLock()
-        self._stride = 1
+        self._stride, self._counted = 1, 0
 
     def _plan(self) -> None:
         """Until it is opened, other passes may change which epoch this one is."""
@@ -155,6 +155,8 @@ class Batches(Handle):
     async def _open(self) -> None:
         operation, settings = self._operation, self._settings
         operation.pool.check_open()
+        if self._passes.in_a_worker:
+            await wait_detached(operation.proactor.waiters.submit(self._passes.follow_workers))
         self._plan()
         self._destination = await self._choice.open(operation, settings.casts)
         for column in () if settings.transform else self._columns:
@@ -197,6 +199,7 @@ class Batches(Handle):
     async def _close(self, error: BaseException | None) -> None:
         async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
             steps.push_async_callback(self._operation.finish_report, complete=error is None)
+            steps.callback(self._passes.end, self._counted)
             steps.callback(self._ready.clear)
             steps.callback(self._reads.running.clear)
             await self._gatherer.aclose([*self._reads.running, *self._gets])
@@ -292,6 +295,7 @@ class Batches(Handle):
         batch = self._ready.popleft()
         self._given += 1
         if (given := self._given - self._pass.numbers.start) <= 2:
+            self._counted = given
             self._passes.count(self._pass, given)
         if self._settings.read_ahead and not self._ready:
             with suppress(RuntimeError):  # a closed pool is reported when its work is needed
@@ -377,7 +381,7 @@ class BlockingBatches(BlockingHandle[Batches]):
     def __init__(self, _handle: Batches) -> None:
         super().__init__(_handle)
         self._offers: deque[Batch] = deque()
-        self._in_loops = False  # whether `for` opens its passes, and `_handle` is the latest
+        self._in_loops = False  # whether `for` opens its passes, and `_handle` gave the last batch
         self._loop: tuple[int, int] | None = None  # the last `iter`: its thread, and first batch
         self._exhausted = False
 
@@ -431,10 +435,16 @@ class BlockingBatches(BlockingHandle[Batches]):
 
     def _new_pass(self) -> Iterator[Batch]:
         one = BlockingBatches(Batches(self._handle._settings) if self._in_loops else self._handle)
+        outer, given = (self._handle, self._offers), 0
         self._handle, self._offers, self._in_loops = one._handle, one._offers, True
-        with one:
-            while (batch := next(one, None)) is not None:
-                yield batch
+        try:
+            with one:
+                while (batch := next(one, None)) is not None:
+                    self._handle, self._offers, given = one._handle, one._offers, given + 1
+                    yield batch
+        finally:
+            if given <= 1 and self._handle is one._handle and outer[0]._closed is None:
+                self._handle, self._offers = outer  # it was a look, from inside another loop
 
     def __next__(self) -> Batch:
         while True:

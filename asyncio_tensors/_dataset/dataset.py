@@ -332,9 +332,11 @@ class Dataset:
         Args:
             shuffle: The order then depends on `seed`, `epoch` and `len(self)` alone.
             epoch: By default, the one after this dataset's last pass with the same `shuffle`,
-                `seed`, `rank` and `world_size`. A look at the first batch alone is no pass.
+                `seed`, `rank` and `world_size`. A look at the first batch alone is no pass. If it
+                is given, every pass is that epoch.
             resume: A `state_dict()` to go on from, with any size and any number of ranks. It
-                gives `shuffle`, `seed` and `epoch`, and later passes follow its epoch.
+                gives `shuffle`, `seed` and `epoch`, and later passes follow its epoch, even those
+                that are given this state again.
             rank, world_size: Each step's global batch is the next `size * world_size` rows of the
                 order, of which this rank gets `size`. All ranks take the same number of steps. A
                 short last step is divided evenly, with the one before it if a rank would get none.

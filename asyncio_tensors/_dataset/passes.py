@@ -5,22 +5,41 @@ nothing that one rank may do alone moves that count: a pass with other arguments
 another part of the dataset, or a look at one batch.
 """
 
+import os
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from .._core import quote, whole_number
 from .order import Schedule
+from .workers import claim_epoch, worker
 
 _MOST_DERIVED = 256
 
 
+class Start(NamedTuple):
+    epoch: int
+    row: int = 0
+    batch: int = 0
+
+
 @dataclass(slots=True)
 class EpochCounter:
-    """The epoch of the next pass. `peeked`: the last one has given its first batch and no more."""
+    """Counts the passes with one order and rank.
 
+    Attributes:
+        name: The same in all its copies, and for all ranks.
+        epoch: That of the next pass.
+        peeked: The last pass has given its first batch and no more.
+        running: How many open passes have given more.
+        resumed: Where it last resumed, and the very state that it was given.
+    """
+
+    name: str
     epoch: int = 0
     peeked: bool = False
+    running: int = 0
+    resumed: tuple[Start, object] | None = None
 
 
 class History:
@@ -29,24 +48,21 @@ class History:
     A split or a window that is taken anew for each epoch so goes on counting.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, name: str | None = None) -> None:
+        # Each worker that scans for itself stands for those before it.
+        self.name = name or ("worker" if worker() else os.urandom(8).hex())
         self.counters: dict[Hashable, EpochCounter] = {}
         self._derived: dict[Hashable, History] = {}
 
     def derived(self, how: Hashable) -> "History":
-        history = self._derived[how] = self._derived.pop(how, History())
+        history = self._derived[how] = self._derived.pop(how, History(f"{self.name} {how}"))
         for old in list(self._derived)[:-_MOST_DERIVED]:
             self._derived.pop(old, history)
         return history
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: held.copy() for name, held in vars(self).items()}  # threads may add to them
-
-
-class Start(NamedTuple):
-    epoch: int
-    row: int = 0
-    batch: int = 0
+        # Threads may add to them.
+        return vars(self) | {"counters": self.counters.copy(), "_derived": self._derived.copy()}
 
 
 class Pass(NamedTuple):
@@ -65,17 +81,65 @@ class Passes:
     """
 
     def __init__(
-        self, schedule: Schedule, seed: int | None, counter: EpochCounter, start: Start | None
+        self,
+        schedule: Schedule,
+        seed: int | None,
+        counter: EpochCounter | None,
+        start: Start | None,
+        resume: object,
     ) -> None:
-        """With no `start`, the first pass too is the counter's epoch, from its beginning."""
+        """With no `counter`, all passes are the epoch of `start`, at which the first one begins."""
         self.seed = seed
         self._schedule = schedule
-        self._counter = counter
+        self._counter = counter or EpochCounter("")
+        self._fixed = counter is None
         self._start = start
+        self._resume = resume
         self._known_epoch = start.epoch if start else 0
 
+    @property
+    def in_a_worker(self) -> bool:
+        """Whether `follow_workers` must come before each pass."""
+        if self._fixed or worker() is None:
+            return False
+        return self._resume is not None if self._start else self.seed is not None
+
+    def follow_workers(self) -> None:
+        """Go on after the passes of a `DataLoader`'s earlier workers. This blocks."""
+        counter, start, info = self._counter, self._first(), worker()
+        place = self._schedule.rank, self._schedule.world_size
+        epoch = claim_epoch(counter.name, start.epoch if start else counter.epoch)
+        if start is not None:
+            if claim_epoch(f"{counter.name} {start}", 0):
+                raise ValueError(
+                    "the DataLoader's earlier workers have resumed from this state, and these "
+                    "would repeat their rows; pass persistent_workers=True to the DataLoader, or "
+                    "give each later pass epoch= in place of resume="
+                )
+        elif epoch != counter.epoch and place not in ((0, 1), (info.id, info.num_workers)):
+            raise ValueError(  # one rank may have looked at a batch, which no other would know
+                "the DataLoader's new workers would repeat the order of its earlier ones, since "
+                "they cannot tell which epoch the other ranks are in; pass epoch=, or pass "
+                "persistent_workers=True to the DataLoader"
+            )
+        else:
+            counter.epoch = epoch
+
+    def _first(self) -> Start | None:
+        """Where the next pass begins, unless it is a whole epoch. A state resumes only once."""
+        start, state = self._counter.resumed or (None, None)
+        if self._resume is None or start is None or start != self._start:
+            return self._start
+        if state is not self._resume:
+            raise ValueError(
+                "this dataset has already resumed from an equal state; to go back to it, scan the "
+                "dataset again, and to go on with the next epoch, leave out resume="
+            )
+        return None
+
     def upcoming(self) -> Pass:
-        epoch, row, batch = self._start or Start(self._counter.epoch)
+        whole = Start(self._known_epoch if self._fixed else self._counter.epoch)
+        epoch, row, batch = self._first() or whole
         schedule = replace(self._schedule, start=row)
         schedule.check()
         if batch > (steps := schedule.steps):
@@ -91,12 +155,19 @@ class Passes:
         """Note how many batches a pass has given.
 
         It uses up its epoch even if it is left early, or a loop of short passes would see the same
-        rows for ever. A look at the first batch alone does not, unless it follows another.
+        rows for ever. A look at the first batch alone does not, unless it follows another with no
+        pass running.
         """
         counter, peeking = self._counter, given == 1 < len(one.numbers)
         if counter.peeked or not peeking:
+            if self._resume is not None and self._start is not None:
+                counter.resumed = self._start, self._resume
             counter.epoch, self._start = max(counter.epoch, one.epoch + 1), None
-        counter.peeked = peeking
+        counter.peeked = peeking and not counter.running
+        counter.running += given == 2
+
+    def end(self, given: int) -> None:
+        self._counter.running -= given >= 2
 
     def position(self, one: Pass, step: int) -> int:
         if self.seed is not None and one.epoch != self._known_epoch:
@@ -178,7 +249,8 @@ def plan_passes(
         )
     elif row or batch or epoch is not None:  # with no epoch, only the first gives a `position`
         start = Start(epoch or 0, row, batch)
-    order, counter = seed if shuffle else None, EpochCounter()
+    order, counter = seed if shuffle else None, None
     if epoch is None:
-        counter = history.counters.setdefault((order, schedule.rank, schedule.world_size), counter)
-    return Passes(schedule, order, counter, start)
+        new = EpochCounter(f"{history.name} {schedule.rows} {order} {schedule.world_size}")
+        counter = history.counters.setdefault((order, schedule.rank, schedule.world_size), new)
+    return Passes(schedule, order, counter, start, resume)

@@ -47,12 +47,12 @@ async def test_each_pass_is_the_next_epoch(path):
     assert numbers(await epoch(data, 99, shuffle=True)) == order(5)
 
 
-@pytest.mark.parametrize("first", [None, 7])
-def test_each_loop_over_one_object_is_the_next_epoch(data, tmp_path, first):
-    batches = data.iter_batches(8, shuffle=True, epoch=first)
+@pytest.mark.parametrize(("given", "epochs"), [(None, [0, 1, 2]), (0, [0, 0]), (7, [7, 7])])
+def test_each_loop_is_the_next_epoch_or_the_given_one(data, tmp_path, given, epochs):
+    batches = data.iter_batches(8, shuffle=True, epoch=given)
     kept = iter(batches)
     next(kept)
-    for number in range(first or 0, (first or 0) + 3):
+    for number in epochs:
         assert rows_of(batches) == order(number)
         assert batches.state_dict()["epoch"] == number + 1
     del kept
@@ -162,9 +162,33 @@ async def test_a_state_goes_through_a_checkpoint(path, tmp_path):
         await checkpoints.save(1, {"data": batches.state_dict()})
     async with at.Checkpoints(tmp_path / "run") as checkpoints:
         loaded = (await checkpoints.load())["data"]
-    for _ in range(2):  # as after a rollback
-        assert numbers(await epoch(data, 5, resume=loaded)) == order(2, seed)[16:]
-        assert numbers(await epoch(data, 5, shuffle=True, seed=seed)) == order(3, seed)
+    assert numbers(await epoch(data, 5, resume=loaded)) == order(2, seed)[16:]
+    assert numbers(await epoch(data, 5, shuffle=True, seed=seed)) == order(3, seed)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_state_resumes_once(data, shuffle):
+    state = {"shuffle": shuffle, "seed": 0, "epoch": 1, "position": 8, "length": ROWS}
+    next(iter(data.iter_batches(4, resume=state)))
+    for number, first in (1, 8), (2, 0), (3, 0):
+        with data.iter_batches(4, resume=state) as batches:
+            assert rows_of(batches) == (order(number) if shuffle else list(range(ROWS)))[first:]
+    with pytest.raises(ValueError, match=r"already resumed.*scan"):  # this may be a rollback
+        data.iter_batches(4, resume=dict(state))
+    assert len(rows_of(data.iter_batches(4, resume=state | {"position": 9}))) == ROWS - 9
+
+
+def test_looks_from_inside_a_loop_move_neither_its_state_nor_the_epoch(data):
+    loader, kept = data.iter_batches(4, shuffle=True), []
+    for number in range(2):
+        for step, _ in enumerate(islice(loader, 9), 1):
+            if step in (1, 3, 4):
+                next(iter(loader))
+            state = loader.state_dict()
+            assert (state["epoch"], state["position"]) == (number, 4 * step)
+            if step == 6:
+                kept.append(iter(loader))
+                next(kept[-1])
 
 
 def test_a_state_from_an_epochs_last_batch_suits_either_number(data):

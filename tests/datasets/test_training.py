@@ -104,13 +104,19 @@ async def test_values_and_offsets_make_a_ragged_column(tmp_path, form):
 
 
 @pytest.fixture(scope="module")
-def hundred(tmp_path_factory):
-    return at.sync.scan(write_shards(tmp_path_factory.mktemp("ranks"), [40, 61]))
+def paths(tmp_path_factory):
+    return write_shards(tmp_path_factory.mktemp("ranks"), [40, 61])
+
+
+@pytest.fixture
+def hundred(paths):
+    return at.sync.scan(paths)
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(*[st.integers(2, 6)] * 3), max_size=3), st.integers(1, 2), st.booleans())
-def test_an_epoch_resumes_on_any_ranks_and_size(hundred, runs, last_world_size, shuffle):
+def test_an_epoch_resumes_on_any_ranks_and_size(paths, runs, last_world_size, shuffle):
+    hundred = at.sync.scan(paths)
     whole, seen = hundred.iter_batches(101, shuffle=shuffle, epoch=3), []
     state, order = whole.state_dict(), numbers([*whole])
     for size, world_size, steps in [*runs, (2, last_world_size, 999)]:
