@@ -1,6 +1,6 @@
 """Checkpoints: a training state, saved in the background as a folder of steps.
 
-state        nested state as JSON and named arrays, and back
+state        nested state as JSON and named arrays
 snapshot     a copy of the arrays, in memory that is kept between saves
 background   holds up Python's exit for a save, and fails it for one that failed unheard
 restore      reads a step

@@ -199,16 +199,18 @@ class Checkpoints(Handle):
             step: By default, the one that was committed last. If that is removed or replaced
                 meanwhile, the load begins again with the one that is then the last.
             out: A state whose arrays are filled in place, and appear in the result. It may lack
-                some of the step's, but a module's state dict must be whole. Its plain values are
-                ignored.
+                some of the step's, but the state dict of a module or an optimizer must be one that
+                filling restores. Other plain values are ignored.
             device: Where new arrays go; by default, where each was when it was saved.
 
         Raises:
             FileNotFoundError: There is no such step, or it was removed during the load.
             FormatError: The step is damaged. The message names the one before it.
             KeyError, ValueError: An array of `out` is not in the step, or does not match it;
-                or a module's state dict lacks a key of the step's.
-            TypeError: `out` holds what cannot be filled, such as a module or its extra state.
+                or a module's state dict lacks a key of the step's; or an optimizer's lacks its
+                moments, or has other settings.
+            TypeError: `out` holds what cannot be filled, such as a module, its extra state, or a
+                copy of its weights that a hook made.
         """
         await self._begin_call()
         wanted = None if step is None else whole_number("step", step, least=0)

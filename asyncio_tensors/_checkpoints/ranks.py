@@ -13,10 +13,19 @@ from .._api import ProactorPool
 from .._core import Layout, Limits, Shape, quote
 from .._devices import Operand
 from .._engine import Box, Transfer, boxes, part_of
-from .._files import Manifest, StepFolder, Tile, Tiled, commit_step, file_stem
+from .._files import (
+    Leaf,
+    Manifest,
+    StatePath,
+    StepFolder,
+    Tile,
+    Tiled,
+    commit_step,
+    file_stem,
+)
 from .._runtime import block_on
 from .snapshot import Snapshot
-from .state import Encoder, Leaf, Names, Path, leaves
+from .state import Encoder, Names, leaves
 from .storage import BATCH_BYTES, Storage, done, import_torch, is_addressable, is_opaque
 from .tensors import numpy_dtype, operand_of
 
@@ -67,7 +76,7 @@ def _cut(array: Operand) -> Iterator[Box]:
         yield from boxes(array.shape, array.dtype.itemsize, _TILE_BYTES) if array.shape else [()]
 
 
-def _paths(metadata: Any) -> dict[str, Path]:
+def _paths(metadata: Any) -> dict[str, StatePath]:
     """Where each value was in the nested state, if the planner says so."""
     known = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
     nested = all(type(known.get(fqn)) is tuple for fqn in metadata.state_dict_metadata)

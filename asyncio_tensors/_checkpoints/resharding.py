@@ -21,9 +21,9 @@ from .._core import (
 )
 from .._devices import Operand
 from .._engine import Transfer, box_at, copy_values
-from .._files import Manifest, Tiled, Tiles
+from .._files import Leaf, Manifest, Tiled, Tiles, decode_state
 from .._runtime import Place, block_on
-from .state import Leaf, decode, leaves
+from .state import leaves
 from .storage import BATCH_BYTES, Storage, done, import_torch, is_addressable
 from .tensors import operand_of, torch_dtype
 
@@ -75,12 +75,12 @@ class StorageReader(Storage):
         """torch's description of the checkpoint, in which each tile is a chunk."""
         torch, kinds = import_torch(), import_torch("torch.distributed.checkpoint.metadata")
         manifest = self._manifest = block_on(self._read_manifest)
-        found = dict(leaves(decode(manifest.state)))
+        found = dict(leaves(decode_state(manifest.state)))
         if manifest.dcp is None:
             paths = {".".join(map(str, p)): p for p, v in found.items() if isinstance(v, Leaf)}
             extra: Any = {"paths": paths, "planner_data": paths, "version": None}
         else:
-            extra = decode(manifest.dcp)
+            extra = decode_state(manifest.dcp)
         # Each value's bytes, its tensor, or the tensors that hold its pickled chunks.
         self._values: dict[str, Any] = {}
         described = {}

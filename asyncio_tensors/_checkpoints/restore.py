@@ -2,17 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from typing import Any
 
 from .._api import DeviceChoice, DeviceLike, Operation, to_torch
 from .._core import Array, FormatError, SourceChangedError, listing, quote, require, yield_gil
 from .._devices import Operand
 from .._engine import ON_HOST, Destination, Transfer
-from .._files import DictLoad, Manifest, RecordStream, StepFolder, with_records
+from .._files import (
+    DictLoad,
+    Leaf,
+    Manifest,
+    RecordStream,
+    StatePath,
+    StepFolder,
+    decode_state,
+    with_records,
+)
 from .._runtime import on_calling_thread, pace, wait_detached, wait_or_cancel
-from .state import Leaf, Path, decode, described, is_module_state, kind_of, leaves
-from .tensors import allocate, operand_of
+from .state import described, is_module_state, kind_of, leaves
+from .tensors import allocate, copies_in, operand_of
 
 _PLAIN = type(None), int, float, str, bytes
 _WAY_ROUND = "leave it out of `out`, and pass that part of the result to load_state_dict"
@@ -24,8 +34,21 @@ def _children(node: Any) -> Mapping[Any, Any]:
     return node if isinstance(node, dict) else {}
 
 
-def _check_modules(label: str, out: Any, stored: Any, path: Path = ()) -> None:
-    """Filling a module's state dict must do all that `load_state_dict` would."""
+def _check_optimizer(label: str, out: Any, stored: Any, path: StatePath) -> None:
+    """It has no moments before its first step, and its plain values are copies."""
+    given = dict(leaves(out, path))
+    for place, value in leaves(stored, path):
+        kind = kind_of(own := given.get(place))
+        filled = isinstance(value, Leaf) and kind not in (None, "scalar")
+        if not filled and (kind or own != value):
+            raise ValueError(
+                f"{described(path, 'out')} is an optimizer's state dict, and filling it would not "
+                f"restore {described(place)} of {label}; {_WAY_ROUND}"
+            )
+
+
+def _check_modules(label: str, out: Any, stored: Any, path: StatePath = ()) -> None:
+    """Filling a module's or an optimizer's state dict must do all that `load_state_dict` would."""
     given, found = _children(out), _children(stored)
     if isinstance(out, dict) and (is_module_state(out) or is_module_state(stored)):
         where = described(path, "out")
@@ -41,6 +64,8 @@ def _check_modules(label: str, out: Any, stored: Any, path: Path = ()) -> None:
                 f"has; to load only some, {_WAY_ROUND} with strict=False"
             )
         return
+    if "state" in given and "param_groups" in given:
+        _check_optimizer(label, out, stored, path)
     for key, value in list(given.items()):
         if isinstance(value, (dict, list, tuple)):
             _check_modules(label, value, found.get(key), (*path, key))
@@ -52,8 +77,9 @@ class Restore:
 
     def __init__(self, operation: Operation, device: DeviceLike) -> None:
         self._operation, self._choice = operation, DeviceChoice(device)
-        self._outs: dict[Path, Operand] = {}
+        self._outs: dict[StatePath, Operand] = {}
         self._out: Any = None
+        self._copies: dict[StatePath, list[Any]] = {}
         self._torch: Any = None
         self._destinations: dict[str, Destination] = {}
         self._streams: dict[int | None, Any] = {None: None}  # torch's, for each GPU
@@ -66,6 +92,9 @@ class Restore:
                     f"{described(path, 'out')} is a {type(value).__name__}, which cannot be "
                     "filled; give arrays in dicts, lists and tuples, such as a state_dict()"
                 )
+            if kind == "torch" and (above := path[:-1]) not in self._copies:
+                state = reduce(getitem, above, out)  # before an operand shares its memory
+                self._copies[above] = copies_in(state) if is_module_state(state) else []
             if kind not in (None, "scalar"):
                 self._outs[path] = operand_of(value, described(path, "out"), writable=True)
                 on_gpu |= self._outs[path].span.gpu is not None
@@ -73,13 +102,20 @@ class Restore:
                 await pace()
         await self._operation.locate(self._outs.values())
 
-    async def _find_leaves(self, manifest: Manifest, label: str) -> dict[Path, Leaf]:
-        found: dict[Path, Leaf] = {}
+    async def _find_leaves(self, manifest: Manifest, label: str) -> dict[StatePath, Leaf]:
+        found: dict[StatePath, Leaf] = {}
         offload = self._operation.proactor.offload
-        stored = await offload(decode, manifest.state, found.setdefault)
+        stored = await offload(decode_state, manifest.state, found.setdefault)
         if any(leaf.tensor not in manifest.tensors for leaf in found.values()):
             raise FormatError(f"{label}: the manifest's state has an array that it does not list")
         await offload(_check_modules, label, self._out, stored)
+        for path in filter(self._copies.get, self._copies):
+            raise TypeError(
+                f"{described(path, 'out')} is a module's state dict with copies of "
+                f"{listing(list(map(str, self._copies[path])))}, as a state dict hook makes, so "
+                f"filling it would not restore the module; {_WAY_ROUND}. To fill the copies, give "
+                "dict() of it"
+            )
         if absent := [described(path, "out") for path in self._outs if path not in found]:
             raise KeyError(f"{label} has no array for {', '.join(absent[:8])}")
         return found
@@ -88,7 +124,7 @@ class Restore:
         """The manifest is read first, since a CUDA stream is noted on the caller's thread."""
         operation = self._operation
 
-        async def peek(transfer: Transfer) -> tuple[Manifest, dict[Path, Leaf]]:
+        async def peek(transfer: Transfer) -> tuple[Manifest, dict[StatePath, Leaf]]:
             async with step.open(transfer) as (_, manifest):
                 return manifest, await self._find_leaves(manifest, step.label)
 
@@ -131,7 +167,7 @@ class Restore:
         return outs
 
     async def _read(
-        self, manifest: Manifest, found: Mapping[Path, Leaf], records: RecordStream
+        self, manifest: Manifest, found: Mapping[StatePath, Leaf], records: RecordStream
     ) -> Any:
         await records.begin()
         if records.manifest != manifest:
@@ -161,14 +197,14 @@ class Restore:
         await records.transfer.drain()
         typed: dict[tuple[str, str], Array] = {}
 
-        def array(path: Path, leaf: Leaf) -> Array:
+        def array(path: StatePath, leaf: Leaf) -> Array:
             if path in self._outs:
                 return self._outs[path].array
             if (key := (sources[path].tensor, leaf.kind)) not in typed:
                 typed[key] = _CONVERSIONS.get(leaf.kind, lambda same: same)(arrays[key[0]])
             return typed[key]
 
-        return await records.transfer.proactor.offload(decode, manifest.state, array)
+        return await records.transfer.proactor.offload(decode_state, manifest.state, array)
 
 
 _CONVERSIONS: dict[str, Callable[[Array], Array]] = {

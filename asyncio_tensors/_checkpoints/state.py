@@ -1,34 +1,21 @@
-"""Nested state as JSON, with each array replaced by its name; and the reverse."""
+"""Nested state as JSON, with each array replaced by its name."""
 
 import base64
 import math
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from .._core import FormatError, packed_type, quote, yield_gil
+from .._core import packed_type, quote
 from .._devices import Operand, is_instance
-from .._files import fits_a_step
+from .._files import STATE_MAPPINGS, Leaf, StatePath, fits_a_step
 from .._runtime import pace
 from .tensors import operand_of
 
-Path: TypeAlias = tuple[Hashable, ...]
-
-_MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
-_TAGS: dict[type, str] = {kind: tag for tag, kind in _MAPPINGS.items()}
-_KINDS = ("numpy", "scalar", "torch", "cupy")
+_TAGS: dict[type, str] = {kind: tag for tag, kind in STATE_MAPPINGS.items()}
 _DEEPEST = 64
 _NODES_PER_TURN = 128
-
-
-class Leaf(NamedTuple):
-    """An array in a stored state: its tensor's name, its type, and where it was."""
-
-    tensor: str
-    kind: str = "numpy"
-    device: str = "cpu"
 
 
 def kind_of(value: object) -> str | None:
@@ -45,7 +32,7 @@ def is_module_state(value: object) -> bool:
     return getattr(value, "_metadata", None) is not None
 
 
-def described(path: Path, root: str = "state") -> str:
+def described(path: StatePath, root: str = "state") -> str:
     return root + "".join(f"[{quote(key)}]" for key in path)
 
 
@@ -55,7 +42,7 @@ class Names:
     def __init__(self) -> None:
         self._taken = {"__metadata__"}
 
-    def __call__(self, path: Path) -> str:
+    def __call__(self, path: StatePath) -> str:
         joined = "/".join(map(str, path)) if path else "arr_0"
         name = usual = joined.encode(errors="backslashreplace").decode()
         for number in range(2, len(self._taken) + 3):
@@ -66,7 +53,7 @@ class Names:
         return name
 
 
-def _plain(value: Any, path: Path) -> Any:
+def _plain(value: Any, path: StatePath) -> Any:
     kind = type(value)
     if value is None or kind in (bool, str):
         return value
@@ -92,7 +79,7 @@ class Encoder:
         self._names = Names()
         self._count, self._on_gpu = 0, False
 
-    def _array(self, value: Any, kind: str, path: Path) -> Leaf:
+    def _array(self, value: Any, kind: str, path: StatePath) -> Leaf:
         try:
             array = operand_of(value, described(path))
         except ValueError as error:
@@ -105,7 +92,7 @@ class Encoder:
         self._on_gpu |= (gpu := array.span.gpu) is not None
         return Leaf(name, kind, "cpu" if gpu is None else f"cuda:{gpu}")
 
-    async def encode(self, value: Any, path: Path = ()) -> Any:
+    async def encode(self, value: Any, path: StatePath = ()) -> Any:
         self._count += 1
         # Once there is a GPU array, another task could change the current stream.
         if not self._count % _NODES_PER_TURN and not self._on_gpu:
@@ -129,49 +116,7 @@ class Encoder:
         return node
 
 
-def _no_array(path: Path, leaf: Leaf) -> NoReturn:
-    raise ValueError("a key holds an array")
-
-
-def _decoded(node: Any, path: Path, leaf: Callable[[Path, Leaf], Any]) -> Any:
-    yield_gil()
-    match node:
-        case list(items):
-            return [_decoded(each, (*path, i), leaf) for i, each in enumerate(items)]
-        case {"type": str(), "value": value}:  # the plain value stands for it
-            return _decoded(value, path, leaf)
-        case {"tuple": list(items)}:
-            return tuple(_decoded(items, path, leaf))
-        case {"tensor": str(name), "kind": kind, "device": str(device)} if kind in _KINDS:
-            return leaf(path, Leaf(name, kind, device))
-        case {"int": text}:
-            return int(text, 16)
-        case {"float": text}:
-            return float(text)
-        case {"bytes": text}:
-            return base64.b64decode(text, validate=True)
-        case dict():
-            [tag] = node.keys() - {"metadata"}
-            result = _MAPPINGS[tag]()
-            for encoded, each in node[tag]:
-                if (key := _decoded(encoded, path, _no_array)) in result:
-                    raise ValueError(f"the key {quote(key)} comes twice")
-                result[key] = _decoded(each, (*path, key), leaf)
-            if "metadata" in node:
-                result._metadata = _decoded(node["metadata"], (*path, "_metadata"), leaf)
-            return result
-    return node
-
-
-def decode(node: Any, leaf: Callable[[Path, Leaf], Any] = lambda _, leaf: leaf) -> Any:
-    """The state, with what `leaf` gives for each array. This may take long."""
-    try:
-        return _decoded(node, (), leaf)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise FormatError(f"the manifest's state is damaged: {quote(str(error))}") from None
-
-
-def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(value: Any, path: StatePath = ()) -> Iterator[tuple[StatePath, Any]]:
     """All in a state that is no dict, list or tuple."""
     if isinstance(value, Leaf) or not isinstance(value, (dict, list, tuple)):
         yield path, value

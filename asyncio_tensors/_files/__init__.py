@@ -75,6 +75,7 @@ from .records import TRAILING, Alike, RecordStream, numbered, with_records
 from .runs import AlikeReader, Run, RunBatch, is_small, place_runs, take_buffered
 from .sharded import MissingShardError, read_shard_index
 from .state_dicts import read_saved_dicts
+from .step_states import STATE_MAPPINGS, Leaf, StatePath, decode_state
 from .steps import StepFolder, file_stem
 from .target import Target, TargetLike, checked_metadata, checked_specs, save_all, stored_dtype
 from .tiles import Tiles

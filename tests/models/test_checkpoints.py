@@ -401,6 +401,94 @@ def test_a_module_with_extra_state_is_not_filled(tmp_path, extra):
             checkpoints.load(out=state)
 
 
+@pytest.mark.parametrize("change", [torch.Tensor.half, lambda weight: weight.clone().T])
+def test_a_copy_that_a_hook_made_is_not_filled(tmp_path, change):
+    module = torch.nn.Linear(2, 2)
+    module.register_state_dict_post_hook(lambda _, d, *__: d.update(weight=change(d["weight"])))
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, {"model": module.state_dict()})
+        with pytest.raises(TypeError, match=r"copies of 'weight',.*load_state_dict"):
+            checkpoints.load(out={"model": module.state_dict()})
+        checkpoints.load(out={"model": dict(module.state_dict())})
+        checkpoints.load(out=checkpoints.load())
+
+
+@pytest.mark.parametrize("keep_vars", [False, True])
+def test_a_view_that_a_hook_made_is_filled(tmp_path, keep_vars):
+    first, second = job(0)[0], job(1)[0]
+    for each in first, second:
+        each.register_state_dict_post_hook(lambda _, d, *__: d.update(w=d.pop("0.weight").T))
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, first.state_dict())
+        checkpoints.load(out=second.state_dict(keep_vars=keep_vars))
+    torch.testing.assert_close(second.state_dict(), first.state_dict(), rtol=0, atol=0)
+
+
+def test_an_optimizer_is_filled_only_if_that_restores_it(tmp_path):
+    train(*(first := job(0)))
+    second = job(1)
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, [first[1].state_dict()])
+        with pytest.raises(ValueError, match=r"optimizer's.*\['state'\].*load_state_dict"):
+            checkpoints.load(out=[second[1].state_dict()])
+        train(*second)
+        checkpoints.load(out=[second[1].state_dict()])
+        torch.testing.assert_close(*(each[1].state_dict()["state"] for each in (first, second)))
+        train(*second)
+        with pytest.raises(ValueError, match=r"\['lr'\]"):
+            checkpoints.load(out=[second[1].state_dict()])
+
+
+class Stateful(torch.nn.Linear):
+    _version, extra = 3, "unset"
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+    def _load_from_state_dict(self, state, prefix, metadata, *args):
+        self.version = metadata.get("version")
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
+
+def stateful(*extra):
+    module = torch.nn.Sequential(Stateful(2, 2))
+    vars(module[0]).update(zip(["extra"], extra, strict=False))
+    return module
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("extra", [None, {}, torch.ones(2), {"a": (5.0, [torch.ones(2)]), 1: b"x"}])
+def test_load_model_restores_a_steps_extra_state_and_versions(tmp_path, extra, nested):
+    state = stateful(extra).state_dict()
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, {"model": state, "step": 1} if nested else state)
+    rename = (lambda name: name.removeprefix("model/")) if nested else None
+    at.sync.load_model(module := stateful(), tmp_path / "step-00000001", rename=rename)
+    assert (repr(module[0].extra), module[0].version) == (repr(extra), 3)
+
+
+def test_load_model_says_which_extra_state_it_cannot_restore(tmp_path):
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, stateful([np.ones(2)]).state_dict())
+    with pytest.raises(at.FormatError, match=r"_extra_state.*Checkpoints\.load"):
+        at.sync.load_model(stateful(), tmp_path / "step-00000001")
+    for extra in 5.0, {"scale": 5.0}:
+        saved(tmp_path / "dcp", stateful(extra).state_dict())
+        with pytest.raises(at.FormatError, match=r"_extra_state.*dcp\.load"):
+            at.sync.load_model(stateful(), tmp_path / "dcp")
+
+
+def test_dcp_replaces_a_step_that_is_a_link_and_not_what_it_leads_to(tmp_path):
+    saved(other := tmp_path / "other", {"w": torch.ones(2)})
+    (step := tmp_path / "step-1").symlink_to(other)
+    saved(step, {"w": torch.zeros(2)})
+    assert not step.is_symlink()
+    assert [loaded(each, {"w": torch.empty(2)})["w"][0] for each in (other, step)] == [1, 0]
+
+
 @pytest.mark.parametrize("device", [None, "cpu:0", "pinned"])
 def test_torch_allocates_the_tensors_that_are_loaded(tmp_path, device):
     tied, shared = torch.arange(6.0), torch.ones(2)

@@ -294,7 +294,7 @@ def test_extra_state_that_would_not_come_back_exactly_is_refused(saved, extra, p
 def test_extra_state_that_was_flattened_into_another_format_is_refused(tmp_path):
     state, metadata = nn.Linear(3, 3).state_dict(), {"_extra_state/scale": "5"}
     at.sync.save(path := tmp_path / "a.safetensors", state, metadata=metadata)
-    with pytest.raises(at.FormatError, match=r"only a file of torch\.save keeps"):
+    with pytest.raises(at.FormatError, match=r"or a file of torch\.save keeps"):
         at.sync.load_model(Extra(False), path, strict=False)
 
 

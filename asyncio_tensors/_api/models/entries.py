@@ -120,7 +120,9 @@ class Entries:
             return tensor(name)
         try:
             if name not in self._values:
-                raise FormatError("only a file of torch.save keeps its structure and its types")
+                raise FormatError(
+                    "only a step or a file of torch.save keeps its structure and types"
+                )
             return self._values[name](partial(self._part, tensor))
         except FormatError as error:
             raise FormatError(
