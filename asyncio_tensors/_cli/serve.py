@@ -1,14 +1,12 @@
 """`serve`: a `ShardWriter` behind `asgi_app` under uvicorn, and behind a port for producers."""
 
-import asyncio
 import logging
 import os
 import socket
 import ssl
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,35 +23,11 @@ from ..ingest._access import check_protected
 from ..ingest._columns import fit_rows
 from . import terminal
 from .arguments import TOKEN_VARIABLE
+from .logs import logged
 from .process import explain
 
 _GRACE_SECONDS = 5
 _LOG_LEVELS = {"asyncio_tensors.ingest": logging.INFO, "uvicorn": logging.WARNING}
-
-
-class _Lines(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        text, error = record.getMessage().strip(), record.exc_info and record.exc_info[1]
-        if isinstance(error, asyncio.CancelledError):  # uvicorn has said how many it cut off
-            return
-        if error:
-            text += f": {explain(error)}"
-        terminal.tell("error" if record.levelno >= logging.ERROR else "warning", text)
-
-
-@contextmanager
-def _logging() -> Iterator[None]:
-    handler = _Lines()
-    before = {logger: logger.level for logger in map(logging.getLogger, _LOG_LEVELS)}
-    for logger in before:
-        logger.addHandler(handler)
-        logger.setLevel(_LOG_LEVELS[logger.name])
-    try:
-        yield
-    finally:
-        for logger, level in before.items():
-            logger.removeHandler(handler)
-            logger.setLevel(level)
 
 
 def _token(options: Namespace) -> str | None:
@@ -128,6 +102,7 @@ class _Service:
             backup=options.backup,
         )
         self._store = store(self.sink, token)
+        self.failure: Exception | None = None
 
     async def _store_request(self, message: Message) -> None:
         if self._columns and fit_rows(first := self._columns[0], message[first.name])[1] is None:
@@ -141,6 +116,13 @@ class _Service:
             if isinstance(error, TensorIOError):
                 raise
             raise ValueError(f"--column does not fit the rows in the folder: {error}") from None
+
+    async def _stop(self, stack: AsyncExitStack) -> None:
+        """A signal is no failure, so producers are drained and the backup is finished."""
+        try:
+            await stack.aclose()
+        except (OSError, TensorIOError) as error:
+            self.failure = error
 
     async def run(
         self, http: socket.socket, producers: socket.socket | None, greeting: str
@@ -185,6 +167,7 @@ class _Service:
             finally:  # the requests that have begun are answered first
                 server.should_exit = True
                 await wait_shielded(serving)
+                await wait_shielded(spawn(self._stop, stack.pop_all()))
 
 
 def run(options: Namespace) -> int:
@@ -205,10 +188,12 @@ def run(options: Namespace) -> int:
             producers = stack.enter_context(_listen(family, place, own))
             greeting += f"; producers connect to {_url(producers.getsockname(), own)}"
         operation = Operation("bytes_read", None, None, None)
-        with _logging(), suppress(KeyboardInterrupt):  # a signal is how it is meant to end
+        with logged(_LOG_LEVELS), suppress(KeyboardInterrupt):  # a signal is how it is meant to end
             block_on(
                 operation.execute, Place.POOL_LOOP, partial(service.run, http, producers, greeting)
             )
+    if service.failure is not None:
+        raise OSError(f"the last rows are stored, but not backed up: {explain(service.failure)}")
     with suppress(BrokenPipeError):  # its reader may have wanted only the address
         terminal.show([f"stopped; stored {terminal.size(service.sink.stats().bytes)} in {folder}"])
     return 0

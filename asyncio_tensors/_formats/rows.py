@@ -136,7 +136,8 @@ def parse_rows_header(head: bytes) -> tuple[DType, int, int]:
     """A row's dtype, where the rows start, and their number. Raises TypeError or ValueError."""
     start = _HEADER_START + int.from_bytes(head[len(_MAGIC) : _HEADER_START], "little")
     count, rest = head[COUNT_AT : COUNT_AT + _COUNT_WIDTH], head[COUNT_AT + _COUNT_WIDTH : start]
-    if head[_HEADER_START:COUNT_AT] != _OPENING or not count.strip().isdigit() or len(head) < start:
+    begins = head.startswith(_MAGIC) and head[_HEADER_START:COUNT_AT] == _OPENING
+    if not begins or not count.strip().isdigit() or len(head) < start:
         raise ValueError("it is not an array of rows")
     return _parse_row(_OPENING + b"0" + rest), start, int(count)
 

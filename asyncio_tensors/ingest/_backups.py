@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import anyio
@@ -18,6 +19,7 @@ from ._faults import log
 Where: TypeAlias = str | os.PathLike[str]
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
+_CANCELLED_SECONDS = 10.0
 
 
 async def _copy(
@@ -51,7 +53,7 @@ async def backup(
     Args:
         source, target: Each a folder, or a bucket's URL.
         allow_loss: Copy what is whole of a damaged log, or go on after rows that retention has
-            removed since the last backup.
+            removed since the last backup. What is lost is logged.
         storage_options, pool, progress: As for `load`.
 
     Raises:
@@ -72,6 +74,7 @@ class Backups:
     Attributes:
         offset: The target has the rows before it, as far as is known.
         failures: How many copies have failed.
+        has_ended: The last copy has succeeded or failed.
     """
 
     def __init__(
@@ -80,6 +83,7 @@ class Backups:
         self._committer, self._target, self._access = committer, target, access
         self._operation = Operation("bytes_copied", pool, None, None)
         self.offset, self.failures = committer.writer.marker.first_offset, 0
+        self.has_ended = False
 
     async def _copy(self, *, closed: bool) -> None:
         writer = self._committer.writer
@@ -112,4 +116,19 @@ class Backups:
 
     async def finish(self) -> None:
         """Copy all that is left. Call this once its task has ended."""
-        await self._operation.execute(Place.POOL_LOOP, lambda: self._copy(closed=False))
+        failures = self.failures
+        try:
+            await self._operation.execute(Place.POOL_LOOP, lambda: self._copy(closed=False))
+        finally:
+            self.has_ended = self.failures > failures or self.offset >= self._committer.offset
+
+    async def finish_briefly(self, closed: Future[None]) -> None:
+        """For a writer that is cancelled, which is how Ctrl-C ends a server."""
+        try:
+            with anyio.move_on_after(_CANCELLED_SECONDS, shield=True), suppress(Exception):
+                await wait_detached(closed)
+                await self.finish()
+        finally:
+            if (lag := self._committer.offset - self.offset) > 0:
+                path = quote_path(self._committer.writer.path)
+                log.error("%s is closed with %d rows that are not backed up", path, lag)

@@ -283,9 +283,10 @@ class Producer(Handle):
             if self._stored is not None and not self._window:  # the server closes idle connections
                 await self._await_queued()
             if monotonic() - self._since >= self._timeout:
+                unheard = self._stored is None and not isinstance(cause, ConnectionRefusedError)
                 raise ConnectionError(
                     f"producer {quote(self._name)} has made no progress for {self._timeout:g} s: "
-                    f"{cause}"
+                    f"{cause}{'; do both sides use TLS, or neither?' * unheard}"
                 ) from cause
             log.debug("producer %s is reconnecting: %s", quote(self._name), cause)
             pause = _FIRST_PAUSE_SECONDS if self._since != since else 2 * pause

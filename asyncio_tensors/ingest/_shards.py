@@ -110,7 +110,8 @@ class ShardWriter(Handle):
         retain_seconds: A shard is removed this long after its last row. It takes rows for at most a
             quarter of that.
         backup: A folder or a bucket's URL. Shards are copied there as they close, and retention
-            removes only those that have arrived. Closing copies the rest, and raises if it cannot.
+            removes only those that have arrived. Closing copies the rest, and raises if it cannot;
+            if it is cancelled, it tries for ten seconds and logs what is left.
         storage_options, pool: As for `load`.
 
     Raises:
@@ -243,7 +244,11 @@ class ShardWriter(Handle):
                     await self._backups.finish()
                 finished = True
         finally:
-            await self._release(give_up=not finished)
+            try:
+                if self._backups is not None and not self._backups.has_ended:
+                    await self._backups.finish_briefly(closed)
+            finally:
+                await self._release(give_up=not finished)
 
     def _fitted(self, arrays: Tensors) -> tuple[Columns, int]:
         """Check a batch, give its columns the folder's forms, and count its rows."""

@@ -15,7 +15,7 @@ from .._runtime import Wakeup, together, wait_detached, wait_or_cancel
 from ._access import Token
 from ._clients import Client, current_client
 from ._commits import Entry, Greeting, fenced
-from ._faults import ConflictError, RefusedError, TokenError, blame, refusal_status
+from ._faults import BusyError, ConflictError, RefusedError, TokenError, blame, refusal_status
 from ._http.request import Headers, Request, bearer
 from ._shards import ShardWriter, check_producer, check_sequence
 from ._tcp.server import Guarded, connection_number
@@ -150,6 +150,8 @@ class Store(Guarded):
         headers = {} if request is None else request.headers
         if not self._token.allows(bearer(headers.get("authorization", "").encode())):
             raise TokenError
+        if self._sink._closed is not None:
+            raise BusyError("the server is shutting down")
         name, number = headers.get("tensor-producer"), headers.get("tensor-sequence")
         if request is None or (name is None and number is None):
             await self._sink(message)

@@ -188,3 +188,8 @@ def test_what_keeps_it_from_starting(cli):
     assert listed() == []
     Path("file").touch()
     cli("serve", "file", "--port", "0").failed("file': Not a directory")
+
+
+def test_a_signal_brings_the_backup_up_to_date(serving):
+    serving(lambda http, _: http.post("/", content=records([1, 2])), "--backup", "copy")
+    assert np.load("copy/00000000.rows.npy")["arr_0"].tolist() == [1, 2]

@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import anyio
 import pytest
 from prometheus_client.core import CollectorRegistry
 from werkzeug import Response
@@ -141,8 +142,10 @@ async def test_rows_that_retention_took_between_two_copies_are_a_loss(tmp_path):
     with pytest.raises(at.FormatError, match="retention has removed the next rows"):
         await ingest.backup(log, copy)
     await ingest.backup(log, copy, allow_loss=True)
-    await ingest.backup(copy, tmp_path / "restored")
-    assert await ids_in(copy) == await ids_in(log)
+    await ingest.backup(copy, tmp_path / "restored", allow_loss=True)
+    with pytest.raises(at.FormatError, match="is missing"):
+        await ids_in(copy)
+    assert await ids_in(copy, skip_unreadable=True) == [0, 1, *await ids_in(log)]
     async with ingest.ShardWriter(tmp_path / "restored") as sink:
         assert await append(sink, [0, 20]) == [None, 20]
 
@@ -194,7 +197,9 @@ def test_the_command(cli, tmp_path):  # noqa: F811
     cli("backup", "log", "http://127.0.0.1:1/").failed("must be a folder")
     Path("log/00000002.rows.npy").unlink()
     cli("backup", "log", "new").failed("is missing", "--allow-loss")
-    assert "offset 5" in cli("backup", "log", "new", "--allow-loss").succeeded().out
+    status, out, err = cli("backup", "log", "new", "--allow-loss")
+    assert (status, out) == (0, b"ok: the copy ends at offset 5\n")
+    assert "any rows from offset 5 on are lost" in err
 
 
 async def write(folder, numbers, **options):
@@ -283,3 +288,25 @@ async def test_a_live_shard_is_synced_before_it_is_copied(tmp_path, monkeypatch)
         await sink(batch_of(0))
         await ingest.backup(log, tmp_path / "copy")
     assert synced == {path.stat().st_ino for path in log.glob("*00000000*")}
+
+
+@on_asyncio
+async def test_a_shard_that_the_target_has_lost_is_copied_again(tmp_path):
+    await write(log := tmp_path / "log", range(4), max_shard_bytes=1, backup=tmp_path / "copy")
+    (tmp_path / "copy" / "00000001.rows.npy").unlink()
+    await ingest.backup(log, tmp_path / "copy")
+    assert await ids_in(tmp_path / "copy") == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("down", [False, True])
+async def test_a_writer_that_is_cancelled_backs_up_or_says_what_is_left(
+    tmp_path, puts, caplog, down
+):
+    with anyio.CancelScope() as scope:
+        async with ingest.ShardWriter(tmp_path / "log", backup=tmp_path / "copy") as sink:
+            await append(sink, range(2))
+            puts.failing = len(puts) if down else None
+            scope.cancel()
+            await anyio.sleep_forever()
+    assert ("2 rows that are not backed up" in caplog.text) == down
+    assert down or await ids_in(tmp_path / "copy") == [0, 1]

@@ -202,3 +202,39 @@ async def test_a_copy_that_is_opened_on_a_full_disk_shows_its_later_rows(tmp_pat
     await sink(batch_of(1))
     await sink.aclose()
     assert await ids_in(copy) == [0, 1]
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[:-1] + b"\xff"])
+@pytest.mark.parametrize("number", [0, 1])
+async def test_a_salvage_keeps_what_is_whole_and_says_what_is_not(tmp_path, caplog, damage, number):
+    for count in 3, 6, 9:
+        await produce(tmp_path / "log", count)
+    shard = tmp_path / "log" / f"0000000{number}.rows.npy"
+    shard.write_bytes(damage(shard.read_bytes()))
+    with pytest.raises(at.FormatError, match="--allow-loss"):
+        await ingest.backup(tmp_path / "log", tmp_path / "plain")
+    new = tmp_path / "new"
+    assert await ingest.backup(tmp_path / "log", new, allow_loss=True) == 9
+    lost = 3 * number + 2
+    assert caplog.messages == [f"'{tmp_path}/log': the rows at offsets {lost} to {lost} are lost"]
+    await produce(new, 10)
+    assert await ids_in(new, skip_unreadable=True) == [n for n in range(10) if n != lost]
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+async def test_a_salvage_without_a_whole_marker_keeps_the_producers(tmp_path, ragged):
+    batch = batch_of(1) if ragged else {"id": batch_of(1)["id"]}
+    async with ingest.ShardWriter(log := tmp_path / "log") as sink:
+        await sink.append(batch, producer="p", sequence=0)
+    data = (marker := log / ".shards.json").read_bytes()
+    marker.write_bytes(data.replace(b'"first_offset": 0', b'"first_offset": 1') if ragged else b"")
+    await ingest.backup(log, new := tmp_path / "new", allow_loss=True)
+    async with ingest.ShardWriter(new) as sink:
+        assert [await sink.append(batch, producer="p", sequence=n) for n in (0, 1)] == [None, 1]
+
+
+async def test_a_shard_that_numpy_would_refuse_is_damaged(tmp_path):
+    await produce(tmp_path, 1)
+    (tmp_path / SHARD).write_bytes(b"\x92" + (tmp_path / SHARD).read_bytes()[1:])
+    with pytest.raises(at.FormatError, match="is not a shard"):
+        await ids_in(tmp_path)

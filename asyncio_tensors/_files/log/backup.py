@@ -8,18 +8,19 @@ interrupted copy left beyond that end is ignored. Nothing is ever removed from i
 import os
 from bisect import bisect_right
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import anyio
 
-from ..._core import FormatError, byte_view
+from ..._core import ChecksumError, FormatError, TensorIOError, byte_view
 from ..._engine import Transfer
 from ..._formats import COUNT_AT, count_field, values_header
 from ..._io import make_folder
 from .folder import LogFolder
 from .format import SEAL, End, Marker, Start, encode_line
+from .head import logger
 from .lock import FileLock
 from .names import BACKUP_LOCK, COMMIT_LOCK, MARKER, journal_name, numbers_among
 from .salvage import salvaged
@@ -54,22 +55,14 @@ def _journal_bytes(shard: Shard) -> int:
     return shard.line_ends[kept - 1] if kept else shard.journal.head_bytes
 
 
-def _is_closed(shard: Shard) -> bool:
-    return shard.number in shard.marker.inherited or (
-        shard.journal.sealed and shard.journal.rows == shard.count
-    )
-
-
 class _Copy:
     def __init__(
         self, transfer: Transfer, source: LogFolder, target: LogFolder, lossy: bool
     ) -> None:
         self._transfer, self._source, self._target, self._lossy = transfer, source, target, lossy
 
-    def _refusal(self, why: str) -> FormatError:
-        return FormatError(
-            f"{self._target.label()} {why} {self._source.label()}; nothing was changed"
-        )
+    def _refusal(self, why: str, more: str = "") -> FormatError:
+        return FormatError(f"{self._target.label()} {why} {self._source.label()}{more}")
 
     async def _held(self) -> View | None:
         """The target's newest shard."""
@@ -110,13 +103,20 @@ class _Copy:
             return False
         elif (marker.first_shard, marker.first_offset) == (last.number + 1, end):
             return True
-        raise self._refusal("has rows that are not in")
+        own_end = view.last.offset + view.last.count if view.last else marker.first_offset
+        raise self._refusal(
+            f"ends at offset {end:,}, and has rows that are not in",
+            f", which ends at {own_end:,}. Restore from the target, or copy to a new one",
+        )
 
     async def _rows(self, shard: Shard) -> AsyncIterator[bytes | memoryview]:
         header, _ = await shard.folder.read(shard.name, 0, shard.start)
         yield _with_count(header, shard.count)
         for start, stop in shard.steps(0, shard.count if shard.row.itemsize else 0):
-            rows = await (shard.raw_rows if self._lossy else shard.rows)(start, stop)
+            try:
+                rows = await (shard.raw_rows if self._lossy else shard.rows)(start, stop)
+            except ChecksumError as error:
+                raise ChecksumError(f"{error}. {_ALLOW}") from None
             self._transfer.meter.add(rows.nbytes)
             yield byte_view(rows)
 
@@ -146,9 +146,6 @@ class _Copy:
         end = End(first, view.first_offset, 0)
         marker = replace(view.marker, first_shard=first, first_offset=end.offset, end=end)
         await self._mark(marker)
-        if shards and (start := await start_of(self._source, shards[0].number)):
-            for number in range(start.since, shards[0].number):  # they say what producers stored
-                await self._copy_journal(number)
         if not shards and (end.offset or marker.producers):  # an old version's, with no shard left
             start = Start(end.offset, first, True, 0.0)
             data = encode_line(start._asdict()) + encode_line({"producers": marker.producers})
@@ -167,29 +164,46 @@ class _Copy:
             )
             await self._target.put(name, _just(data + SEAL))
 
-    async def _resume(self, held: View, last: Shard, view: View) -> Marker | None:
-        """The target's next marker; None if rows are lost between it and the source."""
-        if await self._follows(held, last, view):
-            if (kept := held.marker).end is None:  # a writer has opened it since
-                await self._mark(
-                    replace(
-                        kept, end=End(last.number, last.offset + last.count, _journal_bytes(last))
-                    )
-                )
-            if last.number < view.marker.first_shard and not _is_closed(last):
-                await self._close_own(last)
-            return replace(
-                view.marker,
-                first_shard=kept.first_shard,
-                first_offset=kept.first_offset,
-                inherited={**kept.inherited, **view.marker.inherited},
+    async def _resume(self, held: View, last: Shard, view: View) -> Marker:
+        """The target's next marker."""
+        end, kept = last.offset + last.count, held.marker
+        if not await self._follows(held, last, view):
+            what = (
+                f"{self._target.label()} ends at offset {end:,}, and retention has removed the "
+                f"next rows from {self._source.label()}, which begins at {view.first_offset:,}"
             )
-        if self._lossy:
-            return None
-        raise FormatError(
-            f"{self._target.label()} ends at offset {last.offset + last.count:,}, and retention "
-            f"has removed the next rows from {self._source.label()}. {_ALLOW}"
+            if not self._lossy:
+                raise FormatError(f"{what}. {_ALLOW}")
+            logger.warning("%s", what)
+        if kept.end is None:  # a writer has opened it since
+            await self._mark(replace(kept, end=End(last.number, end, _journal_bytes(last))))
+        if (
+            view.last
+            and last.number < view.marker.first_shard <= view.last.number
+            and not last.is_closed
+        ):
+            await self._close_own(last)
+        await self._refill(range(max(kept.first_shard, view.marker.first_shard), last.number))
+        return replace(
+            view.marker,
+            first_shard=kept.first_shard,
+            first_offset=kept.first_offset,
+            inherited={**kept.inherited, **view.marker.inherited},
         )
+
+    async def _refill(self, numbers: range) -> None:
+        """Copy again those of these shards that the target has lost, if the source's are whole."""
+        lost = set(await self._source.names()) - set(await self._target.names())
+        if wanted := {n for own in numbers_among(lost) for n in own if n in numbers}:
+            for shard in (await open_view(self._source, pin=True, first=min(wanted))).shards:
+                if shard.number in wanted:
+                    try:
+                        await shard.verify(0, shard.count)
+                    except TensorIOError:
+                        continue
+                    await self._copy_rows(shard)
+                    if shard.number not in shard.marker.inherited:
+                        await self._copy_journal(shard.number)
 
     async def run(self, *, closed_only: bool) -> Arrived:
         held = await self._held()
@@ -202,16 +216,21 @@ class _Copy:
             view.require_whole(_ALLOW)
         with_rows = {each for each in view.shards if each.count}
         shards = list(dict.fromkeys(filter(None, [*view.shards, view.last])))
-        marker, arrived = None, Arrived(0, view.first_offset)
-        if held is not None and last is not None:
+        if held is None or last is None:
+            marker, arrived = await self._begin(view, shards), Arrived(0, view.first_offset)
+        else:
             marker = await self._resume(held, last, view)
-            arrived = Arrived(last.number + _is_closed(last), last.offset + last.count)
-            shards = [each for each in shards if each.number >= arrived.shard]
-        marker = marker or await self._begin(view, shards)
+            arrived = Arrived(last.number + last.is_closed, last.offset + last.count)
+            begin = max(arrived.shard, view.marker.first_shard)
+            shards = [each for each in shards if each.number >= begin]
+        if shards and (start := await start_of(self._source, shards[0].number)):
+            for number in range(max(start.since, arrived.shard), shards[0].number):
+                with suppress(*[FileNotFoundError] * self._lossy):
+                    await self._copy_journal(number)  # it says what producers stored
         for shard in shards:
             if shard.count:
                 await shard.know_commits()
-            if closed_only and not _is_closed(shard):
+            if closed_only and not shard.is_closed:
                 break
             if shard is view.last:  # or a power cut could leave the source behind its copy
                 await self._source.make_durable([shard.name, journal_name(shard.number)])
@@ -222,8 +241,9 @@ class _Copy:
                     await self._copy_rows(shard)
                 if size:
                     await self._copy_journal(shard.number, size)
-                await self._mark(replace(marker, end=end))
-            arrived = Arrived(shard.number + _is_closed(shard), end.offset)
+                if shard is view.last or shard.is_closed:  # a gap cannot be the end
+                    await self._mark(replace(marker, end=end))
+            arrived = Arrived(shard.number + shard.is_closed, end.offset)
         return arrived
 
 

@@ -7,6 +7,7 @@ from ..._core import FormatError, quote, yield_gil
 from ..._formats import JSON_FAULTS
 from . import legacy
 from .format import CHECKED, SEAL, VERSION, Commit, Marker, Start, marker_json, parse_line
+from .names import SALVAGE
 
 
 def parse_marker(data: bytes, label: str) -> Marker:
@@ -18,7 +19,7 @@ def parse_marker(data: bytes, label: str) -> Marker:
     except FormatError:
         raise
     except JSON_FAULTS as error:
-        raise FormatError(f"{label} is damaged: {quote(str(error))}") from None
+        raise FormatError(f"{label} is damaged: {quote(str(error))}. {SALVAGE}") from None
 
 
 class Journal:

@@ -1,18 +1,49 @@
 """The part of a damaged or carelessly copied log that a writer can go on from.
 
-The journals decide, not the shards' headers. A copy of a live log is ragged at its end, so shards
-are dropped from there until one follows a shard that is whole, and that one is cut at its last
-whole commit. Earlier shards are taken as they are, or left out if their files are too short.
+The journals decide, not the shards' headers. Each shard is cut at its first commit that is not
+whole, which leaves a gap. At the log's end there need be none: it ends with its last whole commit,
+and producers send the rest again. It must also end before any journal that builds on a damaged one.
 """
 
 from contextlib import suppress
+from dataclasses import replace
 
 from ..._core import FormatError, TensorIOError
+from ..._formats import JSON_FAULTS, row_columns
 from . import legacy
 from .folder import LogFolder
+from .format import VERSION, Marker, marker_json, parse_line
+from .head import logger
 from .names import MARKER, numbers_among
 from .shard import Shard, check_columns
-from .view import View, completed, marker_of
+from .view import View, completed, marker_of, start_of
+
+
+def _is_later(marker: bytes) -> bool:
+    with suppress(*JSON_FAULTS):
+        return bool(parse_line(marker)["version"] > VERSION)
+    return False
+
+
+async def _marker(folder: LogFolder, shards: list[int]) -> Marker:
+    """Its own. If that is damaged or lost, what its remains and the other files can tell."""
+    try:
+        return await marker_of(folder)
+    except FormatError:
+        data = (await folder.read(MARKER))[0] if MARKER in await folder.names() else b""
+        if not shards or _is_later(data):
+            raise
+        if not (start := await start_of(folder, shards[0])):
+            logger.warning("%s has no journals, so no producer is known", folder.label())
+            return await completed(folder, legacy.BARE_SHARDS)
+        await (newest := Shard(folder, Marker(), shards[-1])).read_header()
+        with suppress(*JSON_FAULTS):
+            marker = Marker.of(marker_json(data, MARKER))
+            check_columns(newest.label, newest.row, marker)
+            return replace(marker, first_shard=shards[0], first_offset=start.offset)
+        if newest.variable_names:  # only a marker tells text from numbers
+            raise
+    return Marker(VERSION, None, row_columns(newest.row), {}, shards[0], start.offset)
 
 
 async def _open(view: View, number: int) -> Shard:
@@ -33,21 +64,6 @@ async def _open(view: View, number: int) -> Shard:
     return shard
 
 
-async def _is_whole(shard: Shard) -> bool:
-    """Whether it is closed, and its files are long enough."""
-    if shard.number < shard.marker.first_shard:
-        return True
-    try:
-        for name in shard.variable_names if shard.count else ():
-            await shard.value_count(name)
-    except TensorIOError:
-        return False
-    journal = shard.journal
-    return shard.number in shard.marker.inherited or (
-        journal.sealed and journal.rows == shard.count
-    )
-
-
 async def _cut_at_damage(shard: Shard) -> None:
     whole = 0
     with suppress(TensorIOError):
@@ -57,22 +73,45 @@ async def _cut_at_damage(shard: Shard) -> None:
     shard.count = whole
 
 
+def _can_end(last: Shard, before: dict[int, Shard], begin: int) -> bool:
+    """Whether the journals that it builds on are whole, and it has rows or follows no gap."""
+    since = last.journal.start.since if last.journal.start else last.number
+    needed = range(max(since, begin), last.number)
+    return all(number in before and before[number].journal.sealed for number in needed) and (
+        bool(last.count) or last.number - 1 not in before or before[last.number - 1].is_closed
+    )
+
+
+def _report(view: View, start: int, dropped: bool) -> None:
+    label, last = view.folder.label(), view.last
+    ends = [start, *(each.offset + each.count for each in view.shards)]
+    for end, after in zip(ends, view.shards, strict=False):
+        if end < after.offset:
+            logger.warning(
+                f"%s: the rows at offsets {end:,} to {after.offset - 1:,} are lost", label
+            )
+    if last is not None and (dropped or last.count < last.journal.rows or last.journal_fault()):
+        logger.warning(f"%s: any rows from offset {last.offset + last.count:,} on are lost", label)
+
+
 async def salvaged(folder: LogFolder, first: int | None) -> View:
-    listed, journals = numbers_among(names := await folder.names())
-    marker = await (marker_of(folder) if MARKER in names else completed(folder, legacy.BARE_SHARDS))
+    """It logs what is lost."""
+    listed, journals = numbers_among(await folder.names())
+    marker = await _marker(folder, listed)
     view, begin = View(folder, marker), max(marker.first_shard, first or 0)
-    numbers = {*marker.inherited} if MARKER not in names else {*listed, *journals}
-    shards = [await _open(view, n) for n in sorted(numbers) if n >= begin or n in journals[-1:]]
-    shards = [each for each in shards if each.journal.head_bytes or each.number in marker.inherited]
-    whole = [await _is_whole(each) for each in shards]
-    while len(shards) > 1 and not whole[len(shards) - 2]:
-        shards.pop()
-    for shard, is_whole in zip(shards, whole, strict=False):
-        if shard.number not in marker.inherited and shard.number >= marker.first_shard:
-            if shard is shards[-1]:
-                await _cut_at_damage(shard)
-            elif not is_whole:
-                shard.count = 0
-    view.last = shards[-1] if shards else None
-    view.shards = [each for each in shards if each.number >= begin]
+    numbers = sorted({*listed, *journals})
+    opened = [await _open(view, n) for n in numbers if n >= begin or n in journals[-1:]]
+    shards = {s.number: s for s in opened if s.journal.head_bytes or s.number in marker.inherited}
+    for number, shard in shards.items():
+        if number not in marker.inherited and number >= marker.first_shard:
+            await _cut_at_damage(shard)
+    while len(shards) > 1 and not _can_end(shards[max(shards)], shards, begin):
+        shards.popitem()
+    view.last = shards[max(shards)] if shards else None
+    view.shards = [each for each in shards.values() if each.number >= begin]
+    _report(
+        view,
+        view.first_offset if first else marker.first_offset,
+        dropped=view.last not in opened[-1:],
+    )
     return view

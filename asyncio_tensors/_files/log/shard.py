@@ -146,6 +146,14 @@ class Shard:
         return self.folder.label(self.name)
 
     @property
+    def is_closed(self) -> bool:
+        """Whether it has all the rows that it will ever have, as far as its journal was read."""
+        journal = self.journal
+        return self.number in self.marker.inherited or (
+            journal.sealed and journal.rows == self.count
+        )
+
+    @property
     def names(self) -> tuple[str, ...]:
         return self.row.names or ()
 

@@ -94,7 +94,8 @@ class RowsSource(JoinedSource):
         if whole or not view.shards:
             view.require_whole("To read the other shards, pass skip_unreadable=True")
         if not view.shards:
-            raise ValueError(f"{self.label} has no rows yet")
+            gone = f"left: retention has removed all {view.first_offset:,}"
+            raise ValueError(f"{self.label} has no rows {gone if view.first_offset else 'yet'}")
         rows, metadata = sum(each.count for each in view.shards), {}
         columns: dict[str, tuple[Layout, list[_Items]]] = {}
         for name, spec in view.marker.columns.items():

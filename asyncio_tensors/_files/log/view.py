@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 
-from ..._core import FormatError, is_variable_spec
+from ..._core import FormatError, TensorIOError, is_variable_spec
 from ..._runtime import map_bounded
 from . import legacy
 from .folder import LogFolder
@@ -30,7 +30,7 @@ class View:
     Attributes:
         shards: Those that have rows, in order.
         last: The newest shard, with its journal read. It may have no rows, or they may be removed.
-        faults: What is missing or damaged. The shards that it concerns are left out.
+        faults: What is missing or damaged. Shards that cannot be trusted are left out.
     """
 
     folder: LogFolder
@@ -90,6 +90,7 @@ class _Opening:
     def __init__(self, folder: LogFolder, marker: Marker, pin: bool) -> None:
         self.folder, self.marker, self._pin = folder, marker, pin
         self.faults: dict[int, str] = {}
+        self.short: set[int] = set()  # shards whose only fault is the gap after them
 
     async def shard(self, number: int) -> Shard:
         """One that cannot be opened has no rows, and a fault."""
@@ -176,6 +177,10 @@ class _Opening:
                     f"{shard.label} ends at offset {shard.offset + shard.count:,}, "
                     f"but {after.label} begins at {after.offset:,}"
                 )
+                if shard.offset + shard.count < after.offset:
+                    with suppress(TensorIOError, FileNotFoundError):
+                        await shard.know_commits()
+                        self.short.add(shard.number)
 
     async def earlier(self, number: int, offset: int) -> list[Shard]:
         """A copy that was kept up to date without deleting has shards before the marker's first."""
@@ -269,7 +274,8 @@ async def _try_view(folder: LogFolder, pin: bool, first: int | None) -> View | N
     if kept > marker.first_shard or newest < kept:
         shards = [each for each in shards if each.number >= kept]
     view.faults = [fault for number, fault in sorted(opening.faults.items()) if number >= kept]
-    view.shards = [each for each in shards if each.count and each.number not in opening.faults]
+    unread = opening.faults.keys() - opening.short
+    view.shards = [each for each in shards if each.count and each.number not in unread]
     for shard in (*shards, view.last):
         shard.marker = view.marker
     for shard in {each.row: each for each in view.shards}.values():
