@@ -25,13 +25,16 @@ def pytest_configure():
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # many tests collect garbage, and would each walk all the tests and modules
-
-
 def pytest_addoption(pluginmanager):
     if not pluginmanager.is_registered(_asyncio_tensors_pytest):  # the package is not installed
         pluginmanager.register(_asyncio_tensors_pytest)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Many tests collect garbage, and would each walk all the modules, tests and reports."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -135,6 +135,7 @@ def test_appending_to_a_file_that_was_removed_is_an_error(tmp_path):
 
 @pytest.mark.parametrize("nameless", [True, False])
 @pytest.mark.parametrize("shard_bytes", [None, 1])
+@pytest.mark.slow
 def test_the_next_save_removes_what_a_killed_one_left(tmp_path, monkeypatch, shard_bytes, nameless):
     target, data = tmp_path / "model.safetensors", {"a": np.ones(3)}
     code = f"""if True:

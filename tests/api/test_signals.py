@@ -98,6 +98,7 @@ def test_an_interrupted_save_leaves_one_whole_file(tmp_path, pool):
     ],
     ids=["next", "read", "read_stack", "skip"],
 )
+@pytest.mark.slow
 def test_an_interrupted_read_loses_nothing(tmp_path, pool, size, step, takes):
     (path := tmp_path / "a.npy").write_bytes(npy(*(np.full(size, n, "i4") for n in range(12))))
     for number in itertools.count():
@@ -171,6 +172,7 @@ def test_an_interrupted_closing_can_be_repeated(tmp_path, pool):
     ],
     ids=["plain", "with progress", "awaited"],
 )
+@pytest.mark.slow
 def test_a_signal_handler_can_save_at_any_line(tmp_path, call):
     np.save(path := tmp_path / "a.npy", A)
     call(path)
@@ -185,6 +187,7 @@ def test_a_signal_handler_can_save_at_any_line(tmp_path, call):
 
 
 @pytest.mark.parametrize("progress", [None, lambda *_: None])
+@pytest.mark.slow
 def test_a_signal_handler_can_flush_the_writer_that_it_interrupts(tmp_path, progress):
     with at.sync.open_writer(tmp_path / "a.npy", progress=progress) as writer:
         for number in itertools.count():

@@ -293,6 +293,7 @@ async def test_a_cancelled_append_leaves_whole_records(canceller, tmp_path):
         assert path.read_bytes() in [npy(*[array] * count) for count in (1, 2, 3)]
 
 
+@pytest.mark.slow
 def test_200_saves_killed_at_random_moments_leave_whole_files(tmp_path):
     script = """
         import random, signal, time

@@ -242,6 +242,7 @@ SAVES = {
 
 
 @pytest.mark.parametrize("how", SAVES)
+@pytest.mark.slow
 def test_a_save_in_flight_finishes_at_exit(tmp_path, how):
     code = "state = np.ones(10_000_000)\n"
     code += "def save(): at.sync.Checkpoints(sys.argv[1]).save(1, state)\n"
@@ -281,6 +282,7 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("how", ENDINGS)
+@pytest.mark.slow
 def test_a_failure_that_nothing_waits_for_fails_the_process_and_loses_nothing_else(tmp_path, how):
     (tmp_path / "file").touch()
     code, status = ENDINGS[how]

@@ -163,6 +163,7 @@ def rows_of(data):
     return numbers(list(data.iter_batches(7, shuffle=True)))
 
 
+@pytest.mark.slow
 def test_forked_and_spawned_workers(tmp_path):
     write_shards(tmp_path, [20, 31])
     code = f"""
@@ -180,6 +181,7 @@ def test_forked_and_spawned_workers(tmp_path):
     assert run_child(code, tmp_path).split() == ["True", "True", "25"]
 
 
+@pytest.mark.slow
 def test_5000_shards_under_a_limit_of_256_descriptors(tmp_path):
     for index in range(5000):
         np.save(tmp_path / f"{index}.npy", np.arange(2 * index, 2 * index + 2))

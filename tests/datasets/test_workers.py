@@ -4,7 +4,6 @@ import os
 import tempfile
 
 import pytest
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import asyncio_tensors as at
 
@@ -12,6 +11,9 @@ from ..support.children import run_child
 from .support import numbers, table, write
 from .test_epochs import ROWS, order
 
+loading = pytest.importorskip("torch.utils.data")
+DataLoader, IterableDataset = loading.DataLoader, loading.IterableDataset
+get_worker_info = loading.get_worker_info
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
 
 

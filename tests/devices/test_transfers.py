@@ -262,6 +262,7 @@ async def test_a_save_holds_no_whole_tensor_on_the_host(rig, make_pool, tmp_path
     assert rig.holds(array[:, ::-1], np.load(tmp_path / "x.npy"))
 
 
+@pytest.mark.slow
 async def test_more_than_two_gibibytes(rig, make_pool, tmp_path):
     pool, size, path = make_pool(32 << 20), 2**31 + 4096, tmp_path / "sparse.npy"
     with path.open("wb") as file:

@@ -50,6 +50,7 @@ def sparse(path, records):
 
 
 @on_host_and_device
+@pytest.mark.slow
 def test_a_4_gib_stream_stays_within_the_ring_the_read_ahead_and_two_tensors(device):
     code = """
         import socket
@@ -84,6 +85,7 @@ def test_a_4_gib_stream_stays_within_the_ring_the_read_ahead_and_two_tensors(dev
 
 
 @on_host_and_device
+@pytest.mark.slow
 def test_memory_stays_flat_over_500_tensors_of_mixed_sizes(device, tmp_path):
     sizes = [int(size) for size in (8 * MIB) ** np.random.default_rng(0).random(500) ** 0.3]
     path = sparse(tmp_path / "a", [(npy_header((size,)), size) for size in sizes])
@@ -100,6 +102,7 @@ def test_memory_stays_flat_over_500_tensors_of_mixed_sizes(device, tmp_path):
 
 
 @on_host_and_device
+@pytest.mark.slow
 def test_load_dict_peaks_near_its_payload(device, tmp_path):
     header, payload = {}, 0
     for index, size in enumerate([150 * MIB] + [3000, 2 * MIB + 4096, 9 * MIB, 100_000] * 30):
@@ -123,6 +126,7 @@ def test_saving_a_strided_array_makes_no_dense_copy():
     assert int(run_child(PEAK + code, None)) <= 2 * RING + LATE
 
 
+@pytest.mark.slow
 def test_a_tensor_past_2_gib_keeps_its_exact_tail(tmp_path):
     size = 2**31 + 4096
     path = sparse(tmp_path / "in", [(npy_header((size,)), size)])

@@ -227,6 +227,7 @@ def few_descriptors():
 
 
 @pytest.mark.usefixtures("few_descriptors")
+@pytest.mark.slow
 def test_more_shards_than_descriptors(tmp_path, cli, tensor_server):  # noqa: F811
     tensors, folder = {f"w{i}": W + i for i in range(300)}, tmp_path / "ck"
     at.sync.save(folder, tensors, max_shard_bytes=8)

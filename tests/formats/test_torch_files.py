@@ -89,6 +89,7 @@ def test_a_bare_tensor_is_arr_0(form):
     assert_same(at.sync.load(data), A)
 
 
+@pytest.mark.slow
 def test_nothing_is_imported_or_called(form, tmp_path):
     made = str(tmp_path / "made")
     value = {"evil": called("os", "mkdir", made), "odd": called("this", "s"), "w": tensor("0", A)}

@@ -78,6 +78,7 @@ async def test_a_count_that_is_too_low_is_mended(tmp_path):
     assert (tmp_path / SHARD).read_bytes() == whole
 
 
+@pytest.mark.slow
 async def test_any_copy_of_a_live_log_resumes_exactly_or_is_refused_with_a_cure(tmp_path):
     """Each kind of file is copied at a moment of its own."""
     moments, refused = await states(tmp_path / "log", 5, max_shard_bytes=420), 0

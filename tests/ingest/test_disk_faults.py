@@ -121,6 +121,7 @@ def loop_is_never_blocked():
     """The checks block on purpose."""
 
 
+@pytest.mark.slow
 async def test_each_batch_is_stored_once_whichever_step_fails(tmp_path, monkeypatch):
     for failing in itertools.count():
         root, before_failure = tmp_path / f"{failing}", 0
@@ -149,6 +150,7 @@ async def test_each_batch_is_stored_once_whichever_step_fails(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("named", [False, True])
+@pytest.mark.slow
 async def test_a_power_cut_at_any_step_of_two_writers_with_retention(tmp_path, named):
     (folder := tmp_path / "log").mkdir()
     options = {"max_shard_bytes": 220, "retain_bytes": 1400}

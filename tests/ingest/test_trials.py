@@ -74,6 +74,7 @@ def many_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+@pytest.mark.slow
 def test_a_thousand_connections_with_a_tenth_bad(many_descriptors):
     budget, large = 192 * MIB, MIB // 4  # the good clients send five times the budget at once
 
@@ -152,6 +153,7 @@ RESTARTING = """
 """
 
 
+@pytest.mark.slow
 def test_fifty_kills_lose_no_acknowledged_row_and_show_no_partial_one(tmp_path):
     acknowledged, numbers, chance = [], itertools.count(1), random.Random(0)
 
@@ -220,6 +222,7 @@ MEASURED = """
 
 
 @pytest.mark.parametrize("format", ["npy", "npz"])
+@pytest.mark.slow
 def test_a_64_mib_body_takes_little_more_than_its_size(format):
     httpx = pytest.importorskip("httpx")
     pytest.importorskip("uvicorn")

@@ -66,6 +66,7 @@ LATE = {
 
 
 @pytest.mark.parametrize("when", LATE.values(), ids=LATE)
+@pytest.mark.slow
 def test_calls_work_while_python_exits(tmp_path, when):
     code = f"""
         import _thread, atexit, socket, warnings

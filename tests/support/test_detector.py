@@ -81,7 +81,7 @@ def test_inline(tmp_path, monkeypatch):
     asyncio.run(at.load(tmp_path / "a.npy"))
 """
     )
-    options = ["-p", "tests.conftest", "--disable-plugin-autoload", "test_inline.py"]
+    options = ["-p", "tests.conftest", "--disable-plugin-autoload", "--tb=line", "test_inline.py"]
     result = python("-m", "pytest", *options, cwd=tmp_path, text=True)
     assert result.returncode == 1
     assert "the library blocked the caller's loop" in result.stdout

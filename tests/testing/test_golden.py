@@ -131,6 +131,7 @@ async def test_the_prefix(tmp_path):
         await read_golden(tmp_path / "m")
 
 
+@pytest.mark.slow
 def test_with_no_runtime_the_error_says_how_to_install_each(tmp_path):
     for module in ("ai_edge_litert", "onert"):
         (tmp_path / f"{module}.py").write_text(f"raise ModuleNotFoundError(name={module!r})")

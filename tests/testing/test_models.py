@@ -194,6 +194,7 @@ async def test_a_missing_back_end_is_skipped_but_one_must_run():
         ("import os; os.abort()", "failed at start, not at load: the runtime crashed"),
     ],
 )
+@pytest.mark.slow
 def test_a_runtime_that_cannot_be_imported_is_no_failure_to_load(source, message, tmp_path):
     (tmp_path / "onnxruntime.py").write_text(source)
     code = """

@@ -84,6 +84,7 @@ def test_it_costs_nothing_until_a_fixture_is_used(pytester, run):
     run().assert_outcomes(passed=2)
 
 
+@pytest.mark.slow
 def test_all_fixtures_on_two_workers(pytester, run, plugin):
     pytest.importorskip("httpx")
     options, loops = plugin("""
@@ -110,6 +111,7 @@ async def test_all(
     result.assert_outcomes(passed=4 * loops * len(set(seen)))
 
 
+@pytest.mark.slow
 def test_a_leak_fails_its_test_and_no_other(run, plugin):
     options, loops = plugin("""
 from asyncio_tensors._api.pool import inner_pool
@@ -189,6 +191,7 @@ async def test_next(tensor_pool):
     result.stdout.fnmatch_lines(["ERROR *::test_leaks*"])
 
 
+@pytest.mark.slow
 def test_golden_files(pytester, run):
     source = f"""{PRELUDE}
 A = np.arange(6, dtype="f4").reshape(2, 3)
@@ -259,6 +262,7 @@ def test_too_late(request):
     run().assert_outcomes(passed=3)
 
 
+@pytest.mark.slow
 def test_a_handle_that_is_left_open_is_reported_with_its_line(pytester, run, plugin):
     options, _ = plugin("""
 from asyncio_tensors import ingest
@@ -284,6 +288,7 @@ def test_blocking(tensor_pool, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_golden_holds_all_that_assert_close_takes(pytester, run):
     pytester.makepyfile(
         test_suite=PRELUDE
@@ -303,6 +308,7 @@ def test_tree(tensor_golden):
 
 
 @pytest.mark.parametrize("workers", [[], ["-n2"]])
+@pytest.mark.slow
 def test_an_update_keeps_what_matches_and_fails_where_devices_disagree(pytester, run, workers):
     pytest.importorskip("xdist")
     pytester.makepyfile(

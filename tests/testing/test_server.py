@@ -82,6 +82,7 @@ async def test_a_swap_in_the_middle_of_a_load(tensor_server):
     assert_close(await at.load(url), old + 1)
 
 
+@pytest.mark.slow
 async def test_200_tasks_share_a_pool_and_a_server(tensor_server, tensor_pool, tensor_rng):
     async def client(index, array):
         name, fault = f"{index}.npy", faults[index % 4]

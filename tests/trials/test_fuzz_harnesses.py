@@ -26,6 +26,7 @@ def test_every_seed_is_accepted(harness):
     assert {harness.check(seed) for seed in harness.seeds()} == {True}
 
 
+@pytest.mark.slow
 def test_mutants_are_read_rightly_or_refused(harness):
     choice, seeds = random.Random(0), harness.seeds()
 

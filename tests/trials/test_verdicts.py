@@ -22,6 +22,7 @@ def test_growth_faster_than_the_job_fails():
     assert "memory grew" in scale.verdict(usual, scale.Cost(10.0, 2000 << 20))[0]
 
 
+@pytest.mark.slow
 def test_the_soak_passes_a_clean_job_and_names_each_kind_of_leak():
     code = """
         from contextlib import redirect_stdout

@@ -87,6 +87,7 @@ def test_what_a_crash_leaves_is_not_trusted_and_is_removed(server, options):
     assert held(options) <= 10 * MIB
 
 
+@pytest.mark.slow
 def test_processes_share_a_cache_that_is_too_small(server, options):
     code = """
 options = {"cache_dir": sys.argv[2], "cache_max_bytes": 9 << 20}
