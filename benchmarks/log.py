@@ -1,4 +1,4 @@
-"""Durable rows from one producer beside a Valkey stream; a follower's delay; opening a long log.
+"""Durable rows from one producer beside a Valkey stream; a follower's delay; a log at scale.
 
 Both servers are other processes, on Unix sockets, and sync before they acknowledge. A batch is one
 message for us, and for Valkey one entry for each row, as its consumers read them. Valkey is also
@@ -131,6 +131,45 @@ async def _opening(bench: Bench) -> None:
     bench.note("A follower's first batch in it", (time.perf_counter() - began) * 1e3, " ms")
 
 
+async def _names(bench: Bench) -> None:
+    """Shards are small, so that the commits pay for many journals and their snapshots."""
+    batch, commits, seconds = {"x": np.ones((1, ROW), np.float32)}, bench.scaled(5000), []
+    for count in bench.scaled(10_000), bench.scaled(100_000):
+        folder = bench.folder / f"names{len(seconds)}"
+        async with ingest.ShardWriter(folder, max_shard_bytes=256 << 10) as sink:
+            for start in range(0, count, 1000):
+                names = map(str, range(start, start + 1000))
+                await asyncio.gather(*(sink.append(batch, producer=n, sequence=0) for n in names))
+            began = time.perf_counter()
+            for number in range(1, commits + 1):
+                await sink.append(batch, producer="0", sequence=number)
+            seconds.append((time.perf_counter() - began) / commits)
+    bench.note("A commit among 10,000 producers' names", seconds[0] * 1e3, " ms")
+    bench.note("A commit among 100,000", seconds[1] * 1e3, " ms")
+
+
+async def _workers(bench: Bench) -> None:
+    async def send(path, name: str) -> None:
+        async with ingest.Producer(path=path, name=name) as producer:
+            for _ in range(each):
+                await producer.send(batch)
+                await producer.flush()
+
+    batch, each = {"x": np.ones((1, ROW), np.float32)}, bench.scaled(200)
+    for count in 1, 4:
+        async with AsyncExitStack() as stack:
+            paths = [bench.folder / f"{count}-{number}.sock" for number in range(count)]
+            for path in paths:
+                log = bench.folder / f"workers{count}"
+                stored = await stack.enter_async_context(helper("log", log, path))
+                await stored()
+            began = time.perf_counter()
+            await asyncio.gather(*(send(paths[n % count], str(n)) for n in range(16)))
+            rate = 16 * each / (time.perf_counter() - began)
+        title = f"16 producers that await each row, {count} worker{'s' * (count > 1)}"
+        bench.note(title, rate, " rows/s")
+
+
 async def run(bench: Bench) -> None:
     async with AsyncExitStack() as stack:
         path = bench.folder / "log.sock"
@@ -141,6 +180,8 @@ async def run(bench: Bench) -> None:
         await _throughput(bench, producer, client, stored)
         await _latency(bench, producer, client, await stored())
     await _opening(bench)
+    await _names(bench)
+    await _workers(bench)
 
 
 if __name__ == "__main__":
