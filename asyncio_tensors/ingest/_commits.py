@@ -19,6 +19,7 @@ from .._core import (
     encode_text,
     fast_zlib,
     is_text,
+    is_variable_spec,
     quote,
     quote_path,
     used,
@@ -37,15 +38,22 @@ LATENCY_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0
 
 
 class Columns(NamedTuple):
-    """Those that batches are checked against, with the bytes of each default."""
+    """Those that batches are checked against, with the bytes of each default.
+
+    Attributes:
+        variable: The names of those whose rows vary in size.
+    """
 
     specs: Mapping[str, TensorSpec]
     defaults: Mapping[str, bytes]
     row: DType
+    variable: frozenset[str]
 
     @staticmethod
     def of(specs: Mapping[str, TensorSpec], defaults: Mapping[str, bytes]) -> "Columns":
-        return Columns(specs, defaults, row_dtype(specs.values()) if specs else np.dtype([]))
+        row = row_dtype(specs.values()) if specs else np.dtype([])
+        variable = frozenset(name for name, spec in specs.items() if is_variable_spec(spec))
+        return Columns(specs, defaults, row, variable)
 
     def take(self, specs: Mapping[str, TensorSpec]) -> bool:
         """Whether rows that have these columns can be stored."""
@@ -161,7 +169,7 @@ class Committer:
         self.closed_shard = Wakeup()
         self.latencies, self.latency = [0] * (len(LATENCY_SECONDS) + 1), 0.0
         self._entries: deque[Entry] = deque()
-        self._kicked = False
+        self._kicked = self._committing = False
         self._known: object = None
         # For one turn: the entries that await its outcome, how many it took, and their size.
         self._results: dict[Entry, int | None] = {}
@@ -192,10 +200,17 @@ class Committer:
         with self.turn() as writer:
             return question(writer)
 
+    def gauges(self) -> dict[str, int]:
+        """Those of `Stats`, from any thread. Commits pay nothing for them."""
+        taken, queued = self._results.copy(), self._entries.copy()
+        return {
+            "active": int(self._committing),
+            "queue_depth": sum(entry.rows for entry in {*taken, *queued} if not entry.done),
+            "buffered_bytes": self._nbytes * self._committing,
+        }
+
     def enqueue(self, entry: Entry) -> None:
         """On the caller's loop."""
-        self._counters.add(queue_depth=entry.rows)
-        entry.on_done(lambda: self._counters.add(queue_depth=-entry.rows))
         self._entries.append(entry)
         if not self._kicked:  # after the tasks that are ready now, which may bring more
             self._kicked = True
@@ -276,24 +291,20 @@ class Committer:
         while entries and (not self._taken or self._nbytes + entries[0].nbytes <= room):
             self._taken += 1
             if (arrays := self._admit(entry := entries.popleft(), draft, offset)) is not None:
-                specs, defaults, _ = self.columns
+                specs, defaults = self.columns[:2]
                 for name in defaults.keys() - arrays.keys() if defaults else ():
                     arrays[name] = repeated(specs[name], defaults[name], entry.rows)
                 batches.append(arrays)
                 offset, self._nbytes = offset + entry.rows, self._nbytes + entry.nbytes
         if batches or draft.owners:
-            self._counters.add(buffered_bytes=self._nbytes)
-            try:
-                writer.commit(batches, draft)
-            finally:
-                self._counters.add(buffered_bytes=-self._nbytes)
+            writer.commit(batches, draft)
             self._counters.took(len(batches) * len(self.columns.specs), self._nbytes)
 
     def _commit(self, waiting: int) -> int:
         """One turn. Says how many entries it has settled."""
         self._taken = self._nbytes = 0
         began, failure = perf_counter(), None
-        self._counters.add(active=1)
+        self._committing = True
         try:
             with self.turn() as writer:
                 self._store(writer)
@@ -307,7 +318,7 @@ class Committer:
         self.latency += seconds
         if self.writer.retains and (failure is not None or self.writer.has_due_shards):
             self.tidy()
-        self._counters.add(active=-1)
+        self._committing = False
         results, self._results = self._results, {}
         for entry, result in results.items():
             if failure is None:

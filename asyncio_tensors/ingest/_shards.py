@@ -165,7 +165,7 @@ class ShardWriter(Handle):
 
     def stats(self) -> Stats:
         """Its counters as they are now. Any thread may call this."""
-        return self._counters.snapshot()
+        return self._counters.snapshot(**self._committer.gauges() if self._scheduler else {})
 
     @property
     def offset(self) -> int:
@@ -280,17 +280,18 @@ class ShardWriter(Handle):
         try:
             check_numbering(numbered=entry.producer is not None)
             arrays = await on_host(batch, self._pool)
-            text = await text_size(arrays, self._pool)
-            if (known := self._columns.specs) and arrays.keys() - known.keys():
+            if (known := self._committer.columns.specs) and not arrays.keys() <= known.keys():
                 await self._ask(lambda _: None)  # another writer may have added a column
-            self._check_usable()
             columns, rows = self._fitted(arrays)
         except (TypeError, ValueError):
             self._counters.add(refusals=1)
             raise
-        variable = (each for name, each in arrays.items() if is_variable_spec(columns.specs[name]))
-        entry.claim, entry.rows, entry.columns = [arrays], rows, columns
-        entry.nbytes = rows and rows * columns.row.itemsize + text + sum(a.nbytes for a in variable)
+        nbytes = rows * columns.row.itemsize
+        if rows and columns.variable:
+            variable = {name: arrays[name] for name in columns.variable & arrays.keys()}
+            nbytes += await text_size(variable, self._pool)
+            nbytes += sum(each.nbytes for each in variable.values())
+        entry.claim, entry.rows, entry.columns, entry.nbytes = [arrays], rows, columns, nbytes
 
     def _enqueue(self, entry: Entry) -> None:
         self._check_usable()
@@ -385,7 +386,7 @@ class ShardWriter(Handle):
 
 def _check_columns(path: str, columns: Columns, specs: Mapping[str, TensorSpec]) -> None:
     if columns.specs and not columns.take(specs):
-        given = Columns(specs, {}, columns.row)
+        given = columns._replace(specs=specs)
         raise ValueError(f"{quote_path(path)} has the columns {columns}, but specs has {given}")
 
 

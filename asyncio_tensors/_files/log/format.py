@@ -173,7 +173,8 @@ class Commit(NamedTuple):
     owners: Mapping[str, str]
 
     def encode(self) -> bytes:
-        return encode_line({key: value for key, value in self._asdict().items() if value != {}})
+        fields = zip(self._fields, self, strict=True)
+        return encode_line({key: value for key, value in fields if value != {}})
 
     @staticmethod
     def of(found: Any) -> "Commit":

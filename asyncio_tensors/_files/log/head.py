@@ -107,8 +107,8 @@ class File:
         data = bytearray(max(0, self.size() - offset) if most is None else most)
         return bytes(data[: read_at(self._fd, [view_of(data)], offset) if data else 0])
 
-    def write(self, offset: int, *parts: bytes | memoryview) -> None:
-        write_at(self._fd, [view_of(part) for part in parts], offset)
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        write_at(self._fd, [view_of(data)], offset)
 
     def write_count(self, count: int) -> None:
         self.write(COUNT_AT, count_field(count))
@@ -385,7 +385,8 @@ class Head:
                 crc = fast_zlib().crc32(view, crc)
                 if new or file is not self.rows:  # no reader goes by these counts yet
                     file.write_count(file.count + len(array))
-            line = line._replace(rows=journal.rows + (len(added[0][1]) if added else 0), crc32=crc)
+            rows = journal.rows + (len(added[0][1]) if added else 0)
+            line = Commit(rows, crc, line.batches, line.owners)
             self.file.write(journal.size, data := line.encode())
             for file, _ in added:
                 file.sync()
