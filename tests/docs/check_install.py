@@ -93,10 +93,10 @@ def test_a_bare_install_works_outside_the_checkout(origin, repository, request, 
 
 
 def test_the_readme(repository, tmp_path):
-    """Its blocks run in order, in a clone. Only the command that CI itself is gets left out."""
+    """Its blocks run in order, in a clone. Only the commands that CI itself runs are left out."""
     run("git", "clone", repository, "clone", cwd=tmp_path)
     shell = new_shell(tmp_path / "env", tmp_path / "clone")
-    ci = (ROOT / ".ci" / "run").read_text().splitlines()[-1]
+    ci = [line.split() for line in (ROOT / ".ci" / "run").read_text().splitlines()]
     blocks = fences(README)
     assert {language for language, _ in blocks} == {"python", "sh"}
     for language, text in blocks:
@@ -105,5 +105,5 @@ def test_the_readme(repository, tmp_path):
             shell("python -W error ../snippet.py")
             continue
         for line in text.strip().splitlines():
-            if shlex.split(line, comments=True) != shlex.split(ci):
+            if shlex.split(line, comments=True) not in ci:
                 shell(line)

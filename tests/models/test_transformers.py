@@ -49,9 +49,9 @@ def loaded(kind, folder, source, **options):
     with accelerate.init_empty_weights():
         module = kind.from_config(AutoConfig.from_pretrained(folder))
     module.tie_weights()
-    # Old GPT-2 files hold their attention masks.
+    stale = (".attn.bias", ".position_ids")  # buffers that older versions of transformers stored
     at.sync.load_model(
-        module, source, rename=lambda name: None if name.endswith(".attn.bias") else name, **options
+        module, source, rename=lambda name: None if name.endswith(stale) else name, **options
     )
     return module.eval()
 
