@@ -29,8 +29,7 @@ Ts = TypeVarTuple("Ts")
 _SIGNAL_SECONDS = 0.2  # a signal that comes just before a wait does not interrupt it
 _IDLE_SECONDS = 1.0
 _LOCKING_MODULES = {
-    f"{__name__.partition('.')[0]}.{name}"
-    for name in ("_runtime.pool", "_runtime.proactor", "_runtime.workers", "_runtime.limiters")
+    f"{__package__}.{name}" for name in ("pool", "proactor", "workers", "limiters", "completions")
 }
 
 

@@ -10,8 +10,10 @@ from time import perf_counter
 from typing import Any, TypeVar, TypeVarTuple
 
 from .._core import blocked_since, this_thread
+from .._native import Job, Lanes
+from .completions import Completions
 from .free_threading import FREE_THREADED, WAKE_SECONDS, library_thread, work_context
-from .futures import Cancelled
+from .futures import Cancelled, Future
 from .lanes import Lane, current_lane
 from .schedulers import LoopScheduler, current_loop, current_scheduler
 from .tasks import Task, wait_or_cancel, wait_shielded
@@ -52,6 +54,7 @@ class Proactor:
         batchers: Those that feed `quick`, by the function that they call.
         waiters: For calls that may wait indefinitely. They are unbounded, so that a stalled
             device or file object cannot starve anything else.
+        lanes: The core's threads.
         load: The number of operations that the pool has placed here.
     """
 
@@ -66,6 +69,8 @@ class Proactor:
         self.quick = SerialExecutor(self.workers, width)
         self.batchers: dict[object, JobBatcher[Any, Any]] = {}
         self.waiters = Workers(f"{self._name}-waiter", node, None)
+        self.lanes = Lanes(width, node.cpus)
+        self._completions = Completions(self.lanes, self.waiters)
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._closed = False
@@ -103,6 +108,14 @@ class Proactor:
         task = Task(work, work_context())
         self.start(task)
         return task
+
+    def submit(self, job: Job[T]) -> Future[T]:
+        """From any thread: start a job on the core's lanes."""
+        return self._completions.submit(job)
+
+    async def perform(self, job: Job[T]) -> T:
+        """The result of a job. Cancellation stops it, and waits until it has stopped."""
+        return await wait_or_cancel(self.submit(job))
 
     def start_lane(self, work: Callable[[], Awaitable[T]]) -> Lane[T]:
         """From any thread: call `work` on a lane."""
@@ -199,4 +212,5 @@ class Proactor:
                 thread.join()
         self.workers.close()
         self.bulk.close()
+        self.lanes.close()
         self.waiters.close(grace=_ABANDON_AFTER_SECONDS)

@@ -1,0 +1,3 @@
+"""The compiled core, which moves bytes without the GIL, and its binding."""
+
+from .jobs import Job, Lanes, Port

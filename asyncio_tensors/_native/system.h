@@ -1,0 +1,25 @@
+/* The system calls that jobs make, in one table whose entries tests can replace.
+   Each gives its result, or minus its errno. */
+#ifndef AT_SYSTEM_H
+#define AT_SYSTEM_H
+
+#include "core.h"
+
+#include <sys/uio.h>
+
+/* X(name, parameters, the real call) */
+#define AT_SYSTEM_CALLS(X)                                                                         \
+    X(preadv, (int fd, const struct iovec *parts, int count, int64_t offset),                      \
+      preadv(fd, parts, count, offset))
+
+/* NOLINTNEXTLINE(bugprone-macro-parentheses) */
+#define AT_ENTRY(name, parameters, call) int64_t(*_Atomic name) parameters;
+extern struct at_system {
+    AT_SYSTEM_CALLS(AT_ENTRY)
+} at_system;
+#undef AT_ENTRY
+
+/* Fill `parts`, which it changes, from `offset` on. The count is short only at the file's end. */
+int64_t at_read_all(int fd, struct iovec *parts, int count, int64_t offset);
+
+#endif
