@@ -82,7 +82,7 @@ from .limits import (
     check_tensor_count,
 )
 from .modules import install_command, publish, require
-from .overflow import Cast, Overflow, cast_values, checked_overflow, first_rounded
+from .overflow import Cast, Overflow, astype, cast_values, checked_overflow, first_rounded, suspects
 from .ragged import (
     TEXT,
     Ragged,

@@ -56,7 +56,7 @@ def _range(dtype: DType) -> _Range:
     if not is_float(dtype):
         return _Range(int(_ml_dtypes.iinfo(dtype).min), int(_ml_dtypes.iinfo(dtype).max))
     info, exact = _ml_dtypes.finfo(dtype), float if dtype.itemsize <= 8 else dtype.type
-    nan, infinity = map(float, _astype(np.array([math.nan, math.inf]), dtype))
+    nan, infinity = map(float, astype(np.array([math.nan, math.inf]), dtype))
     return _Range(exact(info.min), exact(info.max), math.isnan(nan), math.isinf(infinity))
 
 
@@ -80,7 +80,7 @@ def cast_values(target: HostArray, source: HostArray) -> None:
         np.copyto(target, _readable(source), "unsafe")
 
 
-def _astype(values: HostArray, dtype: DType) -> HostArray:
+def astype(values: HostArray, dtype: DType) -> HostArray:
     cast_values(result := np.empty(values.shape, dtype), values)
     return result
 
@@ -93,7 +93,7 @@ def _parts(values: HostArray) -> HostArray:
 def _widened(values: HostArray) -> HostArray:
     """The same values, in a dtype that NumPy compares quickly."""
     narrow = is_extension(values.dtype) or values.dtype.char in "e?"
-    return _astype(values, np.dtype(np.float32)) if narrow else values
+    return astype(values, np.dtype(np.float32)) if narrow else values
 
 
 def _extremes(values: HostArray) -> tuple[Any, Any]:
@@ -108,11 +108,20 @@ def _extremes(values: HostArray) -> tuple[Any, Any]:
     return values.min().item(), values.max().item()
 
 
+def suspects(values: HostArray, into: DType) -> HostArray:
+    """Which may be out of range, of some values that float64 has exactly."""
+    low, high, nan, infinity = _range(into)
+    wide = astype(_widened(values), np.dtype(np.float64))
+    kept = (low <= wide) & (wide <= high) | np.isnan(wide) & nan | np.isinf(wide) & infinity
+    suspect: HostArray = ~kept
+    return suspect
+
+
 def first_rounded(integers: HostArray, into: DType) -> int | None:
     """The first that would become another finite number, in a floating-point or complex dtype."""
-    result = _widened(_parts(_astype(integers, into)))[..., 0]
+    result = _widened(_parts(astype(integers, into)))[..., 0]
     # A float has the bound exactly. Casting that back may saturate to the very integer.
-    changed = (_astype(result, integers.dtype) != integers) | (
+    changed = (astype(result, integers.dtype) != integers) | (
         result >= float(_range(integers.dtype).high + 1)
     )
     rounded = integers[changed & np.isfinite(result)]
@@ -201,7 +210,7 @@ class Cast(NamedTuple):
         # `astype` also makes 0 of what only truncates into an int4, such as 7.5.
         for end, beyond in ((low, values <= low), (high, values >= high)):
             where = beyond & outside if nan else beyond
-            np.copyto(result, _astype(np.array(end), result.dtype), where=where)
+            np.copyto(result, astype(np.array(end), result.dtype), where=where)
 
     def _error(self, value: Any) -> CastError:
         low, high, _, _ = _range(self.into)
