@@ -6,7 +6,6 @@ python run.py test [TOX ARGS]      lint, type checks and the test suite, in para
 python run.py bench [NAMES]        the benchmarks, beside the peers
 """
 
-import os
 import re
 import shutil
 import subprocess
@@ -20,9 +19,9 @@ ROOT = Path(__file__).resolve().parent
 def environment(*requirements: str) -> str:
     """The Python of a virtual environment in the checkout, which has `requirements`."""
     folder = ROOT / ".venv"
-    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    python = folder / "bin/python"
     if not python.exists():
-        venv.create(folder, symlinks=os.name != "nt")
+        venv.create(folder, symlinks=True)
     print("Installing", *requirements, "into", folder, flush=True)
     lacks_pip = subprocess.call([python, "-c", "import pip"], stderr=subprocess.DEVNULL)
     if lacks_pip and subprocess.call([python, "-m", "ensurepip"], stdout=subprocess.DEVNULL):
@@ -44,6 +43,8 @@ def cuda_extra() -> str:
 def main(command: str = "", *arguments: str) -> "int | str":
     if sys.version_info < (3, 11):  # noqa: UP036
         return "asyncio_tensors needs Python 3.11 or later"
+    if sys.platform == "win32":
+        return "on Windows, run this inside WSL (`wsl --install`)"
     if command == "quickstart":
         python = environment("-e", "." + cuda_extra())
         return subprocess.call([python, ROOT / "examples/quickstart.py", *arguments])

@@ -1,6 +1,7 @@
 """Loads the core, and declares its functions."""
 
 import ctypes
+import shlex
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from . import build
 
-_REBUILD = f"build it with: {sys.executable} {build.__file__}"
+_REBUILD = f"build it with: {shlex.join([sys.executable, build.__file__])}"
 
 try:
     _holding, _releasing = ctypes.PyDLL(str(build.LIBRARY)), ctypes.CDLL(str(build.LIBRARY))

@@ -1,7 +1,7 @@
 """Run the GPU's tests and benchmarks, on data that they make, and print one table.
 
-It needs nothing to be installed but the library's requirements, CuPy and the tests' own. A part
-that fails is reported, and the rest still run.
+It needs nothing to be installed but the library's requirements, CuPy, the tests' own and a C
+compiler. A part that fails is reported, and the rest still run.
 """
 
 import argparse
@@ -18,11 +18,10 @@ from pathlib import Path
 import asyncio_tensors as at
 
 from ..harness import Bench, describe_machine
-from . import sections
+from . import ROOT, sections
 from .simulated import simulated_save
 from .targets import Cpu, Gpu
 
-ROOT = Path(__file__).parents[2]
 PACKAGES = ("numpy", "anyio", "uvloop", "torch", "safetensors", "fastsafetensors", "instanttensor")
 TEST_SECONDS, LAST_START_SECONDS, MOST_SECONDS = 180, 390, 470
 

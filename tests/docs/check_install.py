@@ -4,8 +4,10 @@ It needs git and a package index, so pytest takes this file only when it is name
 """
 
 import os
+import platform
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -18,6 +20,7 @@ import pytest
 from .pages import README, ROOT, fences
 
 pytestmark = pytest.mark.timeout(1200)
+CORE = "asyncio_tensors/_native/libcore.so"
 
 
 def run(*command, cwd, env=None, fails=False):
@@ -28,11 +31,19 @@ def run(*command, cwd, env=None, fails=False):
     return result.stdout
 
 
-def new_shell(folder, cwd):
+def without_compiler(folder):
+    """Variables under which the only programs are a shell, git and uname."""
+    folder.mkdir()
+    for program in ("sh", "git", "uname"):
+        (folder / program).symlink_to(shutil.which(program))
+    return {name: value for name, value in os.environ.items() if name != "CC"} | {"PATH": str(folder)}
+
+
+def new_shell(folder, cwd, variables=os.environ):
     """A function that runs a command line in `cwd`, with a new environment activated."""
     venv.create(folder, with_pip=True, symlinks=True)
-    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
-    outside = [path for path in os.get_exec_path() if not path.startswith(sys.prefix + os.sep)]
+    env = {name: value for name, value in variables.items() if not name.startswith("PYTHON")}
+    outside = [path for path in os.get_exec_path(env) if not path.startswith(sys.prefix + os.sep)]
     env.update(VIRTUAL_ENV=str(folder), PATH=os.pathsep.join([str(folder / "bin"), *outside]))
     return lambda line, fails=False: run("sh", "-ec", line, cwd=cwd, env=env, fails=fails)
 
@@ -53,10 +64,12 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def built(repository, tmp_path_factory):
-    """The sdist, and the wheel that is built from it."""
+    """The sdist, and the wheel that is built from it on a machine with no compiler."""
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, repository, cwd=folder)
-    (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*-py3-none-any.whl")
+    env = without_compiler(folder / "programs")
+    output = run(sys.executable, "-m", "build", "--outdir", folder, repository, cwd=folder, env=env)
+    assert "ziglang" in output
+    (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*.whl")
     return sdist, wheel
 
 
@@ -67,12 +80,28 @@ def test_the_archives_hold_the_right_files(repository, built):
     with zipfile.ZipFile(built[1]) as wheel:
         names = {name for name in wheel.namelist() if ".dist-info/" not in name}
     package = {name for name in tracked if name.startswith("asyncio_tensors/")}
-    assert names == package | {"asyncio_tensors/py.typed", "_asyncio_tensors_pytest.py"}
+    assert names == package | {"asyncio_tensors/py.typed", "_asyncio_tensors_pytest.py", CORE}
+
+
+def test_the_wheel_is_for_this_platform_and_any_python(built):
+    assert re.search(rf"-py3-none-(linux|macosx)\w*_{platform.machine()}\.whl$", built[1].name)
+    with zipfile.ZipFile(built[1]) as wheel:
+        sources = [wheel.read(name) for name in wheel.namelist() if name.endswith((".c", ".h"))]
+    assert sources
+    assert not any(re.search(rb"#\s*include.*Python", source) for source in sources)
+
+
+def test_installing_on_windows_names_wsl(repository):
+    code = (
+        "import sys, hatchling.build, hatchling.builders.wheel, subprocess, tempfile;"
+        "sys.platform = 'win32'; hatchling.build.get_requires_for_build_wheel()"
+    )
+    assert "WSL" in run(sys.executable, "-c", code, cwd=repository, fails=True).splitlines()[-1]
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_a_bare_install_works_outside_the_checkout(origin, repository, request, tmp_path):
-    shell = new_shell(tmp_path / "env", tmp_path)
+def test_a_bare_install_needs_no_compiler(origin, repository, request, tmp_path):
+    shell = new_shell(tmp_path / "env", tmp_path, without_compiler(tmp_path / "programs"))
     wheel = origin == "wheel"
     what = request.getfixturevalue("built")[1] if wheel else f"git+{repository.as_uri()}"
     shell(f"pip install {shlex.quote(str(what))}")
@@ -90,6 +119,31 @@ def test_a_bare_install_works_outside_the_checkout(origin, repository, request, 
         message = shell(save, fails=True).splitlines()[-1]
         shell(re.search(r'pip install( "[^"]+")+', message)[0])
         shell(save)
+
+
+def test_a_clone_is_built_in_place_and_says_how_to_rebuild(repository, tmp_path):
+    clone = tmp_path / "a clone"
+    run("git", "clone", repository, clone, cwd=tmp_path)
+    shell = new_shell(tmp_path / "env", tmp_path, without_compiler(tmp_path / "programs"))
+    shell("pip install -e './a clone'")
+    use = "python -c 'import asyncio_tensors'"
+    shell(use)
+    assert not run("git", "status", "--porcelain", cwd=clone)
+
+    with (clone / CORE).with_name("core.h").open("a") as source:
+        source.write("/* changed */\n")
+    problem, _, rebuild = shell(use, fails=True).splitlines()[-1].partition("; build it with: ")
+    assert problem.endswith("older than its sources")
+    assert "pip install ziglang" in shell(rebuild, fails=True)
+    shell(f"PATH={shlex.quote(os.environ['PATH'])} {rebuild}")
+    shell(use)
+
+
+def test_the_gpu_command_builds_the_core_in_a_bare_checkout(repository, tmp_path):
+    run("git", "clone", repository, "clone", cwd=tmp_path)
+    command = [sys.executable, "-m", "benchmarks.gpu", "--dry-run", "large_file"]
+    assert "This is a dry run" in run(*command, cwd=tmp_path / "clone")
+    assert (tmp_path / "clone" / CORE).exists()
 
 
 def test_the_readme(repository, tmp_path):
