@@ -27,7 +27,7 @@ _FAILED = 2
 _BROKEN_PIPE = 141  # as if by SIGPIPE
 _UNDO_SECONDS = 3
 """For this long, a second signal does not cut short the undoing of the work."""
-_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 _EXPECTED = (TensorIOError, OSError, ValueError, RuntimeError, ImportError, MemoryError)
 _ADVICE = {
     "limits": "pass --no-limits",

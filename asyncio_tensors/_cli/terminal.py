@@ -77,7 +77,7 @@ def table(rows: Sequence[Sequence[str]]) -> Iterable[str]:
 def _is_terminal(path: str, flags: int) -> bool:
     with suppress(OSError, ValueError):
         if stat.S_ISCHR(os.stat(path).st_mode):
-            fd = open_without_waiting(path, flags | getattr(os, "O_NOCTTY", 0))
+            fd = open_without_waiting(path, flags | os.O_NOCTTY)
             with io.FileIO(fd, "w" if flags else "r") as file:
                 return file.isatty()
     return False

@@ -6,7 +6,6 @@ are left for CuPy to meet again and to report.
 """
 
 import ctypes
-import sys
 import threading
 from contextlib import suppress
 from typing import Any
@@ -16,7 +15,7 @@ _thread_state = threading.local()
 
 
 def _library() -> Any:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def start_driver() -> None:

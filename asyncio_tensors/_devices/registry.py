@@ -93,5 +93,4 @@ def _after_fork() -> None:
 
 _inherited: list[DeviceBackend] = []
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_after_fork)

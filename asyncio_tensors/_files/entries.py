@@ -116,9 +116,8 @@ def local_entry(folder: str) -> str:
 def _open_path(path: str, proactor: Proactor) -> Source:
     try:
         return path_source(path, quote_path(path), proactor)
-    except (IsADirectoryError, PermissionError):  # the second is what Windows says
-        if not os.path.isdir(path := expand(path)):
-            raise
+    except IsADirectoryError:
+        path = expand(path)
     if holds_rows(path):
         return RowsSource(log_folder(Path(path), Access(None, None), proactor))
     path = local_entry(path)

@@ -9,7 +9,6 @@ import errno
 import io
 import os
 import re
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import aclosing, suppress
@@ -377,8 +376,8 @@ class LocalFolder(Folder):
         return list(filter(self._shard.fullmatch, self._list() or ()))
 
     def _take_lock(self) -> None:
-        if sys.platform != "win32":  # two saves at once would remove each other's shards
-            self._lock = lock_file(self.place_of(self._lock_name))
+        """Two saves at once would remove each other's shards."""
+        self._lock = lock_file(self.place_of(self._lock_name))
 
     def _read_index(self, name: str) -> set[str]:
         path = expand(self.place_of(name))
@@ -472,7 +471,7 @@ class LocalFolder(Folder):
             return
         for path in map(self.place_of, names):
             if synced != self._durable or Permissions.of(path) != old:
-                with io.FileIO(path, "r+" if sys.platform == "win32" else "r") as file:
+                with io.FileIO(path) as file:
                     old.give_to(file.fileno())
                     if self._durable:
                         sync_if_possible(file.fileno())

@@ -16,7 +16,6 @@ number, and only then takes the link's.
 import errno
 import os
 import re
-import sys
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
@@ -293,7 +292,7 @@ class StepFolder:
                         with suppress(FileNotFoundError):  # its work is done, and can be seen
                             named = await self.get(transfer, name, INDEX_LIMIT)
                             free -= set(named.decode(errors="replace").split())
-            elif self.local and sys.platform != "win32":
+            elif self.local:
                 fd = await proactor.offload(lock_file, lock := self._at(_LOCK))
                 stack.push_async_callback(proactor.offload_shielded, _unlock, lock, fd)
             yield free

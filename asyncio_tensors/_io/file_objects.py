@@ -6,6 +6,7 @@ cancellation abandons.
 """
 
 import errno
+import fcntl
 import io
 import os
 import stat
@@ -91,7 +92,7 @@ def file_source(file: Any, label: str, proactor: Proactor) -> Source:
         start = file.tell()
         store = FileStore(io.FileIO(os.dup(file.fileno())), label, guard=True)
         return StoreSource(store, proactor, start=start, leave_at=_seeker(file), owned=True)
-    if stat.S_ISFIFO(mode) and sys.platform != "win32":
+    if stat.S_ISFIFO(mode):
         buffered = None if type(file) is io.FileIO else (file, _read_ahead(file))
         return ChannelSource(
             PipeChannel(io.FileIO(os.dup(file.fileno()))), label, proactor, buffered
@@ -152,10 +153,6 @@ class ForeignSource(PieceSource):
         return None if bounds is None else SeekingSource(self._piece_at, self, *bounds)
 
 
-if sys.platform != "win32":
-    import fcntl
-
-
 def _write_all(file: Any, data: bytes | memoryview, label: str) -> None:
     while data:
         count = file.write(data)
@@ -181,9 +178,7 @@ class ForeignSink(PieceSink):
 
 def _rewritable_from(file: Any) -> int | None:
     """Its position, unless it appends whatever the position is."""
-    if type(file) is not io.BytesIO and (
-        sys.platform == "win32" or fcntl.fcntl(file, fcntl.F_GETFL) & os.O_APPEND
-    ):
+    if type(file) is not io.BytesIO and fcntl.fcntl(file, fcntl.F_GETFL) & os.O_APPEND:
         return None
     return int(file.tell())
 

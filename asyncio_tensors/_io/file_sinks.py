@@ -4,6 +4,7 @@ Making a sink blocks.
 """
 
 import errno
+import fcntl
 import hashlib
 import io
 import os
@@ -20,11 +21,6 @@ from .._runtime import Proactor, wait_or_cancel
 from .files import FileStore, open_without_waiting, refuse_absolute_url, sync_file
 from .permissions import PRIVATE, Permissions
 from .sinks import StoreSink
-
-if sys.platform == "win32":
-    import msvcrt
-else:
-    import fcntl
 
 _EFFECTIVE_IDS = os.access in os.supports_effective_ids
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
@@ -62,26 +58,21 @@ def in_use(path: str) -> BlockingIOError:
 def lock_exclusively(fd: int, path: str, *, required: bool = False) -> None:
     """Until `unlock`, or until every copy of `fd` is closed.
 
-    Unless the lock is `required`, a file system without locks gives no protection, and nor does
-    Windows, whose locks would keep readers out too.
+    Unless the lock is `required`, a file system without locks gives no protection.
     """
     try:
-        if sys.platform != "win32":
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        elif required:
-            msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
-    except OSError as error:
-        if isinstance(error, PermissionError if sys.platform == "win32" else BlockingIOError):
-            raise in_use(path) from None
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise in_use(path) from None
+    except OSError:
         if required:
             raise
 
 
 def unlock(fd: int) -> None:
     """Closing is not enough: a child that was forked meanwhile would keep the lock."""
-    if sys.platform != "win32":
-        with suppress(OSError):
-            fcntl.flock(fd, fcntl.LOCK_UN)
+    with suppress(OSError):
+        fcntl.flock(fd, fcntl.LOCK_UN)
 
 
 def has_name(fd: int, path: str) -> bool:
@@ -114,7 +105,7 @@ def _remove_abandoned(names: Iterator[str]) -> None:
 
 
 def _named_file(names: Iterator[str], mode: int) -> tuple[int, str]:
-    flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+    flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
     while True:
         try:
             fd = os.open(path := next(names), flags, mode)
@@ -145,16 +136,15 @@ def sync_if_possible(fd: int) -> None:
 
 def sync_folder(folder: str) -> None:
     """Wait until the disk has its entries. Some file systems have no way to ask for that."""
-    if hasattr(os, "O_DIRECTORY"):
-        try:
-            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        except PermissionError:  # one that may be written, but not listed
-            os.sync()
-            return
-        try:
-            sync_if_possible(fd)
-        finally:
-            os.close(fd)
+    try:
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except PermissionError:  # one that may be written, but not listed
+        os.sync()
+        return
+    try:
+        sync_if_possible(fd)
+    finally:
+        os.close(fd)
 
 
 def make_folder(path: str, *, durable: bool) -> None:
@@ -429,9 +419,8 @@ class ReplacementSink(_FileSink):
             self._prepare()
         assert self._temporary is not None
         with ExitStack() as locked:
-            if sys.platform != "win32":  # which has no such lock, and cannot rename an open file
-                locked.callback(os.close, twin := os.dup(self.store.file.fileno()))
-                locked.callback(unlock, twin)
+            locked.callback(os.close, twin := os.dup(self.store.file.fileno()))
+            locked.callback(unlock, twin)
             locked.callback(self._remove_temporary)
             super()._commit()
             os.replace(self._temporary, self._path)
@@ -447,8 +436,6 @@ class ReplacementSink(_FileSink):
                 os.unlink(temporary)
 
     def _discard(self) -> None:
-        if sys.platform == "win32":  # which cannot remove an open file
-            super()._discard()
         try:
             self._remove_temporary()
         finally:

@@ -6,7 +6,6 @@ import io
 import os
 import re
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
@@ -18,10 +17,6 @@ from .mappings import MappedFile, Offsets
 from .stores import Store
 
 PathLike: TypeAlias = str | os.PathLike[str] | os.PathLike[bytes]
-
-_NONBLOCK = getattr(os, "O_NONBLOCK", 0)
-_BINARY = getattr(os, "O_BINARY", 0)
-
 
 _URL_AT_START = re.compile(r"([a-z][a-z0-9+.-]+):[/\\]", re.IGNORECASE)
 _URL_WITH_SECRET = re.compile(r"[/\\](https?):[/\\][^?@]*[?@]", re.IGNORECASE)
@@ -60,28 +55,10 @@ def expand(path: str | bytes) -> str:
 
 def open_without_waiting(path: str | bytes, flags: int, mode: int = 0o666) -> int:
     """`os.open`, but a FIFO with nobody at the other end does not hold the thread."""
-    return os.open(path, flags | _NONBLOCK | _BINARY, mode)
+    return os.open(path, flags | os.O_NONBLOCK, mode)
 
 
 IOV_MAX = 1024
-
-_seeking = threading.Lock()
-
-
-def _read_once(fd: int, views: list[memoryview], offset: int) -> int:
-    if hasattr(os, "preadv"):
-        return os.preadv(fd, views, offset)
-    with _seeking, open(fd, "rb", buffering=0, closefd=False) as file:
-        file.seek(offset)
-        return file.readinto(views[0])
-
-
-def _write_once(fd: int, views: list[memoryview], offset: int) -> int:
-    if hasattr(os, "pwritev"):
-        return os.pwritev(fd, views, offset)
-    with _seeking:
-        os.lseek(fd, offset, os.SEEK_SET)
-        return os.write(fd, views[0])
 
 
 def read_at(fd: int, buffers: Sequence[memoryview], offset: int) -> int:
@@ -90,7 +67,7 @@ def read_at(fd: int, buffers: Sequence[memoryview], offset: int) -> int:
     for first in range(0, len(buffers), IOV_MAX):
         views = [view for view in buffers[first : first + IOV_MAX] if view]
         while views:
-            count = _read_once(fd, views, position)
+            count = os.preadv(fd, views, position)
             if not count:
                 return position - offset
             position += count
@@ -102,7 +79,7 @@ def write_at(fd: int, buffers: Sequence[memoryview], offset: int) -> None:
     for first in range(0, len(buffers), IOV_MAX):
         views = [view for view in buffers[first : first + IOV_MAX] if view]
         while views:
-            count = _write_once(fd, views, offset)
+            count = os.pwritev(fd, views, offset)
             offset += count
             drop_bytes(views, count)
 

@@ -49,8 +49,6 @@ class Permissions(NamedTuple):
 
     def give_to(self, fd: int) -> None:
         """As far as is allowed. What is not allowed leaves the file more private, never less."""
-        if sys.platform == "win32":
-            return
         with suppress(OSError):  # here and below, a mount without permissions
             os.fchmod(fd, PRIVATE)
         if sys.platform == "linux":

@@ -1,6 +1,6 @@
 """Keeps more files at hand than a process may have open."""
 
-import sys
+import resource
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -16,10 +16,6 @@ _MOST_FILES = 512
 
 def file_allowance() -> int:
     """How many files one call or epoch may keep open, if each takes two descriptors."""
-    if sys.platform == "win32":
-        return _MOST_FILES
-    import resource
-
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return _MOST_FILES if limit < 0 else max(1, min(limit // 8, _MOST_FILES))
 

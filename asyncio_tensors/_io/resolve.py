@@ -182,10 +182,7 @@ def path_sink(path: str | bytes, label: str, writing: Writing, proactor: Proacto
 E = TypeVar("E", bound=Endpoint)
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_FILE_URL = re.compile(
-    r"file://(?:localhost)?" + (r"/([a-z]:.*)" if os.name == "nt" else r"(/.*)"),
-    re.IGNORECASE | re.DOTALL,
-)
+_FILE_URL = re.compile(r"file://(?:localhost)?(/.*)", re.IGNORECASE | re.DOTALL)
 _NO_ACCESS = Access()
 _REPLACE = Writing()
 
@@ -228,8 +225,7 @@ def _is_plain_socket(given: socket.socket) -> bool:
     """False where only the socket's own blocking methods will do, as with TLS."""
     if given.type != socket.SOCK_STREAM:
         raise TypeError(f"expected a stream socket, not {given.type!r}")
-    tls = "ssl" in sys.modules and isinstance(given, sys.modules["ssl"].SSLSocket)
-    return not tls and hasattr(socket, "MSG_DONTWAIT")
+    return not ("ssl" in sys.modules and isinstance(given, sys.modules["ssl"].SSLSocket))
 
 
 def _over_socket(

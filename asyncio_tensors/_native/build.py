@@ -55,7 +55,9 @@ def system_compiler() -> list[str] | None:
 def zig(target: str = "") -> list[str]:
     """The compiler of PyPI's ziglang. Without a target, it would assume this very CPU."""
     if importlib.util.find_spec("ziglang") is None:
-        sys.exit(f"error: no C compiler works; install one, or: {sys.executable} -m pip install ziglang")
+        sys.exit(
+            f"error: no C compiler works; install one, or: {sys.executable} -m pip install ziglang"
+        )
     if not target:
         libc = "gnu.2.28" if platform.libc_ver()[0] == "glibc" else "musl"
         system = "macos" if sys.platform == "darwin" else f"linux-{libc}"

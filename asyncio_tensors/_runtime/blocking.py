@@ -269,5 +269,4 @@ def _after_fork() -> None:
     _running, _idle = set(), []
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_after_fork)

@@ -195,5 +195,4 @@ def _after_fork() -> None:
         pool._build()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_after_fork)

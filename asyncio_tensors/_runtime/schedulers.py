@@ -250,5 +250,4 @@ def _after_fork() -> None:
     activity.working = {}  # not `clear`: without the GIL, a thread that is gone may hold its lock
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_after_fork)

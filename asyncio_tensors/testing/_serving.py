@@ -7,6 +7,7 @@ every check, so this module and those that it imports need NumPy only.
 import importlib
 import json
 import os
+import resource
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -55,10 +56,7 @@ def serve() -> None:
     """The child: answers until its parent goes."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a runtime prints belongs in the log
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     runtime: Runtime
     with suppress(EOFError):
         while True:

@@ -198,7 +198,6 @@ def test_a_signal_handler_can_flush_the_writer_that_it_interrupts(tmp_path, prog
     assert [a[0] for a in at.sync.load_dict(tmp_path / "a.npy").values()] == [*range(number + 1)]
 
 
-@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
 def test_a_real_signal_saves_a_checkpoint_during_a_wait(tmp_path):
     saved = threading.Event()
 

@@ -20,7 +20,7 @@ from ..support.cancelling import every_way
 from ..support.children import PRELUDE, python, run_child
 from ..support.peers import Drain, open_under
 
-pytestmark = [pytest.mark.anyio, pytest.mark.skipif(os.name != "posix", reason="POSIX files")]
+pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture(params=["nameless", "named"])

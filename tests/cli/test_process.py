@@ -22,7 +22,6 @@ from asyncio_tensors._runtime import memory
 from ..support.children import ROOT
 from .files import listed, records, sample, write
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs terminals and signals")
 NAMES = [
     "\x1b[2J",
     "a\nb",
@@ -124,7 +123,6 @@ def test_a_usage_error_hides_a_signature(cli):
         assert not any(secret in result.err for secret in ("password", "SECRET"))
 
 
-@posix
 def test_no_binary_data_meets_a_terminal(cli, terminal):
     stream, shown = terminal
     source, device = write("npy", sample()), os.ttyname(stream.fileno())
@@ -134,7 +132,6 @@ def test_no_binary_data_meets_a_terminal(cli, terminal):
     assert shown() == b""
 
 
-@posix
 def test_progress_shows_on_a_terminal_only(cli, terminal):
     stream, shown = terminal
     source = write("npy", sample())
@@ -143,7 +140,6 @@ def test_progress_shows_on_a_terminal_only(cli, terminal):
     assert b"100%" in shown()
 
 
-@posix
 @pytest.mark.parametrize("arguments", [["info", "in.npy"], ["convert", "in.npy", "-"], ["--help"]])
 def test_a_closed_pipe_is_quiet(cli, arguments):
     write("npy", sample())
@@ -153,7 +149,6 @@ def test_a_closed_pipe_is_quiet(cli, arguments):
         assert cli(*arguments, stdout=pipe) == (141, b"", "")
 
 
-@posix
 def test_ctrl_c_leaves_no_shards(cli):
     data = at.VectoredStream()
     at.sync.save(data, {name: np.zeros(20 << 20, "u1") for name in "ab"})
@@ -166,7 +161,6 @@ def test_ctrl_c_leaves_no_shards(cli):
     assert listed() == []
 
 
-@posix
 @pytest.mark.parametrize(
     ("program", "quiet"),
     [
@@ -191,7 +185,6 @@ def test_ctrl_c_during_the_imports_is_quiet_in_the_command_alone(program, quiet,
     assert ended.stderr.splitlines()[-1:] == ([] if quiet else [b"KeyboardInterrupt"])
 
 
-@posix
 def test_a_signal_ends_a_write_that_nobody_reads(cli):
     Path("in.npy").write_bytes(records(np.zeros(1 << 20)))
     with child("convert", "in.npy", "-") as process:

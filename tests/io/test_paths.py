@@ -4,7 +4,6 @@ import errno
 import os
 import signal
 import stat
-import sys
 
 import numpy as np
 import pytest
@@ -161,7 +160,6 @@ def test_an_unfinished_checkpoint_takes_back_the_folders_that_it_made(tmp_path):
         assert list(tmp_path.rglob("*")) == [kept]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
 def test_what_is_write_protected_is_refused_by_its_own_name():
     code = """
         import os, tempfile

@@ -106,7 +106,7 @@ def test_a_target_that_becomes_private_on_the_way_stays_so(existed, shard_bytes,
     assert set(map(mode, tmp_path.iterdir())) == {0o600}
 
 
-@pytest.mark.skipif(os.name != "posix" or os.geteuid(), reason="only root can set this up")
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can set this up")
 def test_a_group_that_cannot_be_kept_gives_its_rights_to_no_other(tmp_path, monkeypatch):
     def refuse(*_):
         raise PermissionError(errno.EPERM, "Operation not permitted")

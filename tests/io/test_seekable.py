@@ -220,7 +220,7 @@ async def test_a_tensor_crosses_more_blocks_than_iov_max():
 
 @on_one_loop
 async def test_files_work_without_the_calls_that_only_some_systems_have(tmp_path, monkeypatch):
-    for name in "preadv", "pwritev", "RWF_NOWAIT", "O_TMPFILE", "posix_fallocate", "posix_fadvise":
+    for name in "RWF_NOWAIT", "O_TMPFILE", "posix_fallocate", "posix_fadvise":
         monkeypatch.delattr(os, name, raising=False)
     for array in noise(100_000), noise(9 << 20):
         await at.save(tmp_path / "a", array)

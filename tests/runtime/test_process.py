@@ -1,12 +1,8 @@
 """Import, exit and fork, each in a process of its own."""
 
-import os
-
 import pytest
 
 from ..support.children import run_child
-
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 
 
 def test_importing_starts_no_thread_and_imports_no_extra():
@@ -97,7 +93,6 @@ def test_calls_work_while_python_exits(tmp_path, when):
     assert run_child(code, tmp_path).splitlines() == [str([999_999] * 4), "[0 1 2]"]
 
 
-@needs_fork
 def test_forked_workers_load_while_the_parent_is_busy(tmp_path):
     code = """
         import multiprocessing, signal
@@ -140,7 +135,6 @@ def test_forked_workers_load_while_the_parent_is_busy(tmp_path):
     assert run_child(code, tmp_path / "a.npy") == "[(0, 0), (0, 1), (0, 2), (0, 3)]"
 
 
-@needs_fork
 def test_a_child_forked_from_a_running_loop_loads_but_cannot_use_its_parents_reader(tmp_path):
     code = """
         import multiprocessing, signal

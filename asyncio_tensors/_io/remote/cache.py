@@ -9,6 +9,7 @@ Once only those are left, it fetches just the bytes that it wants, as with no ca
 nothing twice, however small the cache.
 """
 
+import fcntl
 import hashlib
 import os
 import re
@@ -32,11 +33,6 @@ from .download import RemoteSource
 from .session import Session
 from .sources import CONNECTIONS, HEAD_BYTES
 from .urls import Job
-
-if sys.platform == "win32":
-    import msvcrt
-else:
-    import fcntl
 
 BLOCK_BYTES = 4 << 20
 """An object's head is a block of its own, so that a header costs no more than with no cache."""
@@ -78,15 +74,11 @@ class BlockFolder:
         os.makedirs(self.path, exist_ok=True)
         with open(os.path.join(self.path, ".blocks.lock"), "a+b", 0) as file:
             file.seek(0)
-            if sys.platform == "win32":
-                msvcrt.locking(file.fileno(), msvcrt.LK_LOCK, 1)
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
                 yield file
-            else:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                try:
-                    yield file
-                finally:
-                    fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may hold a copy
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may hold a copy
 
     def _evict(self, most: float, before: int) -> int:
         """Remove the oldest files used `before` then, down to `most` bytes; say how many remain."""

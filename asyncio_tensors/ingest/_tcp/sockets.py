@@ -3,7 +3,6 @@
 import os
 import socket
 import stat
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -59,8 +58,6 @@ def _remove_if_stale(path: str) -> None:
 
 def spare_descriptors(accepted: socket.socket) -> bool:
     """Whether files can still be opened. A new descriptor is the lowest that was free."""
-    if sys.platform == "win32":
-        return True
     limit = os.sysconf("SC_OPEN_MAX")
     return limit < 0 or accepted.fileno() < limit - min(_SPARE_DESCRIPTORS, limit // 4)
 
