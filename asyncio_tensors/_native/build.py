@@ -43,7 +43,7 @@ def system_compiler() -> list[str] | None:
         probe = Path(folder, "probe.c")
         probe.write_text(_PROBE)
         for command in map(shlex.split, (os.environ.get("CC", ""), "cc", "gcc", "clang")):
-            line = [*command, *FLAGS.split(), "-shared", probe, "-o", probe.with_suffix(".so")]
+            line = [*command, *FLAGS.split(), "-shared", str(probe), "-o", f"{probe}.so"]
             try:
                 if command and not subprocess.run(line, capture_output=True).returncode:
                     return command
@@ -55,9 +55,8 @@ def system_compiler() -> list[str] | None:
 def zig(target: str = "") -> list[str]:
     """The compiler of PyPI's ziglang. Without a target, it would assume this very CPU."""
     if importlib.util.find_spec("ziglang") is None:
-        sys.exit(
-            f"error: no C compiler works; install one, or: {sys.executable} -m pip install ziglang"
-        )
+        install = f"{shlex.quote(sys.executable)} -m pip install ziglang"
+        sys.exit(f"error: no C compiler works here; install one, or run: {install}")
     if not target:
         libc = "gnu.2.28" if platform.libc_ver()[0] == "glibc" else "musl"
         system = "macos" if sys.platform == "darwin" else f"linux-{libc}"

@@ -21,7 +21,7 @@ POINTER, INT, INT64, SIZE = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64, ctype
 
 
 def declare(name: str, result: Any, *arguments: Any, blocks: bool = False) -> Callable[..., Any]:
-    """A function of the core. It keeps the GIL unless it `blocks`: to get that back can take 5 ms."""
+    """A function of the core. It keeps the GIL unless it `blocks`: retaking that can cost 5 ms."""
     function = (_releasing if blocks else _holding)[name]
     function.restype, function.argtypes = result, arguments
     return function

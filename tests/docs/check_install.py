@@ -36,9 +36,7 @@ def without_compiler(folder):
     folder.mkdir()
     for program in ("sh", "git", "uname"):
         (folder / program).symlink_to(shutil.which(program))
-    return {name: value for name, value in os.environ.items() if name != "CC"} | {
-        "PATH": str(folder)
-    }
+    return {**os.environ, "CC": "", "PATH": str(folder)}
 
 
 def new_shell(folder, cwd, variables=os.environ):
