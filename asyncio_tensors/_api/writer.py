@@ -10,7 +10,6 @@ import numpy as np
 
 from .._core import (
     Array,
-    Cast,
     Casts,
     DType,
     DTypes,
@@ -46,6 +45,7 @@ from .._files import (
     total_bytes,
 )
 from .._io import INLINE_BYTES, PIECE_BYTES, Writing
+from .._native import Cast
 from .._runtime import (
     Cancelled,
     FifoLock,

@@ -82,7 +82,18 @@ from .limits import (
     check_tensor_count,
 )
 from .modules import install_command, publish, require
-from .overflow import Cast, Overflow, astype, cast_values, checked_overflow, first_rounded, suspects
+from .overflow import (
+    Overflow,
+    any_suspect,
+    astype,
+    can_overflow,
+    cast_values,
+    checked_overflow,
+    first_rounded,
+    has_nan,
+    mend,
+    suspects,
+)
 from .ragged import (
     TEXT,
     Ragged,

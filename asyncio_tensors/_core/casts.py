@@ -1,4 +1,4 @@
-"""Which dtype a call asks for each tensor. overflow.py converts the values."""
+"""Which dtype a call asks for each tensor."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass

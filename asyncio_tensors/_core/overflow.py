@@ -1,10 +1,10 @@
-"""The conversion of values on the host, and the one check of a cast's range.
+"""The range of a cast, and what becomes of the values outside it.
 
 Rounding is not overflow: a value is in range if `astype` rounds it to a finite float, or truncates
 it to an integer that the target has. NaN and infinity are in range where the target has them.
 
-The least and the greatest value settle nearly every cast. Only where they do not is each value
-looked at. A device makes no check of its own: it leaves suspect values to the host.
+Nearly every cast is cleared by the core's loop, or else by its least and greatest value. Only where
+one is suspect is each value looked at. A device leaves suspect values to the host.
 """
 
 import math
@@ -17,7 +17,6 @@ import numpy as np
 from .casts import is_complex, is_float
 from .dtypes import DType, HostArray, is_extension, native
 from .errors import CastError, advising, quote
-from .spans import Span
 
 Overflow: TypeAlias = Literal["error", "saturate", "allow"]
 """What a cast does with a value that is outside its target's range."""
@@ -61,10 +60,14 @@ def _range(dtype: DType) -> _Range:
 
 
 @cache
-def _can_overflow(into: DType, out_of: DType) -> bool:
+def can_overflow(into: DType, out_of: DType) -> bool:
     room, needed = _range(into), _range(out_of)
     lacks = needed.nan > room.nan or needed.infinity > room.infinity
     return bool(lacks or needed.low < room.low or needed.high > room.high)
+
+
+def has_nan(dtype: DType) -> bool:
+    return _range(dtype).nan
 
 
 def _readable(values: HostArray) -> HostArray:
@@ -112,8 +115,8 @@ def suspects(values: HostArray, into: DType) -> HostArray:
     """Which may be out of range, of some values that float64 has exactly."""
     low, high, nan, infinity = _range(into)
     wide = astype(_widened(values), np.dtype(np.float64))
-    kept = (low <= wide) & (wide <= high) | np.isnan(wide) & nan | np.isinf(wide) & infinity
-    suspect: HostArray = ~kept
+    inside = [low <= value <= high for value in wide.tolist()]  # NumPy would round 2**63 - 1
+    suspect: HostArray = ~(np.isnan(wide) & nan | np.isinf(wide) & infinity | inside)
     return suspect
 
 
@@ -128,99 +131,56 @@ def first_rounded(integers: HostArray, into: DType) -> int | None:
     return int(rounded[0]) if rounded.size else None
 
 
-def _array(elements: Span, dtype: DType) -> HostArray:
-    return elements.array(f"|V{dtype.itemsize}").view(dtype)
+def any_suspect(values: HostArray, into: DType) -> bool:
+    """Whether any may be out of range."""
+    if not values.size:
+        return False
+    least, greatest = _extremes(_parts(_readable(values)))
+    low, high, _, _ = _range(into)
+    return not low <= least <= greatest <= high
 
 
-class Cast(NamedTuple):
-    """A conversion of values, and what becomes of those that are out of range.
+def _outside(result: HostArray, values: HostArray, into: DType) -> HostArray:
+    low, high, nan, _ = _range(into)
+    if nan:
+        result = _widened(result)
+        kept = np.isfinite(result) | np.isnan(values) | (np.isinf(result) & np.isinf(values))
+    elif is_float(into):  # `astype` saturates to float4 and float6
+        tie = high + 2.0 ** (math.frexp(high)[1] - _ml_dtypes.finfo(into).nmant - 2)
+        kept = (-tie < values) & (values < tie)
+    elif into.kind == "b":
+        kept = (values >= low) & (values <= high)
+    else:  # a float has these two bounds exactly, and may lack `high`
+        whole = np.trunc(values) if values.dtype.kind == "f" else values
+        kept = (whole >= low) & (whole < high + 1)
+    outside: HostArray = ~kept
+    return outside
 
-    Attributes:
-        label, name: The source or target, and the tensor, as far as they are known.
-    """
 
-    into: DType
-    out_of: DType
-    overflow: Overflow
-    label: str = ""
-    name: str | None = None
+@np.errstate(all="ignore")
+def mend(target: HostArray, source: HostArray, overflow: Overflow, what: str) -> None:
+    """After `cast_values`, saturate what was out of range, or raise an error about `what`."""
+    low, high, nan, _ = _range(target.dtype)
+    values = _widened(_parts(_readable(source)))
+    result = _parts(target)[..., : values.shape[-1]]
+    outside = _outside(result, values, target.dtype)
+    refused = outside if overflow == "error" else outside & np.isnan(values)
+    if refused.any():
+        raise _error(what, values[np.unravel_index(refused.argmax(), refused.shape)], target.dtype)
+    # `astype` also makes 0 of what only truncates into an int4, such as 7.5.
+    for end, beyond in ((low, values <= low), (high, values >= high)):
+        where = beyond & outside if nan else beyond
+        np.copyto(result, astype(np.array(end), result.dtype), where=where)
 
-    @property
-    def checks(self) -> bool:
-        """Whether it must look at the values. Otherwise it is `astype`, and costs no more."""
-        return self.overflow != "allow" and _can_overflow(self.into, self.out_of)
 
-    @property
-    def shows_in_result(self) -> bool:
-        """Whether all that is out of range becomes NaN or infinity."""
-        return _range(self.into).nan
-
-    def apply(self, target: HostArray, source: HostArray) -> None:
-        """Fill `target`. After a `CastError`, its content is unspecified."""
-        cast_values(target, source)
-        if self.checks and source.size:
-            by_result = self.shows_in_result and target.itemsize < source.itemsize
-            if self._suspect(target if by_result else source):
-                with np.errstate(all="ignore"):
-                    self._mend(_parts(target), _widened(_parts(_readable(source))))
-
-    def on_host(self, target: Span, source: Span) -> None:
-        """As `apply`, between host spans of elements, of one shape. They must not overlap."""
-        self.apply(_array(target, self.into), _array(source, self.out_of))
-
-    def screened(self, source: Span) -> "Cast":
-        """The cast for a device to make of these host values. Raises what that would raise."""
-        if not self.checks or not self._suspect(values := _array(source, self.out_of)):
-            return self._replace(overflow="allow")
-        self.apply(np.empty(values.shape, self.into), values)
-        return self
-
-    def may_have_overflowed(self, result: Span) -> bool:
-        """Whether what a device has cast, where that `shows_in_result`, must be cast again."""
-        return self._suspect(_array(result, self.into))
-
-    def _suspect(self, values: HostArray) -> bool:
-        least, greatest = _extremes(_parts(_readable(values)))
-        low, high, _, _ = _range(self.into)
-        return not low <= least <= greatest <= high
-
-    def _outside(self, result: HostArray, values: HostArray) -> HostArray:
-        low, high, nan, _ = _range(self.into)
-        if nan:
-            result = _widened(result)
-            kept = np.isfinite(result) | np.isnan(values) | (np.isinf(result) & np.isinf(values))
-        elif is_float(self.into):  # `astype` saturates to float4 and float6
-            tie = high + 2.0 ** (math.frexp(high)[1] - _ml_dtypes.finfo(self.into).nmant - 2)
-            kept = (-tie < values) & (values < tie)
-        elif self.into.kind == "b":
-            kept = (values >= low) & (values <= high)
-        else:  # a float has these two bounds exactly, and may lack `high`
-            whole = np.trunc(values) if values.dtype.kind == "f" else values
-            kept = (whole >= low) & (whole < high + 1)
-        outside: HostArray = ~kept
-        return outside
-
-    def _mend(self, result: HostArray, values: HostArray) -> None:
-        low, high, nan, _ = _range(self.into)
-        result = result[..., : values.shape[-1]]
-        outside = self._outside(result, values)
-        refused = outside if self.overflow == "error" else outside & np.isnan(values)
-        if refused.any():
-            raise self._error(values[np.unravel_index(refused.argmax(), refused.shape)])
-        # `astype` also makes 0 of what only truncates into an int4, such as 7.5.
-        for end, beyond in ((low, values <= low), (high, values >= high)):
-            where = beyond & outside if nan else beyond
-            np.copyto(result, astype(np.array(end), result.dtype), where=where)
-
-    def _error(self, value: Any) -> CastError:
-        low, high, _, _ = _range(self.into)
-        what = "the tensor" if self.name is None else f"tensor {quote(self.name)}"
-        fault = (
-            f"{self.label}{': ' * bool(self.label)}{what} has the value {value!s}, which is "
-            f"outside the range of {native(self.into).name}, {low:,} to {high:,}"
-        )
-        if np.isnan(value):
-            error = CastError(f"{fault}, and cannot be saturated; ")
-            return advising(error, "overflow", 'pass overflow="allow" not to check')
-        advice = 'pass overflow="saturate" for the nearest value in range, or "allow" not to check'
-        return advising(CastError(f"{fault}; "), "overflow", advice)
+def _error(what: str, value: Any, into: DType) -> CastError:
+    low, high, _, _ = _range(into)
+    fault = (
+        f"{what} has the value {value!s}, which is "
+        f"outside the range of {native(into).name}, {low:,} to {high:,}"
+    )
+    if np.isnan(value):
+        error = CastError(f"{fault}, and cannot be saturated; ")
+        return advising(error, "overflow", 'pass overflow="allow" not to check')
+    advice = 'pass overflow="saturate" for the nearest value in range, or "allow" not to check'
+    return advising(CastError(f"{fault}; "), "overflow", advice)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._core import Array, Cast, CastError, DeviceError, DType, Layout, Shape, Span
+from .._core import Array, CastError, DeviceError, DType, Layout, Shape, Span
+from .._native import Cast
 from .._runtime import Ring, Workers
 
 Copy: TypeAlias = tuple[Span, Span] | tuple[Span, Span, Cast]

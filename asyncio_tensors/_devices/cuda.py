@@ -21,7 +21,6 @@ from typing import Any
 
 from .._core import (
     Array,
-    Cast,
     DeviceError,
     DType,
     HostArray,
@@ -34,6 +33,7 @@ from .._core import (
     native,
     require,
 )
+from .._native import Cast
 from .._runtime import (
     Ring,
     Workers,

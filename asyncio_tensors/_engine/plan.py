@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from .._core import Cast, DType, Overflow, Span, c_strides, native, swap_unit, view_of
+from .._core import DType, Overflow, Span, c_strides, native, swap_unit, view_of
 from .._devices import HOST, Copy, DeviceBackend
+from .._native import Cast
 from .._runtime import Future, Slot, finished
 from .cursor import Cursor
 

@@ -17,7 +17,6 @@ from .._core import (
     MAX_RANK,
     SLICE_SECONDS,
     Array,
-    Cast,
     CastError,
     DeviceError,
     DType,
@@ -43,6 +42,7 @@ from .._engine import (
     place,
     read_plan,
 )
+from .._native import Cast
 from .._runtime import SHARED_BYTES, Future, host_empty, together, wait_detached
 from .records import RecordStream, count_headers
 

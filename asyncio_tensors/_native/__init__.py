@@ -1,5 +1,5 @@
 """The compiled core, which moves bytes without the GIL, and its binding."""
 
-from .casts import Kernel, kernel
+from .casts import Cast, Kernel, kernel
 from .crc import crc32, crc_join
 from .jobs import Job, Lanes, Port

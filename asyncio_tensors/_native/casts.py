@@ -1,4 +1,4 @@
-"""The core's loops for casts, which equal NumPy's `astype` bit for bit."""
+"""Casts on the host: by the core's loop where it has one, or by NumPy, with the same bits."""
 
 from ctypes import c_bool, c_char_p
 from functools import cache
@@ -6,7 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core import DType, HostArray, astype, cast_fault, suspects
+from .._core import (
+    DType,
+    HostArray,
+    Overflow,
+    Span,
+    any_suspect,
+    astype,
+    can_overflow,
+    cast_fault,
+    cast_values,
+    has_nan,
+    mend,
+    quote,
+    suspects,
+)
 from .library import INT64, POINTER, SIZE, declare
 
 _SHORT_BYTES = 256 << 10
@@ -60,3 +74,67 @@ def _habits(into: DType, out_of: DType) -> tuple[bool, bool, bool]:
     past_a_tie = np.array([1 + 2.0 ** -(after + 1) + 2.0**-40])
     once = (out_of.itemsize, into.itemsize) == (8, 2) and float(astype(past_a_tie, into)[0]) > 1
     return bool(nan >> after - 2 & 1), bool(nan >> after - 1 & 1), once
+
+
+def _array(elements: Span, dtype: DType) -> HostArray:
+    return elements.array(f"|V{dtype.itemsize}").view(dtype)
+
+
+def _packed_alike(target: HostArray, source: HostArray) -> bool:
+    to, of = target.flags, source.flags
+    packed = (to.c_contiguous and of.c_contiguous) or (to.f_contiguous and of.f_contiguous)
+    return packed and to.writeable and target.shape == source.shape
+
+
+class Cast(NamedTuple):
+    """A conversion of values, and what becomes of those that are out of range.
+
+    Attributes:
+        label, name: The source or target, and the tensor, as far as they are known.
+    """
+
+    into: DType
+    out_of: DType
+    overflow: Overflow
+    label: str = ""
+    name: str | None = None
+
+    @property
+    def checks(self) -> bool:
+        """Whether it must look at the values. Otherwise it is `astype`, and costs no more."""
+        return self.overflow != "allow" and can_overflow(self.into, self.out_of)
+
+    @property
+    def shows_in_result(self) -> bool:
+        """Whether all that is out of range becomes NaN or infinity."""
+        return has_nan(self.into)
+
+    def apply(self, target: HostArray, source: HostArray) -> None:
+        """Fill `target`, which must lie apart. After a `CastError`, its content is unspecified."""
+        if _packed_alike(target, source) and (loop := kernel(target.dtype, source.dtype)):
+            suspect = loop.convert(target, source) and self.checks
+        else:
+            cast_values(target, source)
+            suspect = self.checks and any_suspect(self._telling(target, source), self.into)
+        if suspect:
+            what = "the tensor" if self.name is None else f"tensor {quote(self.name)}"
+            mend(target, source, self.overflow, f"{self.label}: {what}" if self.label else what)
+
+    def on_host(self, target: Span, source: Span) -> None:
+        """As `apply`, between host spans of elements, of one shape."""
+        self.apply(_array(target, self.into), _array(source, self.out_of))
+
+    def screened(self, source: Span) -> "Cast":
+        """The cast for a device to make of these host values. Raises what that would raise."""
+        if not self.checks or not any_suspect(values := _array(source, self.out_of), self.into):
+            return self._replace(overflow="allow")
+        self.apply(np.empty(values.shape, self.into), values)
+        return self
+
+    def may_have_overflowed(self, result: Span) -> bool:
+        """Whether what a device has cast, where that `shows_in_result`, must be cast again."""
+        return any_suspect(_array(result, self.into), self.into)
+
+    def _telling(self, target: HostArray, source: HostArray) -> HostArray:
+        """The smaller of those that show an overflow."""
+        return target if self.shows_in_result and target.itemsize < source.itemsize else source

@@ -17,7 +17,6 @@ from .._core import (
     TensorSpec,
     byte_view,
     encode_text,
-    fast_zlib,
     is_text,
     is_variable_spec,
     quote,
@@ -25,6 +24,7 @@ from .._core import (
     used,
 )
 from .._files import Draft, LogWriter, Verdict, repeated, row_dtype
+from .._native import crc32
 from .._runtime import BatchedJob, Cancelled, SerialExecutor, Wakeup, current_loop
 from ._bounds import Tensors
 from ._faults import ColumnsError, ConflictError, Counters, PeerGoneError, log
@@ -134,7 +134,7 @@ def _held_back() -> OSError:
 
 def _crc_of(batch: Tensors) -> int:
     """The same for the same rows, whatever their strides, and the order of the columns."""
-    crc, crc32 = 0, fast_zlib().crc32
+    crc = 0
     for name in sorted(batch):
         column = batch[name]
         if type(column) is not Ragged and is_text(column.dtype):

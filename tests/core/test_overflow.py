@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._core import Cast, cast_fault, overflow
+from asyncio_tensors._core import cast_fault, overflow
+from asyncio_tensors._native import Cast
 
 EXTENSIONS = [
     name for name in dir(ml_dtypes) if name.startswith(("float", "bfloat", "int", "uint"))
@@ -134,6 +135,18 @@ def test_the_edges(values, stored, wanted, saturated):
     assert cast(values, wanted, "saturate").tolist() == saturated
 
 
+@pytest.mark.parametrize("orders", ["CC", "FF", "CF", "FC"])
+@pytest.mark.parametrize("step", [1, 2, -1])
+def test_any_layout(orders, step):
+    values = np.array([[1, 2, 3], [4, -7e4, 6], [7, 8, 9]], "f4", order=orders[0])[:, ::step]
+    result = np.empty(values.shape, "f2", order=orders[1])
+    Cast(result.dtype, values.dtype, "saturate").apply(result, values)
+    assert result.tolist() == values.clip(-65504).tolist()
+    values[0, 0] = 7e4
+    with pytest.raises(at.CastError, match=r"^a\.npz: tensor 'w' has the value 70000\.0, which"):
+        Cast(result.dtype, values.dtype, "error", "a.npz", "w").apply(result, values)
+
+
 def test_nan_has_no_nearest_value():
     with pytest.raises(at.CastError, match=r'the value nan.*overflow="allow"'):
         cast(np.array([1e9, np.nan]), "i2", "saturate")
@@ -145,4 +158,4 @@ def test_nan_has_no_nearest_value():
 )
 def test_a_cast_that_cannot_overflow_looks_at_no_value(stored, wanted, monkeypatch):
     monkeypatch.setattr(overflow, "_extremes", None)
-    assert cast(np.ones(3, stored), wanted, "error").all()
+    assert cast(np.ones(6, stored)[::2], wanted, "error").all()

@@ -103,7 +103,7 @@ async def test_strided_arrays(rig, pool, stored, tmp_path):
 
 async def test_a_gpu_does_the_cast_itself(fake, pool, tmp_path, monkeypatch):
     np.save(path := tmp_path / "a.npy", source := np.linspace(-6e4, 6e4, 200_000, dtype="f4"))
-    monkeypatch.setattr("asyncio_tensors._core.Cast.on_host", None)
+    monkeypatch.setattr("asyncio_tensors._native.Cast.on_host", None)
     array = await at.load(path, dtype="f2", device=fake.name, pool=pool)
     assert fake.double.calls["RawKernel"]
     assert fake.double.gpus[0].peak <= array.nbytes + (256 << 10)

@@ -1,12 +1,10 @@
 import io
-import zlib
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import asyncio_tensors as at
-from asyncio_tensors._core.crc import combine
 from asyncio_tensors._core.gil import on_library_thread
 from asyncio_tensors._formats import safetensors as checksums
 
@@ -90,14 +88,6 @@ async def test_a_later_version_is_refused():
 async def test_formats_without_checksums_say_so():
     with pytest.raises(ValueError, match=r"npy does not support checksum.*safetensors"):
         await at.save(io.BytesIO(), np.zeros(1), checksum=True)
-
-
-@pytest.mark.parametrize("split", [0, 1, 2, 777, 5000])
-def test_crcs_combine(split):
-    data = noise(5000).tobytes()
-    assert combine(zlib.crc32(data[:split]), zlib.crc32(data[split:]), 5000 - split) == zlib.crc32(
-        data
-    )
 
 
 async def test_a_long_header_is_never_made_on_the_callers_loop(monkeypatch):

@@ -3,14 +3,13 @@
 from functools import cache
 from itertools import permutations, product
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from asyncio_tensors._core import cast_fault
 from asyncio_tensors._native import kernel
 
-from ..core.test_overflow import REALS, astype, exact, in_range
+from ..core.test_overflow import REALS, astype, ends, exact, in_range
 from .processors import VECTORS, without
 
 FLOATS = [np.dtype(each) for each in ("f8", "f4", "f2", "bfloat16")]
@@ -106,21 +105,21 @@ def test_every_byte(out_of):
             assert_as_numpy(values, convert(values, into)[0])
 
 
-@pytest.mark.parametrize("into", ["f2", "f4", "u1", "float8_e4m3fn", "float4_e2m1fn"])
+@pytest.mark.parametrize("into", ["f2", "f4", "u1", "i8", "float8_e4m3fn", "float4_e2m1fn"])
 @pytest.mark.parametrize("out_of", ["float8_e5m2", "float8_e8m0fnu", "i1"])
 def test_which_bytes_are_suspect(out_of, into):
     values, into = patterns(np.dtype(out_of)), np.dtype(into)
     if cast_fault(values.dtype, into):
         assert kernel(into, values.dtype) is None
         return
-    info = ml_dtypes.iinfo(into) if into.kind == "u" else ml_dtypes.finfo(into)
+    low, high = ends(into)
     for place, (value, result) in enumerate(
         zip(exact(values), exact(astype(values, into)), strict=True)
     ):
         suspect = convert(values[place : place + 1], into)[1]
         if not in_range(value, result, into):
             assert suspect, value
-        elif isinstance(value, float) or float(info.min) <= value <= float(info.max):
+        elif isinstance(value, float) or low <= value <= high:
             assert not suspect, value
 
 

@@ -25,7 +25,6 @@ from ..._core import (
     HostArray,
     byte_view,
     encode_text,
-    fast_zlib,
     is_text,
     is_variable_spec,
     join_rows,
@@ -43,6 +42,7 @@ from ..._formats import (
     values_header,
 )
 from ..._io import make_folder, read_at, sync_file, sync_folder, write_at
+from ..._native import crc32
 from ..._runtime import host_empty
 from .format import SEAL, Commit, Marker
 from .journal import Journal
@@ -208,7 +208,7 @@ class Head:
             if not 0 <= first <= last or end > file.size():
                 return None
             for at in range(begin, end, _STEP_BYTES):
-                crc = fast_zlib().crc32(data := file.read(at, min(_STEP_BYTES, end - at)), crc)
+                crc = crc32(data := file.read(at, min(_STEP_BYTES, end - at)), crc)
                 if rewrite:
                     file.write(at, data)
         return crc
@@ -382,7 +382,7 @@ class Head:
             crc = 0
             for file, array in added:
                 file.write(file.end, view := byte_view(array) if array.nbytes else b"")
-                crc = fast_zlib().crc32(view, crc)
+                crc = crc32(view, crc)
                 if new or file is not self.rows:  # no reader goes by these counts yet
                     file.write_count(file.count + len(array))
             rows = journal.rows + (len(added[0][1]) if added else 0)

@@ -21,7 +21,6 @@ from ..._core import (
     TruncatedError,
     byte_view,
     decode_text,
-    fast_zlib,
     is_text,
     is_variable_spec,
     quote,
@@ -35,6 +34,7 @@ from ..._formats import (
     value_spec,
     values_header,
 )
+from ..._native import crc32
 from ..._runtime import FifoLock, host_empty
 from .folder import LogFolder
 from .format import Marker
@@ -105,7 +105,7 @@ async def read_marker(folder: LogFolder) -> Marker:
 
 def _crcs(parts: Sequence[tuple[HostArray, Sequence[int]]]) -> list[int]:
     """Those of commits in turn, from the rows and the values of all, with their edges there."""
-    crcs, crc32 = [0] * (len(parts[0][1]) - 1), fast_zlib().crc32
+    crcs = [0] * (len(parts[0][1]) - 1)
     for array, edges in parts:
         if array.nbytes:
             view, size = byte_view(array), array.nbytes // len(array)

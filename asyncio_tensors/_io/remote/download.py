@@ -2,7 +2,6 @@
 
 import errno
 import random
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
@@ -21,6 +20,7 @@ from ..._core import (
     view_of,
     yield_gil,
 )
+from ..._native import crc32
 from ..base import Source
 from .session import Session
 from .urls import RemoteOptions
@@ -300,10 +300,10 @@ class Download:
         self._arrived += len(piece)
         fresh = piece[seen : None if self._stop is None else seen + self._stop - self.position]
         if self._whole:
-            self._crc_again = zlib.crc32(piece[:seen], self._crc_again)
+            self._crc_again = crc32(piece[:seen], self._crc_again)
             if seen and self._arrived >= self.position and self._crc_again != self._crc:
                 raise changed(self._origin.label, f"its first {self.position:,} bytes differ")
-            self._crc = zlib.crc32(fresh, self._crc)
+            self._crc = crc32(fresh, self._crc)
         self.position += len(fresh)
         return fresh
 
