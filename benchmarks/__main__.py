@@ -14,6 +14,7 @@ SUITES = (
     "sizes",
     "sockets",
     "saturated",
+    "busy_thread",
     "service",
     "loops",
     "large_file",

@@ -60,7 +60,7 @@ async def medians(work: Work, nbytes: int, before, rounds: int) -> dict[float, l
     }
 
 
-async def _drain(opening) -> None:
+async def drain(opening) -> None:
     async with opening() as items:
         async for _ in items:
             pass
@@ -79,11 +79,11 @@ async def _works(bench: Bench) -> dict[str, tuple[Work, int, Callable | None, fl
         async with at.open_writer(path := folder / f"{size}.npy") as writer:
             for array in arrays_of(size, count):
                 await writer.write(array)
-        reading = partial(_drain, partial(at.open_reader, path))
+        reading = partial(drain, partial(at.open_reader, path))
         works[f"Reader of {title} records"] = (reading, size * count, None, 3)
     np.save(folder / "rows.npy", np.ones((total // 3072, 768), np.float32))
     data = await at.Dataset.scan(folder / "rows.npy")
-    epoch = partial(_drain, partial(data.batches, 256, shuffle=True))
+    epoch = partial(drain, partial(data.batches, 256, shuffle=True))
     return works | {"Shuffled epoch": (epoch, total, None, 3)}
 
 

@@ -9,6 +9,7 @@ import _asyncio_tensors_pytest
 from .support.cancelling import Canceller
 from .support.certificates import tls  # noqa: F401
 from .support.detector import watch
+from .support.system import replaced
 
 pytest_plugins = ["pytester"]
 
@@ -62,4 +63,6 @@ def pool(request):
 @pytest.fixture
 def canceller(request, monkeypatch):
     """For tests marked with `support.cancelling.every_way`."""
-    return Canceller(request.param, monkeypatch)
+    canceller = Canceller(request.param, monkeypatch)
+    with replaced("preadv", canceller.system_call):
+        yield canceller

@@ -14,12 +14,12 @@ from .._core import (
     Overflow,
     Span,
     checked_overflow,
-    copy_on_host,
     this_thread,
 )
 from .._devices import HOST, DeviceBackend, Operand, known_backend, known_gpu, open_backend
 from .._engine import Destination, Meter, Transfer, copy_values
 from .._io import INLINE_BYTES, PIECE_BYTES
+from .._native import copy_on_host
 from .._runtime import (
     Future,
     Lane,

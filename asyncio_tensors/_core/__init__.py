@@ -120,8 +120,8 @@ from .spans import (
     Span,
     address_of,
     c_strides,
-    copy_on_host,
     merge_axes,
     row_numbers,
+    simplify,
 )
 from .views import view_of

@@ -169,23 +169,21 @@ def merge_axes(first: Span, second: Span) -> tuple[Span, Span]:
     return first.at(0, shape, ones), second.at(0, shape, others)
 
 
-def copy_on_host(target: Span, source: Span) -> None:
-    """Copy between host spans of one shape, with the GIL released. They must not overlap."""
-    target, source = merge_axes(target, source)
-    width, inner = target.shape[-1], (target.strides[-1], source.strides[-1])
-    if inner == (1, 1) and len(target.shape) > 1 and width <= 256:
-        types = (f"|V{width}",) * 2
-    elif inner in ((1, -1), (-1, 1)) and width in (2, 4, 8):
-        types = (f"<u{width}", f">u{width}")
-    else:
-        np.copyto(target.array(), source.array())
-        return
-    # A short last axis becomes the element, so that NumPy's inner loop is a long one.
-    into, out_of = (
-        span.at(min(0, span.strides[-1] * (width - 1)), span.shape[:-1], span.strides[:-1]).array(t)
-        for span, t in zip((target, source), types, strict=True)
+def simplify(target: Span, source: Span) -> tuple[Span, Span]:
+    """Flip, sort and merge axes, so that the target is written forwards with the fewest."""
+    axes = []
+    target_shift = source_shift = 0
+    for size, into, out_of in zip(target.shape, target.strides, source.strides, strict=True):
+        if into < 0:
+            target_shift += (size - 1) * into
+            source_shift += (size - 1) * out_of
+            axes.append((size, -into, -out_of))
+        else:
+            axes.append((size, into, out_of))
+    shape, intos, out_ofs = zip(*sorted(axes, key=lambda axis: -axis[1]), strict=True)
+    return merge_axes(
+        target.at(target_shift, shape, intos), source.at(source_shift, shape, out_ofs)
     )
-    np.copyto(into, out_of)
 
 
 @dataclass(frozen=True, slots=True)

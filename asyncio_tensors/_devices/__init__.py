@@ -13,4 +13,4 @@ from .operands import (
     span_of,
 )
 from .registry import gpu_named, known_backend, known_gpu, open_backend
-from .strided import Method, plan_copy, simplify
+from .strided import Method, plan_copy

@@ -5,7 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from .._core import DType, Exposed, HostArray, Shape, address_of, copy_on_host
+from .._core import DType, Exposed, HostArray, Shape, address_of
+from .._native import copy_on_host
 from .._runtime import Cancelled, Future, SerialExecutor, Workers, block, finished, host_empty
 from .base import Consumer, Copies, DeviceBackend, Fence, Stream, strided_bytes
 

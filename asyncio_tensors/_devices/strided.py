@@ -10,7 +10,7 @@ from operator import or_
 
 import numpy as np
 
-from .._core import HostArray, Span, merge_axes
+from .._core import HostArray, Span, simplify
 
 MAX_PITCH = 2**31 - 1
 _NARROW_ROW_BYTES = 64
@@ -41,23 +41,6 @@ class CopyPlan:
         numbers = [n for span in spans for n in (span.address, *map(abs, span.strides[:-1]))]
         bits = reduce(or_, numbers, self.target.shape[-1] | _WIDEST_UNIT)
         return bits & -bits
-
-
-def simplify(target: Span, source: Span) -> tuple[Span, Span]:
-    """Flip, sort and merge axes, so that the target is written forwards with the fewest."""
-    axes = []
-    target_shift = source_shift = 0
-    for size, into, out_of in zip(target.shape, target.strides, source.strides, strict=True):
-        if into < 0:
-            target_shift += (size - 1) * into
-            source_shift += (size - 1) * out_of
-            axes.append((size, -into, -out_of))
-        else:
-            axes.append((size, into, out_of))
-    shape, intos, out_ofs = zip(*sorted(axes, key=lambda axis: -axis[1]), strict=True)
-    return merge_axes(
-        target.at(target_shift, shape, intos), source.at(source_shift, shape, out_ofs)
-    )
 
 
 def plan_copy(target: Span, source: Span) -> CopyPlan:

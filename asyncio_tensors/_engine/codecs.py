@@ -3,7 +3,6 @@
 import math
 import threading
 import zlib
-from collections.abc import Callable
 from contextlib import aclosing
 from functools import cached_property
 
@@ -14,7 +13,6 @@ from .._core import (
     Decompressor,
     FormatError,
     StoredTensor,
-    combine,
     copy_bytes,
     fast_zlib,
     gather_bytes,
@@ -23,6 +21,7 @@ from .._core import (
     view_of,
 )
 from .._io import Sink, Source, StreamSource
+from .._native import crc32, crc_join
 from .._runtime import Future, Pool, Prefetcher, pace, scratch
 from .cursor import Cursor
 
@@ -45,17 +44,21 @@ class Digest:
 
     def add(self, start: int, view: memoryview) -> None:
         """Add a piece, which blocks. The one that completes the tensor raises if it is damaged."""
+        self.join(start, len(view), crc32(view))
+
+    __call__ = add
+
+    def join(self, start: int, nbytes: int, crc: int) -> None:
+        """As `add`, for a piece whose own CRC is known."""
         with self._lock:
-            first, crc = self._runs.pop(start, (start, 0))
-        crc = fast_zlib().crc32(view, crc)
-        with self._lock:
-            self._runs[start + len(view)] = (first, crc)
-            self._missing -= len(view)
+            first, before = self._runs.pop(start, (start, 0))
+            self._runs[start + nbytes] = (first, crc_join(before, crc, nbytes))
+            self._missing -= nbytes
             if self._missing:
                 return
         (_, (_, found)), *rest = sorted(self._runs.items())
         for end, (first, crc) in rest:
-            found = combine(found, crc, end - first)
+            found = crc_join(found, crc, end - first)
         if (found := zlib.crc32(self._padding, found)) != self._expected:
             raise wrong_checksum(self._label, self._name, self._expected, found)
 
@@ -65,11 +68,11 @@ _FEED_BYTES = 128 << 10  # the inflater copies what it leaves unread, so it is f
 _OUTPUT_BYTES = 256 << 10  # stays in the cache for the checksum and the copy
 
 
-def digest_of(label: str, stored: StoredTensor) -> Callable[[int, memoryview], None] | None:
+def digest_of(label: str, stored: StoredTensor) -> Digest | None:
     blob, nbytes = stored.blob, stored.layout.nbytes
     if blob.checksum is None or blob.codec is not None or not stored.fills_blob:
         return None
-    return Digest(label, stored.name, blob.checksum, nbytes).add
+    return Digest(label, stored.name, blob.checksum, nbytes)
 
 
 def needs_own_pass(source: Source, stored: StoredTensor) -> bool:
@@ -125,7 +128,7 @@ class InflateSource(StreamSource):
         return Decompressor(self._codec, fast_zlib())
 
     def _inflate(self, view: memoryview) -> int:
-        zlib, inflater, done = fast_zlib(), self._inflater, 0
+        inflater, done = self._inflater, 0
         while done < len(view) and not inflater.eof:
             fed = _FEED_BYTES * inflater.needs_input
             feed, self._input = self._input[:fed], self._input[fed:]
@@ -135,7 +138,7 @@ class InflateSource(StreamSource):
                 raise self._broken(str(error)) from None
             if not piece and not self._input and inflater.needs_input:
                 break
-            self._crc = zlib.crc32(piece, self._crc)
+            self._crc = crc32(view_of(piece), self._crc)
             copy_bytes(view[done : done + len(piece)], view_of(piece))
             done += len(piece)
         return done
@@ -211,7 +214,7 @@ def _snapshot(views: list[memoryview], deflate: bool) -> tuple[memoryview, int, 
     """
     data = scratch(nbytes := sum(map(len, views)))
     gather_bytes(data, views)
-    crc = fast_zlib().crc32(data)
+    crc = crc32(data)
     if deflate:  # pieces that end on a byte boundary join into one stream
         deflater = zlib.compressobj(wbits=-15)
         data = view_of(deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH))
@@ -262,7 +265,7 @@ class CrcSink(Sink):
         ) as pieces:
             async for data, crc, nbytes in pieces:
                 pieces.fill()
-                self.crc = combine(self.crc, crc, nbytes)
+                self.crc = crc_join(self.crc, crc, nbytes)
                 await self._pass_on([data])
 
     async def flush(self) -> None:

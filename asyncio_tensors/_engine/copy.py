@@ -2,21 +2,23 @@
 
 from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
-from .._core import DeviceError, Layout, Ranges, Span, copy_on_host
-from .._devices import HOST, DeviceBackend, Fence, Method, Operand, plan_copy, simplify, span_of
+from .._core import DeviceError, Layout, Ranges, Span, simplify
+from .._devices import HOST, DeviceBackend, Fence, Method, Operand, plan_copy, span_of
 from .._io import Store, StoreSink, StoreSource
+from .._native import Extent, MoveJob, Pieces
 from .._runtime import Future, map_bounded, pace, wait_or_cancel
 from .allocate import ON_HOST, Destination, await_producers
+from .core_read import LANE_BYTES
 from .cursor import Cursor
 from .plan import Conversion, Move, Plan
-from .read import LANE_BYTES, read_plan
+from .read import read_plan
 from .transfer import Transfer
 from .write import write_plan
 
@@ -26,32 +28,42 @@ _BYTE = np.dtype(np.uint8)
 class SpanStore(Store):
     """The bytes of some host spans, each in C order, end to end."""
 
+    located = True
+
     def __init__(self, spans: Sequence[Span], label: str = "") -> None:
         self.label = label
         self._spans = [span.merged() for span in spans]
         self.starts = list(accumulate((span.nbytes for span in spans), initial=0))
         self.size = self.starts[-1]
 
-    def _pairs(self, offset: int, view: memoryview) -> Iterator[tuple[Span, Span]]:
-        """Blocks of the spans, each with its twin in `view`."""
-        flat, done = Span.of_bytes(view), 0
-        while done < len(view):
-            index = bisect_right(self.starts, offset + done) - 1
-            span, start = self._spans[index], offset + done - self.starts[index]
-            for block in span.blocks(start, min(span.nbytes, start + len(view) - done)):
-                yield block, flat.packed(done, block.shape)
-                done += block.nbytes
+    def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
+        found, end = [], offset + nbytes
+        while offset < end:
+            index = bisect_right(self.starts, offset) - 1
+            size = min(end, self.starts[index + 1]) - offset
+            found.append(Extent(self._spans[index], offset - self.starts[index], size))
+            offset += size
+        return found
 
     def read(self, ranges: Ranges, lane: int = 0) -> None:
+        pieces = Pieces()
         for offset, view in ranges:
-            for block, twin in self._pairs(offset, view):
-                copy_on_host(twin, block)
+            done = 0
+            for extent in self.extents(offset, len(view)):
+                pieces.add(extent, view, done)
+                done += extent.nbytes
+        MoveJob(pieces).run()
 
     def write(self, offset: int, views: Sequence[memoryview]) -> None:
+        pieces = Pieces()
         for view in views:
-            for block, twin in self._pairs(offset, view):
-                copy_on_host(block, twin)
-            offset += len(view)
+            flat, done = Span.of_bytes(view), 0
+            for span, start, nbytes in self.extents(offset, len(view)):
+                assert isinstance(span, Span)
+                pieces.add(Extent(flat, done, nbytes), span, start)
+                done += nbytes
+            offset += done
+        MoveJob(pieces).run()
 
 
 def direct_device(

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -11,6 +11,7 @@ from .._core import DType, Overflow, Span, c_strides, native, swap_unit, view_of
 from .._devices import HOST, Copy, DeviceBackend
 from .._native import Cast
 from .._runtime import Future, Slot, finished
+from .codecs import Digest
 from .cursor import Cursor
 
 _DIRECT_PIECES, _STAGED_PIECES = 1024, 256
@@ -66,7 +67,7 @@ class Move:
     device: DeviceBackend | None = None
     conversion: Conversion = _NONE
     payload: bool = True
-    digest: Callable[[int, memoryview], None] | None = None
+    digest: Digest | None = None
 
     @staticmethod
     def of(
@@ -168,6 +169,28 @@ class Plan:
                     self.nbytes += move.nbytes
                     if move.device is not None:
                         self.devices.add(move.device)
+
+    def put(self, pieces: Sequence[Piece]) -> None:
+        """Add pieces that were taken from a plan."""
+        with self._lock:
+            self.pieces += pieces
+            self.nbytes += sum([stop - start for _, start, stop in pieces])
+
+    def take_some(self, room: int) -> list[Piece]:
+        """The next pieces, wherever they go, of up to `room` bytes."""
+        taken: list[Piece] = []
+        with self._lock:
+            while self.pieces and len(taken) < _DIRECT_PIECES:
+                move, start, stop = self.pieces[0]
+                if (size := min(stop - start, room - room % move.conversion.granule)) <= 0:
+                    break
+                taken.append((move, start, start + size))
+                room, self.nbytes = room - size, self.nbytes - size
+                if start + size < stop:
+                    self.pieces[0] = move, start + size, stop
+                    break
+                self.pieces.popleft()
+        return taken
 
     def expect(self, coming: int) -> None:
         """Say how much is still coming, and wake the lanes that wait for more."""

@@ -1,8 +1,9 @@
 """The read loop: from any source into any memory.
 
-Lanes share a plan, and each takes its next chunk when it is ready. For a local source they are
-workers that never go back to a loop. For a peer's they are tasks of a loop, which wait for bytes
-first, and only then have a worker move those that are bound for a device.
+The core moves what goes from files or memory to the host. For the rest, lanes share the plan, and
+each takes its next chunk when it is ready. For a local source they are workers that never go back
+to a loop. For a peer's they are tasks of a loop, which wait for bytes first, and only then have a
+worker move those that are bound for a device.
 """
 
 from collections import deque
@@ -10,17 +11,16 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from time import perf_counter
 
-from .._core import ChecksumError, Ranges, blocked_since, gil_is_contended
+from .._core import ChecksumError, Ranges, blocked_since
 from .._devices import Copy, DeviceBackend
 from .._io import DIRECT_SLACK, RangeSource
 from .._runtime import map_bounded, pace, together, wait_detached
+from .core_read import LANE_BYTES, CoreRead
 from .cursor import Cursor
 from .plan import Chunk, Plan
 from .staging import Lease
 from .transfer import Transfer
 
-LANE_BYTES = 2 << 20
-"""The least that is worth a lane of its own."""
 _REMOTE_LANE_BYTES = 4 << 20
 BULK_BYTES = 16 << 20
 """A lane with more to move than this leaves the workers to small calls."""
@@ -34,14 +34,13 @@ async def read_plan(
     extend: Callable[[], Awaitable[None]] | None = None,
     counted: bool = True,
 ) -> None:
-    """Read all of a plan. `extend` adds what is still coming to it, while the first lanes read.
+    """Read all of a plan. `extend` adds some of what is still coming, while lanes read.
 
     Copies to a device may still be running afterwards: see `Transfer.drain`. If the source ends
     early, this raises `EndOfDataError`.
     """
     read = _Read(transfer, cursor, plan, extend, counted)
-    may_stage = plan.devices or extend is not None
-    if cursor.source.local and (may_stage or plan.nbytes + plan.coming > LANE_BYTES):
+    if read.needs_lane:
         await transfer.proactor.on_lane(read.run)
     else:
         await read.run()
@@ -76,27 +75,33 @@ class _Read:
         self._plan = plan
         self._extend = extend
         self._counted = counted
-        source = self._source = cursor.source
+        self._source = source = cursor.source
+        self._total = plan.nbytes + plan.coming
+        self._lanes, self._uncached = 1, False
+        self.needs_lane = source.local and bool(plan.devices or extend or self._total > LANE_BYTES)
+
+    async def _share_out(self) -> None:
+        transfer, source, plan = self._transfer, self._source, self._plan
         self._total = plan.nbytes + plan.coming
         least = LANE_BYTES if source.local else _REMOTE_LANE_BYTES
         self._lanes = max(1, min(source.lanes, self._total // least))
-        self._verify_last = source.local and (bool(plan.devices) or self._total > LANE_BYTES)
-        self._uncached = False
         if source.local and plan.devices:
             rings = [transfer.ring(device) for device in plan.devices]
             self._lanes = min(self._lanes, *(ring.share for ring in rings))
             self._uncached = transfer.pool.bypasses_page_cache(self._total) and all(
                 ring.slot_bytes > 2 * DIRECT_SLACK for ring in rings
             )
+        elif self._total > BULK_BYTES:
+            await transfer.proactor.leave_workers()
+        await together([partial(self._share, n) for n in range(self._lanes)], helpers=True)
 
     async def run(self) -> None:
-        if self._total > BULK_BYTES and not self._plan.devices:
-            await self._transfer.proactor.leave_workers()
+        source, plan = self._source, self._plan
         try:
-            if self._lanes == 1:
-                await self._share(0)
-            else:
-                await together([partial(self._share, n) for n in range(self._lanes)], helpers=True)
+            if self.needs_lane and isinstance(source, RangeSource) and source.located:
+                await CoreRead(self._transfer, source, plan, self._counted).run(self._extend)
+            if plan.nbytes or plan.coming:
+                await self._share_out()
         except BaseException as error:
             self._plan.decodes.clear()
             if isinstance(error, ChecksumError):  # a change of the file would be the cause
@@ -108,7 +113,7 @@ class _Read:
             self._extend = None
 
     async def _verify_source(self) -> None:
-        if self._verify_last and isinstance(self._source, RangeSource):
+        if self.needs_lane and isinstance(self._source, RangeSource):
             await self._transfer.proactor.offload(self._source.verify)
 
     def _room(self, device: DeviceBackend | None) -> int:
@@ -117,40 +122,18 @@ class _Read:
         most = self._source.chunk_bytes
         if self._lanes == 1:
             return most
-        if not self._source.local:  # equal requests, the same number for each lane
-            share = -(-self._total // self._lanes)
-            return -(-share // -(-share // most))
-        # Ever smaller steps make the lanes end together, unless each must wait long for the GIL.
-        left = self._plan.nbytes + self._plan.coming
-        if gil_is_contended():
-            return min(
-                most, max(2 * BULK_BYTES, left // (2 * self._lanes)), self._total // self._lanes + 1
-            )
-        return min(most, max(LANE_BYTES, left // (2 * self._lanes)))
-
-    def _stretch(self, device: DeviceBackend | None) -> int:
-        """The kernel reads ahead of each lane, which pays only if the lane goes straight on."""
-        return self._room(device) if device is not None else -(-self._total // self._lanes)
-
-    async def _fill_directly(self, cursor: Cursor, chunk: Chunk) -> None:
-        if not self._source.cold:
-            await self._fill(cursor, chunk, chunk.buffers())
-            return
-        stretch, most = Plan(chunk.pieces), self._source.chunk_bytes
-        while not self._plan.aborted and (step := stretch.take(lambda _: most)):
-            await self._fill(cursor, step, step.buffers())
-            await pace()
+        share = -(-self._total // self._lanes)  # equal requests, the same number for each lane
+        return -(-share // -(-share // most))
 
     async def _share(self, number: int) -> None:
         plan, local = self._plan, self._source.local
         cursor = self._cursor.fork(number) if number else self._cursor
         try:
-            if not number and self._extend is not None:
+            while not number and self._extend is not None and plan.coming:
                 await self._extend()
             with Lease(self._transfer, self._lanes) as lease:
                 while True:
-                    room = self._stretch if self._source.cold else self._room
-                    chunk = plan.take(room, gapless=self._uncached or not local)
+                    chunk = plan.take(self._room, gapless=self._uncached or not local)
                     if chunk is None:
                         if (more := plan.more()) is None:
                             return
@@ -158,7 +141,7 @@ class _Read:
                         await wait_detached(more)
                     elif chunk.device is None:
                         lease.release()
-                        await self._fill_directly(cursor, chunk)
+                        await self._fill(cursor, chunk, chunk.buffers())
                     elif local:
                         await self._upload(cursor, lease, chunk)
                     else:
@@ -171,7 +154,7 @@ class _Read:
     async def _fill(self, cursor: Cursor | None, chunk: Chunk, ranges: Ranges) -> None:
         """Read a chunk's bytes, unless there is no need of a cursor, and account for them."""
         if cursor is not None:
-            await cursor.read_ranges(ranges, verified=not self._verify_last)
+            await cursor.read_ranges(ranges, verified=not self.needs_lane)
         if any(move.digest for move, _, _ in chunk.pieces):
             await self._transfer.proactor.offload(_verify, chunk, ranges)
         if self._counted:

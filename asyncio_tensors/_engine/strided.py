@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from .._core import Ranges, Span, copy_on_host
+from .._core import Ranges, Span
 from .._io import RangeSource
+from .._native import copy_on_host
 from .._runtime import pace, scratch
 from .cursor import Cursor
 

@@ -153,15 +153,11 @@ async def read_tensors(
         arrays.extend(await planner.add(batches.popleft()[0], outs, regions))
         plan.expect(sum(nbytes for _, nbytes in batches) if seekable else 0)
 
-    async def add_rest() -> None:
-        while batches and not plan.aborted:
-            await add_next()
-
     await await_producers(transfer, outs.values())
     try:
         while batches:
             await add_next()
-            extend = add_rest if seekable and batches else None
+            extend = add_next if seekable and batches else None
             await read_plan(transfer, cursor, plan, extend=extend, counted=counted)
     except BaseException as error:
         arrays.clear()

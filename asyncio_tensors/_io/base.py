@@ -11,6 +11,7 @@ from typing import Generic, Protocol, TypeVar, runtime_checkable
 import anyio
 
 from .._core import Ranges
+from .._native import Extent
 from .._runtime import Place, Proactor, acquire, current_lane
 from .mappings import Offsets
 
@@ -138,9 +139,18 @@ class Source(Endpoint):
 
 
 class RangeSource(Source, ABC):
-    """Bytes at any offset below `size`."""
+    """Bytes at any offset below `size`.
+
+    Attributes:
+        located: They lie in open files or in memory, so it has `extents`.
+    """
 
     size: int
+    located = False
+
+    def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
+        """Where these bytes lie. Whoever reads them there must then `verify`. It may block."""
+        raise NotImplementedError
 
     @abstractmethod
     async def read_ranges(self, ranges: Ranges, lane: int) -> None:

@@ -11,7 +11,8 @@ from contextlib import suppress
 from functools import cache, cached_property
 from typing import TypeAlias
 
-from .._core import Ranges, SourceChangedError, contiguous, drop_bytes, view_of
+from .._core import Ranges, SourceChangedError, drop_bytes, view_of
+from .._native import CutShortError, Extent, MoveJob, Pieces
 from .base import DIRECT_SLACK
 from .mappings import MappedFile, Offsets
 from .stores import Store
@@ -125,6 +126,8 @@ class FileStore(Store):
     Owns `file`. With `guard`, `verify` checks that nobody has changed the file since.
     """
 
+    located = True
+
     def __init__(self, file: io.FileIO, label: str, *, guard: bool = False) -> None:
         self.label = label
         self.file = file
@@ -162,15 +165,23 @@ class FileStore(Store):
             file.close()  # another thread was first
         return self._lanes[lane]
 
+    def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
+        return [Extent(self._descriptor(0 if self.in_memory else lane), offset, nbytes)]
+
     def read(self, ranges: Ranges, lane: int = 0) -> None:
-        fd = self._descriptor(0 if self.in_memory else lane)
-        for offset, views, nbytes in contiguous(ranges):
-            count = read_at(fd, views, offset)
-            if count < nbytes:
-                raise SourceChangedError(
-                    f"{self.label}: the file had {self.size:,} bytes, "
-                    f"and now ends at or before offset {offset + count:,}"
-                )
+        fd, pieces = self._descriptor(0 if self.in_memory else lane), Pieces()
+        wanted = [each for each in ranges if each[1]]
+        for offset, view in wanted:
+            pieces.add(Extent(fd, offset, len(view)), view)
+        try:
+            MoveJob(pieces).run()
+        except CutShortError as error:
+            piece, start, nbytes, *_ = error.part
+            end = min(os.fstat(fd).st_size, wanted[piece][0] + start + nbytes)
+            raise SourceChangedError(
+                f"{self.label}: the file had {self.size:,} bytes, "
+                f"and now ends at or before offset {end:,}"
+            ) from None
 
     def _is_cached(self, offset: int) -> bool:
         with suppress(OSError):  # not cached, or a file system that cannot tell
@@ -216,9 +227,10 @@ class FileStore(Store):
         return sample
 
     def verify(self) -> None:
+        fd = self.file.fileno()  # raises if it was closed, when its number may be another file's
         if self._version is None:
             return
-        status = os.fstat(self.file.fileno())
+        status = os.fstat(fd)
         if (status.st_size, status.st_mtime_ns) == self._version:
             return
         # A file that has grown, with the old first and last pages intact, is being appended to.

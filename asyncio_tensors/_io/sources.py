@@ -14,9 +14,9 @@ from .._core import (
     SourceChangedError,
     byte_view,
     copy_bytes,
-    gil_is_contended,
     view_of,
 )
+from .._native import Extent
 from .._runtime import Proactor, pace, scratch
 from .base import PIECE_BYTES, RangeReadable, RangeSource, Readable, Source, StreamSource, on_worker
 from .files import FileStore
@@ -51,7 +51,7 @@ class StoreSource(RangeSource):
         self.start = start
         self.whole = leave_at is None
         self.store = store
-        self.cold = not store.in_memory
+        self.cold, self.located = not store.in_memory, store.located
         self._leave_at = leave_at
         self._owned = owned
 
@@ -60,11 +60,8 @@ class StoreSource(RangeSource):
         # More copying threads than cores only take the CPU from the caller's loop.
         return self.proactor.cores if self.store.in_memory else self.proactor.workers.limit or 1
 
-    @property
-    def chunk_bytes(self) -> int:
-        if not (isinstance(self.store, FileStore) and self.store.in_memory):
-            return super().chunk_bytes
-        return (256 if gil_is_contended() else 64) << 20  # the page cache gives 64 MiB in 10 ms
+    def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
+        return self.store.extents(offset, nbytes, lane)
 
     def read_blocking(self, ranges: Ranges, lane: int = 0) -> None:
         self.store.read(ranges, lane)
@@ -202,6 +199,7 @@ class JoinedSource(RangeSource):
     def __init__(self, parts: Sequence[RangeSource], label: str, proactor: Proactor) -> None:
         super().__init__(label, proactor)
         self.local = all(part.local for part in parts)
+        self.located = all(part.located for part in parts)
         self.cold = any(part.cold for part in parts)
         self.starts = list(accumulate((part.size - part.start for part in parts), initial=0))
         self.size = self.starts[-1]
@@ -218,6 +216,15 @@ class JoinedSource(RangeSource):
     def _locate(self, offset: int) -> tuple[RangeSource, int]:
         index = bisect_right(self.starts, offset) - 1
         return self.parts[index], offset - self.starts[index] + self.parts[index].start
+
+    def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
+        found: list[Extent] = []
+        while nbytes:
+            part, within = self._locate(offset)
+            size = min(nbytes, part.size - within)
+            found += part.extents(within, size, lane if len(self.parts) <= _FEW_PARTS else 0)
+            offset, nbytes = offset + size, nbytes - size
+        return found
 
     def _split(self, ranges: Ranges, lane: int) -> Iterator[tuple[RangeSource, Ranges, int]]:
         pieces = []

@@ -8,7 +8,8 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 
-from .._core import Ranges, copy_bytes, gather_bytes, view_of, yield_gil
+from .._core import Ranges, Span, copy_bytes, gather_bytes, view_of, yield_gil
+from .._native import Extent
 from .base import INLINE_BYTES, PIECE_BYTES
 from .mappings import Offsets
 
@@ -22,6 +23,11 @@ class Store(ABC):
     readable = True
     writable = True
     in_memory = True
+    located = False
+
+    def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
+        """As for a `RangeSource`."""
+        raise NotImplementedError
 
     def is_quick(self, nbytes: int, pieces: int) -> bool:
         """Whether moving this much is better done on the loop than on a worker."""
@@ -58,11 +64,16 @@ class Store(ABC):
 
 
 class MemoryStore(Store):
+    located = True
+
     def __init__(self, view: memoryview, label: str) -> None:
         self.label = label
         self.size = len(view)
         self.writable = not view.readonly
         self._view = view
+
+    def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
+        return [Extent(Span.of_bytes(self._view[offset : offset + nbytes]), 0, nbytes)]
 
     def read(self, ranges: Ranges, lane: int = 0) -> None:
         for offset, view in ranges:

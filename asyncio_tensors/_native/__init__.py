@@ -3,3 +3,4 @@
 from .casts import Cast, Kernel, kernel
 from .crc import crc32, crc_join
 from .jobs import Job, Lanes, Port
+from .moves import CutShortError, Extent, MoveJob, Part, Pieces, copy_on_host

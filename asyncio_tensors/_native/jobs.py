@@ -19,6 +19,8 @@ _new_lanes = declare("at_lanes_new", POINTER, INT, POINTER, SIZE)
 _submit = declare("at_submit", INT, POINTER, POINTER, POINTER)
 _close = declare("at_lanes_close", None, POINTER, blocks=True)
 _new_port = declare("at_port_new", POINTER)
+_open_port = declare("at_port_open", INT, POINTER)
+_close_port = declare("at_port_close", None, POINTER)
 _take = declare("at_port_take", POINTER, POINTER)
 _wait = declare("at_port_wait", None, POINTER, blocks=True)
 
@@ -85,6 +87,15 @@ class Port(Owned):
 
     def __init__(self) -> None:
         super().__init__(_new_port())
+
+    def open(self) -> int | None:
+        """With no job in flight: open a descriptor that is readable while one is complete."""
+        fd: int = _open_port(self.handle)
+        return None if fd < 0 else fd
+
+    def close(self) -> None:
+        """With no job in flight: close that descriptor."""
+        _close_port(self.handle)
 
     def wait(self) -> None:
         """Block until a job is complete."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 from .._core import blocked_since, this_thread
 from .._native import Job, Lanes
-from .completions import Completions
+from .completions import ThreadCompletions
 from .free_threading import FREE_THREADED, WAKE_SECONDS, library_thread, work_context
 from .futures import Cancelled, Future
 from .lanes import Lane, current_lane
@@ -70,7 +70,7 @@ class Proactor:
         self.batchers: dict[object, JobBatcher[Any, Any]] = {}
         self.waiters = Workers(f"{self._name}-waiter", node, None)
         self.lanes = Lanes(width, node.cpus)
-        self._completions = Completions(self.lanes, self.waiters)
+        self._completions = ThreadCompletions(self.waiters.submit)
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._closed = False
@@ -111,11 +111,13 @@ class Proactor:
 
     def submit(self, job: Job[T]) -> Future[T]:
         """From any thread: start a job on the core's lanes."""
-        return self._completions.submit(job)
+        return self._completions.submit(self.lanes, job)
 
     async def perform(self, job: Job[T]) -> T:
         """The result of a job. Cancellation stops it, and waits until it has stopped."""
-        return await wait_or_cancel(self.submit(job))
+        loop = current_scheduler()
+        future = loop.submit(self.lanes, job) if isinstance(loop, LoopScheduler) else None
+        return await wait_or_cancel(future or self.submit(job))
 
     def start_lane(self, work: Callable[[], Awaitable[T]]) -> Lane[T]:
         """From any thread: call `work` on a lane."""

@@ -22,6 +22,7 @@ import anyio
 import anyio.lowlevel
 
 from .._core import SLICE_SECONDS, activity, on_library_thread, start_slice, this_thread, yield_gil
+from .completions import LoopCompletions
 from .futures import Future
 from .relief import GilRelief
 
@@ -51,8 +52,9 @@ class Scheduler(ABC):
         """Let other tasks run, and notice cancellation."""
 
 
-class LoopScheduler(Scheduler):
+class LoopScheduler(Scheduler, LoopCompletions):
     def __init__(self, key: object, call_soon: Callable[[Callable[[], None]], object]) -> None:
+        super().__init__()
         self.key = key
         self._call_soon = call_soon
         self._inbox: deque[Callable[[], object]] = deque()
@@ -107,7 +109,9 @@ class LoopScheduler(Scheduler):
     async def _suspend(
         self, future: Future[Any], woken: Awaitable[object], wake: Callable[[], object]
     ) -> None:
-        relief, post = self._relief, partial(self.post, wake)
+        relief, post = (
+            (None, wake) if self.finishes(future) else (self._relief, partial(self.post, wake))
+        )
         if relief is not None:
             relief.waiters += 1
             if relief.hasten():
@@ -154,6 +158,12 @@ class AsyncioScheduler(LoopScheduler):
         waiter = self._loop.create_future()
         await self._suspend(future, waiter, partial(_resolve, waiter))
 
+    def _watch(self, fd: int) -> None:
+        Context().run(self._loop.add_reader, fd, self._finish_complete)
+
+    def _unwatch(self, fd: int) -> None:
+        self._loop.remove_reader(fd)
+
     def _pass_turn(self) -> Awaitable[None]:
         return asyncio.sleep(0)
 
@@ -180,9 +190,26 @@ class AsyncioScheduler(LoopScheduler):
 
 
 class TrioScheduler(LoopScheduler):
+    _watching: object = None
+
     async def wait(self, future: Future[Any]) -> None:
         event = sys.modules["trio"].Event()
         await self._suspend(future, event.wait(), event.set)
+
+    def _watch(self, fd: int) -> None:
+        trio, self._watching = sys.modules["trio"], object()
+
+        async def watch(mine: object) -> None:
+            with trio.CancelScope(shield=True):  # the tasks that wait for these jobs need it
+                while self._watching is mine:
+                    await trio.lowlevel.wait_readable(fd)
+                    self._finish_complete()
+
+        trio.lowlevel.spawn_system_task(watch, self._watching, context=Context())
+
+    def _unwatch(self, fd: int) -> None:
+        self._watching = None
+        sys.modules["trio"].lowlevel.notify_closing(fd)
 
     def _pass_turn(self) -> Awaitable[None]:
         return anyio.lowlevel.checkpoint()

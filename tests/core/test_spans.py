@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from asyncio_tensors._core.buffers import byte_view, drop_bytes
-from asyncio_tensors._core.spans import Span, copy_on_host
+from asyncio_tensors._core.spans import Span
+from asyncio_tensors._native import copy_on_host
 
 from ..support.arrays import assert_same, noise, random_array
 

@@ -21,6 +21,7 @@ from asyncio_tensors._devices import cuda as cuda_backend
 from asyncio_tensors._devices import pinned as pinned_backend
 from asyncio_tensors._runtime import topology
 
+from ..support.system import replaced
 from .rigs import Gate, npy, same, until, values
 
 pytestmark = pytest.mark.anyio
@@ -306,11 +307,11 @@ async def test_a_ring_and_its_workers_are_on_the_gpus_node(
 
     # Pinning touches the ring's pages first, and so decides their node.
     fake.double.spies.update(hostRegister=note("pin"), memcpyAsync=note("copy"))
-    monkeypatch.setattr(os, "preadv", note("read", os.preadv))
     monkeypatch.setattr(os, "pwritev", note("write", os.pwritev))
     for gpu, cpus in enumerate(two_nodes):
         seen.clear()
-        array = await at.load(path, device=f"cuda:{gpu}", pool=pool)
+        with replaced("preadv", note("read", lambda preadv, *args: preadv(*args))):
+            array = await at.load(path, device=f"cuda:{gpu}", pool=pool)
         await at.save(path, array, pool=pool)
         assert seen == {what: {cpus} for what in ("pin", "copy", "read", "write")}
     assert pool.stats().pinned_bytes == 2 * MIB

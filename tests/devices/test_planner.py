@@ -10,9 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import asyncio_tensors as at
-from asyncio_tensors._core.spans import Span, copy_on_host
+from asyncio_tensors._core.spans import Span
 from asyncio_tensors._devices import cast_kernel, strided
 from asyncio_tensors._devices.strided import MAX_PITCH, Method, plan_copy
+from asyncio_tensors._native import copy_on_host
 
 from .host_kernels import launch
 from .rigs import same, values

@@ -1,6 +1,5 @@
 """Transfers through the ring, when it is small or somebody stalls."""
 
-import os
 import socket
 import time
 from contextlib import AsyncExitStack, aclosing
@@ -36,6 +35,7 @@ from ..support.peers import (
     stalled_device,
     until,
 )
+from ..support.system import replaced
 
 pytestmark = pytest.mark.anyio
 
@@ -63,20 +63,18 @@ async def test_tensors_that_are_kept_outlive_the_ring(kind, tmp_path):
 
 @on_one_loop
 @pytest.mark.parametrize("device", [None, "cpu:0"])
-async def test_lanes_that_finish_early_take_over_without_losing_a_byte(
-    device, tmp_path, monkeypatch
-):
-    array, preadv = noise(48 << 20), os.preadv
+async def test_lanes_that_finish_early_take_over_without_losing_a_byte(device, tmp_path):
+    array = noise(48 << 20)
     (tmp_path / "a").write_bytes(npy(array))
 
-    def slow_at_the_start(fd, views, offset, *flags):
+    def slow_at_the_start(preadv, fd, vector, count, offset):
         if 0 < offset < 12 << 20:
             time.sleep(0.03)
-        return preadv(fd, views, offset, *flags)
+        return preadv(fd, vector, count, offset)
 
-    monkeypatch.setattr(os, "preadv", slow_at_the_start)
     async with at.ProactorPool() as pool:
-        assert_same(await at.load(tmp_path / "a", device=device, pool=pool), array)
+        with replaced("preadv", slow_at_the_start):
+            assert_same(await at.load(tmp_path / "a", device=device, pool=pool), array)
         assert pool.stats().bytes_read == array.nbytes
 
 

@@ -10,6 +10,7 @@ import asyncio_tensors as at
 from ..support.arrays import NUMBERS, assert_same, assert_same_bytes, noise, npy
 from ..support.endpoints import cut
 from ..support.peers import on_host_and_device, on_one_loop, open_under
+from ..support.system import replaced
 
 pytestmark = pytest.mark.anyio
 
@@ -199,13 +200,17 @@ async def test_scatter_and_gather_past_iov_max(most, tmp_path, monkeypatch):
 
         return call
 
-    for name in widths:
-        monkeypatch.setattr(os, name, spy(name, getattr(os, name)))
+    def read(preadv, fd, vector, count, offset):
+        widths["preadv"].append(count)
+        return preadv(fd, vector, min(count, most // 5), offset)
+
+    monkeypatch.setattr(os, "pwritev", spy("pwritev", os.pwritev))
     data = noise(5 * PAST_IOV_MAX).tobytes()
     ranges = [(5 * index, bytearray(5)) for index in range(PAST_IOV_MAX)]
     async with await at.FileStream.open(tmp_path / "a", "w+") as stream:
         await stream.write(*cut(data, 5))
-        await stream.read_ranges(ranges)
+        with replaced("preadv", read):
+            await stream.read_ranges(ranges)
     assert (tmp_path / "a").read_bytes() == b"".join(buffer for _, buffer in ranges) == data
     assert max(widths["preadv"]) == max(widths["pwritev"]) == 1024
 

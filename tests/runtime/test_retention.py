@@ -20,23 +20,24 @@ def test_a_pool_does_not_keep_the_result_of_the_call_that_started_it(tmp_path):
 
 
 def test_a_cancelled_load_frees_its_arrays_without_the_collector(tmp_path):
-    # More than the lanes take in their first steps, so that their plans still hold the array.
     at.sync.save(path := tmp_path / "a.safetensors", {"x": np.ones(6 << 20)})
     code = """
         import gc, time
         from asyncio_tensors._runtime.memory import _mappings
+        from asyncio_tensors._engine.core_read import CoreRead
         from asyncio_tensors._runtime.futures import Future
         from asyncio_tensors._runtime.tasks import wait_detached
-        from asyncio_tensors._io.sources import StoreSource
 
         async def main():
             loop, stalled = asyncio.get_running_loop(), asyncio.Event()
 
-            async def stalling(source, ranges, lane):
+            async def stalling(read):
+                if not read._running:
+                    return
                 loop.call_soon_threadsafe(stalled.set)
                 await wait_detached(Future())
 
-            StoreSource.read_unverified = stalling
+            CoreRead._collect = stalling
             load = asyncio.create_task(at.load_dict(sys.argv[1]))
             await stalled.wait()
             print(len(_mappings))

@@ -1,19 +1,19 @@
 """Cancels a call at one step after another.
 
 A step is any wait, checkpoint or blocking job of the library, on whichever thread, and in a lane
-also each chunk that it takes, and each copy that it queues or waits for. A library thread is
-held at the chosen step while the cancellation arrives, so a call that returned without
+also each chunk that it takes or the core reads, and each copy that it queues or waits for. A library
+thread is held at the chosen step while the cancellation arrives, so a call that returned without
 waiting for its work would be caught by the write that follows.
 """
 
 import asyncio
 import itertools
+import threading
 import time
 
 import anyio
 import pytest
 
-from asyncio_tensors._core.gil import on_library_thread
 from asyncio_tensors._engine import plan, staging
 from asyncio_tensors._runtime import lanes, schedulers, workers
 
@@ -41,6 +41,7 @@ class Canceller:
             (lanes.Lane, "checkpoint"),
             (lanes.Lane, "move_to"),
             (plan.Plan, "take"),
+            (plan.Plan, "take_some"),
             (staging.Lease, "copy"),
             (staging.Lease, "settle"),
         ]:
@@ -49,6 +50,12 @@ class Canceller:
         monkeypatch.setattr(
             workers.Job, "__init__", lambda job, call, args: init(job, self._stepping(call), args)
         )
+
+    def system_call(self, real, *arguments):
+        """For `system.replaced`: makes a step of each chunk that the core moves."""
+        if (trap := self._trap) is not None:
+            trap()
+        return real(*arguments)
 
     def _stepping(self, function):
         def call(*args, **options):
@@ -66,13 +73,13 @@ class Canceller:
 
     async def cancels(self, step, call):
         """Whether `call()` ended by cancellation. Any error of its own is raised."""
-        home, counter = schedulers.current_loop(), itertools.count()
+        home, counter, thread = schedulers.current_loop(), itertools.count(), threading.get_ident()
 
         def trap():
             if next(counter) != step:
                 return
             self._reached = True
-            if on_library_thread():
+            if threading.get_ident() != thread:
                 home.post(cancel)
                 time.sleep(_HOLD_SECONDS)
             else:

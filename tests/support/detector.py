@@ -23,6 +23,7 @@ import traceback
 from contextlib import contextmanager, suppress
 
 from asyncio_tensors._core.gil import on_library_thread
+from asyncio_tensors._native import MoveJob
 
 _MAY_BLOCK = {"block_on", "get_device", "pinned_empty", "Device.empty", "to_torch"}
 _MAY_BLOCK |= {"_pause"}  # to hand over the GIL
@@ -95,6 +96,11 @@ def _socket_blocks(frame, sock, *_):
     return sock.getblocking()
 
 
+def _touches_a_file(frame, job):
+    rows, count = job._pieces.rows, job._pieces.count  # each row starts with a descriptor, or -1
+    return count and max(rows[:: len(rows) // count]) >= 0
+
+
 def _is_bare_acquire(frame, *_):
     # `with lock:` guards a few statements; a bare acquire is how a thread waits for another.
     return _package(frame) == "asyncio_tensors"
@@ -112,6 +118,7 @@ _SUSPECTS = [
     (concurrent.futures.Future, "result", _always),
     *((kind, _FILE_METHODS, _file_is_on_disk) for kind in _FILES),
     (socket.socket, _SOCKET_METHODS, _socket_blocks),
+    (MoveJob, "run", _touches_a_file),
     (_thread.LockType, "acquire", _is_bare_acquire),
 ]
 

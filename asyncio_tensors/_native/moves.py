@@ -1,0 +1,125 @@
+"""Moves: ranges of files or of memory into spans of memory, with a cast and a CRC-32."""
+
+import ctypes
+import errno
+import os
+import struct
+from array import array
+from typing import NamedTuple
+
+from .._core import Span, simplify
+from .casts import Kernel
+from .jobs import Job
+from .library import INT64, POINTER, address, declare
+
+_new = declare("at_move_new", POINTER, POINTER, INT64, POINTER, INT64)
+_report = declare("at_move_report", INT64, POINTER)
+_parts = declare("at_move_parts", POINTER, POINTER)
+
+_PART = struct.Struct("5q")
+_SUSPECT, _CUT_SHORT = 1, 2
+
+
+class Extent(NamedTuple):
+    """Bytes from `start` on: of a file, given by its descriptor, or of a host span in C order."""
+
+    place: int | Span
+    start: int
+    nbytes: int
+
+
+class Part(NamedTuple):
+    """Some of a piece's source bytes, from `start` on.
+
+    Attributes:
+        piece: Its number, in the order of `Pieces.add`.
+        suspect: Its cast may have met a value that is out of range.
+    """
+
+    piece: int
+    start: int
+    nbytes: int
+    crc: int
+    suspect: bool
+
+
+class CutShortError(Exception):
+    """A file ended inside this part."""
+
+    def __init__(self, part: Part) -> None:
+        self.part = part
+
+
+class Pieces:
+    """The table of a move."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.rows, self.spans = array("q"), array("q", [0])
+        self._memory: list[object] = []
+
+    def _side(self, memory: memoryview | Span, start: int) -> tuple[int, int, int]:
+        self._memory.append(memory)
+        if isinstance(memory, memoryview):
+            return address(memory), 0, start
+        assert memory.gpu is None
+        if memory.flat:
+            return memory.address, 0, start
+        index = len(self.spans)
+        self.spans.append(len(memory.shape))
+        for axis in zip(memory.shape, memory.strides, strict=True):
+            self.spans.extend(axis)
+        return memory.address, index, start
+
+    def add(
+        self,
+        source: Extent,
+        target: memoryview | Span,
+        start: int = 0,
+        cast: Kernel | None = None,
+        summed: bool = False,
+    ) -> None:
+        """Move some bytes, which are not none, to those of `target` from `start` on."""
+        place, offset, nbytes = source
+        origin = (
+            (place, 0, 0, offset) if isinstance(place, int) else (-1, *self._side(place, offset))
+        )
+        how = (nbytes, 0 if cast is None else cast.handle, summed)
+        self.rows.extend((*origin, *self._side(target, start), *how))
+        self.count += 1
+
+
+class MoveJob(Job[list[Part]]):
+    """Up to `width` lanes share it. Its result is the parts that were summed or are suspect."""
+
+    def __init__(self, pieces: Pieces, width: int = 1) -> None:
+        self._pieces = pieces
+        rows, spans = pieces.rows.buffer_info()[0], pieces.spans.buffer_info()[0]
+        super().__init__(_new(rows, pieces.count, spans, width))
+
+    def result(self) -> list[Part]:
+        code, parts = self.error, []
+        if count := _report(self.handle):
+            table = ctypes.string_at(_parts(self.handle), count * _PART.size)
+            for piece, start, nbytes, crc, outcome in _PART.iter_unpack(table):
+                parts.append(Part(piece, start, nbytes, crc, outcome == _SUSPECT))
+                if outcome == _CUT_SHORT:
+                    raise CutShortError(parts[-1])
+        if code == errno.ENOMEM:
+            raise MemoryError
+        if code == errno.EFAULT:
+            raise OSError(
+                code, "the memory is a mapped file that was cut short, or whose disk failed"
+            )
+        if code:
+            raise OSError(code, os.strerror(code))
+        return parts
+
+
+def copy_on_host(target: Span, source: Span) -> None:
+    """Copy between host spans of one shape, with the GIL released. They must not overlap."""
+    if target.nbytes:
+        target, source = simplify(target, source)
+        pieces = Pieces()
+        pieces.add(Extent(source.merged(), 0, source.nbytes), target.merged())
+        MoveJob(pieces).run()
