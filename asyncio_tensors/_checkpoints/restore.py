@@ -7,7 +7,7 @@ from operator import getitem
 from typing import Any
 
 from .._api import DeviceChoice, DeviceLike, Operation, to_torch
-from .._core import Array, FormatError, SourceChangedError, listing, quote, require, yield_gil
+from .._core import Array, FormatError, SourceChangedError, listing, quote, require
 from .._devices import Operand
 from .._engine import ON_HOST, Destination, Transfer
 from .._files import (
@@ -21,17 +21,17 @@ from .._files import (
     with_records,
 )
 from .._runtime import on_calling_thread, pace, wait_detached, wait_or_cancel
-from .state import described, is_module_state, kind_of, leaves
-from .tensors import allocate, copies_in, operand_of
+from .state import Walk, children, described, is_module_state, kind_of, leaves
+from .tensors import allocate, copies_in
 
 _PLAIN = type(None), int, float, str, bytes
 _WAY_ROUND = "leave it out of `out`, and pass that part of the result to load_state_dict"
 
 
-def _children(node: Any) -> Mapping[Any, Any]:
-    if isinstance(node, (list, tuple)) and not isinstance(node, Leaf):
-        return dict(enumerate(node))
-    return node if isinstance(node, dict) else {}
+def _child(node: Any, key: Any) -> Any:
+    if type(node) in (list, tuple):
+        return node[key] if type(key) is int and 0 <= key < len(node) else None
+    return node.get(key) if isinstance(node, dict) else None
 
 
 def _check_optimizer(label: str, out: Any, stored: Any, path: StatePath) -> None:
@@ -49,27 +49,25 @@ def _check_optimizer(label: str, out: Any, stored: Any, path: StatePath) -> None
 
 def _check_modules(label: str, out: Any, stored: Any, path: StatePath = ()) -> None:
     """Filling a module's or an optimizer's state dict must do all that `load_state_dict` would."""
-    given, found = _children(out), _children(stored)
     if isinstance(out, dict) and (is_module_state(out) or is_module_state(stored)):
         where = described(path, "out")
-        for key, value in given.items():
+        for key, value in children(out):
             if str(key).rpartition(".")[2] == "_extra_state" or kind_of(value) is None:
                 raise TypeError(
                     f"{where} is a module's state dict, and its {quote(key)} is a copy, so filling "
                     f"it would not restore the module; {_WAY_ROUND}"
                 )
-        if lacking := [str(key) for key in found if key not in given]:
+        if lacking := [str(key) for key, _ in children(stored) if key not in out]:
             raise KeyError(
                 f"{where} is a module's state dict, and lacks {listing(lacking)}, which {label} "
                 f"has; to load only some, {_WAY_ROUND} with strict=False"
             )
         return
-    if "state" in given and "param_groups" in given:
+    if isinstance(out, dict) and "state" in out and "param_groups" in out:
         _check_optimizer(label, out, stored, path)
-    for key, value in list(given.items()):
+    for key, value in children(out):
         if isinstance(value, (dict, list, tuple)):
-            _check_modules(label, value, found.get(key), (*path, key))
-            yield_gil()
+            _check_modules(label, value, _child(stored, key), (*path, key))
 
 
 class Restore:
@@ -85,7 +83,7 @@ class Restore:
         self._streams: dict[int | None, Any] = {None: None}  # torch's, for each GPU
 
     async def prepare(self, out: Any) -> None:
-        self._out, on_gpu = out, False
+        self._out, walk = out, Walk()
         for path, value in leaves(out):
             if (kind := kind_of(value)) is None and not isinstance(value, _PLAIN):
                 raise TypeError(
@@ -95,10 +93,9 @@ class Restore:
             if kind == "torch" and (above := path[:-1]) not in self._copies:
                 state = reduce(getitem, above, out)  # before an operand shares its memory
                 self._copies[above] = copies_in(state) if is_module_state(state) else []
-            if kind not in (None, "scalar"):
-                self._outs[path] = operand_of(value, described(path, "out"), writable=True)
-                on_gpu |= self._outs[path].span.gpu is not None
-            if not on_gpu:
+            if kind is not None and kind != "scalar":
+                self._outs[path] = walk.operand(value, kind, described(path, "out"), writable=True)
+            if walk.turn_is_due():
                 await pace()
         await self._operation.locate(self._outs.values())
 
@@ -170,7 +167,8 @@ class Restore:
         self, manifest: Manifest, found: Mapping[StatePath, Leaf], records: RecordStream
     ) -> Any:
         await records.begin()
-        if records.manifest != manifest:
+        now = records.manifest
+        if now is None or (now.commit, now.crc) != (manifest.commit, manifest.crc):
             raise SourceChangedError(f"{records.source.label} was replaced during the read")
         # Each array is read once, under the first name that it has, and so comes back tied.
         firsts: dict[object, Leaf] = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core import packed_type, quote
+from .._core import packed_type, quote, yield_gil
 from .._devices import Operand, is_instance
 from .._files import STATE_MAPPINGS, Leaf, StatePath, fits_a_step
 from .._runtime import pace
@@ -71,17 +71,40 @@ def _plain(value: Any, path: StatePath) -> Any:
     )
 
 
+class Walk:
+    """Goes through a state on the caller's loop, and gives other tasks their turns.
+
+    They may change the current streams. So no turn comes between GPU arrays that are close
+    together, and those of one GPU and framework all get the stream that the first had.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._streams: dict[tuple[str, int], object] = {}
+
+    def turn_is_due(self) -> bool:
+        """Call it for each value."""
+        self._count += 1
+        return not self._count % _NODES_PER_TURN
+
+    def operand(self, value: Any, kind: str, role: str, *, writable: bool = False) -> Operand:
+        array = operand_of(value, role, writable=writable)
+        if (gpu := array.span.gpu) is not None:
+            self._count = 0
+            array.producer = self._streams.setdefault((kind, gpu), array.producer)
+        return array
+
+
 class Encoder:
     """Turns a state into JSON. `arrays` then has its arrays, by name."""
 
     def __init__(self) -> None:
         self.arrays: dict[str, Operand] = {}
-        self._names = Names()
-        self._count, self._on_gpu = 0, False
+        self._names, self._walk = Names(), Walk()
 
     def _array(self, value: Any, kind: str, path: StatePath) -> Leaf:
         try:
-            array = operand_of(value, described(path))
+            array = self._walk.operand(value, kind, described(path))
         except ValueError as error:
             raise TypeError(*error.args) from None
         if not fits_a_step(array.dtype):
@@ -89,13 +112,11 @@ class Encoder:
             what = f"is packed as {packed}" if packed else f"has the dtype {array.dtype}"
             raise TypeError(f"{described(path)} {what}, which is not stored")
         self.arrays[name := self._names(path)] = array
-        self._on_gpu |= (gpu := array.span.gpu) is not None
+        gpu = array.span.gpu
         return Leaf(name, kind, "cpu" if gpu is None else f"cuda:{gpu}")
 
     async def encode(self, value: Any, path: StatePath = ()) -> Any:
-        self._count += 1
-        # Once there is a GPU array, another task could change the current stream.
-        if not self._count % _NODES_PER_TURN and not self._on_gpu:
+        if self._walk.turn_is_due():
             await pace()
         if len(path) > _DEEPEST:
             raise ValueError(f"{described(path[:4])} contains itself, or is nested too deeply")
@@ -106,7 +127,7 @@ class Encoder:
             kind = kind_of(value)
             return _plain(self._array(value, kind, path) if kind else value, path)
         pairs = []
-        for key, each in list(value.items()):
+        for key, each in dict(value).items():
             if type(key) not in (str, int):
                 raise TypeError(f"{described(path)} has the key {quote(key)}, not a str or an int")
             pairs.append([_plain(key, path), await self.encode(each, (*path, key))])
@@ -116,6 +137,14 @@ class Encoder:
         return node
 
 
+def children(value: Any) -> Iterator[tuple[Any, Any]]:
+    """The keys and values of a dict, list or tuple; none for anything else."""
+    if isinstance(value, (dict, list, tuple)) and not isinstance(value, Leaf):
+        for pair in dict(value).items() if isinstance(value, dict) else enumerate(value):
+            yield pair
+            yield_gil()
+
+
 def leaves(value: Any, path: StatePath = ()) -> Iterator[tuple[StatePath, Any]]:
     """All in a state that is no dict, list or tuple."""
     if isinstance(value, Leaf) or not isinstance(value, (dict, list, tuple)):
@@ -123,5 +152,5 @@ def leaves(value: Any, path: StatePath = ()) -> Iterator[tuple[StatePath, Any]]:
     elif len(path) > _DEEPEST:
         raise ValueError(f"{described(path[:4])} contains itself, or is nested too deeply")
     else:
-        for key, each in list(value.items()) if isinstance(value, dict) else enumerate(value):
+        for key, each in children(value):
             yield from leaves(each, (*path, key))

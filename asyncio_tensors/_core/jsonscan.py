@@ -21,6 +21,7 @@ _CHARACTERS = re.compile(r'(?:[^"\\]++|\\u[^"\\]{4}|\\[^u])*+')
 _PAIRS = r'(?:[ \t\r\n]*+"{0}"[ \t\r\n]*+:[ \t\r\n]*+"{0}"[ \t\r\n]*+,)*+'
 _PLAIN_PAIRS = re.compile(_PAIRS.format('[^"]*+'))  # several times faster on long strings
 _ESCAPED_PAIRS = re.compile(_PAIRS.format(r'[^"\\]*+(?:\\.[^"\\]*+)*+'))
+_NUMBERS = re.compile(r'[^"[\]{}]*,')
 _ESCAPE_CHARS = len(r"\u0000")
 _decode = json.JSONDecoder().raw_decode
 _decode_pairs = json.JSONDecoder(object_pairs_hook=list).decode
@@ -47,7 +48,7 @@ class JsonScanner:
         self._unread = data
         self._utf8 = codecs.getincrementaldecoder(encoding)()
         self._text = ""
-        self._position = self._passed = 0
+        self._position = self._passed = self._whole_from = 0
 
     def _extend(self) -> bool:
         if not self._unread:
@@ -103,6 +104,29 @@ class JsonScanner:
                         _check_depth(value)
                     self._position = end
                     return value
+
+    def tree(self) -> Any:
+        """The next value, of any size, and as deep as Python's stack allows."""
+        if (first := self.peek()) not in ("[", "{"):
+            return self.value()
+        if (start := self._passed + self._position) >= self._whole_from:
+            try:
+                value, self._position = _decode(self._text, self._position)
+                return value
+            except ValueError:  # what begins just inside it would be tried in vain too
+                self._whole_from = start + _RUN_CHARS // 4
+        if first == "{":
+            return {key: self.tree() for key in self.keys()}
+        items = []
+        for _ in self.elements():
+            if run := _NUMBERS.match(self._text, self._position, self._position + _RUN_CHARS):
+                try:
+                    items += _decode(f"[{run[0]}0]")[0][:-1]
+                except ValueError:
+                    raise self._unexpected("a list's values") from None
+                self._position = run.end()
+            items.append(self.tree())
+        return items
 
     def _long_string(self) -> str:
         """A window at a time. It is gathered as UTF-8, since one emoji makes a `str` 4x larger."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from .._core import FormatError, quote
+from .._core import FormatError, quote, yield_gil
 from .._engine import Cursor, Transfer
 from .._formats import EXTRA_STATE, Manifest, SavedDict, StateDicts
 from .._io import JoinedSource
@@ -34,6 +34,7 @@ def _extra_state(manifest: Manifest, node: Any, tensor: Callable[[str], Any]) ->
 def _step_dicts(manifest: Manifest, node: Any, prefix: str = "") -> Iterator[SavedDict]:
     saved = SavedDict(prefix, [], {}, {})
     for key, each in _items(node):
+        yield_gil()
         if isinstance(each, Leaf):
             saved.names.append(each.tensor)
         elif EXTRA_STATE.search(name := f"{prefix}{key}"):

@@ -6,10 +6,12 @@ reading the rest.
 
 import json
 import math
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from .._core import (
     ChecksumError,
     DType,
     FormatError,
+    JsonScanner,
     Layout,
     Limits,
     Shape,
@@ -27,6 +30,7 @@ from .._core import (
     packed_dtype,
     packed_type,
     quote,
+    yield_gil,
 )
 from .base import JSON_FAULTS
 from .safetensors import PACKED_BITS
@@ -37,6 +41,8 @@ LAST_COMMIT = 2**53 - 1
 _FORMAT, _VERSION = "asyncio_tensors.checkpoint", 2
 _VERSION_1 = b'{"format": "asyncio_tensors.checkpoint", "version": 1, '
 _HEAD_CRC = b'"head_crc32"'
+_LINE = re.compile(rb"[^\n]*\n?")
+_TOKENS_PER_STEP = 512
 
 
 class Tile(NamedTuple):
@@ -63,6 +69,7 @@ def fits_a_step(dtype: DType) -> bool:
 
 
 def _entry(tensor: Tiled) -> dict[str, Any]:
+    yield_gil()
     (dtype, shape, _, _), tiles = tensor
     entry = {"dtype": dtype_code(dtype), "shape": shape, "tiles": [t._asdict() for t in tiles]}
     return entry | {"packed": packed} if (packed := packed_type(dtype)) else entry
@@ -78,6 +85,7 @@ def _tiled(name: str, found: Any) -> Tiled:
         raise ValueError(f"tensor {quote(name)} has the dtype {dtype}")
     layout, tiles = checked_layout(dtype, found["shape"]), []
     for each in found["tiles"]:
+        yield_gil()
         start, shape = (checked_layout(dtype, each[key]).shape for key in ("start", "shape"))
         sizes = zip(start, shape, layout.shape, strict=True)
         if any(not size or first + size > whole for first, size, whole in sizes):
@@ -87,6 +95,24 @@ def _tiled(name: str, found: Any) -> Tiled:
     if len(distinct) < len(tiles) or sum(distinct.values()) != math.prod(layout.shape):
         raise ValueError(f"the tiles of tensor {quote(name)} do not cover it")
     return Tiled(layout, tuple(tiles))
+
+
+def _dumps(value: Any) -> bytes:
+    """As `json.dumps`, which would hold the GIL throughout."""
+    tokens, parts = json.JSONEncoder().iterencode(value), []
+    while text := "".join(islice(tokens, _TOKENS_PER_STEP)):
+        parts.append(text.encode())
+        yield_gil()
+    return b"".join(parts)
+
+
+def _loads(data: memoryview) -> Any:
+    try:
+        found = (scanner := JsonScanner(data)).tree()
+        scanner.end()
+    except FormatError as error:
+        raise FormatError(f"the manifest is damaged: {error}") from None
+    return found
 
 
 @contextmanager
@@ -110,7 +136,7 @@ def _version(found: Any) -> object:
     return version
 
 
-def _check_crc(stored: object, data: bytes) -> None:
+def _check_crc(stored: object, data: bytes | memoryview) -> None:
     if stored != zlib.crc32(data):
         raise ChecksumError("the manifest does not match its checksum")
 
@@ -133,6 +159,7 @@ class Manifest:
         dcp: What torch.distributed.checkpoint needs besides, as JSON, if that wrote it.
         commit: Higher than that of each step that was in its folder before. 0 in version 1.
         metrics: Numbers by name, as JSON.
+        crc: Of its tensors and state, if it was parsed.
     """
 
     tensors: Mapping[str, Tiled]
@@ -140,6 +167,7 @@ class Manifest:
     dcp: Any = None
     commit: int = 0
     metrics: Mapping[str, Any] = field(default_factory=dict)
+    crc: int | None = field(default=None, compare=False)
 
     @property
     def files(self) -> set[str]:
@@ -154,11 +182,11 @@ class Manifest:
     def encode(self) -> bytes:
         tensors = {name: _entry(each) for name, each in self.tensors.items()}
         members = {"tensors": tensors, "state": self.state, "dcp": self.dcp}
-        body = json.dumps(members).encode()[1:] + b"\n"
+        body = memoryview(_dumps(members))[1:]
         head = {"format": _FORMAT, "version": _VERSION, "commit": self.commit}
-        head |= {"metrics": self.metrics, "body_crc32": zlib.crc32(body)}
+        head |= {"metrics": self.metrics, "body_crc32": zlib.crc32(b"\n", zlib.crc32(body))}
         line = json.dumps(head).encode()[:-1] + b", "
-        return b"%b%b: %d,\n%b" % (line, _HEAD_CRC, zlib.crc32(line), body)
+        return b"".join([line, b"%b: %d,\n" % (_HEAD_CRC, zlib.crc32(line)), body, b"\n"])
 
     @staticmethod
     def commit_in(start: bytes) -> int | None:
@@ -174,15 +202,16 @@ class Manifest:
     @staticmethod
     def parse(data: memoryview, limits: Limits) -> "Manifest":
         with _as_damage():
-            found = json.loads(text := bytes(data))
+            found = _loads(data)
             if _version(found) == 1:
                 members = {key: found[key] for key in ("tensors", "state", "dcp")}
-                _check_crc(found["crc32"], json.dumps(members).encode())
+                _check_crc(crc := found["crc32"], _dumps(members))
                 commit, metrics = 0, {}
             else:
-                line, _, body = text.partition(b"\n")
-                _check_crc((head := _head(line))["body_crc32"], body)
+                end = next(_LINE.finditer(data)).end()
+                head = _head(bytes(data[:end]).removesuffix(b"\n"))
+                _check_crc(crc := head["body_crc32"], data[end:])
                 commit, metrics = head["commit"], {**head["metrics"]}
             check_tensor_count(limits, len(found["tensors"]))
             tensors = {name: _tiled(name, each) for name, each in found["tensors"].items()}
-            return Manifest(tensors, found["state"], found["dcp"], commit, metrics)
+            return Manifest(tensors, found["state"], found["dcp"], commit, metrics, crc)

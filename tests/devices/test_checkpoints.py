@@ -2,13 +2,17 @@
 
 import sys
 
+import anyio
+import anyio.lowlevel
 import numpy as np
 import pytest
 
 import asyncio_tensors as at
+from asyncio_tensors._checkpoints.state import Encoder
 from asyncio_tensors._devices.host import backend_of
 
 from ..checkpoints.states import a_child_sees
+from ..support.peers import running
 from .rigs import same, values
 
 pytestmark = pytest.mark.anyio
@@ -39,6 +43,23 @@ async def test_a_snapshot_is_pinned_and_follows_the_current_stream(cuda, pool, t
     assert cuda.owns(found)
     assert cuda.holds(found, np.full(200_000, 7, np.uint8))
     assert same(on_host, np.ones(2))
+
+
+async def test_other_tasks_run_and_may_change_the_stream_amid_plain_values(cuda):
+    arrays, stream = [cuda.put(np.zeros(9, np.uint8)) for _ in range(2)], cuda.stream()
+    encoder, seen = Encoder(), []
+
+    async def change_stream():
+        while not encoder.arrays:
+            await anyio.lowlevel.checkpoint()
+        with stream:
+            seen.append(len(encoder.arrays))
+            await anyio.sleep_forever()
+
+    async with running(change_stream):
+        await encoder.encode([arrays[0], [0.5] * 100_000, arrays[1]])
+    first, second = encoder.arrays.values()
+    assert (seen, second.producer) == ([1], first.producer)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can keep memory from a child")
