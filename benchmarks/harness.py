@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from asyncio_tensors._runtime.memory import block_cache
+from asyncio_tensors._native import trim_blocks
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -91,7 +91,7 @@ def settle(working_set: int, before: Callable[[], object] | None = None, trim: b
     gc.collect()
     # Else a contender may be handed pages that an earlier one faulted in and left on the heap.
     if trim:
-        block_cache.trim(0)
+        trim_blocks()
         with suppress(AttributeError, OSError, TypeError):
             ctypes.CDLL(None).malloc_trim(0)
     # Memory that a virtual machine has not touched lately is erratically slow to get.

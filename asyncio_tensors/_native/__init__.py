@@ -1,5 +1,6 @@
 """The compiled core, which moves bytes without the GIL, and its binding."""
 
+from .blocks import Block, trim_blocks
 from .casts import Cast, Kernel, kernel
 from .crc import crc32, crc_join
 from .jobs import Job, Lanes, Port

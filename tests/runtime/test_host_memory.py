@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._runtime.memory import CACHE_BYTES, block_cache, host_empty
+from asyncio_tensors._native import trim_blocks
+from asyncio_tensors._runtime.memory import CACHE_BYTES, host_empty
 
 from ..support.arrays import assert_same, noise, npy, owner_bytes, safetensors
 from ..support.children import run_child
@@ -65,16 +66,14 @@ HOLDERS = {  # how to refer to an array's memory, and how to get its values from
 
 def overwrite_all_that_is_free():
     gc.collect()
-    taken = []
-    while block_cache._by_size:
-        taken.append(block_cache.take(block_cache._by_size[-1].nbytes))
-        taken[-1][:] = 0
+    for array in [host_empty((64 * KIB,)) for _ in range(CACHE_BYTES // (64 * KIB))]:
+        array[:: 4 * KIB] = 0
 
 
 @pytest.fixture(autouse=True)
 def empty_cache():
     gc.collect()
-    block_cache.trim(0)
+    trim_blocks()
 
 
 async def from_a_reader(arrays, path):
@@ -98,7 +97,7 @@ async def test_whatever_refers_to_a_result_keeps_its_values(holder, read, size, 
     held = hold((await read(arrays, tmp_path / "a"))[5])
     overwrite_all_that_is_free()
     await read([np.zeros(size, "u1")] * 8, tmp_path / "b")
-    block_cache.trim(0)  # this turns what it holds to zeros
+    trim_blocks()  # this unmaps what it holds
     assert_same(values_of(held), arrays[5])
 
 
@@ -108,12 +107,11 @@ def test_the_memory_of_a_dropped_array_is_reused():
     assert kept.ctypes.data == address != host_empty((MIB,)).ctypes.data
 
 
-def test_a_weak_reference_dies_before_the_memory_is_reused(monkeypatch):
-    array, seen, put = host_empty((MIB,)), [], block_cache.put
-    weak = weakref.ref(array)
-    monkeypatch.setattr(block_cache, "put", lambda block: (seen.append(weak()), put(block)))
+def test_a_weak_reference_dies_before_the_memory_is_reused():
+    array, free = host_empty((MIB,)), []
+    weak = weakref.ref(array.base, lambda _: free.append(trim_blocks()))
     del array
-    assert (seen, block_cache.nbytes) == ([None], MIB)
+    assert (weak(), free, trim_blocks()) == (None, [0], MIB)
 
 
 @pytest.mark.parametrize("in_a_cycle", [False, True])
@@ -135,14 +133,14 @@ def test_an_array_that_a_finalizer_brings_back_keeps_its_values(in_a_cycle):
 def test_the_cache_is_bounded():
     arrays = [host_empty((3 * MIB,)) for _ in range(60)]
     del arrays[::2]  # so that no free block has a free neighbour
-    assert CACHE_BYTES - 3 * MIB < block_cache.nbytes <= CACHE_BYTES
+    assert CACHE_BYTES - 3 * MIB < trim_blocks() <= CACHE_BYTES
 
 
 def test_a_small_array_cut_from_a_large_free_block_keeps_only_its_own_part():
     host_empty((30 * MIB,))
     small = host_empty((100 * KIB,))
     assert owner_bytes(small) == 100 * KIB
-    assert block_cache.nbytes == 30 * MIB - 100 * KIB
+    assert trim_blocks() == 30 * MIB - 100 * KIB
 
 
 def test_arrays_of_several_threads_never_overlap():
@@ -185,44 +183,72 @@ def test_a_forked_child_has_its_own_copy_of_results_and_of_free_memory(tmp_path)
     assert run_child(code, tmp_path) == "0 True"
 
 
-def test_results_that_are_dropped_at_exit_do_not_wait_for_a_daemon_thread():
+def test_a_child_can_allocate_whatever_another_thread_was_doing_at_the_fork():
     code = """
-        from asyncio_tensors._runtime.memory import block_cache, host_empty
+        import signal
+        from asyncio_tensors._runtime.memory import host_empty
 
-        def allocate_for_ever():
-            with block_cache._lock:
-                inside.set()
-                threading.Event().wait()
+        def churn():
+            while True:
+                local.array = host_empty((1 << 20,))
 
-        sys.kept, inside = host_empty((1 << 20,)), threading.Event()
-        threading.Thread(target=allocate_for_ever, daemon=True).start()
-        print(inside.wait())
+        local, codes = threading.local(), set()
+        threading.Thread(target=churn, daemon=True).start()
+        for _ in range(10):
+            if not (child := os.fork()):
+                signal.alarm(20)
+                os._exit(host_empty((1 << 20,)).nbytes >> 20)
+            codes.add(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        sys.kept = host_empty((1 << 20,))
+        print(codes)
     """
-    assert run_child(code) == "True"
+    assert run_child(code) == "{1}"
 
 
-def test_a_forked_child_frees_the_arrays_of_a_thread_that_was_inside_the_cache():
-    """Python does that before it runs any fork hook."""
+MAPPED = """
+        from asyncio_tensors._runtime.memory import host_empty
+
+        def mapped():
+            with open("/proc/self/statm") as file:
+                return int(file.read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+"""
+
+
+def test_a_result_that_is_kept_does_not_keep_the_address_space_of_its_neighbours():
     code = """
-        import os, signal, warnings
-        from asyncio_tensors._runtime.memory import block_cache, host_empty
-
-        local, inside, forked = threading.local(), threading.Event(), threading.Event()
-
-        def hold():
-            local.array = host_empty((1 << 20,))
-            with block_cache._lock:
-                inside.set()
-                forked.wait()
-
-        threading.Thread(target=hold).start()
-        inside.wait()
-        warnings.simplefilter("ignore")
-        if not (child := os.fork()):
-            os._exit(host_empty((1 << 20,)).nbytes >> 20)
-        forked.set()
-        signal.signal(signal.SIGALRM, lambda *_: os.kill(child, signal.SIGKILL))
-        signal.alarm(20)
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        before, kept = mapped(), []
+        for _ in range(100):
+            kept.append([host_empty((size,)) for size in [8 << 20] * 16 + [70_000]][-1])
+        print(mapped() - before >> 20)
     """
-    assert run_child(code).strip() == "1"
+    assert int(run_child(MAPPED + code)) < 7 + 64 + 64 + 8  # results, cache, arena, Python's own
+
+
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_results_need_little_more_than_their_size_under_a_limit(limit, tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(800_000, "u1"))
+    sizes = [30 * MIB, 40 * MIB, 20 * MIB, 32 * MIB, 100_000]
+    code = f"""
+        import resource
+        from asyncio_tensors._native import trim_blocks
+        from asyncio_tensors._runtime.memory import host_empty
+
+        first = at.sync.load(sys.argv[1])  # this starts the threads
+        trim_blocks()
+        field = "VmSize:" if "{limit}" == "RLIMIT_AS" else "VmData:"
+        with open("/proc/self/status") as file:
+            most = (int(file.read().split(field)[1].split()[0]) << 10) + (50 << 20)
+        resource.setrlimit(resource.{limit}, (most, most))
+        print([host_empty((size,)).size for size in {sizes}], at.sync.load(sys.argv[1]).sum())
+    """
+    assert run_child(code, tmp_path / "a.npy") == f"{sizes} 800000"
+
+
+@pytest.mark.slow
+def test_results_that_are_kept_in_turn_leave_the_process_room_for_more_mappings():
+    code = """
+        kept = [host_empty((64 << 10,)) for _ in range(90_000)][::2]
+        with open("/proc/self/maps") as file:
+            print(sum(1 for _ in file))
+    """
+    assert int(run_child(MAPPED + code)) < 40_000

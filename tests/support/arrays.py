@@ -101,6 +101,6 @@ def owner_bytes(array):
     while not isinstance(array, np.ndarray) or array.base is not None:
         inner = [getattr(array, name, None) for name in ("base", "obj", "owner")]
         if all(each is None for each in inner):
-            return array._block.nbytes if hasattr(array, "_block") else len(array)
+            return array._sizes[0] if hasattr(array, "_sizes") else len(array)
         array = next(each for each in inner if each is not None)
     return array.nbytes
