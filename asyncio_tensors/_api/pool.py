@@ -53,7 +53,7 @@ class ProactorPool:
             GPUs on different NUMA nodes get a ring each.
         direct_io: Whether a load to a device reads cold files with `O_DIRECT`. That takes less
             CPU, but they stay cold for the next load. By default it does so only for a load of over
-            a quarter of the machine's memory.
+            a quarter of the memory of the machine or the container.
     """
 
     def __init__(

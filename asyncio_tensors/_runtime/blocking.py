@@ -10,16 +10,17 @@ import asyncio
 import os
 import sys
 import threading
+from _queue import Empty, SimpleQueue  # gevent replaces that of `queue`
 from collections.abc import Callable, Coroutine, Hashable
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial, wraps
-from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from .._core import start_slice, this_thread
 from .free_threading import library_thread
 from .futures import Future, Interrupt, release_frames
+from .green_threads import check_threads_are_real
 from .schedulers import Scheduler, use_scheduler
 from .threadless import turn_loop
 
@@ -222,6 +223,7 @@ def block_on(
     Whatever a signal handler raises cancels it, and is raised here once it has ended. Only a
     `brief` one, which waits for no loop, may be called on a loop of the pool.
     """
+    check_threads_are_real()
     if this_thread.library and not brief and asyncio._get_running_loop() is not None:
         raise RuntimeError("a blocking call would stall the pool's own loop; await it instead")
     call = BlockingCall(partial(function, *args))

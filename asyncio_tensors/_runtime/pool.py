@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from .._core import this_thread
 from . import topology
 from .futures import Future
+from .green_threads import check_threads_are_real
 from .proactor import Proactor
 from .ring import Ring
 from .schedulers import Scheduler
@@ -82,6 +83,7 @@ class Pool:
         return any(proactor.owns_this_thread() for proactor in self.proactors)
 
     def check_open(self) -> None:
+        check_threads_are_real()
         if self._closed is not None:
             raise RuntimeError("the pool is closed")
 

@@ -1,9 +1,10 @@
 """An event loop on its own thread, with its workers, bound to one NUMA node."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from enum import Enum
 from functools import partial
 from time import perf_counter
@@ -25,14 +26,19 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _ABANDON_AFTER_SECONDS = 0.1
+_LOOP_DESCRIPTORS = 16  # twice what a loop takes, since other threads may open some meanwhile
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.SelectorEventLoop()
-    return uvloop.new_event_loop()
+    """Raises `OSError` if descriptors are short, where libuv would abort the process."""
+    make: Callable[[], asyncio.AbstractEventLoop] = asyncio.SelectorEventLoop
+    with suppress(ImportError):
+        from uvloop import new_event_loop as make
+    with ExitStack() as held:
+        for _ in range(_LOOP_DESCRIPTORS // 2):
+            for end in os.pipe():
+                held.callback(os.close, end)
+    return make()
 
 
 class Place(Enum):

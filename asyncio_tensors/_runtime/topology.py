@@ -1,7 +1,8 @@
-"""Which CPUs the process may use, and which NUMA node each belongs to."""
+"""How much memory and which CPUs the process may use, and the NUMA node of each CPU."""
 
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,21 +26,23 @@ class Topology:
     quota: int | None = None
     """The CPUs' worth of time that the process's control group allows."""
     memory: int = 0
-    """The machine's bytes of memory, or 0 if that is not known."""
+    """The bytes of memory of the machine, or of the control group if less; 0 if unknown."""
 
     @staticmethod
-    def read(root: Path = Path("/sys")) -> "Topology":
-        nodes = []
-        quota, memory = None, 0
+    def read(root: Path = Path("/sys"), groups: Path = Path("/proc/self/cgroup")) -> "Topology":
+        nodes, quotas, sizes = [], [], []
         with suppress(OSError, ValueError):
             for folder in (root / "devices/system/node").glob("node[0-9]*"):
                 nodes.append(Node(int(folder.name[4:]), _cpus((folder / "cpulist").read_text())))
+        for group in _control_groups(root / "fs/cgroup", groups):
+            match _limits(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+                case [allowed, period]:
+                    quotas.append(math.ceil(allowed / period))
+            sizes += _limits(group, "memory.max", "memory.high", "memory.limit_in_bytes")
         with suppress(OSError, ValueError):
-            allowed, period = (root / "fs/cgroup/cpu.max").read_text().split()
-            quota = math.ceil(int(allowed) / int(period))
-        with suppress(AttributeError, OSError, ValueError):
-            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return Topology(tuple(sorted(nodes, key=lambda node: node.number)), quota, memory)
+            sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        nodes.sort(key=lambda node: node.number)
+        return Topology(tuple(nodes), min(quotas, default=None), min(sizes, default=0))
 
     def usable(self) -> list[Node]:
         """The nodes that have CPUs of the process's own set, cut down to those CPUs."""
@@ -52,6 +55,30 @@ class Topology:
 
     def cores(self, node: Node) -> int:
         return min(len(node.cpus), self.quota or len(node.cpus))
+
+
+def _control_groups(mount: Path, groups: Path) -> Iterator[Path]:
+    """The folders of the process's groups, of either version, and of all those above them.
+
+    A container may have its own group mounted as the root, whatever path `groups` gives.
+    """
+    paths = dict.fromkeys(["", "cpu", "memory"], "")
+    with suppress(OSError, ValueError):
+        for line in groups.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            paths |= dict.fromkeys(paths.keys() & controllers.split(","), path)
+    for controller, path in paths.items():
+        own = Path(path.lstrip("/"))
+        yield from (mount / controller / group for group in (own, *own.parents))
+
+
+def _limits(group: Path, *names: str) -> list[int]:
+    """The numbers in those of these files that exist. No limit is written as "max" or -1."""
+    words = []
+    for name in names:
+        with suppress(OSError, ValueError):
+            words += (group / name).read_text().split()
+    return [int(word) for word in words if word.isdecimal() and int(word)]
 
 
 def _cpus(text: str) -> frozenset[int]:

@@ -105,6 +105,44 @@ def test_the_topology_is_read_from_sysfs(tmp_path):
     assert Topology.read(tmp_path).cores(found.machine[2]) == 4
 
 
+V1_CPUS = {"cpu.cfs_quota_us": 150_000, "cpu.cfs_period_us": 100_000}
+GROUPS = {
+    "version 2": ("0::/", {"": {"cpu.max": "200000 100000", "memory.max": 1 << 28}}),
+    "a slice above a service": (
+        "0::/a.slice/b:c.service",
+        {
+            "a.slice": {"cpu.max": "200000 100000", "memory.max": 1 << 29, "memory.high": "max"},
+            "a.slice/b:c.service": {"cpu.max": "max 100000", "memory.high": 1 << 28},
+            "other.slice": {"cpu.max": "100000 100000", "memory.max": 1 << 20},
+        },
+    ),
+    "version 1, mounted at the container's own": (
+        "4:memory:/docker/x\n1:cpu,cpuacct:/docker/x",
+        {"cpu": V1_CPUS, "memory": {"memory.limit_in_bytes": 1 << 28}},
+    ),
+    "version 1, under a root with no limits": (
+        "4:memory:/job\n1:cpu,cpuacct:/task\n0::/",
+        {
+            "cpu": {**V1_CPUS, "cpu.cfs_quota_us": -1},
+            "cpu/task": V1_CPUS,
+            "memory": {"memory.limit_in_bytes": 2**63 - 4096},
+            "memory/job": {"memory.limit_in_bytes": 1 << 28},
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize(("listed", "folders"), GROUPS.values(), ids=GROUPS)
+def test_the_limits_of_control_groups_are_read(tmp_path, listed, folders):
+    (tmp_path / "groups").write_text(listed + "\n")
+    for folder, files in folders.items():
+        (tmp_path / "fs/cgroup" / folder).mkdir(parents=True, exist_ok=True)
+        for name, value in files.items():
+            (tmp_path / "fs/cgroup" / folder / name).write_text(f"{value}\n")
+    found = Topology.read(tmp_path, tmp_path / "groups")
+    assert (found.quota, found.memory) == (2, 1 << 28)
+
+
 @on_one_loop
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="threads cannot be bound here")
 async def test_the_kernel_really_binds_a_loop_to_its_node(monkeypatch):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ..support.children import run_child
+from ..support.children import python, run_child
 
 
 def test_importing_starts_no_thread_and_imports_no_extra():
@@ -162,3 +162,65 @@ def test_a_child_forked_from_a_running_loop_loads_but_cannot_use_its_parents_rea
         asyncio.run(main())
     """
     assert run_child(code, tmp_path / "a.npy").splitlines() == ["[0 1]", "True", "[0 1 2]"]
+
+
+def test_calls_fail_cleanly_until_enough_descriptors_are_free(tmp_path):
+    code = """
+        import errno, resource, socket
+
+        def stream():
+            return at.sync.load(ours)
+
+        def file():
+            at.sync.save(path, np.ones(9))
+            return at.sync.load(path)
+
+        path, (ours, theirs) = sys.argv[1], socket.socketpair()
+        np.save(data := io.BytesIO(), np.ones(9))
+        theirs.sendall(data.getvalue())
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        for call in file, stream:
+            held = []
+            try:
+                while True:
+                    held.append(os.open(os.devnull, os.O_RDONLY))
+            except OSError:
+                pass
+            while True:
+                try:
+                    print(call().sum())
+                    break
+                except OSError as error:
+                    assert error.errno == errno.EMFILE, error
+                    os.close(held.pop())
+            for fd in held:
+                os.close(fd)
+        ours.close(), theirs.close()
+    """
+    assert run_child(code, tmp_path / "a.npy").split() == ["9.0", "9.0"]
+
+
+@pytest.mark.parametrize("imported_first", [False, True])
+@pytest.mark.parametrize("threads_too", [False, True])
+def test_gevent_is_refused_only_if_it_has_replaced_threads(tmp_path, imported_first, threads_too):
+    pytest.importorskip("gevent")
+    steps = [
+        f"import gevent.monkey; gevent.monkey.patch_all(ssl=False, thread={threads_too})",
+        "import asyncio, sys, numpy as np, asyncio_tensors as at",
+    ]
+    code = """
+for call in (
+    lambda: at.sync.save(sys.argv[1], np.ones(99)),
+    lambda: len(list(at.sync.scan(sys.argv[1]).iter_batches(9))),
+    lambda: len(asyncio.run(at.load(sys.argv[1]))),
+):
+    try:
+        print(call())
+    except RuntimeError as error:
+        print(str(error).split()[-1])
+"""
+    script = "\n".join(steps[:: -1 if imported_first else 1]) + code
+    result = python("-c", script, tmp_path / "a.npy", text=True)
+    expected = ["patch_all(thread=False)"] * 3 if threads_too else ["None", "11", "99"]
+    assert (result.returncode, result.stdout.split()) == (0, expected), result.stderr

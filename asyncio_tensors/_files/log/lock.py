@@ -5,7 +5,7 @@ import io
 import os
 import sys
 import threading
-from queue import SimpleQueue
+from _queue import SimpleQueue  # gevent replaces that of `queue`
 from weakref import WeakSet
 
 from ..._io import has_name, lock_exclusively, unlock
