@@ -7,8 +7,9 @@ table, order     where each row lies, and which rows a batch has; no I/O
 passes           which epoch a pass is, and the state that resumes it
 workers          counts the passes of a DataLoader's workers
 files            opens a file again, and checks that it is the one that was scanned
-picks, mapped    plain rows, by system calls or from a mapping
-cold             prefetches those that are not in the page cache
+local            the tables from which the core gathers plain rows of local files
+cold             prefetches files that are not in the page cache
+picks            all other rows, by segment
 decoded          rows that are compressed, chunked or in Fortran order
 ragged           rows of varying length
 checksums        verifies the tensors that a pass takes rows of

@@ -14,6 +14,7 @@ import numpy as np
 
 from .._api import BlockingHandle, DeviceChoice, Handle, Operation
 from .._core import (
+    SLICE_SECONDS,
     Array,
     Casts,
     DeviceError,
@@ -40,18 +41,19 @@ from .._runtime import (
     wait_or_cancel,
 )
 from .checksums import Coverage
-from .gather import Epoch, Gatherer
+from .gather import Batch, Epoch, Gatherer
 from .passes import Pass, Passes
 from .picks import Rows
 from .table import Column, Indices
 
-Batch: TypeAlias = dict[str, Array]
 Transform: TypeAlias = Callable[[Batch], Mapping[str, Any]]
 
 _READ_BYTES = 5 << 20
 """A read takes much longer than handing it to a worker, and a few still fit the CPU's cache."""
 _READ_BATCHES = 64
-_READ_ROWS = 8192
+_READ_ROWS = 1 << 15
+_READ_ARRAYS = 256
+"""The caller's thread makes no more than this many arrays for one read."""
 _LEAST_READS = 4
 
 
@@ -112,7 +114,7 @@ class Batches(Handle):
         self._gets: set[Future[Any]] = set()
         self._ready: deque[Batch] = deque()
         self._mutex = FifoLock()
-        self._stride, self._counted = 1, 0
+        self._stride, self._counted, self._start_until = 1, 0, 0.0
 
     def _plan(self) -> None:
         """Until it is opened, other passes may change which epoch this one is."""
@@ -169,7 +171,9 @@ class Batches(Handle):
         nbytes = max(1, min(size, self._schedule.rows) * self._row_bytes)
         room = min(_READ_BYTES, budget // _LEAST_READS) // nbytes
         most = 1 if settings.transform else _READ_BATCHES  # so that several run at once
-        self._widest = max(1, min(room, most, _READ_ROWS // size))
+        self._widest = max(
+            1, min(room, most, _READ_ROWS // size, _READ_ARRAYS // len(self._columns))
+        )
         self._most_reads = max(1, budget // (self._widest * nbytes))
         self._usual_reads = min(self._most_reads, max(_LEAST_READS, 2 * operation.proactor.cores))
         self._reads = Prefetcher(self._start_next, self._usual_reads)
@@ -190,7 +194,7 @@ class Batches(Handle):
         self._gatherer = await wait_detached(make)
         operation.meter.total = self._schedule.count(self._pass.numbers) * self._row_bytes
         try:
-            await self._gatherer.pin_logs()
+            await self._gatherer.open()
             self._passes.begin(self._pass)
         except BaseException:
             await self._gatherer.aclose([])
@@ -231,7 +235,8 @@ class Batches(Handle):
 
     def _start(self, numbers: range, outs: Mapping[Column, Operand] | None) -> Future[list[Batch]]:
         as_read = self._destination.takes_as_stored and self._settings.transform is None
-        if outs is None and self._gatherer.simple and as_read:
+        one_job = self._gatherer.simple and not self._gatherer.sweeping
+        if outs is None and one_job and as_read and len(self._columns) <= _READ_ARRAYS:
             self._operation.pool.check_open()
             return self._gatherer.submit(numbers)
         place = Place.LANE if self._gatherer.simple else Place.POOL_LOOP
@@ -241,6 +246,8 @@ class Batches(Handle):
         """The first reads are short, so that the first batches come soon."""
         if not (numbers := range(self._next, min(self._next + self._stride, len(self)))):
             return None
+        if len(self._reads.running) >= _LEAST_READS and perf_counter() > self._start_until:
+            return None  # the caller's loop is due a turn
         if len(numbers) > 1 and len(self._schedule.batch(numbers[-2])) < self._schedule.size:
             numbers = numbers[:-1]
         read = self._start(numbers, None)
@@ -248,10 +255,7 @@ class Batches(Handle):
         return read
 
     async def _refill(self) -> None:
-        # A saturated loop comes back seldom, so more must be ready each time.
-        self._reads.depth = min(
-            self._most_reads, self._usual_reads * (4 if gil_is_contended() else 1)
-        )
+        self._start_until = perf_counter() + SLICE_SECONDS
         try:
             batches = await anext(self._reads)
         except Cancelled:
@@ -260,6 +264,19 @@ class Batches(Handle):
         self._check_usable()
         self._ready.extend(batches)
         batches.clear()
+        # A consumer that has to wait for its loop or for the GIL comes back seldom, and finds the
+        # lanes idle. More must then be ready each time.
+        running, transform = self._reads.running, self._settings.transform
+        idle = len(running) > 1 and all(each.done for each in running) and transform is None
+        if idle or gil_is_contended():
+            self._reads.depth = min(self._most_reads, 4 * self._usual_reads)
+
+    def _take_done(self) -> None:
+        """Make more batches ready, but leave half of the reads to cover those that start next."""
+        running = self._reads.running
+        while 2 * len(running) > self._reads.depth and running[0].done and not running[0].error:
+            self._ready.extend(batches := running.popleft().result())
+            batches.clear()
 
     def __aiter__(self) -> Self:
         return self
@@ -284,6 +301,8 @@ class Batches(Handle):
                 if not self._ready:
                     await self._refill()
                 offers.append(self._hand_out())
+                if self._reads.depth > self._usual_reads and self._counted > 1:
+                    self._take_done()
                 while len(self._ready) > 1 and self._operation.reporter is None:
                     offers.append(self._ready.popleft())
                     self._given += 1
@@ -299,6 +318,7 @@ class Batches(Handle):
             self._passes.count(self._pass, given)
         if self._settings.read_ahead and not self._ready:
             with suppress(RuntimeError):  # a closed pool is reported when its work is needed
+                self._start_until = perf_counter() + SLICE_SECONDS
                 self._reads.fill()
         return batch
 

@@ -350,8 +350,7 @@ class Dataset:
             read_ahead: How many bytes of batches to prefetch; but one batch at least, unless this
                 is 0.
             cache_bytes: The most that is kept of tensors that must be decoded to reach a row.
-            mmap: Map local files for shuffling, which is several times faster. A file that is cut
-                short just while rows are copied from it then kills the process.
+            mmap: Map local files for shuffling, which is several times faster for small rows.
             headers, storage_options: Added to those that the dataset was scanned with.
 
         Raises:

@@ -71,7 +71,7 @@ def changed(file: File, how: str) -> SourceChangedError:
     return SourceChangedError(f"{file.label} has changed since the dataset was scanned: {how}")
 
 
-def check_unchanged(file: File, store: FileStore) -> os.stat_result:
+def _check_unchanged(file: File, store: FileStore) -> os.stat_result:
     old, status = file.version, os.fstat(store.file.fileno())
     assert not isinstance(old, Version)
     mtime = old.mtime if isinstance(old, Stamp) else None
@@ -90,7 +90,7 @@ def reopen_store(file: File, *, guard: bool = False) -> FileStore:
     except FileNotFoundError:
         raise changed(file, "it is gone, or is not on this machine") from None
     try:
-        status = check_unchanged(file, store)
+        status = _check_unchanged(file, store)
         if isinstance(old, Stamp):  # a log's files are checked by `LogRows`
             doubtful = _inode(status) != old.inode or old.mtime is None
             if doubtful and zlib.crc32(store.ends(old.start, old.size)) != old.sample:

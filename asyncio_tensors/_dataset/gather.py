@@ -1,27 +1,26 @@
-"""Fills batches with their rows, each segment by the way that suits it."""
+"""Fills batches with their rows: the core gathers those that lie plainly in local files, and the
+others are picked by segment."""
 
-import errno
-import threading
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
-from typing import Any, NamedTuple
+from time import perf_counter
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._core import Array, HostArray, Ranges, SourceChangedError
+from .._core import Array, Ranges, SourceChangedError, offsets_of
 from .._engine import Transfer
 from .._io import CONNECTIONS, Access, file_allowance
+from .._native import Gather, RowOrder, RowTarget
 from .._runtime import (
     SHARED_BYTES,
     FifoLock,
     Future,
     Pool,
     Proactor,
-    SerialExecutor,
     all_done,
     cancel_and_wait,
     host_empty,
@@ -30,18 +29,22 @@ from .._runtime import (
     wait_shielded,
 )
 from .checksums import Coverage, Fetched, Verifier
-from .cold import PageCacheProbe, Sweep
+from .cold import Sweep
 from .decoded import Decoder
 from .files import OpenFiles
+from .local import LocalRows, local_files
 from .log_rows import LogRows
-from .mapped import MappedColumns
-from .order import Schedule, Shuffle
-from .picks import Pick, RowBuffer, Rows, picks, read_local
+from .order import Schedule, shuffle_keys
+from .picks import Pick, RowBuffer, Rows, picks
 from .ragged import RaggedBatch, value_reads
-from .table import Column, Committed, File, Indices, Segment
+from .table import Column, Committed, File, Indices
 
-_CANNOT_MAP = (errno.ENODEV, errno.ENOMEM, errno.EINVAL)
+Batch: TypeAlias = dict[str, Array]
+
 _SHARDS_AT_ONCE = 8
+_PROBES = 4
+_ONE_LANE_BYTES = 16 << 20
+"""Reads of up to this size get a lane each, so that they end in the order in which they began."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,26 +85,25 @@ class Gatherer:
 
     def __init__(self, epoch: Epoch, access: Access, pool: Pool, proactor: Proactor) -> None:
         self._epoch = epoch
-        self._workers = proactor.workers
+        self._proactor, self._workers = proactor, proactor.workers
         self._filled = [column for column in epoch.columns if column.width]
         self._ragged = [column for column in self._filled if column.value]
-        self._shuffle = epoch.key and Shuffle(epoch.schedule.rows, *epoch.key)
+        rows = epoch.schedule.rows
+        self._shuffle = None if epoch.key is None else (rows, shuffle_keys(rows, *epoch.key))
         ids = epoch.ids
         scattered = epoch.key is not None or (ids is not None and bool((ids[1:] < ids[:-1]).any()))
         most_rows = 4 * epoch.schedule.rows >= len(epoch.columns[0])
         allowance = file_allowance()
-        self._local_at_once = max(1, allowance // proactor.cores)
-        # More copying threads than cores would only take turns, and spoil each other's caches.
-        self._executors = cycle([SerialExecutor(proactor.bulk) for _ in range(proactor.cores)])
         self._sweep = Sweep(self._filled if scattered and most_rows else [], proactor.waiters)
         self._pool = pool
         self._logs = LogRows(self._filled, access, proactor)
-        self._logs_by_name = scattered and bool(self._logs)
-        self._plain = not self._logs and all(
-            each.file.local and not each.coded and c.value is None
-            for c in self._filled
-            for each in c.segments
-        )
+        self._row_files, numbers = local_files(self._filled)
+        self._local = self._without_logs = LocalRows(self._filled, numbers, logs=False)
+        self._plain = not self._local.partial and not self._ragged
+        if scattered and self._logs:
+            self._local = LocalRows(self._filled, numbers, logs=True)
+        self._gather = partial(Gather, self._row_files, mmap=epoch.mmap and scattered)
+        self._seconds = 0.0  # how long the last read took
         self._files = OpenFiles(access, proactor, max(2, 2 * allowance // CONNECTIONS))
         self._decoder = Decoder(self._filled, self._files, epoch.cache_bytes, shuffled=scattered)
         self._verifier = Verifier(
@@ -114,116 +116,112 @@ class Gatherer:
         )
         self._fetches_all = not scattered and epoch.schedule.world_size == 1
         self._in_order = FifoLock() if self._decoder.needed else nullcontext()
-        self._page_cache = PageCacheProbe()
-        self._lock = threading.Lock()
-        self._mapped: MappedColumns | None = None
-        self._to_map = [
-            column
-            for column in self._filled
-            if epoch.mmap
-            and scattered
-            and all(each.file.local and not each.coded for each in column.segments)
-        ]
-        if len({each.file for column in self._to_map for each in column.segments}) > allowance:
-            self._to_map = []
-        # One of the mapped columns that have the same rows of the same files.
-        alike = {tuple((s.file, s.first, s.rows) for s in c.segments): c for c in self._to_map}
+        # One of the columns that have the same rows of the same files.
+        alike = {
+            tuple((s.file, s.first, s.rows, not s.coded) for s in c.segments): c
+            for c in (self._filled if self._local.logs else ())
+        }
         self._to_verify = set(alike.values())
 
-    async def pin_logs(self) -> None:
+    async def open(self) -> None:
+        """Pin the logs, and find out whether the epoch's first rows are in the page cache."""
         await self._logs.pin(file_allowance())
+        schedule, step = self._epoch.schedule, self._epoch.first_step
+        if self._sweep.over or step >= schedule.steps:
+            return
+        order = self._order(range(step, step + 1))
+        order = order._replace(length=min(order.length, _PROBES))
+        tables = [self._local.rows[column].narrowed(1) for column in self._filled[:_PROBES]]
+        targets = [RowTarget(table, [host_empty((order.length, 1))]) for table in tables]
+        with suppress(OSError, SourceChangedError):  # the read that needs those rows will say so
+            await self._proactor.perform(self._gather(order, targets, lambda: None, mmap=False))
 
     @property
     def simple(self) -> bool:
-        """Whether a read is one job that needs no loop: all rows lie plainly on this machine, and
-        nothing is left to verify. Once true, it stays so."""
+        """Whether a read needs no loop: all rows lie plainly on this machine, and nothing is left
+        to verify. Once true, it stays so."""
         return self._plain and not self._verifier.pending
 
-    def _mappings(self) -> MappedColumns:
-        with self._lock:
-            if self._mapped is None:
-                try:
-                    self._mapped = MappedColumns(self._to_map)
-                except OSError as error:
-                    if error.errno not in _CANNOT_MAP:
-                        raise
-                    self._mapped = MappedColumns([])
-                except SourceChangedError:
-                    if not self._logs:
-                        raise
-                    self._mapped = MappedColumns([])  # the shard may be pinned, or not be needed
-            return self._mapped
+    @property
+    def sweeping(self) -> bool:
+        """Whether a read is to wait for the sweep first."""
+        return not self._sweep.over and self._row_files.cold
 
-    def _rows(self, numbers: range, *, in_turn: bool) -> Indices:
-        schedule, shuffle = self._epoch.schedule, self._shuffle
-        if shuffle is not None and in_turn and schedule.world_size == 1:
-            rows = shuffle.onward(schedule.position(numbers.start), schedule.position(numbers.stop))
-        else:
-            rows = schedule.positions(numbers)
-            rows = rows if shuffle is None else shuffle.at(rows)
-        return rows if self._epoch.ids is None else self._epoch.ids[rows]
+    def _order(self, numbers: range) -> RowOrder:
+        schedule, ids = self._epoch.schedule, self._epoch.ids
+        starts = schedule.starts(numbers)
+        return RowOrder(schedule.count(numbers), schedule.size, starts, self._shuffle, ids)
 
-    def _begin(
-        self, numbers: range, given: Mapping[Column, Rows] | None
-    ) -> tuple[list[dict[str, HostArray]], _Rest, Indices]:
-        """Make the batches, and read what lies plainly on this machine.
-
-        Returns them, what is still to be done, and their rows' numbers.
-        """
-        size, rows = self._epoch.schedule.size, self._rows(numbers, in_turn=given is None)
-        batches: list[dict[str, HostArray]] = [{} for _ in numbers]
-        targets = {}
+    def _allocate(
+        self, order: RowOrder, given: Mapping[Column, Rows]
+    ) -> tuple[list[Batch], dict[Column, list[Rows]]]:
+        """The batches, and the blocks that they are views of."""
+        size, targets = order.size, {}
+        batches: list[Batch] = [{} for _ in order.starts]
         for column in self._epoch.columns:
             spec = column.stored
-            if given and column in given:
-                blocks = [given[column]]
-            else:
-                blocks = _blocks(len(rows), size, column.width)
+            blocks = (
+                [given[column]] if column in given else _blocks(order.length, size, column.width)
+            )
             typed = (np.ndarray((len(block), *spec.shape), spec.dtype, block) for block in blocks)
             parts = (each[at : at + size] for each in typed for at in range(0, len(each), size))
             for batch, values in zip(batches, parts, strict=True):
                 batch[spec.name] = values
             if column.width:
-                targets[column] = RowBuffer(blocks)
-        mapped = self._mappings()
-        here: dict[File, list[Pick]] = defaultdict(list)
+                targets[column] = blocks
+        return batches, targets
+
+    def _rows_job(
+        self,
+        order: RowOrder,
+        batches: list[Batch],
+        blocks: Mapping[Column, list[Rows]],
+        local: LocalRows,
+        *,
+        chosen: Indices | None = None,
+        alone: bool = False,
+    ) -> Gather[list[Batch]]:
+        """A read that is not `alone` has others running beside it."""
+        nbytes = order.length * sum(column.width for column in blocks)
+
+        def done() -> list[Batch]:
+            self._pool.add("bytes_read", nbytes)
+            return batches
+
+        targets = [RowTarget(local.rows[column], own) for column, own in blocks.items()]
+        width = self._proactor.cores if alone or nbytes > _ONE_LANE_BYTES else 1
+        return self._gather(order, targets, done, chosen=chosen, width=width)
+
+    def submit(self, numbers: range) -> Future[list[Batch]]:
+        """As `read`, from any thread, for a `simple` epoch that is not `sweeping`."""
+        order = self._order(numbers)
+        return self._proactor.submit(self._rows_job(order, *self._allocate(order, {}), self._local))
+
+    async def _read_local(self, job: Callable[[LocalRows], Gather[Any]]) -> LocalRows:
+        """Do the job, and give the tables that it was done with.
+
+        A log's scattered rows are read faster as those of any file, until retention removes one.
+        """
+        if (local := self._local).logs:
+            with suppress(SourceChangedError):
+                await self._proactor.perform(job(local))
+                return local
+            local = self._local = self._without_logs
+        await self._proactor.perform(job(local))
+        return local
+
+    def _rest(self, local: LocalRows, rows: Indices, blocks: Mapping[Column, list[Rows]]) -> _Rest:
         rest = _Rest(defaultdict(list), defaultdict(list), defaultdict(list))
-        for column, target in targets.items():
-            if column not in mapped:
-                for pick in picks(column, rows, target):
-                    file, coded = pick.segment.file, pick.segment.coded
-                    plain = rest.in_logs if file.shard else here if file.local else rest.others
-                    (rest.others if coded else plain)[file].append(pick)
-            elif column in self._to_verify and self._logs.pending:
-                for pick in picks(column, rows, target):
-                    if pick.segment.file.shard:
-                        rest.unverified[pick.segment.file].append(pick)
-        if given is None and self._sweep.wait_before(rows, self._page_cache.seconds):
-            self._page_cache.cold = False
-        with self._page_cache.watch() as cold:
-            mapped.read(rows, targets, cold=cold)
-            read_local(here, self._local_at_once, cold=cold)
-            if self._logs_by_name:
-                self._read_local_logs(rest, cold=cold)
-        if self._page_cache.cold and given is None:
-            self._sweep.start()
-        self._pool.add("bytes_read", len(rows) * sum(column.width for column in targets))
-        return batches, rest, rows
-
-    def _read_local_logs(self, rest: _Rest, *, cold: bool) -> None:
-        """Scattered rows are read faster as those of any file, until retention removes one."""
-        local = {file: own for file, own in rest.in_logs.items() if file.local}
-        try:
-            read_local(local, self._local_at_once, cold=cold)
-        except SourceChangedError:
-            self._logs_by_name = False
-            return
-        for file in local:
-            rest.unverified[file] += rest.in_logs.pop(file)
-
-    def submit(self, numbers: range) -> Future[list[dict[str, HostArray]]]:
-        """As `read`, for a `simple` epoch, from any thread."""
-        return next(self._executors).submit(lambda: self._begin(numbers, None)[0])
+        for column, own in blocks.items():
+            to_verify = local.logs and column in self._to_verify and self._logs.pending
+            wanted = to_verify or column in local.partial
+            for pick in picks(column, rows, RowBuffer(own)) if wanted else ():
+                file, coded = pick.segment.file, pick.segment.coded
+                if pick.segment not in local:
+                    (rest.in_logs if file.shard and not coded else rest.others)[file].append(pick)
+                elif file.shard:
+                    rest.unverified[file].append(pick)
+        return rest
 
     async def _read_ranges(self, fetched: Fetched | None, file: File, ranges: Ranges) -> None:
         if isinstance(file.version, Committed):
@@ -244,7 +242,7 @@ class Gatherer:
 
     async def read(
         self, transfer: Transfer, numbers: range, given: Mapping[Column, Rows] | None
-    ) -> list[dict[str, HostArray]]:
+    ) -> list[Batch]:
         """These batches, on the host. Only the last of them may be short.
 
         `given` is None while iterating. For `get`, it has the caller's memory for any columns.
@@ -255,9 +253,19 @@ class Gatherer:
         width = min(self._files.most, CONNECTIONS)
         plain_values: list[tuple[File, Ranges]] = []
         async with self._in_order:  # a deflate stream cannot go back
-            batches, rest, rows = await wait_or_cancel(
-                next(self._executors).submit(self._begin, numbers, given)
+            if given is None and self.sweeping:
+                await wait_or_cancel(self._proactor.waiters.submit(self._sweep.wait, self._seconds))
+            order, began = self._order(numbers), perf_counter()
+            batches, blocks = self._allocate(order, given or {})
+            rows = np.empty(order.length, np.int64)
+            local = await self._read_local(
+                partial(
+                    self._rows_job, order, batches, blocks, chosen=rows, alone=given is not None
+                )
             )
+            self._seconds, rest = perf_counter() - began, _Rest({}, {}, {})
+            if local.partial or self._logs.pending:
+                rest = await self._proactor.offload(self._rest, local, rows, blocks)
             jobs = [partial(self._logs[file].read, own) for file, own in rest.in_logs.items()]
             jobs += (partial(self._logs[file].verify, own) for file, own in rest.unverified.items())
             if jobs:
@@ -266,8 +274,8 @@ class Gatherer:
                 waiting = (pick for each in rest.others.values() for pick in each)
                 await map_bounded(partial(self._read_pick, transfer, fetched), waiting, width)
             if self._ragged:
-                plan = self._workers.submit(self._plan_values, batches, rows)
-                plain_values, coded_values = await wait_or_cancel(plan)
+                left = await self._read_local_values(batches, rows)
+                plain_values, coded_values = await self._proactor.offload(value_reads, *left)
                 for segment, ranges in coded_values:
                     await self._decoder.read_bytes(transfer, segment, ranges)
         if plain_values:
@@ -279,18 +287,33 @@ class Gatherer:
         return batches
 
     def _plan_values(
-        self, batches: list[dict[str, Array]], rows: Indices
-    ) -> tuple[list[tuple[File, Ranges]], list[tuple[Segment, Ranges]]]:
+        self, column: Column, batches: list[Batch], rows: Indices
+    ) -> Callable[[LocalRows], Gather[None]]:
         """Make room for rows of varying length, given where they start and stop."""
-        size, planned = self._epoch.schedule.size, []
-        for number, batch in enumerate(batches):
-            for column in self._ragged:
-                name, own = column.spec.name, rows[number * size : (number + 1) * size]
-                batch[name] = RaggedBatch(column, own, batch[name].astype(np.int64))
-                planned.append(batch[name])
-        return value_reads(planned)
+        size, name, planned = self._epoch.schedule.size, column.spec.name, []
+        starts = range(0, len(rows), size)
+        for start, batch in zip(starts, batches, strict=True):
+            batch[name] = RaggedBatch(column, rows[start:][:size], batch[name].astype(np.int64))
+            planned.append(batch[name])
+        order = RowOrder(len(rows), size, starts, None, np.concatenate([p.firsts for p in planned]))
+        bounds = offsets_of(np.concatenate([each.counts for each in planned]))
+        blocks = [each.values for each in planned]
+        return lambda local: self._gather(
+            order, [RowTarget(local.values[column], blocks, bounds)], lambda: None
+        )
 
-    def _finish_values(self, batches: list[dict[str, Array]]) -> None:
+    async def _read_local_values(
+        self, batches: list[Batch], rows: Indices
+    ) -> tuple[list[RaggedBatch], LocalRows]:
+        """Gives the batches that may have other values too, and what all of them have read."""
+        for column in self._ragged:
+            job = await self._proactor.offload(self._plan_values, column, batches, rows)
+            await self._read_local(job)
+        local = self._local
+        left = [each for each in self._ragged if len(local.values[each]) < len(each.segments)]
+        return [batch[column.spec.name] for batch in batches for column in left], local
+
+    def _finish_values(self, batches: list[Batch]) -> None:
         for batch in batches:
             batch.update({each.spec.name: batch[each.spec.name].result() for each in self._ragged})
 
@@ -308,5 +331,4 @@ class Gatherer:
 
     def _release(self) -> None:
         self._decoder.forget()
-        if self._mapped is not None:
-            self._mapped.close()
+        self._row_files.close()

@@ -1,7 +1,6 @@
-"""The rows that one read wants of one segment, where they go, and plain reads of them."""
+"""The rows that one read wants of a segment that is remote, coded or a log's, and where they go."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -10,9 +9,7 @@ import numpy.typing as npt
 
 from .._core import Ranges, view_of, yield_gil
 from .._runtime import host_empty
-from .cold import announce
-from .files import check_unchanged, reopen_store
-from .table import Column, File, Indices, Segment
+from .table import Column, Indices, Segment
 
 Rows: TypeAlias = npt.NDArray[np.uint8]
 """Bytes, with one row of the dataset to each row of the array."""
@@ -107,25 +104,3 @@ def picks(column: Column, rows: Indices, target: RowBuffer) -> Iterator[Pick]:
             segment, rows[part] + (segment.first - column.starts[index]), places[part], target
         )
         yield_gil()
-
-
-def read_local(wanted: Mapping[File, Sequence[Pick]], at_once: int, *, cold: bool) -> None:
-    """No more than `at_once` files are open at a time, and none afterwards."""
-    files = list(wanted)
-    step = at_once if cold else 1
-    for start in range(0, len(files), step):
-        with ExitStack() as cleanup:
-            reads = []
-            for file in files[start : start + step]:
-                store = reopen_store(file)
-                cleanup.callback(store.close)
-                ranges = [each for pick in wanted[file] for each in pick.ranges()]
-                if cold:
-                    announce(store.file.fileno(), ((at, len(view)) for at, view in ranges))
-                reads.append((file, store, ranges))
-                yield_gil()
-            for file, store, ranges in reads:
-                store.read(ranges)
-                check_unchanged(file, store)
-                for pick in wanted[file]:
-                    pick.finish()

@@ -22,6 +22,7 @@ from .._core import (
     yield_gil,
 )
 from .._runtime import host_empty
+from .local import LocalRows
 from .table import Column, File, Indices, Segment
 
 Reads: TypeAlias = dict[Segment, list[tuple[int, memoryview]]]
@@ -29,7 +30,11 @@ Reads: TypeAlias = dict[Segment, list[tuple[int, memoryview]]]
 
 
 class RaggedBatch:
-    """One batch of one such column. Making it plans its `reads`; after those, call `result`."""
+    """One batch of one such column. Once its `values` have been read, call `result`.
+
+    Attributes:
+        firsts, counts: For each row, its first value's number in the column, and how many it has.
+    """
 
     def __init__(self, column: Column, rows: Indices, spans: HostArray) -> None:
         assert column.value is not None
@@ -39,22 +44,29 @@ class RaggedBatch:
         falling = (spans[:, 1:] < spans[:, :-1]).any(axis=1)
         if (wrong := (starts < 0) | falling | (stops > column.value_counts[which])).any():
             raise self._damaged(column.segments[which[wrong.argmax()]], "its offsets are wrong")
-        offsets = offsets_of(stops - starts)
-        values = host_empty((int(offsets[-1]), *column.value.shape), column.value.dtype)
-        self._rows = Ragged(values, offsets_of(lengths.reshape(-1)))
+        self.firsts, self.counts = column.value_starts[which] + starts, stops - starts
+        shape = int(self.counts.sum()), *column.value.shape
+        self.values = host_empty(shape, column.value.dtype)
+        self._rows = Ragged(self.values, offsets_of(lengths.reshape(-1)))
         self._count, self._first = len(rows), column.segments[which[0]]
-        self.reads: Reads = {}
-        view = byte_view(values) if values.nbytes else view_of(b"")
-        onward = (starts[1:] == stops[:-1]) & (which[1:] == which[:-1])
-        edges = [0, *(np.flatnonzero(~onward) + 1).tolist(), len(rows)]
+        self._which, self._starts, self._size = which, starts, size
+
+    def reads(self, done: LocalRows) -> Reads:
+        """What is left to read, apart from the values that are `done`."""
+        which, starts, size = self._which, self._starts, self._size
+        offsets, reads = offsets_of(self.counts), Reads()
+        view = byte_view(self.values) if self.values.nbytes else view_of(b"")
+        onward = (np.diff(starts) == self.counts[:-1]) & (which[1:] == which[:-1])
+        edges = [0, *(np.flatnonzero(~onward) + 1).tolist(), len(which)]
         for low, high in pairwise(edges):
             part = view[offsets[low] * size : offsets[high] * size]
-            source = column.segments[which[low]].values
-            if part and isinstance(source, Segment):
-                self.reads.setdefault(source, []).append((int(starts[low]) * size, part))
-            elif part and source is not None:
+            source = self._column.segments[which[low]].values
+            if part and isinstance(source, bytes):
                 copy_bytes(part, view_of(source)[int(starts[low]) * size :][: len(part)])
+            elif part and isinstance(source, Segment) and source not in done:
+                reads.setdefault(source, []).append((int(starts[low]) * size, part))
             yield_gil()
+        return reads
 
     def _damaged(self, segment: Segment, why: object) -> FormatError:
         name = quote(self._column.spec.name)
@@ -70,13 +82,13 @@ class RaggedBatch:
 
 
 def value_reads(
-    batches: Sequence[RaggedBatch],
+    batches: Sequence[RaggedBatch], done: LocalRows
 ) -> tuple[list[tuple[File, Ranges]], list[tuple[Segment, Ranges]]]:
     """All their reads, ascending: in each file, and in each tensor that must be decoded."""
     plain: dict[File, list[tuple[int, memoryview]]] = {}
     coded: Reads = {}
     for batch in batches:
-        for segment, ranges in batch.reads.items():
+        for segment, ranges in batch.reads(done).items():
             if segment.coded:
                 coded.setdefault(segment, []).extend(ranges)
             else:

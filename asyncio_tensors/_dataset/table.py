@@ -164,6 +164,7 @@ class Column:
         stored: That of what its segments hold for a row.
         value, value_counts: If rows vary in length: one value, and how many each segment has.
         starts: The number of each segment's first row, and then the number of rows.
+        value_starts: The same for values.
     """
 
     def __init__(self, spec: TensorSpec, segments: Sequence[Segment]) -> None:
@@ -176,6 +177,7 @@ class Column:
             size, stores = self.value.nbytes, [segment.values or b"" for segment in self.segments]
             counts = [s.rows if isinstance(s, Segment) else len(s) // size for s in stores]
             self.value_counts: Indices = np.array(counts, np.int64)
+            self.value_starts: Indices = np.cumsum([0, *counts], dtype=np.int64)
         self.width = self.stored.nbytes
         self.remote = not all(segment.file.local for segment in self.parts())
         self.checksummed = any(segment.unit for segment in self.parts())

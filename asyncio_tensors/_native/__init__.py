@@ -5,3 +5,4 @@ from .casts import Cast, Kernel, kernel
 from .crc import crc32, crc_join
 from .jobs import Job, Lanes, Port
 from .moves import CutShortError, Extent, MoveJob, Part, Pieces, copy_on_host
+from .rows import Gather, RowColumn, RowFile, RowFiles, RowOrder, RowSegment, RowTarget

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
+#include <unistd.h>
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static pthread_key_t landing;  /* the jump buffer of a thread that is inside a guard */
@@ -10,10 +11,15 @@ static pthread_key_t passed_on; /* the address of a thread's last fault that was
 static atomic_flag installing = ATOMIC_FLAG_INIT;
 static struct sigaction displaced;
 
+/* Whether a read raised it, rather than `kill` or `raise`. */
+static bool is_fault(const siginfo_t *info) {
+    return info->si_code > 0 && info->si_code != SI_USER;
+}
+
 static void pass_on(int number, siginfo_t *info, void *context) {
     /* The other handler may have displaced ours in its day, and hand the signal back. Or it may
        return without mending the fault. Either brings it here twice, and ends the process. */
-    bool fault = info->si_code > 0;
+    bool fault = is_fault(info);
     void *last = pthread_getspecific(passed_on);
     void *mark = fault ? (char *)info->si_addr + 1 : (void *)&displaced;
     bool again = last && (last == mark || !fault);
@@ -36,7 +42,8 @@ static void pass_on(int number, siginfo_t *info, void *context) {
 
 static void on_sigbus(int number, siginfo_t *info, void *context) {
     sigjmp_buf *jump = pthread_getspecific(landing);
-    if (jump) {
+    /* A handler that has just displaced ours may hand a fault back with `raise`. */
+    if (jump && (is_fault(info) || (info->si_code != SI_USER && info->si_pid == getpid()))) {
         siglongjmp(*jump, 1);
     }
     pass_on(number, info, context);

@@ -1,7 +1,9 @@
 #include "system.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define REAL(name, parameters, call)                                                               \

@@ -5,12 +5,18 @@
 
 #include "core.h"
 
+#include <sys/stat.h>
 #include <sys/uio.h>
 
 /* X(name, parameters, the real call) */
 #define AT_SYSTEM_CALLS(X)                                                                         \
     X(preadv, (int fd, const struct iovec *parts, int count, int64_t offset),                      \
-      preadv(fd, parts, count, offset))
+      preadv(fd, parts, count, offset))                                                            \
+    X(map, (int fd, size_t nbytes), (intptr_t)mmap(NULL, nbytes, PROT_READ, MAP_SHARED, fd, 0))    \
+    X(stat, (const char *path, struct stat *status), stat(path, status))                           \
+    X(fstat, (int fd, struct stat *status), fstat(fd, status))                                     \
+    X(open, (const char *path, int flags), open(path, flags))                                      \
+    X(close, (int fd), close(fd))
 
 /* NOLINTNEXTLINE(bugprone-macro-parentheses) */
 #define AT_ENTRY(name, parameters, call) int64_t(*_Atomic name) parameters;

@@ -3,6 +3,7 @@ import inspect
 import io
 import math
 import os
+import resource
 import zipfile
 from collections import Counter
 
@@ -10,9 +11,9 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._dataset import cold
-from asyncio_tensors._dataset.order import Shuffle
+from asyncio_tensors._dataset.order import shuffle_keys
 from asyncio_tensors._engine.codecs import InflateSource
+from asyncio_tensors._native import Gather, RowFiles, RowOrder
 from asyncio_tensors._runtime.tasks import all_done, wait_detached
 
 from ..support.arrays import owner_bytes
@@ -52,19 +53,25 @@ async def test_the_order_is_the_documented_one_whatever_the_batch_size(data):
     assert len(orders) == 4
 
 
-def test_every_count_is_permuted():
+def shuffled(count, seed, start, length):
+    rows = np.empty(length, np.int64)
+    order = RowOrder(length, length, [start], (count, shuffle_keys(count, seed, 0)))
+    return Gather(RowFiles([], None), order, [], lambda: rows, mmap=False, chosen=rows).run()
+
+
+def test_every_count_is_permuted_as_documented():
     for count in [*range(1, 70), 70_001]:
-        shuffle = Shuffle(count, 1, 2)
-        parts = [shuffle.onward(at, min(at + 999, count)) for at in range(0, count, 999)]
-        assert np.array_equal(np.concatenate(parts), shuffle.rows(0, count))
+        parts = [shuffled(count, 1, at, min(999, count - at)) for at in range(0, count, 999)]
+        assert np.array_equal(np.concatenate(parts), shuffled(count, 1, 0, count))
+        assert np.concatenate(parts).tolist() == documented_order(count, 1, 0)
         assert np.array_equal(np.sort(np.concatenate(parts)), np.arange(count))
 
 
 def test_orders_are_evenly_spread():
-    pairs = Counter(tuple(Shuffle(7, seed, 0).rows(0, 2).tolist()) for seed in range(2100))
+    pairs = Counter(tuple(shuffled(7, seed, 0, 2).tolist()) for seed in range(2100))
     assert len(pairs) == 42
     assert sum((seen - 50) ** 2 / 50 for seen in pairs.values()) < 80  # chi-squared, 41 degrees
-    rows = Shuffle(10**6, 0, 0).rows(0, 10**5)
+    rows = shuffled(10**6, 0, 0, 10**5)
     for other in (np.arange(len(rows)), np.roll(rows, 1), np.roll(rows, 1000)):
         assert abs(np.corrcoef(rows, other)[0, 1]) < 0.02
 
@@ -204,10 +211,10 @@ def evict(paths):
 
 
 def takes_the_disk(paths):
-    before = cold._disk_reads()
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
     for path in paths:
         path.read_bytes()
-    return cold._disk_reads() > before
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock > before
 
 
 async def test_only_cold_files_are_swept_and_all_of_them(tmp_path):

@@ -2,12 +2,17 @@
 
 import ctypes
 from contextlib import contextmanager
-from ctypes import c_int, c_int64, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_void_p
 
 from asyncio_tensors._native.library import declare
 
 PARAMETERS = {
     "preadv": (c_int, c_void_p, c_int, c_int64),
+    "map": (c_int, ctypes.c_size_t),
+    "stat": (c_char_p, c_void_p),
+    "fstat": (c_int, c_void_p),
+    "open": (c_char_p, c_int),
+    "close": (c_int,),
 }
 _swap = declare("at_system_swap", c_void_p, ctypes.c_char_p, c_void_p)
 _callbacks = []  # a lane may still be returning from one
