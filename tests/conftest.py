@@ -9,7 +9,7 @@ import _asyncio_tensors_pytest
 from .support.cancelling import Canceller
 from .support.certificates import tls  # noqa: F401
 from .support.detector import watch
-from .support.system import replaced
+from .support.system import replaced, writes_through_os
 
 pytest_plugins = ["pytester"]
 
@@ -64,5 +64,12 @@ def pool(request):
 def canceller(request, monkeypatch):
     """For tests marked with `support.cancelling.every_way`."""
     canceller = Canceller(request.param, monkeypatch)
-    with replaced("preadv", canceller.system_call):
+    with replaced("preadv", canceller.system_call), replaced("pwritev", canceller.system_call):
         yield canceller
+
+
+@pytest.fixture
+def patchable_writes():
+    """The core writes through `os.pwritev`."""
+    with writes_through_os():
+        yield

@@ -1,7 +1,7 @@
 """The one engine that moves tensors' bytes. It knows no format."""
 
 from .allocate import ON_HOST, Destination, await_producers, mismatch, operand_move, part_layout
-from .codecs import BlobReader, CrcSink, Digest
+from .codecs import BlobReader, DeflateSink, Digest, Sum
 from .copy import copy_many, copy_values, direct_device, issue_direct
 from .cursor import BUFFER_BYTES, SMALL_BYTES, Cursor, EndOfDataError
 from .overlaps import Overlaps

@@ -176,8 +176,6 @@ class InflateSource(StreamSource):
             raise wrong_checksum(self.label, self._name, self._expected.crc, crc)
 
 
-_SUM_INLINE_BYTES = 64 << 10
-_SUM_BYTES = 4 << 20
 _DEFLATE_BYTES = 1 << 20
 _LAST_BLOCK = b"\3\0"
 
@@ -207,67 +205,57 @@ class BlobReader:
             await verify_blob(self._stored, self.cursor)
 
 
-def _snapshot(views: list[memoryview], deflate: bool) -> tuple[memoryview, int, int]:
+class Sum:
+    """The CRC-32 of the bytes that are written for one tensor."""
+
+    crc = 0
+
+
+def _deflate(views: list[memoryview]) -> tuple[memoryview, int, int]:
     """What to write, and the CRC and length of its plain bytes.
 
     They are copied first, so that the two agree even if the caller changes its array meanwhile.
     """
     data = scratch(nbytes := sum(map(len, views)))
     gather_bytes(data, views)
-    crc = crc32(data)
-    if deflate:  # pieces that end on a byte boundary join into one stream
-        deflater = zlib.compressobj(wbits=-15)
-        data = view_of(deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH))
-    return data, crc, nbytes
+    deflater = zlib.compressobj(
+        wbits=-15
+    )  # pieces that end on a byte boundary join into one stream
+    return view_of(deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH)), crc32(data), nbytes
 
 
-class CrcSink(Sink):
-    """A sink that computes one tensor's CRC-32, and may deflate it.
+class DeflateSink(Sink):
+    """Deflates one tensor on all cores, and computes its CRC-32.
 
     `written` counts what the inner sink was given. `flush` ends the tensor.
     """
 
-    def __init__(self, inner: Sink, *, deflate: bool) -> None:
+    def __init__(self, inner: Sink) -> None:
         super().__init__(inner.label, inner.proactor)
         self.local = inner.local
         self.crc = 0
         self._inner = inner
-        self._deflate = deflate
 
     @property
     def chunk_bytes(self) -> int:
-        return (
-            4 * self.proactor.cores * _DEFLATE_BYTES if self._deflate else self._inner.chunk_bytes
-        )
+        return 4 * self.proactor.cores * _DEFLATE_BYTES
 
-    async def _pass_on(self, views: list[memoryview]) -> None:
-        self.written += sum(map(len, views))
-        await self._inner.write(views)
+    async def _pass_on(self, data: memoryview) -> None:
+        self.written += len(data)
+        await self._inner.write([data])
 
     async def write(self, views: list[memoryview]) -> None:
-        if not self._deflate and sum(map(len, views)) <= _SUM_INLINE_BYTES:
-            data = view_of(b"".join(views))
-            self.crc = zlib.crc32(data, self.crc)
-            await self._pass_on([data])
-            return
-        groups = iter(regroup(views, _DEFLATE_BYTES if self._deflate else _SUM_BYTES))
+        groups = iter(regroup(views, _DEFLATE_BYTES))
 
         def start() -> Future[tuple[memoryview, int, int]] | None:
             group = next(groups, None)
-            return (
-                None
-                if group is None
-                else self.proactor.bulk.submit(_snapshot, group, self._deflate)
-            )
+            return None if group is None else self.proactor.bulk.submit(_deflate, group)
 
-        async with aclosing(
-            Prefetcher(start, self.proactor.cores if self._deflate else 2)
-        ) as pieces:
+        async with aclosing(Prefetcher(start, self.proactor.cores)) as pieces:
             async for data, crc, nbytes in pieces:
                 pieces.fill()
                 self.crc = crc_join(self.crc, crc, nbytes)
-                await self._pass_on([data])
+                await self._pass_on(data)
 
     async def flush(self) -> None:
-        if self._deflate:
-            await self._pass_on([view_of(_LAST_BLOCK)])
+        await self._pass_on(view_of(_LAST_BLOCK))

@@ -15,8 +15,6 @@ LANE_BYTES = 2 << 20
 """The least that is worth a lane of its own."""
 _WIDEST_VALUE = 32
 _JOB_BYTES = 1 << 30
-_WATCHED_JOB_BYTES = 32 << 20
-"""Progress is counted as each job ends."""
 
 
 class _Table(Pieces):
@@ -74,8 +72,8 @@ class CoreRead:
     async def _start(self) -> None:
         """The kernel reads ahead of each descriptor, which pays only if that goes straight on. So
         a cold source has a job for each stretch, and a warm one a job that all lanes share."""
-        source, watched = self._source, self._transfer.meter.listener is not None
-        nbytes = min(self._waiting.nbytes, _WATCHED_JOB_BYTES if watched else _JOB_BYTES)
+        source = self._source
+        nbytes = min(self._waiting.nbytes, self._transfer.meter.at_once(_JOB_BYTES))
         lanes = max(1, min(source.lanes, nbytes // LANE_BYTES))
         jobs, width = (lanes, 1) if source.cold else (1, lanes)
         for lane in range(jobs):

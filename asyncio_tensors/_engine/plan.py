@@ -11,7 +11,7 @@ from .._core import DType, Overflow, Span, c_strides, native, swap_unit, view_of
 from .._devices import HOST, Copy, DeviceBackend
 from .._native import Cast
 from .._runtime import Future, Slot, finished
-from .codecs import Digest
+from .codecs import Digest, Sum
 from .cursor import Cursor
 
 _DIRECT_PIECES, _STAGED_PIECES = 1024, 256
@@ -59,6 +59,7 @@ class Move:
         memory: A buffer that I/O uses directly, or else a span that `device` copies through a slot.
         payload: The bytes are a tensor's, and count as progress.
         digest: Must be shown every byte that is read.
+        sum: The same, for those that are written.
     """
 
     offset: int
@@ -68,6 +69,7 @@ class Move:
     conversion: Conversion = _NONE
     payload: bool = True
     digest: Digest | None = None
+    sum: Sum | None = None
 
     @staticmethod
     def of(

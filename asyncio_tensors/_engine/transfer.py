@@ -21,6 +21,8 @@ from .._runtime import (
 
 T = TypeVar("T")
 
+_WATCHED_BYTES = 32 << 20
+
 
 class Meter:
     """Counts a call's payload bytes, for its progress and for the pool's totals."""
@@ -40,6 +42,10 @@ class Meter:
         """Say how many bytes there are in all, unless other sources share this meter."""
         if not self.shared:
             self.total = nbytes
+
+    def at_once(self, most: int) -> int:
+        """How much to move between two counts: `most`, or less if somebody watches the progress."""
+        return most if self.listener is None else min(most, _WATCHED_BYTES)
 
     def add(self, nbytes: int) -> None:
         with self._lock:

@@ -1,11 +1,14 @@
 """The write loop: from any memory into any sink. It runs the ring backwards."""
 
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 
 from .._core import Ranges
 from .._devices import Copy, DeviceBackend
 from .._io import PIECE_BYTES, MemoryStore, Sink, StoreSink
+from .._native import crc_join
 from .._runtime import HUGE_PAGE, Future, Prefetcher, Slot, finished, pace, scratch
 from .plan import Chunk, Plan
 from .read import BULK_BYTES
@@ -51,11 +54,18 @@ class _Write:
         if device is not None:
             return self._transfer.ring(device).slot_bytes
         # The page cache fills faster, in huge pages, if no write ends inside one.
-        most = self._sink.chunk_bytes
+        most = self._transfer.meter.at_once(self._sink.chunk_bytes)
         return most - (self._origin + self._next_offset() + most) % min(HUGE_PAGE, most)
 
     async def _write(self, chunk: Chunk, ranges: Ranges) -> None:
-        await self._sink.write([view for _, view in ranges])
+        views = [view for _, view in ranges]
+        if any(move.sum for move, _, _ in chunk.pieces):
+            crcs = await self._sink.write_summed(views)
+            for (move, start, stop), crc in zip(chunk.pieces, crcs, strict=True):
+                if move.sum is not None:
+                    move.sum.crc = crc_join(move.sum.crc, crc, stop - start)
+        else:
+            await self._sink.write(views)
         if self._counted:
             self._transfer.meter.add(chunk.payload)
         if self._plan.pieces:
@@ -92,8 +102,10 @@ class _Write:
     async def _download(self, chunk: Chunk) -> tuple[Chunk, Ranges]:
         private = MemoryStore(view := scratch(chunk.nbytes), self._sink.label)
         sink = StoreSink(private, self._transfer.proactor)
-        await _Write(self._transfer, sink, Plan(chunk.pieces), False).to_local()
-        return chunk, [(chunk.start, view)]
+        plan = Plan((replace(move, sum=None), start, stop) for move, start, stop in chunk.pieces)
+        await _Write(self._transfer, sink, plan, False).to_local()
+        ends = accumulate((stop - start for _, start, stop in chunk.pieces), initial=0)
+        return chunk, [(chunk.start + start, view[start:stop]) for start, stop in pairwise(ends)]
 
     def _start_next(self) -> Future[tuple[Chunk, Ranges]] | None:
         if (chunk := self._plan.take(self._room)) is None:

@@ -13,9 +13,10 @@ from .._core import HostArray, Layout, TensorSpec, byte_view, view_of
 from .._devices import Operand
 from .._engine import (
     ON_HOST,
-    CrcSink,
+    DeflateSink,
     Move,
     Plan,
+    Sum,
     Transfer,
     await_producers,
     operand_move,
@@ -171,28 +172,39 @@ async def declare(
     return await wait(proactor.waiters.submit(make))
 
 
-def _add_bytes(plan: Plan, data: bytes | memoryview, *, payload: bool = False) -> None:
-    plan.add(Move(plan.nbytes, len(data), view_of(data), payload=payload))
+def _add_bytes(plan: Plan, data: bytes | memoryview, total: Sum | None = None) -> None:
+    plan.add(Move(plan.nbytes, len(data), view_of(data), payload=False, sum=total))
 
 
 async def _add_tensor(
-    transfer: Transfer, sink: Sink, plan: Plan, record: Record, name: str, values: Values
+    transfer: Transfer,
+    sink: Sink,
+    plan: Plan,
+    record: Record,
+    name: str,
+    values: Values,
+    total: Sum | None = None,
 ) -> None:
     """An array joins the plan. Pieces cannot wait there, so they are written now."""
     layout = record.layout
-    _add_bytes(plan, record.inner)
-    if not isinstance(values, Pieces):
-        if isinstance(values, Operand):
-            plan.add(operand_move(plan.nbytes, values, layout, name))
-        elif values.dtype == layout.dtype and not layout.fortran:
-            _add_bytes(plan, byte_view(values), payload=True)
-        else:
-            plan.add(operand_move(plan.nbytes, ON_HOST.own(values), layout, name))
-        return
-    async with aclosing(values.read(layout.fortran)) as pieces:
-        async for piece in pieces:
-            plan.add(operand_move(plan.nbytes, ON_HOST.own(piece), layout, name))
-            await write_plan(transfer, sink, plan)
+
+    def add(operand: Operand) -> None:
+        move = operand_move(plan.nbytes, operand, layout, name)
+        move.sum = total
+        plan.add(move)
+
+    _add_bytes(plan, record.inner, total)
+    if isinstance(values, Operand):
+        add(values)
+    elif isinstance(values, Pieces):
+        async with aclosing(values.read(layout.fortran)) as pieces:
+            async for piece in pieces:
+                add(ON_HOST.own(piece))
+                await write_plan(transfer, sink, plan)
+    elif values.dtype == layout.dtype and not layout.fortran:
+        plan.add(Move(plan.nbytes, values.nbytes, byte_view(values), sum=total))
+    else:
+        add(ON_HOST.own(values))
 
 
 def _add_bare(plan: Plan, items: Items, first: int) -> int:
@@ -341,6 +353,16 @@ class FileOutput(Output):
 
     async def _write(self, transfer: Transfer, items: Items) -> None:
         sink, encoder, plan, done = self._opened, self._encoder, Plan(), 0
+        unsealed: list[tuple[TensorSpec, Record, int, Sum]] = []
+
+        async def write_and_seal() -> None:
+            await write_plan(transfer, sink, plan)
+            for spec, record, position, total in unsealed:
+                stored = len(record.inner) + record.layout.nbytes
+                self._seal(spec, record, position, total.crc, stored)
+                await pace()
+            unsealed.clear()
+
         await await_producers(transfer, [each for _, each in items if type(each) is Operand])
         while done < len(items):
             await pace()
@@ -361,20 +383,29 @@ class FileOutput(Output):
                 continue
             if done == 1 and not encoder.shrinks:
                 await sink.reserve(await total_bytes([spec for spec, _ in items]))
-            await write_plan(transfer, sink, plan)
             if record.back_at is not None:
+                await write_plan(transfer, sink, plan)
                 earlier = RewriteSink(sink, record.back_at)
                 await _add_tensor(transfer, earlier, plan, record, spec.name, values)
                 await write_plan(transfer, earlier, plan)
-                continue
-            member = CrcSink(sink, deflate=record.deflated)
-            await _add_tensor(transfer, member, plan, record, spec.name, values)
-            await write_plan(transfer, member, plan)
-            await member.flush()
-            self._sealed = True
-            sink.hold(encoder.seal(spec, record, position, member.crc, member.written))
+            elif record.deflated:
+                await write_plan(transfer, sink, plan)
+                member = DeflateSink(sink)
+                await _add_tensor(transfer, member, plan, record, spec.name, values)
+                await write_plan(transfer, member, plan)
+                await member.flush()
+                self._seal(spec, record, position, member.crc, member.written)
+            else:
+                await _add_tensor(transfer, sink, plan, record, spec.name, values, total := Sum())
+                unsealed.append((spec, record, position, total))
+                if not encoder.seals_later:
+                    await write_and_seal()
         await sink.reserve(plan.nbytes)
-        await write_plan(transfer, sink, plan)
+        await write_and_seal()
+
+    def _seal(self, spec: TensorSpec, record: Record, position: int, crc: int, size: int) -> None:
+        self._sealed = True
+        self._opened.hold(self._encoder.seal(spec, record, position, crc, size))
 
     async def flush(self) -> None:
         self._check_flushable()

@@ -94,10 +94,11 @@ class Encoder(ABC):
         needs_two_passes: A target that cannot seek needs a first pass without output.
         shrinks: The file may be smaller than its tensors.
         bare: Native values in C order are written as they are, with nothing between them.
+        seals_later: `seal` adds no bytes, so later tensors may be written before it is called.
     """
 
     order: Sequence[TensorSpec] | None = None
-    needs_two_passes = shrinks = bare = False
+    needs_two_passes = shrinks = bare = seals_later = False
 
     def start(self, *, rewritable: bool) -> bytes:
         """What comes first. Raises if the format must seek, and the target cannot."""

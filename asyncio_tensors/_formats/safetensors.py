@@ -314,6 +314,8 @@ def _string(text: str) -> bytes:
 
 
 class _SafetensorsEncoder(Encoder):
+    seals_later = True
+
     def __init__(self, specs: Sequence[TensorSpec], options: WriteOptions, any_order: bool) -> None:
         _check_free(options.metadata)
         self.order = specs

@@ -6,13 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 import anyio
 
-from .._core import Ranges
-from .._native import Extent
-from .._runtime import Place, Proactor, acquire, current_lane
+from .._core import Ranges, gather_bytes, regroup
+from .._native import Extent, crc32, crc_join
+from .._runtime import Place, Proactor, acquire, current_lane, scratch
 from .mappings import Offsets
 
 
@@ -202,6 +203,15 @@ class StreamSource(Source, ABC):
         return None
 
 
+_SUMMED_BYTES = 4 << 20
+
+
+def _copy_and_sum(views: list[memoryview]) -> tuple[memoryview, list[int]]:
+    ends = list(accumulate(map(len, views), initial=0))
+    gather_bytes(copy := scratch(ends[-1]), views)
+    return copy, [crc32(copy[start:stop]) for start, stop in pairwise(ends)]
+
+
 class Sink(Endpoint, ABC):
     """Takes bytes in order.
 
@@ -218,6 +228,26 @@ class Sink(Endpoint, ABC):
 
     @abstractmethod
     async def write(self, views: list[memoryview]) -> None: ...
+
+    async def write_summed(self, views: list[memoryview]) -> list[int]:
+        """As `write`, for buffers that are not empty. Gives the CRC-32 of each.
+
+        They are copied first, so that the two agree even if the caller changes them meanwhile.
+        """
+        sums, number, left = [0] * len(views), 0, len(views[0])
+        for group in regroup(views, _SUMMED_BYTES):
+            nbytes = sum(map(len, group))
+            if nbytes <= INLINE_BYTES:
+                copy, crcs = _copy_and_sum(group)
+            else:
+                copy, crcs = await self.proactor.offload(_copy_and_sum, group)
+            await self.write([copy])
+            for piece, crc in zip(group, crcs, strict=True):
+                if not left:
+                    number += 1
+                    left = len(views[number])
+                sums[number], left = crc_join(sums[number], crc, len(piece)), left - len(piece)
+        return sums
 
     def write_now(self, views: list[memoryview]) -> int:
         """Write what needs no waiting, and return how much that was. `write` reports any error."""

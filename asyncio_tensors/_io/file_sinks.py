@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import count
-from time import perf_counter
 
-from .._runtime import Proactor, wait_or_cancel
+from .._native import WriteJob
+from .._runtime import Proactor, current_lane, wait_or_cancel
 from .files import FileStore, open_without_waiting, refuse_absolute_url, sync_file
 from .permissions import PRIVATE, Permissions
 from .sinks import StoreSink
@@ -26,9 +26,7 @@ _EFFECTIVE_IDS = os.access in os.supports_effective_ids
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
 _APPENDING, _EXTENT = "user.asyncio_tensors.appending", struct.Struct("<QQ")
 _LARGE_BYTES = 2 << 20
-_LEAST_CHUNK, _MOST_CHUNK = 8 << 20, 256 << 20
-_JOB_SECONDS = 0.05
-"""A file idles between two jobs, so each is as long as a cancelled call may wait."""
+_ONE_STEP_BYTES, _JOB_BYTES = 8 << 20, 256 << 20
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -182,7 +180,6 @@ class _FileSink(StoreSink):
         self._writing = writing
         self._replaces = replaces
         self._committed = False
-        self._chunk = 4 * _LEAST_CHUNK
 
     @property
     def _durable(self) -> bool:
@@ -190,17 +187,35 @@ class _FileSink(StoreSink):
 
     @property
     def chunk_bytes(self) -> int:
-        return _LEAST_CHUNK if self._durable else self._chunk
+        return _JOB_BYTES
+
+    async def _write_job(self, views: list[memoryview], *, summed: bool) -> list[int]:
+        offset, nbytes = self._start + self.written, sum(map(len, views))
+        self.written += nbytes
+        large = nbytes >= _LARGE_BYTES
+        job = WriteJob(
+            self.store.file.fileno(),
+            offset,
+            views,
+            summed=summed,
+            hasten=large and self._durable,
+            any_order=self.private,
+        )
+        await self._before_write()
+        self.store.size = max(self.store.size, offset + nbytes)
+        if nbytes <= _ONE_STEP_BYTES and current_lane() is not None:
+            return await self.proactor.offload(job.run)
+        return await self.proactor.perform(job)
+
+    async def _before_write(self) -> None:
+        pass
 
     async def write(self, views: list[memoryview]) -> None:
-        start, began = self._start + self.written, perf_counter()
-        await super().write(views)
-        nbytes = self._start + self.written - start
-        if nbytes >= _LEAST_CHUNK // 2:
-            fitting = int(nbytes * _JOB_SECONDS / (perf_counter() - began))
-            self._chunk = min(max(_LEAST_CHUNK, fitting), _MOST_CHUNK)
-        if self._durable and nbytes >= _LARGE_BYTES:
-            await self.proactor.offload(self.store.start_writeback, start, nbytes)
+        if views := list(filter(None, views)):
+            await self._write_job(views, summed=False)
+
+    async def write_summed(self, views: list[memoryview]) -> list[int]:
+        return await self._write_job(views, summed=True)
 
     def _sync(self) -> None:
         """A file system that cannot sync refuses only the caller who asked for it."""
@@ -322,11 +337,10 @@ class AppendSink(InPlaceSink):
     async def reserve(self, nbytes: int) -> None:
         self._extent = _EXTENT.pack(self._start + self._whole, self._start + self.written + nbytes)
 
-    def _write(self, offset: int, views: list[memoryview]) -> None:
+    async def _before_write(self) -> None:
         extent, self._extent = self._extent, None
         if extent is not None:
-            self._note(extent)
-        super()._write(offset, views)
+            await self.proactor.offload(self._note, extent)
 
     def whole_record(self) -> None:
         self._whole = self.written

@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from typing import TypeAlias
 
 from .._core import Ranges, SourceChangedError, drop_bytes, view_of
-from .._native import CutShortError, Extent, MoveJob, Pieces
+from .._native import CutShortError, Extent, MoveJob, Pieces, WriteJob
 from .base import DIRECT_SLACK
 from .mappings import MappedFile, Offsets
 from .stores import Store
@@ -77,12 +77,8 @@ def read_at(fd: int, buffers: Sequence[memoryview], offset: int) -> int:
 
 
 def write_at(fd: int, buffers: Sequence[memoryview], offset: int) -> None:
-    for first in range(0, len(buffers), IOV_MAX):
-        views = [view for view in buffers[first : first + IOV_MAX] if view]
-        while views:
-            count = os.pwritev(fd, views, offset)
-            offset += count
-            drop_bytes(views, count)
+    if views := list(filter(None, buffers)):
+        WriteJob(fd, offset, views).run()
 
 
 def sync_file(fd: int, *, times: bool = True) -> None:
@@ -249,11 +245,6 @@ class FileStore(Store):
             code = ctypes.get_errno()
             if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise OSError(code, os.strerror(code))
-
-    def start_writeback(self, offset: int, nbytes: int) -> None:
-        """Have the disk begin on these bytes, so that a later sync has little left to do."""
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self.file.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
         while self._mapped:

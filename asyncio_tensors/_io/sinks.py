@@ -47,17 +47,14 @@ class StoreSink(Sink):
     async def reserve(self, nbytes: int) -> None:
         self.store.reserve(self._start + self.written, nbytes)
 
-    def _write(self, offset: int, views: list[memoryview]) -> None:
-        self.store.write(offset, views)
-
     async def write(self, views: list[memoryview]) -> None:
         nbytes = sum(map(len, views))
         offset = self._start + self.written
         self.written += nbytes
         if self.store.is_quick(nbytes, len(views)):
-            self._write(offset, views)
+            self.store.write(offset, views)
         else:
-            await self.proactor.offload(self._write, offset, views)
+            await self.proactor.offload(self.store.write, offset, views)
         if self._leave_at is not None:
             self._leave_at(offset + nbytes)
 
@@ -181,7 +178,7 @@ class BufferedSink(Sink):
 
     def hold(self, data: bytes | memoryview) -> None:
         """Buffer `data`, which now belongs to this sink."""
-        self._held.append(view_of(data))
+        self._held += [view_of(data)] if data else []
         self._held_bytes += len(data)
         self.written += len(data)
 
@@ -227,6 +224,16 @@ class BufferedSink(Sink):
         else:
             await self._pass_on(views)
             self.written += nbytes
+
+    async def write_summed(self, views: list[memoryview]) -> list[int]:
+        nbytes = sum(map(len, views))
+        if nbytes <= (_BEHIND_BYTES // 2 if self._behind else INLINE_BYTES):
+            return await super().write_summed(views)
+        await self.drain()
+        self._passed += 1
+        sums = await self.inner.write_summed(views)
+        self.written += nbytes
+        return sums
 
     def write_now(self, views: list[memoryview]) -> int:
         nbytes = sum(map(len, views))

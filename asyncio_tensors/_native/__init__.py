@@ -6,3 +6,4 @@ from .crc import crc32, crc_join
 from .jobs import Job, Lanes, Port
 from .moves import CutShortError, Extent, MoveJob, Part, Pieces, copy_on_host
 from .rows import Gather, RowColumn, RowFile, RowFiles, RowOrder, RowSegment, RowTarget
+from .writes import WriteJob

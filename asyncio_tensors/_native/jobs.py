@@ -1,6 +1,7 @@
 """The core's jobs, the lanes that do them, and the ports where they come back."""
 
 import ctypes
+import errno
 import os
 from abc import ABC, abstractmethod
 from array import array
@@ -61,6 +62,16 @@ class Job(Owned, ABC, Generic[T]):
         """The errno that stopped it, which is `ECANCELED` after `cancel`; or 0."""
         code: int = _error(self.handle)
         return code
+
+    def check(self) -> None:
+        """Raise its error, if it has one."""
+        code = self.error
+        if code == errno.ENOMEM:
+            raise MemoryError
+        if code == errno.EFAULT:
+            raise OSError(code, "The memory is a mapped file that was cut short, or is unreadable")
+        if code:
+            raise OSError(code, os.strerror(code))
 
     @abstractmethod
     def result(self) -> T:

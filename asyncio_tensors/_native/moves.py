@@ -1,8 +1,6 @@
 """Moves: ranges of files or of memory into spans of memory, with a cast and a CRC-32."""
 
 import ctypes
-import errno
-import os
 import struct
 from array import array
 from typing import NamedTuple
@@ -98,21 +96,14 @@ class MoveJob(Job[list[Part]]):
         super().__init__(_new(rows, pieces.count, spans, width))
 
     def result(self) -> list[Part]:
-        code, parts = self.error, []
+        parts = []
         if count := _report(self.handle):
             table = ctypes.string_at(_parts(self.handle), count * _PART.size)
             for piece, start, nbytes, crc, outcome in _PART.iter_unpack(table):
                 parts.append(Part(piece, start, nbytes, crc, outcome == _SUSPECT))
                 if outcome == _CUT_SHORT:
                     raise CutShortError(parts[-1])
-        if code == errno.ENOMEM:
-            raise MemoryError
-        if code == errno.EFAULT:
-            raise OSError(
-                code, "the memory is a mapped file that was cut short, or whose disk failed"
-            )
-        if code:
-            raise OSError(code, os.strerror(code))
+        self.check()
         return parts
 
 

@@ -3,8 +3,17 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+static int sync_data(int fd) {
+#ifdef __APPLE__ /* its fsync stops at the drive's cache, but some file systems can do no more */
+    return fcntl(fd, F_FULLFSYNC) < 0 ? fsync(fd) : 0;
+#else
+    return fdatasync(fd);
+#endif
+}
 
 #define REAL(name, parameters, call)                                                               \
     static int64_t real_##name parameters {                                                        \
@@ -30,7 +39,8 @@ AT_EXPORT any_function at_system_swap(const char *wanted, any_function function)
     return NULL;
 }
 
-int64_t at_read_all(int fd, struct iovec *parts, int count, int64_t offset) {
+static int64_t move_all(__typeof__(&real_preadv) call, int fd, struct iovec *parts, int count,
+                        int64_t offset) {
     int64_t done = 0;
     for (size_t moved = 0;;) {
         for (; count && moved >= parts->iov_len; parts++, count--) {
@@ -41,11 +51,24 @@ int64_t at_read_all(int fd, struct iovec *parts, int count, int64_t offset) {
         }
         parts->iov_base = (char *)parts->iov_base + moved;
         parts->iov_len -= moved;
-        int64_t result = at_system.preadv(fd, parts, count, offset + done);
+        int64_t result = call(fd, parts, count, offset + done);
         if (result <= 0 && result != -EINTR) {
             return result ? result : done;
         }
         moved = (size_t)at_max(result, 0);
         done += (int64_t)moved;
     }
+}
+
+int64_t at_read_all(int fd, struct iovec *parts, int count, int64_t offset) {
+    return move_all(at_system.preadv, fd, parts, count, offset);
+}
+
+int64_t at_write_all(int fd, struct iovec *parts, int count, int64_t offset) {
+    int64_t nbytes = 0;
+    for (int i = 0; i < count; i++) {
+        nbytes += (int64_t)parts[i].iov_len;
+    }
+    int64_t done = move_all(at_system.pwritev, fd, parts, count, offset);
+    return done < 0 || done == nbytes ? done : -EIO;
 }

@@ -13,6 +13,10 @@
     X(preadv, (int fd, const struct iovec *parts, int count, int64_t offset),                      \
       preadv(fd, parts, count, offset))                                                            \
     X(map, (int fd, size_t nbytes), (intptr_t)mmap(NULL, nbytes, PROT_READ, MAP_SHARED, fd, 0))    \
+    X(pwritev, (int fd, const struct iovec *parts, int count, int64_t offset),                     \
+      pwritev(fd, parts, count, offset))                                                           \
+    X(fdatasync, (int fd), sync_data(fd))                                                          \
+    X(flock, (int fd, int operation), flock(fd, operation))                                        \
     X(stat, (const char *path, struct stat *status), stat(path, status))                           \
     X(fstat, (int fd, struct stat *status), fstat(fd, status))                                     \
     X(open, (const char *path, int flags), open(path, flags))                                      \
@@ -27,5 +31,8 @@ extern struct at_system {
 
 /* Fill `parts`, which it changes, from `offset` on. The count is short only at the file's end. */
 int64_t at_read_all(int fd, struct iovec *parts, int count, int64_t offset);
+
+/* Write all of `parts`, which it changes. */
+int64_t at_write_all(int fd, struct iovec *parts, int count, int64_t offset);
 
 #endif

@@ -74,6 +74,7 @@ async def test_a_batchs_columns_cannot_share_an_out(tmp_path):
 
 @pytest.mark.parametrize("size", [100, 3_000_000])
 @pytest.mark.parametrize("format", ["safetensors", "npz"])
+@pytest.mark.usefixtures("patchable_writes")
 async def test_a_checksum_is_of_the_bytes_that_were_written(tmp_path, monkeypatch, format, size):
     array, pwritev = np.zeros(size, "i4"), os.pwritev
 

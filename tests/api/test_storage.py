@@ -19,6 +19,7 @@ from ..support.arrays import assert_all_same, assert_same, noise, npy
 from ..support.cancelling import every_way
 from ..support.children import PRELUDE, python, run_child
 from ..support.peers import Drain, open_under
+from ..support.system import writes_through_os
 
 pytestmark = pytest.mark.anyio
 
@@ -94,6 +95,7 @@ async def test_a_fifo_and_redirected_output_are_written_in_place(tmp_path):
 
 @pytest.mark.usefixtures("either_temporary")
 @pytest.mark.parametrize("failing", ["pwritev", "fsync", "replace"])
+@pytest.mark.usefixtures("patchable_writes")
 async def test_a_full_disk_leaves_the_old_file(failing, tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -168,12 +170,12 @@ def die_in(path, write, kept, monkeypatch):
 
     def die(fd, views, offset):
         os.pwrite(fd, b"".join(views)[:kept], offset)
-        raise OSError("killed")
+        raise OSError(errno.EOWNERDEAD, "killed")
 
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, writes_through_os():
         patch.setattr(os, "pwritev", die)
         patch.setattr(file_sinks.AppendSink, "_release", lambda _: None)
-        with pytest.raises(OSError, match="killed"):
+        with pytest.raises(OSError, match=os.strerror(errno.EOWNERDEAD)):
             with at.sync.open_writer(path, append=True) as writer:
                 write(writer)
 
@@ -198,9 +200,10 @@ def test_an_append_goes_on_after_a_real_kill(tmp_path):
         with at.sync.open_writer(sys.argv[1], append=True) as writer:
             writer.write(np.arange(3))
             writer.write(np.ones(1))
-            real = os.pwritev
-            os.pwritev = lambda fd, v, at: (real(fd, v[:1], at), os.kill(os.getpid(), 9))
-            writer.write(np.ones((2000, 2000), "u1").T[::2])
+            from tests.support.system import replaced
+            die = lambda real, fd, v, _, at: (real(fd, v, 1, at), os.kill(os.getpid(), 9))
+            with replaced("pwritev", die):
+                writer.write(np.ones((2000, 2000), "u1").T[::2])
     """
     path = tmp_path / "log"
     assert python("-c", PRELUDE + dedent(script), path).returncode == -9

@@ -1,5 +1,6 @@
 """`save` and `open_writer`."""
 
+import errno
 import io
 import os
 import socket
@@ -192,14 +193,15 @@ async def test_safetensors_needs_distinct_specs():
         at.open_writer(io.BytesIO(), specs=SPECS * 2)
 
 
+@pytest.mark.usefixtures("patchable_writes")
 async def test_a_file_whose_write_failed_is_never_published(path, monkeypatch):
     def full(*_):
-        raise OSError("disk full")
+        raise OSError(errno.ENOSPC, "")
 
     async with at.open_writer(path) as writer:
         with monkeypatch.context() as patch:
             patch.setattr(os, "pwritev", full)
-            with pytest.raises(OSError, match="disk full"):
+            with pytest.raises(OSError, match="No space"):
                 await writer.write(noise(8 << 20))
         for call in lambda: writer.write(A), writer.aclose:
             with pytest.raises(at.TensorIOError, match="broken"):
@@ -208,12 +210,13 @@ async def test_a_file_whose_write_failed_is_never_published(path, monkeypatch):
 
 
 @pytest.mark.parametrize("noticed_by", ["write", "flush", "close"])
+@pytest.mark.usefixtures("patchable_writes")
 async def test_a_failure_behind_the_caller_is_raised_and_keeps_the_old_file(
     path, monkeypatch, noticed_by
 ):
     def full(*_):
         monkeypatch.undo()  # what is written afterwards must not hide it
-        raise OSError("disk full")
+        raise OSError(errno.ENOSPC, "")
 
     async def write():
         async with at.open_writer(path) as writer:
@@ -224,7 +227,7 @@ async def test_a_failure_behind_the_caller_is_raised_and_keeps_the_old_file(
             if noticed_by == "flush":
                 await writer.flush()
 
-    with pytest.raises(OSError, match="disk full"):
+    with pytest.raises(OSError, match="No space"):
         await write()
     assert path.read_bytes() == b"old"
 

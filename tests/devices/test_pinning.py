@@ -307,12 +307,12 @@ async def test_a_ring_and_its_workers_are_on_the_gpus_node(
 
     # Pinning touches the ring's pages first, and so decides their node.
     fake.double.spies.update(hostRegister=note("pin"), memcpyAsync=note("copy"))
-    monkeypatch.setattr(os, "pwritev", note("write", os.pwritev))
     for gpu, cpus in enumerate(two_nodes):
         seen.clear()
         with replaced("preadv", note("read", lambda preadv, *args: preadv(*args))):
             array = await at.load(path, device=f"cuda:{gpu}", pool=pool)
-        await at.save(path, array, pool=pool)
+        with replaced("pwritev", note("write", lambda pwritev, *args: pwritev(*args))):
+            await at.save(path, array, pool=pool)
         assert seen == {what: {cpus} for what in ("pin", "copy", "read", "write")}
     assert pool.stats().pinned_bytes == 2 * MIB
     assert path.read_bytes() == npy(host)

@@ -80,6 +80,7 @@ def test_a_file_may_be_saved_from_its_own_mapping(path):
 
 
 @pytest.mark.parametrize("call", ["pwritev", "fsync", "replace"])
+@pytest.mark.usefixtures("patchable_writes")
 def test_a_failure_at_any_stage_leaves_the_old_file(call, path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -188,6 +188,7 @@ async def test_the_modes_of_a_file_stream(tmp_path):
 
 @on_one_loop
 @pytest.mark.parametrize("most", [1 << 30, 1000], ids=["whole", "short"])
+@pytest.mark.usefixtures("patchable_writes")
 async def test_scatter_and_gather_past_iov_max(most, tmp_path, monkeypatch):
     widths = {"preadv": [], "pwritev": []}
 

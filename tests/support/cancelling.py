@@ -1,9 +1,9 @@
 """Cancels a call at one step after another.
 
 A step is any wait, checkpoint or blocking job of the library, on whichever thread, and in a lane
-also each chunk that it takes or the core reads, and each copy that it queues or waits for. A library
-thread is held at the chosen step while the cancellation arrives, so a call that returned without
-waiting for its work would be caught by the write that follows.
+also each chunk that it takes or the core moves, and each copy that it queues or waits for. A
+library thread is held at the chosen step while the cancellation arrives, so a call that returned
+without waiting for its work would be caught by the write that follows.
 """
 
 import asyncio

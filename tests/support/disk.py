@@ -11,9 +11,9 @@
 
 `folder` must exist, and `scratch` must lie outside it. Keep the files small.
 
-A step is one of the calls of `os` that change or sync files, on any thread. After each, the model
-looks at the real folder, so it also sees changes that were made in other ways. Syncs inside the
-folder are recorded, and not made. The disk is as unhelpful as POSIX allows:
+A step is one of the calls of `os` or of the core that change or sync files, on any thread. After
+each, the model looks at the real folder, so it also sees changes that were made in other ways.
+Syncs inside the folder are recorded, and not made. The disk is as unhelpful as POSIX allows:
 
 - A file's sync stores its bytes, and not its name. As on btrfs, it stores nothing of a file that
   has no name. A folder's sync stores its own entries, and not its name.
@@ -40,6 +40,8 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
+
+from .system import writes_through_os
 
 needs_model = pytest.mark.skipif(sys.platform != "linux", reason="the model disk needs /proc")
 
@@ -106,6 +108,7 @@ class Disk:
         self._keep("the start")
         for name in (*_SYNCS, *_WRITES, *_OTHERS.split(), "fchmod"):
             self._exit.enter_context(mock.patch.object(os, name, self._hook(name)))
+        self._exit.enter_context(writes_through_os())
         return self
 
     def __exit__(self, *_):

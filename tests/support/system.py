@@ -1,20 +1,26 @@
 """Replaces the system calls that the core makes."""
 
 import ctypes
-from contextlib import contextmanager
+import os
+from contextlib import ExitStack, contextmanager
 from ctypes import c_char_p, c_int, c_int64, c_void_p
+
+import pytest
 
 from asyncio_tensors._native.library import declare
 
 PARAMETERS = {
     "preadv": (c_int, c_void_p, c_int, c_int64),
     "map": (c_int, ctypes.c_size_t),
+    "pwritev": (c_int, c_void_p, c_int, c_int64),
+    "fdatasync": (c_int,),
+    "flock": (c_int, c_int),
     "stat": (c_char_p, c_void_p),
     "fstat": (c_int, c_void_p),
     "open": (c_char_p, c_int),
     "close": (c_int,),
 }
-_swap = declare("at_system_swap", c_void_p, ctypes.c_char_p, c_void_p)
+_swap = declare("at_system_swap", c_void_p, c_char_p, c_void_p)
 _callbacks = []  # a lane may still be returning from one
 
 
@@ -39,3 +45,34 @@ def replaced(name, function):
         _swap(name.encode(), real)
     if errors:
         raise errors[0]
+
+
+@pytest.fixture
+def replace_call():
+    """As `replaced`, from its call until the test ends."""
+    with ExitStack() as stack:
+        yield lambda name, function: stack.enter_context(replaced(name, function))
+
+
+def _as_result(function, *arguments):
+    try:
+        return function(*arguments) or 0
+    except OSError as error:
+        return -error.errno
+
+
+@contextmanager
+def writes_through_os():
+    """Have the core write and sync by `os.pwritev` and `os.fdatasync`, so that patches see it."""
+
+    def pwritev(_, fd, parts, count, offset):
+        words = (ctypes.c_size_t * (2 * count)).from_address(parts)
+        pairs = zip(words[::2], words[1::2], strict=True)
+        views = [memoryview((ctypes.c_char * n).from_address(at)).cast("B") for at, n in pairs if n]
+        return _as_result(os.pwritev, fd, views, offset)
+
+    def fdatasync(_, fd):
+        return _as_result(getattr(os, "fdatasync", os.fsync), fd)
+
+    with replaced("pwritev", pwritev), replaced("fdatasync", fdatasync):
+        yield
