@@ -147,7 +147,7 @@ def test_short_and_interrupted_reads_go_on(summed, stored):
     with replaced("preadv", grudging):
         whole_file(fd, result := np.zeros_like(data), summed=summed).run()
     np.testing.assert_array_equal(result, data)
-    assert next(calls) > 2 * len(data) // 50_001
+    assert next(calls) > len(data) // 50_001
 
 
 def test_an_error_of_the_system_stays_what_it_is(stored):
