@@ -1,6 +1,7 @@
 """GPT-2 with a cast, as a torch file and in slices, and the opening of a GGUF file."""
 
 import importlib.util
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -89,20 +90,24 @@ async def _gguf(bench: Bench) -> None:
     )
 
 
-async def _beside_torch(bench: Bench, path: Path, tensors: dict, halved: dict) -> None:
+async def _beside_torch(bench: Bench, path: Path, tensors: dict) -> None:
     import safetensors.torch
     import torch
 
-    def theirs() -> dict:
-        return {name: t.to(torch.bfloat16) for name, t in safetensors.torch.load_file(path).items()}
+    def theirs(dtype: torch.dtype) -> dict:
+        return {name: t.to(dtype) for name, t in safetensors.torch.load_file(path).items()}
 
-    await bench.compare(
-        "GPT-2 from float32 to bfloat16, beside torch",
-        {OURS: lambda: at.load_dict(path, dtype="bfloat16"), "safetensors.torch + to": theirs},
-        check=_same(halved),
-        nbytes=path.stat().st_size,
-        target=0.9,
-    )
+    for dtype in "bfloat16", "float16":
+        await bench.compare(
+            f"GPT-2 from float32 to {dtype}, beside torch",
+            {
+                OURS: partial(at.load_dict, path, dtype=dtype),
+                "safetensors.torch + to": partial(theirs, getattr(torch, dtype)),
+            },
+            check=_same({name: array.astype(dtype) for name, array in tensors.items()}),
+            nbytes=path.stat().st_size,
+            target=0.9,
+        )
     torch.save(at.to_torch(tensors), saved := bench.folder / "pytorch_model.bin")
     await bench.compare(
         "GPT-2 as a torch file; only we check its CRCs",
@@ -127,7 +132,7 @@ async def run(bench: Bench) -> None:
             OURS: lambda: at.load_dict(path, dtype="bfloat16"),
             "safetensors.numpy + astype": in_numpy,
         },
-        check=_same(halved := in_numpy()),
+        check=_same(in_numpy()),
         nbytes=path.stat().st_size,
         target=3,
     )
@@ -138,4 +143,4 @@ async def run(bench: Bench) -> None:
     if importlib.util.find_spec("torch") is None:
         print("torch is not installed")
     else:
-        await _beside_torch(bench, path, tensors, halved)
+        await _beside_torch(bench, path, tensors)

@@ -159,7 +159,7 @@ typedef struct {
     at_cast cast;
     const format *into, *out_of;
     loop *const *from;
-    bool keeps_payload, quiets;
+    bool keeps_payload, quiets, exact; /* the last: it never needs mending */
 } float_cast;
 
 static uint64_t sign_of(const format *of) { return UINT64_C(1) << (8 * of->bytes - 1); }
@@ -219,7 +219,8 @@ static bool among_floats(const at_cast *cast, void *target, const void *source, 
         const void *middle = !from ? before : !to ? after : buffer;
         int32_t most = from ? from(to ? buffer : after, before, size) : 0;
         if (to) most = to(after, middle, size);
-        if (most >= self->into->limit) suspect |= mend(self, after, before, middle, size);
+        if (most >= self->into->limit && !self->exact)
+            suspect |= mend(self, after, before, middle, size);
     }
     return suspect;
 }
@@ -238,18 +239,26 @@ AT_EXPORT at_cast *at_cast_floats(const char *into, const char *out_of, bool kee
     const format *target = format_named(into), *source = format_named(out_of);
     float_cast *self = target && source ? malloc(sizeof *self) : NULL;
     if (!self) return NULL;
-    *self = (float_cast){{among_floats, target->bytes, source->bytes}, target, source,
-                         rounds_once ? from_double_once : source->from, keeps_payload, quiets};
+    /* Widening keeps the payload, and makes it quiet only in float64; for float16, that varies. */
+    bool widens = target->bytes > source->bytes && strcmp(out_of, "float16") != 0;
+    bool exact = widens && keeps_payload && quiets == (target->bytes == 8);
+    loop *const *from = rounds_once ? from_double_once : source->from;
+    *self = (float_cast){{among_floats, target->bytes, source->bytes},
+                         target, source, from, keeps_payload, quiets, exact};
     return &self->cast;
 }
 
-/* From integers. Each loop is C's own conversion. */
+/* From integers and bools. Each loop is C's own conversion. */
+
+typedef char truth_t; /* NumPy's bool, where any byte but 0 is true */
 
 #define TO_FLOATS(X, out_of) X(float32, float, out_of) X(float64, double, out_of)
 #define TO_ALL(X, out_of) X(int32, int32_t, out_of) X(int64, int64_t, out_of) TO_FLOATS(X, out_of)
-#define INTEGER_PAIRS(X)                                                        \
-    TO_ALL(X, int8) TO_ALL(X, uint8) TO_ALL(X, int16) TO_ALL(X, uint16)         \
-    X(int64, int64_t, int32) X(int64, int64_t, uint32) X(int32, int32_t, int64) \
+#define INTEGER_PAIRS(X)                                                                 \
+    X(int8, int8_t, truth) X(uint8, uint8_t, truth)                                      \
+    X(int16, int16_t, int8) X(int16, int16_t, uint8) X(uint16, uint16_t, uint8)          \
+    TO_ALL(X, truth) TO_ALL(X, int8) TO_ALL(X, uint8) TO_ALL(X, int16) TO_ALL(X, uint16) \
+    X(int64, int64_t, int32) X(int64, int64_t, uint32) X(int32, int32_t, int64)          \
     TO_FLOATS(X, int32) TO_FLOATS(X, uint32) TO_FLOATS(X, int64)
 
 #define INTEGER_LOOP(name, type, out_of)                                                          \
@@ -260,7 +269,7 @@ AT_EXPORT at_cast *at_cast_floats(const char *into, const char *out_of, bool kee
         uint64_t beyond = 0;                                                                      \
         for (size_t i = 0; i < count; i++) {                                                      \
             LOAD(out_of##_t, value, source, i);                                                   \
-            STORE(type, target, i, (type)value);                                                  \
+            STORE(type, target, i, (type)_Generic(value, truth_t: value != 0, default: value));   \
             if (narrows) beyond |= ((uint64_t)value - (uint64_t)INT32_MIN) >> 32;                 \
         }                                                                                         \
         return beyond;                                                                            \
@@ -281,6 +290,7 @@ static const struct {
 
 /* Null if there is no such loop. */
 AT_EXPORT const at_cast *at_cast_integers(const char *into, const char *out_of) {
+    if (!strcmp(out_of, "bool")) out_of = "truth";
     for (size_t i = 0; i < sizeof integer_casts / sizeof *integer_casts; i++)
         if (!strcmp(integer_casts[i].into, into) && !strcmp(integer_casts[i].out_of, out_of))
             return &integer_casts[i].casts[at_cpu_has(AT_VECTORS)];

@@ -13,7 +13,7 @@ from ..core.test_overflow import REALS, astype, ends, exact, in_range
 from .processors import VECTORS, without
 
 FLOATS = [np.dtype(each) for each in ("f8", "f4", "f2", "bfloat16")]
-INTEGERS = [np.dtype(each) for each in ("i1", "u1", "i2", "u2", "i4", "u4", "i8")]
+INTEGERS = [np.dtype(each) for each in ("?", "i1", "u1", "i2", "u2", "i4", "u4", "i8")]
 WIDE = [np.dtype(each) for each in ("i4", "i8", "f4", "f8")]
 PAIRS = [
     *permutations(FLOATS, 2),
