@@ -11,7 +11,6 @@ from .buffers import (
     regroup,
 )
 from .casts import Casts, DTypes, cast_fault, is_complex, is_float
-from .crc import combine, fast_gzip, fast_zlib
 from .decompress import Decompressor
 from .dtypes import (
     Array,
@@ -125,3 +124,4 @@ from .spans import (
     simplify,
 )
 from .views import view_of
+from .zlibs import fast_gzip, fast_zlib
