@@ -10,7 +10,6 @@ from ._api import (
     Archive,
     Device,
     Event,
-    IncompatibleKeys,
     PoolStats,
     ProactorPool,
     Queue,
@@ -21,7 +20,6 @@ from ._api import (
     load,
     load_dict,
     load_many,
-    load_model,
     open_archive,
     open_device,
     open_reader,
@@ -50,6 +48,7 @@ from ._core import publish as _publish
 from ._dataset import Batches, Dataset
 from ._files import Message
 from ._io import FileStream, MemoryStream, RangeReadable, Readable, VectoredStream, Writable
+from ._models import IncompatibleKeys, load_model
 
 __version__ = "0.1.0"
 

@@ -11,7 +11,6 @@ from ._api.blocking import (
     load,
     load_dict,
     load_many,
-    load_model,
     open_archive,
     open_reader,
     open_writer,
@@ -22,6 +21,7 @@ from ._core import publish as _publish
 from ._dataset import BlockingBatches as Batches
 from ._dataset import blocking_raw as raw
 from ._dataset import blocking_scan as scan
+from ._models import blocking_load_model as load_model
 
 __all__ = [
     "Archive",

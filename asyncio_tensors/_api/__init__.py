@@ -13,8 +13,7 @@ from .devices import (
     to_torch,
 )
 from .handle import Handle
-from .loading import load, load_dict, load_many
-from .models import IncompatibleKeys, load_model
+from .loading import SourceLike, load, load_dict, load_many
 from .operation import Operation, Progress
 from .pool import PoolStats, ProactorPool, inner_pool
 from .queue import Event, Queue

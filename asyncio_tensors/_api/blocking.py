@@ -30,7 +30,6 @@ from .handle import Handle
 from .loading import load as async_load
 from .loading import load_dict as async_load_dict
 from .loading import load_many as async_load_many
-from .models import load_model as async_load_model
 from .reader import Offers, Undo, checked_delay
 from .reader import Reader as AsyncReader
 from .reader import open_reader as async_open_reader
@@ -319,7 +318,6 @@ open_archive = _opening(async_open_archive, Archive)
 load = blocking_twin(async_load)
 load_dict = blocking_twin(async_load_dict)
 load_many = blocking_twin(async_load_many)
-load_model = blocking_twin(async_load_model)
 save = blocking_twin(async_save)
 open_reader = _opening(async_open_reader, Reader)
 open_writer = _opening(async_open_writer, Writer)

@@ -15,7 +15,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import asyncio_tensors as at
-from asyncio_tensors._api.models.threads import TorchThread
+from asyncio_tensors._models.threads import TorchThread
 
 from ..support.children import python
 from .test_load_model import wrap  # noqa: F401

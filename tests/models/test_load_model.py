@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import asyncio_tensors as at
-from asyncio_tensors._api.models.finish import Finish
+from asyncio_tensors._models.finish import Finish
 
 from ..support.cancelling import every_way
 from .test_as_torch import Extra, Versioned

@@ -3,7 +3,7 @@
 from itertools import pairwise, product
 from typing import Any, TypeAlias
 
-from ..._core import quote
+from .._core import quote
 
 Box: TypeAlias = tuple[slice, ...]
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
-from ..._core import FormatError, StoredTensor, quote, reasons
-from ..._files import EXTRA_STATE, RecordStream, SavedDict, SavedValue
-from ..._runtime import job_checkpoint
-from ..archive import Archive
+from .._api import Archive
+from .._core import FormatError, StoredTensor, quote, reasons
+from .._files import EXTRA_STATE, RecordStream, SavedDict, SavedValue
+from .._runtime import job_checkpoint
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None] | None
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..._core import Overflow, cast_fault, quote
-from ..._devices import operand
-from ..._native import Cast
+from .._core import Overflow, cast_fault, quote
+from .._devices import operand
+from .._native import Cast
 from .shards import local, pieces
 
 

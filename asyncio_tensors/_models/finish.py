@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from ..._core import Overflow, listing
-from ..._runtime import Cancelled, job_checkpoint
+from .._core import Overflow, listing
+from .._runtime import Cancelled, job_checkpoint
 from .copies import checked_cast, copy_shard, same_bits
 from .shards import local
 from .weights import Weight, Weights, is_plain, plain_name

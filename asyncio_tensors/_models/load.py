@@ -6,14 +6,20 @@ from typing import Any, TypeVar
 
 import numpy.typing as npt
 
-from ..._core import Casts, Limits, Overflow, require
-from ..._files import read_saved_dicts
-from ..._runtime import on_calling_thread, pace, wait_or_cancel, wait_shielded
-from ..archive import Archive, open_archive
-from ..devices import DeviceChoice, DeviceLike
-from ..loading import SourceLike
-from ..operation import Operation, Progress
-from ..pool import ProactorPool
+from .._api import (
+    Archive,
+    DeviceChoice,
+    DeviceLike,
+    Operation,
+    ProactorPool,
+    Progress,
+    SourceLike,
+    blocking_twin,
+    open_archive,
+)
+from .._core import Casts, Limits, Overflow, require
+from .._files import read_saved_dicts
+from .._runtime import on_calling_thread, pace, wait_or_cancel, wait_shielded
 from .entries import Entries, Rename, renamed
 from .finish import IncompatibleKeys
 from .plan import Plan
@@ -129,3 +135,6 @@ async def load_model(
         if plan is not None:
             await wait_shielded(waiters.submit(thread.run, plan.undo))
         raise
+
+
+blocking_load_model = blocking_twin(load_model)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..._runtime import job_checkpoint
+from .._runtime import job_checkpoint
 from .shards import local
 
 _HARMLESS = {

@@ -5,9 +5,9 @@ from collections import OrderedDict, defaultdict
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from ..._core import CastError, Overflow, StoredTensor, quote
-from ..._devices import Operand, operand
-from ..._runtime import job_checkpoint
+from .._core import CastError, Overflow, StoredTensor, quote
+from .._devices import Operand, operand
+from .._runtime import job_checkpoint
 from .copies import checked_cast
 from .entries import Entries
 from .finish import Finish, IncompatibleKeys, check_keys, check_meta

@@ -14,6 +14,4 @@ a tensor of its own, as `torch.load` would give it.
 """
 
 from .finish import IncompatibleKeys
-from .load import load_model
-
-__all__ = ["IncompatibleKeys", "load_model"]
+from .load import blocking_load_model, load_model
