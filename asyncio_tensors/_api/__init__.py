@@ -1,7 +1,7 @@
 """The public calls: arguments are checked here, on the caller's thread."""
 
 from .archive import Archive, open_archive
-from .blocking import BlockingHandle, blocking_twin
+from .blocking import BlockingHandle, blocking_twin, constructor_twin, method_twin
 from .copying import copy, to_device
 from .devices import (
     Device,

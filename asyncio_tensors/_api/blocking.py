@@ -5,16 +5,13 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import suppress
 from functools import partial, wraps
-from typing import Any, Generic, ParamSpec, Self, TypeVar, TypeVarTuple
-
-import numpy.typing as npt
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, TypeVarTuple
 
 from .._core import (
     Array,
     DType,
     EndOfTensors,
     HostArray,
-    Overflow,
     Shape,
     TensorSpec,
     this_thread,
@@ -25,7 +22,6 @@ from .._files import Message
 from .._runtime import FifoLock, block_on, pace
 from .archive import Archive as AsyncArchive
 from .archive import open_archive as async_open_archive
-from .devices import DeviceLike
 from .handle import Handle
 from .loading import load as async_load
 from .loading import load_dict as async_load_dict
@@ -42,22 +38,54 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 H = TypeVar("H", bound=Handle)
 
+_twin_of = partial(wraps, assigned=("__name__", "__qualname__", "__doc__"))
+
 
 def blocking_twin(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
-    @wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
+    """The blocking form of an async function, with its signature and docstring."""
+
+    @_twin_of(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         return block_on(partial(function, *args, **kwargs))
 
     return call
 
 
-def _opening(function: Callable[P, H], wrap: Callable[[H], T]) -> Callable[P, T]:
-    @wraps(function, assigned=("__name__", "__qualname__"))
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        async def make() -> T:
-            return wrap(function(*args, **kwargs))
+def method_twin(
+    method: Callable[Concatenate[H, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["BlockingHandle[H]", P], T]:
+    """The same for a handle's method, as a method of the `BlockingHandle` that wraps it."""
 
-        return block_on(make)
+    @_twin_of(method)
+    def call(self: BlockingHandle[H], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._call(partial(method, self._handle, *args, **kwargs))
+
+    return call
+
+
+async def _made(make: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    return make(*args, **kwargs)
+
+
+def constructor_twin(
+    kind: Callable[P, H],
+) -> Callable[[Callable[[T, H], None]], Callable[Concatenate[T, P], None]]:
+    """Decorates an `__init__` that takes a `kind`, so that it takes that class's arguments."""
+
+    def decorate(init: Callable[[T, H], None]) -> Callable[Concatenate[T, P], None]:
+        @wraps(vars(kind)["__init__"], assigned=("__name__",))
+        def call(self: T, /, *args: P.args, **kwargs: P.kwargs) -> None:
+            init(self, block_on(partial(_made, kind, *args, **kwargs)))
+
+        return call
+
+    return decorate
+
+
+def _opening(function: Callable[P, H], wrap: Callable[[H], T]) -> Callable[P, T]:
+    @_twin_of(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return wrap(block_on(partial(_made, function, *args, **kwargs)))
 
     call.__doc__ = (function.__doc__ or "").replace("async with", "with")
     vars(call)["__signature__"] = inspect.signature(function).replace(return_annotation=wrap)
@@ -170,9 +198,7 @@ class Reader(BlockingHandle[AsyncReader]):
             return self._next(self._handle._no_more)
         return self._call(partial(self._handle.read, out, cast=cast))
 
-    def peek(self) -> TensorSpec:
-        """The next tensor's spec. The tensor stays next."""
-        return self._call(self._handle.peek)
+    peek = method_twin(AsyncReader.peek)
 
     def skip(self) -> None:
         """Skip the next tensor."""
@@ -298,20 +324,7 @@ class Archive(BlockingHandle[AsyncArchive]):
         """The tensors that come as their bytes, in uint8, each with its type, such as "Q4_K"."""
         return self._handle.packed
 
-    def read(
-        self,
-        name: str,
-        *,
-        region: object = None,
-        out: Array | None = None,
-        device: DeviceLike = None,
-        dtype: npt.DTypeLike | None = None,
-        cast: bool = False,
-        overflow: Overflow = "error",
-    ) -> Array:
-        """Read a tensor, or a `region` of it, as `load` does."""
-        read = partial(self._handle.read, name, region=region, out=out, device=device)
-        return block_on(partial(read, dtype=dtype, cast=cast, overflow=overflow))
+    read = method_twin(AsyncArchive.read)
 
 
 open_archive = _opening(async_open_archive, Archive)

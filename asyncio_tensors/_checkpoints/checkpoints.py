@@ -9,7 +9,15 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from .._api import BlockingHandle, DeviceLike, Handle, Operation, ProactorPool
+from .._api import (
+    BlockingHandle,
+    DeviceLike,
+    Handle,
+    Operation,
+    ProactorPool,
+    constructor_twin,
+    method_twin,
+)
 from .._core import (
     EndOfTensors,
     FormatError,
@@ -24,7 +32,7 @@ from .._devices import Operand
 from .._engine import Transfer
 from .._files import History, Manifest, MissingShardError, StepFolder, Tile, Tiled, file_stem
 from .._io import Access
-from .._runtime import FifoLock, Future, all_done, block_on, pace, wait_detached
+from .._runtime import FifoLock, Future, all_done, pace, wait_detached
 from .background import Background
 from .restore import Restore
 from .snapshot import Snapshot, room_for
@@ -264,40 +272,11 @@ def _damaged(error: Exception, number: int, steps: Iterable[int]) -> Exception:
 class BlockingCheckpoints(BlockingHandle[Checkpoints]):
     """The blocking form of `asyncio_tensors.Checkpoints`. A signal handler may call `save`."""
 
-    def __init__(
-        self,
-        folder: str | os.PathLike[str],
-        *,
-        keep: int | None = None,
-        snapshot_bytes: int | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        limits: Limits | None = None,
-        pool: ProactorPool | None = None,
-    ) -> None:
-        async def make() -> Checkpoints:
-            return Checkpoints(
-                folder,
-                keep=keep,
-                snapshot_bytes=snapshot_bytes,
-                storage_options=storage_options,
-                limits=limits,
-                pool=pool,
-            )
+    @constructor_twin(Checkpoints)
+    def __init__(self, checkpoints: Checkpoints) -> None:
+        super().__init__(checkpoints)
 
-        super().__init__(block_on(make))
-
-    def save(self, step: int, state: Any) -> None:
-        """Take a snapshot of `state` and return; it is then written in the background."""
-        block_on(self._handle.save, step, state)
-
-    def wait(self) -> None:
-        """Wait until every save so far is durable, or raise why one failed."""
-        block_on(self._handle.wait)
-
-    def steps(self) -> list[int]:
-        """The steps in the order of their commits, so the last is the one that `load` gives."""
-        return block_on(self._handle.steps)
-
-    def load(self, step: int | None = None, *, out: Any = None, device: DeviceLike = None) -> Any:
-        """A step's state, verified, with the types that it had; by default, the last step's."""
-        return block_on(partial(self._handle.load, step, out=out, device=device))
+    save = method_twin(Checkpoints.save)
+    wait = method_twin(Checkpoints.wait)
+    steps = method_twin(Checkpoints.steps)
+    load = method_twin(Checkpoints.load)

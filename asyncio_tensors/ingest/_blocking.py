@@ -1,26 +1,24 @@
 """`BlockingProducer`: a `Producer` on a loop of the pool, where it works between calls too."""
 
-import os
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from ssl import SSLContext
 from typing import NoReturn
 
-from .._api import BlockingHandle, Handle, Operation, ProactorPool
+from .._api import BlockingHandle, Handle, Operation, constructor_twin
 from .._core import Array
 from .._runtime import Cancelled, Place, wait_shielded
 from ._clients import check_numbering
 from ._columns import on_host
-from ._producer import WINDOW_BYTES, Producer
+from ._producer import Producer
 
 
 class _OnPoolLoop(Handle):
     _kind = "producer"
 
-    def __init__(self, producer: Producer, pool: ProactorPool | None) -> None:
-        super().__init__(Operation("bytes_written", pool, None, None))
-        self.producer, self._pool = producer, pool
+    def __init__(self, producer: Producer) -> None:
+        super().__init__(Operation("bytes_written", producer._pool, None, None))
+        self.producer = producer
 
     async def _there(self, work: Callable[[], Awaitable[object]]) -> None:
         await self._operation.execute(Place.POOL_LOOP, work)
@@ -50,7 +48,7 @@ class _OnPoolLoop(Handle):
     async def send(self, batch: Mapping[str, Array], sequence: int | None) -> None:
         self._check_usable()
         check_numbering(numbered=sequence is not None)
-        arrays = await on_host(batch, self._pool)  # here, after the work on the caller's stream
+        arrays = await on_host(batch, self.producer._pool)  # here, after the caller's stream
         await self._there(partial(self.producer.send, arrays, sequence=sequence))
 
     async def flush(self) -> None:
@@ -64,34 +62,10 @@ class BlockingProducer(BlockingHandle[_OnPoolLoop]):
     Any thread may call it. It sends, reconnects and takes acknowledgements between calls too.
     """
 
-    def __init__(
-        self,
-        host: str = "127.0.0.1",
-        port: int = 0,
-        *,
-        name: str,
-        token: str | None = None,
-        path: str | os.PathLike[str] | None = None,
-        ssl: SSLContext | None = None,
-        insecure: bool = False,
-        window_bytes: int = WINDOW_BYTES,
-        timeout: float | None = 60.0,
-        pool: ProactorPool | None = None,
-    ) -> None:
-        producer = Producer(
-            host,
-            port,
-            name=name,
-            token=token,
-            path=path,
-            ssl=ssl,
-            insecure=insecure,
-            window_bytes=window_bytes,
-            timeout=timeout,
-            pool=pool,
-        )
+    @constructor_twin(Producer)
+    def __init__(self, producer: Producer) -> None:
         producer._statement = "with"
-        super().__init__(_OnPoolLoop(producer, pool))
+        super().__init__(_OnPoolLoop(producer))
 
     def __reduce__(self) -> NoReturn:
         self._handle.producer.__reduce__()

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -20,10 +21,14 @@ A = noise(300_000)
 
 
 @pytest.mark.parametrize(
-    "name", ["load", "load_dict", "load_many", "save", "open_reader", "open_writer"]
+    "name",
+    [
+        *["load", "load_dict", "load_many", "load_model", "save", "open_reader", "open_writer"],
+        *["Archive.read", "Reader.peek", "Checkpoints", "Checkpoints.save", "Checkpoints.load"],
+    ],
 )
 def test_the_blocking_calls_take_the_same_arguments(name):
-    blocking, awaited = (inspect.signature(getattr(each, name)) for each in (at.sync, at))
+    blocking, awaited = (inspect.signature(attrgetter(name)(each)) for each in (at.sync, at))
     assert blocking.parameters == awaited.parameters
 
 
