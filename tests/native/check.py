@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -40,9 +41,12 @@ def lint(folder):
 
 
 def cross(folder):
-    for target in TARGETS:
-        print(target, flush=True)
-        core.build(folder / "core.so", ["-Werror", "-Wl,-z,defs"], core.zig(target))
+    def build(target):
+        core.build(folder / target, ["-Werror", "-Wl,-z,defs"], core.zig(target))
+        print("built for", target, flush=True)
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(build, TARGETS))
 
 
 def runtime(name):
@@ -87,7 +91,7 @@ def sanitize(folder, sanitizers, arguments):
         status, reports = python("-c", COMMIT_FAULT, name, stderr=subprocess.PIPE)
         if not status or REPORTS[name] not in reports:
             return f"{reports}\nerror: the {name} sanitizer missed a deliberate fault"
-    chosen = arguments or ["tests/native", "-m", "not slow"]
+    chosen = arguments or ["tests/native", "-m", "not slow", "-n", "logical", "--dist=worksteal"]
     status, reports = python("-m", "pytest", "-q", "--capture=sys", *chosen)
     return reports if "Sanitizer:" in reports or "runtime error" in reports else status
 
