@@ -1,6 +1,6 @@
 """`load`, `load_dict` and `load_many`."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -22,19 +22,17 @@ from .._core import (
 from .._devices import HOST, Operand, operand
 from .._engine import Destination, Overlaps, place
 from .._files import (
-    BATCH_FILES,
     Format,
+    SmallFiles,
     expected_format,
     load_named,
     load_one,
-    read_small_file,
-    read_small_files,
+    load_small,
+    small_path,
     source_opener,
-    suits_one_job,
 )
-from .._io import Access, Opener, Source, local_path
+from .._io import Access, local_path
 from .._runtime import (
-    Fallback,
     Future,
     LoopScheduler,
     Place,
@@ -44,7 +42,6 @@ from .._runtime import (
     on_calling_thread,
     pace,
     wait_detached,
-    wait_or_cancel,
 )
 from .devices import DeviceChoice, DeviceLike
 from .operation import Operation, Progress
@@ -52,25 +49,6 @@ from .pool import ProactorPool
 
 SourceLike: TypeAlias = object
 """A path, a URL, a buffer, a binary file, a socket, a byte stream, or an async iterable."""
-
-
-def _load_work(
-    operation: Operation,
-    source: SourceLike,
-    headers: Mapping[str, str] | None,
-    storage_options: Mapping[str, Any] | None,
-    *arguments: Any,
-) -> tuple[Opener[Source], Callable[[], Awaitable[Array]]]:
-    """The opener and the work of a general load.
-
-    Not a closure in `load`, whose cells every small load would have to make.
-    """
-    opener = source_opener(source, Access(headers, storage_options))
-    return opener, partial(operation.with_transfer, load_one, opener, *arguments)
-
-
-def _start_load(operation: Operation, *arguments: Any) -> Future[Array]:
-    return operation.start(Place.LANE, _load_work(operation, *arguments)[1])
 
 
 async def load(
@@ -135,31 +113,18 @@ async def load(
         destination = await choice.open(operation, casts)
         if target is not None:
             await operation.locate([target], destination if choice.given else None)
-        general = source, headers, storage_options, expected, destination, target, name, region
-        path = local_path(source)
-        if (
-            path is None
-            or name is not None
-            or region is not None
-            or casts is not None
-            or not suits_one_job(expected, target)
-        ):
-            opener, work = _load_work(operation, *general)
-            return await operation.execute(opener.place, work, small=opener.small)
-        # Any other file goes straight on to a lane, since a turn of this loop may be long.
-        small = read_small_file(operation.proactor, (path, target, operation.limits))
-        either = Fallback(small, _start_load, operation, *general)
-        if operation.reporter is None:
-            array = await wait_or_cancel(either)
-        else:
-            either.on_done(operation.wakeup.fire)
-            array = await operation.wait(either)
-        if array is small.result():
-            operation.meter.total = array.nbytes
-            operation.meter.add(array.nbytes)
-            if target is None and destination.backend is not HOST:
-                [array] = await operation.run(Place.LANE, place, destination, [array])
-        return array
+        plain = name is None and region is None and casts is None
+        if plain and (path := small_path(source, expected, target)):
+            array = await load_small(operation.proactor, path, target, operation.limits)
+            if array is not None:
+                operation.meter.total = array.nbytes
+                operation.meter.add(array.nbytes)
+                if target is None and destination.backend is not HOST:
+                    [array] = await operation.run(Place.LANE, place, destination, [array])
+                return array
+        opener = source_opener(source, Access(headers, storage_options))
+        arguments = opener, expected, destination, target, name, region
+        return await operation.run(opener.place, load_one, *arguments, small=opener.small)
 
 
 async def named_operands(
@@ -253,12 +218,14 @@ def name_list(names: Iterable[str]) -> list[str]:
 
 
 _OPEN_SOURCES = 16
+_BATCHES, _BATCHES_FOR_A_DEVICE = 8, 3
+"""How many are in flight. Those for a device or a cast wait on the host for their turn."""
 
 
 class _Many:
     """One call of `load_many`.
 
-    Small files go to a worker in batches, and the rest to the engine, a few at once.
+    Small files go to the core in batches, and the rest to the engine, a few at once.
     """
 
     def __init__(
@@ -276,58 +243,49 @@ class _Many:
         self._destination = destination
         self._format = format
         self._access = access
-        self._starts = iter(range(0, len(sources), BATCH_FILES))
-        self._results: list[Array] = []
+        self._results: list[Array] = [None] * len(sources)
         self._tasks: dict[Future[Any], int | list[int]] = {}
         self._streams: dict[int, Future[Any]] = {}
 
     async def run(self) -> list[Array]:
-        # Batches wait on the host for their turn, so only a few go ahead of a device.
-        on_host = self._destination.takes_as_stored
-        ahead = 2 * (self._operation.proactor.workers.limit or 1) if on_host else 2
-        batches = Prefetcher(self._submit, ahead + 1)
+        operation, casts = self._operation, self._destination.casts
+        paths = (
+            None if casts and out else small_path(source, self._format, out)
+            for source, out in zip(self._sources, self._outs, strict=True)
+        )
+        depth = _BATCHES if self._destination.takes_as_stored else _BATCHES_FOR_A_DEVICE
+        files = SmallFiles(paths, self._outs, operation.limits, depth)
+
+        def submit() -> Future[Any] | None:
+            return None if (job := files.job()) is None else operation.proactor.submit(job)
+
+        batches = Prefetcher(submit, depth)
         try:
-            async for arrays in batches:
-                await self._collect(arrays)
+            async for batch in batches:
+                await self._collect(await files.decode(batch))
                 await pace()
-                if len(batches.running) > ahead // 2 and not batches.running[0].done:
-                    await wait_detached(batches.running[ahead // 2])  # wake once for several
             await self._wait_until(0)
         finally:
             await cancel_and_wait([*batches.running, *self._tasks])
         return self._results
 
-    def _submit(self) -> Future[list[HostArray | None]] | None:
-        if (start := next(self._starts, None)) is None:
-            return None
-        part, operation = slice(start, start + BATCH_FILES), self._operation
-        casts = self._destination.casts
-        wanted = [
-            (
-                local_path(source)
-                if suits_one_job(self._format, out) and not (casts and out)
-                else None,
-                out,
-                operation.limits,
-            )
-            for source, out in zip(self._sources[part], self._outs[part], strict=True)
-        ]
-        return operation.proactor.quick.submit(read_small_files, wanted, weight=len(wanted))
-
-    async def _collect(self, arrays: list[HostArray | None]) -> None:
-        operation, results = self._operation, self._results
-        indices = range(len(results), len(results) + len(arrays))
-        results += arrays
-        operation.meter.add(sum(array.nbytes for array in arrays if array is not None))
+    async def _collect(self, arrays: dict[int, HostArray | None]) -> None:
+        operation, results, nbytes, others = self._operation, self._results, 0, []
+        for index, array in arrays.items():
+            if array is None:
+                others.append(index)
+            else:
+                results[index] = array
+                nbytes += array.nbytes
+        operation.meter.add(nbytes)
         if not self._destination.takes_as_stored:
-            fresh = [i for i in indices if results[i] is not None and self._outs[i] is None]
+            fresh = [i for i in arrays if results[i] is not None and self._outs[i] is None]
             if fresh:
                 await self._wait_until(2)
                 work = partial(self._place, fresh)
                 self._tasks[operation.start(Place.LANE, work)] = fresh
-        for index, array in zip(indices, arrays, strict=True):
-            if array is None:
-                await self._start(index)
+        for index in others:
+            await self._start(index)
         operation.report()
 
     async def _place(self, indices: list[int]) -> list[Array]:

@@ -31,15 +31,7 @@ from .entries import indexes_among, local_entry, remote_entry, source_opener
 from .folders import may_have_shards, resolve_folder
 from .headers import with_source_name
 from .history import History, commit_step
-from .load import (
-    BATCH_FILES,
-    DictLoad,
-    load_named,
-    load_one,
-    read_small_file,
-    read_small_files,
-    suits_one_job,
-)
+from .load import DictLoad, load_named, load_one
 from .log import (
     MARKER,
     VALUES,
@@ -74,6 +66,7 @@ from .output import Output, Pieces, total_bytes
 from .records import TRAILING, Alike, RecordStream, numbered, with_records
 from .runs import AlikeReader, Run, RunBatch, is_small, place_runs, take_buffered
 from .sharded import MissingShardError, read_shard_index
+from .small import SmallFiles, load_small, small_path
 from .state_dicts import read_saved_dicts
 from .step_states import STATE_MAPPINGS, Leaf, StatePath, decode_state
 from .steps import StepFolder, file_stem

@@ -3,6 +3,7 @@
 from .blocks import Block, trim_blocks
 from .casts import Cast, Kernel, kernel
 from .crc import crc32, crc_join
+from .small_files import ReadFiles
 from .jobs import Job, Lanes, Port
 from .moves import CutShortError, Extent, MoveJob, Part, Pieces, copy_on_host
 from .rows import Gather, RowColumn, RowFile, RowFiles, RowOrder, RowSegment, RowTarget

@@ -2,7 +2,7 @@
 
 from .blocking import block_on, on_calling_thread, thread_state
 from .free_threading import work_context
-from .futures import Cancelled, Fallback, Future, Wakeup, finished, release_frames
+from .futures import Cancelled, Future, Wakeup, finished, release_frames
 from .lanes import Lane, current_lane
 from .limiters import Budget, FifoLock, WaitQueue
 from .memory import (
@@ -43,4 +43,4 @@ from .tasks import (
 )
 from .threadless import python_is_exiting
 from .topology import MACHINE
-from .workers import BatchedJob, Job, JobBatcher, SerialExecutor, Workers, job_checkpoint
+from .workers import Job, SerialExecutor, Workers, job_checkpoint

@@ -8,7 +8,7 @@ import gc
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -109,40 +109,3 @@ def release_frames(error: BaseException | None) -> None:
                 with suppress(RuntimeError):
                     frame.clear()
         error = error.__cause__ or error.__context__
-
-
-class Fallback(Future[T]):
-    """The result of `first`, or if that is None, of what `second(*args)` starts on its thread."""
-
-    __slots__ = ("_args", "_cancelled", "_current", "_second")
-
-    def __init__(
-        self, first: Future[T | None], second: Callable[..., Future[T]], *args: object
-    ) -> None:
-        super().__init__()
-        self._current: Future[Any] = first
-        self._second: Callable[..., Future[T]] | None = second
-        self._args = args
-        self._cancelled = False
-        first.on_done(self._step)
-
-    def cancel(self) -> None:
-        self._cancelled = True
-        self._current.cancel()
-
-    def _step(self) -> None:
-        ended, second, args = self._current, self._second, self._args
-        self._second, self._args = None, ()
-        if ended.error is not None:
-            self.fail(ended.error)
-        elif ended.result() is not None or second is None:
-            self.finish(ended.result())
-        else:
-            try:
-                self._current = second(*args)
-            except Exception as error:
-                self.fail(error)
-                return
-            if self._cancelled:
-                self._current.cancel()
-            self._current.on_done(self._step)

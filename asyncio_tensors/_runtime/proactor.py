@@ -20,7 +20,7 @@ from .schedulers import LoopScheduler, current_loop, current_scheduler
 from .tasks import Task, wait_or_cancel, wait_shielded
 from .threadless import threadless_loop
 from .topology import Node
-from .workers import JobBatcher, SerialExecutor, Workers
+from .workers import Workers
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -56,8 +56,6 @@ class Proactor:
         cores: How many threads can make progress here at once.
         workers: For calls that end by themselves, such as file I/O and copies, and for new lanes.
         bulk: For lanes that run long. Small calls never queue behind them.
-        quick: For jobs of a few microseconds.
-        batchers: Those that feed `quick`, by the function that they call.
         waiters: For calls that may wait indefinitely. They are unbounded, so that a stalled
             device or file object cannot starve anything else.
         lanes: The core's threads.
@@ -72,8 +70,6 @@ class Proactor:
         width = min(max(4, 2 * cores), 64)
         self.workers = Workers(f"{self._name}-worker", node, width)
         self.bulk = Workers(f"{self._name}-bulk", node, width)
-        self.quick = SerialExecutor(self.workers, width)
-        self.batchers: dict[object, JobBatcher[Any, Any]] = {}
         self.waiters = Workers(f"{self._name}-waiter", node, None)
         self.lanes = Lanes(width, node.cpus)
         self._completions = ThreadCompletions(self.waiters.submit)

@@ -1,13 +1,12 @@
-"""Thread pools for blocking calls, and two ways to feed them: in order, and in batches."""
+"""Thread pools for blocking calls, and a way to feed them in order."""
 
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from time import perf_counter
-from typing import Any, Generic, TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 from .._core import activity, start_slice, this_thread, yield_gil
 from .free_threading import (
@@ -18,7 +17,6 @@ from .free_threading import (
     work_context,
 )
 from .futures import Cancelled, Future, release_frames
-from .schedulers import LoopScheduler, Scheduler
 from .threadless import python_is_exiting
 from .topology import Node
 
@@ -26,7 +24,6 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _IDLE_SECONDS = 30.0
-_SLOW_SECONDS = 250e-6
 
 
 def _wake_politely() -> None:
@@ -191,31 +188,19 @@ class Workers:
 
 
 class SerialExecutor:
-    """Jobs that share one borrowed worker; with a `width` of 1, they run strictly in order.
+    """Jobs that run strictly in order, on one borrowed worker at a time."""
 
-    Quick jobs are fastest on one thread, since two would trade the GIL at every system call. A
-    wider one borrows more workers only while its jobs are slow, as on cold or remote storage.
-    """
-
-    def __init__(self, workers: Workers, width: int = 1) -> None:
+    def __init__(self, workers: Workers) -> None:
         self._workers = workers
-        self._width = width
         self._lock = threading.Lock()
-        self._jobs: deque[tuple[Job[Any], float]] = deque()
-        self._running = 0
-        self._overdue = 0.0
+        self._jobs: deque[Job[Any]] = deque()
+        self._running = False
 
-    def submit(self, function: Callable[[*Ts], T], *args: *Ts, weight: int = 1) -> Job[T]:
-        """Queue a job. `weight` is the number of quick operations that the job stands for."""
+    def submit(self, function: Callable[[*Ts], T], *args: *Ts) -> Job[T]:
         job = Job(function, args)
         with self._lock:
-            self._jobs.append((job, weight * _SLOW_SECONDS))
-            borrow = not self._running or (
-                self._running < self._width and perf_counter() > self._overdue
-            )
-            if borrow:
-                self._running += 1
-                self._overdue = perf_counter() + 0.01
+            self._jobs.append(job)
+            borrow, self._running = not self._running, True
         if borrow:
             self._borrow()
         return job
@@ -224,107 +209,18 @@ class SerialExecutor:
         error = self._workers.submit(self._drain).error
         if error is not None:
             with self._lock:
-                self._running -= 1
-                stranded = [] if self._running else [job for job, _ in self._jobs]
+                stranded, self._jobs, self._running = self._jobs, deque(), False
             for job in stranded:
                 job.refuse(error)
 
     def _drain(self) -> None:
-        slow = None  # how many jobs in a row; one alone may just have waited for the GIL
         while True:
             with self._lock:
-                if not self._jobs or (slow == 0 and self._running > 1):
-                    self._running -= 1
+                if not self._jobs:
+                    self._running = False
                     return
-                job, allowance = self._jobs.popleft()
-                borrow = bool((slow or 0) > 1 and self._jobs and self._running < self._width)
-                self._running += borrow
-                due = perf_counter() + allowance
-                self._overdue = due + 0.01
-            if borrow:
-                self._borrow()
+                job = self._jobs.popleft()
             job.run()
-            slow = (slow or 0) + 1 if perf_counter() > due else 0
             if self._jobs and self._workers.limit is not None and self._workers.has_backlog:
                 self._borrow()  # at the back of the queue
                 return
-
-
-A = TypeVar("A")
-
-
-class BatchedJob(Future[T], Generic[A, T]):
-    """One request in a batch. Cancelling stops it only if its batch has not begun."""
-
-    __slots__ = ("claim",)
-    claim: list[A]
-
-    def cancel(self) -> None:
-        try:
-            self.claim.pop()
-        except IndexError:
-            return
-        self.fail(Cancelled())
-
-
-class JobBatcher(Generic[A, T]):
-    """Coalesces small requests into jobs.
-
-    `handle` takes a list of arguments on a worker, and gives a result for each.
-
-    A worker that began on each request would only trade the GIL with the loop that is making them,
-    so they go when its turn is over. Unless the last turn was short, the first goes at once.
-    """
-
-    def __init__(
-        self, lane: SerialExecutor, handle: Callable[[list[A]], list[T]], size: int
-    ) -> None:
-        self._lane = lane
-        self._handle = handle
-        self._size = size
-        self._short_turns = False
-        self._waiting: dict[Scheduler, deque[BatchedJob[A, T]]] = {}
-
-    def request(self, scheduler: Scheduler, argument: A) -> BatchedJob[A, T]:
-        request: BatchedJob[A, T] = BatchedJob()
-        request.claim = [argument]
-        waiting = self._waiting.get(scheduler)
-        if waiting is None and isinstance(scheduler, LoopScheduler):
-            self._waiting[scheduler] = deque()
-            scheduler.soon(partial(self._flush, scheduler, perf_counter()))
-            waiting = self._waiting[scheduler] if self._short_turns else None
-        if waiting is None:
-            self._submit([request])
-        else:
-            waiting.append(request)
-        return request
-
-    def _flush(self, scheduler: Scheduler, began: float) -> None:
-        waiting = self._waiting.pop(scheduler)
-        self._short_turns = perf_counter() - began < _SLOW_SECONDS
-        while waiting:
-            self._submit([waiting.popleft() for _ in range(min(self._size, len(waiting)))])
-
-    def _submit(self, requests: list[BatchedJob[A, T]]) -> None:
-        error = self._lane.submit(self._run, requests, weight=len(requests)).error
-        if error is not None:
-            for request in requests:
-                request.fail(error)
-
-    def _run(self, requests: list[BatchedJob[A, T]]) -> None:
-        claimed, arguments = [], []
-        for request in requests:
-            try:
-                arguments.append(request.claim.pop())
-            except IndexError:
-                continue
-            claimed.append(request)
-        try:
-            results = self._handle(arguments)
-        except BaseException as error:
-            for request in claimed:
-                request.fail(error)
-        else:
-            del arguments
-            for request, result in zip(claimed, results, strict=True):
-                request.finish(result)

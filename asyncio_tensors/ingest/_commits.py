@@ -25,7 +25,7 @@ from .._core import (
 )
 from .._files import Draft, LogWriter, Verdict, repeated, row_dtype
 from .._native import crc32
-from .._runtime import BatchedJob, Cancelled, SerialExecutor, Wakeup, current_loop
+from .._runtime import Cancelled, Future, SerialExecutor, Wakeup, current_loop
 from ._bounds import Tensors
 from ._faults import ColumnsError, ConflictError, Counters, PeerGoneError, log
 
@@ -63,7 +63,7 @@ class Columns(NamedTuple):
         return ", ".join(f"{quote(s.name)}: {s.dtype} {s.shape}" for s in self.specs.values())
 
 
-class Entry(BatchedJob[Tensors, int | None]):
+class Entry(Future[int | None]):
     """One batch. Whoever pops `claim`, the committer or a cancellation, decides its fate.
 
     Its result is its first row's offset, or None for a duplicate.
@@ -75,7 +75,16 @@ class Entry(BatchedJob[Tensors, int | None]):
         columns: Those that it was checked against.
     """
 
-    __slots__ = ("after", "columns", "connection", "nbytes", "producer", "rows", "sequence")
+    __slots__ = (
+        "after",
+        "claim",
+        "columns",
+        "connection",
+        "nbytes",
+        "producer",
+        "rows",
+        "sequence",
+    )
 
     columns: Columns
 
@@ -89,7 +98,7 @@ class Entry(BatchedJob[Tensors, int | None]):
         super().__init__()
         self.producer, self.sequence, self.after = producer, sequence, after
         self.connection = connection
-        self.claim = []
+        self.claim: list[Tensors] = []
         self.rows = self.nbytes = 0
 
     def take(self) -> Tensors | None:
@@ -97,6 +106,10 @@ class Entry(BatchedJob[Tensors, int | None]):
             return self.claim.pop()
         except IndexError:
             return None
+
+    def cancel(self) -> None:
+        if self.take() is not None:
+            self.fail(Cancelled())
 
 
 class Greeting(Entry):

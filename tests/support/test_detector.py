@@ -68,17 +68,17 @@ def test_a_fault_fails_the_test(tmp_path):
 import asyncio
 import numpy as np
 import asyncio_tensors as at
-from asyncio_tensors._runtime.workers import Job, SerialExecutor
+from asyncio_tensors._runtime.workers import Job, Workers
 
-def run_inline(self, function, *args, weight=1):
+def run_inline(self, function, *args):
     job = Job(function, args)
     job.run()
     return job
 
 def test_inline(tmp_path, monkeypatch):
-    monkeypatch.setattr(SerialExecutor, "submit", run_inline)
+    monkeypatch.setattr(Workers, "submit", run_inline)
     np.save(tmp_path / "a.npy", np.arange(3))
-    asyncio.run(at.load(tmp_path / "a.npy"))
+    asyncio.run(at.load_dict(tmp_path / "a.npy"))
 """
     )
     options = ["-p", "tests.conftest", "--disable-plugin-autoload", "--tb=line", "test_inline.py"]
