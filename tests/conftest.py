@@ -9,7 +9,7 @@ import _asyncio_tensors_pytest
 from .support.cancelling import Canceller
 from .support.certificates import tls  # noqa: F401
 from .support.detector import watch
-from .support.system import replaced, writes_through_os
+from .support.system import replace_call, replaced, writes_through_os  # noqa: F401
 
 pytest_plugins = ["pytester"]
 

@@ -257,7 +257,7 @@ class _Many:
         files = SmallFiles(paths, self._outs, operation.limits, depth)
 
         def submit() -> Future[Any] | None:
-            return None if (job := files.job()) is None else operation.proactor.submit(job)
+            return None if (job := files.job()) is None else operation.proactor.submit_here(job)
 
         batches = Prefetcher(submit, depth)
         try:

@@ -115,11 +115,15 @@ class Proactor:
         """From any thread: start a job on the core's lanes."""
         return self._completions.submit(self.lanes, job)
 
-    async def perform(self, job: Job[T]) -> T:
-        """The result of a job. Cancellation stops it, and waits until it has stopped."""
+    def submit_here(self, job: Job[T]) -> Future[T]:
+        """As `submit`, for a job that this task will wait for. Its loop, if any, finishes it."""
         loop = current_scheduler()
         future = loop.submit(self.lanes, job) if isinstance(loop, LoopScheduler) else None
-        return await wait_or_cancel(future or self.submit(job))
+        return future or self.submit(job)
+
+    async def perform(self, job: Job[T]) -> T:
+        """The result of a job. Cancellation stops it, and waits until it has stopped."""
+        return await wait_or_cancel(self.submit_here(job))
 
     def start_lane(self, work: Callable[[], Awaitable[T]]) -> Lane[T]:
         """From any thread: call `work` on a lane."""

@@ -153,7 +153,7 @@ def _crc_of(batch: Tensors) -> int:
         if type(column) is not Ragged and is_text(column.dtype):
             column = encode_text(column)
         if type(column) is Ragged:
-            crc, column = crc32(np.diff(column.offsets).data, crc), used(column)
+            crc, column = crc32(byte_view(np.diff(column.offsets)), crc), used(column)
         crc = crc32(name.encode(errors="replace"), crc)
         if column.nbytes:
             crc = crc32(byte_view(np.ascontiguousarray(column)), crc)

@@ -16,6 +16,7 @@ from ..support.arrays import assert_same, noise, npy
 from ..support.children import python
 from ..support.endpoints import iterate
 from ..support.peers import on_host_and_device
+from ..support.system import replaced
 
 pytestmark = pytest.mark.anyio
 
@@ -106,13 +107,14 @@ async def test_rows_go_to_a_new_shard_once_the_open_one_is_gone(tmp_path, remove
     assert_same((await at.load_dict(tmp_path, skip_unreadable=True))["x"], A[1:3])
 
 
-async def test_a_shard_that_goes_during_a_commit_is_an_error(tmp_path, monkeypatch):
+async def test_a_shard_that_goes_during_a_commit_is_an_error(tmp_path):
     async with ingest.ShardWriter(tmp_path) as sink:
         await sink({"x": A[:1]})
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "fdatasync", lambda _: (tmp_path / "00000000.rows.npy").unlink(True))
-            with pytest.raises(FileNotFoundError, match="during the commit"):
-                await sink({"x": A[1:2]})
+        with (
+            replaced("fdatasync", lambda *_: (tmp_path / "00000000.rows.npy").unlink(True) or 0),
+            pytest.raises(FileNotFoundError, match="during the commit"),
+        ):
+            await sink({"x": A[1:2]})
         with pytest.raises(at.FormatError, match="is missing"):
             await sink({"x": A[2:3]})
 

@@ -17,6 +17,7 @@ from asyncio_tensors._files.log import head
 from asyncio_tensors._files.log import writer as log_writer
 
 from ..support import disk as model
+from ..support.system import writes_through_os
 from .tools import on_asyncio
 
 pytestmark = [
@@ -38,9 +39,9 @@ class Disk:
         self.root, self.failing, self.steps = root, failing, 0
         self.pending, self.content = defaultdict(list), defaultdict(bytearray)
         self.names, self.pins, self.at_failure = {}, [], None
-        self.real_write = head.write_at
-        patch.setattr(head, "write_at", self.write)
-        patch.setattr(head, "sync_file", self.sync)
+        self.real_write = os.pwritev
+        patch.setattr(os, "pwritev", self.write)
+        patch.setattr(os, "fdatasync", self.sync)
         for module in head, log_writer:
             patch.setattr(module, "sync_folder", self.sync_folder)
 
@@ -64,8 +65,9 @@ class Disk:
         self.real_write(fd, [memoryview(data)], offset)
         if failed:
             raise OSError(errno.EIO, "failed")
+        return len(data)
 
-    def sync(self, fd, times):
+    def sync(self, fd):
         failed, inode = self.fails(), self.inode(fd)
         content = self.content[inode]
         for offset, data in self.pending.pop(inode):
@@ -125,7 +127,7 @@ def loop_is_never_blocked():
 async def test_each_batch_is_stored_once_whichever_step_fails(tmp_path, monkeypatch):
     for failing in itertools.count():
         root, before_failure = tmp_path / f"{failing}", 0
-        with monkeypatch.context() as patch:
+        with monkeypatch.context() as patch, writes_through_os():
             disk, done = Disk(root, failing, patch), 0
             while done < BATCHES:
                 with suppress(OSError):  # only opening gets this far

@@ -96,21 +96,22 @@ async def test_a_batch_behind_one_that_is_cancelled_early_is_not_stored(tmp_path
 
 
 @on_asyncio
-async def test_a_retry_stays_behind_a_batch_that_fails(tmp_path, monkeypatch):
+async def test_a_retry_stays_behind_a_batch_that_fails(tmp_path, replace_call):
     began, go = threading.Event(), threading.Event()
 
-    def full(*_):
-        monkeypatch.undo()
+    def full(real, *arguments):
+        if began.is_set():
+            return real(*arguments)
         began.set()
         go.wait()
-        raise OSError(errno.ENOSPC, "full")
+        return -errno.ENOSPC
 
     def append(number):
         return asyncio.ensure_future(sink.append(rows(number), producer="p", sequence=number))
 
     async with ingest.ShardWriter(tmp_path) as sink:
         await append(0)
-        monkeypatch.setattr(head.File, "write", full)
+        replace_call("pwritev", full)
         failing = append(1)
         await until(began.is_set)
         cancelled = append(2)

@@ -12,7 +12,6 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files.log import head
 from asyncio_tensors.ingest import _producer as producing
 
 from ..docs.pages import PAGES, fences
@@ -93,16 +92,14 @@ async def test_it_reconnects_to_a_server_that_comes_back(tmp_path):
     assert stored(tmp_path)["id"].tolist() == [0, 1]
 
 
-async def test_it_resends_after_the_disk_has_failed(tmp_path, monkeypatch):
-    real, outcomes = head.File.sync, [None, None, OSError(errno.EIO, "failed")] * 3
+async def test_it_resends_after_the_disk_has_failed(tmp_path, replace_call):
+    outcomes = [0, 0, -errno.EIO] * 3
 
-    def sync(file):
-        if outcomes and (error := outcomes.pop(0)):
-            raise error
-        real(file)
+    def sync(real, fd):
+        return (outcomes and outcomes.pop(0)) or real(fd)
 
     async with storing(tmp_path) as port, ingest.Producer(LOOPBACK, port, name="p") as producer:
-        monkeypatch.setattr(head.File, "sync", sync)
+        replace_call("fdatasync", sync)
         for each in range(30):
             await producer.send(rows(each))
             if each % 3 == 0:

@@ -14,8 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files.log import head
 
+from ..support.system import replaced
 from .tools import LOOPBACK, stored
 
 pytestmark = pytest.mark.anyio
@@ -71,10 +71,7 @@ async def test_headers_make_a_request_exactly_once(tmp_path):
     assert len(stored(tmp_path)) == 4
 
 
-async def test_readiness_fails_while_the_disk_does(tmp_path, monkeypatch):
-    def full(*args):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
+async def test_readiness_fails_while_the_disk_does(tmp_path):
     async def statuses():
         return [(await client.get(f"/v2/health/{each}")).status_code for each in ("live", "ready")]
 
@@ -82,8 +79,7 @@ async def test_readiness_fails_while_the_disk_does(tmp_path, monkeypatch):
         assert await statuses() == [200, 503]
         async with sink:
             assert await statuses() == [200, 200]
-            with monkeypatch.context() as patch:
-                patch.setattr(head, "write_at", full)
+            with replaced("pwritev", lambda *_: -errno.ENOSPC):
                 assert (await client.post("/", content=BODY)).status_code == 503
                 assert await statuses() == [200, 503]
             assert await statuses() == [200, 200]

@@ -1,6 +1,5 @@
 import errno
 import json
-import os
 import threading
 
 import anyio
@@ -11,9 +10,9 @@ from numpy.testing import assert_array_equal
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files.log import head
 
 from ..support.cancelling import every_way
+from ..support.system import replaced
 from .tools import files_of, stored, until
 
 pytestmark = pytest.mark.anyio
@@ -101,17 +100,17 @@ async def test_any_layout_and_plain_dtype_is_stored(tmp_path):
         assert_array_equal(np.load(tmp_path / "00000001.rows.npy")[name], expected, strict=True)
 
 
-async def test_batches_that_wait_share_one_commit(tmp_path, monkeypatch):
-    sync, counts, go = head.File.sync, [], threading.Event()
+async def test_batches_that_wait_share_one_commit(tmp_path, replace_call):
+    counts, go = [], threading.Event()
 
-    def held(file):
+    def held(real, fd):
         counts.append(len(np.load(tmp_path / FIRST)))
         go.wait(30)
-        sync(file)
+        return real(fd)
 
     async with ingest.ShardWriter(tmp_path) as sink, anyio.create_task_group() as tasks:
         await sink(rows(0))
-        monkeypatch.setattr(head.File, "sync", held)
+        replace_call("fdatasync", held)
         tasks.start_soon(sink, rows(1))
         await until(lambda: counts)
         for each in range(2, 50):
@@ -180,21 +179,17 @@ async def test_other_columns_are_refused_also_after_reopening(tmp_path):
 
 
 @pytest.mark.parametrize("existing", [0, 1])
-@pytest.mark.parametrize("failing", ["write", "sync"])
-async def test_a_full_disk_stores_nothing_and_is_survived(tmp_path, monkeypatch, failing, existing):
-    real = getattr(head.File, failing)
-
-    def full(*args):
-        real(*args)
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+@pytest.mark.parametrize("failing", ["pwritev", "fdatasync"])
+async def test_a_full_disk_stores_nothing_and_is_survived(tmp_path, failing, existing):
+    def full(real, *arguments):
+        real(*arguments)
+        return -errno.ENOSPC
 
     async with ingest.ShardWriter(tmp_path) as sink:
         await sink(rows(*range(existing)))
         before = files_of(tmp_path)
-        with monkeypatch.context() as patch:
-            patch.setattr(head.File, failing, full)
-            with pytest.raises(OSError, match="No space"):
-                await sink(rows(7, 8))
+        with replaced(failing, full), pytest.raises(OSError, match="No space"):
+            await sink(rows(7, 8))
         assert await sink.last_sequence("p") is None
         assert files_of(tmp_path) == before
         await sink(rows(9))

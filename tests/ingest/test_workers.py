@@ -16,6 +16,7 @@ from asyncio_tensors import ingest
 from asyncio_tensors._files.log.head import File
 from asyncio_tensors._files.log.lock import FileLock
 from asyncio_tensors._files.log.writer import LogWriter
+from asyncio_tensors._native import Chain
 
 from .tools import LOOPBACK, batch_of, child, followed, ids_in, on_asyncio
 
@@ -54,26 +55,23 @@ async def test_the_first_batch_of_any_writer_fixes_the_columns(tmp_path):
 
 KILLED = """
 import os, signal
-from asyncio_tensors._files.log import head
-
-def die_at(step):
-    def counting(real):
-        def call(*arguments):
-            nonlocal step
-            if (step := step - 1) < 0:
-                if not os.fork():  # a child that outlives it
-                    os.read(until, 1)
-                    os._exit(0)
-                os.kill(os.getpid(), signal.SIGKILL)
-            return real(*arguments)
-        return call
-    head.File.write, head.File.sync = counting(head.File.write), counting(head.File.sync)
+from tests.support.system import replaced
 
 async def append(folder, step, n):
-    async with ingest.ShardWriter(folder) as sink:
-        die_at(step)
+    def counting(real, *arguments):
+        nonlocal step
+        if (step := step - 1) < 0:
+            if not os.fork():  # a child that outlives it
+                os.read(until, 1)
+                os._exit(0)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(*arguments)
+
+    sink = await ingest.ShardWriter(folder).__aenter__()
+    with replaced("pwritev", counting), replaced("fdatasync", counting):
         batch = {"id": np.array([n]), "tokens": [np.full(n % 4, n, "i4")]}
         await sink.append(batch, producer="p", sequence=n)
+        await sink.aclose()
 
 until, alive = os.pipe()
 for line in sys.stdin:
@@ -198,3 +196,35 @@ async def test_reconnections_alone_do_not_grow_a_journal(tmp_path, monkeypatch):
                 pass
     [journal] = tmp_path.glob(".*.jsonl")
     assert len(journal.read_bytes().splitlines()) <= 5
+
+
+async def test_a_commit_is_two_chains_and_holds_the_lock_throughout(
+    tmp_path, monkeypatch, replace_call
+):
+    chains, locked, run = [], [], Chain.run
+
+    def is_locked():
+        with (tmp_path / ".commit.lock").open() as other:
+            try:
+                fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def watched(real, *arguments):
+        locked.append(is_locked())
+        return real(*arguments)
+
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink.append(batch_of(1), producer="p", sequence=0)
+        monkeypatch.setattr(Chain, "run", lambda chain: chains.append(chain) or run(chain))
+        for name in "pwritev", "fdatasync", "stat":
+            replace_call(name, watched)
+        await sink.append(batch_of(2), producer="p", sequence=1)
+        assert (len(chains), set(locked), is_locked()) == (2, {True}, False)
+        (tmp_path / ".commit.lock").unlink()
+        with (tmp_path / ".commit.lock").open("a"):  # others now lock this one
+            locked.clear()
+            await sink.append(batch_of(3), producer="p", sequence=2)
+        assert locked[0] is False  # the check that finds it out
+        assert set(locked[1:]) == {True}

@@ -23,7 +23,7 @@ import traceback
 from contextlib import contextmanager, suppress
 
 from asyncio_tensors._core.gil import on_library_thread
-from asyncio_tensors._native import MoveJob, WriteJob
+from asyncio_tensors._native import Chain, MoveJob, ReadFiles, WriteJob
 
 _MAY_BLOCK = {"block_on", "get_device", "pinned_empty", "Device.empty", "to_torch"}
 _MAY_BLOCK |= {"_pause"}  # to hand over the GIL
@@ -119,7 +119,7 @@ _SUSPECTS = [
     *((kind, _FILE_METHODS, _file_is_on_disk) for kind in _FILES),
     (socket.socket, _SOCKET_METHODS, _socket_blocks),
     (MoveJob, "run", _touches_a_file),
-    (WriteJob, "run", _always),
+    *((kind, "run", _always) for kind in (Chain, ReadFiles, WriteJob)),
     (_thread.LockType, "acquire", _is_bare_acquire),
 ]
 

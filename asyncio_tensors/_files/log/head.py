@@ -41,8 +41,8 @@ from ..._formats import (
     value_spec,
     values_header,
 )
-from ..._io import make_folder, read_at, sync_file, sync_folder, write_at
-from ..._native import crc32
+from ..._io import make_folder, read_at, sync_folder
+from ..._native import Call, Chain, crc32
 from ..._runtime import host_empty
 from .format import SEAL, Commit, Marker
 from .journal import Journal
@@ -53,6 +53,7 @@ logger = logging.getLogger("asyncio_tensors.ingest")
 
 _STEP_BYTES = 4 << 20
 Lines = list[tuple[Commit, int]]
+Added = list[tuple["File", HostArray]]
 
 
 def refusal(path: str, what: str) -> FormatError:
@@ -69,8 +70,8 @@ class File:
 
     def __init__(self, path: str, mode: str, start: int = 0, itemsize: int = 1) -> None:
         self.path, self._file = path, io.FileIO(path, mode)
-        self._fd, self.close = self._file.fileno(), self._file.close
-        self._opened = os.fstat(self._fd)
+        self.fd, self.close = self._file.fileno(), self._file.close
+        self._opened = os.fstat(self.fd)
         self.start, self.itemsize, self.count = start, itemsize, 0
 
     @staticmethod
@@ -101,23 +102,24 @@ class File:
         return status.st_size if os.path.samestat(status, self._opened) else None
 
     def size(self) -> int:
-        return os.fstat(self._fd).st_size
+        return os.fstat(self.fd).st_size
 
     def read(self, offset: int = 0, most: int | None = None) -> bytes:
         data = bytearray(max(0, self.size() - offset) if most is None else most)
-        return bytes(data[: read_at(self._fd, [view_of(data)], offset) if data else 0])
+        return bytes(data[: read_at(self.fd, [view_of(data)], offset) if data else 0])
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
-        write_at(self._fd, [view_of(data)], offset)
+        Chain([Call.write(self.fd, offset, data)]).run()
 
-    def write_count(self, count: int) -> None:
-        self.write(COUNT_AT, count_field(count))
+    def counting(self, count: int) -> Call:
+        """The write of the count in its header."""
+        return Call.write(self.fd, COUNT_AT, count_field(count))
 
     def cut(self, size: int) -> None:
-        os.ftruncate(self._fd, size)
+        os.ftruncate(self.fd, size)
 
     def sync(self) -> None:
-        sync_file(self._fd, times=False)
+        Chain([Call.sync(self.fd)]).run()
 
 
 class Head:
@@ -158,6 +160,11 @@ class Head:
     def nbytes(self) -> int:
         """The size of the shard's rows and values."""
         return sum(file.end for file in self._files)
+
+    def checks(self) -> list[Call]:
+        """These fail if a line has been added, or if the journal or the shard has lost its name."""
+        rows = [] if self.rows is None else [Call.check(self.rows.fd, self.rows.path)]
+        return [Call.check(self.file.fd, self.file.path, self.journal.size), *rows]
 
     def _open_values(self, marker: Marker, mode: str) -> None:
         for place, name in enumerate(self._row.names or ()):
@@ -234,8 +241,7 @@ class Head:
             self.file.write(before[1], self.file.read(before[1], size - before[1]))
             for file in (*self._files, self.file):
                 file.sync()
-            self.rows.write_count(rows)
-            self.rows.sync()
+            Chain([self.rows.counting(rows), Call.sync(self.rows.fd)]).run()
 
     def catch_up(self, marker: Marker, size: int, *, thorough: bool = False) -> list[Commit]:
         """The commits that others have added to a journal of `size` bytes.
@@ -300,7 +306,7 @@ class Head:
         """Write the counts again, which a failed sync may have lost, and drop what lies beyond."""
         for file in self._files:
             status = os.stat(file.path)
-            file.write_count(file.count)
+            Chain([file.counting(file.count)]).run()
             # A count of values comes from a row, so if that is damaged, cutting would lose them.
             if file is self.rows and (extra := status.st_size - file.end):
                 logger.warning(
@@ -362,54 +368,68 @@ class Head:
                 else:
                     file.cut(file.end)
 
-    def commit(
-        self, marker: Marker, batches: Sequence[Mapping[str, Array]], line: Commit
-    ) -> Commit:
-        """Append batches, which have all the columns, and `line` with their count and CRC."""
-        journal, new = self.journal, bool(batches) and self.rows is None
+    def _staging(self, added: Added, line: Commit, *, new: bool) -> tuple[list[Call], Commit, int]:
+        """The calls that put arrays and their line on the disk; that line, and its size."""
+        journal, calls, crc = self.journal, [], 0
         assert journal.start is not None
+        for file, array in added:
+            calls.append(
+                Call.write(file.fd, file.end, view := byte_view(array) if array.nbytes else b"")
+            )
+            crc = crc32(view, crc)
+            if new or file is not self.rows:  # no reader goes by these counts yet
+                calls.append(file.counting(file.count + len(array)))
+        rows = journal.rows + (len(added[0][1]) if added else 0)
+        line = Commit(rows, crc, line.batches, line.owners)
+        calls.append(Call.write(self.file.fd, journal.size, data := line.encode()))
+        calls += [Call.sync(file.fd) for file, _ in added]
+        if new or journal.start.synced:
+            calls.append(Call.sync(self.file.fd))
+        return calls, line, len(data)
+
+    def _run(self, chain: Chain) -> None:
+        try:
+            chain.run()
+        except FileNotFoundError:
+            message = "The shard was moved or removed during the commit"
+            raise FileNotFoundError(errno.ENOENT, message, self._rows_path) from None
+
+    def commit(
+        self, marker: Marker, batches: Sequence[Mapping[str, Array]], line: Commit, unlock: Call
+    ) -> Commit:
+        """Append batches, which have all the columns, and `line` with their count and CRC.
+
+        The last call is `unlock`, unless it raises. But for a new shard, all are one chain.
+        """
+        journal, new = self.journal, bool(batches) and self.rows is None
+        chain, staging = None, list[Call]()
         try:
             if new:
                 self._make_shard(marker)
             if not self._has_durable_names:
                 sync_folder(self._folder)
                 self._has_durable_names = True
-            added = (
-                list(zip(self._files, self._arrays(marker, batches), strict=True))
-                if batches
-                else []
-            )
-            crc = 0
-            for file, array in added:
-                file.write(file.end, view := byte_view(array) if array.nbytes else b"")
-                crc = crc32(view, crc)
-                if new or file is not self.rows:  # no reader goes by these counts yet
-                    file.write_count(file.count + len(array))
-            rows = journal.rows + (len(added[0][1]) if added else 0)
-            line = Commit(rows, crc, line.batches, line.owners)
-            self.file.write(journal.size, data := line.encode())
-            for file, _ in added:
-                file.sync()
-            if new or journal.start.synced:
-                self.file.sync()
+            arrays = self._arrays(marker, batches) if batches else []
+            added = list(zip(self._files, arrays, strict=bool(batches)))
+            staging, line, size = self._staging(added, line, new=new)
+            rows, ending = self.rows, [unlock]
+            if rows is not None and added:  # after the staging, readers may see the rows
+                counting = [] if new else [rows.counting(line.rows), Call.sync(rows.fd)]
+                ending = [*counting, Call.check(rows.fd, self._rows_path), unlock]
+            self._run(chain := Chain(staging if new else staging + ending))
         except BaseException:
-            self._take_back(new=new)
+            if chain is None or chain.done < len(staging):
+                self._take_back(new=new)
             raise
-        if self.rows is not None and added:  # from here on readers may see the rows
-            if new:
-                os.rename(self.rows.path, self._rows_path)
-                self.rows.path = self._rows_path
-                sync_folder(self._folder)
-            else:
-                self.rows.write_count(line.rows)
-                self.rows.sync()
-            if self.rows.size_by_name() is None:
-                message = "The shard was moved or removed during the commit"
-                raise FileNotFoundError(errno.ENOENT, message, self._rows_path)
+        if rows is not None and new:
+            os.rename(rows.path, self._rows_path)
+            rows.path = self._rows_path
+            sync_folder(self._folder)
+            self._run(Chain(ending))
         for file, array in added:
             file.count += len(array)
         journal.size, journal.rows, journal.lines = (
-            journal.size + len(data),
+            journal.size + size,
             line.rows,
             journal.lines + 1,
         )

@@ -1,14 +1,17 @@
 """A lock among the threads and processes of one host, which the death of its holder releases."""
 
 import errno
+import fcntl
 import io
 import os
-import sys
 import threading
 from _queue import SimpleQueue  # gevent replaces that of `queue`
+from collections.abc import Sequence
+from contextlib import suppress
 from weakref import WeakSet
 
 from ..._io import has_name, lock_exclusively, unlock
+from ..._native import Call, Chain
 
 _files: WeakSet[io.FileIO] = WeakSet()
 _opening = threading.RLock()  # no fork comes between a file's opening and its entry there
@@ -22,14 +25,11 @@ def _close_in_child() -> None:
         file.close()
 
 
-if sys.platform != "win32":
-    import fcntl
-
-    os.register_at_fork(
-        before=lambda: _opening.acquire(),
-        after_in_parent=lambda: _opening.release(),
-        after_in_child=_close_in_child,
-    )
+os.register_at_fork(
+    before=lambda: _opening.acquire(),
+    after_in_parent=lambda: _opening.release(),
+    after_in_child=_close_in_child,
+)
 
 
 def _open(path: str | io.FileIO) -> io.FileIO:
@@ -81,17 +81,30 @@ class FileLock:
             try:
                 lock_exclusively(self._file.fileno(), self._path, required=True)
             except BlockingIOError:
-                if not wait or self._given_up or sys.platform == "win32":
+                if not wait or self._given_up:
                     raise
                 self._wait(self._file)
             if has_name(self._file.fileno(), self._path):
                 return
             self.close()  # it was removed, and others lock the file that is there now
 
+    def acquire_and_check(self, checks: Sequence[Call]) -> bool:
+        """As `acquire`. True if it was free, and `checks` then passed: all that is one chain."""
+        if checks and self._file is not None and not self._file.closed:
+            fd = self._file.fileno()
+            with suppress(OSError):
+                Chain([Call.lock(fd), Call.check(fd, self._path), *checks]).run()
+                return True
+        self.acquire()
+        return False
+
+    def releasing(self) -> Call:
+        """`release`, for the end of a chain."""
+        assert self._file is not None
+        return Call.unlock(self._file.fileno())
+
     def release(self) -> None:
-        if sys.platform == "win32":
-            self.close()
-        elif self._file is not None and not self._file.closed:
+        if self._file is not None and not self._file.closed:
             unlock(self._file.fileno())
 
     def close(self) -> None:

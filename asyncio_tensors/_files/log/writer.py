@@ -20,6 +20,7 @@ from typing import Any
 from ..._core import Array, DType, FormatError, TensorSpec, quote_path
 from ..._formats import JSON_FAULTS, MOST_HEADER_BYTES
 from ..._io import make_folder, sync_folder
+from ..._native import Call
 from . import legacy
 from .format import VERSION, Commit, Marker, Start, encode_line
 from .head import File, Head, logger, refusal, remove
@@ -73,6 +74,7 @@ class LogWriter:
         self._head: Head | None = None
         self._shelf = Shelf(self.path)
         self._knows = self._was_open = False
+        self._has_lock = self._found_unchanged = False  # in this turn
         self._since = self._snapshot_bytes = self._replay_bytes = 0
         self.give_up = self._lock.give_up
 
@@ -95,24 +97,33 @@ class LogWriter:
     def turn(self) -> Iterator[None]:
         if not self._was_open:
             make_folder(self.path, durable=True)
-        self._lock.acquire()
+        self._found_unchanged, self._has_lock = self._lock.acquire_and_check(self._checks()), True
         try:
             with ExitStack() as stack:
-                self._read_marker()
-                if self.marker.version != VERSION:
-                    stack.enter_context(legacy.without_old_writers(self.path))
-                    self._forget()
-                if self._knows:
-                    self._catch_up()
-                if not self._knows:
-                    self._load()
+                if not self._found_unchanged:
+                    self._read_marker()
+                    if self.marker.version != VERSION:
+                        stack.enter_context(legacy.without_old_writers(self.path))
+                        self._forget()
+                    if self._knows:
+                        self._catch_up()
+                    if not self._knows:
+                        self._load()
                 yield
                 self._count()
         except BaseException:
             self._forget()
             raise
         finally:
-            self._lock.release()
+            if self._has_lock:
+                self._lock.release()
+
+    def _checks(self) -> list[Call]:
+        """If these pass, nothing has changed since its last turn. Empty if they cannot tell."""
+        head, marker = self._head, self._marker_file
+        if head is None or marker is None or not self._knows or self._has_stale_marker:
+            return []
+        return [Call.check(marker.fd, marker.path), *head.checks()]
 
     def _count(self) -> None:
         head, marker = self._head, self._marker_file
@@ -322,7 +333,8 @@ class LogWriter:
     def _open_head(self, *, synced: bool) -> Head:
         """A journal that can take the next commit."""
         if (head := self._head) is not None and (start := head.journal.start) is not None:
-            moved = head.rows is not None and head.rows.size_by_name() is None
+            unsure = None if self._found_unchanged else head.rows
+            moved = unsure is not None and unsure.size_by_name() is None
             if moved:
                 logger.warning(
                     "%s was moved or removed; beginning a new shard",
@@ -382,13 +394,17 @@ class LogWriter:
         return left
 
     def commit(self, batches: Sequence[dict[str, Array]], draft: Draft) -> None:
-        """Append batches at `end`. If this raises, the next turn tells whether they are stored."""
+        """Append batches at `end`, and give up the lock: nothing else may follow in this turn.
+
+        If this raises, the next turn tells whether they are stored.
+        """
         if self._has_stale_marker:
             self._change_marker()
         head = self._open_head(synced=bool(draft.batches or draft.owners))
-        self.producers.apply(
-            head.commit(self.marker, batches, Commit(0, 0, draft.batches, draft.owners))
-        )
+        line = Commit(0, 0, draft.batches, draft.owners)
+        line = head.commit(self.marker, batches, line, self._lock.releasing())
+        self._has_lock = False
+        self.producers.apply(line)
         self.end, self.failure = head.end, None
 
     @property
