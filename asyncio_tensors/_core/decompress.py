@@ -6,20 +6,25 @@ from typing import Any
 
 from .errors import FormatError
 from .index import Compressed
+from .zlibs import fast_zlib
 
 _LZMA_HEAD_BYTES = 9  # a version, the properties' length, and those: three settings and a size
 
 
 class Decompressor:
-    """An incremental decompressor, whose calls block. `library` is zlib, or one like it."""
+    """An incremental decompressor, whose calls block. With `fast`, it may use isal."""
 
-    def __init__(self, codec: Compressed, library: Any = zlib) -> None:
+    def __init__(self, codec: Compressed, *, fast: bool = False) -> None:
         self._codec = codec
         self._head = b""
         self._state: Any = None
         self._errors: tuple[type[Exception], ...] = (OSError, ValueError)
-        if codec.method == "deflate":
-            self._state, self._errors = library.decompressobj(-15), (library.error,)
+        self._zlib = codec.method == "deflate" and not (fast and fast_zlib() is not zlib)
+        if self._zlib:
+            self._state, self._errors = zlib.decompressobj(-15), (zlib.error,)
+        elif codec.method == "deflate":  # its `decompressobj` takes the GIL as its result doubles
+            isal = importlib.import_module("isal.igzip_lib")
+            self._state, self._errors = isal.IgzipDecompressor(), (isal.IsalError,)
         elif codec.method == "bzip2":
             self._state = importlib.import_module("bz2").BZ2Decompressor()
 
@@ -29,7 +34,7 @@ class Decompressor:
 
     @property
     def needs_input(self) -> bool:
-        if self._codec.method == "deflate":
+        if self._zlib:
             return not self._state.unconsumed_tail
         return self._state is None or self._state.needs_input
 
@@ -53,7 +58,7 @@ class Decompressor:
                     return b""
                 self._begin_lzma()
                 data, self._head = self._head[_LZMA_HEAD_BYTES:], b""
-            elif self._codec.method == "deflate":
+            elif self._zlib:
                 data = data or self._state.unconsumed_tail
             piece: bytes = self._state.decompress(data, most)
         except self._errors as error:

@@ -13,15 +13,13 @@ from .._core import (
     Decompressor,
     FormatError,
     StoredTensor,
-    copy_bytes,
-    fast_zlib,
     gather_bytes,
     quote,
     regroup,
     view_of,
 )
 from .._io import Sink, Source, StreamSource
-from .._native import crc32, crc_join
+from .._native import copy_summed, crc32, crc_join
 from .._runtime import Future, Pool, Prefetcher, pace, scratch
 from .cursor import Cursor
 
@@ -64,8 +62,8 @@ class Digest:
 
 
 _INPUT_BYTES = 4 << 20
-_FEED_BYTES = 128 << 10  # the inflater copies what it leaves unread, so it is fed little at a time
-_OUTPUT_BYTES = 256 << 10  # stays in the cache for the checksum and the copy
+_OUTPUT_BYTES = 4 << 20
+"""Each piece takes some turns at the GIL, so it is large."""
 
 
 def digest_of(label: str, stored: StoredTensor) -> Digest | None:
@@ -112,7 +110,7 @@ class InflateSource(StreamSource):
         self._next, self._end = blob.offset, blob.offset + blob.size
         self._left = self._declared = blob.codec.plain_size
         self._buffer = scratch(min(blob.size, _INPUT_BYTES))
-        self._input = view_of(b"")
+        self._input, self._hungry = view_of(b""), True
         self._codec = blob.codec
         self._crc = 0
 
@@ -125,27 +123,26 @@ class InflateSource(StreamSource):
 
     @cached_property
     def _inflater(self) -> Decompressor:
-        return Decompressor(self._codec, fast_zlib())
+        return Decompressor(self._codec, fast=True)
 
     def _inflate(self, view: memoryview) -> int:
         inflater, done = self._inflater, 0
         while done < len(view) and not inflater.eof:
-            fed = _FEED_BYTES * inflater.needs_input
-            feed, self._input = self._input[:fed], self._input[fed:]
+            feed, self._input = self._input, view_of(b"")
             try:
                 piece = inflater.decompress(feed, min(_OUTPUT_BYTES, len(view) - done))
             except FormatError as error:
                 raise self._broken(str(error)) from None
-            if not piece and not self._input and inflater.needs_input:
+            if not piece and inflater.needs_input:
                 break
-            self._crc = crc32(view_of(piece), self._crc)
-            copy_bytes(view[done : done + len(piece)], view_of(piece))
+            self._crc = copy_summed(view[done : done + len(piece)], view_of(piece), self._crc)
             done += len(piece)
+        self._hungry = inflater.needs_input
         return done
 
     async def _some(self, view: memoryview) -> int:
         while True:
-            if not self._input and self._next < self._end:
+            if self._hungry and self._next < self._end:
                 piece = self._buffer[: self._end - self._next]
                 await self._outer.read_ranges([(self._next, piece)])
                 self._input, self._next = piece, self._next + len(piece)

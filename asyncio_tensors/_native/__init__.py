@@ -5,7 +5,7 @@ from .casts import Cast, Kernel, kernel
 from .chains import Call, Chain
 from .crc import crc32, crc_join
 from .jobs import Job, Lanes, Port
-from .moves import CutShortError, Extent, MoveJob, Part, Pieces, copy_on_host
+from .moves import CutShortError, Extent, MoveJob, Part, Pieces, copy_on_host, copy_summed
 from .rows import Gather, RowColumn, RowFile, RowFiles, RowOrder, RowSegment, RowTarget
 from .small_files import ReadFiles
 from .writes import WriteJob

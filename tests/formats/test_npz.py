@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._engine import codecs as inflate
+from asyncio_tensors._core import decompress
 from asyncio_tensors._formats import npz
 
 from ..support.arrays import assert_all_same, assert_same, noise, npy, npy_header, random_array
@@ -69,7 +69,7 @@ async def test_numpys_files_are_read(write, device, pool, tmp_path):
 @pytest.mark.parametrize("library", ["zlib", "isal.isal_zlib"])
 async def test_zip64_and_archives_written_to_a_pipe(method, library, monkeypatch):
     module = pytest.importorskip(library)
-    monkeypatch.setattr(inflate, "fast_zlib", lambda: module)
+    monkeypatch.setattr(decompress, "fast_zlib", lambda: module)
     assert_all_same(await at.load_dict(zipped(MEMBERS, method, Unseekable())), ARRAYS)
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 100)
     data = zipped(MEMBERS, method, force_zip64=True)
