@@ -13,10 +13,10 @@ HOST = "127.0.0.1"
 
 
 @functools.lru_cache(1)
-def _arrays(size: int, count: int) -> list[np.ndarray]:
+def _arrays(size: int, count: int, vary: bool) -> list[np.ndarray]:
     from .sizes import arrays_of
 
-    return arrays_of(size, count)
+    return arrays_of(size, count, vary)
 
 
 async def _ours(port: int, arrays: list[np.ndarray]) -> None:
@@ -55,8 +55,8 @@ def main() -> None:
             "flight": _flight,
         }
         for line in sys.stdin:
-            way, port, size, count = json.loads(line)
-            ways[way](port, _arrays(size, count))
+            way, port, *load = json.loads(line)
+            ways[way](port, _arrays(*load))
             print("null", flush=True)
 
 

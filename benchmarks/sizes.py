@@ -14,29 +14,43 @@ from .harness import GIB, MIB, OURS, Bench, size_text
 KIB = 1 << 10
 SIZES = sorted([*(4**power for power in range(4, 16)), 128 * KIB])
 """Every power of four from 256 bytes to 1 GiB, and the size at which several targets begin."""
+VARYING = {5 * KIB: 10, 150 * KIB: 2, 900 * KIB: 1.2}
+"""The mean sizes of records whose lengths vary, and their targets."""
 _MOST_TENSORS = 30_000
 _TOTAL_BYTES = 256 * MIB
+
+
+def count_of(bench: Bench, size: int) -> int:
+    return bench.scaled(min(_MOST_TENSORS, _TOTAL_BYTES // size))
 
 
 def points(bench: Bench) -> Iterator[tuple[int, int]]:
     """Each size, with the number of tensors."""
     for size in SIZES:
         if size <= GIB * bench.scale:
-            yield size, bench.scaled(min(_MOST_TENSORS, _TOTAL_BYTES // size))
+            yield size, count_of(bench, size)
 
 
-def arrays_of(size: int, count: int) -> list[np.ndarray]:
+def lengths_of(size: int, count: int, vary: bool) -> list[int]:
+    """The numbers of float32 values. Those that vary lie evenly within half of `size`."""
+    if not vary:
+        return [size // 4] * count
+    return np.random.default_rng(0).integers(size // 8, 3 * size // 8, count).tolist()
+
+
+def arrays_of(size: int, count: int, vary: bool = False) -> list[np.ndarray]:
     """Each begins with its own number."""
-    arrays = [np.ones(size // 4, np.float32) for _ in range(count)]
+    arrays = [np.ones(length, np.float32) for length in lengths_of(size, count, vary)]
     for number, array in enumerate(arrays):
         array[0] = number
     return arrays
 
 
-def are_right(got: list, size: int, count: int) -> bool:
+def are_right(got: list, size: int, count: int, vary: bool = False) -> bool:
     """For the arrays, or for what `summary` gave of each."""
     summaries = [summary(each) if isinstance(each, np.ndarray) else each for each in got]
-    return summaries == [(number, 1, size) for number in range(count)]
+    lengths = lengths_of(size, count, vary)
+    return summaries == [(number, 1, 4 * length) for number, length in enumerate(lengths)]
 
 
 def summary(array: np.ndarray) -> tuple:
@@ -138,6 +152,25 @@ async def _measure(bench: Bench, size: int, count: int) -> None:
         )
 
 
+async def _measure_varying(bench: Bench, size: int, count: int) -> None:
+    path = _np_write(bench.folder / "data", arrays_of(size, count, vary=True))
+    await bench.compare(
+        f"Reader, dropped, {count:,} of varying length, about {size_text(size)}",
+        {
+            OURS: partial(_read, path, summary),
+            "np.load loop": partial(_np_read, path, count, summary),
+        },
+        check=partial(are_right, size=size, count=count, vary=True),
+        nbytes=4 * sum(lengths_of(size, count, vary=True)),
+        target=VARYING[size],
+        rounds=5,
+        ticker=False,
+        trim=False,
+    )
+
+
 async def run(bench: Bench) -> None:
     for size, count in points(bench):
         await _measure(bench, size, count)
+    for size in VARYING:
+        await _measure_varying(bench, size, count_of(bench, size))

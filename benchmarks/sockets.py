@@ -15,7 +15,7 @@ from asyncio_tensors import ingest
 
 from .harness import GIB, OURS, Bench, helper, size_text
 from .senders import HOST
-from .sizes import FATES, are_right, points
+from .sizes import FATES, are_right, count_of, lengths_of, points, summary
 
 
 async def _ours(stack: AsyncExitStack, ask):
@@ -28,9 +28,9 @@ async def _ours(stack: AsyncExitStack, ask):
     serving = ingest.serve(handler, HOST, limits=limits, max_buffered_bytes=2 * GIB)
     server = await stack.enter_async_context(serving)
 
-    async def receive(size: int, count: int, use) -> list:
+    async def receive(size: int, count: int, vary: bool, use) -> list:
         waiting.append((use, result := asyncio.get_running_loop().create_future()))
-        await ask("ours", server.port, size, count)
+        await ask("ours", server.port, size, count, vary)
         return await result
 
     return receive
@@ -43,8 +43,8 @@ async def _zeromq(stack: AsyncExitStack, ask):
     sock = stack.enter_context(context.socket(zmq.PULL))
     port = sock.bind_to_random_port(f"tcp://{HOST}")
 
-    async def receive(size: int, count: int, use) -> list:
-        sending = asyncio.ensure_future(ask("zeromq", port, size, count))
+    async def receive(size: int, count: int, vary: bool, use) -> list:
+        sending = asyncio.ensure_future(ask("zeromq", port, size, count, vary))
         await asyncio.sleep(0)
         copy = size < zmq.COPY_THRESHOLD  # below that, its docs say that a copy is faster
         got = [use(np.frombuffer(await sock.recv(copy=copy), np.float32)) for _ in range(count)]
@@ -63,15 +63,17 @@ async def _flight(stack: AsyncExitStack, ask):
 
     server = stack.enter_context(Server(f"grpc://{HOST}:0"))
 
-    async def receive(size: int, count: int, use) -> list:
+    async def receive(size: int, count: int, vary: bool, use) -> list:
         server.use = use
-        await ask("flight", server.port, size, count)
+        await ask("flight", server.port, size, count, vary)
         return vars(server).pop("got")
 
     return receive
 
 
 PEERS = {"ZeroMQ": ("zmq", _zeromq), "Arrow Flight": ("pyarrow", _flight)}
+VARYING = {70_000: 1.2, 300_000: 1.2, 3_000_000: 1.0}
+"""The mean sizes of tensors whose lengths vary, and their targets."""
 
 
 async def run(bench: Bench) -> None:
@@ -84,11 +86,11 @@ async def run(bench: Bench) -> None:
             else:
                 ways[name] = await start(stack, ask)
         for size, count in points(bench):
-            await ask("prepare", 0, size, count)
+            await ask("prepare", 0, size, count, False)
             for fate, use in FATES.items():
                 await bench.compare(
                     f"TCP, {fate}, {count:,} x {size_text(size)}",
-                    {name: partial(way, size, count, use) for name, way in ways.items()},
+                    {name: partial(way, size, count, False, use) for name, way in ways.items()},
                     check=partial(are_right, size=size, count=count),
                     nbytes=size * count,
                     target=0.95,
@@ -97,3 +99,16 @@ async def run(bench: Bench) -> None:
                     trim=fate == "kept",
                     point=(f"TCP, {fate}", size),
                 )
+        for size, target in VARYING.items():
+            count = count_of(bench, size)
+            await ask("prepare", 0, size, count, True)
+            await bench.compare(
+                f"TCP, dropped, {count:,} of varying length, about {size // 1000:,} KB",
+                {name: partial(way, size, count, True, summary) for name, way in ways.items()},
+                check=partial(are_right, size=size, count=count, vary=True),
+                nbytes=4 * sum(lengths_of(size, count, vary=True)),
+                target=target,
+                rounds=5,
+                ticker=False,
+                trim=False,
+            )

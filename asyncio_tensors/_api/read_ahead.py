@@ -5,6 +5,9 @@
 ever waits for a wakeup, so cancelling it loses nothing. At most one task works on the source at a
 time, and the consumer touches `records` only while there is none.
 
+For the npy records of a file or of memory, `fill` only starts a `Prefetch`. The consumer then takes
+its turns itself, so that the GIL need not pass between them, until it meets something unusual.
+
 A peer that waits for a reply to each small record would pay for two hops between threads each time.
 So while records come whole and one by one, the task is `follow`, on the consumer's loop.
 """
@@ -15,6 +18,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from .._core import (
     NOTHING,
@@ -39,24 +43,25 @@ from .._engine import (
 from .._files import (
     SAFETENSORS,
     SNIFF_BYTES,
-    AlikeReader,
     Format,
+    Framer,
     IncomingMessage,
     Pair,
+    Prefetch,
     RecordStream,
     Run,
-    RunBatch,
     assembled,
     is_message,
     is_small,
+    next_batch,
     pairs_in,
     place_runs,
     take_buffered,
 )
-from .._runtime import SHARED_BYTES, Wakeup
+from .._runtime import SHARED_BYTES, Future, LoopScheduler, Wakeup, current_scheduler
 
 READ_AHEAD_BYTES = 16 << 20
-_RUN_OVERHEAD_BYTES = 1024
+_MANY_RECORDS = 16
 _BATCH_BYTES = 32 << 20
 _RECORD_NAME = re.compile(r"arr_(0|[1-9][0-9]{0,17})")
 
@@ -121,10 +126,6 @@ def record_number(name: str) -> float:
     return int(match[1]) if match else math.inf
 
 
-def cost(run: Run) -> int:
-    return run.count * max(run.stride, run.layout.nbytes) + _RUN_OVERHEAD_BYTES
-
-
 def reading_into(tensor: StoredTensor) -> str:
     return f"reading tensor {quote(tensor.name)} into an array"
 
@@ -140,6 +141,7 @@ class ReadAhead:
         mixed: Records that are safetensors files are messages, even the first.
         opening_end: Where a first safetensors file ends that is given as tensors, and yet may turn
             out to be a feed's first message.
+        turned_at: What had been `consumed` at the prefetch's last turn.
         following: The next task is to be `follow`, rather than `fill`.
     """
 
@@ -161,6 +163,8 @@ class ReadAhead:
         self._halves: dict[str, Array] = {}
         self.records = records
         self.destination = destination
+        self._framer = Framer(records, destination)
+        self.prefetch = Prefetch(budget, self._watch)
         self.flow = flow
         self.budget = self._budget = self._large_budget = budget
         self._was_full = False
@@ -171,12 +175,28 @@ class ReadAhead:
         self.ended = False
         self.opening_end = -1
         self.failure: BaseException | None = None
-        self.produced = self.consumed = 0
+        self.produced = self.consumed = self.turned_at = 0
         self.following = self._may_follow = flow.watchable and destination.takes_as_stored
         records.cursor.widest = flow.window
 
     def _room(self) -> int:
         return self.budget - (self.produced - self.consumed) if self.eager else 0
+
+    def _watch(self, job: Future[Any]) -> None:
+        transfer, here = self.records.transfer, current_scheduler()
+        loop = here if isinstance(here, LoopScheduler) else None
+        job.on_done(self.wakeup.fire)
+        transfer.pool.track(job, transfer.proactor, background=True, scheduler=loop)
+
+    def take_turn(self) -> None:
+        """While the prefetch is active: publish what it has read, and have it read on."""
+        try:
+            self.records.transfer.pool.check_open()
+            if runs := self.prefetch.turn(self._room(), onward=self.eager):
+                self._publish(runs)
+        except Exception as error:
+            self.failure = error
+        self.turned_at = self.consumed
 
     def widen(self) -> None:
         """The consumer must wait: raise the budget, if that is what held decoding up."""
@@ -204,9 +224,7 @@ class ReadAhead:
             more = records.cursor.refill(self.flow.receive_now)
             if not records.cursor.buffered:
                 self.ended = True
-            elif records.take_cached_header(whole=True) and (
-                runs := take_buffered(records, ON_HOST)
-            ):
+            elif records.take_cached_header(whole=True) and (runs := take_buffered(self._framer)):
                 self._publish(runs)
                 return not more and self._at_rest()
         except BlockingIOError:
@@ -259,6 +277,7 @@ class ReadAhead:
         if (casts := self.destination.casts) is not None:
             casts = replace(casts, floats_only=floats_only)
             self.destination = replace(self.destination, casts=casts)
+            self._framer = Framer(self.records, self.destination)
 
     def _begin(self, format: Format) -> None:
         """Once the first header has been read."""
@@ -282,7 +301,7 @@ class ReadAhead:
 
     async def fill(self) -> None:
         """An error that leaves the source intact, such as a limit, does not set `failure`."""
-        records = self.records
+        records, many = self.records, False
         while self._has_room():
             with self.guard():
                 if isinstance(tensor := await self._next_tensor(), IncomingMessage):
@@ -302,12 +321,14 @@ class ReadAhead:
             if small and self.budget != self._budget:
                 self.budget = self._budget
                 continue
-            came_whole = bool(records.header) and tensor.layout.nbytes <= len(
-                records.cursor.buffered
-            )
+            whole = tensor.layout.nbytes <= len(records.cursor.buffered)
+            if self.eager and (many or not whole) and await self._begin_prefetch():
+                return
+            came_whole = whole and tensor.layout.dtype.names is None
             if small and self.eager:
                 await self.buffer(tensor, tensor.layout.nbytes)
-            if small and (runs := take_buffered(records, destination)):
+            if small and (runs := take_buffered(self._framer)):
+                many = records.count - runs[0].index >= _MANY_RECORDS
                 if not destination.takes_as_stored:
                     with self.guard():
                         await place_runs(records, destination, runs)
@@ -320,6 +341,12 @@ class ReadAhead:
             elif not small:
                 await self._read_large(tensor)
         self._was_full = True
+
+    async def _begin_prefetch(self) -> bool:
+        if began := await self.prefetch.begin(self._framer):
+            self.upcoming = None
+            self.take_turn()
+        return began
 
     @contextmanager
     def guard(self, what: str = "its read-ahead") -> Iterator[None]:
@@ -356,7 +383,7 @@ class ReadAhead:
             message = await incoming.read(self.destination)
             size = Layout(NOTHING.dtype, (nbytes,), nbytes)
             run = Run("", 0, 1, size, message, incoming.start, incoming.end - incoming.start)
-            run.borrowed, mark = True, self.produced + cost(run)  # which no fast path takes
+            run.borrowed, mark = True, self.produced + run.cost  # which no fast path takes
         finally:
             if large:
                 flow.repay(mark)
@@ -383,25 +410,20 @@ class ReadAhead:
         if self.flow.min_bytes_before_alloc:
             await self.buffer(tensor, min(tensor.layout.nbytes, self.flow.min_bytes_before_alloc))
         self.budget = self._large_budget
-        if self.records.source.local and self.records.streak:
-            with self.guard():
-                alike = AlikeReader(self.records, self.destination, self._room, self._publish)
-                if await alike.run(self.budget):
-                    return
         room = self._room()
         # Half is read while the other half is used, unless each step must wait long for the GIL.
         most = room if gil_is_contended() else min(room, max(self.budget // 2, SHARED_BYTES))
         destination = (
             replace(self.destination, lazy=True) if self.flow.crowded else self.destination
         )
-        batch = RunBatch(self.records, destination, min(most, _BATCH_BYTES))
+        batch = await next_batch(self._framer, destination, min(most, _BATCH_BYTES))
         await self.flow.borrow(batch.nbytes)
         mark = None
         try:
             await batch.allocate()
             with self.guard():
                 runs = await batch.read()
-            mark = self.produced + sum(map(cost, runs))
+            mark = self.produced + sum([run.cost for run in runs])
         finally:
             self.flow.repay(mark)
         self._publish(runs)
@@ -414,7 +436,7 @@ class ReadAhead:
             run.ready = ready
             tensors += run.count
             nbytes += run.count * run.layout.nbytes
-            produced += cost(run)
+            produced += run.cost
         self.flow.count(tensors, nbytes)
         self.upcoming = None
         self.produced += produced

@@ -50,7 +50,7 @@ from .handle import Handle
 from .loading import SourceLike, name_list
 from .operation import Operation, Progress
 from .pool import ProactorPool
-from .read_ahead import READ_AHEAD_BYTES, FlowControl, ReadAhead, cost, reading_into
+from .read_ahead import READ_AHEAD_BYTES, FlowControl, ReadAhead, reading_into
 from .stack import Stack
 
 _MOST_OFFERS = 1024
@@ -132,6 +132,7 @@ class Reader(Handle):
             steps.push_async_callback(ahead.records.aclose)
             steps.callback(self._forget)
             steps.push_async_callback(ahead.records.transfer.aclose)
+            steps.push_async_callback(ahead.prefetch.aclose)
             steps.push_async_callback(self._stop_task)  # one that a blocking caller just started
             steps.push_async_callback(self._mutex.idle)
             steps.push_async_callback(self._stop_task)
@@ -201,6 +202,8 @@ class Reader(Handle):
                 self._thread = this_thread.token
                 # Read in this order, these are consistent whatever the task does meanwhile.
                 idle = self._task is None or self._task.done
+                if idle and ahead.prefetch.active and ahead.failure is None and not ahead.ready:
+                    ahead.take_turn()
                 upcoming = ahead.upcoming
                 if operation.meter.done:
                     operation.report()
@@ -222,13 +225,15 @@ class Reader(Handle):
                     return None
                 if deadline is not None and deadline.done:
                     return None
-                if idle:
+                prefetching = idle and ahead.prefetch.active
+                if idle and not prefetching:
                     operation.pool.check_open()
                     if mine is not None:
                         mine.result()
                     mine = self._start_decoding()
                 ahead.widen()
-                if gil_is_contended() and not polled:  # that takes one long turn, and a wait two
+                # Where the GIL is contended, this takes one long turn at it, and a wait several.
+                if (prefetching or gil_is_contended()) and not polled:
                     polled = True
                     await current_scheduler().checkpoint()
                 else:
@@ -268,14 +273,14 @@ class Reader(Handle):
             return
         ahead = self._ahead
         ahead.ready.popleft()
-        ahead.consumed += cost(run)
-        self._position = run.start + run.count * run.stride
+        ahead.consumed += run.cost
+        self._position = run.end
         self._resume()
 
     def _retreat(self, run: Run, count: int) -> None:
         if run.taken == run.count:
             self._ahead.ready.appendleft(run)
-            self._ahead.consumed -= cost(run)
+            self._ahead.consumed -= run.cost
         run.taken -= count
 
     def _withdraw(self) -> None:
@@ -288,16 +293,17 @@ class Reader(Handle):
     def _resume(self) -> None:
         """Go on reading ahead, if that has stopped and there is room."""
         ahead, task = self._ahead, self._task
-        if (
-            task is not None
-            and task.done
-            and task.error is None
+        if task is None or not task.done or ahead.failure is not None or self._closed is not None:
+            return
+        if ahead.prefetch.active:
+            if ahead.consumed - ahead.turned_at >= ahead.prefetch.step:
+                ahead.take_turn()
+        elif (
+            task.error is None
             and ahead.eager
             and ahead.produced - ahead.consumed <= ahead.budget // 2
             and ahead.budget
             and not ahead.ended
-            and ahead.failure is None
-            and self._closed is None
         ):
             with suppress(RuntimeError):  # a closed pool is reported when its work is needed
                 self._start_decoding()
@@ -568,7 +574,7 @@ class Reader(Handle):
 
     def _unstack(self, stack: Stack) -> None:
         returned = stack.give_back()
-        self._ahead.consumed -= sum(map(cost, returned))
+        self._ahead.consumed -= sum([run.cost for run in returned])
         self._ahead.ready.extendleft(reversed(returned))
 
     async def _more_like(self, layout: Layout, deadline: Future[None] | None) -> Run | None:

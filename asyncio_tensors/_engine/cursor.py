@@ -7,7 +7,7 @@ after a direct read, so a stream of large tensors has almost nothing copied twic
 from collections.abc import Callable
 from time import perf_counter
 
-from .._core import Ranges, blocked_since, contiguous, copy_bytes, drop_bytes, gather_bytes, view_of
+from .._core import Ranges, blocked_since, contiguous, copy_bytes, drop_bytes, view_of
 from .._io import INLINE_BYTES, RangeSource, Source, StreamSource
 from .._runtime import Pool, scratch
 
@@ -143,13 +143,29 @@ class Cursor:
             return (self.source.size or 0) - self.position
         return len(self.buffered) + self._stream.available()
 
-    def unread(self, views: list[memoryview]) -> None:
-        """Put back the last bytes that were read from a stream."""
-        nbytes = sum(map(len, views))
-        buffer = scratch(nbytes + len(self.buffered))
-        gather_bytes(buffer, [*views, self.buffered])
-        self._buffer = self.buffered = buffer
-        self._end, self.position = len(buffer), self.position - nbytes
+    async def read_on(self, view: memoryview, ahead: int) -> None:
+        """Fill `view` with the next bytes. The same read buffers up to `ahead` bytes after them."""
+        if held := min(len(view), len(self.buffered)):
+            copy_bytes(view[:held], self.buffered[:held])
+            self.consume(held)
+        if not (view := view[held:]):
+            return
+        size, self._window = self.source.size, _FIRST_WINDOW
+        if size is not None:
+            ahead = min(ahead, size - self.position - len(view))
+        self._make_room(ahead)
+        room = self._buffer[self._end : self._end + ahead]
+        if size is not None:
+            both = [(self.position, view), (self.position + len(view), room)]
+            await self._read_ranges(both if ahead else both[:1])
+            self.position += len(view)
+        while size is None and view:
+            if not (count := await self._receive([view, room])):
+                raise EndOfDataError(self.position)
+            self.position += min(count, len(view))
+            ahead, view = count - len(view), view[count:]
+        self._end += ahead
+        self.buffered = room[:ahead]
 
     async def at_hand(self, offset: int, end: int) -> int:
         """Wait for some of this range; return the offset up to which reading will not wait."""

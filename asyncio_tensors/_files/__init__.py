@@ -26,9 +26,11 @@ from .._formats import (
     value_spec,
     values_header,
 )
+from .batches import is_small, next_batch, place_runs, take_buffered
 from .contents import Contents, PieceReader, PieceStream, descriptor, open_contents
 from .entries import indexes_among, local_entry, remote_entry, source_opener
 from .folders import may_have_shards, resolve_folder
+from .frames import Framer
 from .headers import with_source_name
 from .history import History, commit_step
 from .load import DictLoad, load_named, load_one
@@ -63,8 +65,9 @@ from .log import (
 )
 from .messages import IncomingMessage, Message, is_message, message_head
 from .output import Output, Pieces, total_bytes
+from .prefetch import Prefetch
 from .records import TRAILING, Alike, RecordStream, numbered, with_records
-from .runs import AlikeReader, Run, RunBatch, is_small, place_runs, take_buffered
+from .runs import Run
 from .sharded import MissingShardError, read_shard_index
 from .small import SmallFiles, load_small, small_path
 from .state_dicts import read_saved_dicts

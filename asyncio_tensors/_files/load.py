@@ -26,9 +26,12 @@ from .._engine import (
 )
 from .._formats import Format
 from .._io import Opener, RemoteSource, Source
-from .._runtime import pace
+from .._runtime import Wakeup, pace, wait_detached
+from .batches import is_small, next_batch, place_runs, take_buffered
+from .frames import Framer
+from .prefetch import Prefetch
 from .records import RecordStream, with_records
-from .runs import AlikeReader, RunBatch, is_small, place_runs, take_buffered
+from .runs import Run
 from .variables import assembled, host_outs, pairs_in, read_rows
 
 _SLICE = 1024
@@ -336,6 +339,7 @@ class DictLoad:
 
     async def _load_records(self) -> list[str]:
         records, wanted, arrays = self._records, self._wanted, self._arrays
+        framer = Framer(records, self._destination)
         if wanted is None:
             await self._count_ahead()
         while wanted is None or len(arrays) < len(wanted):
@@ -351,25 +355,36 @@ class DictLoad:
             if stored.name not in self._outs:
                 records.check(stored, self._destination, self._region(stored))
             if wanted is None and not self._outs and not self._named:
-                await self._read_runs(stored)
+                await self._read_runs(framer)
             else:
                 await self._read([records.take()])
             records.check_count(len(arrays))
         return self._require(())
 
-    async def _read_runs(self, stored: StoredTensor) -> None:
-        records, destination = self._records, self._destination
-        if is_small(stored):
+    async def _read_runs(self, framer: Framer) -> None:
+        records, stored, wakeup = self._records, self._records.pending[0], Wakeup()
+        prefetch = Prefetch(_BATCH_BYTES, lambda future: future.on_done(wakeup.fire))
+        if await prefetch.begin(framer):
+            try:
+                while prefetch.active:
+                    woken = wakeup.arm()
+                    if runs := prefetch.turn(_BATCH_BYTES):
+                        await self._keep(runs)
+                    elif prefetch.active:
+                        await wait_detached(woken)
+            finally:
+                await prefetch.aclose()
+        elif is_small(stored):
             await records.buffer(stored, stored.layout.nbytes)
-            runs = take_buffered(records, destination)
-            await place_runs(records, destination, runs)
+            await place_runs(records, self._destination, runs := take_buffered(framer))
+            await self._keep(runs)
         else:
-            runs = []
-            alike = AlikeReader(records, destination, lambda: _BATCH_BYTES, runs.extend)
-            if not await alike.run(_BATCH_BYTES):
-                batch = RunBatch(records, destination, _BATCH_BYTES)
-                await batch.allocate()
-                runs = await batch.read()
+            batch = await next_batch(framer, self._destination, _BATCH_BYTES)
+            await batch.allocate()
+            await self._keep(await batch.read())
+
+    async def _keep(self, runs: list[Run]) -> None:
+        self._records.check_count(self._records.count)
         for run in runs:
             for start in range(0, run.count, _SLICE):
                 self._arrays.update(map(run.item, range(start, min(start + _SLICE, run.count))))

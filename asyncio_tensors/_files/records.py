@@ -14,11 +14,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from .._core import (
-    MAX_RANK,
     Array,
+    DeviceError,
     EndOfTensors,
     FormatError,
     Index,
+    Layout,
     LimitError,
     Limits,
     Region,
@@ -51,8 +52,10 @@ from .._formats import (
     Manifest,
     by_content,
     looks_like_index,
+    npy_layout,
 )
 from .._io import Opener, RangeSource, Source, StreamSource
+from .._native import Scan
 from .._runtime import pace, scratch
 from .headers import (
     check_fit,
@@ -67,6 +70,7 @@ from .headers import (
 )
 from .library import library_header
 from .log import RowsSource
+from .runs import Run
 from .sharded import open_sharded, open_split, read_json
 from .tiles import open_step
 
@@ -128,8 +132,6 @@ class RecordStream:
         manifest: That of a checkpoint's step, if the source is one.
         count: How many tensors have been taken.
         boundary: Where the first record that has not been taken starts.
-        header: The current header's bytes, if it needed no parsing.
-        streak: How many records in a row have had that header.
         stray: A message for each run of bytes that is neither a tensor's nor padding.
         padded: Padding follows the last tensor, as far as is known.
         apart: Tensors that its owner reads in a way of its own, so that `wants` refuses them.
@@ -152,8 +154,7 @@ class RecordStream:
         self.format: Format | None = None
         self.pending: deque[StoredTensor] = deque()
         self.manifest: Manifest | None = None
-        self.count = self.streak = 0
-        self.header, self.singly = b"", False
+        self.count, self.singly = 0, False
         self._expected = expected
         self._no_overread = no_overread
         self._names = names
@@ -290,7 +291,7 @@ class RecordStream:
         if follows := SAFETENSORS.recognises(head) or NPY.recognises(head):
             self.stray.clear()
             self._begin(NPY)
-            self.count = self.streak = 0
+            self.count = 0
         return follows
 
     def no_tensor(self, names: Sequence[str], present: Collection[str]) -> str:
@@ -309,7 +310,7 @@ class RecordStream:
         """Go on at `end`, after a message, with records of `format`."""
         if self.format is None:
             self._begin(format)
-        self._end, self.header, self.streak = end, b"", 0
+        self._end = end
         await self.finish_record()
 
     def truncated(self, end: int) -> TruncatedError:
@@ -386,29 +387,44 @@ class RecordStream:
 
     async def _read_header(self, format: Format) -> None:
         if not self.take_cached_header(whole=False):
-            self.header, self.streak = b"", 0
             self._accept(await parse_header(self.transfer, self.cursor, format))
         self.cursor.horizon = max(self.cursor.horizon, self.index.end)
         tell = self.stray.append if self._names is None else None
         await check_fit(self.cursor, format, self.index, tell)
+
+    def cached_record(self) -> StoredTensor | None:
+        """The record that the buffer begins with, if its header needs no parsing."""
+        cursor, format = self.cursor, self.format or self._expected
+        known = format and format.parse_cached(cursor.buffered, self.transfer.limits)
+        if not known:
+            return None
+        return StoredTensor.at(f"arr_{self.count}", known[1], cursor.position + known[0])
+
+    def take_header(self, cached: StoredTensor) -> None:
+        """Make what `cached_record` gave the pending tensor."""
+        format = self.format or self._expected
+        assert format is not None
+        if self.format is None:
+            self._begin(format)
+        self.cursor.consume(cached.start - self.cursor.position)
+        self._accept(index_of(format.name, (cached,), cached.end))
 
     def take_cached_header(self, *, whole: bool) -> bool:
         """Take the next header from the buffer, if it needs no parsing.
 
         With `whole`, its values must be there too.
         """
-        cursor, format = self.cursor, self.format or self._expected
-        known = format and format.parse_cached(cursor.buffered, self.transfer.limits)
-        if not format or not known or (whole and known[0] + known[1].nbytes > len(cursor.buffered)):
+        cursor, stored = self.cursor, self.cached_record()
+        if stored is None or (whole and stored.end > cursor.position + len(cursor.buffered)):
             return False
-        if self.format is None:
-            self._begin(format)
-        header = b"" if self.singly else bytes(cursor.buffered[: known[0]])
-        self.header, self.streak = header, self.streak if header == self.header else 0
-        cursor.consume(known[0])
-        stored = StoredTensor.at(f"arr_{self.count}", known[1], cursor.position)
-        self._accept(index_of(format.name, (stored,), cursor.position + known[1].nbytes))
+        self.take_header(stored)
         return True
+
+    def list_next(self, header_bytes: int, layout: Layout) -> None:
+        """Add to `pending` the record after the last, whose header was read apart."""
+        name = f"arr_{self.count + len(self.pending)}"
+        self.pending.append(StoredTensor.at(name, layout, self._end + header_bytes))
+        self._end = self.pending[-1].end
 
     def take_cached_file_header(self) -> bool:
         """Take a stream's first header from the buffer, if it is of a format that is cached."""
@@ -483,6 +499,14 @@ class RecordStream:
         name = stored.name
         return (self._names is None or name in self._names) and name not in self.apart
 
+    def passes(self, stored: StoredTensor, destination: Destination) -> bool:
+        """Whether it is wanted and may be loaded. An error is left until this tensor's turn."""
+        try:
+            self.check(stored, destination)
+        except (FormatError, LimitError, DeviceError, TypeError):
+            return False
+        return self.wants(stored)
+
     def check_count(self, count: int) -> None:
         with with_source_name(self.source):
             check_tensor_count(self.transfer.limits, count)
@@ -492,34 +516,42 @@ class RecordStream:
         """The bytes from the boundary to the end of the next tensor."""
         return self.pending[0].end - self.boundary
 
-    def take(self, count: int = 1) -> StoredTensor:
-        """Count the next tensor as taken, or `count` records like it. Their bytes are not read."""
-        self._end += (count - 1) * self.stride
+    def take(self) -> StoredTensor:
+        """Count the next tensor as taken. Its bytes are not read."""
         stored = self.pending.popleft()
-        self.count += count
-        self.streak += count
+        self.count += 1
         self.boundary = stored.end if self.pending else self._end
         return stored
 
     def untake(self, stored: StoredTensor, boundary: int) -> None:
-        """Undo the last `take`, of one tensor, before anything more is read."""
+        """Undo the last `take`, before anything more is read."""
         self.pending.appendleft(stored)
-        self.count, self.streak, self.boundary = self.count - 1, self.streak - 1, boundary
+        self.count, self.boundary = self.count - 1, boundary
 
-    def count_buffered(self) -> int:
-        """How many records like the next lie whole in the buffer; at least 1."""
-        layout, data, stride = self.pending[0].layout, self.cursor.buffered, self.stride
-        more = (len(data) - layout.nbytes) // stride if self.header else 0
-        if more < 1 or len(layout.shape) == MAX_RANK:
-            return 1
-        return 1 + count_headers(self.header, data[layout.nbytes :], more, stride)
+    def take_read(self, runs: list[Run]) -> list[Run]:
+        """Count as taken these records, which were read from the boundary on, past the cursor."""
+        last, cursor = runs[-1], self.cursor
+        self.pending.clear()
+        self.count = last.index + last.count
+        self.boundary = self._end = last.end
+        if 0 <= last.end - cursor.position <= len(cursor.buffered):
+            cursor.consume(last.end - cursor.position)
+        self.transfer.meter.add(sum([run.count * run.layout.nbytes for run in runs]))
+        return runs
 
     async def skip_run(self) -> Alike | None:
-        """Skip the next record, and any buffered ones that have the same header."""
+        """Skip the next record, and any buffered ones that are like it."""
         if await self.peek() is None:
             return None
-        count, stride = self.count_buffered(), self.stride
-        return Alike(self.take(count), count, stride)
+        stride, first, more = self.stride, self.take(), 0
+        data = self.cursor.buffered[first.end - self.cursor.position :]
+        if self.repeats and len(data) >= stride:
+            for count, header, nbytes in Scan(data, 0, len(data), len(data), 1).now():
+                if (len(header) + nbytes, nbytes) == (stride, first.layout.nbytes):
+                    more = count if npy_layout(header, self.transfer.limits) == first.layout else 0
+            self.count += more
+            self.boundary = self._end = self._end + more * stride
+        return Alike(first, 1 + more, stride)
 
     async def read_index(self) -> Index:
         """Take all the tensors without reading them."""
@@ -545,22 +577,6 @@ class RecordStream:
             raise self.truncated(end.offset) from None
         if held < nbytes:
             raise self.truncated(stored.start + held)
-
-
-def count_headers(header: bytes, data: memoryview, most: int, stride: int) -> int:
-    """How many of the `most` places in `data`, `stride` apart, have this header, from the first."""
-    if data[: len(header)] != header:
-        return 0
-    kind = np.dtype(np.uint8 if len(header) % 8 else np.uint64)
-    shape, strides = (most, len(header) // kind.itemsize), (stride, kind.itemsize)
-    headers = np.ndarray(shape, kind, data, 0, strides)
-    done, step = 1, 32
-    while done < most:  # in growing steps, so that short runs cost little
-        same = headers[done : done + step] == headers[0]
-        if not same.all():
-            return done + int(same.all(axis=1).argmin())
-        done, step = done + step, step * 32
-    return most
 
 
 async def with_records(

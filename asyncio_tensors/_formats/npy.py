@@ -150,7 +150,7 @@ _PLAIN = re.compile(
 _SHORT_BYTES = 512
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def _short_layout(header: bytes) -> Layout | None:
     """A short header's layout.
 
@@ -170,6 +170,15 @@ def _short_layout(header: bytes) -> Layout | None:
     except (TypeError, ValueError, KeyError):
         return None
     return layout if layout.dtype.names is None else None
+
+
+def npy_layout(header: bytes, limits: Limits) -> Layout | None:
+    """The layout, if these bytes are exactly one header, and a short and ordinary one."""
+    length, allowed = header[8] | header[9] << 8, limits.max_header_bytes
+    size = length + (10 if header[6] == 1 else 12)
+    if length > _SHORT_BYTES or size != len(header) or (allowed is not None and length > allowed):
+        return None
+    return _short_layout(header)
 
 
 def _layout(text: str) -> Layout:
@@ -276,11 +285,8 @@ class Npy(Format):
     def parse_cached(self, data: memoryview, limits: Limits) -> tuple[int, Layout] | None:
         if len(data) < 10:
             return None
-        length, allowed = data[8] | data[9] << 8, limits.max_header_bytes
-        size = length + (10 if data[6] == 1 else 12)
-        if length > _SHORT_BYTES or size > len(data) or (allowed is not None and length > allowed):
-            return None
-        layout = _short_layout(data[:size].tobytes())
+        size = (data[8] | data[9] << 8) + (10 if data[6] == 1 else 12)
+        layout = npy_layout(data[: min(size, _ORDINARY_BYTES)].tobytes(), limits)
         return None if layout is None else (size, layout)
 
     def parse(self, start: int, size: int | None, limits: Limits) -> Parser:

@@ -4,6 +4,7 @@ from .blocks import Block, trim_blocks
 from .casts import Cast, Kernel, kernel
 from .chains import Call, Chain
 from .crc import crc32, crc_join
+from .frames import Fill, Framed, Origin, Scan
 from .jobs import Job, Lanes, Port
 from .moves import CutShortError, Extent, MoveJob, Part, Pieces, copy_on_host, copy_summed
 from .rows import Gather, RowColumn, RowFile, RowFiles, RowOrder, RowSegment, RowTarget

@@ -1,18 +1,21 @@
-"""Like records are read many at a time, on a guess. A wrong guess must never show."""
+"""Records are read many at a time, which must never show."""
 
+import errno
 import io
 import os
 
+import anyio
 import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._files import runs
+from asyncio_tensors._files import records
 
 from ..support.arrays import assert_all_same, assert_same, noise, npy
 from ..support.cancelling import every_way
 from ..support.endpoints import cut, source_of
 from ..support.peers import on_host_and_device, on_one_loop, read_all
+from ..support.system import replaced
 
 pytestmark = pytest.mark.anyio
 
@@ -31,32 +34,20 @@ BREAKS = {  # what follows a run
     "a longer one": lambda: [noise(3 * SIZE)],
     "empty and small ones": lambda: [noise(0), *alike(50, 10)],
     "a run in Fortran order": lambda: [noise((SIZE // 100, 100), seed=n).T for n in range(9)],
-    # The header that was guessed is then found where it is expected, but inside these values.
+    "structured ones": lambda: [np.ones(SIZE, [("a", "u1"), ("b", "i2")])] * 2,
+    "dates": lambda: [np.arange(SIZE).astype("M8[s]")] * 2,
+    "one of the highest rank": lambda: [noise((1,) * 63 + (SIZE,))] * 3,
     "one that holds such records": lambda: [
         np.frombuffer(bytes(SIZE) + npy(*alike(3, seed=99)), "u1")
     ],
 }
 
 
-@pytest.fixture
-def guesses(monkeypatch):
-    """For each guess, how many records it expected and how many it found."""
-    made, read = [], runs._Guess.read
-
-    async def spy(guess, cursor):
-        found = await read(guess, cursor)
-        made.append((guess.count, sum(run.count for run in found)))
-        return found
-
-    monkeypatch.setattr(runs._Guess, "read", spy)
-    return made
-
-
 @on_one_loop
 @on_host_and_device
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("change", BREAKS)
-async def test_a_run_that_is_broken_anywhere(change, kind, device, guesses, tmp_path, pool):
+async def test_a_run_that_is_broken_anywhere(change, kind, device, tmp_path, pool):
     arrays = [array for n in (1, 2, 6, 21) for array in alike(n, seed=n) + BREAKS[change]()]
     arrays += alike(30)
     async with source_of(kind, [npy(*arrays)], tmp_path) as source:
@@ -64,18 +55,106 @@ async def test_a_run_that_is_broken_anywhere(change, kind, device, guesses, tmp_
             found = {name: array async for name, array in reader}
     assert_all_same(found, {f"arr_{n}": array for n, array in enumerate(arrays)})
     assert all(array.flags.aligned and array.flags.writeable for array in found.values())
-    if kind == "path":
-        assert any(found < expected for expected, found in guesses)
+
+
+def varying(count, size, seed=0):
+    rng = np.random.default_rng(seed)
+    kinds = [
+        (int(n), rng.choice(["u1", "<f8", ">i2", "c16"])) for n in rng.integers(1, size, count)
+    ]
+    return [noise(n // np.dtype(kind).itemsize, kind, n) for n, kind in kinds]
 
 
 @on_one_loop
-async def test_a_file_of_like_records_takes_few_system_calls(tmp_path, monkeypatch):
-    (path := tmp_path / "a.npy").write_bytes(npy(*(arrays := alike(200))))
-    calls, preadv = [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *args: (calls.append(None), preadv(*args))[1])
-    async with at.open_reader(path, read_ahead=64 << 20) as reader:
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("count", "size"), [(3000, 600), (300, 40_000), (12, 5 << 20)])
+async def test_records_whose_lengths_vary(kind, count, size, tmp_path):
+    arrays = varying(count, size)
+    async with source_of(kind, [npy(*arrays)], tmp_path) as source:
+        async with at.open_reader(source) as reader:
+            found = await read_all(reader)
+    assert_all_same(found, arrays)
+    for array in found:
+        assert array.flags.aligned
+        assert array.base is None or memoryview(array.base).nbytes <= array.nbytes + (2 << 20)
+    async with source_of(kind, [npy(*arrays)], tmp_path) as source:
+        assert_all_same(list((await at.load_dict(source)).values()), arrays)
+
+
+@on_one_loop
+async def test_the_records_of_a_file_are_not_walked_one_by_one(tmp_path, monkeypatch):
+    (path := tmp_path / "a.npy").write_bytes(npy(*(arrays := varying(200, 2 * SIZE))))
+    calls, peek = [], records.RecordStream.peek
+    monkeypatch.setattr(records.RecordStream, "peek", lambda self: calls.append(None) or peek(self))
+    async with at.open_reader(path) as reader:
         assert_all_same(await read_all(reader), arrays)
-    assert 0 < len(calls) < 50
+    assert 0 < len(calls) < 10
+
+
+@on_one_loop
+async def test_a_record_past_a_limit_is_refused_in_its_turn(tmp_path):
+    arrays = [*alike(20), noise(2 * SIZE), *alike(20, seed=20)]
+    (path := tmp_path / "a.npy").write_bytes(npy(*arrays))
+    async with at.open_reader(path, limits=at.Limits(max_tensor_bytes=SIZE)) as reader:
+        assert_all_same([(await reader.read())[1] for _ in range(20)], arrays[:20])
+        with pytest.raises(at.LimitError, match="arr_20"):
+            await reader.read()
+        await reader.skip()
+        assert_all_same(await read_all(reader), arrays[21:])
+
+
+def _overwrite(path):
+    with path.open("r+b") as file:
+        file.seek(-10, os.SEEK_END)
+        file.write(b"other")
+    os.utime(path, ns=(1, 1))
+
+
+def _append(path):
+    with path.open("ab") as file:
+        file.write(npy(noise(5)))
+
+
+@on_one_loop
+@pytest.mark.parametrize("change", [_overwrite, lambda path: os.truncate(path, 9 * SIZE), _append])
+async def test_a_file_that_changes_under_the_read_ahead(change, tmp_path):
+    (path := tmp_path / "a.npy").write_bytes(npy(*(arrays := alike(60))))
+    async with at.open_reader(path, read_ahead=1 << 20) as reader:
+        found = [(await reader.read())[1]]
+        await anyio.to_thread.run_sync(change, path)
+
+        async def read_on():
+            async for _, array in reader:
+                found.append(array)
+
+        if change is _append:
+            await read_on()
+        for _ in range(0 if change is _append else 2):
+            with pytest.raises(at.SourceChangedError):
+                await read_on()
+    assert_all_same(found, arrays if change is _append else arrays[: len(found)])
+
+
+@on_one_loop
+async def test_a_disk_error_comes_after_the_records_before_it(tmp_path):
+    def failing(real, fd, parts, count, offset):
+        return -errno.EIO if count > 1 and offset > 30 * SIZE else real(fd, parts, count, offset)
+
+    (path := tmp_path / "a.npy").write_bytes(npy(*(arrays := alike(60))))
+    with replaced("preadv", failing):
+        async with at.open_reader(path, read_ahead=1 << 20) as reader:
+            assert_all_same([(await reader.read())[1] for _ in range(30)], arrays[:30])
+            for _ in range(2):
+                with pytest.raises(OSError, match=os.strerror(errno.EIO)):
+                    await read_all(reader)
+
+
+@on_one_loop
+async def test_a_buffer_is_released_when_its_reader_closes():
+    data = bytearray(npy(*alike(60)))
+    async with at.open_reader(data, read_ahead=1 << 20) as reader:
+        await reader.read()
+    data.clear()  # which fails while anything has a view of it
 
 
 @on_one_loop

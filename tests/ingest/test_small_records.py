@@ -33,9 +33,9 @@ KINDS = [
 async def test_requests_and_replies_take_no_hop_also_after_a_large_one(monkeypatch):
     threads, receive = [], Connection.receive_now
 
-    def noting(wire, view):
+    def noting(wire, *views):
         threads.append(threading.get_ident())
-        return receive(wire, view)
+        return receive(wire, *views)
 
     async def exchange(*sizes):
         threads.clear()

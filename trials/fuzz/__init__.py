@@ -5,6 +5,7 @@
 
 PARSERS = (
     "npy",
+    "frames",
     "safetensors",
     "index",
     "zip",
