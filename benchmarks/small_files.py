@@ -50,7 +50,7 @@ async def run(bench: Bench) -> None:
         {OURS: lambda: at.load_many(others), "np.load loop": lambda: list(map(np.load, others))},
         check=lambda got: all(map(np.array_equal, got, mixed)) and len(got) == len(mixed),
         nbytes=sum(array.nbytes for array in mixed),
-        target=4,
+        target=10,
     )
 
     few = paths[:1000]

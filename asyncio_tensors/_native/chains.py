@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import NamedTuple
 
-from .._core import blocked_since, view_of
+from .._core import blocked_since
 from .jobs import Job
 from .library import INT64, POINTER, address, declare
 
@@ -16,17 +16,21 @@ _WRITE, _SYNC, _LOCK, _UNLOCK, _CHECK = range(5)
 
 
 class Call(NamedTuple):
-    """One call on an open file."""
+    """One call on an open file: a row of the core's table, and the owner of its bytes."""
 
     kind: int
     fd: int
-    data: memoryview | None = None
+    address: int = 0
+    length: int = 0
     number: int = 0
+    owner: object = None
 
     @staticmethod
     def write(fd: int, offset: int, data: bytes | memoryview) -> "Call":
         """All of a flat buffer of bytes."""
-        return Call(_WRITE, fd, view_of(data), offset)
+        if isinstance(data, bytes):  # to copy a line is quicker than to find where it is
+            return Call(_WRITE, fd, *(copy := array("B", data)).buffer_info(), offset, copy)
+        return Call(_WRITE, fd, address(data), len(data), offset, data)
 
     @staticmethod
     def sync(fd: int) -> "Call":
@@ -45,18 +49,16 @@ class Call(NamedTuple):
     @staticmethod
     def check(fd: int, path: str, size: int = -1) -> "Call":
         """`FileNotFoundError` unless `path` leads to it; `ESTALE` unless it has a given `size`."""
-        return Call(_CHECK, fd, view_of(bytearray(os.fsencode(path) + b"\0")), size)
+        name = array("B", os.fsencode(path) + b"\0")
+        return Call(_CHECK, fd, *name.buffer_info(), size, name)
 
 
 class Chain(Job[None]):
     """Makes `calls` in order, and raises the first one's `OSError`."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
-        self._calls, self._table = tuple(calls), array("q")
-        for kind, fd, data, number in calls:
-            self._table.extend(
-                (kind, fd, *((address(data), len(data)) if data else (0, 0)), number)
-            )
+        self._calls = tuple(calls)
+        self._table = array("q", [field for call in calls for field in call[:5]])
         super().__init__(_new(self._table.buffer_info()[0], len(calls)))
 
     @property
