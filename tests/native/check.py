@@ -26,6 +26,8 @@ REPORTS = {
     "undefined": "signed integer overflow",
     "thread": "data race",
 }
+# The casts have no threads. The thread sanitizer delays a signal that a handler sends on.
+NOT_FOR_THREAD = ["-k", "not test_casts and not any_other_sigbus"]
 COMMIT_FAULT = """
 import ctypes, sys
 from asyncio_tensors._native.library import declare
@@ -68,13 +70,14 @@ def sanitize(folder, sanitizers, arguments):
     # Reports go to files, so that one from a child counts too. The core handles SIGBUS itself.
     options = f"log_path={folder}/report handle_sigbus=0 allocator_may_return_null=1"
     first = runtime("libtsan.so" if sanitizers == "thread" else "libasan.so")
-    env = {
+    env = {  # Python frees too little at exit for a search for leaks
         **os.environ,
         "LD_PRELOAD": f"{first} {runtime('libstdc++.so.6')}",
-        "ASAN_OPTIONS": f"{options} detect_leaks=0",  # Python frees little at exit
+        "ASAN_OPTIONS": f"{options} detect_leaks=0 malloc_context_size=4",
         "UBSAN_OPTIONS": f"{options} print_stacktrace=1",
         "TSAN_OPTIONS": f"{options} halt_on_error=1 die_after_fork=0 atexit_sleep_ms=0",
         "PYTHONMALLOC": "pymalloc" if sanitizers == "thread" else "malloc",
+        "PYTHONDONTWRITEBYTECODE": "",  # each child would compile the package again
         "PYTHONPATH": str(folder),
         "OPENBLAS_NUM_THREADS": "1",
     }
@@ -92,7 +95,8 @@ def sanitize(folder, sanitizers, arguments):
         if not status or REPORTS[name] not in reports:
             return f"{reports}\nerror: the {name} sanitizer missed a deliberate fault"
     chosen = arguments or ["tests/native", "-m", "not slow", "-n", "logical", "--dist=worksteal"]
-    status, reports = python("-m", "pytest", "-q", "--capture=sys", *chosen)
+    left_out = NOT_FOR_THREAD if sanitizers == "thread" else []
+    status, reports = python("-m", "pytest", "-q", "--capture=sys", *left_out, *chosen)
     return reports if "Sanitizer:" in reports or "runtime error" in reports else status
 
 

@@ -303,14 +303,14 @@ from asyncio_tensors._native.moves import Extent, MoveJob, Pieces
 
 noise = os.open("/dev/urandom", os.O_RDONLY)
 
-def start(lanes, repeats):
+def start(lanes, repeats, kind=np.ndarray):
     "A job that has begun. With 20,000 repeats, it takes minutes."
-    target, pieces, port = np.zeros(8 << 20, "u1"), Pieces(), Port()
+    target, pieces, port = np.zeros(8 << 20, "u1").view(kind), Pieces(), Port()
     view = memoryview(target)
     for _ in range(repeats):
         pieces.add(Extent(noise, 0, target.nbytes), view)
     lanes.submit(job := MoveJob(pieces), port, int)
-    while not target[:16].any():
+    while not any(view[:16]):
         time.sleep(0.001)
     return job, port
 
@@ -323,16 +323,13 @@ def finish(job, port):
 
 def test_exit_neither_waits_for_a_job_nor_frees_its_memory():
     code = """
-class Late:
-    def __del__(self, sleep=time.sleep):
-        sleep(0.1)  # the lane works on, while the interpreter is taken apart
+class Loud(np.ndarray):
+    def __del__(self, write=os.write):
+        write(1, b"freed")
 
-lanes = Lanes(2)
-start(lanes, 20_000)
-os.late = Late()
-print("leaving")
+start(Lanes(2), 20_000, Loud)
 """
-    assert run_child(CHILD + code) == "leaving"
+    assert run_child(CHILD + code) == ""
 
 
 def test_a_forked_child_leaves_its_parents_jobs_alone_and_runs_its_own():
