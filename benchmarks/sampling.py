@@ -26,7 +26,7 @@ async def _lookups(bench: Bench) -> None:
             f"{LOOKUPS} lookups of 1,024 rows of 3 KiB, in an open archive",
             {OURS: by_region, "memmap indexing": lambda: [table[i][:, -1].copy() for i in lookups]},
             check=lambda got: np.array_equal(got, lookups),
-            target=0.25,
+            target=0.7,
         )
 
 

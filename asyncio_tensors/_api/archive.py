@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack
 from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -33,6 +34,7 @@ from .._files import (
     source_opener,
 )
 from .._io import Access, Opener, Source
+from .._native import RowFiles
 from .._runtime import Cancelled, Future, Place, cancel_and_wait, pace
 from .devices import DeviceChoice, DeviceLike
 from .handle import Handle
@@ -41,6 +43,11 @@ from .operation import Operation, Progress
 from .pool import ProactorPool
 
 T = TypeVar("T")
+
+
+def _close_all(mappings: Iterable[RowFiles]) -> None:
+    for files in mappings:
+        files.close()
 
 
 class Archive(Handle):
@@ -117,6 +124,7 @@ class Archive(Handle):
         records = self._records = RecordStream(self._operation.transfer(), source, self._format)
         await proactor.on_loop_if(not source.local, records.make_seekable, "an archive")
         self._index = await records.read_index()
+        records.source.mappings = {}
         for tensor in self._index.tensors:
             self._tensors[tensor.name] = tensor
             if tensor.error is None:
@@ -152,10 +160,14 @@ class Archive(Handle):
     async def _close(self, error: BaseException | None) -> None:
         with self._lock:
             reads = list(self._reads)
-        try:
+        async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
+            steps.push_async_callback(self._opened().aclose)
+            steps.push_async_callback(self._unmap)
             await cancel_and_wait(reads)
-        finally:
-            await self._opened().aclose()
+
+    async def _unmap(self) -> None:
+        if mappings := self._opened().source.mappings:
+            await self._operation.proactor.offload_shielded(_close_all, mappings.values())
 
     async def read(
         self,

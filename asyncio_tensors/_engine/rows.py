@@ -6,16 +6,20 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from .._core import HostArray, LibraryCodec, StoredTensor, byte_view
+from .._core import HostArray, LibraryCodec, SourceChangedError, StoredTensor, byte_view
 from .._io import RangeSource
-from .._runtime import pace
+from .._native import Extent, Gather, RowColumn, RowFile, RowFiles, RowOrder, RowSegment, RowTarget
+from .._runtime import Proactor, pace
 from .codecs import BlobReader
 from .transfer import Transfer
 
 Numbers: TypeAlias = npt.NDArray[np.int64]
 
 _ROWS_PER_READ = 2048
-_LEAST_MAPPED_ROWS = 32
+_LEAST_MAPPED_ROWS = 2048
+"""Fewer do not pay for a mapping that is used once."""
+_IN_PLACE_BYTES = 4 << 20
+"""Up to this much is copied in less time than other threads would save."""
 _RUN_BYTES = 16 << 20
 _GAP_BYTES = 32 << 10
 
@@ -24,21 +28,54 @@ def put_rows(target: HostArray, places: Numbers, source: HostArray, rows: Number
     target[places] = source[rows]
 
 
-async def gather_rows(
-    transfer: Transfer, blob: BlobReader, numbers: Numbers, rows: HostArray
+def _files_of(label: str, extent: Extent) -> RowFiles:
+    return RowFiles(
+        [RowFile(extent.place, extent.start + extent.nbytes, start=extent.start)],
+        lambda _, how: SourceChangedError(
+            f"{label}: the file was modified while it was being read: {how}"
+        ),
+    )
+
+
+async def _gather(
+    proactor: Proactor, source: RangeSource, extent: Extent, numbers: Numbers, rows: HostArray
 ) -> None:
-    """Fill `rows` from a dense tensor in C order, in one pass that reads each row once."""
-    view, width = byte_view(rows), rows.nbytes // len(rows)
-    step, source = max(1, min(_ROWS_PER_READ, _RUN_BYTES // width)), blob.cursor.source
-    if isinstance(source, RangeSource) and source.local and len(rows) >= _LEAST_MAPPED_ROWS:
-        for first in range(0, len(rows), step):
-            starts = blob.start + numbers[first : first + step] * width
-            part = view[first * width : (first + step) * width]
-            if not await transfer.proactor.offload(source.gather, starts, part):
-                break
+    files, width = _files_of(source.label, extent), rows.nbytes // len(rows)
+    mappings = source.mappings if isinstance(extent.place, int) else None
+    files = files if mappings is None else mappings.setdefault(extent, files)
+    cold = source.cold and files.cold  # a fault would read much more than its row
+    column = RowColumn(width, [RowSegment(0, extent.nbytes // width, 0, extent.start, width)])
+    job = Gather(
+        files,
+        RowOrder(len(rows), len(rows), [0], ids=np.ascontiguousarray(numbers)),
+        [RowTarget(column, [rows])],
+        lambda: None,
+        mmap=not cold and (mappings is not None or len(rows) >= _LEAST_MAPPED_ROWS),
+        width=source.lanes,
+    )
+    try:
+        if rows.nbytes <= _IN_PLACE_BYTES and len(rows) <= _ROWS_PER_READ:
+            await proactor.offload(job.run)
         else:
-            await transfer.proactor.offload(source.verify)
+            await proactor.perform(job)
+    finally:
+        if mappings is None:
+            await proactor.offload_shielded(files.close)
+    await proactor.offload(source.verify)
+
+
+async def gather_rows(
+    transfer: Transfer, blob: BlobReader, nbytes: int, numbers: Numbers, rows: HostArray
+) -> None:
+    """Fill `rows` from a dense tensor of `nbytes` in C order, in one pass."""
+    source = blob.cursor.source
+    if isinstance(source, RangeSource) and source.located and blob.start + nbytes <= source.size:
+        extent, *others = await transfer.proactor.offload(source.extents, blob.start, nbytes)
+        if not others and (isinstance(extent.place, int) or extent.place.flat):
+            await _gather(transfer.proactor, source, extent, numbers, rows)
             return
+    view, width = byte_view(rows), rows.nbytes // len(rows)
+    step = max(1, min(_ROWS_PER_READ, _RUN_BYTES // width))
     distinct, places, again = await transfer.proactor.offload(
         lambda: np.unique(numbers, return_index=True, return_inverse=True)
     )

@@ -460,7 +460,7 @@ async def _read_rows(
         each_row = await transfer.proactor.offload(places_of_all, region.rows, shape[0])
     if stored.dense and not fortran and not isinstance(codec, LibraryCodec):
         blob = BlobReader(cursor, stored, transfer.pool)
-        await gather_rows(transfer, blob, region.rows, rows)
+        await gather_rows(transfer, blob, stored.layout.nbytes, region.rows, rows)
         if each_row is not None:
             await verify_rows(transfer, blob, rows, each_row)
     else:

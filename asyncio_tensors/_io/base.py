@@ -12,9 +12,8 @@ from typing import Generic, Protocol, TypeVar, runtime_checkable
 import anyio
 
 from .._core import Ranges, gather_bytes, regroup
-from .._native import Extent, crc32, crc_join
+from .._native import Extent, RowFiles, crc32, crc_join
 from .._runtime import Place, Proactor, acquire, current_lane, scratch
-from .mappings import Offsets
 
 
 @runtime_checkable
@@ -107,6 +106,7 @@ class Source(Endpoint):
         position: Where a stream that can seek is left on closing, if not where it was.
         path, status: Those of its file, if it was opened by a path.
         name: The last part of its path or URL.
+        mappings: If its owner will close them, those that rows were gathered from, by extent.
         modified: When a remote object last changed, in seconds since 1970, if that is known.
     """
 
@@ -118,6 +118,7 @@ class Source(Endpoint):
     status: os.stat_result | None = None
     beside: Callable[[str], Awaitable["Source"]] | None = None
     name = ""
+    mappings: dict[Extent, RowFiles] | None = None
     modified: float | None = None
 
     @cached_property
@@ -163,13 +164,6 @@ class RangeSource(Source, ABC):
 
     def verify(self) -> None:
         """Raise if the source has changed under those reads. This blocks."""
-
-    def gather(self, offsets: Offsets, view: memoryview) -> bool:
-        """Fill `view` with ranges of equal size, in any order, if there is a quick way to.
-
-        They are unverified. This blocks.
-        """
-        return False
 
     def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
         """Read, unverified, past the page cache, if the bytes are cold and that is possible.

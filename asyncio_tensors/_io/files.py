@@ -14,7 +14,6 @@ from typing import TypeAlias
 from .._core import Ranges, SourceChangedError, drop_bytes, view_of
 from .._native import CutShortError, Extent, MoveJob, Pieces, WriteJob
 from .base import DIRECT_SLACK
-from .mappings import MappedFile, Offsets
 from .stores import Store
 
 PathLike: TypeAlias = str | os.PathLike[str] | os.PathLike[bytes]
@@ -131,7 +130,6 @@ class FileStore(Store):
         status = os.fstat(file.fileno())
         self.size = status.st_size
         self._lanes = {0: file}
-        self._mapped: list[MappedFile] = []
         self._version = (status.st_size, status.st_mtime_ns) if guard else None
         self._sample = self.ends(0, self.size) if guard else b""
         self.in_memory = guard and self.size >= _PROBE_FROM and self._seems_cached()
@@ -204,16 +202,6 @@ class FileStore(Store):
             count, self._direct = 0, None
         return skip if count >= skip + nbytes else None
 
-    def gather(self, offsets: Offsets, view: memoryview) -> bool:
-        if not self.in_memory or sys.platform != "linux":
-            return False
-        try:
-            if not self._mapped:  # two threads may each add one
-                self._mapped.append(MappedFile(self.file.fileno(), self.size))
-        except (OSError, ValueError):  # not every file can be mapped
-            return False
-        return self._mapped[0].gather(offsets, view)
-
     def ends(self, start: int, stop: int) -> bytearray:
         """The first and the last page of these bytes, to tell later whether they have changed."""
         size = min(stop - start, _SAMPLE_BYTES)
@@ -247,7 +235,5 @@ class FileStore(Store):
                 raise OSError(code, os.strerror(code))
 
     def close(self) -> None:
-        while self._mapped:
-            self._mapped.pop().close()
         while self._lanes:
             self._lanes.popitem()[1].close()

@@ -20,7 +20,6 @@ from .._native import Extent
 from .._runtime import Proactor, pace, scratch
 from .base import PIECE_BYTES, RangeReadable, RangeSource, Readable, Source, StreamSource, on_worker
 from .files import FileStore
-from .mappings import Offsets
 from .stores import Store
 
 _USER_LANES = 4
@@ -81,9 +80,6 @@ class StoreSource(RangeSource):
 
     def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
         return self.store.read_uncached(offset, nbytes, buffer)
-
-    def gather(self, offsets: Offsets, view: memoryview) -> bool:
-        return self.store.gather(offsets, view)
 
     async def aclose(self) -> None:
         if self._owned and isinstance(self.store, FileStore):
@@ -255,10 +251,6 @@ class JoinedSource(RangeSource):
     def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
         part, within = self._locate(offset)
         return part.read_uncached(within, nbytes, buffer) if within + nbytes <= part.size else None
-
-    def gather(self, offsets: Offsets, view: memoryview) -> bool:
-        part, within = self._locate(first := int(offsets[0]))
-        return part.gather(offsets + (within - first), view)  # it refuses any that lie in another
 
 
 _COPY_BYTES = 1 << 20

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from .._core import Ranges, Span, copy_bytes, gather_bytes, view_of, yield_gil
 from .._native import Extent
 from .base import INLINE_BYTES, PIECE_BYTES
-from .mappings import Offsets
 
 _INLINE_PIECES = 128
 
@@ -42,10 +41,6 @@ class Store(ABC):
 
     def verify(self) -> None:  # noqa: B027
         """Raise if somebody has changed what was read."""
-
-    def gather(self, offsets: Offsets, view: memoryview) -> bool:
-        """See `RangeSource.gather`."""
-        return False
 
     def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
         """As for a `RangeSource`."""

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
-static pthread_key_t landing;  /* the jump buffer of a thread that is inside a guard */
+static pthread_key_t landing;   /* the jump buffer of a thread that is inside a guard */
 static pthread_key_t passed_on; /* the address of a thread's last fault that was not ours */
 static atomic_flag installing = ATOMIC_FLAG_INIT;
 static struct sigaction displaced;

@@ -60,11 +60,16 @@ AT_EXPORT at_files *at_files_new(const version *versions, int64_t count) {
     return files;
 }
 
+/* The offset from which a file is mapped. */
+static int64_t first_page(const version *old) { return old->start & -sysconf(_SC_PAGESIZE); }
+
+static size_t mapped_bytes(const version *old) { return (size_t)(old->size - first_page(old)); }
+
 static void unmap(at_files *files) {
     for (int64_t i = 0; i < files->count; i++) {
         char *memory = atomic_exchange(&files->mappings[i].memory, NULL);
         if (memory) {
-            munmap(memory, (size_t)files->versions[i].size);
+            munmap(memory, mapped_bytes(files->versions + i));
             mapped_count--;
         }
     }
@@ -170,7 +175,7 @@ static void close_file(const at_request *it, int fd) {
     }
 }
 
-/* Where the file lies in memory, if it may and can. One step tries, and the others do not wait. */
+/* The address of the file's offset 0, if it has one. One step tries, and the others do not wait. */
 static char *memory_of(const at_request *it) {
     const version *old = version_of(it);
     mapping *own = it->files->mappings + it->file;
@@ -179,7 +184,8 @@ static char *memory_of(const at_request *it) {
     }
     if (!own->tried && mapped_count < MOST_MAPPINGS && !atomic_exchange(&own->tried, true)) {
         int fd = open_file(it, &own->inode);
-        int64_t address = it->job->error ? -1 : at_system.map(fd, (size_t)old->size);
+        int64_t address =
+            it->job->error ? -1 : at_system.map(fd, mapped_bytes(old), first_page(old));
         if (address >= 0) {
             mapped_count++;
             own->memory = at_pointer(address);
@@ -187,7 +193,8 @@ static char *memory_of(const at_request *it) {
         own->tried = address >= 0 || !it->job->error;
         close_file(it, fd);
     }
-    return own->memory;
+    char *memory = own->memory;
+    return memory ? at_pointer((intptr_t)memory - first_page(old)) : NULL;
 }
 
 /* The ranges from `first` on that are worth taking as one: gives the next, and their `*stop`. */

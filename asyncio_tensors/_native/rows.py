@@ -42,6 +42,7 @@ class RowFile(NamedTuple):
 
     Attributes:
         mtime: None for a file that may grow past `size`.
+        start: No row lies before this offset.
         sample: If the file is not `inode`, which is a number and a ctime, or if it may grow: the
             CRC of the first and the last 4 KiB of its bytes from `start` to `size`.
     """

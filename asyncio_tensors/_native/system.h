@@ -12,11 +12,12 @@
 #define AT_SYSTEM_CALLS(X)                                                                         \
     X(preadv, (int fd, const struct iovec *parts, int count, int64_t offset),                      \
       preadv(fd, parts, count, offset))                                                            \
-    X(map, (int fd, size_t nbytes), (intptr_t)mmap(NULL, nbytes, PROT_READ, MAP_SHARED, fd, 0))    \
     X(pwritev, (int fd, const struct iovec *parts, int count, int64_t offset),                     \
       pwritev(fd, parts, count, offset))                                                           \
     X(fdatasync, (int fd), sync_data(fd))                                                          \
     X(flock, (int fd, int operation), flock(fd, operation))                                        \
+    X(map, (int fd, size_t nbytes, int64_t offset),                                                \
+      (intptr_t)mmap(NULL, nbytes, PROT_READ, MAP_SHARED, fd, offset))                             \
     X(stat, (const char *path, struct stat *status), stat(path, status))                           \
     X(fstat, (int fd, struct stat *status), fstat(fd, status))                                     \
     X(open, (const char *path, int flags), open(path, flags))                                      \

@@ -10,7 +10,9 @@ from numpy.testing import assert_array_equal
 
 import asyncio_tensors as at
 
+from ..datasets.support import held
 from ..support.cancelling import every_way
+from ..support.system import replaced
 
 pytestmark = pytest.mark.anyio
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"], indirect=True)
@@ -96,3 +98,31 @@ async def test_many_rows_of_a_large_cached_file_that_is_then_cut(tmp_path, shard
         os.truncate(max(tmp_path.glob("*.safetensors")), 1 << 20)
         with pytest.raises(at.SourceChangedError):
             await archive.read("b", region=ids)
+
+
+async def test_a_file_that_is_cut_just_as_rows_are_copied_from_its_mapping(tmp_path):
+    def cut(real, *arguments):
+        address = real(*arguments)
+        os.truncate(path, 0)
+        return address
+
+    np.save(path := tmp_path / "a.npy", TABLE)
+    async with at.open_archive(path) as archive:
+        await archive.read("arr_0", region=IDS)  # this shows that it is in the page cache
+        with replaced("map", cut), pytest.raises(at.SourceChangedError, match=r"a\.npy.*found 0"):
+            await archive.read("arr_0", region=IDS)
+    assert held(tmp_path) == []
+
+
+async def test_an_archive_maps_each_tensor_once_until_it_is_closed(tmp_path):
+    tables = {"a": TABLE, "b": -TABLE}
+    await at.save(path := tmp_path / "a.safetensors", tables)
+    async with at.open_archive(path) as archive:
+        for name in "ab" * 4:
+            assert_array_equal(await archive.read(name, region=IDS), tables[name][IDS])
+        assert sum("r--s" in line for line in held(tmp_path)) == 2
+    assert held(tmp_path) == []
+    many = np.arange(3000).repeat(5)
+    np.save(path := tmp_path / "b.npy", large := np.tile(TABLE, 8))
+    assert_array_equal(await at.load(path, region=many), large[many])
+    assert held(tmp_path) == []

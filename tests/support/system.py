@@ -11,10 +11,10 @@ from asyncio_tensors._native.library import declare
 
 PARAMETERS = {
     "preadv": (c_int, c_void_p, c_int, c_int64),
-    "map": (c_int, ctypes.c_size_t),
     "pwritev": (c_int, c_void_p, c_int, c_int64),
     "fdatasync": (c_int,),
     "flock": (c_int, c_int),
+    "map": (c_int, ctypes.c_size_t, c_int64),
     "stat": (c_char_p, c_void_p),
     "fstat": (c_int, c_void_p),
     "open": (c_char_p, c_int),
