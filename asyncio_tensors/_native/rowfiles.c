@@ -268,6 +268,7 @@ static void read_ranges(void *argument) {
         bool alone = next == range + 1;
         read_exactly(it, from->fd, alone ? *range : (at_range){start, stop - start, buffer});
         for (; !alone && range < next && !it->job->error; range++) {
+            /* NOLINTNEXTLINE(clang-analyzer-unix.cstring.UninitializedRead): it has been read */
             memcpy(range->target, buffer + (range->offset - start), (size_t)range->nbytes);
         }
     }

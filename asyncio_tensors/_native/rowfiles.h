@@ -38,9 +38,9 @@ AT_EXPORT bool at_files_cold(const at_files *files);
 void at_files_set_cold(at_files *files, bool cold);
 
 /* Have the disk begin on the ranges. */
-void at_files_prefetch(const at_request *request);
+void at_files_prefetch(const at_request *it);
 
 /* Fill the ranges, or fail the job. */
-void at_files_read(const at_request *request);
+void at_files_read(const at_request *it);
 
 #endif

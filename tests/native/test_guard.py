@@ -44,12 +44,16 @@ def inside_a_guard(action):
     with replaced("preadv", lambda real, *arguments: action() or real(*arguments)):
         gather(whole(), False)
 """
+GO_ON = "print('went on')"
 ORDERS = {
     "alone": "guarded_fault()",
     "faulthandler first": "faulthandler.enable(); guarded_fault()",
     "faulthandler last": "guarded_fault(); faulthandler.enable()",
     "faulthandler between": "guarded_fault(); faulthandler.enable(); guarded_fault()",
     "faulthandler gone": "faulthandler.enable(); guarded_fault(); faulthandler.disable()",
+    "faulthandler between, and gone": (
+        "guarded_fault(); faulthandler.enable(); guarded_fault(); faulthandler.disable()"
+    ),
 }
 
 
@@ -62,21 +66,21 @@ def test_a_guarded_fault_is_an_error_whatever_was_installed_since(tmp_path):
     steps = [*ORDERS.values(), "signal.signal(signal.SIGBUS, signal.SIG_DFL)"]
     result = run(tmp_path, *(f"{step}; guarded_fault(); faulthandler.disable()" for step in steps))
     assert (result.returncode, result.stderr) == (0, "")
-    assert result.stdout.split() == ["survived"] * 12
+    assert result.stdout.split() == ["survived"] * 15
 
 
 @pytest.mark.parametrize("end", ["foreign_fault()", "kill()"])
 @pytest.mark.parametrize("order", ORDERS)
 def test_any_other_sigbus_ends_the_process(tmp_path, order, end):
-    result = run(tmp_path, ORDERS[order], end, "print('went on')")
+    result = run(tmp_path, ORDERS[order], end, GO_ON)
     assert result.returncode == -signal.SIGBUS
     assert set(result.stdout.splitlines()) == {"survived"}
-    enabled = order not in ("alone", "faulthandler gone")
+    enabled = "enable" in ORDERS[order] and "disable" not in ORDERS[order]
     assert result.stderr.count("Fatal Python error: Bus error") == enabled
 
 
 def test_a_signal_that_is_sent_to_a_guarded_thread_is_no_fault(tmp_path):
-    result = run(tmp_path, "inside_a_guard(kill)", "print('went on')")
+    result = run(tmp_path, "inside_a_guard(kill)", GO_ON)
     assert (result.returncode, result.stdout) == (-signal.SIGBUS, "")
 
 
