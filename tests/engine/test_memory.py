@@ -14,6 +14,7 @@ from asyncio_tensors._runtime.free_threading import FREE_THREADED
 
 from ..support.arrays import entry, npy, npy_header, owner_bytes, raw_safetensors, safetensors
 from ..support.children import run_child
+from ..support.endpoints import iterate
 from ..support.peers import Feed, cancel_when, on_host_and_device, on_one_loop
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peaks are read from /proc")
@@ -157,6 +158,23 @@ async def test_one_result_keeps_at_most_2_mib_of_the_others_alive(device):
         kept.append(await reader.read_stack(2))
         await cancel_when(lambda: feed.starved, reader.read_stack, 5000)
         kept += [(await reader.read())[1], await reader.read_stack(2)]
+    assert max(owner_bytes(array) - array.nbytes for array in kept) <= 2 * MIB
+
+
+@pytest.mark.anyio
+@on_one_loop
+@pytest.mark.parametrize("kind", ["one chunk", "memory", "file"])
+async def test_nor_does_a_small_result_that_follows_large_ones(kind, tmp_path):
+    data = npy(np.ones(200_000, "u1")) * 40 + npy(np.ones(1000, "u1")) * 6000
+    (path := tmp_path / "a.npy").write_bytes(data)
+
+    def source():
+        return iterate([data]) if kind == "one chunk" else data if kind == "memory" else path
+
+    kept = [*(await at.load_dict(source())).values()]
+    async with at.open_reader(source()) as reader:
+        kept += [array async for _, array in reader]
+    assert len(kept) == 2 * 6040
     assert max(owner_bytes(array) - array.nbytes for array in kept) <= 2 * MIB
 
 
