@@ -28,7 +28,7 @@ from .._formats import (
 )
 from .batches import is_small, next_batch, place_runs, take_buffered
 from .contents import Contents, PieceReader, PieceStream, descriptor, open_contents
-from .entries import indexes_among, local_entry, remote_entry, source_opener
+from .entries import local_entry, remote_entry, source_opener
 from .folders import may_have_shards, resolve_folder
 from .frames import Framer
 from .headers import with_source_name
@@ -42,14 +42,12 @@ from .log import (
     FolderWatch,
     LogFolder,
     LogWriter,
-    Marker,
     OffsetError,
     Policy,
     RowsSource,
     Shard,
     Tail,
     Verdict,
-    View,
     copy_log,
     holds_rows,
     is_row_shard,

@@ -12,7 +12,7 @@ from .base import (
     WriteOptions,
 )
 from .manifest import LAST_COMMIT, MANIFEST, Manifest, Tile, Tiled, fits_a_step
-from .npy import MAGIC, LongHeaders, npy_layout
+from .npy import LongHeaders, npy_layout
 from .registry import (
     NPY,
     SAFETENSORS,

@@ -27,7 +27,7 @@ from .file_sinks import (
     sync_if_possible,
     unlock,
 )
-from .files import FileStore, expand, open_without_waiting, read_at, sync_file, write_at
+from .files import FileStore, expand, open_without_waiting, read_at, sync_file
 from .permissions import Permissions
 from .remote import list_url, open_url, remove_url
 from .remote.download import RemoteSource, Version, not_found

@@ -1,7 +1,7 @@
 """The compiled core, which moves bytes without the GIL, and its binding."""
 
 from .blocks import Block, trim_blocks
-from .casts import Cast, Kernel, kernel
+from .casts import Cast, kernel
 from .chains import Call, Chain
 from .crc import crc32, crc_join
 from .frames import Fill, Framed, Origin, Scan

@@ -10,7 +10,6 @@ from .memory import (
     SHARED_BYTES,
     host_empty,
     mapped_bytes,
-    release_later,
     scratch,
     set_inherited,
     start_bare_thread,
