@@ -11,10 +11,12 @@
 #include "cpu.h"
 
 #define INLINE static inline __attribute__((always_inline))
-#define LOAD(type, name, values, i) \
-    type name;                      \
+/* NOLINTBEGIN(bugprone-macro-parentheses) */
+#define LOAD(type, name, values, i)                                                                \
+    type name;                                                                                     \
     memcpy(&name, (const char *)(values) + (i) * sizeof(type), sizeof(type))
-#define STORE(type, values, i, value) \
+/* NOLINTEND(bugprone-macro-parentheses) */
+#define STORE(type, values, i, value)                                                              \
     memcpy((char *)(values) + (i) * sizeof(type), &(type){value}, sizeof(type))
 
 enum { BLOCK = 1024, MAGNITUDE = 0x7FFFFFFF, INFINITE = 0x7F800000 };
@@ -76,18 +78,18 @@ INLINE int32_t greater(int32_t most, uint32_t bits) {
 #define VECTORS
 #endif
 
-#define LOOP(name, each, target_type, source_type, float32)                                 \
-    static int32_t name(void *restrict target, const void *restrict source, size_t count) { \
-        int32_t most = 0;                                                                   \
-        for (size_t i = 0; i < count; i++) {                                                \
-            LOAD(source_type, before, source, i);                                           \
-            target_type after = each(before);                                               \
-            STORE(target_type, target, i, after);                                           \
-            most = greater(most, float32);                                                  \
-        }                                                                                   \
-        return most;                                                                        \
+#define LOOP(name, each, target_type, source_type, float32)                                        \
+    static int32_t name(void *restrict target, const void *restrict source, size_t count) {        \
+        int32_t most = 0;                                                                          \
+        for (size_t i = 0; i < count; i++) {                                                       \
+            LOAD(source_type, before, source, i);                                                  \
+            target_type after = each(before);                                                      \
+            STORE(target_type, target, i, after);                                                  \
+            most = greater(most, float32);                                                         \
+        }                                                                                          \
+        return most;                                                                               \
     }
-#define LOOPS(each, ...) \
+#define LOOPS(each, ...)                                                                           \
     LOOP(each##_plain, each, __VA_ARGS__) VECTORS LOOP(each##_vectors, each, __VA_ARGS__)
 
 LOOPS(from_double, uint32_t, double, after)
@@ -115,22 +117,24 @@ typedef int32x4_t singles;
 #endif
 
 #ifdef WIDEN
-#define HALF_LOOP(name, each, target_type, source_type, float32)                              \
-    VECTORS static int32_t name##_vectors(void *restrict target, const void *restrict source, \
-                                          size_t count) {                                     \
-        const size_t width = sizeof(halves) / 2, whole = count / width;                       \
-        singles sizes = {0};                                                                  \
-        int32_t most = name##_plain((char *)target + whole * sizeof(target_type),             \
-                                    (const char *)source + whole * sizeof(source_type),       \
-                                    count % width);                                           \
-        for (size_t i = 0; i < whole; i++) {                                                  \
-            LOAD(source_type, before, source, i);                                             \
-            target_type after = each(before);                                                 \
-            memcpy((char *)target + i * sizeof after, &after, sizeof after);                  \
-            sizes = GREATER(sizes, (float32) & MAGNITUDE);                                    \
-        }                                                                                     \
-        for (size_t i = 0; i < width; i++) most = greater(most, (uint32_t)sizes[i]);          \
-        return most;                                                                          \
+#define HALF_LOOP(name, each, target_type, source_type, float32)                                   \
+    VECTORS static int32_t name##_vectors(void *restrict target, const void *restrict source,      \
+                                          size_t count) {                                          \
+        const size_t width = sizeof(halves) / 2, whole = count / width;                            \
+        singles sizes = {0};                                                                       \
+        int32_t most =                                                                             \
+            name##_plain((char *)target + whole * sizeof(target_type),                             \
+                         (const char *)source + whole * sizeof(source_type), count % width);       \
+        for (size_t i = 0; i < whole; i++) {                                                       \
+            LOAD(source_type, before, source, i);                                                  \
+            target_type after = each(before);                                                      \
+            memcpy((char *)target + i * sizeof after, &after, sizeof after);                       \
+            sizes = GREATER(sizes, (float32) & MAGNITUDE);                                         \
+        }                                                                                          \
+        for (size_t i = 0; i < width; i++) {                                                       \
+            most = greater(most, (uint32_t)sizes[i]);                                              \
+        }                                                                                          \
+        return most;                                                                               \
     }
 HALF_LOOP(from_half, WIDEN, singles, halves, after)
 HALF_LOOP(to_half, NARROW, halves, singles, before)
@@ -182,8 +186,12 @@ static uint64_t bits_at(const void *values, size_t i, int bytes) {
 static uint64_t nan_from(const float_cast *self, uint64_t bits) {
     const format *into = self->into, *out_of = self->out_of;
     uint64_t payload = bits << (64 - out_of->fraction_bits) >> (64 - into->fraction_bits);
-    if (!self->keeps_payload) payload = 0;
-    if (self->quiets) payload |= UINT64_C(1) << (into->fraction_bits - 1);
+    if (!self->keeps_payload) {
+        payload = 0;
+    }
+    if (self->quiets) {
+        payload |= UINT64_C(1) << (into->fraction_bits - 1);
+    }
     return (bits & sign_of(out_of) ? sign_of(into) : 0) | infinity_of(into) | payload | !payload;
 }
 
@@ -195,14 +203,24 @@ static bool mend(const float_cast *self, void *target, const void *source, const
     const int32_t limit = into->limit;
     bool overflowed = false;
     for (size_t i = 0; i < count; i++) {
-        if (greater(0, (uint32_t)bits_at(middle, i, 4)) < limit) continue;
+        if (greater(0, (uint32_t)bits_at(middle, i, 4)) < limit) {
+            continue;
+        }
         uint64_t bits = bits_at(source, i, out_of->bytes);
         overflowed |= (bits & magnitude) < infinity;
-        if ((bits & magnitude) <= infinity) continue;
+        if ((bits & magnitude) <= infinity) {
+            continue;
+        }
         uint64_t nan = nan_from(self, bits);
-        if (into->bytes == 2) STORE(uint16_t, target, i, (uint16_t)nan);
-        if (into->bytes == 4) STORE(uint32_t, target, i, (uint32_t)nan);
-        if (into->bytes == 8) STORE(uint64_t, target, i, nan);
+        if (into->bytes == 2) {
+            STORE(uint16_t, target, i, (uint16_t)nan);
+        }
+        if (into->bytes == 4) {
+            STORE(uint32_t, target, i, (uint32_t)nan);
+        }
+        if (into->bytes == 8) {
+            STORE(uint64_t, target, i, nan);
+        }
     }
     return overflowed;
 }
@@ -218,16 +236,22 @@ static bool among_floats(const at_cast *cast, void *target, const void *source, 
         const void *before = (const char *)source + done * (size_t)cast->source_bytes;
         const void *middle = !from ? before : !to ? after : buffer;
         int32_t most = from ? from(to ? buffer : after, before, size) : 0;
-        if (to) most = to(after, middle, size);
-        if (most >= self->into->limit && !self->exact)
+        if (to) {
+            most = to(after, middle, size);
+        }
+        if (most >= self->into->limit && !self->exact) {
             suspect |= mend(self, after, before, middle, size);
+        }
     }
     return suspect;
 }
 
 static const format *format_named(const char *name) {
-    for (size_t i = 0; i < sizeof formats / sizeof *formats; i++)
-        if (!strcmp(formats[i].name, name)) return &formats[i];
+    for (size_t i = 0; i < sizeof formats / sizeof *formats; i++) {
+        if (!strcmp(formats[i].name, name)) {
+            return &formats[i];
+        }
+    }
     return NULL;
 }
 
@@ -238,13 +262,15 @@ AT_EXPORT at_cast *at_cast_floats(const char *into, const char *out_of, bool kee
                                   bool quiets, bool rounds_once) {
     const format *target = format_named(into), *source = format_named(out_of);
     float_cast *self = target && source ? malloc(sizeof *self) : NULL;
-    if (!self) return NULL;
+    if (!self) {
+        return NULL;
+    }
     /* Widening keeps the payload, and makes it quiet only in float64; for float16, that varies. */
     bool widens = target->bytes > source->bytes && strcmp(out_of, "float16") != 0;
     bool exact = widens && keeps_payload && quiets == (target->bytes == 8);
     loop *const *from = rounds_once ? from_double_once : source->from;
-    *self = (float_cast){{among_floats, target->bytes, source->bytes},
-                         target, source, from, keeps_payload, quiets, exact};
+    at_cast cast = {among_floats, target->bytes, source->bytes};
+    *self = (float_cast){cast, target, source, from, keeps_payload, quiets, exact};
     return &self->cast;
 }
 
@@ -254,34 +280,39 @@ typedef char truth_t; /* NumPy's bool, where any byte but 0 is true */
 
 #define TO_FLOATS(X, out_of) X(float32, float, out_of) X(float64, double, out_of)
 #define TO_ALL(X, out_of) X(int32, int32_t, out_of) X(int64, int64_t, out_of) TO_FLOATS(X, out_of)
+/* clang-format off */
 #define INTEGER_PAIRS(X)                                                                 \
     X(int8, int8_t, truth) X(uint8, uint8_t, truth)                                      \
     X(int16, int16_t, int8) X(int16, int16_t, uint8) X(uint16, uint16_t, uint8)          \
     TO_ALL(X, truth) TO_ALL(X, int8) TO_ALL(X, uint8) TO_ALL(X, int16) TO_ALL(X, uint16) \
     X(int64, int64_t, int32) X(int64, int64_t, uint32) X(int32, int32_t, int64)          \
     TO_FLOATS(X, int32) TO_FLOATS(X, uint32) TO_FLOATS(X, int64)
+/* clang-format on */
 
-#define INTEGER_LOOP(name, type, out_of)                                                          \
-    static bool name(const at_cast *cast, void *restrict target, const void *restrict source,     \
-                     size_t count) {                                                              \
-        (void)cast;                                                                               \
-        const bool narrows = _Generic((type)0, int32_t: sizeof(out_of##_t) == 8, default: false); \
-        uint64_t beyond = 0;                                                                      \
-        for (size_t i = 0; i < count; i++) {                                                      \
-            LOAD(out_of##_t, value, source, i);                                                   \
-            STORE(type, target, i, (type)_Generic(value, truth_t: value != 0, default: value));   \
-            if (narrows) beyond |= ((uint64_t)value - (uint64_t)INT32_MIN) >> 32;                 \
-        }                                                                                         \
-        return beyond;                                                                            \
+#define INTEGER_LOOP(name, type, out_of)                                                           \
+    static bool name(const at_cast *cast, void *restrict target, const void *restrict source,      \
+                     size_t count) {                                                               \
+        (void)cast;                                                                                \
+        const bool narrows = _Generic((type)0, int32_t: sizeof(out_of##_t) == 8, default: false);  \
+        uint64_t beyond = 0;                                                                       \
+        for (size_t i = 0; i < count; i++) {                                                       \
+            LOAD(out_of##_t, value, source, i);                                                    \
+            STORE(type, target, i, (type) _Generic(value, truth_t: value != 0, default: value));   \
+            if (narrows) {                                                                         \
+                beyond |= ((uint64_t)value - (uint64_t)INT32_MIN) >> 32;                           \
+            }                                                                                      \
+        }                                                                                          \
+        return beyond;                                                                             \
     }
-#define INTEGER_LOOPS(into, type, out_of)                  \
-    INTEGER_LOOP(out_of##_to_##into##_plain, type, out_of) \
+#define INTEGER_LOOPS(into, type, out_of)                                                          \
+    INTEGER_LOOP(out_of##_to_##into##_plain, type, out_of)                                         \
     VECTORS INTEGER_LOOP(out_of##_to_##into##_vectors, type, out_of)
 INTEGER_PAIRS(INTEGER_LOOPS)
 
-#define INTEGER_ENTRY(into, type, out_of)                             \
-    {#into, #out_of,                                                  \
-     {{out_of##_to_##into##_plain, sizeof(type), sizeof(out_of##_t)}, \
+#define INTEGER_ENTRY(into, type, out_of)                                                          \
+    {#into,                                                                                        \
+     #out_of,                                                                                      \
+     {{out_of##_to_##into##_plain, sizeof(type), sizeof(out_of##_t)},                              \
       {out_of##_to_##into##_vectors, sizeof(type), sizeof(out_of##_t)}}},
 static const struct {
     const char *into, *out_of;
@@ -290,10 +321,14 @@ static const struct {
 
 /* Null if there is no such loop. */
 AT_EXPORT const at_cast *at_cast_integers(const char *into, const char *out_of) {
-    if (!strcmp(out_of, "bool")) out_of = "truth";
-    for (size_t i = 0; i < sizeof integer_casts / sizeof *integer_casts; i++)
-        if (!strcmp(integer_casts[i].into, into) && !strcmp(integer_casts[i].out_of, out_of))
+    if (!strcmp(out_of, "bool")) {
+        out_of = "truth";
+    }
+    for (size_t i = 0; i < sizeof integer_casts / sizeof *integer_casts; i++) {
+        if (!strcmp(integer_casts[i].into, into) && !strcmp(integer_casts[i].out_of, out_of)) {
             return &integer_casts[i].casts[at_cpu_has(AT_VECTORS)];
+        }
+    }
     return NULL;
 }
 
@@ -308,26 +343,40 @@ typedef struct {
 INLINE void look_up(char *restrict target, const uint8_t *restrict source, size_t count,
                     const uint8_t *restrict results, size_t bytes) {
 #pragma GCC unroll 8
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         memcpy(target + i * bytes, results + source[i] * bytes, bytes);
+    }
 }
 
 static bool by_table(const at_cast *cast, void *target, const void *source, size_t count) {
     const table_cast *self = (const table_cast *)cast;
-    if (cast->target_bytes == 1) look_up(target, source, count, self->results, 1);
-    if (cast->target_bytes == 2) look_up(target, source, count, self->results, 2);
-    if (cast->target_bytes == 4) look_up(target, source, count, self->results, 4);
-    if (cast->target_bytes == 8) look_up(target, source, count, self->results, 8);
+    if (cast->target_bytes == 1) {
+        look_up(target, source, count, self->results, 1);
+    }
+    if (cast->target_bytes == 2) {
+        look_up(target, source, count, self->results, 2);
+    }
+    if (cast->target_bytes == 4) {
+        look_up(target, source, count, self->results, 4);
+    }
+    if (cast->target_bytes == 8) {
+        look_up(target, source, count, self->results, 8);
+    }
     uint8_t suspect = 0;
-    if (self->checks)
-        for (size_t i = 0; i < count; i++) suspect |= self->suspect[((const uint8_t *)source)[i]];
+    if (self->checks) {
+        for (size_t i = 0; i < count; i++) {
+            suspect |= self->suspect[((const uint8_t *)source)[i]];
+        }
+    }
     return suspect;
 }
 
 /* For each of the 256 patterns: a result of 1, 2, 4 or 8 bytes, and 1 if it is suspect, or 0. */
 AT_EXPORT at_cast *at_cast_table(const void *results, int64_t target_bytes, const void *suspect) {
     table_cast *self = malloc(sizeof *self);
-    if (!self) return NULL;
+    if (!self) {
+        return NULL;
+    }
     self->cast = (at_cast){by_table, target_bytes, 1};
     self->checks = memchr(suspect, 1, sizeof self->suspect);
     memcpy(self->suspect, suspect, sizeof self->suspect);

@@ -10,10 +10,13 @@ static unsigned features(void) {
     unsigned a = 0, b = 0, c = 0, d = 0, saved = 0;
     __get_cpuid(1, &a, &b, &c, &d);
     unsigned found = c & bit_PCLMUL ? AT_CRC : 0, basic = c;
-    if (basic & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+    if (basic & bit_OSXSAVE) {
+        __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+    }
     bool system_saves_vectors = (saved & 6) == 6;
-    if (!system_saves_vectors || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2))
+    if (!system_saves_vectors || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2)) {
         return found;
+    }
     return found | (basic & bit_F16C ? AT_VECTORS : 0) | (c & bit_VPCLMULQDQ ? AT_WIDE_CRC : 0);
 }
 #elif defined(__aarch64__) && defined(__linux__)

@@ -12,14 +12,19 @@ static uint32_t times_x(uint32_t a) { return a >> 1 ^ (a & 1 ? 0xEDB88320 : 0); 
 
 static uint32_t multiply(uint32_t a, uint32_t b) {
     uint32_t product = 0;
-    for (; a; a <<= 1, b = times_x(b)) product ^= a >> 31 ? b : 0;
+    for (; a; a <<= 1, b = times_x(b)) {
+        product ^= a >> 31 ? b : 0;
+    }
     return product;
 }
 
 /* Times x to the power of `count << scale`. */
 static uint32_t shifted(uint32_t a, uint64_t count, unsigned scale) {
-    for (; count; count >>= 1, scale++)
-        if (count & 1) a = multiply(a, squares[scale % 32]);
+    for (; count; count >>= 1, scale++) {
+        if (count & 1) {
+            a = multiply(a, squares[scale % 32]);
+        }
+    }
     return a;
 }
 
@@ -27,9 +32,13 @@ static uint32_t by_table(uint32_t state, const uint8_t *data, size_t nbytes) {
     for (; nbytes >= 8; data += 8, nbytes -= 8) {
         uint64_t before = state;
         state = 0;
-        for (int i = 0; i < 8; i++) state ^= tables[7 - i][data[i] ^ (uint8_t)(before >> 8 * i)];
+        for (int i = 0; i < 8; i++) {
+            state ^= tables[7 - i][data[i] ^ (uint8_t)(before >> 8 * i)];
+        }
     }
-    for (size_t i = 0; i < nbytes; i++) state = state >> 8 ^ tables[0][data[i] ^ (uint8_t)state];
+    for (size_t i = 0; i < nbytes; i++) {
+        state = state >> 8 ^ tables[0][data[i] ^ (uint8_t)state];
+    }
     return state;
 }
 
@@ -65,32 +74,45 @@ NARROW static __m128i fold(__m128i cell, __m128i by, __m128i onto) {
 }
 
 NARROW static void fold_rows(__m128i *restrict row, const uint8_t *data, size_t rows) {
-    for (; rows; rows--, data += ROW)
-        for (size_t i = 0; i < CELLS; i++) row[i] = fold(row[i], by_row, cell_at(data, i));
+    for (; rows; rows--, data += ROW) {
+        for (size_t i = 0; i < CELLS; i++) {
+            row[i] = fold(row[i], by_row, cell_at(data, i));
+        }
+    }
 }
 
 WIDE static void fold_rows_wide(__m128i *restrict row, const uint8_t *data, size_t rows) {
     __m256i pairs[CELLS / 2], by = _mm256_broadcastsi128_si256(by_row), onto;
-    for (size_t i = 0; i < CELLS / 2; i++) pairs[i] = _mm256_set_m128i(row[2 * i + 1], row[2 * i]);
-    for (; rows; rows--)
+    for (size_t i = 0; i < CELLS / 2; i++) {
+        pairs[i] = _mm256_set_m128i(row[2 * i + 1], row[2 * i]);
+    }
+    for (; rows; rows--) {
         for (size_t i = 0; i < CELLS / 2; i++, data += sizeof onto) {
             onto = _mm256_loadu_si256((const void *)data);
             pairs[i] = _mm256_clmulepi64_epi128(pairs[i], by, 0) ^
                        _mm256_clmulepi64_epi128(pairs[i], by, 0x11) ^ onto;
         }
-    for (size_t i = 0; i < CELLS / 2; i++) _mm256_storeu_si256((void *)&row[2 * i], pairs[i]);
+    }
+    for (size_t i = 0; i < CELLS / 2; i++) {
+        _mm256_storeu_si256((void *)&row[2 * i], pairs[i]);
+    }
 }
 
 NARROW static uint32_t by_instructions(uint32_t state, const uint8_t *data, size_t nbytes) {
-    if (nbytes < ROW) return by_table(state, data, nbytes);
+    if (nbytes < ROW) {
+        return by_table(state, data, nbytes);
+    }
     __m128i row[CELLS];
     memcpy(row, data, ROW);
     row[0] ^= _mm_cvtsi32_si128((int)state);
     (at_cpu_has(AT_WIDE_CRC) ? fold_rows_wide : fold_rows)(row, data + ROW, nbytes / ROW - 1);
     __m128i last = row[0];
-    for (size_t i = 1; i < CELLS; i++) last = fold(last, by_cell, row[i]);
-    for (size_t i = nbytes / ROW * CELLS; i < nbytes / CELL; i++)
+    for (size_t i = 1; i < CELLS; i++) {
+        last = fold(last, by_cell, row[i]);
+    }
+    for (size_t i = nbytes / ROW * CELLS; i < nbytes / CELL; i++) {
         last = fold(last, by_cell, cell_at(data, i));
+    }
     state = by_table(0, (const uint8_t *)&last, CELL);
     return by_table(state, data + nbytes / CELL * CELL, nbytes % CELL);
 }
@@ -112,13 +134,19 @@ static uint32_t add_word(uint32_t state, const uint8_t *data) {
 static uint32_t by_instructions(uint32_t state, const uint8_t *data, size_t nbytes) {
     for (; nbytes >= ROW; data += ROW, nbytes -= ROW) {
         uint32_t sums[STRIPES] = {state};
-        for (size_t at = 0; at < STRIPE; at += 8)
-            for (size_t i = 0; i < STRIPES; i++)
+        for (size_t at = 0; at < STRIPE; at += 8) {
+            for (size_t i = 0; i < STRIPES; i++) {
                 sums[i] = add_word(sums[i], data + i * STRIPE + at);
+            }
+        }
         state = 0;
-        for (size_t i = 0; i < STRIPES; i++) state = multiply(state, by_stripe) ^ sums[i];
+        for (size_t i = 0; i < STRIPES; i++) {
+            state = multiply(state, by_stripe) ^ sums[i];
+        }
     }
-    for (; nbytes >= 8; data += 8, nbytes -= 8) state = add_word(state, data);
+    for (; nbytes >= 8; data += 8, nbytes -= 8) {
+        state = add_word(state, data);
+    }
     return by_table(state, data, nbytes);
 }
 #else
@@ -129,10 +157,14 @@ static void prepare_instructions(void) {}
 __attribute__((constructor)) static void prepare(void) {
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t state = byte;
-        for (int bit = 0; bit < 64; bit++) tables[bit / 8][byte] = state = times_x(state);
+        for (int bit = 0; bit < 64; bit++) {
+            tables[bit / 8][byte] = state = times_x(state);
+        }
     }
     squares[0] = 1u << 30;
-    for (int i = 1; i < 32; i++) squares[i] = multiply(squares[i - 1], squares[i - 1]);
+    for (int i = 1; i < 32; i++) {
+        squares[i] = multiply(squares[i - 1], squares[i - 1]);
+    }
     prepare_instructions();
 }
 

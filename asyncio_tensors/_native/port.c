@@ -56,6 +56,7 @@ AT_EXPORT void at_port_close(at_port *port) {
 }
 
 /* It holds one ring at most, so neither call can block. */
+/* NOLINTBEGIN(clang-analyzer-unix.BlockInCriticalSection) */
 static void set_bell(const at_port *port, bool ringing) {
     uint64_t one = 1;
     while (port->bell[0] >= 0 &&
@@ -64,6 +65,7 @@ static void set_bell(const at_port *port, bool ringing) {
            errno == EINTR) {
     }
 }
+/* NOLINTEND(clang-analyzer-unix.BlockInCriticalSection) */
 
 void at_port_post(at_port *port, at_job *job) {
     pthread_mutex_lock(&port->lock);
