@@ -1,6 +1,8 @@
 """The rows that lie plainly in local files, as tables for the core's gathers."""
 
+import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import pairwise
 
 from .._core import yield_gil
@@ -13,8 +15,11 @@ def _row_file(file: File) -> RowFile:
     old = file.version
     if isinstance(old, Stamp):
         return RowFile(file.where, old.size, old.mtime, old.inode, old.start, old.sample)
-    assert isinstance(old, Committed)  # `LogRows` checks its bytes
-    return RowFile(file.where, old.size)
+    assert isinstance(old, Committed)
+    inode = 0
+    with suppress(OSError):  # `LogRows` checks the bytes of the file that has this name now
+        inode = os.stat(file.where).st_ino
+    return RowFile(file.where, old.size, inode=(inode, 0))
 
 
 def local_files(columns: Sequence[Column]) -> tuple[RowFiles, dict[File, int]]:

@@ -5,7 +5,7 @@ from .casts import Cast, kernel
 from .chains import Call, Chain
 from .crc import crc32, crc_join
 from .frames import Fill, Framed, Origin, Scan
-from .jobs import Job, Lanes, Port
+from .jobs import Job, Lanes, Port, Queue
 from .moves import CutShortError, Extent, MoveJob, Part, Pieces, copy_on_host, copy_summed
 from .rows import Gather, RowColumn, RowFile, RowFiles, RowOrder, RowSegment, RowTarget
 from .small_files import ReadFiles

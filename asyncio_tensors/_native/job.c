@@ -1,7 +1,6 @@
 /* A job's life apart from the lanes. */
 #include "job.h"
 
-#include <errno.h>
 #include <stdlib.h>
 
 void *at_job_new(size_t size, const at_kind *kind, int64_t width) {
@@ -19,11 +18,6 @@ bool at_fail(at_job *job, int error) {
 }
 
 AT_EXPORT int at_job_error(at_job *job) { return job->error; }
-
-AT_EXPORT void at_job_cancel(at_job *job) {
-    at_fail(job, ECANCELED);
-    at_resume(job);
-}
 
 /* Do all of a job that never parks, on this thread. */
 AT_EXPORT void at_job_run(at_job *job) {

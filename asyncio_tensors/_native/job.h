@@ -47,6 +47,9 @@ bool at_fail(at_job *job, int error);
 /* From any thread, until the job is complete: end its parking, now or at its next AT_PARK. */
 AT_EXPORT void at_resume(at_job *job);
 
+/* Say that one more job will be posted. */
+void at_port_expect(at_port *port);
+
 /* Hand over a complete job. It may be freed at once. */
 void at_port_post(at_port *port, at_job *job);
 

@@ -6,11 +6,12 @@ import os
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar
 
 from .library import INT, POINTER, SIZE, declare
 
 T = TypeVar("T")
+Queue: TypeAlias = Literal["small", "reads", "writes"]
 
 _error = declare("at_job_error", INT, POINTER)
 _cancel = declare("at_job_cancel", None, POINTER)
@@ -22,6 +23,8 @@ _close = declare("at_lanes_close", None, POINTER, blocks=True)
 _new_port = declare("at_port_new", POINTER)
 _open_port = declare("at_port_open", INT, POINTER)
 _close_port = declare("at_port_close", None, POINTER)
+_expected = declare("at_port_expected", INT, POINTER)
+_peek = declare("at_port_peek", POINTER, POINTER)
 _take = declare("at_port_take", POINTER, POINTER)
 _wait = declare("at_port_wait", None, POINTER, blocks=True)
 
@@ -52,9 +55,15 @@ class Owned:
 
 
 class Job(Owned, ABC, Generic[T]):
-    """Work for the core, which is done once. It must refer to all the memory that it touches."""
+    """Work for the core, which is done once. It must refer to all the memory that it touches.
+
+    Attributes:
+        queue: Each has lanes of its own, so that a disk that is slow to write holds up no read,
+            and large reads no small one.
+    """
 
     _free = declare("at_job_free", None, POINTER)
+    queue: ClassVar[Queue] = "reads"
     lanes: "Lanes | None" = None
 
     @property
@@ -108,8 +117,26 @@ class Port(Owned):
         """With no job in flight: close that descriptor."""
         _close_port(self.handle)
 
+    @property
+    def busy(self) -> bool:
+        """Whether any job has been submitted, and not yet taken."""
+        return bool(_expected(self.handle))
+
+    def cancel_all(self) -> None:
+        for job, port, _ in _in_flight.copy().values():
+            if port is self:
+                job.cancel()
+
+    def call_back(self) -> None:
+        """Call what `take` would give. A signal handler may raise at any point, and loses none:
+        that callback is called again the next time."""
+        while handle := _peek(self.handle):
+            _in_flight[handle][2]()
+            _take(self.handle)
+            del _in_flight[handle]
+
     def wait(self) -> None:
-        """Block until a job is complete."""
+        """Block until a job is complete, or none is in flight."""
         _wait(self.handle)
 
     def take(self) -> Iterator[Callable[[], object]]:

@@ -182,6 +182,7 @@ AT_EXPORT int at_submit(at_lanes *lanes, at_job *job, at_port *port) {
     if (!error) {
         job->lanes = lanes;
         job->port = port;
+        at_port_expect(port);
         enqueue(lanes, job);
     }
     pthread_mutex_unlock(&lanes->lock);
@@ -207,6 +208,28 @@ void at_resume(at_job *job) {
         }
     }
     pthread_mutex_unlock(&lanes->lock);
+}
+
+/* A job that no lane is in, and that has nothing to finish, is complete at once: the lanes may all
+   be stalled in other jobs. */
+AT_EXPORT void at_job_cancel(at_job *job) {
+    at_fail(job, ECANCELED);
+    at_lanes *lanes = job->lanes;
+    if (!lanes) {
+        return;
+    }
+    pthread_mutex_lock(&lanes->lock);
+    bool withdrawn = job->queued && !job->seats && !job->kind->finish;
+    if (withdrawn) {
+        dequeue(lanes, job);
+        job->over = true;
+    }
+    pthread_mutex_unlock(&lanes->lock);
+    if (withdrawn) {
+        at_port_post(job->port, job);
+    } else {
+        at_resume(job);
+    }
 }
 
 /* Wait until the lanes have ended. A later job still runs, on a lane that ends with it. */

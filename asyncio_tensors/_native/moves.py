@@ -80,6 +80,7 @@ class Pieces:
     ) -> None:
         """Move some bytes, which are not none, to those of `target` from `start` on."""
         place, offset, nbytes = source
+        assert isinstance(place, int) or offset + nbytes <= place.nbytes
         origin = (
             (place, 0, 0, offset) if isinstance(place, int) else (-1, *self._side(place, offset))
         )

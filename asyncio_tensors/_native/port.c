@@ -14,6 +14,7 @@ struct at_port {
     pthread_mutex_t lock;
     pthread_cond_t posted;
     at_job *first, *last;
+    atomic_int expected; /* jobs that were submitted, and have not been taken */
     int bell[2]; /* the ends of a descriptor that is readable while there is a job, or -1 */
 };
 
@@ -42,7 +43,9 @@ AT_EXPORT at_port *at_port_new(void) {
 }
 
 /* While it has no job: give it a descriptor for an event loop to watch. -1 if none is left. */
-AT_EXPORT int at_port_open(at_port *port) { return open_bell(port->bell); }
+AT_EXPORT int at_port_open(at_port *port) {
+    return port->bell[0] < 0 ? open_bell(port->bell) : port->bell[0];
+}
 
 /* While it has no job: close that descriptor. */
 AT_EXPORT void at_port_close(at_port *port) {
@@ -67,6 +70,10 @@ static void set_bell(const at_port *port, bool ringing) {
 }
 /* NOLINTEND(clang-analyzer-unix.BlockInCriticalSection) */
 
+void at_port_expect(at_port *port) { port->expected++; }
+
+AT_EXPORT int at_port_expected(at_port *port) { return port->expected; }
+
 void at_port_post(at_port *port, at_job *job) {
     pthread_mutex_lock(&port->lock);
     if (!port->first) {
@@ -80,6 +87,14 @@ void at_port_post(at_port *port, at_job *job) {
 }
 
 /* The job that was posted first, or null. */
+AT_EXPORT at_job *at_port_peek(at_port *port) {
+    pthread_mutex_lock(&port->lock);
+    at_job *job = port->first;
+    pthread_mutex_unlock(&port->lock);
+    return job;
+}
+
+/* The same, which is removed. */
 AT_EXPORT at_job *at_port_take(at_port *port) {
     pthread_mutex_lock(&port->lock);
     at_job *job = port->first;
@@ -88,14 +103,18 @@ AT_EXPORT at_job *at_port_take(at_port *port) {
         if (!port->first) {
             set_bell(port, false);
         }
+        if (!--port->expected) {
+            pthread_cond_broadcast(&port->posted);
+        }
     }
     pthread_mutex_unlock(&port->lock);
     return job;
 }
 
+/* Until a job is complete, or none is expected. */
 AT_EXPORT void at_port_wait(at_port *port) {
     pthread_mutex_lock(&port->lock);
-    while (!port->first) {
+    while (!port->first && port->expected) {
         pthread_cond_wait(&port->posted, &port->lock);
     }
     pthread_mutex_unlock(&port->lock);

@@ -162,6 +162,9 @@ static int open_file(const at_request *it, ino_t *inode) {
     struct stat status = {0};
     check(it, fd < 0 ? fd : at_system.fstat((int)fd, &status), &status);
     bool same = (int64_t)status.st_ino == old->inode && nanoseconds(status.st_ctim) == old->ctime;
+    if (old->growing && !old->sampled && (int64_t)status.st_ino != old->inode) {
+        fail(it, ESTALE, AT_REPLACED, 0);
+    }
     if (old->sampled && (old->growing || !same)) {
         check_sample(it, (int)fd);
     }

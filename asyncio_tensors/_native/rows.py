@@ -41,7 +41,7 @@ class RowFile(NamedTuple):
     """A file or flat memory. One that is given by its path is checked after each read.
 
     Attributes:
-        mtime: None for a file that may grow past `size`.
+        mtime: None for a file that may grow past `size`. Without a `sample`, it must be `inode`.
         start: No row lies before this offset.
         sample: If the file is not `inode`, which is a number and a ctime, or if it may grow: the
             CRC of the first and the last 4 KiB of its bytes from `start` to `size`.

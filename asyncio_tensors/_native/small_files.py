@@ -44,6 +44,8 @@ class ReadFiles(Job[Any]):
             only if it has the size of both, and then all that follows its head goes to that buffer.
     """
 
+    queue = "small"
+
     def __init__(
         self,
         paths: Sequence[str | bytes | None],

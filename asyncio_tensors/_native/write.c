@@ -120,10 +120,11 @@ static at_next step(at_job *job, int seat) {
     return now.end < self->end ? AT_MORE : AT_OVER;
 }
 
-static void finish(at_job *job) {
-    writing *self = (writing *)job;
+/* Once it is complete: fill in the table's sums. */
+AT_EXPORT void at_write_sums(writing *self) {
     for (int64_t i = 0; self->sums && i < self->count; i++) {
         buffer *it = self->buffers + i;
+        it->crc = 0;
         for (int64_t at = it->offset, nbytes = 0; at < it->offset + it->nbytes; at += nbytes) {
             nbytes = at_min(self->step_bytes - at % self->step_bytes, it->offset + it->nbytes - at);
             uint32_t sum = self->sums[i + step_of(self, at)];
@@ -145,7 +146,7 @@ static void release(at_job *job) {
    and one lane sums while another writes. */
 AT_EXPORT at_job *at_write_new(int fd, buffer *buffers, int64_t count, bool summed, bool hasten,
                                bool any_order) {
-    static const at_kind kind = {.step = step, .finish = finish, .release = release};
+    static const at_kind kind = {.step = step, .release = release};
     writing *self = at_job_new(sizeof *self, &kind, summed && any_order ? MOST_WRITERS : 1);
     if (!self) {
         return NULL;

@@ -8,6 +8,7 @@ from .jobs import Job
 from .library import INT, INT64, POINTER, address, declare
 
 _new = declare("at_write_new", POINTER, INT, POINTER, INT64, c_bool, c_bool, c_bool)
+_sums = declare("at_write_sums", None, POINTER)
 
 
 class WriteJob(Job[list[int]]):
@@ -18,6 +19,8 @@ class WriteJob(Job[list[int]]):
         hasten: The disk begins on them at once, so that a later sync has little left to do.
         any_order: Nobody will read the file if this is cut short, so it may have holes meanwhile.
     """
+
+    queue = "writes"
 
     def __init__(
         self,
@@ -39,4 +42,5 @@ class WriteJob(Job[list[int]]):
 
     def result(self) -> list[int]:
         self.check()
+        _sums(self.handle)
         return self._table[3::4].tolist()

@@ -29,9 +29,7 @@ Ts = TypeVarTuple("Ts")
 
 _SIGNAL_SECONDS = 0.2  # a signal that comes just before a wait does not interrupt it
 _IDLE_SECONDS = 1.0
-_LOCKING_MODULES = {
-    f"{__package__}.{name}" for name in ("pool", "proactor", "workers", "limiters", "completions")
-}
+_LOCKING_MODULES = {f"{__package__}.{name}" for name in ("pool", "proactor", "workers", "limiters")}
 
 
 class BlockingCall(Scheduler, Generic[T]):

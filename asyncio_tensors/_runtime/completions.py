@@ -1,14 +1,17 @@
 """The core's jobs as futures, which are finished by an event loop or by a thread."""
 
 import errno
-import threading
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from .._core import start_slice
 from .._native import Job, Lanes, Port
 from .futures import Cancelled, Future, release_frames
+from .memory import start_bare_thread
 
 T = TypeVar("T")
 
@@ -26,62 +29,61 @@ class _Running(Future[T]):
             job.cancel()
 
     def complete(self) -> None:
-        job, self._job = self._job, None
-        assert job is not None
+        """If this is interrupted, it may be called again."""
+        job = self._job
+        if job is None:
+            self._notify()
+            return
         try:
             if job.error == errno.ECANCELED:
                 raise Cancelled
-            value = job.result()
+            self._value = job.result()
         except BaseException as error:
-            del job
             release_frames(error)
-            self.fail(error)
-        else:
-            del job  # let go of the caller's buffers before it wakes
-            self.finish(value)
+            self.error = error
+        del job
+        self._job, self.done = None, True  # it lets go of the caller's buffers before that wakes
+        self._notify()
 
 
-def _call_all(callbacks: list[Callable[[], object]]) -> None:
-    callbacks.reverse()
-    while callbacks:
-        callbacks.pop()()
+def _finish_all(port: Port) -> None:
+    while port.busy:
+        port.wait()
+        start_slice()
+        complete = list(port.take())[::-1]
+        while complete:
+            complete.pop()()
 
 
 class ThreadCompletions:
     """While any job is in flight, a thread waits in the core, and finishes their futures.
 
-    `start` has a thread call a function.
+    `start` has a thread call a function. Two such threads do no harm, so there is no lock.
     """
 
     def __init__(self, start: Callable[[Callable[[], None]], Future[None]]) -> None:
         self._start = start
         self._port = Port()
-        self._lock = threading.Lock()
-        self._in_flight = 0
+        self._serving: list[None] = []
 
     def submit(self, lanes: Lanes, job: Job[T]) -> Future[T]:
         future = _Running(job, self._port)
         try:
-            with self._lock:
-                lanes.submit(job, self._port, future.complete)
-                self._in_flight += 1
-                first = self._in_flight == 1
+            lanes.submit(job, self._port, future.complete)
         except RuntimeError as error:
             future.fail(error)
             return future
-        if first and self._start(self._finish_all).error is not None:
-            self._finish_all()  # no thread can be started, and the job has begun
+        if not self._serving:
+            serve = partial(self._serve, serving := [None])
+            if self._start(serve).error is not None:
+                serve()  # no thread can be started, and the job has begun
+            self._serving = serving
         return future
 
-    def _finish_all(self) -> None:
-        left = 1
-        while left:
-            self._port.wait()
-            start_slice()
-            complete = list(self._port.take())
-            with self._lock:
-                left = self._in_flight = self._in_flight - len(complete)
-            _call_all(complete)
+    def _serve(self, serving: list[None]) -> None:
+        _finish_all(self._port)
+        serving.clear()
+        _finish_all(self._port)  # those that came just before
 
 
 class LoopCompletions(ABC):
@@ -92,7 +94,6 @@ class LoopCompletions(ABC):
 
     def __init__(self) -> None:
         self._port = Port()
-        self._in_flight = 0
         self._fd: int | None = None
 
     @abstractmethod
@@ -102,35 +103,60 @@ class LoopCompletions(ABC):
     @abstractmethod
     def _unwatch(self, fd: int) -> None: ...
 
+    @property
+    def _loop_is_closed(self) -> bool:
+        return False
+
     def submit(self, lanes: Lanes, job: Job[T]) -> Future[T] | None:
         """None if the process has no descriptor or thread to spare."""
-        future, watched = _Running(job, self._port), self._fd is not None
         if self._fd is None:
-            self._fd = self._port.open()
-        if self._fd is None:
-            return None
+            _clean_up_after_closed_loops()
+            if (fd := self._port.open()) is None:
+                return None
+            self._watch(fd)
+            _watching[self] = self._fd = fd
+        future = _Running(job, self._port)
         try:
             lanes.submit(job, self._port, future.complete)
         except RuntimeError:
-            if not watched:
-                self._close()
+            self._finish_complete()
             return None
-        self._in_flight += 1
-        if not watched:
-            self._watch(self._fd)
         return future
 
     def finishes(self, future: Future[Any]) -> bool:
         return isinstance(future, _Running) and future.port is self._port
 
-    def _close(self) -> None:
-        self._fd = None
-        self._port.close()
-
     def _finish_complete(self) -> None:
-        complete = list(self._port.take())
-        self._in_flight -= len(complete)
-        if not self._in_flight and self._fd is not None:
-            self._unwatch(self._fd)
-            self._close()
-        _call_all(complete)
+        self._port.call_back()
+        if not self._port.busy and (fd := self._fd) is not None:
+            self._fd = None
+            _watching.pop(self, None)
+            self._unwatch(fd)
+            self._port.close()
+
+
+_watching: dict[LoopCompletions, int] = {}
+
+
+def _clean_up_after_closed_loops() -> None:
+    """A loop may be closed under its tasks, and then never takes their jobs."""
+    for each in _watching.copy():
+        if each._loop_is_closed and _watching.pop(each, None) is not None:
+            each._port.cancel_all()
+            start_bare_thread(partial(_drain, each._port))
+
+
+def _drain(port: Port) -> None:
+    while port.busy:
+        with suppress(RuntimeError):  # from waking a task of that loop
+            port.wait()
+            port.call_back()
+    port.close()
+
+
+def _after_fork() -> None:
+    global _watching
+    _watching = {}
+
+
+os.register_at_fork(after_in_child=_after_fork)

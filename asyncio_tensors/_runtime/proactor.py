@@ -8,10 +8,10 @@ from contextlib import ExitStack, suppress
 from enum import Enum
 from functools import partial
 from time import perf_counter
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple, get_args
 
 from .._core import blocked_since, this_thread
-from .._native import Job, Lanes
+from .._native import Job, Lanes, Queue
 from .completions import ThreadCompletions
 from .free_threading import FREE_THREADED, WAKE_SECONDS, library_thread, work_context
 from .futures import Cancelled, Future
@@ -58,7 +58,6 @@ class Proactor:
         bulk: For lanes that run long. Small calls never queue behind them.
         waiters: For calls that may wait indefinitely. They are unbounded, so that a stalled
             device or file object cannot starve anything else.
-        lanes: The core's threads.
         load: The number of operations that the pool has placed here.
     """
 
@@ -71,7 +70,7 @@ class Proactor:
         self.workers = Workers(f"{self._name}-worker", node, width)
         self.bulk = Workers(f"{self._name}-bulk", node, width)
         self.waiters = Workers(f"{self._name}-waiter", node, None)
-        self.lanes = Lanes(width, node.cpus)
+        self._lanes = {queue: Lanes(width, node.cpus) for queue in get_args(Queue)}
         self._completions = ThreadCompletions(self.waiters.submit)
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -113,12 +112,14 @@ class Proactor:
 
     def submit(self, job: Job[T]) -> Future[T]:
         """From any thread: start a job on the core's lanes."""
-        return self._completions.submit(self.lanes, job)
+        return self._completions.submit(self._lanes[job.queue], job)
 
     def submit_here(self, job: Job[T]) -> Future[T]:
         """As `submit`, for a job that this task will wait for. Its loop, if any, finishes it."""
         loop = current_scheduler()
-        future = loop.submit(self.lanes, job) if isinstance(loop, LoopScheduler) else None
+        future = (
+            loop.submit(self._lanes[job.queue], job) if isinstance(loop, LoopScheduler) else None
+        )
         return future or self.submit(job)
 
     async def perform(self, job: Job[T]) -> T:
@@ -220,5 +221,6 @@ class Proactor:
                 thread.join()
         self.workers.close()
         self.bulk.close()
-        self.lanes.close()
+        for lanes in self._lanes.values():
+            lanes.close()
         self.waiters.close(grace=_ABANDON_AFTER_SECONDS)

@@ -164,6 +164,10 @@ class AsyncioScheduler(LoopScheduler):
     def _unwatch(self, fd: int) -> None:
         self._loop.remove_reader(fd)
 
+    @property
+    def _loop_is_closed(self) -> bool:
+        return self._loop.is_closed()
+
     def _pass_turn(self) -> Awaitable[None]:
         return asyncio.sleep(0)
 

@@ -359,3 +359,18 @@ async def test_first_offset_is_kept_by_runs_of_rows(tmp_path):
     for part in data, data.split(0.5)[1], pickle.loads(pickle.dumps(data.shard(2, 3))):
         assert part.first_offset == (await column(part, "id"))[0] >= 10
     assert data.select([1]).first_offset is None
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+async def test_a_shard_that_is_replaced_during_an_epoch_gives_no_row_of_the_new(tmp_path, mmap):
+    for value in 1, 2:
+        async with ingest.ShardWriter(tmp_path / f"{value}", max_shard_bytes=20_000) as sink:
+            for _ in range(4):
+                await sink({"x": np.full((256, 8), value)})
+    data, found = await at.Dataset.scan(tmp_path / "1"), []
+    async with data.select(np.arange(1024)[::-1]).batches(4, read_ahead=4096, mmap=mmap) as batches:
+        async for batch in batches:
+            found += batch["x"][:, 0].tolist()
+            if len(found) == 8:
+                (tmp_path / "2/00000000.rows.npy").replace(tmp_path / "1/00000000.rows.npy")
+    assert found == [1] * 1024

@@ -182,7 +182,7 @@ def test_a_job_that_is_cancelled_before_its_turn_reads_nothing(queued):
         if queued:
             job.cancel()
         release()
-        assert desk.wait(2) == [ahead, job]
+    assert set(desk.wait(2)) == {ahead, job}
     assert (ahead.error, job.error) == (0, errno.ECANCELED)
 
 
