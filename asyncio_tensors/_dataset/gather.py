@@ -193,9 +193,10 @@ class Gatherer:
         return self._gather(order, targets, done, chosen=chosen, width=width)
 
     def submit(self, numbers: range) -> Future[list[Batch]]:
-        """As `read`, from any thread, for a `simple` epoch that is not `sweeping`."""
+        """As `read`, where the consumer runs, for a `simple` epoch that is not `sweeping`."""
         order = self._order(numbers)
-        return self._proactor.submit(self._rows_job(order, *self._allocate(order, {}), self._local))
+        job = self._rows_job(order, *self._allocate(order, {}), self._local)
+        return self._proactor.submit_here(job)
 
     async def _read_local(self, job: Callable[[LocalRows], Gather[Any]]) -> LocalRows:
         """Do the job, and give the tables that it was done with.

@@ -9,7 +9,7 @@ import numpy.typing as npt
 from .._core import HostArray, LibraryCodec, SourceChangedError, StoredTensor, byte_view
 from .._io import RangeSource
 from .._native import Extent, Gather, RowColumn, RowFile, RowFiles, RowOrder, RowSegment, RowTarget
-from .._runtime import Proactor, pace
+from .._runtime import Proactor, cancel_and_wait, finished, pace, wait_detached
 from .codecs import BlobReader
 from .transfer import Transfer
 
@@ -18,8 +18,7 @@ Numbers: TypeAlias = npt.NDArray[np.int64]
 _ROWS_PER_READ = 2048
 _LEAST_MAPPED_ROWS = 2048
 """Fewer do not pay for a mapping that is used once."""
-_IN_PLACE_BYTES = 4 << 20
-"""Up to this much is copied in less time than other threads would save."""
+_IN_PLACE_BYTES = 2 << 20
 _RUN_BYTES = 16 << 20
 _GAP_BYTES = 32 << 10
 
@@ -45,22 +44,26 @@ async def _gather(
     files = files if mappings is None else mappings.setdefault(extent, files)
     cold = source.cold and files.cold  # a fault would read much more than its row
     column = RowColumn(width, [RowSegment(0, extent.nbytes // width, 0, extent.start, width)])
-    job = Gather(
-        files,
-        RowOrder(len(rows), len(rows), [0], ids=np.ascontiguousarray(numbers)),
-        [RowTarget(column, [rows])],
-        lambda: None,
-        mmap=not cold and (mappings is not None or len(rows) >= _LEAST_MAPPED_ROWS),
-        width=source.lanes,
-    )
+    mmap = not cold and (mappings is not None or len(rows) >= _LEAST_MAPPED_ROWS)
+
+    def job(part: slice) -> Gather[None]:
+        ids, targets = np.ascontiguousarray(numbers[part]), [RowTarget(column, [rows[part]])]
+        order = RowOrder(len(ids), len(ids), [0], ids=ids)
+        return Gather(files, order, targets, lambda: None, mmap=mmap, width=source.lanes)
+
+    # This thread copies what takes less time than to be woken again, and the lanes the rest.
+    own = min(len(rows), _ROWS_PER_READ, _IN_PLACE_BYTES // width)
+    rest = proactor.submit(job(slice(own, None))) if own < len(rows) else finished(None)
     try:
-        if rows.nbytes <= _IN_PLACE_BYTES and len(rows) <= _ROWS_PER_READ:
-            await proactor.offload(job.run)
-        else:
-            await proactor.perform(job)
+        if own:
+            await proactor.offload(job(slice(own)).run)
+        await wait_detached(rest)
     finally:
-        if mappings is None:
-            await proactor.offload_shielded(files.close)
+        try:
+            await cancel_and_wait([rest])
+        finally:
+            if mappings is None:
+                await proactor.offload_shielded(files.close)
     await proactor.offload(source.verify)
 
 

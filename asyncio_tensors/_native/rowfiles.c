@@ -25,6 +25,8 @@ enum {
     CHUNK_BYTES = 4 << 20,    /* between two looks at whether the job was cancelled */
     SAMPLE_BYTES = 4096,
     LOOK_AHEAD = 8,
+    LINE_BYTES = 64,
+    PREFETCH_BYTES = 8 << 10,
 };
 
 /* A row of Python's table, which describes it. It has a path, a descriptor or an address. */
@@ -247,16 +249,28 @@ typedef struct {
     int fd;
 } source;
 
+/* The processor prefetches within a page, and only once it has missed there. So while a range of
+   about a page is copied, the next is fetched; and the first line of a later one in any case. */
 static void copy_ranges(void *argument) {
     const source *from = argument;
     const at_request *it = from->request;
     for (const at_range *range = it->first; range < it->end; range++) {
+        const char *bytes = from->memory + range->offset;
+        char *target = range->target;
+        int64_t done = 0, nbytes = range->nbytes;
         if (it->end - range > LOOK_AHEAD) {
             __builtin_prefetch(from->memory + range[LOOK_AHEAD].offset);
         }
-        for (int64_t done = 0; done < range->nbytes && !it->job->error; done += CHUNK_BYTES) {
-            memcpy(range->target + done, from->memory + range->offset + done,
-                   (size_t)at_min(CHUNK_BYTES, range->nbytes - done));
+        if (range + 1 < it->end && nbytes <= PREFETCH_BYTES) {
+            const char *next = from->memory + range[1].offset;
+            int64_t both = at_min(nbytes, range[1].nbytes);
+            for (; done + LINE_BYTES <= both; done += LINE_BYTES) {
+                __builtin_prefetch(next + done);
+                memcpy(target + done, bytes + done, LINE_BYTES);
+            }
+        }
+        for (; done < nbytes && !it->job->error; done += CHUNK_BYTES) {
+            memcpy(target + done, bytes + done, (size_t)at_min(CHUNK_BYTES, nbytes - done));
         }
     }
 }

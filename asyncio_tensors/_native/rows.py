@@ -1,7 +1,6 @@
 """Gathers: rows by their numbers, from the segments of many files."""
 
 import ctypes
-import errno
 import os
 import struct
 from array import array
@@ -181,13 +180,14 @@ class Gather(Job[T]):
         super().__init__(_new(files.handle, *tables, self.nbytes, mmap, width))
 
     def result(self) -> T:
-        if not (code := self.error):
-            return self._done()
-        if code == errno.ENOMEM:
-            raise MemoryError
         number, change, size = _FAULT.unpack(ctypes.string_at(_fault(self.handle), _FAULT.size))
-        file = self._files.files[number] if number >= 0 else None
-        if file and change:
-            raise self._files.changed(number, _CHANGES[change].format(file.size, size))
-        path = [file.place] if file and isinstance(file.place, str) else []
-        raise OSError(code, os.strerror(code), *path)
+        if change:
+            how = _CHANGES[change].format(self._files.files[number].size, size)
+            raise self._files.changed(number, how)
+        try:
+            self.check()
+        except OSError as error:
+            if number >= 0 and isinstance(path := self._files.files[number].place, str):
+                error.filename = path
+            raise
+        return self._done()
