@@ -238,7 +238,8 @@ class Batches(Handle):
         one_job = self._gatherer.simple and not self._gatherer.sweeping
         if outs is None and one_job and as_read and len(self._columns) <= _READ_ARRAYS:
             self._operation.pool.check_open()
-            return self._gatherer.submit(numbers)
+            with suppress(MemoryError):  # a lane tries again, and its error comes in its turn
+                return self._gatherer.submit(numbers)
         place = Place.LANE if self._gatherer.simple else Place.POOL_LOOP
         return self._operation.start(place, partial(self._read, numbers, outs), background=True)
 

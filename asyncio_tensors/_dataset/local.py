@@ -13,6 +13,7 @@ from .table import Column, Committed, File, Indices, Segment, Stamp
 
 def _row_file(file: File) -> RowFile:
     old = file.version
+    yield_gil()
     if isinstance(old, Stamp):
         return RowFile(file.where, old.size, old.mtime, old.inode, old.start, old.sample)
     assert isinstance(old, Committed)

@@ -113,3 +113,19 @@ def test_a_consumer_that_finds_the_lanes_idle_gets_a_deeper_queue(tmp_path):
             assert batches.position == len(rows)
         assert handle._reads.depth == 4 * handle._usual_reads
     assert sorted(rows) == [*range(40_000)]
+
+
+def test_lack_of_memory_for_a_later_batch_loses_no_earlier_one(tmp_path, monkeypatch):
+    real, rows = gather.Gatherer._allocate, []
+
+    def allocate(self, order, given):
+        if order.starts[0] >= 30:
+            raise MemoryError
+        return real(self, order, given)
+
+    monkeypatch.setattr(gather.Gatherer, "_allocate", allocate)
+    np.save(tmp_path / "a.npy", np.arange(1000))
+    with at.sync.scan(tmp_path).iter_batches(10) as batches:
+        with pytest.raises(MemoryError):
+            rows.extend(row for batch in batches for row in batch["arr_0"])
+        assert (rows, batches.position) == ([*range(30)], 30)
