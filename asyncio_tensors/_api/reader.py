@@ -12,6 +12,7 @@ import anyio
 import numpy as np
 
 from .._core import (
+    SLICE_SECONDS,
     Array,
     Casts,
     DTypes,
@@ -234,8 +235,11 @@ class Reader(Handle):
                 ahead.widen()
                 # Where the GIL is contended, this takes one long turn at it, and a wait several.
                 if (prefetching or gil_is_contended()) and not polled:
-                    polled = True
+                    began = perf_counter()
                     await current_scheduler().checkpoint()
+                    polled = not prefetching or perf_counter() - began < SLICE_SECONDS
+                elif prefetching and deadline is None:  # a loop hears of that with no other thread
+                    await ahead.prefetch.wait()
                 else:
                     await (pace() if woken.done else wait_detached(woken))
         finally:

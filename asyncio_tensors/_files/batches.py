@@ -152,36 +152,43 @@ class StreamedBatch:
         while cursor.position < end:
             if not cursor.buffered:  # the source says that there is more at hand
                 await cursor.need(1)
-            if framed := framer.buffered(end - cursor.position):
+            stored = records.cached_record()
+            if stored is None or stored.end > end or len(runs) >= _RUNS_PER_BATCH:
+                break
+            if stored.end - cursor.position <= len(cursor.buffered):
+                if (framed := framer.buffered(end - cursor.position)) is None:
+                    break
                 if framed[0][-1].end - cursor.position <= BUFFER_BYTES:
                     framed[1].now()
                 else:
                     await records.source.proactor.perform(framed[1])
                 runs += records.take_read(framed[0])
-            if len(runs) >= _RUNS_PER_BATCH or not self._take_header(end):
+            elif self._take_header(stored):
+                runs.append(await self._read_pending(end))
+            else:
                 break
-            runs.append(await self._read_pending(end))
         await place_runs(records, framer.destination, runs)
         return runs
 
-    def _take_header(self, end: int) -> bool:
-        """Go on to the next record, if it is a large one that ends by `end`."""
-        records, stored = self._records, self._records.cached_record()
-        if stored is None or stored.end > end or not _is_streamed(self._framer, stored):
+    def _take_header(self, stored: StoredTensor) -> bool:
+        """Go on to the next record, if it is another large one."""
+        if not _is_streamed(self._framer, stored):
             return False
         try:
             self._array = host_empty(stored.layout.stored_shape, stored.layout.dtype)
         except MemoryError:  # the next batch reports that
             return False
-        records.take_header(stored)
+        self._records.take_header(stored)
         return True
 
     async def _read_pending(self, end: int) -> Run:
         records, source, array = self._records, self._records.source, self._array
         stored = records.pending[0]
         layout, cursor = stored.layout, records.cursor
-        widest = cursor.widest if source.size is None else _WINDOW_BYTES - layout.nbytes
-        ahead = min(end - stored.end, widest)
+        # A stream gives only what it has. Offering less would keep its kernel buffer from growing.
+        ahead = cursor.widest
+        if source.size is not None:
+            ahead = min(end - stored.end, _WINDOW_BYTES - layout.nbytes)
         if ahead < _LEAST_TOGETHER * layout.nbytes:
             ahead = _HEADER_BYTES
         try:

@@ -26,7 +26,7 @@ from .._engine import (
 )
 from .._formats import Format
 from .._io import Opener, RemoteSource, Source
-from .._runtime import Wakeup, pace, wait_detached
+from .._runtime import pace
 from .batches import is_small, next_batch, place_runs, take_buffered
 from .frames import Framer
 from .prefetch import Prefetch
@@ -362,16 +362,12 @@ class DictLoad:
         return self._require(())
 
     async def _read_runs(self, framer: Framer) -> None:
-        records, stored, wakeup = self._records, self._records.pending[0], Wakeup()
-        prefetch = Prefetch(_BATCH_BYTES, lambda future: future.on_done(wakeup.fire))
-        if await prefetch.begin(framer):
+        records, stored = self._records, self._records.pending[0]
+        if await (prefetch := Prefetch(_BATCH_BYTES)).begin(framer):
             try:
                 while prefetch.active:
-                    woken = wakeup.arm()
-                    if runs := prefetch.turn(_BATCH_BYTES):
-                        await self._keep(runs)
-                    elif prefetch.active:
-                        await wait_detached(woken)
+                    runs = prefetch.turn(_BATCH_BYTES)
+                    await (self._keep(runs) if runs else prefetch.wait())
             finally:
                 await prefetch.aclose()
         elif is_small(stored):

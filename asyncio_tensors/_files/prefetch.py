@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from .._core import SLICE_SECONDS, SourceChangedError
 from .._io import INLINE_BYTES, StoreSource
 from .._native import Fill, Framed, Origin, Scan
-from .._runtime import Future, cancel_and_wait
+from .._runtime import Future, cancel_and_wait, current_scheduler
 from .frames import Batch, Framer
 from .runs import Run
 
@@ -25,7 +25,7 @@ _RUNS_PER_SCAN = 1024
 
 
 class Prefetch:
-    """`watch` is given each future whose end is a reason for another turn.
+    """`watch` is given the future of each job that it starts.
 
     Attributes:
         active: It has the stream, which nothing else may touch meanwhile.
@@ -35,7 +35,7 @@ class Prefetch:
     _framer: Framer
     _source: StoreSource
 
-    def __init__(self, budget: int, watch: Callable[[Future[Any]], None]) -> None:
+    def __init__(self, budget: int, watch: Callable[[Future[Any]], None] | None = None) -> None:
         self._budget, self._watch = budget, watch
         self.step = min(budget // 4, _BATCH_BYTES)
         self.active = self._more = False
@@ -60,9 +60,9 @@ class Prefetch:
         self._framer, self._source, self._origin, self._more = framer, source, origin, True
         self._number, self._start = records.count, records.boundary
         self._listed_to = self._start
-        if isinstance(origin, int):
-            await source.proactor.offload(self._verify, origin)
-        self._note(await source.proactor.perform(self._next_scan(self._budget)))
+        if source.status is not None:
+            self._version = source.status.st_size, source.status.st_mtime_ns
+        self._note(await source.proactor.offload(self._next_scan(self._budget).run))
         self._submit_fill(self.step)
         if not self._fills:
             self._end()
@@ -92,6 +92,12 @@ class Prefetch:
             self._end()
         return runs
 
+    async def wait(self) -> None:
+        """After a turn that gave nothing: wait until another is due."""
+        future = self._check or (self._fills[0][2] if self._fills else self._scan)
+        if future is not None and not future.done:
+            await current_scheduler().wait(future)
+
     async def aclose(self) -> None:
         try:
             await cancel_and_wait(self._running)
@@ -105,7 +111,8 @@ class Prefetch:
 
     def _started(self, future: Future[T]) -> Future[T]:
         self._running = [*(each for each in self._running if not each.done), future]
-        self._watch(future)
+        if self._watch is not None:
+            self._watch(future)
         return future
 
     def _verify(self, fd: int) -> None:

@@ -48,7 +48,7 @@ class Scan(Job[list[Framed]]):
         return self.result()
 
     def result(self) -> list[Framed]:
-        headers, end, runs = self._headers.tobytes(), 0, []
+        headers, end, runs = self._headers[: self._table[10]].tobytes(), 0, []
         rows = iter(self._table[11 : 11 + 3 * self._table[9]])
         for count, size, nbytes in zip(rows, rows, rows, strict=True):
             runs.append((count, headers[end : (end := end + size)], nbytes))
