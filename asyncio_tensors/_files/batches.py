@@ -25,7 +25,7 @@ from .runs import Run
 
 _RUNS_PER_BATCH = 128
 _HEADER_BYTES = 1024
-_WINDOW_BYTES = 4 << 20
+_WINDOW_BYTES = 8 << 20
 _LEAST_TOGETHER = 4
 """So many records in one read, and a copy, cost less than a read for each."""
 
@@ -185,11 +185,12 @@ class StreamedBatch:
         records, source, array = self._records, self._records.source, self._array
         stored = records.pending[0]
         layout, cursor = stored.layout, records.cursor
-        # A stream gives only what it has. Offering less would keep its kernel buffer from growing.
-        ahead = cursor.widest
-        if source.size is not None:
-            ahead = min(end - stored.end, _WINDOW_BYTES - layout.nbytes)
-        if ahead < _LEAST_TOGETHER * layout.nbytes:
+        ahead, least = min(end - stored.end, _WINDOW_BYTES), _LEAST_TOGETHER * layout.nbytes
+        if source.size is None:  # offering less would keep the kernel's buffer from growing
+            ahead = cursor.widest
+        elif not source.local:  # a request costs far more than a copy
+            least = _HEADER_BYTES
+        if ahead < least:
             ahead = _HEADER_BYTES
         try:
             await cursor.read_on(byte_view(array), ahead)

@@ -92,6 +92,21 @@ async def test_the_records_of_a_file_are_not_walked_one_by_one(tmp_path, monkeyp
 
 
 @on_one_loop
+async def test_remote_records_take_few_requests():
+    class Remote:
+        size, requests = len(data := npy(*(arrays := varying(40, 2 << 20)))), 0
+
+        async def read_ranges(self, ranges):
+            self.requests += 1
+            for offset, view in ranges:
+                view[:] = self.data[offset : offset + len(view)]
+
+    async with at.open_reader(remote := Remote(), read_ahead=128 << 20) as reader:
+        assert_all_same(await read_all(reader), remote.arrays)
+    assert remote.requests < 12
+
+
+@on_one_loop
 async def test_a_record_past_a_limit_is_refused_in_its_turn(tmp_path):
     arrays = [*alike(20), noise(2 * SIZE), *alike(20, seed=20)]
     (path := tmp_path / "a.npy").write_bytes(npy(*arrays))
