@@ -5,11 +5,12 @@ cancelled read has consumed nothing, and nothing touches a buffer after a call h
 """
 
 import asyncio
+import fcntl
 import io
 import math
 import os
 import socket
-import sys
+import termios
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable
@@ -24,11 +25,6 @@ from .._runtime import AsyncioScheduler, Proactor, current_loop, pace
 from .base import Sink, StreamSource
 from .files import IOV_MAX
 
-if sys.platform != "win32":
-    import fcntl
-    import termios
-
-_DONT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
 _BYTES_PER_CALL = 2 << 20
 """The kernel keeps copying while the peer keeps up; this bounds how long a loop is held."""
 
@@ -61,15 +57,12 @@ class Channel(ABC):
 def queued_bytes(fd: int, request: str = "FIONREAD") -> int:
     """How much the kernel holds for a descriptor, as this `ioctl` counts; 0 if it cannot say."""
     count = array("i", [0])
-    if sys.platform != "win32":
-        with suppress(OSError):
-            fcntl.ioctl(fd, getattr(termios, request), count)
+    with suppress(OSError):
+        fcntl.ioctl(fd, getattr(termios, request), count)
     return count[0]
 
 
 class SocketChannel(Channel):
-    """A channel over a socket. On Windows, the socket must be one that does not block."""
-
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
 
@@ -84,14 +77,12 @@ class SocketChannel(Channel):
         return self._socket.fileno()
 
     def receive(self, views: list[memoryview]) -> int:
-        if len(views) == 1 or sys.platform == "win32":
-            return self._socket.recv_into(views[0][:_BYTES_PER_CALL], 0, _DONT_WAIT)
-        return self._socket.recvmsg_into(_one_call(views), 0, _DONT_WAIT)[0]
+        if len(views) == 1:
+            return self._socket.recv_into(views[0][:_BYTES_PER_CALL], 0, socket.MSG_DONTWAIT)
+        return self._socket.recvmsg_into(_one_call(views), 0, socket.MSG_DONTWAIT)[0]
 
     def send(self, views: list[memoryview]) -> int:
-        if sys.platform == "win32":
-            return self._socket.send(views[0])
-        return self._socket.sendmsg(views, (), _DONT_WAIT)
+        return self._socket.sendmsg(views, (), socket.MSG_DONTWAIT)
 
     def close(self) -> None:
         self._socket.close()
@@ -162,16 +153,15 @@ class Readiness:
             self._interrupt = lambda: scheduler.post(end)
             if unless():
                 return
-            with suppress(NotImplementedError):  # the default loop of Windows
-                loop.add_reader(fd, readable)
-                timer = None if timeout == math.inf else loop.call_later(timeout, end)
-                try:
-                    await over
-                finally:
-                    loop.remove_reader(fd)
-                    if timer is not None:
-                        timer.cancel()
-                return
+            loop.add_reader(fd, readable)
+            timer = None if timeout == math.inf else loop.call_later(timeout, end)
+            try:
+                await over
+            finally:
+                loop.remove_reader(fd)
+                if timer is not None:
+                    timer.cancel()
+            return
         with anyio.move_on_after(timeout) as scope:
             self._interrupt = lambda: scheduler.post(scope.cancel)
             going = not unless()

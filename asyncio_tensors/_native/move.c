@@ -113,7 +113,7 @@ static void convert(move *self, part *own, char *scratch) {
             }
         } else if (it->source.span) {
             at_gather(packed, span_of(self, it->source), at_pointer(it->source.base), from, nbytes);
-        } else if (packed == run || it->summed) { /* the sum must be of the very bytes moved */
+        } else if ((run && !cast) || it->summed) { /* the sum must be of the very bytes moved */
             memcpy(packed, at_pointer(it->source.base + from), (size_t)nbytes);
         } else {
             packed = at_pointer(it->source.base + from);
@@ -163,12 +163,17 @@ static at_next step(at_job *job, int seat) {
         plain = is_plain_read(self->pieces + each->piece);
     }
     if (plain) {
-        take_parts(&now);
-    } else if (!self->scratch[seat] && !(self->scratch[seat] = malloc((size_t)2 * BLOCK_BYTES))) {
-        at_fail(job, ENOMEM);
+        while (now.next < now.end && !job->error) {
+            now.next = read_run(self, now.next, now.end);
+        }
     } else {
+        if (!self->scratch[seat]) {
+            self->scratch[seat] = malloc((size_t)2 * BLOCK_BYTES);
+        }
         now.scratch = self->scratch[seat];
-        if (!at_guarded(take_parts, &now)) { /* the caller's memory may be a mapped file */
+        if (!now.scratch) {
+            at_fail(job, ENOMEM);
+        } else if (!at_guarded(take_parts, &now)) { /* the caller's memory may be a mapped file */
             at_fail(job, EFAULT);
         }
     }

@@ -15,7 +15,7 @@ struct at_port {
     pthread_cond_t posted;
     at_job *first, *last;
     atomic_int expected; /* jobs that were submitted, and have not been taken */
-    int bell[2]; /* the ends of a descriptor that is readable while there is a job, or -1 */
+    int bell[2];         /* the ends of a descriptor that is readable while there is a job, or -1 */
 };
 
 static int open_bell(int ends[2]) {

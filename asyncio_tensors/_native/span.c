@@ -3,8 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Items of one row that are copied before the next row's, so that a transpose reuses cache lines.
- */
+/* Items of one row that are copied before the next's, so that a transpose reuses cache lines. */
 enum { TILE = 32 };
 
 #define INLINE static inline __attribute__((always_inline))
@@ -55,8 +54,7 @@ INLINE void copy_row(char *packed, char *strided, int64_t count, int64_t stride,
 #undef CASE
 }
 
-/* Each turn copies as much as it can of the last three axes: some rows, some items or some bytes.
- */
+/* Each turn copies as much as it can of the last three axes: some rows, items or bytes. */
 INLINE void walk(char *packed, const at_span *span, char *base, int64_t start, int64_t nbytes,
                  bool scatter) {
     const at_axis one = {1, 1};

@@ -53,8 +53,7 @@ static const buffer *buffer_at(const writing *self, int64_t offset) {
     return self->buffers + low;
 }
 
-/* The sums must be of the very bytes that are written, even if the caller changes them meanwhile.
- */
+/* The sums must be of the very bytes that are written, even if the caller changes them. */
 static void copy_and_sum(void *argument) {
     const turn *now = argument;
     const buffer *it = buffer_at(now->self, now->start);
