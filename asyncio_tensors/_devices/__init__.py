@@ -1,8 +1,9 @@
 """Device memory and ordered copies. Nothing here knows a format or a source."""
 
 from .base import Consumer, Copies, Copy, DeviceBackend, Fence, Stream
+from .callbacks import CALLBACK_DRIVER, Callbacks
 from .cuda import current_consumer, current_gpu
-from .host import HOST, CpuDevice, HostStream
+from .host import HOST, CpuDevice, HostStream, copy_all
 from .operands import (
     Operand,
     check_no_objects,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .._core import Array, CastError, DeviceError, DType, Layout, Shape, Span
-from .._native import Cast
+from .._native import Cast, Driver
 from .._runtime import Ring, Workers
 
 Copy: TypeAlias = tuple[Span, Span] | tuple[Span, Span, Cast]
@@ -28,7 +28,13 @@ class Consumer(NamedTuple):
 
 
 class Stream(ABC):
-    """Copies that one device makes in order. One library thread at a time may use it."""
+    """Copies that one device makes in order. One library thread at a time may use it.
+
+    Attributes:
+        handles: What its device's driver calls it, and two events that are for that driver.
+    """
+
+    handles = (0, 0, 0)
 
     @abstractmethod
     def copy(self, copies: Copies) -> None:
@@ -41,6 +47,9 @@ class Stream(ABC):
     @abstractmethod
     def close(self) -> None:
         """Wait until the device has stopped, even after a failure, and then raise that."""
+
+    def put_back(self) -> None:  # noqa: B027
+        """Instead of `close`, where all its work is known to be over. This does not block."""
 
     def follow(self, producer: object) -> None:  # noqa: B027
         """Put later copies behind all that is queued on a framework's stream."""
@@ -57,6 +66,7 @@ class DeviceBackend(ABC):
         pinned: Its memory is on the host, and a GPU can copy straight to and from it.
         instant: Allocating is quick enough for a loop.
         alignment: That of arrays which share an allocation, in bytes.
+        driver: How the core copies runs of bytes to it. Without one, it calls back a `Stream`.
         gpu: Its CUDA ordinal.
         node: The NUMA node that it is attached to.
     """
@@ -66,6 +76,7 @@ class DeviceBackend(ABC):
     pinned = False
     instant = True
     alignment = 16
+    driver: Driver | None = None
     gpu: int | None = None
     node: int | None = None
 
@@ -95,6 +106,14 @@ class DeviceBackend(ABC):
 
     @abstractmethod
     def stream(self, threads: Workers) -> Stream: ...
+
+    def spare_stream(self, threads: Workers) -> Stream | None:
+        """A stream, if getting one does not block."""
+        return self.stream(threads)
+
+    def driver_error(self, code: int) -> Exception:
+        """The error to report for a code that its driver gave. This does not block."""
+        return DeviceError(f"{self.name}: its driver gave the error {code}")
 
     def pin_ring(self, ring: Ring) -> None:  # noqa: B027
         """Make `ring` fit for this device's copies."""

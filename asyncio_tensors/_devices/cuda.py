@@ -115,7 +115,7 @@ class Cuda(DeviceBackend):
         count = device_count()
         if gpu >= count:
             raise DeviceError(f"there is no device {self.name}: CUDA sees {count}")
-        cuda_driver.start_context(gpu)
+        self.driver = cuda_driver.start_context(gpu)
         self.gpu = gpu
         self.cupy = import_cupy()
         self._kernels: dict[ModuleType, Any] = {}
@@ -208,12 +208,21 @@ class Cuda(DeviceBackend):
         held = [event]
         return None if idle else lambda: self.wait_for(held.pop())
 
-    def stream(self, threads: Workers | None = None) -> "_CudaStream":
+    def spare_stream(self, threads: Workers | None = None) -> "_CudaStream | None":
         try:
             return self.idle_streams.pop()
         except IndexError:
-            with self.selected():
-                return _CudaStream(self)
+            return None
+
+    def stream(self, threads: Workers | None = None) -> "_CudaStream":
+        if (stream := self.spare_stream()) is not None:
+            return stream
+        with self.selected():
+            return _CudaStream(self)
+
+    def driver_error(self, code: int) -> Exception:
+        # The runtime gives the driver's errors the same numbers.
+        return self.explain(self.cupy.cuda.runtime.CUDARuntimeError(code))
 
     def call(self, function: Callable[[], object]) -> None:
         stream = self.stream()
@@ -292,6 +301,8 @@ class _CudaStream(Stream):
         self._cuda = backend.cupy.cuda
         self.native = self._cuda.Stream(non_blocking=True)
         self._events: list[Any] = []
+        first, second = self._for_the_core = backend.new_event(), backend.new_event()
+        self.handles = self.native.ptr, first.ptr, second.ptr
         self._unchecked: list[tuple[Span, Span, Cast]] = []  # downloads since the last fence
 
     def copy(self, copies: Copies) -> None:
@@ -339,6 +350,9 @@ class _CudaStream(Stream):
             self._backend.wait_for(self.native)  # the copies that were queued must end first
             raise
         fence()
+        self.put_back()
+
+    def put_back(self) -> None:
         self._backend.idle_streams.append(self)
 
     def _run(self, plan: CopyPlan) -> None:

@@ -1,4 +1,4 @@
-"""Calls on the CUDA driver itself, chiefly to start CUDA with the GIL released.
+"""Calls on the CUDA driver itself, to start CUDA with the GIL released, and for the core.
 
 Starting the driver, and a GPU's context, can each take seconds. CuPy's `getDeviceCount` and
 `setDevice` would do both while holding the GIL, which stops every loop in the process. Failures
@@ -9,6 +9,8 @@ import ctypes
 import threading
 from contextlib import suppress
 from typing import Any
+
+from .._native import Driver
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _thread_state = threading.local()
@@ -23,13 +25,26 @@ def start_driver() -> None:
         _library().cuInit(0)
 
 
-def start_context(gpu: int) -> None:
-    """Start the primary context, which CuPy and torch share. It lasts as long as the process."""
+def start_context(gpu: int) -> Driver | None:
+    """Start the primary context, and give the functions by which the core uses it.
+
+    CuPy and torch share that context. It lasts as long as the process.
+    """
     device, context = ctypes.c_int(), ctypes.c_void_p()
     with suppress(OSError):
         driver = _library()
         if driver.cuDeviceGet(ctypes.pointer(device), gpu) == 0:
             driver.cuDevicePrimaryCtxRetain(ctypes.pointer(context), device)
+        if context.value:
+            return Driver(
+                driver.cuMemcpyHtoDAsync_v2,
+                driver.cuEventRecord,
+                driver.cuEventSynchronize,
+                context=context.value,
+                select=driver.cuCtxSetCurrent,
+                exchange_capture=driver.cuThreadExchangeStreamCaptureMode,
+            )
+    return None
 
 
 def gpu_count() -> int:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from .._core import DType, Exposed, HostArray, Shape, address_of
-from .._native import copy_on_host
+from .._native import Driver, copy_on_host
 from .._runtime import Cancelled, Future, SerialExecutor, Workers, block, finished, host_empty
 from .base import Consumer, Copies, DeviceBackend, Fence, Stream, strided_bytes
 
@@ -37,7 +37,7 @@ def aligned_allocation(backend: DeviceBackend, nbytes: int) -> Allocation:
     return Allocation(backend, memory, address + -address % _ALIGN, nbytes)
 
 
-def _copy_all(copies: Copies) -> None:
+def copy_all(copies: Copies) -> None:
     for copy in copies:
         if len(copy) == 2:
             copy_on_host(*copy)
@@ -49,7 +49,7 @@ class _InlineStream(Stream):
     """The host copies on the thread that asks."""
 
     def copy(self, copies: Copies) -> None:
-        _copy_all(copies)
+        copy_all(copies)
 
     def record(self) -> Fence:
         return self.close
@@ -82,7 +82,7 @@ class HostStream(Stream):
         raise self._failure
 
     def _copy(self, copies: Copies) -> None:
-        _copy_all(copies)
+        copy_all(copies)
 
     def record(self) -> Fence:
         return partial(block, self._last)
@@ -115,8 +115,8 @@ class Host(DeviceBackend):
 class CpuDevice(DeviceBackend):
     """An asynchronous device made of threads. It goes through the ring as a GPU does."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, driver: Driver | None = None) -> None:
+        self.name, self.driver = name, driver
 
     def empty(
         self, shape: Shape, dtype: DType, consumer: Consumer, strides: Shape | None = None

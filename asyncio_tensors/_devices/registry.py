@@ -6,6 +6,7 @@ import re
 import warnings
 
 from .._core import DeviceError, quote
+from .._native import HOST_DRIVER
 from .base import DeviceBackend
 from .cuda import Cuda, device_count
 from .cuda_driver import gpu_count, started_gpus
@@ -37,7 +38,7 @@ def known_backend(name: str) -> DeviceBackend | None:
             '"cuda:N" and "cpu:N"'
         )
     name = f"cpu:{int(match[2])}"
-    return _open.setdefault(name, CpuDevice(name))
+    return _open.setdefault(name, CpuDevice(name, HOST_DRIVER))
 
 
 def known_gpu(name: str, current: int | None) -> DeviceBackend | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from .._core import Ranges, blocked_since, contiguous, copy_bytes, drop_bytes, view_of
-from .._io import INLINE_BYTES, RangeSource, Source, StreamSource
+from .._io import RangeSource, Source, StreamSource
 from .._runtime import Pool, scratch
 
 SMALL_BYTES = 64 << 10
@@ -166,16 +166,6 @@ class Cursor:
             ahead, view = count - len(view), view[count:]
         self._end += ahead
         self.buffered = room[:ahead]
-
-    async def at_hand(self, offset: int, end: int) -> int:
-        """Wait for some of this range; return the offset up to which reading will not wait."""
-        await self.advance_to(offset)
-        least = end - offset if self._stream is None else min(end - offset, INLINE_BYTES)
-        if self._stream is not None and (count := self.available()) >= least:
-            return offset + count
-        if len(await self.need(least)) < least:
-            raise EndOfDataError(offset + len(self.buffered))
-        return offset + (len(self.buffered) if self._stream is None else self.available())
 
     async def read_ranges(self, ranges: Ranges, *, verified: bool = True) -> None:
         """Fill each buffer. Offsets ascend. For `verified`, see `RangeSource.read_unverified`."""

@@ -1,23 +1,22 @@
 """Plans: which bytes of a source or sink belong to which memory, cut into chunks for lanes."""
 
-import math
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from .._core import DType, Overflow, Span, c_strides, native, swap_unit, view_of
+from .._core import DType, Overflow, Ranges, Span, c_strides, native, swap_unit, view_of
 from .._devices import HOST, Copy, DeviceBackend
 from .._native import Cast
-from .._runtime import Future, Slot, finished
+from .._runtime import Future, finished
 from .codecs import Digest, Sum
 from .cursor import Cursor
 
 _DIRECT_PIECES, _STAGED_PIECES = 1024, 256
 _RIDING_BYTES = 4096
 """Host memory of up to this size, such as a header, is moved with the slot's worth around it."""
-_SLOT_ALIGN = 64
+SLOT_ALIGN = 64
 
 
 class Conversion(NamedTuple):
@@ -86,6 +85,43 @@ Piece: TypeAlias = tuple[Move, int, int]
 """A move's bytes from a start to a stop."""
 
 
+class Origins:
+    """The piece of a plan that each row of a job's table is."""
+
+    def __init__(self) -> None:
+        self.nbytes = self.payload = 0
+        self._pieces: list[Piece] = []
+
+    def add(self, piece: Piece) -> None:
+        move, start, stop = piece
+        self._pieces.append(piece)
+        self.nbytes += stop - start
+        self.payload += (stop - start) * move.payload
+
+    def within(self, row: int, start: int, nbytes: int) -> Piece:
+        move, first, _ = self._pieces[row]
+        return move, first + start, first + start + nbytes
+
+
+def copies_of(piece: Piece, stored: Span, overflow: Overflow, label: str) -> list[Copy]:
+    """The copies to a piece's array from its stored bytes, which begin at the start of `stored`."""
+    move, start, stop = piece
+    memory, (size, dtypes, name), first = move.memory, move.conversion, 0
+    assert isinstance(memory, Span)
+    copies: list[Copy] = []
+    if dtypes is not None:
+        cast = Cast(*dtypes, overflow, label, name)
+        for block in memory.blocks(start // size, stop // size):
+            twin = stored.at(first, block.shape, c_strides(block.shape, size))
+            copies.append((block, twin, cast))
+            first += block.nbytes * size
+    else:
+        for block in memory.blocks(start, stop):
+            copies.append((block, stored.packed(first, block.shape)))
+            first += block.nbytes
+    return copies
+
+
 class Chunk(NamedTuple):
     """What one step moves: through a slot of `device`, or else directly."""
 
@@ -106,41 +142,30 @@ class Chunk(NamedTuple):
 
     def buffers(self) -> list[tuple[int, memoryview]]:
         """Each piece's offset and buffer, where they go through no slot."""
-        ranges = []
+        return self.lay_out(view_of(b""))
+
+    def lay_out(self, buffer: memoryview) -> list[tuple[int, memoryview]]:
+        """Each piece's offset and buffer: its own if it has one, and else a part of this."""
+        ranges, first = [], 0
         for move, start, stop in self.pieces:
-            assert isinstance(move.memory, memoryview)
-            ranges.append((move.offset + start, move.memory[start:stop]))
+            if isinstance(move.memory, memoryview):
+                ranges.append((move.offset + start, move.memory[start:stop]))
+            else:
+                ranges.append((move.offset + start, buffer[first : first + stop - start]))
+                first += stop - start + (start - stop) % SLOT_ALIGN
         return ranges
 
-    def lay_out(
-        self, slot: Slot, overflow: Overflow, label: str, first: int = 0, align: int = _SLOT_ALIGN
-    ) -> tuple[list[tuple[int, memoryview]], list[Copy]]:
-        """Each piece's offset and buffer, and the copies from the slot to the arrays."""
-        ranges: list[tuple[int, memoryview]] = []
-        pairs: list[Copy] = []
-        for move, start, stop in self.pieces:
-            memory = move.memory
-            if isinstance(memory, memoryview):
-                ranges.append((move.offset + start, memory[start:stop]))
-                continue
-            ranges.append((move.offset + start, slot.view[first : first + stop - start]))
-            size, dtypes, name = move.conversion
-            if dtypes is not None:
-                cast = Cast(*dtypes, overflow, label, name)
-                for block in memory.blocks(start // size, stop // size):
-                    twin = slot.span.at(first, block.shape, c_strides(block.shape, size))
-                    pairs.append((block, twin, cast))
-                    first += block.nbytes * size
-            elif memory.flat:
-                shape = (stop - start,)
-                pairs.append((memory.at(start, shape, (1,)), slot.span.at(first, shape, (1,))))
-                first += stop - start
-            else:
-                for block in memory.blocks(start, stop):
-                    pairs.append((block, slot.span.packed(first, block.shape)))
-                    first += block.nbytes
-            first += -first % align
-        return ranges, pairs
+    def staged(self, ranges: Ranges) -> list[tuple[Piece, Span]]:
+        """The pieces that have no buffer of their own, each with where `lay_out` put it."""
+        return [
+            (piece, Span.of_bytes(view))
+            for piece, (_, view) in zip(self.pieces, ranges, strict=True)
+            if isinstance(piece[0].memory, Span)
+        ]
+
+    def copies(self, ranges: Ranges, overflow: Overflow, label: str) -> list[Copy]:
+        """From where `lay_out` put the pieces, to their arrays."""
+        return [copy for each in self.staged(ranges) for copy in copies_of(*each, overflow, label)]
 
 
 class Plan:
@@ -215,30 +240,20 @@ class Plan:
             self.nbytes, self.aborted = 0, True
         self.expect(0)
 
-    def take(
-        self,
-        room: Callable[[DeviceBackend | None], int],
-        *,
-        before: float = math.inf,
-        gapless: bool = False,
-    ) -> Chunk | None:
-        """The next pieces that go one way, fit the `room` for that way, and end by `before`."""
+    def take(self, room: Callable[[DeviceBackend | None], int]) -> Chunk | None:
+        """The next pieces that go one way, and fit the `room` for that way."""
         with self._lock:
             if not self.pieces:
                 return None
-            move, start, _ = self.pieces[0]
-            device, end = move.device, move.offset + start
+            device = self.pieces[0][0].device
             taken: list[Piece] = []
             left, most = room(device), _DIRECT_PIECES if device is None else _STAGED_PIECES
             while self.pieces and len(taken) < most:
                 move, start, stop = self.pieces[0]
-                offset = move.offset + start
-                rides = move.device is None and move.nbytes <= _RIDING_BYTES and not gapless
-                if (move.device is not device and not rides) or (
-                    gapless and device is not None and offset != end
-                ):
+                rides = move.device is None and move.nbytes <= _RIDING_BYTES
+                if move.device is not device and not rides:
                     break
-                size = int(min(stop - start, left, before - offset))
+                size = min(stop - start, left)
                 size -= size % move.conversion.granule
                 if size <= 0:
                     break
@@ -248,5 +263,5 @@ class Plan:
                     self.pieces[0] = move, start + size, stop
                     break
                 self.pieces.popleft()
-                left, end = left - size - (-size % _SLOT_ALIGN if device else 0), offset + size
+                left -= size + (-size % SLOT_ALIGN if device else 0)
             return Chunk(device, taken)

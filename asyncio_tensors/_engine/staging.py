@@ -1,6 +1,6 @@
-"""A lane's lease on the staging ring: a stream of one device, and up to two slots.
+"""A downloading lane's lease on the staging ring: a stream of one device, and up to two slots.
 
-While the device copies one slot, the lane fills or empties the other. A lane keeps its slots from
+While the device fills one slot, the lane empties the other. A lane keeps its slots from
 one chunk to the next, and gives them back as soon as somebody waits for one.
 """
 
@@ -25,9 +25,7 @@ class Lease:
     _threads: Workers
     """The lane's own, which it goes back to."""
 
-    def __init__(self, transfer: Transfer, lanes: int = 1) -> None:
-        """`lanes` share the device. It takes a second slot only if there are two for each."""
-        self._lanes = lanes
+    def __init__(self, transfer: Transfer) -> None:
         self._transfer = transfer
         self._device: DeviceBackend | None = None
         self._slots: list[Slot] = []  # the one in hand is last
@@ -57,7 +55,7 @@ class Lease:
         if len(self._slots) == 2:
             self._slots.reverse()
             self.settle(self._slots[-1])
-        elif 2 * self._lanes <= self._ring.share and (slot := self._ring.try_acquire(device)):
+        elif slot := self._ring.try_acquire(device):
             self._slots.append(slot)
         else:
             return None
@@ -87,7 +85,7 @@ class Lease:
         return slot
 
     def copy(self, copies: Copies) -> None:
-        """Queue copies to or from the slot in hand."""
+        """Queue copies to the slot in hand."""
         self._fences[self._slots[-1]] = None, copies
         self._stream.copy(copies)
         self._fences[self._slots[-1]] = self._stream.record(), copies

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from time import perf_counter
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from .._core import Limits, Overflow
 from .._devices import DeviceBackend, Stream
@@ -67,7 +67,7 @@ class Transfer:
         self.limits = limits
         self.meter = meter
         self._rings: dict[DeviceBackend, Ring] = {}
-        self._copying: dict[Future[None], Stream] = {}
+        self._copying: dict[Future[None], Callable[[], None]] = {}  # each with what stops it
         self._failure: BaseException | None = None
 
     def counting(self, kind: str) -> "Transfer":
@@ -87,19 +87,30 @@ class Transfer:
             await wait_or_cancel(self.proactor.waiters.submit(device.pin_ring, ring))
         return ring
 
+    def track(self, copies: Future[Any], stop: Callable[[], None] | None = None) -> None:
+        """Have the transfer wait for some copies, and fail if they do."""
+        done: Future[None] = Future()
+        self._copying[done] = stop or copies.cancel
+
+        def ended() -> None:
+            self._failure = self._failure or copies.error
+            del self._copying[done]
+            done.finish(None)
+
+        copies.on_done(ended)
+
     def finish_later(self, stream: Stream, finish: Callable[[], None]) -> None:
         """Have another thread wait for the rest of a stream's copies, by calling `finish`."""
         done: Future[None] = Future()
-        self._copying[done] = stream
+        self.track(done, stream.abandon)
 
         def watch() -> None:
             try:
                 finish()
             except BaseException as error:
                 release_frames(error)
-                self._failure = self._failure or error
-            finally:
-                del self._copying[done]
+                done.fail(error)
+            else:
                 done.finish(None)
 
         if self.proactor.waiters.submit(watch).error is not None:  # no thread could be started
@@ -130,8 +141,8 @@ class Transfer:
 
     async def aclose(self) -> None:
         copying = self._copying.copy()
-        for stream in copying.values():
-            stream.abandon()
+        for stop in copying.values():
+            stop()
         try:
             await wait_shielded(all_done(copying))
         finally:

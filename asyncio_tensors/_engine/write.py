@@ -93,7 +93,8 @@ class _Write:
                 if not waiting or (slot := lease.spare_slot(chunk.device)) is None:
                     await flush()
                     slot = await lease.next_slot(chunk.device)
-                ranges, pairs = chunk.lay_out(slot, self._transfer.overflow, self._sink.label)
+                ranges = chunk.lay_out(slot.view)
+                pairs = chunk.copies(ranges, self._transfer.overflow, self._sink.label)
                 lease.copy(list(map(_reversed, pairs)))
                 await flush()
                 waiting.append((slot, chunk, ranges))

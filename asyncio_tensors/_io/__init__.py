@@ -1,9 +1,9 @@
 """Where bytes come from and go to. Nothing here knows a format or a device."""
 
 from .base import (
-    DIRECT_SLACK,
     INLINE_BYTES,
     PIECE_BYTES,
+    UNCACHED,
     Opener,
     RangeReadable,
     RangeSource,

@@ -58,7 +58,8 @@ PIECE_BYTES = 4 * INLINE_BYTES
 """The most that is passed at once to or from an object that does not work in our buffers."""
 
 
-DIRECT_SLACK = 8192
+UNCACHED = -1
+"""The lane whose extents bypass the page cache, where that is possible."""
 
 
 def refuse_durable(label: str, durable: bool | None) -> None:
@@ -164,14 +165,6 @@ class RangeSource(Source, ABC):
 
     def verify(self) -> None:
         """Raise if the source has changed under those reads. This blocks."""
-
-    def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
-        """Read, unverified, past the page cache, if the bytes are cold and that is possible.
-
-        `buffer` is page-aligned, with `DIRECT_SLACK` to spare. The result is their offset there.
-        This blocks.
-        """
-        return None
 
 
 class StreamSource(Source, ABC):

@@ -8,12 +8,12 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 from typing import TypeAlias
 
 from .._core import Ranges, SourceChangedError, drop_bytes, view_of
 from .._native import CutShortError, Extent, MoveJob, Pieces, WriteJob
-from .base import DIRECT_SLACK
+from .base import UNCACHED
 from .stores import Store
 
 PathLike: TypeAlias = str | os.PathLike[str] | os.PathLike[bytes]
@@ -111,7 +111,6 @@ def _fallocate() -> Callable[[int, int, int, int], int] | None:
 
 
 _SAMPLE_BYTES = 4096
-_SECTOR_BYTES = DIRECT_SLACK // 2
 _PROBE_FROM = 2 << 20
 
 
@@ -146,7 +145,8 @@ class FileStore(Store):
             file = self.file
             if sys.platform == "linux":
                 with suppress(OSError):
-                    file = io.FileIO(self._own_path)
+                    more = os.O_DIRECT if lane == UNCACHED else 0  # not every file system can
+                    file = io.FileIO(self._own_path, opener=lambda p, f: os.open(p, f | more))
             self._keep(lane, file)
         return self._lanes[lane].fileno()
 
@@ -182,25 +182,6 @@ class FileStore(Store):
             if hasattr(os, "RWF_NOWAIT"):
                 return bool(os.preadv(self.file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT))
         return False
-
-    @cached_property
-    def _direct(self) -> io.FileIO | None:
-        with suppress(OSError):  # not every file system can
-            if hasattr(os, "O_DIRECT"):
-                file = io.FileIO(self._own_path, opener=lambda p, f: os.open(p, f | os.O_DIRECT))
-                return self._keep(-1, file)
-        return None
-
-    def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
-        if self.in_memory or self._direct is None:
-            return None
-        skip = offset % _SECTOR_BYTES
-        cover = buffer[: skip + nbytes + -(skip + nbytes) % _SECTOR_BYTES]
-        try:
-            count = os.preadv(self._direct.fileno(), [cover], offset - skip)
-        except OSError:  # an ordinary read will say whether that is the file's fault
-            count, self._direct = 0, None
-        return skip if count >= skip + nbytes else None
 
     def ends(self, start: int, stop: int) -> bytearray:
         """The first and the last page of these bytes, to tell later whether they have changed."""

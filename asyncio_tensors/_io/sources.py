@@ -18,7 +18,16 @@ from .._core import (
 )
 from .._native import Extent
 from .._runtime import Proactor, pace, scratch
-from .base import PIECE_BYTES, RangeReadable, RangeSource, Readable, Source, StreamSource, on_worker
+from .base import (
+    PIECE_BYTES,
+    UNCACHED,
+    RangeReadable,
+    RangeSource,
+    Readable,
+    Source,
+    StreamSource,
+    on_worker,
+)
 from .files import FileStore
 from .stores import Store
 
@@ -77,9 +86,6 @@ class StoreSource(RangeSource):
 
     def verify(self) -> None:
         self.store.verify()
-
-    def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
-        return self.store.read_uncached(offset, nbytes, buffer)
 
     async def aclose(self) -> None:
         if self._owned and isinstance(self.store, FileStore):
@@ -215,10 +221,11 @@ class JoinedSource(RangeSource):
 
     def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
         found: list[Extent] = []
+        few = len(self.parts) <= _FEW_PARTS
         while nbytes:
             part, within = self._locate(offset)
             size = min(nbytes, part.size - within)
-            found += part.extents(within, size, lane if len(self.parts) <= _FEW_PARTS else 0)
+            found += part.extents(within, size, lane if few or lane == UNCACHED else 0)
             offset, nbytes = offset + size, nbytes - size
         return found
 
@@ -247,10 +254,6 @@ class JoinedSource(RangeSource):
     def verify(self) -> None:
         for part in self.parts:
             part.verify()
-
-    def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
-        part, within = self._locate(offset)
-        return part.read_uncached(within, nbytes, buffer) if within + nbytes <= part.size else None
 
 
 _COPY_BYTES = 1 << 20

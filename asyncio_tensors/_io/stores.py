@@ -42,10 +42,6 @@ class Store(ABC):
     def verify(self) -> None:  # noqa: B027
         """Raise if somebody has changed what was read."""
 
-    def read_uncached(self, offset: int, nbytes: int, buffer: memoryview) -> int | None:
-        """As for a `RangeSource`."""
-        return None
-
     def reserve(self, offset: int, nbytes: int) -> None:
         """Raise now if this many bytes cannot be written here."""
         if not self.writable:

@@ -9,4 +9,14 @@ from .jobs import Job, Lanes, Port, Queue
 from .moves import CutShortError, Extent, MoveJob, Part, Pieces, copy_on_host, copy_summed
 from .rows import Gather, RowColumn, RowFile, RowFiles, RowOrder, RowSegment, RowTarget
 from .small_files import ReadFiles
+from .uploads import (
+    HOST_DRIVER,
+    MOST_SEATS,
+    Driver,
+    DriverError,
+    Slots,
+    Uploaded,
+    UploadJob,
+    Uploads,
+)
 from .writes import WriteJob

@@ -1,4 +1,5 @@
 /* A move takes ranges of files or of memory to spans of memory, with a cast and a CRC-32. */
+#include "move.h"
 #include "cast.h"
 #include "crc.h"
 #include "guard.h"
@@ -17,23 +18,12 @@ enum {
     MOST_PARTS = 1024, /* in a step, and so in one preadv */
 };
 
-/* Bytes from `start` on. `span` indexes the table of spans, or is 0 where they are one run. */
-typedef struct {
-    int64_t base, span, start;
-} side;
-
 /* A row of Python's table. The source is a file, with offsets for addresses, unless `fd` is -1. */
 typedef struct {
     int64_t fd;
     side source, target;
     int64_t nbytes, cast, summed;
 } piece;
-
-/* What one step does of a piece. Python reads these back. */
-typedef struct {
-    int64_t piece, start, nbytes, crc, outcome;
-} part;
-enum { MOVED, SUSPECT, CUT_SHORT };
 
 typedef struct {
     at_job job;

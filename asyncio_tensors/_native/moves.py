@@ -49,8 +49,8 @@ class CutShortError(Exception):
         self.part = part
 
 
-class Pieces:
-    """The table of a move."""
+class Table:
+    """Rows for the core, with the spans and the memory that they refer to."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -70,6 +70,15 @@ class Pieces:
             self.spans.extend(axis)
         return memory.address, index, start
 
+    def _origin(self, source: Extent) -> tuple[int, int, int, int]:
+        place, offset, nbytes = source
+        assert isinstance(place, int) or offset + nbytes <= place.nbytes
+        return (place, 0, 0, offset) if isinstance(place, int) else (-1, *self._side(place, offset))
+
+
+class Pieces(Table):
+    """The table of a move."""
+
     def add(
         self,
         source: Extent,
@@ -79,14 +88,19 @@ class Pieces:
         summed: bool = False,
     ) -> None:
         """Move some bytes, which are not none, to those of `target` from `start` on."""
-        place, offset, nbytes = source
-        assert isinstance(place, int) or offset + nbytes <= place.nbytes
-        origin = (
-            (place, 0, 0, offset) if isinstance(place, int) else (-1, *self._side(place, offset))
-        )
-        how = (nbytes, 0 if cast is None else cast.handle, summed)
-        self.rows.extend((*origin, *self._side(target, start), *how))
+        how = (source.nbytes, 0 if cast is None else cast.handle, summed)
+        self.rows.extend((*self._origin(source), *self._side(target, start), *how))
         self.count += 1
+
+
+def read_parts(address: int, count: int) -> list[Part]:
+    """Those that a job reports. Raises `CutShortError` for one that it could not read."""
+    parts = []
+    for *numbers, outcome in _PART.iter_unpack(ctypes.string_at(address, count * _PART.size)):
+        parts.append(Part._make((*numbers, outcome == _SUSPECT)))
+        if outcome == _CUT_SHORT:
+            raise CutShortError(parts[-1])
+    return parts
 
 
 class MoveJob(Job[list[Part]]):
@@ -98,13 +112,8 @@ class MoveJob(Job[list[Part]]):
         super().__init__(_new(rows, pieces.count, spans, width))
 
     def result(self) -> list[Part]:
-        parts = []
-        if count := _report(self.handle):
-            table = ctypes.string_at(_parts(self.handle), count * _PART.size)
-            for piece, start, nbytes, crc, outcome in _PART.iter_unpack(table):
-                parts.append(Part(piece, start, nbytes, crc, outcome == _SUSPECT))
-                if outcome == _CUT_SHORT:
-                    raise CutShortError(parts[-1])
+        count = _report(self.handle)
+        parts = read_parts(_parts(self.handle), count) if count else []
         self.check()
         return parts
 

@@ -70,7 +70,7 @@ class Pool:
             if near.node.number not in self.rings:
                 least, most = _STAGING_BYTES_RANGE
                 default = min(max(least, near.cores * _STAGING_BYTES_PER_CORE), most)
-                self.rings[near.node.number] = Ring(self._staging_bytes or default)
+                self.rings[near.node.number] = Ring(self._staging_bytes or default, near.node.cpus)
             return self.rings[near.node.number]
 
     def bypasses_page_cache(self, nbytes: int) -> bool:

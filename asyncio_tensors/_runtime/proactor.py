@@ -110,9 +110,9 @@ class Proactor:
         self.start(task)
         return task
 
-    def submit(self, job: Job[T]) -> Future[T]:
-        """From any thread: start a job on the core's lanes."""
-        return self._completions.submit(self._lanes[job.queue], job)
+    def submit(self, job: Job[T], lanes: Lanes | None = None) -> Future[T]:
+        """From any thread: start a job on the core's lanes, or on these if it may stall."""
+        return self._completions.submit(lanes or self._lanes[job.queue], job)
 
     def submit_here(self, job: Job[T]) -> Future[T]:
         """As `submit`, for a job that this task will wait for. Its loop, if any, finishes it."""

@@ -10,10 +10,12 @@ Invariants:
 import mmap
 import threading
 import warnings
+from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from .._core import DeviceError, Span, view_of
+from .._native import Lanes
 from .limiters import WaitQueue
 from .memory import mapped_bytes, release_later, touch_pages
 
@@ -34,14 +36,18 @@ class Ring(WaitQueue[object, Slot]):
     """The slots, and the queue for them.
 
     A request is for one slot, and names the device that will hold it.
+
+    Attributes:
+        lanes: For uploads. There is one for each slot, so a stalled device holds up no other.
+        wanted: Shows the core whether anybody is in line.
     """
 
     strict = False
 
-    def __init__(self, nbytes: int) -> None:
+    def __init__(self, nbytes: int, cpus: Collection[int] = ()) -> None:
         super().__init__()
         # Small rings get small slots, so that there are enough of them to overlap; large rings
-        # get large ones, since each slot costs a fixed time under the GIL.
+        # get large ones, since each slot costs a fixed time.
         count = min(
             max(4, round(nbytes / _SLOT_BYTES)), max(_USUAL_SLOTS, nbytes // _MOST_SLOT_BYTES)
         )
@@ -49,6 +55,7 @@ class Ring(WaitQueue[object, Slot]):
         self.count = min(count, pages)
         self.slot_bytes = pages // self.count * mmap.PAGESIZE
         self.share = max(1, self.count - max(1, self.count // 4))
+        self.lanes, self.wanted = Lanes(self.count, cpus), array("i", [0])
         self.pinned = False
         self._memory = view_of(mapped_bytes(self.count * self.slot_bytes, inherited=False))
         self.nbytes = len(self._memory)
@@ -109,6 +116,11 @@ class Ring(WaitQueue[object, Slot]):
         self._held[request] += 1
         return slot
 
+    def _serve(self) -> None:
+        super()._serve()
+        with self._lock:
+            self.wanted[0] = bool(self.line)
+
     def _exhausted(self) -> bool:
         return not self._free
 
@@ -128,6 +140,7 @@ class Ring(WaitQueue[object, Slot]):
         """Wait for the copies that still hold slots, then unpin and free the memory."""
         with self._lock:
             self._returned.wait_for(lambda: not self._held)
+        self.lanes.close()
         if self._unpin is not None:
             self._if_dropped.detach()
             self._unpin()

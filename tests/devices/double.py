@@ -41,9 +41,16 @@ RUNTIME_CALLS = (
     "memsetAsync", "pointerGetAttributes", "setDevice",
 )  # fmt: skip
 CUDA_CALLS = ("Event", "alloc", "alloc_pinned_memory", "get_current_stream")
+DRIVER_CALLS = (
+    ("cuCtxSetCurrent", ctypes.c_void_p),
+    ("cuThreadExchangeStreamCaptureMode", ctypes.POINTER(ctypes.c_int)),
+    ("cuMemcpyHtoDAsync_v2", ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p),
+    ("cuEventRecord", ctypes.c_void_p, ctypes.c_void_p),
+    ("cuEventSynchronize", ctypes.c_void_p),
+)
 MAY_RUN_ON_A_LOOP = ("ctxGetCurrent", "getDevice", "get_current_stream")
 STARTS_NO_CONTEXT = (*MAY_RUN_ON_A_LOOP, "deviceGetPCIBusId", "getDeviceCount")
-NOT_READY, PEER_ENABLED, RELAXED = 600, 704, 2
+INVALID_CONTEXT, NOT_READY, PEER_ENABLED, RELAXED = 201, 600, 704, 2
 POISON = 0xDB
 _GPU_SHIFT = 57  # a device address is a host address with high bits that the host cannot use
 _LATENCY = 2e-4
@@ -110,6 +117,16 @@ class Gpu:
         self.before_copy = lambda: None
 
 
+class PerThread:
+    """As `threading.local`, which a thread of the core would lose after each callback."""
+
+    def __init__(self):
+        self._all = defaultdict(SimpleNamespace)
+
+    def __call__(self):
+        return self._all[threading.get_native_id()]
+
+
 class Double:
     """Attributes:
     calls: How often each function was called by the library.
@@ -127,7 +144,7 @@ class Double:
         self.spies, self.peers = {}, set()
         self.pageable_copies = 0
         self.started = self.capturing = False
-        self._local = threading.local()
+        self._thread = PerThread()
         self._lock = threading.RLock()
         self._handles = itertools.count(16)
         self._lines, self._events = {}, weakref.WeakValueDictionary()
@@ -147,10 +164,29 @@ class Double:
         self.null = stream.null
         patch.setattr(cupy.cuda, "Stream", stream)
         patch.setattr(cupy, "RawKernel", partial(Kernel, self, cupy.RawKernel))
+        for name, *parameters in DRIVER_CALLS:
+            setattr(self, name, self._as_c(getattr(self, name), parameters))
         patch.setattr(cuda_driver, "_library", lambda: self)
         patch.setattr(cuda_driver, "_thread_state", threading.local())
 
     # Bookkeeping
+
+    @property
+    def _local(self):
+        return self._thread()
+
+    def _as_c(self, function, parameters):
+        def call(*args):
+            try:
+                function(*args)
+            except runtime.CUDARuntimeError as error:
+                return error.status
+            except BaseException as error:
+                self.faults.append(repr(error))
+                return INVALID_VALUE
+            return 0
+
+        return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(call)
 
     def _checked(self, name, real, fake):
         @wraps(fake)
@@ -163,8 +199,10 @@ class Double:
 
         return call
 
-    def enter(self, name, args=()):
-        if sys._getframe(2).f_globals["__name__"].startswith("asyncio_tensors"):
+    def enter(self, name, args=(), by_the_core=False):
+        if by_the_core:
+            self.require(hasattr(self._local, "gpu"), "no current context", INVALID_CONTEXT)
+        if by_the_core or sys._getframe(2).f_globals["__name__"].startswith("asyncio_tensors"):
             with self._lock:
                 self.calls[name] += 1
             if name not in MAY_RUN_ON_A_LOOP and asyncio._get_running_loop() is not None:
@@ -374,7 +412,7 @@ class Double:
         return 0
 
     def cuDevicePrimaryCtxRetain(self, context, device):  # noqa: N802
-        assert isinstance(context.contents, ctypes.c_void_p)
+        context.contents.value = device.value + 1
         self.touched.add(device.value)
         return 0
 
@@ -407,7 +445,24 @@ class Double:
 
     def cuThreadExchangeStreamCaptureMode(self, mode):  # noqa: N802
         self._local.capture_mode, mode.contents.value = mode.contents.value, 0
-        return 0
+
+    # The core's calls count as those of the runtime that do the same.
+
+    def cuCtxSetCurrent(self, context):  # noqa: N802
+        self.setDevice(context - 1)
+
+    def cuMemcpyHtoDAsync_v2(self, target, source, size, stream):  # noqa: N802
+        args = target, source, size, runtime.memcpyHostToDevice, stream
+        self.enter("memcpyAsync", args, by_the_core=True)
+        self.memcpyAsync(*args)
+
+    def cuEventRecord(self, event, stream):  # noqa: N802
+        self.enter("eventRecord", (event, stream), by_the_core=True)
+        self.eventRecord(event, stream)
+
+    def cuEventSynchronize(self, event):  # noqa: N802
+        self.enter("Event.synchronize", by_the_core=True)
+        self._events[event].synchronize()
 
     def getDevice(self):  # noqa: N802
         return getattr(self._local, "gpu", 0)

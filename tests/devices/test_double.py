@@ -8,8 +8,8 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors._devices import cuda as backend
-from asyncio_tensors._devices import pinned
-from asyncio_tensors._engine import staging
+from asyncio_tensors._devices import pinned, registry
+from asyncio_tensors._native import Driver
 
 from .rigs import npy, until, values
 
@@ -18,9 +18,11 @@ pytestmark = pytest.mark.anyio
 
 async def test_a_slot_that_is_reused_early_gives_wrong_values(fake, pool, monkeypatch):
     host = values(200_000)
-    array = fake.device.empty(host.shape, host.dtype)
-    monkeypatch.setattr(staging.Lease, "settle", lambda lease, slot: None)
+    array, double = fake.device.empty(host.shape, host.dtype), fake.double
+    never_waits = Driver(double.cuMemcpyHtoDAsync_v2, context=1, select=double.cuCtxSetCurrent)
+    monkeypatch.setattr(registry.known_backend(fake.name), "driver", never_waits)
     await at.load(npy(host), out=array, pool=pool)
+    double.finish()
     assert not fake.holds(array, host)
 
 
@@ -92,6 +94,7 @@ async def test_every_call_in_the_back_end_is_checked(fake, pool):
     await pool.aclose()
     source = inspect.getsource(backend) + inspect.getsource(pinned)
     written = set(re.findall(r"(?:runtime|[.]driver|[._]cuda)\.(\w+)\(", source))
-    written -= {*dir(backend.Cuda), "get_allocator", "using_allocator"}  # these are CuPy's own
+    cupys_own = "CUDARuntimeError", "get_allocator", "using_allocator"
+    written -= {*dir(backend.Cuda), *cupys_own}
     assert len(written) > 12
     assert written | {"RawKernel", "RawKernel.compile"} <= set(fake.double.calls)

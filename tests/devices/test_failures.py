@@ -10,6 +10,7 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors._devices import host as host_devices
+from asyncio_tensors._devices import known_backend
 
 from .rigs import Gate, npy, pieces, same, until, values
 
@@ -103,6 +104,13 @@ def fail(error):
     return action
 
 
+def intercept_copies(monkeypatch, count, action):
+    """Have `cpu:0` make all its copies in Python, and do `action` before number `count`."""
+    monkeypatch.setattr(known_backend("cpu:0"), "driver", None)
+    copy = after(count, action, host_devices.copy_on_host)
+    monkeypatch.setattr(host_devices, "copy_on_host", copy)
+
+
 @pytest.mark.parametrize("staging", [1, 256 << 10])
 @pytest.mark.parametrize("work", EVERY)
 async def test_a_gpu_fails_part_way(fake, make_pool, tmp_path, work, staging):
@@ -130,8 +138,7 @@ async def test_one_call_is_refused_part_way(fake, pool, tmp_path, work, call):
 
 @pytest.mark.parametrize("work", EVERY)
 async def test_a_cpu_device_fails_part_way(cpu, pool, tmp_path, monkeypatch, work):
-    copy = after(5, fail(OSError("the link is down")), host_devices.copy_on_host)
-    monkeypatch.setattr(host_devices, "copy_on_host", copy)
+    intercept_copies(monkeypatch, 5, fail(OSError("the link is down")))
     with pytest.raises(at.DeviceError, match="cpu:0: OSError: the link is down"):
         await work("cpu:0", cpu.put(HOSTS), pool, tmp_path / "x.npy")
     await check_usable(cpu, pool, "cpu:0")
@@ -206,8 +213,7 @@ def stalling(request, monkeypatch):
         if rig.double is not None:
             rig.double.gpus[0].before_copy = after(count, gate)
         else:
-            copy = after(count, gate, host_devices.copy_on_host)
-            monkeypatch.setattr(host_devices, "copy_on_host", copy)
+            intercept_copies(monkeypatch, count, gate)
 
     return rig, stall
 

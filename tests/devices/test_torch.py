@@ -142,6 +142,34 @@ async def test_what_is_missing_or_mismatched_is_named_before_any_write(pool, tmp
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+@anywhere
+@pytest.mark.parametrize("built_on", ["meta", "cpu", None], ids=["meta", "cpu", "in place"])
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+async def test_load_model_puts_the_weights_on_the_device(pool, tmp_path, device, built_on, dtype):
+    saved, model, path = network("cpu"), network(built_on or device), tmp_path / "a.safetensors"
+    model[3].weight = model[0].weight  # moving to `meta` unties them
+    safetensors.save_model(saved, str(path))
+    wanted = dtype and ml_dtypes.bfloat16
+    await at.load_model(model, path, device=built_on and device, dtype=wanted, pool=pool)
+    assert model[3].weight is model[0].weight
+    expected = saved.to(device, torch.bfloat16 if dtype else torch.float32).state_dict()
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+@anywhere
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+def test_dcp_saves_from_the_device_and_fills_its_tensors(tmp_path, device):
+    dcp = pytest.importorskip("torch.distributed.checkpoint")
+    state = {"a": torch.randn(700, 300, device=device), "b": torch.arange(5, device=device)}
+    state["turned"] = state["a"].bfloat16().T
+    dcp.save(state, storage_writer=at.dcp.StorageWriter(tmp_path / "step"))
+    out = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
+    addresses = [tensor.data_ptr() for tensor in out.values()]
+    dcp.load(out, storage_reader=at.dcp.StorageReader(tmp_path / "step"))
+    assert [tensor.data_ptr() for tensor in out.values()] == addresses
+    torch.testing.assert_close(out, state, rtol=0, atol=0)
+
+
 @on_a_gpu
 async def test_torchs_current_stream_is_waited_for(pool, device):
     tensor = torch.zeros(200_000, dtype=torch.uint8, device=device)

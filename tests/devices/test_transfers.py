@@ -164,6 +164,23 @@ async def test_read_stack(rig, pool, source, count, shape, order):
             assert rig.holds(stack, rows[start : start + size])
 
 
+async def test_shuffled_batches(rig, pool, tmp_path):
+    np.save(tmp_path / "x.npy", rows := values((90, 5000)))
+    data = await at.Dataset.scan(tmp_path / "x.npy")
+    epochs = []
+    for device in (None, rig.name):
+        async with data.batches(16, shuffle=True, epoch=0, device=device, pool=pool) as batches:
+            epochs.append([array async for batch in batches for array in batch.values()])
+    assert sum(map(len, epochs[1])) == len(rows)
+    assert all(rig.owns(a) and rig.holds(a, host) for host, a in zip(*epochs, strict=True))
+
+
+async def test_a_plain_upload_calls_no_python(rig, pool, tmp_path, monkeypatch):
+    np.save(path := tmp_path / "x.npy", host := values(500_000))
+    monkeypatch.setattr("asyncio_tensors._engine.upload.Callbacks", None)
+    assert rig.holds(await at.load(path, device=rig.name, pool=pool), host)
+
+
 async def test_save(rig, pool, tmp_path):
     tensors = checkpoint()
     arrays = {name: rig.put(host) for name, host in tensors.items()}

@@ -10,6 +10,7 @@ import asyncio_tensors as at
 from asyncio_tensors._io.files import FileStore
 
 from ..support.arrays import assert_all_same, noise, safetensors
+from ..support.system import replaced
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="needs O_DIRECT")
 
@@ -34,20 +35,20 @@ def path(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def direct_reads(monkeypatch):
+def direct_reads():
     """The bytes that each read with `O_DIRECT` gave."""
     import fcntl
 
-    counts, preadv = [], os.preadv
+    counts = []
 
-    def spy(fd, *args):
+    def spy(preadv, fd, *args):
         count = preadv(fd, *args)
         if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT:
             counts.append(count)
         return count
 
-    monkeypatch.setattr(os, "preadv", spy)
-    return counts
+    with replaced("preadv", spy):
+        yield counts
 
 
 def load(path, *args, direct_io=True, staging_bytes=1 << 20, **options):

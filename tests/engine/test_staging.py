@@ -1,6 +1,8 @@
 """Transfers through the ring, when it is small or somebody stalls."""
 
+import itertools
 import socket
+import threading
 import time
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
@@ -11,6 +13,7 @@ import pytest
 from safetensors.numpy import save as save_safetensors
 
 import asyncio_tensors as at
+from asyncio_tensors._api.pool import inner_pool
 from asyncio_tensors._io.base import INLINE_BYTES
 from asyncio_tensors.testing import SimulatedDevice
 
@@ -172,8 +175,36 @@ async def test_a_stalled_device_does_not_hold_every_slot(tmp_path):
     assert_all_same(results, [array] * 4)
 
 
+@on_one_loop
+async def test_a_long_upload_gives_its_slot_to_one_that_waits(one_slot):
+    copies, waiting, order = itertools.count(1), threading.Event(), []
+    slow = at.Device(GatedBackend(lambda: (order.append(next(copies)), waiting.wait(PATIENCE))))
+    quick = at.Device(GatedBackend(lambda: order.append("quick")))
+    async with anyio.create_task_group() as group:
+        group.start_soon(partial(at.to_device, noise(40_000), slow, pool=one_slot))
+        await until(lambda: order)
+        group.start_soon(partial(at.to_device, noise(9), quick, pool=one_slot))
+        await until(lambda: inner_pool(one_slot).ring(None).wanted[0])
+        waiting.set()
+    assert order.index("quick") <= 2 < len(order) - 5
+
+
+@on_one_loop
+async def test_stalled_uploads_hold_none_of_the_lanes_that_read_files(tmp_path):
+    (path := tmp_path / "a").write_bytes(npy(array := noise(6 << 20)))
+    async with at.ProactorPool(1, staging_bytes=64 << 20) as pool:
+        async with anyio.create_task_group() as group:
+            with stalled_device() as (device, _):
+                for _ in range(12):
+                    group.start_soon(partial(at.to_device, noise(9), device, pool=pool))
+                await until(lambda: pool.stats().slots_in_use == 12)
+                with anyio.fail_after(PATIENCE):
+                    assert_same(await at.load(path, pool=pool), array)
+                    assert_same(await at.load(path, device="cpu:0", pool=pool), array)
+
+
 async def test_reading_runs_ahead_of_a_device_and_the_result_waits_for_it(pool):
-    feed, results = Feed(npy(array := noise(600_000)), step=200_000), []
+    feed, results = Feed(npy(array := noise(2_500_000)), step=200_000), []
 
     async def load():
         results.append(await at.load(feed, device=device, pool=pool))
@@ -182,7 +213,7 @@ async def test_reading_runs_ahead_of_a_device_and_the_result_waits_for_it(pool):
         with stalled_device() as (device, _):
             group.start_soon(load)
             await until(lambda: feed.given == len(npy(array)))
-            assert pool.stats().slots_in_use > 1
+            await until(lambda: pool.stats().slots_in_use == 3)
             assert not results
     assert_all_same(results, [array])
 

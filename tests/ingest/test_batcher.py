@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._devices import host
+from asyncio_tensors._devices import host, known_backend
 
 from ..support.cancelling import every_way
 from .tools import until
@@ -99,6 +99,7 @@ async def test_a_slow_sink_bounds_the_batches():
 
 async def test_the_next_batch_fills_during_an_upload(monkeypatch):
     began, go, copy = threading.Event(), threading.Event(), host.HostStream._copy
+    monkeypatch.setattr(known_backend("cpu:0"), "driver", None)
     monkeypatch.setattr(host.HostStream, "_copy", lambda *a: (began.set(), go.wait(30), copy(*a)))
     sink = Sink()
     async with ingest.Batcher(sink, SPECS, max_rows=2, max_delay=NEVER, device="cpu:0") as batcher:

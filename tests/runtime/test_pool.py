@@ -12,6 +12,7 @@ import pytest
 import asyncio_tensors as at
 from asyncio_tensors._runtime import proactor, topology
 from asyncio_tensors._runtime.topology import Node, Topology
+from asyncio_tensors.testing import SimulatedDevice
 
 from ..support.arrays import assert_same, noise, npy
 from ..support.peers import PATIENCE, Feed, cancel_when, on_one_loop, running, until
@@ -168,7 +169,7 @@ async def test_a_loop_that_failed_to_start_is_tried_again(pool, monkeypatch):
 @pytest.mark.parametrize("thread", ["-0", "worker", "waiter"])
 async def test_a_thread_that_failed_to_start_is_tried_again(thread, pool, monkeypatch, tmp_path):
     (tmp_path / "a").write_bytes(npy(A))
-    load = partial(pool.run, partial(at.load, tmp_path / "a", device="cpu:0", pool=pool))
+    load = partial(pool.run, partial(at.load, tmp_path / "a", device=SimulatedDevice(), pool=pool))
 
     start = threading.Thread.start
 

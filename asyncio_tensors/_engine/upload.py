@@ -1,0 +1,211 @@
+"""The way to a device: the core fills slots from files or memory, and has the device copy them.
+
+An upload runs in rounds. Each takes slots and streams, is one job of the core, and gives them back
+once the device has stopped. A round ends early when somebody waits for a slot.
+"""
+
+from bisect import bisect_right
+from functools import partial
+from time import perf_counter
+from typing import NamedTuple
+
+from .._core import Span
+from .._devices import CALLBACK_DRIVER, Callbacks, Copies, DeviceBackend, Stream
+from .._native import (
+    MOST_SEATS,
+    DriverError,
+    Extent,
+    Part,
+    Slots,
+    Uploaded,
+    UploadJob,
+    Uploads,
+)
+from .._runtime import Future, Ring, Slot, current_lane, release_frames, wait_or_cancel
+from .plan import Move, Origins, Piece, copies_of
+from .transfer import Transfer
+
+_SHORT_ROUND = 16
+"""How often a round fills each slot, if it got fewer than it could use, before it asks again."""
+
+
+class Route(NamedTuple):
+    """A device, and whether its own driver will do. That neither rearranges nor casts."""
+
+    device: DeviceBackend
+    driven: bool
+
+    @staticmethod
+    def of(device: DeviceBackend, *moves: Move) -> "Route":
+        plain = all(
+            isinstance(move.memory, Span) and move.memory.flat and move.conversion.cast is None
+            for move in moves
+        )
+        return Route(device, plain and device.driver is not None)
+
+
+class Upload:
+    """Pieces for one route, which up to `width` lanes move through up to `slots` slots."""
+
+    def __init__(
+        self, transfer: Transfer, route: Route, label: str, width: int = 1, slots: int = 1
+    ) -> None:
+        self.origins = Origins()
+        self._transfer, self._route, self._label = transfer, route, label
+        self._width = min(width, MOST_SEATS)
+        self._most_slots = min(slots, 2 * self._width)
+        self._table = Uploads()
+        self._starts: list[int] = []
+        self._done = 0
+
+    def add(self, piece: Piece, source: Extent, uncached: int = -1, summed: bool = False) -> None:
+        move, start, _ = piece
+        assert isinstance(move.memory, Span)
+        # For callbacks, a target is an offset among all the pieces' bytes.
+        self._starts.append(self.origins.nbytes)
+        target = move.memory.address + start if self._route.driven else self.origins.nbytes
+        granule = move.conversion.granule if move.conversion.cast else 1
+        self._table.add(source, target, granule, summed, uncached)
+        self.origins.add(piece)
+
+    async def run(self) -> list[Part]:
+        """On a lane: upload it all, and give the parts that were summed."""
+        parts = []
+        while self._done < self.origins.nbytes:
+            done = await wait_or_cancel(await self._begin())
+            self._done += done.nbytes
+            parts += done.parts
+            self._transfer.pool.add("source_wait", done.filling)
+        return parts
+
+    async def start(self) -> None:
+        """On a lane: begin an upload that fits one slot, and leave the transfer to wait for it."""
+        self._transfer.track(await self._begin(awaited=False))
+
+    async def _begin(self, *, awaited: bool = True) -> Future[Uploaded]:
+        transfer, device = self._transfer, self._route.device
+        transfer.check()
+        ring, began = await transfer.pinned_ring(device), perf_counter()
+        needed = min(self._most_slots, (self.origins.nbytes - self._done) // ring.slot_bytes + 1)
+        held = _Round(transfer, device, ring, await ring.acquire(device))
+        try:
+            transfer.pool.add("device_wait", perf_counter() - began)
+            while len(held.slots) < needed and (slot := ring.try_acquire(device)):
+                held.slots.append(slot)
+            await held.take_streams(min(self._width, len(held.slots)))
+            if not self._route.driven:
+                held.callbacks = [Callbacks(stream, self._copies) for stream in held.streams]
+            short = len(held.slots) < needed
+            steps = _SHORT_ROUND * len(held.slots) if short else self.origins.nbytes
+            job = held.job(self._table, self._done, steps)
+            assert awaited or job.steps == 1
+            if awaited and job.steps == 1:
+                await held.run_here(job, may_stall=device.gpu is not None or not self._route.driven)
+            else:
+                held.start(job, self.origins)
+        except BaseException:
+            held.give_back()
+            raise
+        return held
+
+    def _copies(self, target: int, address: int, nbytes: int) -> Copies:
+        index = bisect_right(self._starts, target) - 1
+        piece = self.origins.within(index, target - self._starts[index], nbytes)
+        slot = Span(address, (nbytes,), (1,), None)
+        # A cast is refused now, before it can fail a device's stream and the copies there.
+        return [
+            copy if len(copy) == 2 else (copy[0], copy[1], copy[2].screened(copy[1]))
+            for copy in copies_of(piece, slot, self._transfer.overflow, self._label)
+        ]
+
+
+class _Round(Future[Uploaded]):
+    """It is done only once the device has stopped, and its slots have gone back."""
+
+    def __init__(self, transfer: Transfer, device: DeviceBackend, ring: Ring, slot: Slot) -> None:
+        super().__init__()
+        self.slots = [slot]
+        self.streams: list[Stream] = []
+        self.callbacks: list[Callbacks] = []
+        self._transfer, self._device, self._ring = transfer, device, ring
+        self._job: Future[Uploaded] | None = None
+
+    async def take_streams(self, count: int) -> None:
+        device, waiters, lane = self._device, self._transfer.proactor.waiters, current_lane()
+        assert lane is not None
+        threads = lane.threads
+        try:
+            while len(self.streams) < count:
+                if (stream := device.spare_stream(waiters)) is None:
+                    await lane.move_to(waiters)  # a device may stall
+                    stream = device.stream(waiters)
+                self.streams.append(stream)
+        finally:
+            lane.threads = threads
+
+    def job(self, table: Uploads, skip: int, steps: int) -> UploadJob:
+        ring, driver = self._ring, CALLBACK_DRIVER if self.callbacks else self._device.driver
+        assert driver is not None
+        seats = [each.handles for each in self.callbacks or self.streams]
+        rows = []
+        for number, slot in enumerate(self.slots):
+            stream, *events = seats[number % len(seats)]
+            rows.append((slot.span.address, stream, events[number // len(seats)]))
+        slots = Slots(rows, ring.slot_bytes, len(seats), ring.wanted)
+        return UploadJob(driver, table, skip, steps, slots)
+
+    def start(self, upload: UploadJob, kept: object) -> None:
+        """`kept` has the arrays, which must stay until the device has stopped."""
+        self._job = job = self._transfer.proactor.submit(upload, self._ring.lanes)
+        job.on_done(partial(self._ended, job, kept))
+
+    async def run_here(self, upload: UploadJob, *, may_stall: bool) -> None:
+        """Instead of `start`: do it on this lane, which is quicker for one slot."""
+        lane, job = current_lane(), Future[Uploaded]()
+        assert lane is not None
+        if may_stall:
+            threads = lane.threads
+            await lane.move_to(self._transfer.proactor.waiters)
+            lane.threads = threads
+        try:
+            job.finish(upload.run())
+        except Exception as error:
+            job.fail(error)
+        self._ended(job, None)
+
+    def cancel(self) -> None:
+        if (job := self._job) is not None:
+            job.cancel()
+            for each in self.callbacks:
+                each.abandon()
+
+    def give_back(self) -> None:
+        """With nothing queued on its streams."""
+        callbacks, self.callbacks, self._job = self.callbacks, [], None
+        for each in callbacks:
+            each.close()
+        while self.streams:
+            self.streams.pop().put_back()
+        while self.slots:
+            self._ring.release(self.slots.pop())
+
+    def _ended(self, job: Future[Uploaded], kept: object) -> None:
+        if job.error is None:
+            self._transfer.pool.add("device_wait", job.result().waiting)
+            self.give_back()
+            self.finish(job.result())
+        elif self._transfer.proactor.waiters.submit(self._stop, job.error, kept).error is not None:
+            self._stop(job.error, kept)  # no thread could be started
+
+    def _stop(self, error: BaseException, kept: object) -> None:
+        """Wait for the copies that a failed job has left."""
+        if isinstance(error, DriverError):
+            raised = [each.error for each in self.callbacks if each.error is not None]
+            error = raised[0] if raised else self._device.driver_error(error.code)
+        while self.streams:
+            try:
+                self.streams.pop().close()
+            except Exception as later:
+                release_frames(later)
+        self.give_back()
+        self.fail(error)
