@@ -1,5 +1,6 @@
 """The state behind a `ProactorPool`: proactors, rings, and the work in flight."""
 
+import atexit
 import os
 import threading
 import weakref
@@ -13,6 +14,7 @@ from .green_threads import check_threads_are_real
 from .proactor import Proactor
 from .ring import Ring
 from .schedulers import Scheduler
+from .threadless import python_is_exiting
 from .workers import Job, Workers
 
 _STAGING_BYTES_PER_CORE = 16 << 20
@@ -188,6 +190,27 @@ def default_pool() -> Pool:
     """The pool of calls that name none. Its threads are daemons, and it is never closed."""
     spare = this_thread.spare_pool
     return _default.get(spare) or _default.setdefault(spare, Pool())
+
+
+class _LastExitHandler:
+    """Python drops its exit handlers once all have run, and any of them may still use a pool.
+
+    A loop that woke later, while C libraries run their own, would call into a Python that is gone.
+    """
+
+    called = False
+
+    def __call__(self) -> None:
+        self.called = True
+
+    def __del__(self) -> None:
+        if self.called and python_is_exiting():
+            for pool in list(_pools):
+                for proactor in pool.proactors:
+                    proactor.halt_loop()
+
+
+atexit.register(_LastExitHandler())
 
 
 def _after_fork() -> None:

@@ -205,6 +205,11 @@ class Proactor:
                 await asyncio.wait_for(stopped.wait(), WAKE_SECONDS)
         await stopped.wait()
 
+    def halt_loop(self) -> None:
+        """Have the loop sleep for ever. This takes no lock, and does not wait."""
+        if self._scheduler is not None and not self._closed:
+            self._scheduler.post(threading.Event().wait)
+
     def owns_this_thread(self) -> bool:
         pools = self.workers, self.bulk, self.waiters
         on_loop = self._thread is threading.current_thread()  # an ended thread's id is reused

@@ -1,5 +1,7 @@
 """Import, exit and fork, each in a process of its own."""
 
+import sys
+
 import pytest
 
 from ..support.children import python, run_child
@@ -224,3 +226,19 @@ for call in (
     result = python("-c", script, tmp_path / "a.npy", text=True)
     expected = ["patch_all(thread=False)"] * 3 if threads_too else ["None", "11", "99"]
     assert (result.returncode, result.stdout.split()) == (0, expected), result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it registers an exit handler with glibc")
+def test_the_pools_loop_does_not_wake_once_python_is_gone():
+    run_child("""
+        import ctypes, time
+
+        async def watch():
+            asyncio.get_running_loop().add_reader(readable, int)
+
+        libc, (readable, writable) = ctypes.CDLL(None), os.pipe()
+        libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(300_000), None)  # slow, as torch's are
+        libc.__cxa_atexit(libc.close, ctypes.c_void_p(writable), None)
+        asyncio.run((pool := at.ProactorPool()).run(watch))
+        time.sleep(0.2)  # a loop that is not yet asleep is stopped by Python itself
+    """)
