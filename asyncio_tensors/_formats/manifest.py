@@ -30,6 +30,7 @@ from .._core import (
     packed_dtype,
     packed_type,
     quote,
+    view_of,
     yield_gil,
 )
 from .base import JSON_FAULTS
@@ -182,7 +183,7 @@ class Manifest:
     def encode(self) -> bytes:
         tensors = {name: _entry(each) for name, each in self.tensors.items()}
         members = {"tensors": tensors, "state": self.state, "dcp": self.dcp}
-        body = memoryview(_dumps(members))[1:]
+        body = view_of(_dumps(members))[1:]
         head = {"format": _FORMAT, "version": _VERSION, "commit": self.commit}
         head |= {"metrics": self.metrics, "body_crc32": zlib.crc32(b"\n", zlib.crc32(body))}
         line = json.dumps(head).encode()[:-1] + b", "

@@ -2,6 +2,7 @@
 
 from ctypes import c_uint32, c_uint64
 
+from .._core import view_of
 from .library import POINTER, SIZE, address, declare
 
 _SHORT_BYTES = 256 << 10
@@ -14,7 +15,7 @@ _join = declare("at_crc_join", c_uint32, c_uint32, c_uint32, c_uint64)
 
 def crc32(data: bytes | bytearray | memoryview, crc: int = 0) -> int:
     """As `zlib.crc32`. It releases the GIL only for a long buffer."""
-    view = memoryview(data)
+    view = view_of(data)
     add = _short if view.nbytes <= _SHORT_BYTES else _long
     return add(crc, address(view), view.nbytes) if view.nbytes else crc
 
