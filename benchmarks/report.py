@@ -80,7 +80,7 @@ def _row(suite: str, result: dict) -> list[str]:
         f"`{suite}`",
         result["title"],
         f"{ours['median']:,.0f} ({ours['least']:,.0f} to {ours['most']:,.0f})",
-        f"{peer}, {result['ms'][peer]['median']:,.0f}",
+        f"{peer}, {result['ms'][peer]['median']:,.0f}" if peer in result["ms"] else peer,
         _marked(f"{ratio:.2f}", missed=ratio < (target or 0)),
         f"{target or ''}",
         "" if limit is None else f"{limit:,.0f}",

@@ -18,6 +18,11 @@ def test_the_chart_shows_the_recorded_figures():
         assert f">{report.chart_label(name, column)}<" in chart
 
 
+def test_a_row_says_so_if_no_peer_is_installed():
+    figures = Result("Work", {OURS: [0.1]}, target=3, delays=[]).figures()
+    assert "| none installed |" in report.comparisons({"suite": {"results": [figures]}})
+
+
 def test_a_ratio_is_against_the_best_peer_and_a_miss_is_bold():
     seconds = {OURS: [0.1, 0.2, 0.4], "slow": [2], "fast": [0.5], LIMIT + "bare": [0.05]}
     figures = Result("Work", seconds, target=3, delays=[0.002]).figures()
