@@ -30,8 +30,8 @@ from .._core import (
 )
 from .._devices import Operand
 from .._engine import Transfer
-from .._files import History, Manifest, MissingShardError, StepFolder, Tile, Tiled, file_stem
-from .._io import Access
+from .._files import History, Manifest, MissingShardError, Tile, Tiled, file_stem
+from .._io import Access, folder_at
 from .._runtime import FifoLock, Future, all_done, pace, wait_detached
 from .background import Background
 from .restore import Restore
@@ -103,7 +103,7 @@ class Checkpoints(Handle):
     ) -> None:
         super().__init__(Operation("bytes_written", pool, limits, None))
         self._options = pool, limits, None
-        self._folder = StepFolder(folder, Access(None, storage_options).copy())
+        self._folder = folder_at(folder, Access(None, storage_options).copy())
         self._history = History(self._folder)
         self._keep = None if keep is None else whole_number("keep", keep, least=1)
         self._room = math.inf
@@ -242,7 +242,7 @@ class Checkpoints(Handle):
                 what = f"no step {number}; its last is {last}" if steps else "no steps"
                 raise FileNotFoundError(errno.ENOENT, f"{label} has {what}")
             try:
-                return await restore.run(self._folder.child(steps[number]))
+                return await restore.run(history.named(steps[number]))
             except (*_DAMAGE, FileNotFoundError, SourceChangedError) as error:
                 removed = number not in (steps := await run(history.steps))
                 if wanted is None and (removed or isinstance(error, SourceChangedError)):

@@ -17,7 +17,7 @@ from .._files import (
     Leaf,
     Manifest,
     StatePath,
-    StepFolder,
+    Step,
     Tile,
     Tiled,
     commit_step,
@@ -164,7 +164,7 @@ class StorageWriter(Storage):
         return plans
 
     async def _write_file(
-        self, folder: StepFolder, file: str, items: Sequence[tuple[Any, Any]]
+        self, folder: Step, file: str, items: Sequence[tuple[Any, Any]]
     ) -> list[list[Tile | _Pickled]]:
         arrays: dict[str, Operand] = {}
         parts: list[list[Tile | _Pickled]] = []
@@ -233,7 +233,7 @@ class StorageWriter(Storage):
         ours = staged.snapshot.in_use and any(id(value) in staged.ids for _, value in values)
         return staged if ours else None
 
-    async def _commit(self, folder: StepFolder, metadata: Any, results: list[list[Any]]) -> None:
+    async def _commit(self, folder: Step, metadata: Any, results: list[list[Any]]) -> None:
         stored: dict[str, list[Any]] = {}
         errors, files = [], set()
         for rank, own in enumerate(results):

@@ -21,7 +21,7 @@ from .._core import (
 )
 from .._devices import Operand
 from .._engine import Transfer, box_at, copy_values
-from .._files import Leaf, Manifest, Tiled, Tiles, decode_state
+from .._files import Leaf, Manifest, Step, Tiled, Tiles, decode_state
 from .._runtime import Place, block_on
 from .state import leaves
 from .storage import BATCH_BYTES, Storage, done, import_torch, is_addressable
@@ -61,20 +61,14 @@ class StorageReader(Storage):
             raise TypeError(f"trust must be a bool, not {type(trust).__name__}")
         self._trust, self._overflow = trust, checked_overflow(overflow)
 
-    async def _read_manifest(self) -> Manifest:
-        folder = self._folder
-
-        async def read(transfer: Transfer) -> Manifest:
-            async with folder.open(transfer) as (_, manifest):
-                return manifest
-
+    async def _read_manifest(self, step: Step) -> Manifest:
         async with self._operation("bytes_read") as operation:
-            return await operation.run(folder.place, read)
+            return await operation.run(step.place, step.read_manifest)
 
     def read_metadata(self) -> Any:  # further parameters would promise metadata for each rank
         """torch's description of the checkpoint, in which each tile is a chunk."""
         torch, kinds = import_torch(), import_torch("torch.distributed.checkpoint.metadata")
-        manifest = self._manifest = block_on(self._read_manifest)
+        manifest = self._manifest = block_on(self._read_manifest, self._folder)
         found = dict(leaves(decode_state(manifest.state)))
         if manifest.dcp is None:
             paths = {".".join(map(str, p)): p for p, v in found.items() if isinstance(v, Leaf)}

@@ -16,7 +16,7 @@ from .._files import (
     Manifest,
     RecordStream,
     StatePath,
-    StepFolder,
+    Step,
     decode_state,
     with_records,
 )
@@ -117,13 +117,13 @@ class Restore:
             raise KeyError(f"{label} has no array for {', '.join(absent[:8])}")
         return found
 
-    async def run(self, step: StepFolder) -> Any:
+    async def run(self, step: Step) -> Any:
         """The manifest is read first, since a CUDA stream is noted on the caller's thread."""
         operation = self._operation
 
         async def peek(transfer: Transfer) -> tuple[Manifest, dict[StatePath, Leaf]]:
-            async with step.open(transfer) as (_, manifest):
-                return manifest, await self._find_leaves(manifest, step.label)
+            manifest = await step.read_manifest(transfer)
+            return manifest, await self._find_leaves(manifest, step.label)
 
         manifest, found = await operation.run(step.place, peek)
         new = [leaf for path, leaf in found.items() if path not in self._outs]

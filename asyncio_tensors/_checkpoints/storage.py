@@ -12,8 +12,8 @@ from typing import Any
 
 from .._api import Operation, ProactorPool
 from .._core import Limits, Overflow, require
-from .._files import StepFolder
-from .._io import BUCKETS, Access, local_path, public_options, url_scheme
+from .._files import Step
+from .._io import BUCKETS, Access, folder_at, local_path, public_options, url_scheme
 from .tensors import numpy_dtype
 
 BATCH_BYTES = 2 << 30
@@ -65,7 +65,7 @@ ForkingPickler.register(_Access, _Access.for_a_process)
 class _PerThread(threading.local):
     """torch runs each save on one thread, and may begin the next before it has ended."""
 
-    folder: StepFolder | None = None
+    folder: Step | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _PerThread, ()
@@ -81,20 +81,20 @@ class Storage:
     ) -> None:
         self._limits = limits
         self._access, self._pool = _Access(None, storage_options).copy(), pool
-        self._latest = StepFolder(folder, self._access)
+        self._latest = Step(folder_at(folder, self._access))
         self._own = _PerThread()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pool": None}
 
     @property
-    def _folder(self) -> StepFolder:
+    def _folder(self) -> Step:
         return self._own.folder or self._latest
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         """Turn to another folder, as torch's `checkpoint_id=` does."""
         if checkpoint_id:
-            self._latest = self._own.folder = StepFolder(checkpoint_id, self._access)
+            self._latest = self._own.folder = Step(folder_at(checkpoint_id, self._access))
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:

@@ -29,7 +29,6 @@ from .._formats import (
 from .batches import is_small, next_batch, place_runs, take_buffered
 from .contents import Contents, PieceReader, PieceStream, descriptor, open_contents
 from .entries import local_entry, remote_entry, source_opener
-from .folders import may_have_shards, resolve_folder
 from .frames import Framer
 from .headers import with_source_name
 from .history import History, commit_step
@@ -65,12 +64,13 @@ from .messages import IncomingMessage, Message, is_message, message_head
 from .output import Output, Pieces, total_bytes
 from .prefetch import Prefetch
 from .records import TRAILING, Alike, RecordStream, numbered, with_records
+from .replacing import may_have_shards, resolve_folder
 from .runs import Run
 from .sharded import MissingShardError, read_shard_index
 from .small import SmallFiles, load_small, small_path
 from .state_dicts import read_saved_dicts
 from .step_states import STATE_MAPPINGS, Leaf, StatePath, decode_state
-from .steps import StepFolder, file_stem
+from .steps import Step, file_stem
 from .target import Target, TargetLike, checked_metadata, checked_specs, save_all, stored_dtype
 from .tiles import Tiles
 from .variables import Pair, assembled, host_outs, pairs_in, read_rows

@@ -14,12 +14,11 @@ from .._io import (
     BUCKETS,
     Access,
     Opener,
-    RangeSource,
     Source,
-    StreamSource,
     child_url,
     expand,
-    list_url,
+    first_bytes,
+    folder_at,
     local_path,
     on_worker,
     open_hub_copy,
@@ -30,7 +29,7 @@ from .._io import (
     url_file_name,
     url_scheme,
 )
-from .._runtime import Place, Proactor, scratch
+from .._runtime import Place, Proactor
 from .log import MARKER, RowsSource, holds_rows, lacks_marker, log_folder, numbers_among
 
 INDEX_NAME = re.compile(r"(.*)\.safetensors\.index(\.[^./]+)?\.json", re.IGNORECASE | re.DOTALL)
@@ -124,30 +123,16 @@ def _open_path(path: str, proactor: Proactor) -> Source:
     return path_source(path, quote_path(path), proactor)
 
 
-async def index_bytes(index: Source) -> memoryview:
-    data, done = scratch(min(INDEX_LIMIT if index.size is None else index.size, INDEX_LIMIT)), 0
-    if isinstance(index, RangeSource):
-        await index.read_ranges([(0, data)], 0)
-        done = len(data)
-    while (
-        isinstance(index, StreamSource)
-        and done < len(data)
-        and (count := await index.readinto(data[done:]))
-    ):
-        done += count
-    return data[:done]
-
-
 async def _lists_single(index: Source) -> bool:
-    return await index.proactor.offload(_LISTS_SINGLE.search, await index_bytes(index)) is not None
+    data = await first_bytes(index, INDEX_LIMIT)
+    return await index.proactor.offload(_LISTS_SINGLE.search, data) is not None
 
 
 async def _other_entry(url: str, access: Access, proactor: Proactor) -> tuple[str, Source] | None:
     """The entry of a folder with neither of safetensors' usual names. Only buckets are listed."""
     if url_scheme(url) in BUCKETS:
         try:
-            urls = await list_url(url, access, proactor, deep=False)
-            if MARKER in (names := [each.rpartition("/")[2] for each in urls]):
+            if MARKER in (names := await folder_at(url, access).names(proactor)):
                 return child_url(url, MARKER), RowsSource(log_folder(url, access, proactor))
             name = _entry_among(names, url)
         except OSError:

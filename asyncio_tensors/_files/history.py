@@ -14,9 +14,10 @@ from functools import partial
 
 from .._core import EndOfTensors, FormatError, LimitError, SourceChangedError
 from .._engine import Transfer
-from .._formats import LAST_COMMIT, Manifest
+from .._formats import LAST_COMMIT, MANIFEST, Manifest
+from .._io import Folder
 from .._runtime import map_bounded
-from .steps import STEP, StepFolder
+from .steps import DURABLE, STEP, Step
 
 _COUNTER = ".last-commit"
 _AT_ONCE = 16
@@ -29,26 +30,28 @@ def _number(name: str) -> int:
 class History:
     """The steps of a folder. Making one touches nothing."""
 
-    def __init__(self, folder: StepFolder) -> None:
+    def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._highest = 0  # of the commits that this has seen
         self._known: dict[str, int | None] = {}  # each step's commit; None if it is unreadable
 
-    def step(self, number: int) -> StepFolder:
-        step = self.folder.child(name := f"step-{number:08}")
-        if name != (short := f"step-{number}"):
-            step.alias = self.folder.child(short)
-        return step
+    def named(self, name: str) -> Step:
+        return Step(self.folder.child(name))
+
+    def step(self, number: int) -> Step:
+        name, short = f"step-{number:08}", f"step-{number}"
+        return Step(self.folder.child(name), None if name == short else self.named(short))
 
     async def _counter(self, transfer: Transfer) -> int | None:
         with suppress(FileNotFoundError, PermissionError, SourceChangedError, ValueError):
-            if 0 < (counter := int(await self.folder.get(transfer, _COUNTER, 32))) < LAST_COMMIT:
+            text = bytes(await self.folder.read(transfer.proactor, _COUNTER, 32))
+            if 0 < (counter := int(text)) < LAST_COMMIT:
                 return counter
         return None
 
     async def _read(self, transfer: Transfer, known: dict[str, int | None], name: str) -> None:
         try:
-            known[name] = await self.folder.child(name).commit_number(transfer)
+            known[name] = await self.named(name).commit_number(transfer)
         except (FormatError, LimitError, EndOfTensors):
             known[name] = None
         except (FileNotFoundError, SourceChangedError):
@@ -60,7 +63,7 @@ class History:
         """The commit of each step, read unless it is `known`; and the folders that have none."""
         known, read, found = dict(known), None, dict[str, bool]()
         while True:  # a step that goes meanwhile may have given way to a new one
-            before, found = found, await self.folder.children(transfer.proactor, STEP)
+            before, found = found, await self.folder.children(transfer.proactor, STEP, MANIFEST)
             if found != before and not any(found.values()):
                 continue
             unread = [name for name, committed in found.items() if committed and name not in known]
@@ -96,7 +99,7 @@ class History:
 
     async def find(self, transfer: Transfer, number: int) -> str | None:
         """The name of that step's folder. As a rule, this reads no manifest."""
-        found = await self.folder.children(transfer.proactor, STEP)
+        found = await self.folder.children(transfer.proactor, STEP, MANIFEST)
         names = [name for name, committed in found.items() if committed and _number(name) == number]
         return names[0] if len(names) == 1 else (await self.steps(transfer)).get(number)
 
@@ -110,11 +113,11 @@ class History:
         commit = self._highest = max(_now(), self._highest + 1, (counter or 0) + 1)
         await self.folder.make(transfer.proactor)
         with suppress(PermissionError):  # it may write only in its step's own folder
-            await self.folder.put(transfer.proactor, _COUNTER, b"%d\n" % commit)
+            await self.folder.put(transfer.proactor, _COUNTER, b"%d\n" % commit, DURABLE)
         return commit
 
     async def commit(
-        self, transfer: Transfer, step: StepFolder, manifest: Manifest, keep: int | None = None
+        self, transfer: Transfer, step: Step, manifest: Manifest, keep: int | None = None
     ) -> None:
         """Commit it as the folder's last. Then remove all but `keep` of the steps up to it."""
         try:
@@ -126,7 +129,7 @@ class History:
         if step.alias is not None:
             await step.alias.remove(transfer)
         if keep is not None:
-            self._known[name := step.split()[1]] = commit
+            self._known[name := step.folder.split()[1]] = commit
             await self._prune(transfer, name, commit, keep)
 
     async def _prune(self, transfer: Transfer, own: str, commit: int, keep: int) -> None:
@@ -138,20 +141,20 @@ class History:
         kept = {_number(own)}
         for _, number, name in sorted(earlier, reverse=True):
             if number in kept or len(kept) >= keep:
-                await self.folder.child(name).remove(transfer)
+                await self.named(name).remove(transfer)
             kept.add(number)
         for name in remains:
             if _number(name) < _number(own):  # a higher one may be another writer's, on its way
-                await self.folder.child(name).remove(transfer, committed=False)
+                await self.named(name).remove(transfer, committed=False)
 
 
 def _now() -> int:
     return max(1, time.time_ns() // 1000)
 
 
-async def commit_step(transfer: Transfer, step: StepFolder, manifest: Manifest) -> None:
+async def commit_step(transfer: Transfer, step: Step, manifest: Manifest) -> None:
     """Commit it; as the last of the folder above, if it has the name of a step."""
-    above, name = step.split()
+    above, name = step.folder.split()
     if STEP.fullmatch(name):
         await History(above).commit(transfer, step, manifest)
     else:

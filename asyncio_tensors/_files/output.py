@@ -1,7 +1,6 @@
 """One file that is being written: its encoder, its sink, and the bytes held back between them."""
 
 import io
-from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
@@ -22,7 +21,7 @@ from .._engine import (
     operand_move,
     write_plan,
 )
-from .._formats import Encoder, Format, Record
+from .._formats import Format, Record, WriteOptions
 from .._io import (
     INLINE_BYTES,
     AppendSink,
@@ -31,10 +30,8 @@ from .._io import (
     Opener,
     RewriteSink,
     Sink,
-    at_once,
 )
 from .._runtime import (
-    Place,
     Proactor,
     current_lane,
     current_scheduler,
@@ -69,89 +66,6 @@ Items: TypeAlias = Sequence[tuple[TensorSpec, Values]]
 _GATHERED_BYTES = 4 << 20
 _JOINED_BYTES = 16 << 10
 """Up to this size, copying a tensor costs less than a buffer of its own in a system call."""
-
-
-class Output(ABC):
-    """Where a save or a writer puts tensors. Making one touches nothing.
-
-    The steps are `open`, `start`, any number of writes, `prepare` and `commit`; `aclose` discards
-    what was not committed. Leaving an `async with` takes the last two steps, as fits its outcome.
-
-    Attributes:
-        order: The tensors as they must be written, where they were declared.
-        intact: No write has failed after moving bytes.
-        private, local: As for a `Sink`.
-    """
-
-    label = ""
-    order: Sequence[TensorSpec] | None = None
-    intact = True
-    private = local = _durable = False
-
-    @abstractmethod
-    async def open(
-        self, transfer: Transfer, specs: Sequence[TensorSpec] | None, *, any_order: bool
-    ) -> None:
-        """What the format cannot hold is refused first. With `any_order`, it chooses `order`."""
-
-    @abstractmethod
-    async def start(self, transfer: Transfer, items: Items | None = None) -> None:
-        """Begin the file. `items` are all its tensors, if they are at hand."""
-
-    @abstractmethod
-    async def write(self, transfer: Transfer, items: Items) -> None: ...
-
-    @abstractmethod
-    def head(self, spec: TensorSpec) -> bytes | None:
-        """What goes before the next tensor's values, if they then follow as they lie in C order."""
-
-    @abstractmethod
-    def write_now(self, record: list[memoryview]) -> int:
-        """Write what needs no waiting of a `head` and its values, and say how much that was."""
-
-    @abstractmethod
-    async def write_rest(self, rest: list[memoryview]) -> None: ...
-
-    async def write_message(self, transfer: Transfer, head: bytes, items: Items) -> None:
-        """A whole safetensors file, between records."""
-        raise NotImplementedError
-
-    @abstractmethod
-    async def flush(self) -> None: ...
-
-    def _check_flushable(self) -> None:
-        if self._durable and self.private:
-            raise io.UnsupportedOperation(
-                f"{self.label}: flush cannot make anything durable, since the file appears only "
-                "when the writer closes; for npy records in a local file, pass append=True"
-            )
-
-    @abstractmethod
-    async def prepare(self, transfer: Transfer) -> None:
-        """Complete and flush everything, so that only publishing is left."""
-
-    @abstractmethod
-    async def commit(self) -> None: ...
-
-    @abstractmethod
-    async def aclose(self) -> None: ...
-
-    async def write_all(self, transfer: Transfer, items: Items) -> None:
-        """The steps from `start` to `prepare`."""
-        await self.start(transfer, items)
-        await self.write(transfer, items)
-        await self.prepare(transfer)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: object, *_: object) -> None:
-        try:
-            if kind is None:
-                await current_scheduler().checkpoint()  # the last chance to keep the old file
-                await self.commit()
-        finally:
-            await self.aclose()
 
 
 async def total_bytes(specs: Sequence[TensorSpec]) -> int:
@@ -237,43 +151,57 @@ def _add_bare(plan: Plan, items: Items, first: int) -> int:
     return first
 
 
-class FileOutput(Output):
-    """An output to one file.
+class Output:
+    """Where a save or a writer puts tensors. Making one touches nothing.
 
-    `encode` begins its encoder. `write_behind` is for a caller who goes on between writes.
-    With `durable`, that caller expects `flush` to store them.
+    The steps are `open`, `start`, any number of writes, `prepare` and `commit`; `aclose` discards
+    what was not committed. Leaving an `async with` takes the last two steps, as fits its outcome.
+
+    `write_behind` is for a caller who goes on between writes. With `durable`, that caller expects
+    `flush` to store them.
+
+    Attributes:
+        order: The tensors as they must be written, where they were declared.
+        intact: No write has failed after moving bytes.
+        private, local: As for a `Sink`.
     """
+
+    label = ""
+    order: Sequence[TensorSpec] | None = None
+    intact = True
+    private = local = _sealed = False
+    _sink: BufferedSink | None = None
 
     def __init__(
         self,
         opener: Opener[Sink],
         format: Format,
-        encode: Callable[[Sequence[TensorSpec] | None, bool], Encoder],
+        options: WriteOptions,
         *,
         write_behind: bool = False,
         durable: bool = False,
     ) -> None:
-        self._opener = opener
-        self._format = format
-        self._encode = encode
-        self._write_behind = write_behind
-        self._durable = durable
-        self._sink: BufferedSink | None = None
-        self._sealed = False
+        self._opener, self._format, self._options = opener, format, options
+        self._write_behind, self._durable = write_behind, durable
+
+    async def _open_file(self, opener: Opener[Sink], proactor: Proactor) -> Sink:
+        self._sink = BufferedSink(await opener.open(proactor), write_behind=self._write_behind)
+        return self._sink.inner
 
     async def open(
         self, transfer: Transfer, specs: Sequence[TensorSpec] | None, *, any_order: bool
     ) -> None:
-        encode = partial(self._encode, specs, any_order)
+        """What the format cannot hold is refused first. With `any_order`, it chooses `order`."""
+        encode = partial(self._format.encoder, specs, self._options, any_order=any_order)
         self._encoder = await declare(transfer.proactor, self._format, specs, encode)
         self.order = self._encoder.order
-        sink = await self._opener.open(transfer.proactor)
-        self._sink = BufferedSink(sink, write_behind=self._write_behind)
+        sink = await self._open_file(self._opener, transfer.proactor)
         self.label, self.private, self.local = sink.label, sink.private, sink.local
         if isinstance(sink, AppendSink):
             await find_end(transfer, sink)
 
     async def start(self, transfer: Transfer, items: Items | None = None) -> None:
+        """Begin the file. `items` are all its tensors, if they are at hand."""
         sink, encoder = self._opened, self._encoder
         if items is not None and encoder.needs_two_passes and not sink.can_rewrite:
             await self._first_pass(transfer, items)
@@ -289,10 +217,10 @@ class FileOutput(Output):
 
     async def _first_pass(self, transfer: Transfer, items: Items) -> None:
         """Write the tensors to nowhere, so that the encoder learns what its header must say."""
-        nowhere: Opener[Sink] = at_once(partial(NullSink, self.label), Place.LANE)
-        output = FileOutput(nowhere, self._format, lambda *_: self._encoder)
+        output = Output(self._opener, self._format, self._options)
+        output._encoder = self._encoder
+        output._sink = BufferedSink(NullSink(self._opened.label, transfer.proactor))
         async with transfer.counting("") as quiet:
-            await output.open(quiet, None, any_order=False)
             await output.start(quiet)
             await output.write(quiet, items)
 
@@ -305,12 +233,14 @@ class FileOutput(Output):
         await self._all_or_nothing(self._write(transfer, items))
 
     def head(self, spec: TensorSpec) -> bytes | None:
+        """What goes before the next tensor's values, if they then follow as they lie in C order."""
         record = self._encoder.record(spec, self._opened.written, fortran=False)
         layout = record.layout
         plain = not (record.needs_crc or layout.fortran) and record.back_at is None
         return record.prefix + record.inner if plain and layout.dtype == spec.dtype else None
 
     def write_now(self, record: list[memoryview]) -> int:
+        """Write what needs no waiting of a `head` and its values, and say how much that was."""
         sink = self._opened
         count = sink.write_now(record)
         if count == sum(map(len, record)):
@@ -321,6 +251,7 @@ class FileOutput(Output):
         await self._all_or_nothing(self._write_bytes(rest))
 
     async def write_message(self, transfer: Transfer, head: bytes, items: Items) -> None:
+        """A whole safetensors file, between records."""
         await self._all_or_nothing(self._write_message(transfer, head, items))
 
     async def _write_message(self, transfer: Transfer, head: bytes, items: Items) -> None:
@@ -341,7 +272,7 @@ class FileOutput(Output):
     async def _all_or_nothing(self, writing: Awaitable[None]) -> None:
         """If `writing` fails, take back its bytes. Where that is too late, the file is broken."""
         sink = self._opened
-        mark, self._sealed = sink.mark(), False
+        mark, self._sealed = sink.written, False
         try:
             await writing
             if not sink.private:
@@ -385,7 +316,8 @@ class FileOutput(Output):
                 await sink.reserve(await total_bytes([spec for spec, _ in items]))
             if record.back_at is not None:
                 await write_plan(transfer, sink, plan)
-                earlier = RewriteSink(sink, record.back_at)
+                await sink.drain()
+                earlier = RewriteSink(sink.inner, record.back_at)
                 await _add_tensor(transfer, earlier, plan, record, spec.name, values)
                 await write_plan(transfer, earlier, plan)
             elif record.deflated:
@@ -408,30 +340,55 @@ class FileOutput(Output):
         self._opened.hold(self._encoder.seal(spec, record, position, crc, size))
 
     async def flush(self) -> None:
-        self._check_flushable()
-        sink = self._opened
-        mark = sink.mark()
+        if self._durable and self.private:
+            raise io.UnsupportedOperation(
+                f"{self.label}: flush cannot make anything durable, since the file appears only "
+                "when the writer closes; for npy records in a local file, pass append=True"
+            )
+        if (sink := self._sink) is None:  # no shard has been begun
+            return
+        mark = sink.written
         try:
-            await sink.flush()
+            await sink.drain()
+            await sink.inner.flush()
         except BaseException as error:
             # After a failed sync, a second one may succeed with the data lost.
             self.intact = self.intact and not isinstance(error, OSError) and sink.back_to(mark)
             raise
 
     async def prepare(self, transfer: Transfer) -> None:
+        """Complete and flush everything, so that only publishing is left."""
         sink = self._opened
         if sink.written <= INLINE_BYTES:
             tail, patches = self._encoder.finish(sink.written)
         else:  # there may be many tensors to list
             tail, patches = await sink.proactor.offload(self._encoder.finish, sink.written)
         sink.hold(tail)
+        await sink.drain()
         if patches:
-            await sink.rewrite([(offset, view_of(data)) for offset, data in patches])
-        await sink.prepare()
+            await sink.inner.rewrite([(offset, view_of(data)) for offset, data in patches])
+        await sink.inner.prepare()
 
     async def commit(self) -> None:
-        await self._opened.commit()
+        await self._opened.inner.commit()
 
     async def aclose(self) -> None:
         if self._sink is not None:
             await self._sink.aclose()
+
+    async def write_all(self, transfer: Transfer, items: Items) -> None:
+        """The steps from `start` to `prepare`."""
+        await self.start(transfer, items)
+        await self.write(transfer, items)
+        await self.prepare(transfer)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None:
+                await current_scheduler().checkpoint()  # the last chance to keep the old file
+                await self.commit()
+        finally:
+            await self.aclose()

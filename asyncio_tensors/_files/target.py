@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, TypeAlias
 
@@ -26,7 +26,6 @@ from .._formats import (
     PACKED_BITS,
     SAFETENSORS,
     SHARD_FORMAT,
-    Encoder,
     Format,
     WriteOptions,
     by_name,
@@ -35,9 +34,9 @@ from .._formats import (
 )
 from .._io import Access, Writing, resolve_target
 from .._runtime import pace
-from .folders import Folder, may_have_shards, resolve_folder
-from .output import FileOutput, Output, Values
-from .sharded_output import ShardedOutput, SingleOutput
+from .output import Output, Values
+from .replacing import Replacement, may_have_shards, resolve_folder
+from .sharded_output import CheckpointOutput, ShardedOutput
 
 TargetLike: TypeAlias = object
 """A path, a bucket's URL, a writable buffer, a binary file, a socket, or a byte stream."""
@@ -98,7 +97,7 @@ class Target:
         )
         self._options = options
         self._durable = bool(writing.durable)
-        self._folder: Folder | None = None
+        self._save: Replacement | None = None
         self._shard_bytes: int | None = None
         name = self.format.name
         if not self.format.writable:
@@ -122,7 +121,7 @@ class Target:
                 raise ValueError(f"only safetensors can be sharded, not {name}")
             self._shard_bytes = whole_number("max_shard_bytes", max_shard_bytes, least=1)
         if sharded or (by_path and self.format.shardable and may_have_shards(self._opener.name)):
-            self._folder = resolve_folder(target, access, writing)
+            self._save = resolve_folder(target, access, writing)
 
     def check_name(self, name: str) -> None:
         """Raise if a writer would drop it, in a format that nobody asked for."""
@@ -138,16 +137,13 @@ class Target:
             raise ValueError("rows of varying length and text need safetensors or HDF5")
         self._options = replace(self._options, metadata={**self._options.metadata, **marks})
 
-    def _encoder(self, specs: Sequence[TensorSpec] | None, any_order: bool) -> Encoder:
-        return self.format.encoder(specs, self._options, any_order=any_order)
-
     def output(self, *, write_behind: bool = False) -> Output:
-        folder, how = self._folder, {"write_behind": write_behind, "durable": self._durable}
-        if folder is None:
-            return FileOutput(self._opener, self.format, self._encoder, **how)
+        save, how = self._save, {"write_behind": write_behind, "durable": self._durable}
+        if save is None:
+            return Output(self._opener, self.format, self._options, **how)
         if self._shard_bytes is None:
-            return SingleOutput(folder, self.format, self._encoder, **how)
-        return ShardedOutput(folder, self.format, self._options, self._shard_bytes, **how)
+            return CheckpointOutput(save, self.format, self._options, **how)
+        return ShardedOutput(save, self.format, self._options, self._shard_bytes, **how)
 
 
 def stored_dtype(format: Format, casts: Casts | None, name: str, dtype: DType) -> DType:

@@ -20,7 +20,6 @@ from .file_sinks import (
     AppendSink,
     Writing,
     has_name,
-    in_use,
     lock_exclusively,
     make_folder,
     sync_folder,
@@ -28,8 +27,9 @@ from .file_sinks import (
     unlock,
 )
 from .files import FileStore, expand, open_without_waiting, read_at, sync_file
+from .folders import Folder, LocalFolder, folder_at
 from .permissions import Permissions
-from .remote import list_url, open_url, remove_url
+from .remote import list_url, open_url
 from .remote.download import RemoteSource, Version, not_found
 from .remote.settings import public_options
 from .remote.sources import CONNECTIONS
@@ -55,5 +55,5 @@ from .resolve import (
 )
 from .seekable import FileStream, MemoryStream, VectoredStream
 from .sinks import BufferedSink, NullSink, RewriteSink, StoreSink
-from .sources import JoinedSource, PieceSource, Rewindable, Spool, StoreSource
+from .sources import JoinedSource, PieceSource, Rewindable, Spool, StoreSource, first_bytes
 from .stores import MemoryStore, Store

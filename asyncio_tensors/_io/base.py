@@ -207,7 +207,7 @@ class Sink(Endpoint, ABC):
         written: How many bytes may have reached the target.
     """
 
-    private = False
+    private = can_rewrite = False
     written = 0
 
     async def reserve(self, nbytes: int) -> None:
@@ -239,10 +239,6 @@ class Sink(Endpoint, ABC):
     def write_now(self, views: list[memoryview]) -> int:
         """Write what needs no waiting, and return how much that was. `write` reports any error."""
         return 0
-
-    @property
-    def can_rewrite(self) -> bool:
-        return False
 
     def whole_record(self) -> None:
         """What has been written so far ends with a whole tensor."""

@@ -200,6 +200,7 @@ class LocalFileSink(Sink):
         super().__init__(label, proactor)
         self._durable = durable
         self._start = _rewritable_from(file)
+        self.can_rewrite = self._start is not None
         self._file = file
         self._owned = owned
 
@@ -223,10 +224,6 @@ class LocalFileSink(Sink):
             return 0
         self.written += count
         return count
-
-    @property
-    def can_rewrite(self) -> bool:
-        return self._start is not None
 
     def _rewrite(self, patches: Ranges) -> None:
         assert self._start is not None

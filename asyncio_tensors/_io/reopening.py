@@ -24,19 +24,16 @@ class _Reopened(RangeSource):
     """A file that may be closed between two reads. It must then still be the same version."""
 
     whole = True
+    lanes = 1
 
     def __init__(
         self, owner: "OpenSources", first: RangeSource, reopen: Callable[[], Awaitable[Source]]
     ) -> None:
         super().__init__(first.label, first.proactor)
         self.size, self.local, self.status = first.size, first.local, first.status
-        self.users = 0
+        self.lanes, self.users = first.lanes, 0
         self._owner, self._first, self._reopen = owner, first, reopen
         self._mutex = FifoLock()
-
-    @property
-    def lanes(self) -> int:
-        return self._first.lanes
 
     @property
     def chunk_bytes(self) -> int:

@@ -2,7 +2,7 @@
 
 import errno
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from .._core import Ranges, drop_bytes, gather_bytes, regroup, view_of
 from .._runtime import (
@@ -26,7 +26,7 @@ class StoreSink(Sink):
     `leave_at` is told the position after each write. Closing lets go of `owned` memory.
     """
 
-    local = True
+    local = can_rewrite = True
 
     def __init__(
         self,
@@ -57,10 +57,6 @@ class StoreSink(Sink):
             await self.proactor.offload(self.store.write, offset, views)
         if self._leave_at is not None:
             self._leave_at(offset + nbytes)
-
-    @property
-    def can_rewrite(self) -> bool:
-        return True
 
     def _rewrite(self, patches: Ranges) -> None:
         for offset, view in patches:
@@ -130,11 +126,7 @@ class RewriteSink(Sink):
 
 
 class NullSink(Sink):
-    local = True
-
-    @property
-    def can_rewrite(self) -> bool:
-        return True
+    local = can_rewrite = True
 
     async def write(self, views: list[memoryview]) -> None:
         self.written += sum(map(len, views))
@@ -149,6 +141,8 @@ _BEHIND_BYTES = 8 << 20
 class BufferedSink(Sink):
     """Holds copies of small writes, and passes them on with the next large one or `drain`.
 
+    It only writes: to flush, rewrite or commit, `drain` it and turn to `inner`.
+
     With `write_behind`, a private local file is written by a lane, a huge page or more at a time.
     Its failure is raised by the next call, and by all after that.
     """
@@ -156,11 +150,10 @@ class BufferedSink(Sink):
     def __init__(self, inner: Sink, *, write_behind: bool = False) -> None:
         super().__init__(inner.label, inner.proactor)
         self.inner = inner
-        self.local, self.private = inner.local, inner.private
+        self.local, self.private, self.can_rewrite = inner.local, inner.private, inner.can_rewrite
         self._behind = write_behind and inner.local and inner.private
         self._held: list[memoryview] = []
         self._held_bytes = 0
-        self._passed = 0  # rises whenever bytes leave `_held`
         self._lock = threading.Lock()
         self._queue: list[memoryview] = []
         self._queued_bytes = 0
@@ -171,10 +164,6 @@ class BufferedSink(Sink):
     @property
     def chunk_bytes(self) -> int:
         return self.inner.chunk_bytes
-
-    @property
-    def can_rewrite(self) -> bool:
-        return self.inner.can_rewrite
 
     def hold(self, data: bytes | memoryview) -> None:
         """Buffer `data`, which now belongs to this sink."""
@@ -189,20 +178,13 @@ class BufferedSink(Sink):
             gather_bytes(copy := scratch(nbytes), views)
             self.hold(copy)
 
-    def mark(self) -> tuple[int, int, int]:
-        return self._position, self.written, len(self._held)
-
-    @property
-    def _position(self) -> int:
-        return self._passed if self._behind else self.inner.written
-
-    def back_to(self, mark: tuple[int, int, int]) -> bool:
-        """Forget what was written since `mark`, unless some of it has been passed on."""
-        position, written, count = mark
-        if self._position != position or self._lane.error is not None:
+    def back_to(self, written: int) -> bool:
+        """Forget what came after that many bytes, unless some of it may have been passed on."""
+        passed = self.written - self._held_bytes
+        if not self.inner.written <= passed <= written or self._lane.error is not None:
             return False
-        del self._held[count:]
-        self.written, self._held_bytes = written, sum(map(len, self._held))
+        self._held = next(regroup(self._held, written - passed)) if written > passed else []
+        self.written, self._held_bytes = written, written - passed
         return True
 
     async def reserve(self, nbytes: int) -> None:
@@ -222,7 +204,7 @@ class BufferedSink(Sink):
         elif nbytes <= INLINE_BYTES and self._held_bytes + nbytes <= _HELD_BYTES and self.private:
             self._hold_copy(views, nbytes)
         else:
-            await self._pass_on(views)
+            await self.drain(views)
             self.written += nbytes
 
     async def write_summed(self, views: list[memoryview]) -> list[int]:
@@ -230,7 +212,6 @@ class BufferedSink(Sink):
         if nbytes <= (_BEHIND_BYTES // 2 if self._behind else INLINE_BYTES):
             return await super().write_summed(views)
         await self.drain()
-        self._passed += 1
         sums = await self.inner.write_summed(views)
         self.written += nbytes
         return sums
@@ -258,7 +239,6 @@ class BufferedSink(Sink):
         views = next(regroup(self._held, nbytes))
         drop_bytes(self._held, nbytes)
         self._held_bytes -= nbytes
-        self._passed += 1
         with self._lock:
             self._queue += views
             self._queued_bytes += nbytes
@@ -291,32 +271,12 @@ class BufferedSink(Sink):
                 return
             await wait_detached(woken)
 
-    async def _pass_on(self, views: list[memoryview]) -> None:
+    async def drain(self, more: Sequence[memoryview] = ()) -> None:
+        """Pass on all that is held, and `more` in the same write."""
         await self._wait_for_room(_BEHIND_BYTES)
-        self._passed += 1
-        await self.inner.write(self._held + views)
-        self._held, self._held_bytes = [], 0
-
-    async def drain(self) -> None:
-        if self._held_bytes:
-            await self._pass_on([])
-        elif self._behind:
-            await self._wait_for_room(_BEHIND_BYTES)
-
-    async def rewrite(self, patches: Ranges) -> None:
-        await self.drain()
-        await self.inner.rewrite(patches)
-
-    async def flush(self) -> None:
-        await self.drain()
-        await self.inner.flush()
-
-    async def prepare(self) -> None:
-        await self.drain()
-        await self.inner.prepare()
-
-    async def commit(self) -> None:
-        await self.inner.commit()
+        if self._held or more:
+            await self.inner.write([*self._held, *more])
+            self._held, self._held_bytes = [], 0
 
     async def aclose(self) -> None:
         try:

@@ -44,6 +44,7 @@ class StoreSource(RangeSource):
     """
 
     local = True
+    lanes = 1
 
     def __init__(
         self,
@@ -60,13 +61,10 @@ class StoreSource(RangeSource):
         self.whole = leave_at is None
         self.store = store
         self.cold, self.located = not store.in_memory, store.located
+        # More copying threads than cores only take the CPU from the caller's loop.
+        self.lanes = proactor.cores if store.in_memory else proactor.workers.limit or 1
         self._leave_at = leave_at
         self._owned = owned
-
-    @property
-    def lanes(self) -> int:
-        # More copying threads than cores only take the CPU from the caller's loop.
-        return self.proactor.cores if self.store.in_memory else self.proactor.workers.limit or 1
 
     def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
         return self.store.extents(offset, nbytes, lane)
@@ -178,15 +176,12 @@ class ReadableSource(StreamSource):
 
 class RangeReadableSource(RangeSource):
     whole = True
+    lanes = _USER_LANES
 
     def __init__(self, readable: RangeReadable, label: str, proactor: Proactor) -> None:
         super().__init__(label, proactor)
         self.size = operator.index(readable.size)
         self._readable = readable
-
-    @property
-    def lanes(self) -> int:
-        return _USER_LANES
 
     async def read_ranges(self, ranges: Ranges, lane: int) -> None:
         await pace()
@@ -197,6 +192,7 @@ class JoinedSource(RangeSource):
     """Sources end to end, each from its `start`. It does not own them."""
 
     whole = True
+    lanes = 1
 
     def __init__(self, parts: Sequence[RangeSource], label: str, proactor: Proactor) -> None:
         super().__init__(label, proactor)
@@ -206,10 +202,7 @@ class JoinedSource(RangeSource):
         self.starts = list(accumulate((part.size - part.start for part in parts), initial=0))
         self.size = self.starts[-1]
         self.parts = parts
-
-    @property
-    def lanes(self) -> int:
-        return max((part.lanes for part in self.parts), default=1)
+        self.lanes = max((part.lanes for part in parts), default=1)
 
     @property
     def chunk_bytes(self) -> int:
@@ -254,6 +247,17 @@ class JoinedSource(RangeSource):
     def verify(self) -> None:
         for part in self.parts:
             part.verify()
+
+
+async def first_bytes(source: Source, most: int) -> memoryview:
+    data, done = scratch(min(most if source.size is None else source.size, most)), 0
+    if isinstance(source, RangeSource):
+        await source.read_ranges([(0, data)], 0)
+        return data
+    assert isinstance(source, StreamSource)
+    while done < len(data) and (count := await source.readinto(data[done:])):
+        done += count
+    return data[:done]
 
 
 _COPY_BYTES = 1 << 20

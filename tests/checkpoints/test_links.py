@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from asyncio_tensors._files import StepFolder
+from asyncio_tensors._io import Folder
 
 from .states import order, save
 
@@ -50,7 +50,7 @@ def test_a_save_that_fails_leaves_the_link(run, monkeypatch):
         raise OSError("no space")
 
     before = sorted(run.rglob("*"))
-    monkeypatch.setattr(StepFolder, "put", fail)
+    monkeypatch.setattr(Folder, "put", fail)
     with pytest.raises(OSError, match="no space"):
         save(run, 5)
     assert (order(run), sorted(run.rglob("*"))) == ([5], before)

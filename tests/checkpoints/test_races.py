@@ -8,7 +8,8 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors._checkpoints import checkpoints as module
-from asyncio_tensors._files import sharded, steps
+from asyncio_tensors._files import sharded
+from asyncio_tensors._io import LocalFolder
 from asyncio_tensors._runtime.pool import default_pool
 
 pytestmark = pytest.mark.anyio
@@ -60,12 +61,12 @@ async def test_a_step_that_was_asked_for_is_said_to_be_removed(run, racing):
 
 
 async def test_a_folder_is_not_taken_for_empty_between_two_steps(run, monkeypatch):
-    def listed(path):
-        names = os.listdir(path)
+    def listed(folder):
+        names = os.listdir(folder.where)
         move_on(run)
         return names
 
-    monkeypatch.setattr(steps, "_local_names", listed)
+    monkeypatch.setattr(LocalFolder, "_names", listed)
     async with at.Checkpoints(run) as checkpoints:
         assert await checkpoints.steps() == [2]
 

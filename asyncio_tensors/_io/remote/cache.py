@@ -135,6 +135,7 @@ class CachedSource(RemoteSource, RangeSource):
     """`inner`'s bytes, each block of which is fetched only if the folder lacks it."""
 
     size: int
+    lanes = CONNECTIONS
 
     def __init__(
         self, session: Session, inner: RemoteSource, folder: BlockFolder, key: str, job: Job
@@ -146,10 +147,6 @@ class CachedSource(RemoteSource, RangeSource):
         self._stem = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:40]
         self._fetching: defaultdict[int, anyio.Lock] = defaultdict(anyio.Lock)
         self._buffers = anyio.Semaphore(CONNECTIONS)
-
-    @property
-    def lanes(self) -> int:
-        return CONNECTIONS
 
     @property
     def chunk_bytes(self) -> int:

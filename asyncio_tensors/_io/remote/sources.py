@@ -58,6 +58,7 @@ class RangedSource(RemoteSource, RangeSource):
     """
 
     size: int
+    lanes = CONNECTIONS
 
     def __init__(
         self, session: Session, origin: Origin, version: Version, head: memoryview
@@ -69,10 +70,6 @@ class RangedSource(RemoteSource, RangeSource):
         self._ahead: deque[tuple[int, memoryview]] = deque(maxlen=2)
         self._last = (0, len(head))  # the offsets of the latest request
         self._streak = 0
-
-    @property
-    def lanes(self) -> int:
-        return CONNECTIONS
 
     @property
     def chunk_bytes(self) -> int:
