@@ -269,7 +269,7 @@ async def _convert(
 ) -> None:
     async with open_contents(transfer, source) as contents:
         own = contents.format
-        format = format or (own if own.writable and not contents.is_row_folder else SHARD_FORMAT)
+        format = format or (own if own.writable else SHARD_FORMAT)
         _check_flags(options, format)
         casts = options.dtype and replace(options.dtype, floats_only=contents.format.stores_names)
         chosen, losses, kept = None, [], set()

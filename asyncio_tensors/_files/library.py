@@ -4,10 +4,9 @@ The library's thread reads a local source itself. Any other is fetched between t
 that the thread never waits for a peer, and a cancelled call can wait for it to leave the library.
 """
 
-import io
 from collections import OrderedDict
 from contextlib import AsyncExitStack
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from .._core import Index, copy_bytes, view_of
 from .._engine import Transfer
@@ -31,7 +30,7 @@ def _cover(want: Want, size: int) -> Want:
     return start, min(end + -end % _BLOCK_BYTES, size) - start
 
 
-class SourceFile(io.RawIOBase):
+class SourceFile:
     """The formats' `LibraryFile`."""
 
     def __init__(self, source: RangeSource) -> None:
@@ -40,13 +39,8 @@ class SourceFile(io.RawIOBase):
         self.executor = SerialExecutor(source.proactor.waiters)
         self._source = source
         self._size = source.size - source.start
-        self._position = 0
         self._blocks: OrderedDict[int, memoryview] = OrderedDict()
         self._held: dict[Want, memoryview] = {}  # all that the current call has read so far
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
 
     def release(self) -> None:
         self._held.clear()
@@ -77,32 +71,27 @@ class SourceFile(io.RawIOBase):
             self._held[want] = held
         return held
 
-    def _fill(self, view: memoryview) -> None:
-        source, want = self._source, (self._position, len(view))
+    def read(self, offset: int, view: memoryview) -> None:
+        if not view:
+            return
+        source, want = self._source, (offset, len(view))
         data = self._held.get(want) or self._from_blocks(want)
-        if data is None and not isinstance(source, StoreSource):
-            self.missing = self.missing or want
-            raise BlockingIOError
         if data is None:
-            assert isinstance(source, StoreSource)
-            offset, nbytes = _cover(want, self._size)
+            if not isinstance(source, StoreSource):
+                self.missing = self.missing or want
+                raise BlockingIOError
+            start, nbytes = _cover(want, self._size)
             fetched = view if len(view) >= _BLOCK_BYTES else view_of(bytearray(nbytes))
             try:
-                source.read_blocking([(source.start + offset, fetched)])
+                source.read_blocking([(source.start + start, fetched)])
             except BaseException as error:
                 self.failure = error
                 raise
             if fetched is view:
                 return
             self._keep(want, fetched)
-            data = fetched[want[0] - offset :][: len(view)]
+            data = fetched[offset - start :][: len(view)]
         copy_bytes(view, data)
-
-    def readinto(self, buffer: Any) -> int:
-        if view := view_of(buffer).cast("B")[: max(0, self._size - self._position)]:
-            self._fill(view)
-        self._position += len(view)
-        return len(view)
 
     def _resume(
         self, steps: Steps[T], held: dict[Want, memoryview], fetched: tuple[Want, memoryview] | None

@@ -1,5 +1,6 @@
 """What every format gives the engine. Formats describe bytes; they never move them."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,21 +17,23 @@ JSON_FAULTS = (
 )  # fmt: skip
 """What is raised in using parsed JSON that has another structure than expected."""
 
+T = TypeVar("T")
+
 Want: TypeAlias = tuple[int, int]
+Reading: TypeAlias = Generator[Want, Any, T]
+"""A part of a `Parser`."""
 Parser: TypeAlias = Generator[Want | list[Want], Any, Index]
 """Yields an offset and a length, and is sent exactly those bytes, valid until it yields again.
 
 A format that needs seeking may yield a list of them in ascending order, and is sent a list.
 """
 
-
-T = TypeVar("T")
 Steps: TypeAlias = Generator[None, None, T]
 """Work in a format's library. It yields whenever bytes are missing."""
 
 
 class LibraryFile(Protocol):
-    """A source as a blocking file for a format's own library. A read never waits for a peer.
+    """A source's bytes for a format's own library. A read never waits for a peer.
 
     Attributes:
         missing: Bytes that a read has failed for, because they must first be fetched.
@@ -40,9 +43,8 @@ class LibraryFile(Protocol):
     missing: Want | None
     failure: BaseException | None
 
-    def seek(self, offset: int, whence: int = 0) -> int: ...
-
-    def readinto(self, buffer: Any) -> int: ...
+    def read(self, offset: int, view: memoryview) -> None:
+        """Fill `view`, which ends within the file. This blocks."""
 
     def run(self, steps: Steps[T]) -> Awaitable[T]:
         """Take the steps on the library's thread, and fetch what is `missing` between them."""
@@ -53,6 +55,9 @@ class LibraryFile(Protocol):
 
 class Library(Protocol):
     """A file that the format's own library holds open. Only that file's thread may use it."""
+
+    def __init__(self, file: LibraryFile, start: int, size: int) -> None:
+        """`file` has the source's bytes from `start` to `size`."""
 
     def index(self, limits: Limits) -> Steps[Index]: ...
 
@@ -89,6 +94,9 @@ class Record(NamedTuple):
 class Encoder(ABC):
     """Gives the bytes that go around the tensors of one file.
 
+    Making one refuses what the file cannot hold, and may block. With `any_order`, the tensors are
+    all at hand, and the encoder chooses their order.
+
     Attributes:
         order: The tensors as they must be written, where they were declared.
         needs_two_passes: A target that cannot seek needs a first pass without output.
@@ -97,8 +105,17 @@ class Encoder(ABC):
         seals_later: `seal` adds no bytes, so later tensors may be written before it is called.
     """
 
-    order: Sequence[TensorSpec] | None = None
     needs_two_passes = shrinks = bare = seals_later = False
+
+    def __init__(
+        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
+    ) -> None:
+        self.order = specs
+        for spec in specs or ():
+            self.check(spec)
+
+    def check(self, spec: TensorSpec) -> None:  # noqa: B027
+        """Raise if the file cannot hold this tensor."""
 
     def start(self, *, rewritable: bool) -> bytes:
         """What comes first. Raises if the format must seek, and the target cannot."""
@@ -120,8 +137,14 @@ class Encoder(ABC):
         return b"", []
 
 
-class Format(ABC):
+class Format:
     name: ClassVar[str]
+    signature: ClassVar[re.Pattern[bytes]]
+    """Matches the start of its data, given `SNIFF_BYTES` bytes or all that there are."""
+    encoder: ClassVar[type[Encoder]]
+    """Begins a file, if the format is `writable`."""
+    library: ClassVar[type[Library]]
+    """Opens a file, if the format `has_library`."""
     suffixes: ClassVar[tuple[str, ...]] = ()
     repeats: ClassVar[bool] = False
     """Whether a file is a sequence of records, each a header and one tensor."""
@@ -139,19 +162,11 @@ class Format(ABC):
     later_starts: ClassVar[Sequence[int]] = ()
     """Where else it may be recognised, behind bytes that are the user's own."""
 
-    @abstractmethod
     def recognises(self, head: bytes) -> bool:
-        """Whether data is of this format. `head` has `SNIFF_BYTES` bytes, or all that there are."""
+        return self.signature.match(head) is not None
 
     def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
         """Read the header of the record at `start`, in a source that ends at `size`."""
-        raise NotImplementedError
-
-    def library(self, file: LibraryFile, start: int, size: int) -> Library:
-        """Open a file in the format's library.
-
-        `file` has the source's bytes from `start` to `size`.
-        """
         raise NotImplementedError
 
     def parse_cached(self, data: memoryview, limits: Limits) -> tuple[int, Layout] | None:
@@ -164,24 +179,19 @@ class Format(ABC):
 
     @property
     def writable(self) -> bool:
-        return type(self).encoder is not Format.encoder
-
-    def encoder(
-        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
-    ) -> Encoder:
-        """Begin a file, refusing what it cannot hold. This may block.
-
-        With `any_order`, the tensors are all at hand, and the encoder chooses their order.
-        """
-        raise NotImplementedError
+        return hasattr(self, "encoder")
 
     def declared(self, specs: Sequence[TensorSpec] | None) -> Sequence[TensorSpec]:
-        if specs is None:
-            raise ValueError(
-                f"{self.name} lists every tensor before the first one's values; "
-                "pass specs=[TensorSpec(name, dtype, shape), ...]"
-            )
-        return specs
+        return declared(self.name, specs)
+
+
+def declared(format: str, specs: Sequence[TensorSpec] | None) -> Sequence[TensorSpec]:
+    if specs is None:
+        raise ValueError(
+            f"{format} lists every tensor before the first one's values; "
+            "pass specs=[TensorSpec(name, dtype, shape), ...]"
+        )
+    return specs
 
 
 def utf8(text: str) -> bytes:

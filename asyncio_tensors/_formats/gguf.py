@@ -4,10 +4,9 @@ import math
 import re
 import struct
 import sys
-from collections.abc import Callable, Generator, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from itertools import pairwise
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -32,11 +31,8 @@ from .._core import (
     quote,
     yield_gil,
 )
-from .base import Format, Parser, Want
+from .base import Format, Parser, Reading
 from .metadata import LazyMetadata, array_json, as_json, decoded
-
-T = TypeVar("T")
-Reading: TypeAlias = Generator[Want, Any, T]
 
 _HEADER_LIMIT = 100_000_000
 _FIRST_WINDOW, _WIDEST_WINDOW = 64 << 10, 4 << 20
@@ -105,7 +101,7 @@ class _Header:
         if kind == _ARRAY:
             start = self.position
             yield from self._skip_array()
-            return partial(_array_text, self.data, start, self.order)
+            return lambda: _array(self.data, start, self.order)[0]
         if kind == _STRING:
             return (yield from self.text())
         [number] = yield from self.numbers(code := _scalar(kind))
@@ -163,10 +159,6 @@ def _array(data: bytearray, at: int, order: str) -> tuple[str, int]:
         items.append(text)
         yield_gil()
     return f"[{', '.join(items)}]", at
-
-
-def _array_text(data: bytearray, at: int, order: str) -> str:
-    return _array(data, at, order)[0]
 
 
 def _keys(header: _Header, count: int) -> Reading[tuple[Mapping[str, str], list[str]]]:
@@ -240,9 +232,7 @@ def _fit_q8_1(table: dict[str, StoredTensor], size: int, align: int) -> None:
 class Gguf(Format):
     name = "gguf"
     needs_seeking = True
-
-    def recognises(self, head: bytes) -> bool:
-        return head.startswith(b"GGUF")
+    signature = re.compile(b"GGUF")
 
     def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
         assert size is not None

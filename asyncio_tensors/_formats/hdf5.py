@@ -6,6 +6,7 @@ missing it fails, they are fetched, and the call is made again. Each call is kep
 
 import json
 import math
+import re
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -23,12 +24,12 @@ from .._core import (
     FormatError,
     HostArray,
     Index,
+    Layout,
     LibraryCodec,
     LimitError,
     Limits,
     Shape,
     StoredTensor,
-    TensorSpec,
     TruncatedError,
     Variable,
     check_tensor_count,
@@ -39,7 +40,7 @@ from .._core import (
     variables,
 )
 from .._runtime import Cancelled, job_checkpoint
-from .base import Encoder, Format, Library, LibraryFile, Steps, WriteOptions
+from .base import Format, LibraryFile, Steps
 from .hdf5_attributes import Attributes, read_attributes, text_of
 from .hdf5_rows import Rows, address_of, filters_of, varying_dtype
 from .hdf5_skeleton import Hdf5Encoder, without_handles
@@ -47,6 +48,7 @@ from .hdf5_structures import SIGNATURE, CheckedFile, Structures
 from .metadata import free_name
 
 T = TypeVar("T")
+Slices = tuple[slice, ...]
 
 _MAX_DEPTH = 256
 _MAX_LINKS = 16  # as many in a row as HDF5 follows
@@ -58,10 +60,6 @@ _CHUNKS_PER_CALL = 4096
 _COUNTING_FILTERS = (5, 6)
 """N-bit and scale-offset, which read as many values as their settings say."""
 _EXTERNAL = object()
-
-
-def _keys(group: Any) -> list[str | bytes]:
-    return list(group)
 
 
 def _keras_dtype(dataset: Any, name: str) -> DType | None:
@@ -263,7 +261,7 @@ class _File:
         """No more than the names under a group. Each group is listed once, however often linked."""
         if group.number not in known and depth < _MAX_DEPTH:
             known[group.number] = count = 0
-            for key in (yield from self._step(_keys, group.handle)):
+            for key in (yield from self._step(list[str | bytes], group.handle)):
                 inner = yield from self._step(self._subgroup, group, key)
                 count += 1 + ((yield from self._reach(inner, known, depth + 1)) if inner else 0)
             known[group.number] = count
@@ -317,11 +315,31 @@ class _File:
         except Exception as error:
             return _Member(self._unreadable(name, error))
 
+    def _through_library(
+        self,
+        name: str,
+        layout: Layout,
+        steps: Callable[[Slices], Steps[HostArray]],
+        rows: int = 1,
+        checked: bool = False,
+    ) -> StoredTensor:
+        """A tensor that is read on the library's thread. The last two are as in `LibraryCodec`."""
+
+        def read(slices: Slices) -> Awaitable[HostArray]:
+            return self._file.run(self._blamed(f"tensor {quote(name)}", steps(slices)))
+
+        codec = LibraryCodec(read, rows, checked) if layout.nbytes else None
+        return StoredTensor(name, layout, Blob(self._start, 0, codec))
+
     def _add_rows(self, contents: _Contents, name: str, rows: Rows) -> Steps[None]:
         def stored(dtype: DType, count: int, read: Callable[..., Steps[HostArray]]) -> StoredTensor:
-            layout = checked_layout(dtype.base, (count, *dtype.shape))
-            codec = LibraryCodec(partial(self._read_rows, name, read), 1)
-            return StoredTensor(name, layout, Blob(self._start, 0, codec if count else None))
+            def steps(slices: Slices) -> Steps[HostArray]:
+                values = yield from read(slices[0].start, slices[0].stop)
+                return values[(slice(None, None, slices[0].step), *slices[1:])]
+
+            return self._through_library(
+                name, checked_layout(dtype.base, (count, *dtype.shape)), steps
+            )
 
         try:
             yield from rows.count_values()
@@ -335,7 +353,7 @@ class _File:
         """Every dataset under every name, without leaving the file or going round in circles."""
         root = yield from self._step(self._group, self._root)
         contents.add_attributes("", (yield from self._step(self._attributes, self._root)))
-        path = [("", root, iter((yield from self._step(_keys, self._root))))]
+        path = [("", root, iter((yield from self._step(list[str | bytes], self._root))))]
         seen: set[int] | None = set()
         count = 0
         while path:
@@ -367,7 +385,7 @@ class _File:
                     seen = None
                 elif seen is not None:
                     seen.add(found.number)
-                inner = yield from self._step(_keys, found.handle)
+                inner = yield from self._step(list[str | bytes], found.handle)
                 if not inner and not (attributes and attributes.texts):
                     contents.skipped.append(f"{quote(name)}, an empty group")
                 path.append((name + "/", found, iter(inner)))
@@ -414,14 +432,21 @@ class _File:
         for code, _, values, _ in filters_of(dataset.id.get_create_plist()) if chunks else ():
             if code in _COUNTING_FILTERS and values[2:3] != (math.prod(chunks),):
                 raise FormatError(f"the settings of its filter {code} are damaged")
-        read = partial(self._read, name, dataset.ref, layout.dtype, len(dataset.shape), chunks)
-        codec = LibraryCodec(read, chunks[0] if chunks else 1, dataset.fletcher32)
-        return StoredTensor(name, layout, Blob(self._start, 0, codec if layout.nbytes else None))
+        reference, rank = dataset.ref, len(dataset.shape)
+
+        def steps(slices: Slices) -> Steps[HostArray]:
+            picks = [range(each.start, each.stop, each.step) for each in slices[:rank]]
+            values = yield from self._values(reference, picks, chunks, layout.dtype.itemsize)
+            inner: Any = (..., *slices[rank:])  # the axes of an array dtype
+            return np.asarray(values[inner]).view(layout.dtype)
+
+        return self._through_library(
+            name, layout, steps, chunks[0] if chunks else 1, dataset.fletcher32
+        )
 
     def _missing_filter(self, dataset: Any) -> int | None:
         codes = (code for code, *_ in filters_of(dataset.id.get_create_plist()))
-        missing: list[int] = [code for code in codes if not self._h5py.h5z.filter_avail(code)]
-        return missing[0] if missing else None
+        return next((code for code in codes if not self._h5py.h5z.filter_avail(code)), None)
 
     def _decode(self, reference: Any, picks: Sequence[range]) -> HostArray:
         dataset = self._root[reference]
@@ -459,33 +484,6 @@ class _File:
             parts.append((yield from self._values(reference, own, chunked, itemsize)))
         return np.concatenate(parts, axis, dtype=parts[0].dtype)
 
-    def _read(
-        self,
-        name: str,
-        reference: Any,
-        dtype: DType,
-        rank: int,
-        chunks: Shape,
-        slices: tuple[slice, ...],
-    ) -> Awaitable[HostArray]:
-        def steps() -> Steps[HostArray]:
-            picks = [range(each.start, each.stop, each.step) for each in slices[:rank]]
-            values = yield from self._values(reference, picks, chunks, dtype.itemsize)
-            inner: Any = (..., *slices[rank:])  # the axes of an array dtype
-            return np.asarray(values[inner]).view(dtype)
-
-        return self._file.run(self._blamed(f"tensor {quote(name)}", steps()))
-
-    def _read_rows(
-        self, name: str, read: Callable[..., Steps[HostArray]], slices: tuple[slice, ...]
-    ) -> Awaitable[HostArray]:
-        def steps() -> Steps[HostArray]:
-            first = slices[0]
-            values = yield from read(first.start, first.stop)
-            return values[(slice(None, None, first.step), *slices[1:])]
-
-        return self._file.run(self._blamed(f"tensor {quote(name)}", steps()))
-
     def _open(self) -> None:
         self.close()
         self._structures.find_superblock()
@@ -515,15 +513,6 @@ class Hdf5(Format):
     needs_seeking = has_library = needs_specs = True
     options = ("metadata", "layout")
     later_starts = tuple(512 << step for step in range(16))  # up to 16 MiB
-
-    def recognises(self, head: bytes) -> bool:
-        return head.startswith((SIGNATURE, b"MATLAB 7.3"))
-
-    def library(self, file: LibraryFile, start: int, size: int) -> Library:
-        return _File(file, start, size)
-
-    def encoder(
-        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
-    ) -> Encoder:
-        with without_handles():
-            return Hdf5Encoder(self.declared(specs), options, any_order=any_order)
+    signature = re.compile(re.escape(SIGNATURE) + rb"|MATLAB 7\.3")
+    encoder = Hdf5Encoder
+    library = _File

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._core import Layout, TensorSpec, is_extension, quote, require, view_of
 from .._runtime import job_checkpoint
-from .base import Encoder, Record, WriteOptions, unstorable, utf8
+from .base import Encoder, Record, WriteOptions, declared, unstorable, utf8
 
 _PAGE = 4096
 
@@ -119,9 +119,11 @@ def _reserve(h5py: Any, root: Any, path: str, spec: TensorSpec, *, ordered: bool
 
 
 class Hdf5Encoder(Encoder):
+    @without_handles()
     def __init__(
-        self, specs: Sequence[TensorSpec], options: WriteOptions, *, any_order: bool
+        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
     ) -> None:
+        specs = declared("hdf5", specs)
         h5py = require("h5py", "hdf5", "HDF5")
         if options.layout not in (None, "one"):
             raise ValueError(f'layout must be None or "one", not {quote(options.layout)}')

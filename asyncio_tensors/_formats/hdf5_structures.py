@@ -80,8 +80,7 @@ class Structures:
     def read(self, address: int, nbytes: int) -> bytearray:
         if self.base + address + nbytes > self.size:
             raise FormatError(f"{nbytes:,} bytes at address {address:,} lie past the file's end")
-        self._file.seek(self.base + address)
-        self._file.readinto(data := bytearray(nbytes))
+        self._file.read(self.base + address, view_of(data := bytearray(nbytes)))
         return data
 
     @cached_property
@@ -238,8 +237,9 @@ class CheckedFile(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._position)
-        count = self._file.readinto(view := view_of(buffer).cast("B"))
+        view = view_of(buffer).cast("B")
+        count = min(len(view), max(0, self._structures.size - self._position))
+        self._file.read(self._position, view[:count])
         address = self._position - self._structures.base
         signature = bytes(view[:5]) if address != self._rest_of_heap else b""
         if signature == b"GCOL\1" and self.checks_heaps:

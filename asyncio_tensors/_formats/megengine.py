@@ -1,5 +1,6 @@
 """MegEngine's tensor dump: ten 32-bit numbers, a name, then the values of one tensor."""
 
+import re
 import struct
 from collections.abc import Sequence
 
@@ -35,6 +36,7 @@ _PACKED = {
 }  # fmt: skip
 _DTYPES: dict[int, DType] = {code: np.dtype(name) for code, name in (_PLAIN | _AS_INTEGERS).items()}
 _CODES = {np.dtype(name): code for code, name in _PLAIN.items()}
+_ANY_CODE = b"|".join(re.escape(struct.pack("<I", code)) for code in (*_DTYPES, *_PACKED))
 
 
 def _prefix(spec: TensorSpec) -> bytes:
@@ -54,6 +56,16 @@ def _prefix(spec: TensorSpec) -> bytes:
 
 
 class _DumpEncoder(Encoder):
+    def __init__(
+        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
+    ) -> None:
+        if specs is not None and len(specs) != 1:
+            raise ValueError(f"a megengine dump holds one tensor, not {len(specs):,}")
+        super().__init__(specs, options, any_order=any_order)
+
+    def check(self, spec: TensorSpec) -> None:
+        _prefix(spec)
+
     def record(self, spec: TensorSpec, position: int, *, fortran: bool) -> Record:
         if position:
             raise ValueError("a megengine dump holds one tensor, and that has been written")
@@ -68,12 +80,9 @@ class _DumpEncoder(Encoder):
 class MegEngine(Format):
     name = "megengine"
     needs_specs = True
-
-    def recognises(self, head: bytes) -> bool:
-        # There is no magic number: a short name's length, a known dtype, and the fixed rank.
-        code = int.from_bytes(head[4:8], "little")
-        known = code in _DTYPES or code in _PACKED
-        return known and head[2:4] == bytes(2) and head[8:10] == bytes([_RANK, 0])
+    # There is no magic number: a short name's length, a known dtype, and the fixed rank.
+    signature = re.compile(b"..\0\0(?:%b)%c\0" % (_ANY_CODE, _RANK), re.DOTALL)
+    encoder = _DumpEncoder
 
     def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
         name_bytes, code, rank, *shape = _FIELDS.unpack((yield start, _FIELDS.size))
@@ -88,14 +97,3 @@ class MegEngine(Format):
         offset = start + _FIELDS.size + name_bytes
         stored = StoredTensor.at(name or "arr_0", checked_layout(_DTYPES[code], shape), offset)
         return index_of(self.name, [stored], stored.end)
-
-    def encoder(
-        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
-    ) -> Encoder:
-        if specs is not None and len(specs) != 1:
-            raise ValueError(f"a megengine dump holds one tensor, not {len(specs):,}")
-        for spec in specs or ():
-            _prefix(spec)
-        encoder = _DumpEncoder()
-        encoder.order = specs
-        return encoder

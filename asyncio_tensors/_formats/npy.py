@@ -6,7 +6,6 @@ GIL (a second for the largest header), has no bound on nesting, and refuses Pyth
 
 import ast
 import re
-from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -30,7 +29,7 @@ from .._core import (
     quote,
     yield_gil,
 )
-from .base import Encoder, Format, Parser, Record, WriteOptions
+from .base import Encoder, Format, Parser, Record
 
 _TOKEN = re.compile(
     r"""\s*+(?:
@@ -262,10 +261,8 @@ def check_dtype(spec: TensorSpec) -> None:
 
 
 class _NpyEncoder(Encoder):
-    def __init__(self, specs: Sequence[TensorSpec] | None) -> None:
-        self.order = specs
-        for spec in specs or ():
-            check_dtype(spec)
+    def check(self, spec: TensorSpec) -> None:
+        check_dtype(spec)
 
     def record(self, spec: TensorSpec, position: int, *, fortran: bool) -> Record:
         check_dtype(spec)
@@ -276,11 +273,10 @@ class _NpyEncoder(Encoder):
 class Npy(Format):
     name = "npy"
     suffixes = (".npy",)
+    signature = re.compile(rb"\x93NUMPY|(\x93(N|NU|NUM|NUMP)?)?\Z")  # or cut short within that
+    encoder = _NpyEncoder
     repeats = True
     stores_names = False
-
-    def recognises(self, head: bytes) -> bool:
-        return MAGIC.startswith(head[: len(MAGIC)])
 
     def parse_cached(self, data: memoryview, limits: Limits) -> tuple[int, Layout] | None:
         if len(data) < 10:
@@ -307,8 +303,3 @@ class Npy(Format):
             raise FormatError(f"the header is not UTF-8: {error}") from None
         stored = StoredTensor.at("", layout, start + 8 + width + length)
         return index_of(self.name, [stored], stored.end)
-
-    def encoder(
-        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
-    ) -> Encoder:
-        return _NpyEncoder(specs)

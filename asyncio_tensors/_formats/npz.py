@@ -2,8 +2,7 @@
 
 import struct
 import zlib
-from collections.abc import Generator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from .._core import (
     NOTHING,
@@ -24,9 +23,10 @@ from .._core import (
     yield_gil,
 )
 from . import zips
-from .base import Encoder, Parser, Record, Want, WriteOptions, utf8
+from .base import Encoder, Format, Parser, Reading, Record, WriteOptions, utf8
 from .npy import MAGIC, LongHeaders, Npy, check_dtype, npy_header
-from .zips import CENTRAL, END, END64, LOCAL, LOCATOR, MAX32, Member, Opening, ZipFormat, is_litter
+from .torch import check_alone, checkpoint_folders, checkpoint_index
+from .zips import CENTRAL, END, END64, LOCAL, LOCATOR, MAX32, Member, Opening, is_litter
 
 _PEEK_BYTES = 1024  # nearly always holds a member's own header and its npy header
 _MEMBERS_PER_READ = 128
@@ -35,9 +35,7 @@ _MOST_PADDING = 1 << 20
 _DATE = 0x21  # 1980-01-01, so that equal tensors give equal files
 
 
-def _inner_header(
-    opening: Opening, limits: Limits, long: LongHeaders
-) -> Generator[Want, Any, StoredTensor]:
+def _inner_header(opening: Opening, limits: Limits, long: LongHeaders) -> Reading[StoredTensor]:
     parser = Npy().parse(0, None, limits)
     data = None
     while True:
@@ -55,7 +53,7 @@ def _inner_header(
         data = view_of(opening.data[want[0] : sum(want)])
 
 
-def _open(member: Member, head: bytes) -> Generator[Want, Any, Opening | None]:
+def _open(member: Member, head: bytes) -> Reading[Opening | None]:
     """The start of the member, or None if it is not an array."""
     opening = Opening(member, head)
     yield from opening.need(len(MAGIC))
@@ -68,7 +66,7 @@ def _open(member: Member, head: bytes) -> Generator[Want, Any, Opening | None]:
 
 def _array(
     member: Member, opening: Opening, limits: Limits, long: LongHeaders
-) -> Generator[Want, Any, tuple[StoredTensor, bool]]:
+) -> Reading[tuple[StoredTensor, bool]]:
     """The member's tensor, and whether another may follow it there."""
     inner = yield from _inner_header(opening, limits, long)
     offset, codec = opening.offset, opening.codec
@@ -90,22 +88,20 @@ def _array(
 
 
 class _NpzEncoder(Encoder):
-    def __init__(self, specs: Sequence[TensorSpec] | None, *, compress: bool) -> None:
-        self.order = specs
-        self.shrinks = compress
-        self._method = zips.DEFLATED if compress else zips.STORED
+    def __init__(
+        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
+    ) -> None:
+        super().__init__(specs, options, any_order=any_order)
+        self.shrinks = options.compress
+        self._method = zips.DEFLATED if options.compress else zips.STORED
         self._directory: list[bytes] = []
         self._patches: list[tuple[int, bytes]] = []
         self._names: set[str] = set()
-        for spec in specs or ():
-            self._member_name(spec)
 
-    def _member_name(self, spec: TensorSpec) -> bytes:
+    def check(self, spec: TensorSpec) -> None:
         check_dtype(spec)
-        name = utf8(spec.name + ".npy")
-        if len(name) > 0xFFFF or b"\0" in name:
+        if len(name := _member_name(spec)) > 0xFFFF or b"\0" in name:
             raise ValueError(f"a zip member cannot have the name {quote(spec.name)}")
-        return name
 
     def start(self, *, rewritable: bool) -> bytes:
         # Where the header cannot be completed later, the sizes follow the data.
@@ -116,7 +112,7 @@ class _NpzEncoder(Encoder):
         return (45 if wide else 20), self._flags, self._method, 0, _DATE
 
     def _local(self, spec: TensorSpec, inner: bytes, crc: int = 0, stored: int = 0) -> bytes:
-        name, size = self._member_name(spec), len(inner) + spec.nbytes
+        name, size = _member_name(spec), len(inner) + spec.nbytes
         wide = _is_wide(size)
         sizes = (stored, size if stored else 0)
         extra = struct.pack("<HHQQ", 1, 16, *sizes[::-1]) if wide else b""
@@ -126,14 +122,14 @@ class _NpzEncoder(Encoder):
     def record(self, spec: TensorSpec, position: int, *, fortran: bool) -> Record:
         if spec.name in self._names:
             raise ValueError(f"tensor {quote(spec.name)} has been written already")
-        check_dtype(spec)
+        self.check(spec)
         inner = npy_header(spec, fortran=fortran)
         layout = Layout(spec.dtype, spec.shape, spec.nbytes, fortran)
         return Record(self._local(spec, inner), layout, inner, True, self._method == zips.DEFLATED)
 
     def seal(self, spec: TensorSpec, record: Record, position: int, crc: int, stored: int) -> bytes:
         self._names.add(spec.name)
-        name, size = self._member_name(spec), len(record.inner) + spec.nbytes
+        name, size = _member_name(spec), len(record.inner) + spec.nbytes
         wide = _is_wide(size) or position >= MAX32
         extra = struct.pack("<HHQQQ", 1, 24, size, stored, position) if wide else b""
         sizes, offset = ((MAX32, MAX32), MAX32) if wide else ((stored, size), position)
@@ -162,17 +158,29 @@ class _NpzEncoder(Encoder):
         return b"".join([*self._directory, end]), self._patches
 
 
+def _member_name(spec: TensorSpec) -> bytes:
+    return utf8(spec.name + ".npy")
+
+
 def _is_wide(size: int) -> bool:
     """Whether a member needs zip64. It is decided before deflating, which may add a little."""
     return size + size // 100 + 1024 >= MAX32
 
 
-class Npz(ZipFormat):
+class Npz(Format):
     name = "npz"
     suffixes = (".npz",)
     options = ("checksum", "compress")
+    needs_seeking = True
+    signature = zips.ZIP_SIGNATURE
+    encoder = _NpzEncoder
 
-    def parse_members(self, members: Sequence[Member], end: int, limits: Limits) -> Parser:
+    def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
+        assert size is not None
+        members, end = yield from zips.read_directory(start, size, limits)
+        yield from check_alone(end, size)
+        if checkpoint_folders(members):  # only its members tell a torch file from an npz
+            return (yield from checkpoint_index(members, end, limits))
         tensors: dict[str, StoredTensor] = {}
         others, left_out = [], {}
         long = LongHeaders(limits)
@@ -206,8 +214,3 @@ class Npz(ZipFormat):
             names = listing([member.name for member in members])
             raise FormatError(f"this zip archive holds no arrays, only {names}")
         return index_of(self.name, list(tensors.values()), end, left_out=left_out, skipped=others)
-
-    def encoder(
-        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
-    ) -> Encoder:
-        return _NpzEncoder(specs, compress=options.compress)

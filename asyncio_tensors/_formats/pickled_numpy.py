@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from .._core import DType, FormatError, HostArray, checked_layout, quote, yield_gil
-from .pickles import Global, Node
+from .pickles import Global, Node, is_small_int
 
 _CODE = re.compile(r"[biufcSUVMm][0-9]{1,9}(\[[1-9][0-9]{0,8}[a-zA-Z]{1,2}\])?")
 _MOST_FIELDS = 1024
@@ -140,4 +140,4 @@ class PickledNumpy:
 
 def _flat(sizes: tuple[Any, ...]) -> bool:
     """Whether these are few and small integers, which are safe to compare and to print."""
-    return len(sizes) <= 65 and all(type(each) is int and each.bit_length() <= 64 for each in sizes)
+    return len(sizes) <= 65 and all(map(is_small_int, sizes))

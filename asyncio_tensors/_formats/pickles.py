@@ -47,6 +47,11 @@ class Node:
     state: Any = None
 
 
+def is_small_int(value: Any) -> bool:
+    """Whether it is safe to compare, print and hash. Longer ones could be made to collide."""
+    return type(value) is int and value.bit_length() <= 64
+
+
 _LITERALS = {
     "INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "UNICODE",
     "BINUNICODE", "BINUNICODE8", "SHORT_BINUNICODE", "BINBYTES", "BINBYTES8", "SHORT_BINBYTES",
@@ -78,6 +83,7 @@ class _Machine:
         self._outer: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
         self.persistents: list[Any] = []
+        self.has_sets = False
 
     def _pop(self, count: int) -> list[Any]:
         return [self.stack.pop() for _ in range(count)][::-1]
@@ -124,6 +130,7 @@ class _Machine:
                 self._outer.append(self.stack)
                 self.stack = []
             case "TUPLE" | "FROZENSET":
+                self.has_sets |= name == "FROZENSET"
                 self._push(tuple(self._since_mark()))
             case "TUPLE1" | "TUPLE2" | "TUPLE3" | "EMPTY_TUPLE":
                 self._push(tuple(self._pop(0 if name == "EMPTY_TUPLE" else int(name[-1]))))
@@ -140,6 +147,7 @@ class _Machine:
             case "SETITEM" | "SETITEMS":
                 self._set(self._pop(2) if name == "SETITEM" else self._since_mark())
             case "EMPTY_LIST" | "EMPTY_SET":
+                self.has_sets |= name == "EMPTY_SET"
                 self._push([])
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 self._extend(self._pop(1) if name == "APPEND" else self._since_mark())
@@ -183,11 +191,15 @@ class _Machine:
 
 
 class Unpickled(NamedTuple):
-    """A pickle's value, its persistent references, and the offset where it ends."""
+    """A pickle's value, its persistent references, and the offset where it ends.
+
+    If it `has_sets`, any list or tuple in its value may stand for one.
+    """
 
     value: Any
     persistents: list[Any]
     end: int
+    has_sets: bool
 
 
 def _long_text(file: io.BytesIO, end: int) -> str:
@@ -231,7 +243,7 @@ def read_pickle(
                     error = LimitError(f"its pickle has over {most:,} opcodes; to allow it, ")
                     raise advising(error, "limits", "pass limits=Limits(max_header_bytes=2**31)")
         stepping = True
-        return Unpickled(machine.stack.pop(), machine.persistents, at)
+        return Unpickled(machine.stack.pop(), machine.persistents, at, machine.has_sets)
     except (ValueError, LookupError, DeprecationWarning) as error:
         if not stepping and file.tell() == len(data):
             raise TruncatedError(f"its pickle is cut short, after {at:,} bytes") from None

@@ -15,12 +15,11 @@ NPY = Npy()
 SAFETENSORS = Safetensors()
 SHARD_FORMAT: Format = SAFETENSORS
 """That of the shards which are written."""
-_TORCH = Torch()
 _FORMATS: dict[str, Format] = {
-    each.name: each for each in (NPY, Npz(_TORCH), _TORCH, Gguf(), Hdf5(), SAFETENSORS, MegEngine())
+    each.name: each for each in (NPY, Npz(), Torch(), Gguf(), Hdf5(), SAFETENSORS, MegEngine())
 }
-"""Those with a magic number come first."""
-_TAR = Tar(_TORCH, _FORMATS.values())
+"""Data is of the first whose `signature` it matches. Those with a magic number come first."""
+_TAR = Tar(_FORMATS.values())
 
 _LOOKALIKES = {
     b"version ht": "a Git LFS pointer; fetch the real file with `git lfs pull`",
@@ -58,7 +57,7 @@ def supporting(option: str) -> str:
 def later_starts(nbytes: int, expected: Format | None) -> list[tuple[int, Format]]:
     """Where data of this size may yet show a format, if its first bytes show none."""
     formats = [*_FORMATS.values()] if expected is None else [expected]
-    formats += [_TAR] * (_TORCH in formats)
+    formats += [_TAR] * (_FORMATS[Torch.name] in formats)
     places = ((offset, each) for each in formats for offset in each.later_starts)
     return sorted((p for p in places if p[0] + SNIFF_BYTES <= nbytes), key=lambda p: p[0])
 

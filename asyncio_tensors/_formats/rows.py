@@ -6,7 +6,7 @@ of that name. A column of varying length or of text holds where each row starts 
 of values.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 
@@ -24,7 +24,7 @@ from .._core import (
     is_variable_spec,
     quote,
 )
-from .base import Encoder, Format, WriteOptions
+from .base import Format
 from .npy import parse_literal
 
 ROWS_SUFFIX = ".rows.npy"
@@ -146,14 +146,6 @@ class Rows(Format):
     """A folder of these files. Its marker tells it, and only a `ShardWriter` writes it."""
 
     name = "rows"
-
-    def recognises(self, head: bytes) -> bool:
-        return False
-
-    def encoder(
-        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
-    ) -> Encoder:
-        raise ValueError("only a ShardWriter writes a folder of rows")
 
 
 ROWS = Rows()

@@ -50,7 +50,7 @@ from .._core import (
     quote,
     yield_gil,
 )
-from .base import SNIFF_BYTES, Encoder, Format, Parser, Record, WriteOptions, unstorable, utf8
+from .base import Encoder, Format, Parser, Record, WriteOptions, declared, unstorable, utf8
 
 _PREFIX = "asyncio_tensors."
 _VERSION_KEY = _PREFIX + "checksums"
@@ -316,9 +316,11 @@ def _string(text: str) -> bytes:
 class _SafetensorsEncoder(Encoder):
     seals_later = True
 
-    def __init__(self, specs: Sequence[TensorSpec], options: WriteOptions, any_order: bool) -> None:
+    def __init__(
+        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
+    ) -> None:
+        self.order = specs = declared(Safetensors.name, specs)
         _check_free(options.metadata)
-        self.order = specs
         self.needs_two_passes = options.checksum
         self.bare = not options.checksum and sys.byteorder == "little"
         self._metadata = options.metadata
@@ -399,19 +401,11 @@ class Safetensors(Format):
     suffixes = (".safetensors",)
     options = ("metadata", "checksum")
     needs_specs = shardable = True
-
-    def recognises(self, head: bytes) -> bool:
-        # There is no magic number: a length of under a terabyte, then the start of a JSON object.
-        if len(head) < SNIFF_BYTES - 1:
-            return False
-        return head[5:8] == bytes(3) and any(head[:5]) and head[8] in b"{ \t\r\n"
+    # There is no magic number: a length of under a terabyte, then the start of a JSON object.
+    signature = re.compile(rb"(?!\0{5}).{5}\0{3}[{ \t\r\n]", re.DOTALL)
+    encoder = _SafetensorsEncoder
 
     def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
         length = int.from_bytes((yield start, 8), "little")
         check_header_bytes(limits, length, _HEADER_LIMIT)
         return _index((yield start + 8, length), start + 8 + length, limits)
-
-    def encoder(
-        self, specs: Sequence[TensorSpec] | None, options: WriteOptions, *, any_order: bool
-    ) -> Encoder:
-        return _SafetensorsEncoder(self.declared(specs), options, any_order)

@@ -3,20 +3,19 @@
 Values are rebuilt from the inert pickle, and only those that come out exactly as they were saved.
 """
 
-import pickletools
 import re
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from .._core import FormatError, Limits, index_of, quote, yield_gil
-from .base import SNIFF_BYTES, Parser, Want
+from .base import Parser
 from .pickled_values import MAX_DEPTH, unwrapped
-from .pickles import Global, Node, read_pickle
-from .torch import Torch, _content, _folders, read_pickles
-from .zips import read_directory
+from .pickles import Global, Node, is_small_int
+from .torch import Torch, main_pickle
+from .torch_tensors import TENSOR_MAKERS
 
 EXTRA_STATE = re.compile(r"(?:^|[./])_extra_state(?=/|$)")
 """Ends at the end of the name of a module's extra state, in that name or in one of a part."""
@@ -26,7 +25,6 @@ SavedValue: TypeAlias = Callable[[Callable[[str], Any]], Any]
 
 _ORDERED = Global("collections", "OrderedDict")
 _SCALARS = (type(None), bool, int, float, str, bytes)
-_TENSORS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 
 
 class SavedDict(NamedTuple):
@@ -54,18 +52,16 @@ def _pairs(value: Any) -> list[tuple[Any, Any]] | None:
 
 
 def _is_key(key: Any) -> bool:
-    """Python's hashes of longer integers could be made to collide."""
-    return key.bit_length() <= 64 if type(key) is int else key is None or type(key) in (str, bool)
+    return is_small_int(key) or key is None or type(key) in (str, bool)
 
 
 class _Values:
     """The values of one pickle."""
 
-    def __init__(self, data: bytes, tensors: Collection[str]) -> None:
+    def __init__(self, tensors: Collection[str], has_sets: bool) -> None:
         self._tensors = sorted(tensors)
         self._built: dict[int, Any] = {}
-        codes = pickletools.genops(data) if data[:2] in (b"\x80\4", b"\x80\5") else ()
-        self._has_sets = any(code.name in ("EMPTY_SET", "FROZENSET") for code, _, _ in codes)
+        self._has_sets = has_sets
 
     def _following(self, name: str) -> str:
         place = bisect_left(self._tensors, name)
@@ -128,7 +124,7 @@ class _Values:
         if (pairs := _pairs(value)) is not None and value.state is None:
             return (OrderedDict if value.maker else dict)((k, part(k, item)) for k, item in pairs)
         match maker := value.maker if type(value) is Node else value:
-            case Global("torch._utils", kind) if type(value) is Node and kind in _TENSORS:
+            case Global("torch._utils", kind) if type(value) is Node and kind in TENSOR_MAKERS:
                 return tensor(name)
         kind = f"{maker.module}.{maker.name}" if type(maker) is Global else "an object"
         raise FormatError(f"{quote(name)} needs {quote(kind)}, and nothing in a file is called")
@@ -138,21 +134,11 @@ class StateDicts(Torch):
     """Parses a torch file whose tensors have these names. It gives `found`, and an empty index."""
 
     def __init__(self, tensors: Collection[str]) -> None:
-        super().__init__()
         self.found: list[SavedDict] = []
         self._tensors = tensors
 
-    def _pickle(self, start: int, size: int, limits: Limits) -> Generator[Want, Any, bytes]:
-        if bytes((yield start, 2)) == b"PK":
-            members, _ = yield from read_directory(start, size, limits)
-            name = f"{_folders(members)[0]}data.pkl"
-            return (yield from _content(next(m for m in members if m.name == name), limits))
-        *_, before, body = yield from read_pickles(4, start, size, limits)
-        return bytes((yield start + before.end, body.end - before.end))
-
     def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
         assert size is not None
-        if self.recognises(bytes((yield start, min(SNIFF_BYTES, size - start)))):  # not a tar file
-            data = yield from self._pickle(start, size, limits)
-            self.found += _Values(data, self._tensors).dicts(read_pickle(data, 0, limits).value, "")
+        if pickle := (yield from main_pickle(start, size, limits)):
+            self.found += _Values(self._tensors, pickle.has_sets).dicts(pickle.value, "")
         return index_of(self.name, (), size)

@@ -3,7 +3,7 @@
 import re
 import struct
 import tarfile
-from collections.abc import Collection, Generator
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,10 +20,10 @@ from .._core import (
     quote,
     yield_gil,
 )
-from .base import SNIFF_BYTES, Format, Parser, Want
+from .base import SNIFF_BYTES, Format, Parser, Reading
 from .metadata import decoded
-from .pickles import Global, Node, Persistent, read_pickle
-from .torch import read_pickles
+from .pickles import Global, Node, Persistent, is_small_int, read_pickle
+from .torch import Torch, read_pickles
 from .torch_index import PICKLE_LIMIT, Tree
 from .torch_tensors import Storage
 from .zips import is_litter
@@ -44,7 +44,7 @@ class _Member(NamedTuple):
     head: bytes
 
 
-def _padding_end(at: int, size: int) -> Generator[Want, Any, int]:
+def _padding_end(at: int, size: int) -> Reading[int]:
     """The first block from `at` on that is not all zeros."""
     while at < size:
         data = bytes((yield at, min(_PADDING_STEP, size - at)))
@@ -54,7 +54,7 @@ def _padding_end(at: int, size: int) -> Generator[Want, Any, int]:
     return size
 
 
-def _members(at: int, size: int) -> Generator[Want, Any, tuple[list[_Member], int | None]]:
+def _members(at: int, size: int) -> Reading[tuple[list[_Member], int | None]]:
     """The files in it, and where it ends; None if there are too many to list."""
     members: list[_Member] = []
     extended: dict[bytes, bytes] = {}
@@ -89,10 +89,6 @@ def _members(at: int, size: int) -> Generator[Want, Any, tuple[list[_Member], in
     return members, None
 
 
-def _is_key(value: Any) -> bool:
-    return type(value) is int and value.bit_length() <= 64
-
-
 def _count(value: Any, limits: Limits) -> int:
     if type(value) is not int or not 0 <= value < 1 << 63:
         raise FormatError("it does not begin with a count")
@@ -100,7 +96,7 @@ def _count(value: Any, limits: Limits) -> int:
     return value
 
 
-def _content(member: _Member, limits: Limits) -> Generator[Want, Any, bytes]:
+def _content(member: _Member, limits: Limits) -> Reading[bytes]:
     check_header_bytes(limits, member.end - member.start, PICKLE_LIMIT)
     return bytes((yield member.start, member.end - member.start))
 
@@ -116,10 +112,10 @@ class _FirstFormat:
         self._objects: dict[str, Any] = {}
         self._blobs: dict[str, Blob] = {}
 
-    def _storages(self, member: _Member) -> Generator[Want, Any, None]:
+    def _storages(self, member: _Member) -> Reading[None]:
         at = member.start
 
-        def next_value() -> Generator[Want, Any, Any]:
+        def next_value() -> Reading[Any]:
             nonlocal at
             [pickle] = yield from read_pickles(1, at, member.end, self._limits, _BLOCK)
             at += pickle.end
@@ -127,7 +123,7 @@ class _FirstFormat:
 
         for _ in range(_count((yield from next_value()), self._limits)):
             match (yield from next_value()):
-                case (int(key), _, Global() as kind) if _is_key(key) and at + 8 <= member.end:
+                case (int(key), _, Global() as kind) if is_small_int(key) and at + 8 <= member.end:
                     count = int.from_bytes((yield at, 8), "little")
                     reference = Persistent(("storage", kind, str(key), None, count))
                 case _:
@@ -140,20 +136,22 @@ class _FirstFormat:
         views = yield from next_value()
         for view in views if type(views) is list else [None]:
             match view:
-                case (key, root, int(skip), count) if _is_key(key) and _is_key(root) and skip >= 0:
-                    if str(root) in self._blobs:
+                case (key, root, int(skip), count) if is_small_int(key) and is_small_int(root):
+                    if skip >= 0 and str(root) in self._blobs:
                         whole = self._objects[str(root)].id[:5]
                         self._objects[str(key)] = Persistent((*whole, (key, skip, count)))
                         continue
             raise FormatError("a view of a storage is not described")
 
     def _tensors(self, data: bytes) -> None:
-        count, _, at = read_pickle(data, 0, self._limits)
+        count, _, at, _ = read_pickle(data, 0, self._limits)
         for _ in range(_count(count, self._limits)):
-            value, _, at = read_pickle(data, at, self._limits)
+            value, _, at, _ = read_pickle(data, at, self._limits)
             rank = int.from_bytes(data[at : at + 4], "little")
             match value:
-                case (key, root, _) if _is_key(key) and _is_key(root) and rank <= MAX_RANK:
+                case (key, root, _) if (
+                    is_small_int(key) and is_small_int(root) and rank <= MAX_RANK
+                ):
                     if at + 16 * (rank + 1) > len(data):
                         raise TruncatedError("it ends inside a tensor")
                 case _:
@@ -168,7 +166,8 @@ class _FirstFormat:
     def _resolve(self, reference: Any) -> Any:
         if type(reference) is tuple:  # a module's class, with its source
             return reference[0]
-        return self._objects[str(reference) if type(reference) is str or _is_key(reference) else ""]
+        named = type(reference) is str or is_small_int(reference)
+        return self._objects[str(reference) if named else ""]
 
     def parse(self, members: dict[str, _Member], end: int) -> Parser:
         limits, name = self._limits, "storages"
@@ -191,15 +190,10 @@ class Tar(Format):
     name = "tar"
     needs_seeking = True
     later_starts = (_MAGIC_AT,)
+    signature = re.compile(b"ustar(?:  )?\0")
 
-    def __init__(self, torch: Format, formats: Collection[Format]) -> None:
-        self._torch, self._formats = torch, formats
-
-    def recognises(self, head: bytes) -> bool:
-        return head.startswith((b"ustar\0", b"ustar  \0"))
-
-    def _holds_tensors(self, member: _Member) -> bool:
-        return any(each.recognises(member.head) for each in self._formats)
+    def __init__(self, formats: Collection[Format]) -> None:
+        self._formats = formats
 
     def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
         assert size is not None
@@ -207,14 +201,14 @@ class Tar(Format):
         named = {each.name: each for each in members}
         if end is not None and len(named) == len(members) and named.keys() >= {*_FIRST_FORMAT}:
             return (yield from _FirstFormat(limits).parse(named, end))
-        files = list(filter(self._holds_tensors, members))
+        files = [each for each in members if any(f.recognises(each.head) for f in self._formats)]
         what = f"this is a tar archive of {listing([each.name for each in members])}"
-        if end is None or len(files) != 1 or not self._torch.recognises(files[0].head):
+        if end is None or len(files) != 1 or not Torch.signature.match(files[0].head):
             more = ", at least" * (end is None)
             raise FormatError(f"{what}{more}; unpack it, and load the files in it")
         [file] = files
         try:
-            index = yield from self._torch.parse(file.start, file.end, limits)
+            index = yield from Torch().parse(file.start, file.end, limits)
             if index.end != file.end:
                 kind = TruncatedError if index.end > file.end else FormatError
                 raise kind(

@@ -4,6 +4,7 @@ Since torch 1.6 they are members of a zip archive. Before, they followed five pi
 before that is in `tars`.
 """
 
+import re
 import sys
 import zlib
 from collections.abc import Generator, Sequence
@@ -22,10 +23,10 @@ from .._core import (
     quote,
     yield_gil,
 )
-from .base import Parser, Want
+from .base import SNIFF_BYTES, Format, Parser, Reading, Want
 from .pickles import Unpickled, read_pickle
 from .torch_index import PICKLE_LIMIT, TORCH, Tree
-from .zips import LOCAL, Member, Opening, ZipFormat, is_litter
+from .zips import LOCAL, ZIP_SIGNATURE, Member, Opening, is_litter, read_directory, several_files
 
 _FIRST_WINDOW = 128 << 10
 _READS_PER_STEP = 1024
@@ -44,7 +45,7 @@ _CONSTANTS = "../constants/"
 """Leads from the folder of a zip's storages to that of TorchScript's constants."""
 
 
-def _content(member: Member, limits: Limits) -> Generator[Want, Any, bytes]:
+def _content(member: Member, limits: Limits) -> Reading[bytes]:
     check_header_bytes(limits, member.size, PICKLE_LIMIT)
     try:
         opening = Opening(member, bytes((yield member.offset, LOCAL.size)))
@@ -71,7 +72,7 @@ def _blob(member: Member, head: bytes) -> Blob | str:
 
 def read_pickles(
     count: int, start: int, size: int, limits: Limits, window: int = _FIRST_WINDOW
-) -> Generator[Want, Any, list[Unpickled]]:
+) -> Reading[list[Unpickled]]:
     """Pickles back to back, whose ends count from `start`. Those show only as they are read."""
     found: list[Unpickled] = []
     most = PICKLE_LIMIT if limits.max_header_bytes is None else limits.max_header_bytes
@@ -88,6 +89,16 @@ def read_pickles(
             window *= 8
 
 
+def _heads(offsets: Sequence[int], nbytes: int) -> Generator[list[Want], Any, list[bytes]]:
+    """That many bytes at each of these ascending offsets."""
+    heads: list[bytes] = []
+    for first in range(0, len(offsets), _READS_PER_STEP):
+        heads += map(
+            bytes, (yield [(at, nbytes) for at in offsets[first : first + _READS_PER_STEP]])
+        )
+    return heads
+
+
 def _legacy(start: int, size: int, limits: Limits) -> Parser:
     [magic] = yield from read_pickles(1, start, size, limits, 64)
     if type(magic.value) is not int or magic.value != _MAGIC:
@@ -95,43 +106,32 @@ def _legacy(start: int, size: int, limits: Limits) -> Parser:
     *_, body, keys = yield from read_pickles(5, start, size, limits)
     tree, end = Tree(body, limits), start + keys.end
     blobs: dict[str, Blob] = {}
-    counts = []
+    counts: dict[int, int] = {}
     key: Any
     for key in keys.value if type(keys.value) is list else [0]:
         storage = tree.storages.get(key) if isinstance(key, str) else None
         if storage is None or storage.dtype is None or key in blobs:
             raise FormatError("its list of storages does not fit its tensors")
         if end + 8 <= size:  # else the file's size is found to be short
-            counts.append((end, storage.nbytes // storage.dtype.itemsize))
+            counts[end] = storage.nbytes // storage.dtype.itemsize
         blobs[key], end = Blob(end + 8, storage.nbytes), end + 8 + storage.nbytes
         if end > sys.maxsize:
             raise FormatError(f"the storage {quote(key)} is too large for any file")
-    for first in range(0, len(counts), _READS_PER_STEP):
-        batch = counts[first : first + _READS_PER_STEP]
-        heads = yield [(offset, 8) for offset, _ in batch]
-        for (offset, count), head in zip(batch, heads, strict=True):
-            if (found := int.from_bytes(head, "little")) != count:
-                raise FormatError(
-                    f"the storage at offset {offset:,} has {found:,} values, expected {count:,}"
-                )
+    for (offset, count), head in zip(
+        counts.items(), (yield from _heads([*counts], 8)), strict=True
+    ):
+        if (found := int.from_bytes(head, "little")) != count:
+            raise FormatError(
+                f"the storage at offset {offset:,} has {found:,} values, expected {count:,}"
+            )
+        yield_gil()
     return tree.index(blobs, "little", Blob(start, 0), end)
 
 
-def _folders(members: Sequence[Member]) -> list[str]:
+def checkpoint_folders(members: Sequence[Member]) -> list[str]:
     """Those that hold a checkpoint."""
     names = (each.name for each in members if each.name.endswith("/data.pkl"))
     return [name.removesuffix("data.pkl") for name in names if not is_litter(name)]
-
-
-def _blobs(held: list[tuple[Member, str]]) -> Generator[list[Want], Any, dict[str, Blob | str]]:
-    blobs = {}
-    held.sort(key=lambda each: each[0].offset)
-    for first in range(0, len(held), _READS_PER_STEP):
-        batch = held[first : first + _READS_PER_STEP]
-        heads = yield [(member.offset, LOCAL.size) for member, _ in batch]
-        for (member, key), head in zip(batch, heads, strict=True):
-            blobs[key] = _blob(member, bytes(head))
-    return blobs
 
 
 def _note_others(tree: Tree, members: Sequence[Member], folder: str, used: set[int]) -> None:
@@ -151,46 +151,68 @@ def _note_others(tree: Tree, members: Sequence[Member], folder: str, used: set[i
     tree.skipped += ["its TorchScript code"] * has_code
 
 
-class Torch(ZipFormat):
+def checkpoint_index(members: Sequence[Member], end: int, limits: Limits) -> Parser:
+    """That of a zip archive, whose directory has been read."""
+    if not (folders := checkpoint_folders(members)):
+        raise FormatError("expected torch, found a zip archive with no data.pkl")
+    if len(folders) > 1:
+        raise FormatError(
+            f"this zip archive holds {len(folders):,} torch checkpoints, in "
+            f"{listing(folders)}; put each folder in a zip archive of its own"
+        )
+    named = {each.name.removeprefix(folders[0]): each for each in members}
+    order, used = "little", [pickle := named["data.pkl"]]
+    if "byteorder" in named:
+        order = (yield from _content(named["byteorder"], limits)).decode("latin-1")
+        if order not in ("little", "big"):
+            raise FormatError(f"expected the byte order little or big, found {quote(order)}")
+    tree = Tree(read_pickle((yield from _content(pickle, limits)), 0, limits), limits)
+    if "constants.pkl" in named:
+        used.append(named["constants.pkl"])
+        constants = read_pickle((yield from _content(used[-1], limits)), 0, limits)
+        tree.add_constants(Tree(constants, limits), _CONSTANTS)
+    paths = {key: f"data/{key}".removeprefix("data/../") for key in tree.storages}
+    held = {key: named[path] for key, path in paths.items() if path in named}
+    _note_others(tree, members, folders[0], {member.offset for member in (*used, *held.values())})
+    keys, blobs = sorted(held, key=lambda key: held[key].offset), {}
+    heads = yield from _heads([held[key].offset for key in keys], LOCAL.size)
+    for key, head in zip(keys, heads, strict=True):
+        blobs[key] = _blob(held[key], head)
+        yield_gil()
+    place = Blob(pickle.offset, 0, None, Checksum(pickle.crc) if pickle.crc else None)
+    return tree.index(blobs, order, place, end)
+
+
+def check_alone(end: int, size: int) -> Reading[None]:
+    """Raise if a zip archive or a torch file follows the one that ends at `end`."""
+    if end < size and Torch.signature.match((yield end, min(SNIFF_BYTES, size - end))):
+        raise several_files(f"another starts at offset {end:,}")
+
+
+def main_pickle(start: int, size: int, limits: Limits) -> Reading[Unpickled | None]:
+    """That of a file which has been parsed before. None for one in a tar archive."""
+    head = bytes((yield start, min(SNIFF_BYTES, size - start)))
+    if head.startswith(_LEGACY_STARTS):
+        return (yield from read_pickles(4, start, size, limits))[-1]
+    if not ZIP_SIGNATURE.match(head):
+        return None
+    members, _ = yield from read_directory(start, size, limits)
+    name = f"{checkpoint_folders(members)[0]}data.pkl"
+    data = yield from _content(next(each for each in members if each.name == name), limits)
+    return read_pickle(data, 0, limits)
+
+
+class Torch(Format):
     name = TORCH
-    shardable = True
-
-    def recognises(self, head: bytes) -> bool:
-        return super().recognises(head) or head.startswith(_LEGACY_STARTS)
-
-    def claims(self, members: Sequence[Member]) -> bool:
-        return bool(_folders(members))
+    needs_seeking = shardable = True
+    signature = re.compile(b"|".join([ZIP_SIGNATURE.pattern, *map(re.escape, _LEGACY_STARTS)]))
 
     def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
         assert size is not None
-        if super().recognises(bytes((yield start, min(4, size - start)))):
-            return (yield from super().parse(start, size, limits))
+        if ZIP_SIGNATURE.match((yield start, min(4, size - start))):
+            members, end = yield from read_directory(start, size, limits)
+            yield from check_alone(end, size)
+            return (yield from checkpoint_index(members, end, limits))
         index = yield from _legacy(start, size, limits)
-        yield from self.check_alone(index.end, size)
+        yield from check_alone(index.end, size)
         return index
-
-    def parse_members(self, members: Sequence[Member], end: int, limits: Limits) -> Parser:
-        if not (folders := _folders(members)):
-            raise FormatError("expected torch, found a zip archive with no data.pkl")
-        if len(folders) > 1:
-            raise FormatError(
-                f"this zip archive holds {len(folders):,} torch checkpoints, in "
-                f"{listing(folders)}; put each folder in a zip archive of its own"
-            )
-        named = {each.name.removeprefix(folders[0]): each for each in members}
-        order, used = "little", [pickle := named["data.pkl"]]
-        if "byteorder" in named:
-            order = (yield from _content(named["byteorder"], limits)).decode("latin-1")
-            if order not in ("little", "big"):
-                raise FormatError(f"expected the byte order little or big, found {quote(order)}")
-        tree = Tree(read_pickle((yield from _content(pickle, limits)), 0, limits), limits)
-        if "constants.pkl" in named:
-            used.append(named["constants.pkl"])
-            constants = read_pickle((yield from _content(used[-1], limits)), 0, limits)
-            tree.add_constants(Tree(constants, limits), _CONSTANTS)
-        paths = {key: f"data/{key}".removeprefix("data/../") for key in tree.storages}
-        held = [(named[path], key) for key, path in paths.items() if path in named]
-        used += (member for member, _ in held)
-        _note_others(tree, members, folders[0], {member.offset for member in used})
-        place = Blob(pickle.offset, 0, None, Checksum(pickle.crc) if pickle.crc else None)
-        return tree.index((yield from _blobs(held)), order, place, end)

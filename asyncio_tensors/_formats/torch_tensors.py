@@ -30,7 +30,7 @@ _DTYPES = {
     "bfloat16", "float32", "float64", "complex64", "complex128", "float8_e4m3fn", "float8_e4m3fnuz",
     "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
 }  # fmt: skip
-_PLAIN = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
+TENSOR_MAKERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _WRAPPERS = (
     "_rebuild_parameter",
     "_rebuild_parameter_with_state",
@@ -98,7 +98,7 @@ def _sizes(value: Any) -> tuple[int, ...]:
 
 
 def _view(maker: str, args: tuple[Any, ...]) -> View:
-    typed = maker == _PLAIN[2]
+    typed = maker == TENSOR_MAKERS[2]
     if len(args) < (7 if typed else 4) or (storage := Storage.of(args[0])) is None:
         raise FormatError("its storage is not described")
     dtype, pairs = storage.dtype, False
@@ -171,13 +171,13 @@ class Tensors:
             if type(maker) is not Global or not maker.module.startswith("torch"):
                 break
             name, inner = maker.name, args[0] if args else None
-            if name in _PLAIN:
+            if name in TENSOR_MAKERS:
                 return Described(_view(name, args), attributes)
             if name in _FROM_NUMPY:
                 return Described(self._from_numpy(args), attributes)
             if type(state) is tuple and state and not args:  # before torch 0.2
                 if len(state) == 4 and Storage.of(inner := state[0]) and name.endswith("Tensor"):
-                    return Described(_view(_PLAIN[0], state))
+                    return Described(_view(TENSOR_MAKERS[0], state))
                 inner = state[0]
             if (name in _WRAPPERS or maker in _VARIABLES) and type(inner) is Node:
                 attributes = (

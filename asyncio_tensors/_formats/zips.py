@@ -1,10 +1,9 @@
 """The zip container, zip64 included, which several formats share."""
 
+import re
 import struct
-from abc import abstractmethod
-from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from .._core import (
     Compressed,
@@ -18,8 +17,9 @@ from .._core import (
     view_of,
     yield_gil,
 )
-from .base import SNIFF_BYTES, Format, Parser, Want
+from .base import Reading
 
+ZIP_SIGNATURE = re.compile(b"PK\3\4|PK\5\6")
 STORED, DEFLATED = 0, 8
 ENCRYPTED, DESCRIPTOR, UTF8 = 0x1, 0x8, 0x800
 MAX32 = 0xFFFFFFFF
@@ -65,7 +65,7 @@ def is_litter(name: str) -> bool:
     return leaf in ("", ".DS_Store", "Thumbs.db") or leaf.startswith("._") or "__MACOSX/" in name
 
 
-def _several_files(where: str) -> FormatError:
+def several_files(where: str) -> FormatError:
     return FormatError(
         f"this is several files back to back, as after two saves to one file or in a .distcp: "
         f"{where}; load each from its own bytes, or a .distcp's folder with "
@@ -140,9 +140,7 @@ def _members(directory: memoryview, shift: int) -> list[Member]:
     return members
 
 
-def read_directory(
-    start: int, size: int, limits: Limits
-) -> Generator[Want, Any, tuple[list[Member], int]]:
+def read_directory(start: int, size: int, limits: Limits) -> Reading[tuple[list[Member], int]]:
     """The members in the order of their bytes, none overlapping the next; and the archive's end."""
     tail_at = max(start, size - _TAIL_BYTES)
     tail = bytes((yield tail_at, size - tail_at))
@@ -162,7 +160,7 @@ def read_directory(
         if member.offset < start or member.offset + LOCAL.size + member.stored > member.limit:
             raise FormatError(f"the zip member at offset {member.offset:,} overlaps its neighbours")
     if begin > start:
-        raise _several_files(f"the zip archive at its end starts only at offset {begin:,}")
+        raise several_files(f"the zip archive at its end starts only at offset {begin:,}")
     return members, tail_at + end
 
 
@@ -199,7 +197,7 @@ class Opening:
         ):
             raise FormatError(f"{stored:,} bytes cannot inflate to the {size:,} declared")
 
-    def need(self, nbytes: int) -> Generator[Want, Any, None]:
+    def need(self, nbytes: int) -> Reading[None]:
         inflater = self._inflater
         while len(self.data) < nbytes and not (inflater and inflater.eof):
             hungry = inflater is None or inflater.needs_input
@@ -212,36 +210,3 @@ class Opening:
             self.data += piece
             if hungry and not feed and not piece:
                 return
-
-
-class ZipFormat(Format):
-    """A format in a zip archive. A file is read as one of its `rivals`, if that `claims` it."""
-
-    needs_seeking = True
-
-    def __init__(self, *rivals: "ZipFormat") -> None:
-        self._rivals = rivals
-
-    def recognises(self, head: bytes) -> bool:
-        return head.startswith((b"PK\3\4", b"PK\5\6"))
-
-    def claims(self, members: Sequence[Member]) -> bool:
-        return False
-
-    def parse(self, start: int, size: int | None, limits: Limits) -> Parser:
-        assert size is not None
-        members, end = yield from read_directory(start, size, limits)
-        yield from self.check_alone(end, size)
-        format = next((each for each in self._rivals if each.claims(members)), self)
-        return (yield from format.parse_members(members, end, limits))
-
-    def check_alone(self, end: int, size: int) -> Generator[Want, Any, None]:
-        """Raise if a second file follows the one that ends at `end`."""
-        if end < size:
-            head = bytes((yield end, min(SNIFF_BYTES, size - end)))
-            if any(each.recognises(head) for each in (self, *self._rivals)):
-                raise _several_files(f"another starts at offset {end:,}")
-
-    @abstractmethod
-    def parse_members(self, members: Sequence[Member], end: int, limits: Limits) -> Parser:
-        """As `parse`, once the directory has been read."""
