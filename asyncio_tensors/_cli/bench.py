@@ -12,8 +12,8 @@ from time import perf_counter
 
 from .._api import Device, copy, load, load_dict, open_device, pinned_empty
 from .._core import Array, Index, LibraryCodec, StoredTensor
-from .._engine import Box, Transfer, boxes
-from .._files import Contents, descriptor, open_contents
+from .._engine import Box, boxes
+from .._files import Contents, descriptor
 from .._io import RangeSource
 from .._runtime import host_empty, scratch, together, wait_or_cancel
 from . import terminal
@@ -71,9 +71,9 @@ def _evict(descriptors: list[int]) -> None:
 
 
 class _Bench:
-    def __init__(self, transfer: Transfer, contents: Contents, options: Namespace) -> None:
-        self._transfer = transfer
-        self._proactor = transfer.proactor
+    def __init__(self, contents: Contents, options: Namespace) -> None:
+        self._transfer = contents.records.transfer
+        self._proactor = self._transfer.proactor
         index, source = contents.index, contents.records.source
         assert index is not None
         assert isinstance(source, RangeSource)
@@ -162,33 +162,32 @@ def _describe(device: Device) -> str:
     return device.name
 
 
-async def _measure(transfer: Transfer, options: Namespace, source: object) -> list[str]:
+async def _measure(options: Namespace, contents: Contents) -> list[str]:
     device = await open_device(options.device)
-    async with open_contents(transfer, source) as contents:
-        if contents.records.opened.size is None:
-            raise ValueError(f"{contents.label} can be read only once, and bench reads it again")
-        if contents.is_row_folder:
-            raise ValueError(f"{contents.label} is a folder of rows; name one of its files")
-        bench = _Bench(transfer, contents, options)
-        local, read = contents.records.source.local, await bench.read()
-        origin = "the network" if not local else "the disk" if options.cold else "the page cache"
-        stages = {"read": (read, f"the stored bytes from {origin}")}
-        # What a load into used memory takes beyond the reading is the work of the format.
-        into_used = await bench.best(partial(bench.load, None, await bench.load(None)))
-        stages["decode"] = (
-            max(0, into_used - read),
-            "headers, checksums, inflating; by difference",
-        )
-        if device._backend.gpu is None:
-            stages["memory"] = (await bench.memory(), "new pages for the results")
-        if device._backend.staged:
-            stages["upload"] = (await bench.link(device), f"copies to {device.name}")
-        reached = await bench.best(partial(bench.load, device))
-        total = sum(tensor.layout.nbytes for tensor in await contents.tensors())
+    if contents.records.opened.size is None:
+        raise ValueError(f"{contents.label} can be read only once, and bench reads it again")
+    if contents.is_row_folder:
+        raise ValueError(f"{contents.label} is a folder of rows; name one of its files")
+    bench = _Bench(contents, options)
+    local, read = contents.records.source.local, await bench.read()
+    origin = "the network" if not local else "the disk" if options.cold else "the page cache"
+    stages = {"read": (read, f"the stored bytes from {origin}")}
+    # What a load into used memory takes beyond the reading is the work of the format.
+    into_used = await bench.best(partial(bench.load, None, await bench.load(None)))
+    stages["decode"] = (
+        max(0, into_used - read),
+        "headers, checksums, inflating; by difference",
+    )
+    if device._backend.gpu is None:
+        stages["memory"] = (await bench.memory(), "new pages for the results")
+    if device._backend.staged:
+        stages["upload"] = (await bench.link(device), f"copies to {device.name}")
+    reached = await bench.best(partial(bench.load, device))
+    total = sum(tensor.layout.nbytes for tensor in await contents.tensors())
     nbytes = bench.sample.nbytes
     share = terminal.size(nbytes) + (f" of {terminal.size(total)}" if nbytes < total else "")
     title = f"{contents.format.name}, {share}, to {_describe(device)}"
-    cores = terminal.counted(transfer.proactor.cores, "core")
+    cores = terminal.counted(contents.records.transfer.proactor.cores, "core")
     return [f"{title}; {cores}, best of {_ROUNDS}", *_report(stages, reached, nbytes)]
 
 
@@ -208,6 +207,5 @@ def _report(stages: dict[str, tuple[float, str]], reached: float, nbytes: int) -
 
 
 def run(options: Namespace) -> int:
-    source = terminal.endpoint(options.source, writing=False)
-    terminal.show(run_transfer(options, _measure, options, source, progress=False))
+    terminal.show(run_transfer(options, partial(_measure, options), options.source, progress=False))
     return 0

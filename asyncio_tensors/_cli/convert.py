@@ -39,7 +39,6 @@ from .._files import (
     holds_packed,
     is_row_shard,
     may_have_shards,
-    open_contents,
     resolve_folder,
 )
 from .._io import Access, Source, Writing, expand, local_path, resolve_target, url_label
@@ -265,70 +264,67 @@ async def _copy_listed(
 
 
 async def _convert(
-    transfer: Transfer, options: Namespace, source: object, target: object, format: Format | None
+    options: Namespace, target: object, format: Format | None, contents: Contents
 ) -> None:
-    async with open_contents(transfer, source) as contents:
-        own = contents.format
-        format = format or (own if own.writable else SHARD_FORMAT)
-        _check_flags(options, format)
-        casts = options.dtype and replace(options.dtype, floats_only=contents.format.stores_names)
-        chosen, losses, kept = None, [], set()
-        if contents.index is not None or format.needs_specs or options.only or options.exclude:
-            tensors = await contents.tensors()
-            selection = Selection(options, contents)
-            losses, chosen = contents.omitted(selection.takes), []
-            for tensor in filter(lambda each: selection.takes(each.name), tensors):
-                if _is_copied(tensor, format):
-                    chosen.append(tensor)
-                elif tensor.packed and len(losses) < 8:
-                    losses.append(
-                        f"{format.name} cannot hold tensor {quote(tensor.name)}, which is packed "
-                        f"as {tensor.packed.name}"
-                    )
-            kept = {each.name for each in chosen}
-        metadata = await transfer.proactor.offload(without_marks, contents.metadata, kept)
-        losses += _losses(contents, chosen or (), metadata, format)
-        others = [f"only tensors and metadata are copied, not {contents.not_read}"]
-        in_place = await check_target(options, contents, losses + others * bool(contents.skipped))
-        refuse = _refuse_in_place if in_place else None if options.allow_loss else _refuse_rounding
-        check_losses(
-            options, losses + others * bool(contents.skipped and not options.only), _THE_REST
+    transfer = contents.records.transfer
+    own = contents.format
+    format = format or (own if own.writable else SHARD_FORMAT)
+    _check_flags(options, format)
+    casts = options.dtype and replace(options.dtype, floats_only=contents.format.stores_names)
+    chosen, losses, kept = None, [], set()
+    if contents.index is not None or format.needs_specs or options.only or options.exclude:
+        tensors = await contents.tensors()
+        selection = Selection(options, contents)
+        losses, chosen = contents.omitted(selection.takes), []
+        for tensor in filter(lambda each: selection.takes(each.name), tensors):
+            if _is_copied(tensor, format):
+                chosen.append(tensor)
+            elif tensor.packed and len(losses) < 8:
+                losses.append(
+                    f"{format.name} cannot hold tensor {quote(tensor.name)}, which is packed "
+                    f"as {tensor.packed.name}"
+                )
+        kept = {each.name for each in chosen}
+    metadata = await transfer.proactor.offload(without_marks, contents.metadata, kept)
+    losses += _losses(contents, chosen or (), metadata, format)
+    others = [f"only tensors and metadata are copied, not {contents.not_read}"]
+    in_place = await check_target(options, contents, losses + others * bool(contents.skipped))
+    refuse = _refuse_in_place if in_place else None if options.allow_loss else _refuse_rounding
+    check_losses(options, losses + others * bool(contents.skipped and not options.only), _THE_REST)
+    if format.repeats and chosen == []:
+        raise ValueError(f"{contents.label} has no tensors, and npy needs at least one")
+    checksum = options.checksum
+    if checksum is None:
+        checksum = (
+            format is contents.format
+            and format.shardable
+            and any(tensor.checked for tensor in chosen or ())
         )
-        if format.repeats and chosen == []:
-            raise ValueError(f"{contents.label} has no tensors, and npy needs at least one")
-        checksum = options.checksum
-        if checksum is None:
-            checksum = (
-                format is contents.format
-                and format.shardable
-                and any(tensor.checked for tensor in chosen or ())
-            )
-        wishes = WriteOptions(
-            metadata if "metadata" in format.options else {}, checksum, options.compress
-        )
-        where = Target(target, format.name, wishes, Writing(), options.shard_size, None, named=True)
-        specs = None if chosen is None else [_spec(each, casts) for each in chosen]
-        try:
-            async with where.output() as output, transfer.counting("bytes_written") as writing:
-                await output.open(writing, specs, any_order=True)
-                if chosen is None:
-                    await _copy_records(writing, contents, output, casts, refuse)
-                else:
-                    seeks = output.local and output.private
-                    twice = checksum and format.needs_specs and not seeks
-                    await _copy_listed(writing, contents, chosen, output, refuse, twice=twice)
-                await contents.check_end()
-                check_losses(options, contents.records.stray, _THE_REST)
-                await output.prepare(writing)
-        except OSError as error:
-            if error.errno in _NO_ROOM and error.filename is None:
-                error.filename = options.target
-            raise
+    wishes = WriteOptions(
+        metadata if "metadata" in format.options else {}, checksum, options.compress
+    )
+    where = Target(target, format.name, wishes, Writing(), options.shard_size, None, named=True)
+    specs = None if chosen is None else [_spec(each, casts) for each in chosen]
+    try:
+        async with where.output() as output, transfer.counting("bytes_written") as writing:
+            await output.open(writing, specs, any_order=True)
+            if chosen is None:
+                await _copy_records(writing, contents, output, casts, refuse)
+            else:
+                seeks = output.local and output.private
+                twice = checksum and format.needs_specs and not seeks
+                await _copy_listed(writing, contents, chosen, output, refuse, twice=twice)
+            await contents.check_end()
+            check_losses(options, contents.records.stray, _THE_REST)
+            await output.prepare(writing)
+    except OSError as error:
+        if error.errno in _NO_ROOM and error.filename is None:
+            error.filename = options.target
+        raise
 
 
 def run(options: Namespace) -> int:
-    source = terminal.endpoint(options.source, writing=False)
     target = terminal.endpoint(options.target, writing=True)
     format = _asked_format(options, target)
-    run_transfer(options, _convert, options, source, target, format)
+    run_transfer(options, partial(_convert, options, target, format), options.source)
     return 0

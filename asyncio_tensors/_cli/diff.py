@@ -3,6 +3,7 @@
 from argparse import Namespace
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from .._core import DType, HostArray, Shape, StoredTensor, cast_fault, is_extension, native, quote
 from .._engine import Transfer
-from .._files import Contents, PieceReader, PieceStream, open_contents
+from .._files import Contents, PieceReader, PieceStream
 from ..testing._compare import Tolerance, find_gaps, kind_of, show_value
 from . import terminal
 from .process import run_transfer
@@ -206,42 +207,37 @@ async def _compare(
 
 
 async def _diff(
-    transfer: Transfer, options: Namespace, sources: list[object], tolerance: Tolerance | None
+    options: Namespace, tolerance: Tolerance | None, left: Contents, right: Contents
 ) -> tuple[list[str], int, int]:
     """The lines, how many tensors differ, and how many there are."""
-    async with (
-        open_contents(transfer, sources[0]) as left,
-        open_contents(transfer, sources[1]) as right,
-    ):
-        pairs = await _pairs(options, left, right)
-        # One pipe can set the order of reading.
-        side = 1 if left.seekable and not right.seekable else 0
-        await (right, left)[side].make_seekable()
-        found: dict[int, list[tuple[str, str]]] = {}
-        alike: list[tuple[int, StoredTensor, StoredTensor]] = []
-        for place, (a, b) in enumerate(pairs):
-            if a is not None and b is not None:
-                left.records.check(a)
-                right.records.check(b)
-            if (mismatch := _mismatch(a, b, tolerant=tolerance is not None)) is not None:
-                found[place] = [("", mismatch)]
-            elif a is not None and b is not None:
-                alike.append((place, a, b))
-        alike.sort(key=lambda each: (each[2] if side else each[1]).start)
-        transfer.meter.expect(sum(a.layout.nbytes + b.layout.nbytes for _, a, b in alike))
-        ours = PieceReader(left, [a for _, a, _ in alike])
-        theirs = PieceReader(right, [b for _, _, b in alike])
-        for place, a, b in alike:
-            fortran = a.layout.fortran and b.layout.fortran
-            comparison = Comparison(
-                a.layout.shape, None if a.packed else tolerance, fortran=fortran
-            )
-            await _compare(transfer, comparison, ours.pieces(a, fortran), theirs.pieces(b, fortran))
-            if differences := comparison.differences():
-                found[place] = differences
-        for contents in (left, right):
-            await contents.check_end()
-            check_losses(options, contents.records.stray, _THE_REST)
+    transfer = left.records.transfer
+    pairs = await _pairs(options, left, right)
+    # One pipe can set the order of reading.
+    side = 1 if left.seekable and not right.seekable else 0
+    await (right, left)[side].make_seekable()
+    found: dict[int, list[tuple[str, str]]] = {}
+    alike: list[tuple[int, StoredTensor, StoredTensor]] = []
+    for place, (a, b) in enumerate(pairs):
+        if a is not None and b is not None:
+            left.records.check(a)
+            right.records.check(b)
+        if (mismatch := _mismatch(a, b, tolerant=tolerance is not None)) is not None:
+            found[place] = [("", mismatch)]
+        elif a is not None and b is not None:
+            alike.append((place, a, b))
+    alike.sort(key=lambda each: (each[2] if side else each[1]).start)
+    transfer.meter.expect(sum(a.layout.nbytes + b.layout.nbytes for _, a, b in alike))
+    ours = PieceReader(left, [a for _, a, _ in alike])
+    theirs = PieceReader(right, [b for _, _, b in alike])
+    for place, a, b in alike:
+        fortran = a.layout.fortran and b.layout.fortran
+        comparison = Comparison(a.layout.shape, None if a.packed else tolerance, fortran=fortran)
+        await _compare(transfer, comparison, ours.pieces(a, fortran), theirs.pieces(b, fortran))
+        if differences := comparison.differences():
+            found[place] = differences
+    for contents in (left, right):
+        await contents.check_end()
+        check_losses(options, contents.records.stray, _THE_REST)
     lines = []
     nameless = left.format.stores_names != right.format.stores_names
     if found and nameless and not alike and not options.ignore_names:
@@ -258,8 +254,8 @@ def run(options: Namespace) -> int:
     tolerance = None
     if options.rtol is not None or options.atol is not None:
         tolerance = Tolerance(options.rtol or 0, options.atol or 0, equal_nan=True)
-    sources = [terminal.endpoint(given, writing=False) for given in (options.a, options.b)]
-    lines, different, count = run_transfer(options, _diff, options, sources, tolerance)
+    work = partial(_diff, options, tolerance)
+    lines, different, count = run_transfer(options, work, options.a, options.b)
     tensors = terminal.counted(count, "tensor")
     if different:
         terminal.show([*lines, f"different: {different:,} of {tensors}"])

@@ -6,23 +6,21 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
 from .._core import StoredTensor
-from .._engine import Transfer
-from .._files import TRAILING, Contents, open_contents
+from .._files import TRAILING, Contents
 from . import terminal
 from .process import run_transfer
 
 _SHOWN_CHARACTERS = 1000  # of a value such as a vocabulary
 
 
-async def _look(transfer: Transfer, source: object) -> tuple[Contents, Sequence[StoredTensor]]:
-    async with open_contents(transfer, source) as contents:
-        if contents.index is not None:
-            return contents, contents.index.tensors
-        tensors = []
-        async for tensor in contents.walk():
-            tensors.append(tensor)
-            contents.records.check_count(len(tensors))
-        return contents, tensors
+async def _look(contents: Contents) -> tuple[Contents, Sequence[StoredTensor]]:
+    if contents.index is not None:
+        return contents, contents.index.tensors
+    tensors = []
+    async for tensor in contents.walk():
+        tensors.append(tensor)
+        contents.records.check_count(len(tensors))
+    return contents, tensors
 
 
 def _parameters(tensors: list[StoredTensor]) -> int:
@@ -91,8 +89,7 @@ def _as_text(
 
 
 def run(options: Namespace) -> int:
-    source = terminal.endpoint(options.source, writing=False)
-    contents, tensors = run_transfer(options, _look, source, progress=False)
+    contents, tensors = run_transfer(options, _look, options.source, progress=False)
     readable = [tensor for tensor in tensors if tensor.error is None]
     refused = dict(contents.unreadable)
     if stray := contents.records.stray:

@@ -9,19 +9,18 @@ import time
 import warnings
 from argparse import Namespace
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import TypeVar, TypeVarTuple
+from contextlib import AsyncExitStack, contextmanager, suppress
+from typing import TypeVar
 
 from .._api import Operation
 from .._core import Limits, Overflow, TensorIOError, quote_path
 from .._engine import Transfer
-from .._files import MissingShardError
+from .._files import MissingShardError, open_contents
 from .._runtime import Place, block_on
 from .arguments import parser
-from .terminal import show, tell, wants_progress
+from .terminal import endpoint, show, tell, wants_progress
 
 T = TypeVar("T")
-Ts = TypeVarTuple("Ts")
 
 _FAILED = 2
 _BROKEN_PIPE = 141  # as if by SIGPIPE
@@ -127,26 +126,32 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + stop.number
 
 
-def limits_of(options: Namespace) -> Limits:
+def _limits(options: Namespace) -> Limits:
     """A tensor is never in memory whole, so its size needs no limit."""
     most = sys.maxsize
-    if options.no_limits:
+    if getattr(options, "no_limits", False):
         return Limits(max_header_bytes=most, max_tensor_bytes=most, max_tensors=most)
     return Limits(max_tensor_bytes=most)
 
 
 def run_transfer(
-    options: Namespace,
-    work: Callable[[Transfer, *Ts], Awaitable[T]],
-    *args: *Ts,
-    progress: bool = True,
+    options: Namespace, work: Callable[..., Awaitable[T]], *given: str, progress: bool = True
 ) -> T:
-    """`work(transfer, *args)` on the pool's loop. A signal cancels it, and waits for its end."""
+    """`work` on the pool's loop, with the open `Contents` of each source that is `given`.
+
+    A signal cancels it, and waits for its end.
+    """
+    sources = [endpoint(each, writing=False) for each in given]
+
+    async def read(transfer: Transfer) -> T:
+        async with AsyncExitStack() as stack:
+            enter = stack.enter_async_context
+            return await work(*[await enter(open_contents(transfer, each)) for each in sources])
 
     async def supervise() -> T:
         bar = progress and wants_progress()
         overflow: Overflow = getattr(options, "overflow", "error")
-        async with Operation("bytes_read", None, limits_of(options), bar, overflow) as operation:
-            return await operation.run(Place.POOL_LOOP, work, *args)
+        async with Operation("bytes_read", None, _limits(options), bar, overflow) as operation:
+            return await operation.run(Place.POOL_LOOP, read)
 
     return block_on(supervise)

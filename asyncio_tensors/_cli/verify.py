@@ -4,12 +4,12 @@ import math
 from argparse import Namespace
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from .._core import EndOfTensors, FormatError, HostArray, TruncatedError, is_float, listing, quote
-from .._engine import Transfer
-from .._files import MissingShardError, PieceReader, RowsSource, open_contents
+from .._files import Contents, MissingShardError, PieceReader, RowsSource
 from . import terminal
 from .process import explain, run_transfer
 from .selection import check_losses
@@ -48,52 +48,51 @@ def _not_finite(values: HostArray) -> int:
         return values.size - int(np.count_nonzero(np.isfinite(values)))
 
 
-async def _read_all(transfer: Transfer, source: object, found: _Findings, finite: bool) -> None:
-    async with open_contents(transfer, source) as contents:
-        if isinstance(log := contents.records.source, RowsSource):
-            checked, found.faults = await log.audit()
-            found.rows = checked, sum(shard.count for shard in log.view.shards)
-            if found.faults:
-                found.unread = contents.omitted()
-                return
-        values = PieceReader(contents, contents.index.stored if contents.index else ())
-        if contents.index is not None:
-            transfer.meter.expect(sum(tensor.layout.nbytes for tensor in contents.index.tensors))
-        async for tensor in contents.walk():
-            if tensor.error:
-                continue
-            count = 0
-            try:
-                async with aclosing(values.pieces(tensor, tensor.layout.fortran)) as pieces:
-                    async for piece in pieces:
-                        found.nbytes += piece.nbytes
-                        if finite:
-                            count += await transfer.proactor.offload(_not_finite, piece)
-            except TruncatedError:
-                raise
-            except FormatError as error:  # the others may be whole
-                found.faults.append(explain(error))
-            if count:
-                what = f"{count:,} of {math.prod(tensor.layout.shape):,} values are NaN or infinite"
-                found.faults.append(f"{contents.label}: in tensor {quote(tensor.name)}, {what}")
-            found.packed += [tensor.name] * (finite and tensor.packed is not None)
-            found.tensors += 1
-            found.checksums += tensor.checked
-        await contents.check_end()
-        found.unread = contents.omitted()
-        if contents.records.padded:
-            found.unread.append(f"{contents.label}: bytes follow the last tensor, all of them zero")
-        if found.packed:
-            found.unread.append(
-                f"{contents.label}: --finite cannot look into the packed {listing(found.packed)}"
-            )
+async def _read_all(found: _Findings, finite: bool, contents: Contents) -> None:
+    transfer = contents.records.transfer
+    if isinstance(log := contents.records.source, RowsSource):
+        checked, found.faults = await log.audit()
+        found.rows = checked, sum(shard.count for shard in log.view.shards)
+        if found.faults:
+            found.unread = contents.omitted()
+            return
+    values = PieceReader(contents, contents.index.stored if contents.index else ())
+    if contents.index is not None:
+        transfer.meter.expect(sum(tensor.layout.nbytes for tensor in contents.index.tensors))
+    async for tensor in contents.walk():
+        if tensor.error:
+            continue
+        count = 0
+        try:
+            async with aclosing(values.pieces(tensor, tensor.layout.fortran)) as pieces:
+                async for piece in pieces:
+                    found.nbytes += piece.nbytes
+                    if finite:
+                        count += await transfer.proactor.offload(_not_finite, piece)
+        except TruncatedError:
+            raise
+        except FormatError as error:  # the others may be whole
+            found.faults.append(explain(error))
+        if count:
+            what = f"{count:,} of {math.prod(tensor.layout.shape):,} values are NaN or infinite"
+            found.faults.append(f"{contents.label}: in tensor {quote(tensor.name)}, {what}")
+        found.packed += [tensor.name] * (finite and tensor.packed is not None)
+        found.tensors += 1
+        found.checksums += tensor.checked
+    await contents.check_end()
+    found.unread = contents.omitted()
+    if contents.records.padded:
+        found.unread.append(f"{contents.label}: bytes follow the last tensor, all of them zero")
+    if found.packed:
+        found.unread.append(
+            f"{contents.label}: --finite cannot look into the packed {listing(found.packed)}"
+        )
 
 
 def run(options: Namespace) -> int:
     found = _Findings()
     try:
-        source = terminal.endpoint(options.source, writing=False)
-        run_transfer(options, _read_all, source, found, options.finite)
+        run_transfer(options, partial(_read_all, found, options.finite), options.source)
     except (FormatError, EndOfTensors, MissingShardError) as error:
         found.faults.append(explain(error))
     try:
