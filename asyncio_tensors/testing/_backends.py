@@ -2,8 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import anyio
@@ -121,6 +120,7 @@ class Driver:
             given if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
         )
         self.is_function = not isinstance(given, str) and not _is_backend(given)
+        self.stage = "start"
         self._given: Any = given
         self._backend: Any = None
         self._job: Job[Any] | None = None
@@ -136,23 +136,21 @@ class Driver:
     async def __aenter__(self) -> Self:
         return self
 
-    async def _start(self) -> None:
+    async def set_up(self, model: object, *, prepare: bool = True) -> None:
+        """What comes before the first run. If it raises, `stage` says where."""
+        if self.is_function:
+            return
         if isinstance(self._given, str):
             self._backend = ChildBackend(self._given)
             await self._call(self._backend.start)
-        elif not self.is_function:
+        else:
             is_class = isinstance(self._given, type)
             self._backend = await self._call(self._given) if is_class else self._given
-
-    def stages(self, model: object) -> list[tuple[str, Callable[[], Awaitable[None]]]]:
-        """What to await before the first run, by name."""
-
-        async def step(method: str, *args: object) -> None:
-            if not self.is_function:
-                await self._call(getattr(self._backend, method), *args)
-
-        load, prepare = partial(step, "load", model), partial(step, "prepare")
-        return [("start", self._start), ("load", load), ("prepare", prepare)]
+        self.stage = "load"
+        await self._call(self._backend.load, model)
+        if prepare:
+            self.stage = "prepare"
+            await self._call(self._backend.prepare)
 
     async def input_specs(self) -> list[TensorSpec]:
         return list(await self._call(getattr, self._backend, "input_specs"))

@@ -10,24 +10,24 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
 from .._core import HostArray, TensorSpec
-from ._serving import receive, send
 
 # The packages are entered without running their `__init__`, which would take most of the start.
 _MAIN = """
 import sys
-_, testing, *sys.path[:] = sys.argv
+_, testing, runtime, folder, descriptor, *sys.path[:] = sys.argv
 import os, types
 folders = {"asyncio_tensors": os.path.dirname(testing), "asyncio_tensors.testing": testing}
 for name, path in folders.items():
     sys.modules[name] = types.ModuleType(name)
     sys.modules[name].__path__ = [path]
 from asyncio_tensors.testing._serving import serve
-serve()
+serve(runtime, folder, int(descriptor))
 """
 _LOG_BYTES = 2000
 
@@ -50,38 +50,38 @@ class ChildBackend:
         """Import the runtime. If this fails, the model is not to blame."""
         self._folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="tensors-"))
         self._log = Path(self._folder, "log")
-        with self._log.open("ab") as log:
+        self._child, theirs = Pipe()
+        self._stack.enter_context(self._child)
+        arguments = os.path.dirname(__file__), self.name, self._folder, theirs.fileno(), *sys.path
+        with theirs, self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _MAIN, os.path.dirname(__file__), *map(str, sys.path)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+                [sys.executable, "-c", _MAIN, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
                 stderr=log,
+                pass_fds=[theirs.fileno()],
                 env={"ORT_DISABLE_TELEMETRY": "1", **os.environ},
             )
         if self._killed:
             self.kill()
-        self._ask({"do": "start", "name": self.name, "folder": self._folder})
+        self._ask("start")
 
-    def _ask(
-        self, request: dict[str, Any], arrays: Sequence[HostArray] = ()
-    ) -> tuple[dict[str, Any], list[HostArray]]:
-        process = self._process
-        assert process and process.stdin and process.stdout  # noqa: PT018
+    def _ask(self, method: str, *args: object) -> Any:
+        assert self._process is not None
         logged = self._log.stat().st_size
         try:
-            send(process.stdin, request, arrays)
-            reply, outputs = receive(process.stdout)
-        except (EOFError, BrokenPipeError):
-            code = process.wait()
+            self._child.send((method, args))
+            reply = self._child.recv()
+        except (EOFError, OSError):  # perhaps in the middle of a message
+            code = self._process.wait()
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            reply, outputs = {"error": f"the runtime crashed ({cause})"}, []
-        if "missing" in reply:
-            raise ModuleNotFoundError(reply["missing"])
-        if "error" in reply:
+            reply = RuntimeError(f"the runtime crashed ({cause})")
+        if isinstance(reply, ModuleNotFoundError):
+            raise reply
+        if isinstance(reply, RuntimeError):
             log = self._log.read_bytes()[logged:][-_LOG_BYTES:].decode(errors="replace")
-            lines = [reply["error"], *filter(str.strip, log.splitlines())]
-            raise RuntimeError("\n    ".join(lines))
-        return reply, outputs
+            raise RuntimeError("\n    ".join([str(reply), *filter(str.strip, log.splitlines())]))
+        return reply
 
     def load(self, model: str | os.PathLike[str] | bytes) -> None:
         self._model = model
@@ -90,12 +90,11 @@ class ChildBackend:
             path.write_bytes(model)
         else:
             path = Path(model).absolute()
-        self._ask({"do": "load", "path": str(path)})
+        self._ask("load", path)
 
     def prepare(self) -> None:
-        reply, _ = self._ask({"do": "prepare"})
-        self._inputs = reply["inputs"]
-        self._output_names = _distinct(reply["outputs"], "output")
+        self._output_names = _distinct(self._ask("prepare"), "output")
+        self._inputs = self._ask("specs")
 
     @property
     def input_specs(self) -> list[TensorSpec]:
@@ -111,8 +110,7 @@ class ChildBackend:
             self.prepare()
 
     def run(self, inputs: Sequence[HostArray]) -> dict[str, HostArray]:
-        _, outputs = self._ask({"do": "run"}, inputs)
-        return dict(zip(self._output_names, outputs, strict=True))
+        return dict(zip(self._output_names, self._ask("run", inputs), strict=True))
 
     def kill(self) -> None:
         self._killed = True
@@ -122,6 +120,5 @@ class ChildBackend:
     def close(self) -> None:
         with self._stack:
             if (process := self._process) is not None:
-                with suppress(BrokenPipeError), process:  # closes the pipes, and waits
-                    process.kill()
+                process.kill()
                 process.wait()

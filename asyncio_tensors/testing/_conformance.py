@@ -8,7 +8,7 @@ import inspect
 import io
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from functools import partial
 from itertools import cycle, pairwise
 from typing import Any
@@ -32,8 +32,8 @@ class _Breach(AssertionError):  # noqa: N818
     pass
 
 
-def _demand(device_dtype: object, breach: str) -> None:
-    if not device_dtype:
+def _demand(holds: object, breach: str) -> None:
+    if not holds:
         raise _Breach(breach)
 
 
@@ -59,30 +59,23 @@ async def _resolved(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
-@contextmanager
-def _rule(name: str) -> Iterator[None]:
-    try:
-        yield
-    except _Breach as breach:
-        raise AssertionError(f"{name}: {breach}") from None
-    except Exception as error:
-        raise AssertionError(f"{name}: it raised {error!r}") from error
-
-
 @asynccontextmanager
-async def _made(make: Callable[[Any], object], argument: object) -> AsyncIterator[Any]:
-    stream = await _resolved(make(argument))
-    if isinstance(stream, AbstractAsyncContextManager):
-        failure = None
-        async with stream as entered:
+async def _rule(name: str, make: Callable[[Any], object], argument: object) -> AsyncIterator[Any]:
+    """Gives a new stream from `make`. Any failure is an `AssertionError` that names the rule."""
+    try:
+        stream, failure = await _resolved(make(argument)), None
+        entered = isinstance(stream, AbstractAsyncContextManager)
+        async with stream if entered else nullcontext(stream) as own:
             try:
-                yield entered
+                yield own
             except Exception as error:  # a task group in there would wrap it
                 failure = error
         if failure is not None:
             raise failure
-    else:
-        yield stream
+    except _Breach as breach:
+        raise AssertionError(f"{name}: {breach}") from None
+    except Exception as error:
+        raise AssertionError(f"{name}: it raised {error!r}") from error
 
 
 class _Lender:
@@ -120,10 +113,9 @@ async def _check_cancelling(
 
     for steps in _CANCEL_AFTER_STEPS:
         lender, scope = _Lender(), anyio.CancelScope()
-        with _rule("a cancelled read"):
-            async with _made(make, _noise(_LARGE)) as stream:
-                await together([partial(attempt, scope, stream), partial(cancel, scope, steps)])
-                await lender.check()
+        async with _rule("a cancelled read", make, _noise(_LARGE)) as stream:
+            await together([partial(attempt, scope, stream), partial(cancel, scope, steps)])
+            await lender.check()
 
 
 async def _check_reading(stream: Any, data: bytes, sizes: tuple[int, ...]) -> None:
@@ -156,15 +148,13 @@ async def check_readable(make: Callable[[bytes], object]) -> None:
         ("a buffer larger than the stream", _SMALL, (4096,)),
         ("large buffers", _LARGE, (4097, 300_000)),
     ):
-        with _rule(name):
-            async with _made(make, _noise(size)) as stream:
-                await _check_reading(stream, _noise(size), sizes)
+        async with _rule(name, make, _noise(size)) as stream:
+            await _check_reading(stream, _noise(size), sizes)
     await _check_cancelling(make, lambda stream, view: stream.readinto(view))
     array, record = _record()
-    with _rule("loading two records"):
-        async with _made(make, record * 2) as stream:
-            for _ in range(2):
-                _same((await load(stream)).tobytes(), array.tobytes(), "the tensor")
+    async with _rule("loading two records", make, record * 2) as stream:
+        for _ in range(2):
+            _same((await load(stream)).tobytes(), array.tobytes(), "the tensor")
 
 
 async def _check_ranges(
@@ -184,37 +174,32 @@ async def check_range_readable(make: Callable[[bytes], object]) -> None:
     __tracebackhide__ = True
     data, lender = _noise(_LARGE), _Lender()
     for size in (0, _LARGE):
-        with _rule("size"):
-            async with _made(make, data[:size]) as stream:
-                _demand(stream.size == size, f"it is {stream.size!r} for {size:,} bytes")
+        async with _rule("size", make, data[:size]) as stream:
+            _demand(stream.size == size, f"it is {stream.size!r} for {size:,} bytes")
     for name, calls in {
         "all of it, twice": [[(0, _LARGE)], [(0, _LARGE)]],
         "no range, and empty ranges": [[], [(0, 0), (5, 3), (_LARGE, 0)]],
         "ranges out of order": [[(_LARGE - 1, 1), (70_000, 5000), (0, 1), (1, 9)]],
         "ranges that overlap": [[(10, 100), (50, 100), (10, 100), (60, 5)]],
     }.items():
-        with _rule(name):
-            async with _made(make, data) as stream:
-                for spans in calls:
-                    await _check_ranges(stream, data, lender, spans)
-                await lender.check()
-    with _rule("several calls at once"):
-        async with _made(make, data) as stream:
-            calls = [[(k * 100_000, 40_000), (k * 13, 11)] for k in range(8)]
-            await together([partial(_check_ranges, stream, data, lender, each) for each in calls])
+        async with _rule(name, make, data) as stream:
+            for spans in calls:
+                await _check_ranges(stream, data, lender, spans)
+            await lender.check()
+    async with _rule("several calls at once", make, data) as stream:
+        calls = [[(k * 100_000, 40_000), (k * 13, 11)] for k in range(8)]
+        await together([partial(_check_ranges, stream, data, lender, each) for each in calls])
     for offset in (_SMALL - 5, _SMALL, _SMALL + 5):
-        with _rule("a range past the end"):
-            async with _made(make, data[:_SMALL]) as stream:
-                try:
-                    await stream.read_ranges([(offset, view_of(bytearray(10)))])
-                except Exception:
-                    continue
-                raise _Breach(f"it raised nothing for 10 bytes at offset {offset} of {_SMALL}")
+        async with _rule("a range past the end", make, data[:_SMALL]) as stream:
+            try:
+                await stream.read_ranges([(offset, view_of(bytearray(10)))])
+            except Exception:
+                continue
+            raise _Breach(f"it raised nothing for 10 bytes at offset {offset} of {_SMALL}")
     await _check_cancelling(make, lambda stream, view: stream.read_ranges([(0, view)]))
     array, record = _record()
-    with _rule("loading a record"):
-        async with _made(make, record) as stream:
-            _same((await load(stream)).tobytes(), array.tobytes(), "the tensor")
+    async with _rule("loading a record", make, record) as stream:
+        _same((await load(stream)).tobytes(), array.tobytes(), "the tensor")
 
 
 async def check_writable(make: Callable[[int], object], written: Callable[[Any], object]) -> None:
@@ -232,20 +217,18 @@ async def check_writable(make: Callable[[int], object], written: Callable[[Any],
         "more buffers than one system call takes": [[3] * 1500],
     }.items():
         data, offset = _noise(sum(map(sum, calls))), 0
-        with _rule(name):
-            async with _made(make, len(data)) as stream:
-                for sizes in calls:
-                    buffers = []
-                    for size in sizes:
-                        buffers.append(bytearray(data[offset : offset + size]))
-                        offset += size
-                    await stream.write(*(view_of(each).toreadonly() for each in buffers))
-                    for buffer in buffers:
-                        buffer[:] = _FILLER * len(buffer)
-                arrived = await _resolved(written(stream))
-                _same(arrived, data, "what arrived (each buffer is reused after its call)")
+        async with _rule(name, make, len(data)) as stream:
+            for sizes in calls:
+                buffers = []
+                for size in sizes:
+                    buffers.append(bytearray(data[offset : offset + size]))
+                    offset += size
+                await stream.write(*(view_of(each).toreadonly() for each in buffers))
+                for buffer in buffers:
+                    buffer[:] = _FILLER * len(buffer)
+            arrived = await _resolved(written(stream))
+            _same(arrived, data, "what arrived (each buffer is reused after its call)")
     array, record = _record()
-    with _rule("saving a record"):
-        async with _made(make, len(record)) as stream:
-            await save(stream, array, format="npy")
-            _same(await _resolved(written(stream)), record, "what arrived")
+    async with _rule("saving a record", make, len(record)) as stream:
+        await save(stream, array, format="npy")
+        _same(await _resolved(written(stream)), record, "what arrived")

@@ -36,13 +36,12 @@ async def _record(driver: Driver, model: object, shapes: Shapes, seed: Seed) -> 
         label = quote_path(str(model)) if is_path else "the model"
         return RuntimeError(f"{driver.name} could not {stage} {label}: {said(error)}")
 
-    for stage, call in driver.stages(model):
-        try:
-            await call()
-        except ModuleNotFoundError:
-            raise
-        except Exception as error:
-            raise failure(stage, error) from error
+    try:
+        await driver.set_up(model)
+    except ModuleNotFoundError:
+        raise
+    except Exception as error:
+        raise failure(driver.stage, error) from error
     inputs = await off_loop(_random_inputs, await driver.input_specs(), shapes, seed)
     copies = await driver.ready(array for _, array in inputs)
     try:

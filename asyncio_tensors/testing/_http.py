@@ -73,7 +73,7 @@ class Request:
     sent: int = 0
 
 
-class HttpServer:
+class HttpServer(socketserver.ThreadingTCPServer):
     """Serves what `put` gave it, from `with` to the end of the block.
 
     Attributes:
@@ -84,9 +84,13 @@ class HttpServer:
         connections: How many were ever made.
     """
 
+    request_queue_size = 256
+
     def __init__(
         self, behaviour: Behaviour | None = None, *, tls: ssl.SSLContext | None = None
     ) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.port: int = self.server_address[1]
         self.behaviour = behaviour or Behaviour()
         self.script: Callable[[Request], Behaviour | None] = lambda request: None
         self.requests: list[Request] = []
@@ -101,10 +105,8 @@ class HttpServer:
         self._open: set[socket.socket] = set()
 
     def __enter__(self) -> Self:
-        self._listener = _Listener(self)
-        self.port: int = self._listener.server_address[1]
         self._thread = threading.Thread(
-            target=self._listener.serve_forever, args=(0.01,), name="tensor-server", daemon=True
+            target=self.serve_forever, args=(0.01,), name="tensor-server", daemon=True
         )
         self._thread.start()
         return self
@@ -112,13 +114,13 @@ class HttpServer:
     def __exit__(self, *_: object) -> None:
         self._closing.set()
         self.release()
-        self._listener.shutdown()
+        self.shutdown()
         self._thread.join()
         with self._changed:
             for connection in self._open:
                 with suppress(OSError):
                     socket.socket.shutdown(connection, socket.SHUT_RDWR)
-        self._listener.server_close()
+        self.server_close()
 
     def url(self, name: str = "") -> str:
         return f"{'https' if self._tls else 'http'}://127.0.0.1:{self.port}/{quote(name)}"
@@ -149,29 +151,21 @@ class HttpServer:
         with self._changed:
             return self._changed.wait_for(lambda: not self._open, timeout)
 
-
-class _Listener(socketserver.ThreadingTCPServer):
-    request_queue_size = 256
-
-    def __init__(self, owner: HttpServer) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.owner = owner
-
     def get_request(self) -> tuple[socket.socket, object]:
         connection, address = super().get_request()
-        if (tls := self.owner._tls) is not None:
-            connection = tls.wrap_socket(connection, True, do_handshake_on_connect=False)
-        with self.owner._changed:
-            self.owner._open.add(connection)
-            self.owner.connections += 1
+        if self._tls is not None:
+            connection = self._tls.wrap_socket(connection, True, do_handshake_on_connect=False)
+        with self._changed:
+            self._open.add(connection)
+            self.connections += 1
         return connection, address
 
     def close_request(self, request: socket.socket | tuple[bytes, socket.socket]) -> None:
         assert isinstance(request, socket.socket)
-        with self.owner._changed:
+        with self._changed:
             request.close()
-            self.owner._open.discard(request)
-            self.owner._changed.notify_all()
+            self._open.discard(request)
+            self._changed.notify_all()
 
     def handle_error(self, request: object, client_address: object) -> None:
         if not isinstance(sys.exception(), (ConnectionError, ssl.SSLError)):  # a client may hang up
@@ -190,13 +184,13 @@ def _wanted(header: str, size: int) -> range | None:
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-    server: _Listener
+    server: HttpServer
 
     def log_message(self, format: str, *args: object) -> None:
         pass
 
     def do_GET(self) -> None:
-        owner = self.server.owner
+        owner = self.server
         name = unquote(self.path.partition("?")[0]).removeprefix("/")
         headers = {key.lower(): value for key, value in self.headers.items()}
         with owner._changed:
@@ -262,7 +256,7 @@ class _Handler(BaseHTTPRequestHandler):
         self, request: Request, how: Behaviour, file: BinaryIO, size: int
     ) -> Iterator[bytes]:
         """The body at its pace, then an empty piece if it is whole."""
-        owner, due = self.server.owner, time.perf_counter()
+        owner, due = self.server, time.perf_counter()
         marks = [mark for mark in (how.cut_after, how.stall_after, size) if mark is not None]
         while request.sent < size:
             if request.sent == how.stall_after:

@@ -68,20 +68,19 @@ class _Trial:
 
     async def _set_up(self, model: object) -> bool:
         expected = self._fails_at
-        for stage, call in self.driver.stages(model):
-            try:
-                await call()
-            except Exception as error:
-                if isinstance(error, ModuleNotFoundError) and stage != "prepare":
-                    self.missing = str(error)
-                elif stage != expected:
-                    instead = f", not at {expected}" if expected else ""
-                    self._note(f"failed at {stage}{instead}", error)
-                return False
-            if stage == expected:
-                self._note(f"{stage} succeeded, but was expected to fail")
-                return False
-        return True
+        try:
+            await self.driver.set_up(model, prepare=expected != "load")
+        except Exception as error:
+            stage = self.driver.stage
+            if isinstance(error, ModuleNotFoundError) and stage != "prepare":
+                self.missing = str(error)
+            elif stage != expected:
+                instead = f", not at {expected}" if expected else ""
+                self._note(f"failed at {stage}{instead}", error)
+            return False
+        if expected:
+            self._note(f"{expected} succeeded, but was expected to fail")
+        return not expected
 
     async def _try(self, label: str, case: Case) -> None:
         inputs = await self.driver.ready(case.inputs)

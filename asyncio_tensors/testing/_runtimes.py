@@ -79,27 +79,44 @@ def model_suffix(head: bytes, name: str = "") -> str:
     return suffix if suffix in (".tflite", ".circle") else ".onnx"
 
 
-class Runtime(ABC):
-    """A model runtime, which the constructor imports. `folder` is for its temporary files."""
+def _plain(array: object) -> npt.NDArray[Any]:
+    """A copy in C order and native byte order, with strings in a dtype of their own."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"the model gave {type(array).__name__}, which is not a tensor")
+    if array.dtype.hasobject:
+        return np.array(array.tolist())
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
 
+
+class Runtime(ABC):
+    """A model runtime. `folder` is for its temporary files.
+
+    Attributes:
+        package: Its module, the extra that installs that, and what a message says needs it.
+    """
+
+    package: tuple[str, str, str]
     inputs: list[Input]
-    output_names: list[str]
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+
+    def start(self) -> None:
+        self._module = require(*self.package)
 
     @abstractmethod
     def load(self, path: Path) -> None: ...
 
     @abstractmethod
-    def prepare(self) -> None:
-        """Also set `inputs` and `output_names`."""
+    def prepare(self) -> list[str]:
+        """Also set `inputs`, and give the names of the outputs."""
 
     @abstractmethod
     def _run(self, arrays: list[npt.NDArray[Any]]) -> list[Any]: ...
 
     def run(self, arrays: list[npt.NDArray[Any]]) -> list[Any]:
         """Left alone, some runtimes would cast an input, or resize one of fixed shape."""
+        arrays = [_plain(each) for each in arrays]
         if len(arrays) != len(self.inputs):
             raise ValueError(f"the count of inputs is {len(arrays)}, expected {len(self.inputs)}")
         for index, (array, (name, dtype, dims)) in enumerate(zip(arrays, self.inputs, strict=True)):
@@ -111,7 +128,7 @@ class Runtime(ABC):
                 or any(dim not in (-1, size) for dim, size in zip(dims, array.shape, strict=True))
             ):
                 raise ValueError(f"{label}: the shape is {array.shape}, expected {tuple(dims)}")
-        return self._run(arrays)
+        return [_plain(output) for output in self._run(arrays)]
 
     def specs(self) -> list[Input]:
         """The inputs, with a size of 1 where it is dynamic."""
@@ -126,10 +143,8 @@ def _onnx_dtype(kind: str) -> str:
 
 
 class OnnxRuntime(Runtime):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self._module = require("onnxruntime", "onnx", "An ONNX model")
-        self._unprepared: Exception | None = None
+    package = "onnxruntime", "onnx", "An ONNX model"
+    _unprepared: Exception | None = None
 
     def load(self, path: Path) -> None:
         try:
@@ -140,12 +155,12 @@ class OnnxRuntime(Runtime):
                 raise
             self._unprepared = error
 
-    def prepare(self) -> None:
+    def prepare(self) -> list[str]:
         if self._unprepared is not None:
             raise self._unprepared
         self._given = self._session.get_inputs()
         self.inputs = [Input(each.name, _onnx_dtype(each.type), None) for each in self._given]
-        self.output_names = [each.name for each in self._session.get_outputs()]
+        return [each.name for each in self._session.get_outputs()]
 
     def specs(self) -> list[Input]:
         return [
@@ -163,14 +178,12 @@ class OnnxRuntime(Runtime):
 
 
 class LiteRt(Runtime):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self._module = require("ai_edge_litert.interpreter", "litert", "LiteRT")
+    package = "ai_edge_litert.interpreter", "litert", "LiteRT"
 
     def load(self, path: Path) -> None:
         self._interpreter = self._module.Interpreter(model_path=str(path))
 
-    def prepare(self) -> None:
+    def prepare(self) -> list[str]:
         self._interpreter.allocate_tensors()
         self.inputs = [
             Input(
@@ -180,7 +193,7 @@ class LiteRt(Runtime):
             )
             for each in self._interpreter.get_input_details()
         ]
-        self.output_names = [each["name"] for each in self._interpreter.get_output_details()]
+        return [each["name"] for each in self._interpreter.get_output_details()]
 
     def _run(self, arrays: list[npt.NDArray[Any]]) -> list[Any]:
         interpreter = self._interpreter
@@ -202,9 +215,7 @@ class Onert(Runtime):
     It uses the native session, since `onert.infer` prepares only within its first run.
     """
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self._module = require("onert.native.libnnfw_api_pybind", "onert", "onert")
+    package = "onert.native.libnnfw_api_pybind", "onert", "onert"
 
     def load(self, path: Path) -> None:
         data = path.read_bytes()
@@ -221,9 +232,8 @@ class Onert(Runtime):
             info.dims = shape
             self._session.set_input_tensorinfo(index, info)
 
-    def prepare(self) -> None:
+    def prepare(self) -> list[str]:
         session, (inputs, outputs) = self._session, self._ports
-        self.output_names = [port.name for port in outputs]
         self.inputs = [
             Input(port.name, str(session.input_tensorinfo(index).dtype), port.dims)
             for index, port in enumerate(inputs)
@@ -232,13 +242,14 @@ class Onert(Runtime):
             self._resize(index, each.dims or [])
         session.set_prepare_config(self._module.prepare_config.ENABLE_INTERNAL_OUTPUT_ALLOC)
         session.prepare()
+        return [port.name for port in outputs]
 
     def _run(self, arrays: list[npt.NDArray[Any]]) -> list[Any]:
         for index, array in enumerate(arrays):
             self._resize(index, list(array.shape))
             self._session.set_input(index, array)
         self._session.run()
-        return [self._session.get_output(index) for index in range(len(self.output_names))]
+        return [self._session.get_output(index) for index in range(len(self._ports[1]))]
 
 
 RUNTIMES: dict[str, type[Runtime]] = {"onnxruntime": OnnxRuntime, "litert": LiteRt, "onert": Onert}

@@ -148,6 +148,55 @@ async def test_a_failure_at_prepare(runtime):
     assert "prepare succeeded" in await runtime.complaint(adder(runtime.suffix), fails_at="prepare")
 
 
+_STAND_IN = """
+import os
+from types import SimpleNamespace
+
+class Refusal(Exception):
+    pass
+
+class InferenceSession:
+    def __init__(self, path, providers):
+        if path.read_bytes() == b"broken":
+            raise Refusal("Load model from there failed")
+
+    def get_inputs(self):
+        return [SimpleNamespace(name="x", type="tensor(bfloat16)", shape=["n", 2])]
+
+    def get_outputs(self):
+        return [SimpleNamespace(name="y"), SimpleNamespace(name="text")]
+
+    def run(self, names, feed):
+        import numpy as np
+        x = feed["x"]
+        assert x.flags.c_contiguous and x.flags.writeable
+        print("a line of the runtime's", flush=True)
+        if not x.size:
+            os._exit(3)
+        return [x + x, np.array(["a", "bc"], object)]
+"""
+
+
+@on_one_loop
+async def test_the_child_with_a_stand_in_for_its_runtime(tmp_path, monkeypatch):
+    (tmp_path / "onnxruntime.py").write_text(_STAND_IN)
+    (tmp_path / "sitecustomize.py").write_text("print('Using a talkative site', flush=True)")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    runtime, x = Runtime("onnxruntime", ".onnx"), np.asfortranarray(X.astype("bfloat16"))
+    good = Case([x], [x + x, np.array(["a", "bc"])])
+    await runtime.check(b"broken", fails_at="load")
+    before = open_files()
+    message = await runtime.complaint(b"whole", [good, Case([x[:0]], []), good, Case([X], [])])
+    assert message.splitlines() == [
+        "onnxruntime: case 1: the run failed: the runtime crashed (exit status 3)",
+        "    a line of the runtime's",
+        "onnxruntime: case 3: the run failed: input 0 ('x'): the dtype is float32, "
+        "expected bfloat16",
+    ]
+    assert open_files() == before
+
+
 @pytest.fixture
 def signalled(monkeypatch):
     """Given a signal, has it sent to each child before its first run. Gives those children."""
