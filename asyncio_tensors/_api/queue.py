@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .._core import Array
 from .._devices import DeviceBackend, Operand, matched_operands
-from .._engine import Transfer, copy_values, direct_device, issue_direct
+from .._engine import copy_values, issue_direct
 from .._runtime import (
     Future,
     Place,
@@ -19,7 +19,6 @@ from .._runtime import (
     finished,
     pace,
     wait_detached,
-    wait_or_cancel,
 )
 from .handle import Handle
 from .operation import Operation
@@ -34,35 +33,6 @@ class _Copy(NamedTuple):
 
 
 _Step: TypeAlias = _Copy | Callable[[], Awaitable[object]]
-
-
-async def _issue_direct(transfer: Transfer, copies: Iterable[_Copy]) -> list[Future[None]]:
-    """Put on one device's stream as many of the first copies as it can make by itself.
-
-    The stream keeps them in order, and behind their frameworks' work, so the host waits for none.
-    """
-    chosen, spans, producers = None, [], []
-    for target, source in copies:
-        assert target.backend is not None
-        assert source.backend is not None
-        device = direct_device(target.span, target.backend, source.span, source.backend)
-        chosen = chosen or device
-        if (
-            device is None
-            or device is not chosen
-            or target.dtype != source.dtype
-            or source.span.gpu not in (None, device.gpu)
-        ):
-            break
-        spans.append((target.span, source.span))
-        for each in (target, source):
-            if each.span.gpu is not None and each.producer not in producers:
-                producers.append(each.producer)
-    if chosen is None or not spans:
-        return []
-    return await wait_or_cancel(
-        transfer.proactor.waiters.submit(issue_direct, transfer, chosen, spans, producers)
-    )
 
 
 class _Outcome:
@@ -171,7 +141,7 @@ class Queue(Handle):
         copies = self._next_copies()
         await self._operation.locate(each for copy in copies for each in copy)
         async with self._operation.transfer() as transfer:
-            issued = await _issue_direct(transfer, copies)
+            issued = await issue_direct(transfer, copies)
             if not issued:
                 await copy_values(transfer, *step)
             for over in issued[:-1]:

@@ -1,4 +1,4 @@
-"""Copies between arrays. Host memory stands in for a file, so the same two loops do the work."""
+"""Copies between arrays. Host memory stands in for a file, so loads and downloads do the work."""
 
 from bisect import bisect_right
 from collections import defaultdict, deque
@@ -11,41 +11,43 @@ import numpy as np
 
 from .._core import DeviceError, Layout, Ranges, Span, simplify
 from .._devices import HOST, DeviceBackend, Fence, Method, Operand, plan_copy, span_of
-from .._io import Store, StoreSink, StoreSource
+from .._io import INLINE_BYTES, RangeSource
 from .._native import Extent, MoveJob, Pieces
-from .._runtime import Future, map_bounded, pace, wait_or_cancel
+from .._runtime import Future, Proactor, map_bounded, pace, wait_or_cancel
 from .allocate import ON_HOST, Destination, await_producers
-from .core_read import LANE_BYTES
 from .cursor import Cursor
-from .plan import Conversion, Move, Plan
-from .read import read_plan
+from .download import download
+from .plan import Chunk, Conversion, Move, Plan
+from .read import LANE_BYTES, read_plan
 from .transfer import Transfer
-from .write import write_plan
 
 _BYTE = np.dtype(np.uint8)
+_INLINE_RANGES = 128
 
 
-class SpanStore(Store):
-    """The bytes of some host spans, each in C order, end to end."""
+class _SpanSource(RangeSource):
+    local = located = True
 
-    located = True
-
-    def __init__(self, spans: Sequence[Span], label: str = "") -> None:
-        self.label = label
+    def __init__(self, spans: Sequence[Span], label: str, proactor: Proactor) -> None:
+        super().__init__(label, proactor)
         self._spans = [span.merged() for span in spans]
-        self.starts = list(accumulate((span.nbytes for span in spans), initial=0))
-        self.size = self.starts[-1]
+        self._starts = list(accumulate((span.nbytes for span in spans), initial=0))
+        self.size = self._starts[-1]
+
+    @property
+    def lanes(self) -> int:
+        return self.proactor.cores
 
     def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
         found, end = [], offset + nbytes
         while offset < end:
-            index = bisect_right(self.starts, offset) - 1
-            size = min(end, self.starts[index + 1]) - offset
-            found.append(Extent(self._spans[index], offset - self.starts[index], size))
+            index = bisect_right(self._starts, offset) - 1
+            size = min(end, self._starts[index + 1]) - offset
+            found.append(Extent(self._spans[index], offset - self._starts[index], size))
             offset += size
         return found
 
-    def read(self, ranges: Ranges, lane: int = 0) -> None:
+    def _read(self, ranges: Ranges) -> None:
         pieces = Pieces()
         for offset, view in ranges:
             done = 0
@@ -54,19 +56,19 @@ class SpanStore(Store):
                 done += extent.nbytes
         MoveJob(pieces).run()
 
-    def write(self, offset: int, views: Sequence[memoryview]) -> None:
-        pieces = Pieces()
-        for view in views:
-            flat, done = Span.of_bytes(view), 0
-            for span, start, nbytes in self.extents(offset, len(view)):
-                assert isinstance(span, Span)
-                pieces.add(Extent(flat, done, nbytes), span, start)
-                done += nbytes
-            offset += done
-        MoveJob(pieces).run()
+    async def read_ranges(self, ranges: Ranges, lane: int) -> None:
+        if len(ranges) <= _INLINE_RANGES and sum([len(view) for _, view in ranges]) <= INLINE_BYTES:
+            self._read(ranges)
+        else:
+            await self.proactor.offload(self._read, ranges)
 
 
-def direct_device(
+def cursor_over(transfer: Transfer, spans: Sequence[Span], label: str = "") -> Cursor:
+    """Reads the bytes of some host spans, each in C order, end to end."""
+    return Cursor(_SpanSource(spans, label, transfer.proactor), transfer.pool)
+
+
+def _direct_device(
     target: Span, into: DeviceBackend, source: Span, out_of: DeviceBackend, *, pinned: bool = False
 ) -> DeviceBackend | None:
     """The device whose stream can make this copy in one step, with no slot and no temporary.
@@ -85,11 +87,11 @@ def direct_device(
     return gpu if (pinned or host.pinned) and method is not Method.PACKED else None
 
 
-def issue_direct(
+def _issue(
     transfer: Transfer,
     device: DeviceBackend,
     copies: Sequence[tuple[Span, Span]],
-    producers: Iterable[object] = (),
+    producers: Iterable[object],
 ) -> list[Future[None]]:
     """Have a device make these copies in order, behind what is queued on the `producers`.
 
@@ -122,6 +124,43 @@ def issue_direct(
         transfer.finish_later(stream, partial(finish, copies))
 
 
+async def _copy_directly(
+    transfer: Transfer,
+    device: DeviceBackend,
+    copies: Sequence[tuple[Span, Span]],
+    producers: Iterable[object] = (),
+) -> list[Future[None]]:
+    job = transfer.proactor.waiters.submit(_issue, transfer, device, copies, producers)
+    return await wait_or_cancel(job)
+
+
+async def issue_direct(
+    transfer: Transfer, copies: Iterable[tuple[Operand, Operand]]
+) -> list[Future[None]]:
+    """Put on one device's stream as many of the first copies as it can make by itself.
+
+    The stream keeps them in order, and behind their frameworks' work, so the host waits for none.
+    """
+    chosen, spans, producers = None, [], []
+    for target, source in copies:
+        assert target.backend is not None
+        assert source.backend is not None
+        device = _direct_device(target.span, target.backend, source.span, source.backend)
+        chosen = chosen or device
+        if (
+            device is None
+            or device is not chosen
+            or target.dtype != source.dtype
+            or source.span.gpu not in (None, device.gpu)
+        ):
+            break
+        spans.append((target.span, source.span))
+        for each in (target, source):
+            if each.span.gpu is not None and each.producer not in producers:
+                producers.append(each.producer)
+    return await _copy_directly(transfer, chosen, spans, producers) if chosen and spans else []
+
+
 async def copy_values(
     transfer: Transfer,
     target: Operand,
@@ -145,7 +184,8 @@ async def copy_values(
         if out_of.gpu is not None:  # a cast has a slot on one side
             [array] = await ON_HOST.allocate(transfer, [Layout.of(source.dtype, source.shape)])
             await _copy_span(transfer, out_of := Span.of(array), HOST, source.span, source.backend)
-        await _from_host(transfer, Move.of(0, into, target.backend, conversion), out_of, label)
+        plan = Plan(Move.of(0, into, target.backend, conversion))
+        await read_plan(transfer, cursor_over(transfer, [out_of], label), plan, counted=False)
         await transfer.drain()
         return
     if conversion.granule > 1:
@@ -167,15 +207,14 @@ async def copy_many(transfer: Transfer, copies: Sequence[tuple[Operand, Operand]
         if not source.backend.staged:
             plan.add(Move(plan.nbytes, target.nbytes, target.span.merged().view()))
             spans.append(source.span)
-        elif device := direct_device(target.span, target.backend, source.span, source.backend):
+        elif device := _direct_device(target.span, target.backend, source.span, source.backend):
             direct[device].append(simplify(target.span, source.span))
         else:
             await copy_values(transfer, target, source, settled=True)
         await pace()
     for device, own in direct.items():
-        await wait_or_cancel(transfer.proactor.waiters.submit(issue_direct, transfer, device, own))
-    cursor = Cursor(StoreSource(SpanStore(spans), transfer.proactor), transfer.pool)
-    await read_plan(transfer, cursor, plan, counted=False)
+        await _copy_directly(transfer, device, own)
+    await read_plan(transfer, cursor_over(transfer, spans), plan, counted=False)
     await transfer.drain()
 
 
@@ -196,55 +235,47 @@ async def _copy_span(
         await _copy_span(transfer, middle, where, source, out_of)
         await _copy_span(transfer, target, into, middle, where)
         return
-    proactor, device = transfer.proactor, direct_device(target, into, source, out_of)
-    if device is None and (target.gpu is None) != (source.gpu is None):
-        if await _copied_as_pinned(transfer, target, into, source, out_of):
-            return
+    if device := _direct_device(target, into, source, out_of):
+        await _copy_directly(transfer, device, [(target, source)])
+    elif not await _copied_as_pinned(transfer, target, into, source, out_of):
         # To a GPU, `cpu:N` is host memory.
-        into, out_of = (HOST, out_of) if target.gpu is None else (into, HOST)
-    if device is not None:
-        await wait_or_cancel(
-            proactor.waiters.submit(issue_direct, transfer, device, [(target, source)])
-        )
-    elif into.staged or (not out_of.staged and not source.flat):
-        await _from_host(transfer, Move.of(0, target, into), source)
-    else:
-        await proactor.on_lane(_to_host, transfer, SpanStore([target]), Move.of(0, source, out_of))
+        if target.gpu is None and (source.gpu is not None or (out_of.staged and not into.staged)):
+            move = Move.of(0, source, out_of)
+            await transfer.proactor.on_lane(_to_host, transfer, target.merged(), move)
+        else:
+            plan = Plan(Move.of(0, target, into))
+            await read_plan(transfer, cursor_over(transfer, [source]), plan, counted=False)
     await transfer.drain()
 
 
-async def _from_host(transfer: Transfer, move: Move, source: Span, label: str = "") -> None:
-    plan = Plan()
-    plan.add(move)
-    cursor = Cursor(StoreSource(SpanStore([source], label), transfer.proactor), transfer.pool)
-    await read_plan(transfer, cursor, plan, counted=False)
-
-
-async def _to_host(transfer: Transfer, store: SpanStore, move: Move) -> None:
-    lanes = transfer.proactor.cores
-    if move.device is not None:
-        lanes = min(lanes, max(1, transfer.ring(move.device).share // 2))
+async def _to_host(transfer: Transfer, target: Span, move: Move) -> None:
+    assert move.device is not None
+    ring = transfer.ring(move.device)
+    lanes = min(transfer.proactor.cores, max(1, ring.share // 2))
     share = max(2 * LANE_BYTES, -(-move.nbytes // lanes))
 
-    async def write(start: int) -> None:
-        plan = Plan([(move, start, min(start + share, move.nbytes))])
-        sink = StoreSink(store, transfer.proactor, start=start)
-        await write_plan(transfer, sink, plan, counted=False)
+    async def unpack(chunk: Chunk, views: list[memoryview]) -> None:
+        pieces = Pieces()
+        pieces.add(Extent(Span.of_bytes(views[0]), 0, chunk.nbytes), target, chunk.pieces[0][1])
+        await transfer.proactor.offload(MoveJob(pieces).run)
 
-    await map_bounded(write, range(0, move.nbytes, share), lanes)
+    async def fetch(start: int) -> None:
+        (plan := Plan()).put((move, start, min(start + share, move.nbytes)))
+        await download(transfer, plan.chunks(lambda _: ring.slot_bytes), "", unpack)
+
+    await map_bounded(fetch, range(0, move.nbytes, share), lanes)
 
 
 async def _copied_as_pinned(
     transfer: Transfer, target: Span, into: DeviceBackend, source: Span, out_of: DeviceBackend
 ) -> bool:
-    """Copy without the ring, if somebody else has pinned all of the host's side."""
-    gpu = direct_device(target, into, source, out_of, pinned=True)
+    """Copy between a GPU and the host without the ring, if somebody else has pinned the latter."""
+    gpu = _direct_device(target, into, source, out_of, pinned=True)
     host, submit = target if target.gpu is None else source, transfer.proactor.waiters.submit
     if gpu is None or not await wait_or_cancel(submit(gpu.may_be_pinned, host)):
         return False
     try:
-        await wait_or_cancel(submit(issue_direct, transfer, gpu, [(target, source)]))
+        await _copy_directly(transfer, gpu, [(target, source)])
     except DeviceError:  # it is pinned in parts; the ring will meet any other cause again
         return False
-    await transfer.drain()
     return True

@@ -2,21 +2,21 @@
 
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from .._core import DType, Overflow, Ranges, Span, c_strides, native, swap_unit, view_of
 from .._devices import HOST, Copy, DeviceBackend
 from .._native import Cast
-from .._runtime import Future, finished
+from .._runtime import scratch
 from .codecs import Digest, Sum
 from .cursor import Cursor
 
 _DIRECT_PIECES, _STAGED_PIECES = 1024, 256
 _RIDING_BYTES = 4096
 """Host memory of up to this size, such as a header, is moved with the slot's worth around it."""
-SLOT_ALIGN = 64
+_SLOT_ALIGN = 64
 
 
 class Conversion(NamedTuple):
@@ -72,10 +72,16 @@ class Move:
 
     @staticmethod
     def of(
-        offset: int, span: Span, backend: DeviceBackend, conversion: Conversion = _NONE
+        offset: int,
+        span: Span,
+        backend: DeviceBackend,
+        conversion: Conversion = _NONE,
+        *,
+        guarded: bool = False,
     ) -> "Move":
+        """Only the core touches memory that is `guarded`, since it survives SIGBUS."""
         span = conversion.applied(span).merged()
-        if backend.staged or not span.flat or conversion.cast:
+        if backend.staged or not span.flat or conversion.cast or guarded:
             nbytes = span.nbytes * (conversion.granule if conversion.cast else 1)
             return Move(offset, nbytes, span, backend if backend.staged else HOST, conversion)
         return Move(offset, span.nbytes, span.view() if span.nbytes else view_of(b""))
@@ -83,24 +89,6 @@ class Move:
 
 Piece: TypeAlias = tuple[Move, int, int]
 """A move's bytes from a start to a stop."""
-
-
-class Origins:
-    """The piece of a plan that each row of a job's table is."""
-
-    def __init__(self) -> None:
-        self.nbytes = self.payload = 0
-        self._pieces: list[Piece] = []
-
-    def add(self, piece: Piece) -> None:
-        move, start, stop = piece
-        self._pieces.append(piece)
-        self.nbytes += stop - start
-        self.payload += (stop - start) * move.payload
-
-    def within(self, row: int, start: int, nbytes: int) -> Piece:
-        move, first, _ = self._pieces[row]
-        return move, first + start, first + start + nbytes
 
 
 def copies_of(piece: Piece, stored: Span, overflow: Overflow, label: str) -> list[Copy]:
@@ -122,37 +110,38 @@ def copies_of(piece: Piece, stored: Span, overflow: Overflow, label: str) -> lis
     return copies
 
 
-class Chunk(NamedTuple):
-    """What one step moves: through a slot of `device`, or else directly."""
+class Chunk:
+    """The pieces that one step or one job moves: through a slot of `device`, or else directly."""
 
-    device: DeviceBackend | None
-    pieces: list[Piece]
+    __slots__ = ("device", "nbytes", "pieces")
 
-    @property
-    def start(self) -> int:
-        return self.pieces[0][0].offset + self.pieces[0][1]
+    def __init__(self, device: DeviceBackend | None) -> None:
+        self.device, self.nbytes = device, 0
+        self.pieces: list[Piece] = []
 
-    @property
-    def nbytes(self) -> int:
-        return sum(stop - start for _, start, stop in self.pieces)
+    def add(self, piece: Piece) -> None:
+        self.pieces.append(piece)
+        self.nbytes += piece[2] - piece[1]
 
     @property
     def payload(self) -> int:
         return sum([stop - start for move, start, stop in self.pieces if move.payload])
 
-    def buffers(self) -> list[tuple[int, memoryview]]:
-        """Each piece's offset and buffer, where they go through no slot."""
-        return self.lay_out(view_of(b""))
+    def within(self, number: int, start: int, nbytes: int) -> Piece:
+        """A part of one of its pieces."""
+        move, first, _ = self.pieces[number]
+        return move, first + start, first + start + nbytes
 
-    def lay_out(self, buffer: memoryview) -> list[tuple[int, memoryview]]:
-        """Each piece's offset and buffer: its own if it has one, and else a part of this."""
+    def lay_out(self, slot: memoryview | None = None) -> list[tuple[int, memoryview]]:
+        """Each piece's offset and buffer: its own, or else a part of a slot or of a new buffer."""
         ranges, first = [], 0
         for move, start, stop in self.pieces:
             if isinstance(move.memory, memoryview):
                 ranges.append((move.offset + start, move.memory[start:stop]))
             else:
-                ranges.append((move.offset + start, buffer[first : first + stop - start]))
-                first += stop - start + (start - stop) % SLOT_ALIGN
+                slot = slot or scratch(self.nbytes + _SLOT_ALIGN * len(self.pieces))
+                ranges.append((move.offset + start, slot[first : first + stop - start]))
+                first += stop - start + (start - stop) % _SLOT_ALIGN
         return ranges
 
     def staged(self, ranges: Ranges) -> list[tuple[Piece, Span]]:
@@ -169,99 +158,64 @@ class Chunk(NamedTuple):
 
 
 class Plan:
-    """Pieces that are still to be moved, in order of their offsets. Lanes share it.
+    """Pieces that are still to be moved, in order of their offsets.
+
+    Once it is filled, lanes may share it.
 
     Attributes:
         nbytes: Of the pieces.
-        coming: Bytes that are yet to be added, while lanes already work on it.
+        coming: Bytes that are yet to be added, while the core already works on it.
         devices: Those that its moves go through.
         decodes: For tensors that are not plain ranges: each reads one, given a cursor of its own.
     """
 
-    def __init__(self, pieces: Iterable[Piece] = ()) -> None:
-        self.pieces = deque(pieces)
-        self.nbytes = sum(stop - start for _, start, stop in self.pieces)
-        self.coming = 0
-        self.aborted = False
-        self.devices = {move.device for move, _, _ in self.pieces if move.device is not None}
+    def __init__(self, *moves: Move) -> None:
+        self.pieces: deque[Piece] = deque()
+        self.nbytes = self.coming = 0
+        self.devices: set[DeviceBackend] = set()
         self.decodes: list[Callable[[Cursor], Awaitable[None]]] = []
         self._lock = threading.Lock()
-        self._grown: Future[None] | None = None
+        self.add(*moves)
 
     def add(self, *moves: Move) -> None:
-        with self._lock:
-            for move in moves:
-                if move.nbytes and not self.aborted:
-                    self.pieces.append((move, 0, move.nbytes))
-                    self.nbytes += move.nbytes
-                    if move.device is not None:
-                        self.devices.add(move.device)
+        for move in moves:
+            if move.nbytes:
+                self.put((move, 0, move.nbytes))
 
-    def put(self, pieces: Sequence[Piece]) -> None:
-        """Add pieces that were taken from a plan."""
-        with self._lock:
-            self.pieces += pieces
-            self.nbytes += sum([stop - start for _, start, stop in pieces])
+    def put(self, piece: Piece) -> None:
+        move, start, stop = piece
+        self.pieces.append(piece)
+        self.nbytes += stop - start
+        if move.device is not None:
+            self.devices.add(move.device)
 
-    def take_some(self, room: int) -> list[Piece]:
-        """The next pieces, wherever they go, of up to `room` bytes."""
-        taken: list[Piece] = []
-        with self._lock:
-            while self.pieces and len(taken) < _DIRECT_PIECES:
-                move, start, stop = self.pieces[0]
-                if (size := min(stop - start, room - room % move.conversion.granule)) <= 0:
-                    break
-                taken.append((move, start, start + size))
-                room, self.nbytes = room - size, self.nbytes - size
-                if start + size < stop:
-                    self.pieces[0] = move, start + size, stop
-                    break
-                self.pieces.popleft()
-        return taken
-
-    def expect(self, coming: int) -> None:
-        """Say how much is still coming, and wake the lanes that wait for more."""
-        with self._lock:
-            self.coming, grown, self._grown = 0 if self.aborted else coming, self._grown, None
-        if grown is not None:
-            grown.finish(None)
-
-    def more(self) -> Future[None] | None:
-        """What to wait for before trying `take` again; None if there will be no more."""
-        with self._lock:
-            if self.pieces:
-                return finished(None)
-            self._grown = self._grown or (Future() if self.coming else None)
-            return self._grown
-
-    def abort(self) -> None:
+    def clear(self) -> None:
+        """After a failure: let go of the arrays, and stop the other lanes."""
         with self._lock:
             self.pieces.clear()
-            self.nbytes, self.aborted = 0, True
-        self.expect(0)
+            self.nbytes, self.decodes = 0, []
 
     def take(self, room: Callable[[DeviceBackend | None], int]) -> Chunk | None:
-        """The next pieces that go one way, and fit the `room` for that way."""
+        """The next pieces that go one way, and fit the `room` for that way, if any do."""
         with self._lock:
             if not self.pieces:
                 return None
-            device = self.pieces[0][0].device
-            taken: list[Piece] = []
+            chunk = Chunk(device := self.pieces[0][0].device)
             left, most = room(device), _DIRECT_PIECES if device is None else _STAGED_PIECES
-            while self.pieces and len(taken) < most:
+            while self.pieces and len(chunk.pieces) < most:
                 move, start, stop = self.pieces[0]
                 rides = move.device is None and move.nbytes <= _RIDING_BYTES
-                if move.device is not device and not rides:
+                size = min(stop - start, left - left % move.conversion.granule)
+                if size <= 0 or (move.device is not device and not rides):
                     break
-                size = min(stop - start, left)
-                size -= size % move.conversion.granule
-                if size <= 0:
-                    break
-                taken.append((move, start, start + size))
-                self.nbytes -= size
+                chunk.add((move, start, start + size))
                 if start + size < stop:
                     self.pieces[0] = move, start + size, stop
                     break
                 self.pieces.popleft()
-                left -= size + (-size % SLOT_ALIGN if device else 0)
-            return Chunk(device, taken)
+                left -= size + (-size % _SLOT_ALIGN if device else 0)
+            self.nbytes -= chunk.nbytes
+            return chunk if chunk.nbytes else None
+
+    def chunks(self, room: Callable[[DeviceBackend | None], int]) -> Iterator[Chunk]:
+        return iter(lambda: self.take(room), None)

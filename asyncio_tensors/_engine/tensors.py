@@ -37,14 +37,14 @@ from .._core import (
     view_of,
 )
 from .._devices import Operand, span_of
-from .._io import Source, StoreSource
+from .._io import Source
 from .._runtime import SHARED_BYTES, host_empty, pace
 from .allocate import ON_HOST, Destination, await_producers, mismatch, part_layout
 from .codecs import BlobReader, digest_of, needs_own_pass, verify_blob
-from .copy import SpanStore, copy_values
+from .copy import copy_values, cursor_over
 from .cursor import Cursor, EndOfDataError
 from .plan import Conversion, Move, Plan
-from .read import read_plan
+from .read import LANE_BYTES, read_plan
 from .rows import gather_rows, nearby_rows, places_of_all, put_rows, verify_rows
 from .strided import StridedSource
 from .transfer import Transfer
@@ -140,7 +140,7 @@ async def read_tensors(
 ) -> list[Array]:
     """Read checked tensors, given in the order of their bytes, into `outs` or new arrays.
 
-    They are allocated a batch at a time, while lanes read the batches before.
+    They are allocated a batch at a time, while the core reads the batches before.
     """
     seekable = cursor.source.size is not None
     # A strided region is read after its batch's plan, and a stream could not go back to it.
@@ -151,17 +151,16 @@ async def read_tensors(
 
     async def add_next() -> None:
         arrays.extend(await planner.add(batches.popleft()[0], outs, regions))
-        plan.expect(sum(nbytes for _, nbytes in batches) if seekable else 0)
+        plan.coming = sum(nbytes for _, nbytes in batches) if seekable else 0
 
     await await_producers(transfer, outs.values())
     try:
         while batches:
             await add_next()
-            extend = add_next if seekable and batches else None
-            await read_plan(transfer, cursor, plan, extend=extend, counted=counted)
+            await read_plan(transfer, cursor, plan, extend=add_next, counted=counted)
     except BaseException as error:
         arrays.clear()
-        plan.abort()
+        plan.clear()
         if isinstance(error, EndOfDataError):
             raise cut_short(cursor.source.label, tensors, error.offset) from None
         raise
@@ -298,20 +297,21 @@ class Planner:
         return arrays
 
     def _block_moves(self, block: _Block, memory: Array) -> Iterator[Move]:
-        backend, span = self._destination.backend, span_of(memory)
-        view = None if backend.staged else view_of(memory)
+        backend = self._destination.backend
+        whole = span_of(memory) if backend.staged else view_of(memory)
         for (stored, start), stop in zip(block.segments, [*block.ends, block.nbytes], strict=True):
-            if view is None:
-                move = Move(
-                    stored.start, stop - start, span.at(start, (stop - start,), (1,)), backend
-                )
+            size = stop - start
+            if isinstance(whole, Span):
+                move = Move(stored.start, size, whole.at(start, (size,), (1,)), backend)
             else:
-                move = Move(stored.start, stop - start, view[start:stop])
-            move.digest = digest_of(self._label, stored)
+                move = Move(stored.start, size, whole[start:stop])
+            move.digest = stored.blob.checksum and digest_of(self._label, stored)
             yield move
 
     async def _set_digest(self, move: Move, stored: StoredTensor) -> None:
         """Have the checksum of a plain blob verified: as `move` is read, or else by itself."""
+        if stored.blob.checksum is None:
+            return
         move.digest = digest_of(self._label, stored)
         if move.digest is not None and not move.nbytes:
             await self._transfer.proactor.offload(move.digest, 0, view_of(b""))
@@ -349,7 +349,9 @@ class Planner:
         within, span = _in_stored_order(stored, region, span)
         assert into.backend is not None
         conversion = Conversion.between(into.dtype, stored.stored_dtype, stored.name)
-        move = Move.of(stored.start, span, into.backend, conversion)
+        # Python would copy a small one from a buffer, and die if its file has been cut short.
+        guarded = isinstance(into.array, np.memmap) and span.nbytes <= LANE_BYTES
+        move = Move.of(stored.start, span, into.backend, conversion, guarded=guarded)
         if codec is None and whole:
             await self._set_digest(move, stored)
         if codec is None and within.flat:
@@ -404,19 +406,15 @@ async def _read_through(
     """Read the bytes `within` a tensor, through its codec."""
     blob = BlobReader(cursor, stored, transfer.pool)
     cursor, move.offset = blob.cursor, blob.start + within.address
-    source: Source | None = None
     if not (stored.plain or _ascends(within)):  # a compressed blob cannot go back
         low, high = within.bounds()
         held = Span.of_bytes(await cursor.take(blob.start + low, high - low))
-        store = SpanStore([held.at(0, within.shape, within.strides)], cursor.source.label)
-        source = StoreSource(store, transfer.proactor)
+        spans = [held.at(0, within.shape, within.strides)]
+        cursor, move.offset = cursor_over(transfer, spans, cursor.source.label), 0
     elif not within.flat:
         source = StridedSource(cursor, within.at(blob.start, within.shape, within.strides))
-    if source is not None:
         cursor, move.offset = Cursor(source, transfer.pool), 0
-    plan = Plan()
-    plan.add(move)
-    await read_plan(transfer, cursor, plan)
+    await read_plan(transfer, cursor, Plan(move))
     if verify:
         await blob.verify()
 
@@ -429,10 +427,10 @@ async def _cut_from_whole(
         [values] = await read_tensors(quiet, cursor, [stored], ON_HOST)
     cursor.source.verified.add(stored.blob.offset)
     span = Span.of(values.T if stored.layout.fortran else values)
-    source = StoreSource(SpanStore([span], cursor.source.label), transfer.proactor)
-    planner, name = Planner(transfer, source, ON_HOST), stored.name
+    held = cursor_over(transfer, [span], cursor.source.label)
+    planner, name = Planner(transfer, held.source, ON_HOST), stored.name
     await planner.add([StoredTensor.at(name, stored.layout, 0)], {name: into}, {name: region})
-    await read_plan(transfer, Cursor(source, transfer.pool), planner.plan)
+    await read_plan(transfer, held, planner.plan)
 
 
 async def _put(
@@ -521,15 +519,17 @@ async def place(
 
     The destination's casts go by the `names`, and their errors give the source's `label`.
     """
-    store = SpanStore([Span.of(a if a.flags.c_contiguous else a.T) for a in arrays], label)
-    blob = Blob(0, store.size)
+    cursor = cursor_over(
+        transfer, [Span.of(a if a.flags.c_contiguous else a.T) for a in arrays], label
+    )
+    starts = list(accumulate((a.nbytes for a in arrays), initial=0))
+    blob = Blob(0, starts[-1])
     tensors = [
         StoredTensor(
             name, Layout(a.dtype, a.shape, a.nbytes, not a.flags.c_contiguous), blob, offset
         )
-        for a, offset, name in zip(arrays, store.starts, names or repeat("arr_0"), strict=False)
+        for a, offset, name in zip(arrays, starts, names or repeat("arr_0"), strict=False)
     ]
-    cursor = Cursor(StoreSource(store, transfer.proactor), transfer.pool)
     return await read_tensors(transfer, cursor, tensors, destination, counted=False)
 
 

@@ -5,6 +5,7 @@ once the device has stopped. A round ends early when somebody waits for a slot.
 """
 
 from bisect import bisect_right
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from .._native import (
     Uploads,
 )
 from .._runtime import Future, Ring, Slot, current_lane, release_frames, wait_or_cancel
-from .plan import Move, Origins, Piece, copies_of
+from .plan import Chunk, Move, Piece, copies_of
 from .transfer import Transfer
 
 _SHORT_ROUND = 16
@@ -45,40 +46,60 @@ class Route(NamedTuple):
 
 
 class Upload:
-    """Pieces for one route, which up to `width` lanes move through up to `slots` slots."""
+    """Pieces for one route, which up to `width` lanes move through up to `slots` slots.
+
+    Args:
+        uncached: Gives the extents of a source's range that bypass the page cache, if those are
+            to be read.
+        summed: Pieces that have a digest are yet to be shown to it.
+    """
 
     def __init__(
-        self, transfer: Transfer, route: Route, label: str, width: int = 1, slots: int = 1
+        self,
+        transfer: Transfer,
+        route: Route,
+        label: str,
+        width: int = 1,
+        slots: int = 1,
+        uncached: Callable[[int, int], list[Extent]] | None = None,
+        *,
+        summed: bool = True,
     ) -> None:
-        self.origins = Origins()
+        self.chunk = Chunk(route.device)
         self._transfer, self._route, self._label = transfer, route, label
+        self._uncached, self._summed = uncached, summed
         self._width = min(width, MOST_SEATS)
         self._most_slots = min(slots, 2 * self._width)
         self._table = Uploads()
         self._starts: list[int] = []
         self._done = 0
 
-    def add(self, piece: Piece, source: Extent, uncached: int = -1, summed: bool = False) -> None:
-        move, start, _ = piece
+    def add(self, piece: Piece, source: Extent) -> None:
+        move, start, stop = piece
         assert isinstance(move.memory, Span)
         # For callbacks, a target is an offset among all the pieces' bytes.
-        self._starts.append(self.origins.nbytes)
-        target = move.memory.address + start if self._route.driven else self.origins.nbytes
+        self._starts.append(self.chunk.nbytes)
+        target = move.memory.address + start if self._route.driven else self.chunk.nbytes
         granule = move.conversion.granule if move.conversion.cast else 1
-        self._table.add(source, target, granule, summed, uncached)
-        self.origins.add(piece)
+        direct = self._uncached and self._uncached(move.offset + start, stop - start)
+        fd = direct[0].place if direct and isinstance(direct[0].place, int) else -1
+        self._table.add(source, target, granule, self._summed and move.digest is not None, fd)
+        self.chunk.add(piece)
+
+    def start(self) -> Future[list[Part]]:
+        return self._transfer.proactor.start_lane(self.run)
 
     async def run(self) -> list[Part]:
         """On a lane: upload it all, and give the parts that were summed."""
         parts = []
-        while self._done < self.origins.nbytes:
+        while self._done < self.chunk.nbytes:
             done = await wait_or_cancel(await self._begin())
             self._done += done.nbytes
             parts += done.parts
             self._transfer.pool.add("source_wait", done.filling)
         return parts
 
-    async def start(self) -> None:
+    async def leave_running(self) -> None:
         """On a lane: begin an upload that fits one slot, and leave the transfer to wait for it."""
         self._transfer.track(await self._begin(awaited=False))
 
@@ -86,31 +107,41 @@ class Upload:
         transfer, device = self._transfer, self._route.device
         transfer.check()
         ring, began = await transfer.pinned_ring(device), perf_counter()
-        needed = min(self._most_slots, (self.origins.nbytes - self._done) // ring.slot_bytes + 1)
+        needed = min(self._most_slots, (self.chunk.nbytes - self._done) // ring.slot_bytes + 1)
         held = _Round(transfer, device, ring, await ring.acquire(device))
+        lane, waiters = current_lane(), transfer.proactor.waiters
+        assert lane is not None
+        threads = lane.threads
         try:
             transfer.pool.add("device_wait", perf_counter() - began)
             while len(held.slots) < needed and (slot := ring.try_acquire(device)):
                 held.slots.append(slot)
-            await held.take_streams(min(self._width, len(held.slots)))
+            while len(held.streams) < min(self._width, len(held.slots)):
+                if (stream := device.spare_stream(waiters)) is None:
+                    await lane.move_to(waiters)  # a device may stall
+                held.streams.append(stream or device.stream(waiters))
             if not self._route.driven:
                 held.callbacks = [Callbacks(stream, self._copies) for stream in held.streams]
             short = len(held.slots) < needed
-            steps = _SHORT_ROUND * len(held.slots) if short else self.origins.nbytes
+            steps = _SHORT_ROUND * len(held.slots) if short else self.chunk.nbytes
             job = held.job(self._table, self._done, steps)
             assert awaited or job.steps == 1
             if awaited and job.steps == 1:
-                await held.run_here(job, may_stall=device.gpu is not None or not self._route.driven)
+                if device.gpu is not None or not self._route.driven:
+                    await lane.move_to(waiters)
+                held.run_here(job)
             else:
-                held.start(job, self.origins)
+                held.start(job, self.chunk)
         except BaseException:
             held.give_back()
             raise
+        finally:
+            lane.threads = threads
         return held
 
     def _copies(self, target: int, address: int, nbytes: int) -> Copies:
         index = bisect_right(self._starts, target) - 1
-        piece = self.origins.within(index, target - self._starts[index], nbytes)
+        piece = self.chunk.within(index, target - self._starts[index], nbytes)
         slot = Span(address, (nbytes,), (1,), None)
         # A cast is refused now, before it can fail a device's stream and the copies there.
         return [
@@ -130,19 +161,6 @@ class _Round(Future[Uploaded]):
         self._transfer, self._device, self._ring = transfer, device, ring
         self._job: Future[Uploaded] | None = None
 
-    async def take_streams(self, count: int) -> None:
-        device, waiters, lane = self._device, self._transfer.proactor.waiters, current_lane()
-        assert lane is not None
-        threads = lane.threads
-        try:
-            while len(self.streams) < count:
-                if (stream := device.spare_stream(waiters)) is None:
-                    await lane.move_to(waiters)  # a device may stall
-                    stream = device.stream(waiters)
-                self.streams.append(stream)
-        finally:
-            lane.threads = threads
-
     def job(self, table: Uploads, skip: int, steps: int) -> UploadJob:
         ring, driver = self._ring, CALLBACK_DRIVER if self.callbacks else self._device.driver
         assert driver is not None
@@ -159,14 +177,9 @@ class _Round(Future[Uploaded]):
         self._job = job = self._transfer.proactor.submit(upload, self._ring.lanes)
         job.on_done(partial(self._ended, job, kept))
 
-    async def run_here(self, upload: UploadJob, *, may_stall: bool) -> None:
-        """Instead of `start`: do it on this lane, which is quicker for one slot."""
-        lane, job = current_lane(), Future[Uploaded]()
-        assert lane is not None
-        if may_stall:
-            threads = lane.threads
-            await lane.move_to(self._transfer.proactor.waiters)
-            lane.threads = threads
+    def run_here(self, upload: UploadJob) -> None:
+        """Instead of `start`: do it on this thread, which is quicker for one slot."""
+        job = Future[Uploaded]()
         try:
             job.finish(upload.run())
         except Exception as error:

@@ -136,11 +136,6 @@ class Proactor:
             return await function(*args)
         return await wait_or_cancel(self.start_lane(lambda: function(*args)))
 
-    async def leave_workers(self) -> None:
-        """Before long steps: on a lane, go on among the bulk lanes."""
-        if (lane := current_lane()) is not None and lane.threads is self.workers:
-            await lane.move_to(self.bulk)
-
     async def on_loop(self, function: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
         """Await `function` on an event loop: the current one, or else this proactor's."""
         if isinstance(current_scheduler(), LoopScheduler):

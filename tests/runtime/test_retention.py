@@ -24,20 +24,19 @@ def test_a_cancelled_load_frees_its_arrays_without_the_collector(tmp_path):
     code = """
         import gc, time
         from asyncio_tensors._runtime.memory import _mappings
-        from asyncio_tensors._engine.core_read import CoreRead
+        from asyncio_tensors._engine.read import _Read
         from asyncio_tensors._runtime.futures import Future
         from asyncio_tensors._runtime.tasks import wait_detached
 
         async def main():
             loop, stalled = asyncio.get_running_loop(), asyncio.Event()
 
-            async def stalling(read):
-                if not read._running:
-                    return
+            async def stalling(read, outcome, job):
+                await outcome
                 loop.call_soon_threadsafe(stalled.set)
                 await wait_detached(Future())
 
-            CoreRead._collect = stalling
+            _Read._account = stalling
             load = asyncio.create_task(at.load_dict(sys.argv[1]))
             await stalled.wait()
             print(len(_mappings))

@@ -14,7 +14,7 @@ import time
 import anyio
 import pytest
 
-from asyncio_tensors._engine import plan, staging
+from asyncio_tensors._engine import download, plan
 from asyncio_tensors._runtime import lanes, schedulers, workers
 
 _WAYS = [
@@ -41,9 +41,8 @@ class Canceller:
             (lanes.Lane, "checkpoint"),
             (lanes.Lane, "move_to"),
             (plan.Plan, "take"),
-            (plan.Plan, "take_some"),
-            (staging.Lease, "copy"),
-            (staging.Lease, "settle"),
+            (download.Download, "begin"),
+            (download.Download, "wait"),
         ]:
             monkeypatch.setattr(owner, name, self._stepping(getattr(owner, name)))
         init = workers.Job.__init__
