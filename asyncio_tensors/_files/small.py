@@ -17,7 +17,7 @@ from .._core import HostArray, Layout, Limits, Span, view_of
 from .._devices import Operand
 from .._formats import NPY, Format
 from .._io import local_path
-from .._native import ReadFiles
+from .._native import Extent, MoveJob, Pieces, ReadFiles
 from .._runtime import (
     SHARED_BYTES,
     LoopScheduler,
@@ -57,9 +57,8 @@ class _Batch(ReadFiles):
     larger: Sequence[tuple[_Larger, HostArray]] = ()
 
 
-def _flat_view(span: Span, layout: Layout) -> memoryview | None:
-    span = (span.transposed() if layout.fortran else span).merged()
-    return span.view() if span.flat else None
+def _as_stored(span: Span, layout: Layout) -> Span:
+    return (span.transposed() if layout.fortran else span).merged()
 
 
 class SmallFiles:
@@ -97,9 +96,8 @@ class SmallFiles:
             if (out := self._outs[place]) is None:
                 array = host_empty(shape[::-1], dtype).T if fortran else host_empty(shape, dtype)
             arrays.append(array if out is None else out.array)
-            view = _flat_view(Span.of(array) if out is None else out.span, layout)
-            assert view is not None
-            rests.append((start, view))
+            span = _as_stored(Span.of(array) if out is None else out.span, layout)
+            rests.append((start, span.view()))
         batch = _Batch([file.path for file in files], scratch(len(files) * _HEAD_BYTES), rests)
         batch.larger = list(zip(files, arrays, strict=True))
         return batch
@@ -113,7 +111,8 @@ class SmallFiles:
                 same = parse(buffer[at : at + length], limits) == file.header
                 found[file.place] = array if same else None
             return found
-        files, allowed, block = list(batch.files()), limits.max_tensor_bytes, None
+        files, allowed = list(batch.files()), limits.max_tensor_bytes
+        block = copies = None
         for place, (at, length, size) in enumerate(files, batch.first):
             if not (place + 1) % _FILES_PER_PACE:
                 await pace()
@@ -125,13 +124,16 @@ class SmallFiles:
                 continue
             if (out := self._outs[place]) is not None:
                 fits = (out.dtype, out.shape) == (dtype, shape)
-                if not fits or (view := _flat_view(out.span, header[1])) is None:
+                if not fits or not (target := _as_stored(out.span, header[1])).flat:
                     continue
             if length < size or start % 16:
                 del found[place]
                 self._larger.append(_Larger(place, batch.paths[place - batch.first], header))
             elif out is not None:
-                view[:], found[place] = buffer[at + start : at + size], out.array  # type: ignore[index]
+                if copies is None:  # the core makes them, since an out may be a file that shrank
+                    copies, source = Pieces(), Span.of_bytes(buffer)
+                copies.add(Extent(source, at + start, nbytes), target)
+                found[place] = out.array
             else:
                 if block is None:  # of the size that is needed; NumPy's copy would drop the GIL
                     used = max(at + length for at, length, _ in files)
@@ -139,6 +141,8 @@ class SmallFiles:
                 found[place] = np.ndarray(
                     shape, dtype, block, at + start, None, "F" if fortran else "C"
                 )
+        if copies is not None:
+            MoveJob(copies).run_briefly()
         return found
 
 

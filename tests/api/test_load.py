@@ -205,3 +205,28 @@ def test_load_many_works_under_a_low_limit_on_descriptors(path):
 async def test_an_argument_of_the_wrong_type_is_named(call, options, says, path):
     with pytest.raises(TypeError, match=says):
         await call(path, **options)
+
+
+def test_an_out_whose_file_was_cut_short_is_an_error(tmp_path):
+    code = """
+        from functools import partial
+        from pathlib import Path
+
+        folder = Path(sys.argv[1])
+        for size in 5000, 100_000:
+            out = np.memmap(folder / f"out{size}", "u1", "w+", shape=size)
+            os.truncate(out.filename, 0)
+            at.sync.save(small := folder / "a.npy", np.ones(size, "u1"))
+            at.sync.save(named := folder / "a.safetensors", {"a": np.ones(size, "u1")})
+            for call in [
+                partial(at.load, small, out=out),
+                partial(at.load, small.read_bytes(), out=out),
+                partial(at.load_many, [small, small], out=[None, out]),
+                partial(at.load_dict, named, out={"a": out}),
+            ]:
+                try:
+                    asyncio.run(call())
+                except OSError as error:
+                    print("cut short" in str(error))
+    """
+    assert run_child(code, tmp_path).split() == ["True"] * 8
