@@ -177,6 +177,8 @@ class DeviceChoice:
 
     def __init__(self, device: DeviceLike) -> None:
         self.given = device is not None
+        if device is None:
+            return
         if isinstance(device, Device):
             self._name = device.name
             self._backend: DeviceBackend | None = device._backend

@@ -187,7 +187,8 @@ async def load_dict(
         raise TypeError(f"regions must map names to indices, not be a {type(regions).__name__}")
     expected, choice = expected_format(format), DeviceChoice(device)
     opener = source_opener(source, Access(headers, storage_options))
-    casts, indices = Casts.of(dtype, floats_only=True), dict(regions or {})
+    casts = None if dtype is None else Casts.of(dtype, floats_only=True)
+    indices = dict(regions or {})
     if out is not None and wanted is not None:
         out = {name: out[name] for name in wanted if name in out}
     outs = await named_operands(out or {}, "out", writable=True, cast=cast)

@@ -11,7 +11,7 @@ from .buffers import (
     regroup,
 )
 from .casts import Casts, DTypes, cast_fault, is_complex, is_float
-from .decompress import Decompressor
+from .decompress import Decompressor, fast_gzip
 from .dtypes import (
     Array,
     DType,
@@ -24,7 +24,6 @@ from .dtypes import (
     native,
     packed_dtype,
     packed_type,
-    swap_unit,
     trusted_spec,
     whole_number,
 )
@@ -52,7 +51,6 @@ from .gil import (
     activity,
     blocked_since,
     gil_is_contended,
-    on_library_thread,
     start_slice,
     this_thread,
     yield_gil,
@@ -124,4 +122,3 @@ from .spans import (
     simplify,
 )
 from .views import view_of
-from .zlibs import fast_gzip, fast_zlib

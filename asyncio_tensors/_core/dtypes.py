@@ -42,11 +42,6 @@ def packed_type(dtype: DType) -> str | None:
     return dtype.metadata.get("packed") if dtype.metadata and dtype == np.uint8 else None
 
 
-def swap_unit(dtype: DType) -> int:
-    """How many bytes are reversed at a time to change a numeric dtype's byte order."""
-    return dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
-
-
 def whole_number(name: str, value: Any, *, least: int) -> int:
     """`value` as an int of at least `least`."""
     try:

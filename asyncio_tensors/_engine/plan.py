@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from .._core import DType, Overflow, Ranges, Span, c_strides, native, swap_unit, view_of
+from .._core import DType, Overflow, Ranges, Span, c_strides, native, view_of
 from .._devices import HOST, Copy, DeviceBackend
 from .._native import Cast
 from .._runtime import scratch
@@ -38,7 +38,9 @@ class Conversion(NamedTuple):
             return _NONE
         if native(held) != native(stored):
             return Conversion(stored.itemsize, (held, stored), name)
-        return Conversion(swap_unit(held))
+        return Conversion(
+            held.itemsize // 2 if held.kind == "c" else held.itemsize
+        )  # each part is reversed
 
     def applied(self, memory: Span) -> Span:
         """The same memory, with its bytes in the stored order; for a cast, its elements."""

@@ -13,7 +13,6 @@ from .._runtime import (
     Proactor,
     Ring,
     all_done,
-    release_frames,
     wait_detached,
     wait_or_cancel,
     wait_shielded,
@@ -101,20 +100,7 @@ class Transfer:
 
     def finish_later(self, stream: Stream, finish: Callable[[], None]) -> None:
         """Have another thread wait for the rest of a stream's copies, by calling `finish`."""
-        done: Future[None] = Future()
-        self.track(done, stream.abandon)
-
-        def watch() -> None:
-            try:
-                finish()
-            except BaseException as error:
-                release_frames(error)
-                done.fail(error)
-            else:
-                done.finish(None)
-
-        if self.proactor.waiters.submit(watch).error is not None:  # no thread could be started
-            watch()
+        self.track(self.proactor.waiters.submit_or_run(finish), stream.abandon)
 
     def check(self) -> None:
         if self._failure is not None:

@@ -207,8 +207,8 @@ class _Round(Future[Uploaded]):
             self._transfer.pool.add("device_wait", job.result().waiting)
             self.give_back()
             self.finish(job.result())
-        elif self._transfer.proactor.waiters.submit(self._stop, job.error, kept).error is not None:
-            self._stop(job.error, kept)  # no thread could be started
+        else:
+            self._transfer.proactor.waiters.submit_or_run(self._stop, job.error, kept)
 
     def _stop(self, error: BaseException, kept: object) -> None:
         """Wait for the copies that a failed job has left."""

@@ -115,7 +115,8 @@ async def _read_named(
     wanted: dict[str, None] | None,
     regions: Mapping[str, object],
 ) -> dict[str, Array]:
-    index = records.index
+    if not (index := records.index).metadata:  # which alone joins tensors
+        return await DictLoad(records, wanted, outs, regions, destination).run()
     pairs = {
         n: p for n, p in pairs_in(index, wanted, outs).items() if p.offsets.name not in regions
     }

@@ -20,9 +20,9 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 from .._core import start_slice, this_thread
 from .free_threading import library_thread
 from .futures import Future, Interrupt, release_frames
-from .green_threads import check_threads_are_real
 from .schedulers import Scheduler, use_scheduler
 from .threadless import turn_loop
+from .workers import check_threads_are_real
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")

@@ -58,7 +58,7 @@ def _finish_all(port: Port) -> None:
 class ThreadCompletions:
     """While any job is in flight, a thread waits in the core, and finishes their futures.
 
-    `start` has a thread call a function. Two such threads do no harm, so there is no lock.
+    `start` has a function called, by a new thread if it can. Two do no harm, so there is no lock.
     """
 
     def __init__(self, start: Callable[[Callable[[], None]], Future[None]]) -> None:
@@ -74,9 +74,7 @@ class ThreadCompletions:
             future.fail(error)
             return future
         if not self._serving:
-            serve = partial(self._serve, serving := [None])
-            if self._start(serve).error is not None:
-                serve()  # no thread can be started, and the job has begun
+            self._start(partial(self._serve, serving := [None]))
             self._serving = serving
         return future
 

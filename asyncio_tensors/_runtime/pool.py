@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from .._core import this_thread
 from . import topology
 from .futures import Future
-from .green_threads import check_threads_are_real
 from .proactor import Proactor
 from .ring import Ring
 from .schedulers import Scheduler
 from .threadless import python_is_exiting
-from .workers import Job, Workers
+from .workers import Job, Workers, check_threads_are_real
 
 _STAGING_BYTES_PER_CORE = 16 << 20
 _STAGING_BYTES_RANGE = (32 << 20, 256 << 20)

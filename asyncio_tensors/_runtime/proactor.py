@@ -71,7 +71,7 @@ class Proactor:
         self.bulk = Workers(f"{self._name}-bulk", node, width)
         self.waiters = Workers(f"{self._name}-waiter", node, None)
         self._lanes = {queue: Lanes(width, node.cpus) for queue in get_args(Queue)}
-        self._completions = ThreadCompletions(self.waiters.submit)
+        self._completions = ThreadCompletions(self.waiters.submit_or_run)
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._closed = False

@@ -21,7 +21,7 @@ from typing import Any, TypeAlias
 import anyio
 import anyio.lowlevel
 
-from .._core import SLICE_SECONDS, activity, on_library_thread, start_slice, this_thread, yield_gil
+from .._core import SLICE_SECONDS, activity, start_slice, this_thread, yield_gil
 from .completions import LoopCompletions
 from .futures import Future
 from .relief import GilRelief
@@ -59,7 +59,7 @@ class LoopScheduler(Scheduler, LoopCompletions):
         self._call_soon = call_soon
         self._inbox: deque[Callable[[], object]] = deque()
         self._woken = False
-        self._relief = None if on_library_thread() else GilRelief()
+        self._relief = None if this_thread.library else GilRelief()
 
     def post(self, callback: Callable[[], object]) -> None:
         """From any thread: run `callback` on this loop."""

@@ -1,11 +1,13 @@
 """Thread pools for blocking calls, and a way to feed them in order."""
 
+import _thread
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
+from types import BuiltinFunctionType
 from typing import Any, TypeVar, TypeVarTuple
 
 from .._core import activity, start_slice, this_thread, yield_gil
@@ -24,6 +26,15 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _IDLE_SECONDS = 30.0
+
+
+def check_threads_are_real() -> None:
+    """Ours wait in C. As greenlets, they would stop all the others, their caller included."""
+    if type(_thread.get_ident) is not BuiltinFunctionType:
+        raise RuntimeError(
+            "asyncio_tensors needs real threads, but they have been replaced with greenlets; "
+            "under gevent, call patch_all(thread=False)"
+        )
 
 
 def _wake_politely() -> None:
@@ -121,7 +132,11 @@ class Workers:
     def submit(self, function: Callable[[*Ts], T], *args: *Ts) -> Job[T]:
         return self.start(Job(function, args))
 
-    def start(self, job: Job[T]) -> Job[T]:
+    def submit_or_run(self, function: Callable[[*Ts], T], *args: *Ts) -> Job[T]:
+        """For cleaning up: if no thread can be started, it is called here."""
+        return self.start(Job(function, args), or_run=True)
+
+    def start(self, job: Job[T], *, or_run: bool = False) -> Job[T]:
         thread = None
         with self._lock:
             self._jobs.append(job)
@@ -139,7 +154,7 @@ class Workers:
                     stranded = self.limit is None or not self._threads
                     if stranded and job in self._jobs:
                         self._jobs.remove(job)
-                if stranded and python_is_exiting():
+                if stranded and (or_run or python_is_exiting()):
                     job.run()
                 elif stranded:
                     job.refuse(error)
@@ -188,7 +203,7 @@ class Workers:
 
 
 class SerialExecutor:
-    """Jobs that run strictly in order, on one borrowed worker at a time."""
+    """Jobs that run strictly in order, on a thread that is borrowed until none is left."""
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
@@ -201,17 +216,12 @@ class SerialExecutor:
         with self._lock:
             self._jobs.append(job)
             borrow, self._running = not self._running, True
-        if borrow:
-            self._borrow()
-        return job
-
-    def _borrow(self) -> None:
-        error = self._workers.submit(self._drain).error
-        if error is not None:
+        if borrow and (error := self._workers.submit(self._drain).error) is not None:
             with self._lock:
                 stranded, self._jobs, self._running = self._jobs, deque(), False
-            for job in stranded:
-                job.refuse(error)
+            for each in stranded:
+                each.refuse(error)
+        return job
 
     def _drain(self) -> None:
         while True:
@@ -221,6 +231,3 @@ class SerialExecutor:
                     return
                 job = self._jobs.popleft()
             job.run()
-            if self._jobs and self._workers.limit is not None and self._workers.has_backlog:
-                self._borrow()  # at the back of the queue
-                return
