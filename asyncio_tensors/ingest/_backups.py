@@ -9,8 +9,7 @@ import anyio
 
 from .._api import Operation, ProactorPool, Progress
 from .._core import quote_path
-from .._engine import Transfer
-from .._files import Arrived, copy_log, log_folder
+from .._files import copy_log
 from .._io import BUCKETS, Access, local_path, url_scheme
 from .._runtime import Future, Place, wait_detached
 from ._commits import Committer
@@ -22,17 +21,9 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
 _CANCELLED_SECONDS = 10.0
 
 
-async def _copy(
-    transfer: Transfer, source: Where, target: Where, access: Access, allow_loss: bool, closed: bool
-) -> Arrived:
-    folders = [log_folder(each, access, transfer.proactor) for each in (source, target)]
-    return await copy_log(transfer, *folders, allow_loss=allow_loss, closed_only=closed)
-
-
 def check_target(target: Where) -> None:
-    if local_path(target) is None and not (
-        isinstance(target, str) and url_scheme(target) in BUCKETS
-    ):
+    in_bucket = isinstance(target, str) and url_scheme(target) in BUCKETS
+    if not in_bucket and local_path(target) is None:
         raise ValueError("a backup's target must be a folder, or an s3://, gs:// or az:// URL")
 
 
@@ -63,7 +54,7 @@ async def backup(
     check_target(target)
     async with Operation("bytes_copied", pool, None, progress) as operation:
         arrived = await operation.run(
-            Place.POOL_LOOP, _copy, source, target, access, allow_loss, False
+            Place.POOL_LOOP, copy_log, (source, target), access, allow_loss, False
         )
     return arrived.offset
 
@@ -89,7 +80,7 @@ class Backups:
         writer = self._committer.writer
         try:
             arrived = await self._operation.with_transfer(
-                _copy, writer.path, self._target, self._access, False, closed
+                copy_log, (writer.path, self._target), self._access, False, closed
             )
         except Exception:
             self.failures += 1

@@ -48,9 +48,18 @@ from .._runtime import (
     pace,
     wait_detached,
 )
-from ._bounds import SpecsLike, Tensors, by_name, check_names, common_count, count_rows, seconds
+from ._bounds import seconds
 from ._clients import Client, check_numbering, current_client
-from ._columns import on_host, variable_rows
+from ._columns import (
+    SpecsLike,
+    Tensors,
+    by_name,
+    check_names,
+    common_count,
+    count_rows,
+    on_host,
+    variable_rows,
+)
 from ._faults import (
     ColumnsError,
     Counters,
@@ -62,7 +71,7 @@ from ._faults import (
     log_failure,
 )
 from ._results import check_result, join_results, share
-from ._shards import ShardWriter, check_columns
+from ._shards import ShardWriter
 
 BatchSink: TypeAlias = Callable[[Tensors], Awaitable[Any]]
 
@@ -223,7 +232,8 @@ class Batcher(Handle):
     async def _open(self) -> None:
         operation = self._operation
         operation.pool.check_open()
-        check_columns(self._sink, self._specs)
+        if isinstance(self._sink, ShardWriter):
+            self._sink._schema.check(self._specs)
         self._context = copy_context()  # the sink must not see that of some submitter
         self._destination = self._gathering = await self._choice.open(operation)
         backend = self._destination.backend

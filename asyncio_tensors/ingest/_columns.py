@@ -1,7 +1,7 @@
-"""Columns of varying length and of text, as callers give them and as specs call for."""
+"""A batch's columns as callers give them, and whether they fit the specs of a row."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.strings import str_len
@@ -10,8 +10,10 @@ from .._api import ProactorPool, inner_pool, to_device
 from .._core import (
     TEXT,
     Array,
+    DType,
     MismatchError,
     Ragged,
+    Shape,
     TensorSpec,
     as_variable,
     check_name,
@@ -19,11 +21,44 @@ from .._core import (
     is_text,
     is_variable,
     is_variable_spec,
+    listing,
     quote,
     used,
 )
 from .._devices import operand
-from ._bounds import count_rows
+from .._files import checked_specs
+
+SpecsLike: TypeAlias = Iterable[TensorSpec] | Mapping[str, TensorSpec]
+Tensors: TypeAlias = dict[str, Array]
+
+
+def by_name(specs: SpecsLike) -> dict[str, TensorSpec]:
+    if not (result := checked_specs(specs)):
+        raise ValueError("specs is empty")
+    return result
+
+
+def check_names(specs: Mapping[str, TensorSpec], names: Collection[str]) -> None:
+    if len(names) != len(specs) or specs.keys() != set(names):
+        raise MismatchError(f"expected the tensors {listing(specs)}, found {listing(names)}")
+
+
+def count_rows(spec: TensorSpec, dtype: DType, shape: Shape) -> int | None:
+    """The length of the batch axis, or None for one row that has no such axis."""
+    if dtype == spec.dtype:
+        if shape == spec.shape:
+            return None
+        if shape[1:] == spec.shape:
+            return shape[0]
+    raise _not_rows(spec, f"{quote(str(dtype))[1:-1]} {shape}")
+
+
+def common_count(counts: Mapping[str, int | None]) -> int | None:
+    first, *others = counts.values()
+    if others.count(first) < len(others):
+        found = (f"{quote(n)} has {'no batch axis' if c is None else c}" for n, c in counts.items())
+        raise MismatchError(f"the tensors differ in their number of rows: {', '.join(found)}")
+    return first
 
 
 async def on_host(tensors: Mapping[str, Any], pool: ProactorPool | None) -> dict[str, Array]:
@@ -102,7 +137,9 @@ def wrong_rows(spec: TensorSpec, value: Array) -> MismatchError:
         found = f"rows of {value.values.dtype} {row_spec('', value).shape}"
     else:
         found = f"{value.dtype} {value.shape}"
-    return MismatchError(
-        f"tensor {quote(spec.name)} is {quote(found)[1:-1]}, but expected one or more rows of "
-        f"{spec.dtype} {spec.shape}"
-    )
+    return _not_rows(spec, quote(found)[1:-1])
+
+
+def _not_rows(spec: TensorSpec, found: str) -> MismatchError:
+    expected = f"one or more rows of {spec.dtype} {spec.shape}"
+    return MismatchError(f"tensor {quote(spec.name)} is {found}, but expected {expected}")

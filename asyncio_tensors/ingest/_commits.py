@@ -3,31 +3,27 @@
 import errno
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from time import perf_counter
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from .._core import (
-    DType,
-    FormatError,
-    Ragged,
-    TensorSpec,
-    byte_view,
-    encode_text,
-    is_text,
-    is_variable_spec,
-    quote,
-    quote_path,
-    used,
-)
-from .._files import Draft, LogWriter, Verdict, repeated, row_dtype
+from .._core import FormatError, Ragged, byte_view, encode_text, is_text, quote, quote_path, used
+from .._files import Draft, LogWriter, Verdict
 from .._native import crc32
-from .._runtime import Cancelled, Future, SerialExecutor, Wakeup, current_loop
-from ._bounds import Tensors
+from .._runtime import (
+    Cancelled,
+    Future,
+    SerialExecutor,
+    Wakeup,
+    Workers,
+    current_loop,
+    wait_detached,
+)
+from ._columns import Tensors
 from ._faults import ColumnsError, ConflictError, Counters, PeerGoneError, log
+from ._schema import Columns, Schema
 
 T = TypeVar("T")
 
@@ -35,32 +31,6 @@ _GROUP_BYTES = 32 << 20
 """Bounds the copy that a commit makes, unless one batch alone is larger."""
 LATENCY_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 """The upper bounds of a histogram's buckets."""
-
-
-class Columns(NamedTuple):
-    """Those that batches are checked against, with the bytes of each default.
-
-    Attributes:
-        variable: The names of those whose rows vary in size.
-    """
-
-    specs: Mapping[str, TensorSpec]
-    defaults: Mapping[str, bytes]
-    row: DType
-    variable: frozenset[str]
-
-    @staticmethod
-    def of(specs: Mapping[str, TensorSpec], defaults: Mapping[str, bytes]) -> "Columns":
-        row = row_dtype(specs.values()) if specs else np.dtype([])
-        variable = frozenset(name for name, spec in specs.items() if is_variable_spec(spec))
-        return Columns(specs, defaults, row, variable)
-
-    def take(self, specs: Mapping[str, TensorSpec]) -> bool:
-        """Whether rows that have these columns can be stored."""
-        return self.specs == {**{name: self.specs[name] for name in self.defaults}, **specs}
-
-    def __str__(self) -> str:
-        return ", ".join(f"{quote(s.name)}: {s.dtype} {s.shape}" for s in self.specs.values())
 
 
 class Entry(Future[int | None]):
@@ -74,17 +44,6 @@ class Entry(Future[int | None]):
         connection: The one that it came on, which must still have the producer's name.
         columns: Those that it was checked against.
     """
-
-    __slots__ = (
-        "after",
-        "claim",
-        "columns",
-        "connection",
-        "nbytes",
-        "producer",
-        "rows",
-        "sequence",
-    )
 
     columns: Columns
 
@@ -111,15 +70,26 @@ class Entry(Future[int | None]):
         if self.take() is not None:
             self.fail(Cancelled())
 
+    def judge(self, draft: Draft, arrays: Tensors, offset: int) -> tuple[Verdict, int | None]:
+        """Whether it joins the draft, and its result if it does."""
+        if self.producer is None or not self.rows:
+            return Verdict.NEW, offset
+        return draft.number(self.producer, self.sequence, _crc_of(arrays), self.connection), offset
+
 
 class Greeting(Entry):
     """A connection's claim to a name. Its result is the highest number that is stored."""
 
-    __slots__ = ("resumed",)
+    producer: str
+    connection: str
 
     def __init__(self, producer: str, connection: str, *, resumed: bool) -> None:
         super().__init__(producer, connection=connection)
         self.claim, self.resumed = [{}], resumed
+
+    def judge(self, draft: Draft, arrays: Tensors, offset: int) -> tuple[Verdict, int | None]:
+        verdict = draft.claim(self.producer, self.connection, resumed=self.resumed)
+        return verdict, draft.highest(self.producer)
 
 
 def fenced(name: str) -> ConflictError:
@@ -170,48 +140,37 @@ class Committer:
     """
 
     def __init__(
-        self,
-        writer: LogWriter,
-        lane: SerialExecutor,
-        counters: Counters,
-        settle: Callable[[LogWriter], Columns],
+        self, writer: LogWriter, schema: Schema, counters: Counters, threads: Workers
     ) -> None:
-        self.writer, self.lane, self._counters, self._settle = writer, lane, counters, settle
-        self.columns = Columns.of({}, {})
+        self.writer, self._schema, self._counters = writer, schema, counters
+        self.lane = SerialExecutor(threads)
         self.offset = self.nbytes = self.open_shard = 0
         self.closed_shard = Wakeup()
         self.latencies, self.latency = [0] * (len(LATENCY_SECONDS) + 1), 0.0
         self._entries: deque[Entry] = deque()
         self._kicked = self._committing = False
-        self._known: object = None
         # For one turn: the entries that await its outcome, how many it took, and their size.
         self._results: dict[Entry, int | None] = {}
         self._taken = self._nbytes = 0
 
-    @contextmanager
-    def turn(self) -> Iterator[LogWriter]:
+    def _turn(self, work: Callable[[LogWriter], T]) -> T:
         writer = self.writer
         with writer.turn():
-            self._adopt_columns()
-            yield writer
+            self._schema.settle(writer)
+            result = work(writer)
         grown = writer.open_shard > self.open_shard
         self.offset, self.nbytes, self.open_shard = writer.end, writer.nbytes, writer.open_shard
         if grown:
             self.closed_shard.fire()
+        return result
 
-    def _adopt_columns(self) -> None:
-        """Another writer may have fixed them, or added one."""
-        if self.writer.marker.columns is not self._known:
-            columns = self._settle(self.writer)
-            self._known = self.writer.marker.columns
-            if columns != self.columns:
-                self.columns = columns
+    def _answer(self, question: Callable[[LogWriter], T]) -> T:
+        self._commit_all()
+        return self._turn(question)
 
-    def ask(self, question: Callable[[LogWriter], T]) -> T:
-        """On the lane: an answer about the log, once the batches that are queued are in it."""
-        self.commit_all()
-        with self.turn() as writer:
-            return question(writer)
+    async def ask(self, question: Callable[[LogWriter], T]) -> T:
+        """An answer about the log, once the batches that are queued are in it."""
+        return await wait_detached(self.lane.submit(self._answer, question))
 
     def gauges(self) -> dict[str, int]:
         """Those of `Stats`, from any thread. Commits pay nothing for them."""
@@ -241,77 +200,55 @@ class Committer:
 
     def _commit_kicked(self) -> None:
         self._kicked = False  # only now, so that at most one such job waits on the lane
-        self.commit_all()
+        self._commit_all()
 
-    def commit_all(self) -> None:
+    def _commit_all(self) -> None:
         """Those that are queued now. Later ones get a new job, behind the lane's other work."""
         left = len(self._entries)
         while left > 0:
             left -= self._commit(left)
 
-    def _judge(self, entry: Entry, arrays: Tensors, draft: Draft) -> Verdict:
-        name, number = entry.producer, entry.sequence
-        if isinstance(entry, Greeting):
-            assert name is not None
-            assert entry.connection is not None
-            return draft.claim(name, entry.connection, resumed=entry.resumed)
-        if name is None or not entry.rows:
-            return Verdict.NEW
-        verdict = draft.judge(name, number, crc := _crc_of(arrays), entry.connection)
-        if verdict is Verdict.NEW:
-            draft.add(name, number, crc, entry.connection)
-        return verdict
-
-    def _fits(self, entry: Entry, arrays: Tensors) -> bool:
-        """Whether the folder's columns are still those that it was checked against."""
-        if not self.writer.marker.columns:
-            self.writer.set_columns(entry.columns.specs, {})
-            self._adopt_columns()
-        own = entry.columns
-        return own is self.columns or self.columns.take({name: own.specs[name] for name in arrays})
-
-    def _admit(self, entry: Entry, draft: Draft, offset: int) -> Tensors | None:
-        """Its rows, if they are to be stored. A refusal is final, and any other result is noted."""
+    def _admit(self, entry: Entry, draft: Draft, offset: int) -> bool:
+        """Whether its rows join the draft. A refusal is final, and any other result is noted."""
         arrays, before, entry.after = entry.take(), entry.after, None
         if arrays is None:
             entry.error = entry.error or Cancelled()  # its canceller may not have said so yet
-            return None
+            return False
         if before is not None and before.error is not None:
             entry.fail(_held_back() if isinstance(before.error, Cancelled) else before.error)
-            return None
-        self._results[entry] = None
-        if entry.rows and not self._fits(entry, arrays):
-            refusal: Exception = ColumnsError(f"the log has the columns {self.columns}")
+            return False
+        self._results[entry], schema = None, self._schema
+        if entry.rows and not schema.fits(self.writer, entry.columns, arrays):
             self._counters.add(refusals=1)
-        elif (verdict := self._judge(entry, arrays, draft)) is Verdict.DUPLICATE:
+            return self._refuse(entry, ColumnsError(f"the log has the columns {schema.columns}"))
+        verdict, result = entry.judge(draft, arrays, offset)
+        if verdict is Verdict.DUPLICATE:
             self._counters.add(duplicates=1)
-            return None
-        elif verdict is Verdict.NEW:
-            greeted = entry.producer if isinstance(entry, Greeting) else None
-            self._results[entry] = offset if greeted is None else draft.highest(greeted)
-            return arrays if entry.rows else None
-        else:
-            refusal = _refusal(verdict, entry.producer or "", entry.sequence)
+            return False
+        if verdict is not Verdict.NEW:
             self._counters.add(conflicts=verdict is not Verdict.STALE)
+            return self._refuse(entry, _refusal(verdict, entry.producer or "", entry.sequence))
+        self._results[entry] = result
+        if entry.rows:
+            draft.rows.append(schema.completed(arrays, entry.rows))
+        return bool(entry.rows)
+
+    def _refuse(self, entry: Entry, error: Exception) -> bool:
         del self._results[entry]
-        entry.fail(refusal)
-        return None
+        entry.fail(error)
+        return False
 
     def _store(self, writer: LogWriter) -> None:
         """Take as many entries as fit one commit."""
-        entries, draft, batches = self._entries, Draft(writer.producers), []
+        entries, draft = self._entries, Draft(writer.producers)
         room, offset = min(_GROUP_BYTES, writer.room(entries[0].nbytes)), writer.end
         while entries and (not self._taken or self._nbytes + entries[0].nbytes <= room):
             self._taken += 1
-            if (arrays := self._admit(entry := entries.popleft(), draft, offset)) is not None:
-                specs, defaults = self.columns[:2]
-                for name in defaults.keys() - arrays.keys() if defaults else ():
-                    arrays[name] = repeated(specs[name], defaults[name], entry.rows)
-                batches.append(arrays)
+            if self._admit(entry := entries.popleft(), draft, offset):
                 offset, self._nbytes = offset + entry.rows, self._nbytes + entry.nbytes
-        if batches or draft.owners:
-            writer.commit(batches, draft)
-            self._counters.took(len(batches) * len(self.columns.specs), self._nbytes)
+        if draft.rows or draft.owners:
+            writer.commit(draft)
+            self._counters.took(len(draft.rows) * len(writer.marker.columns), self._nbytes)
 
     def _commit(self, waiting: int) -> int:
         """One turn. Says how many entries it has settled."""
@@ -319,11 +256,9 @@ class Committer:
         began, failure = perf_counter(), None
         self._committing = True
         try:
-            with self.turn() as writer:
-                self._store(writer)
+            self._turn(self._store)
         except Exception as error:
-            failure = error
-            self.writer.failure = error
+            failure = self.writer.failure = error
             self._counters.add(failures=1)
             log.error("cannot commit to %s: %s", quote_path(self.writer.path), error)
         seconds = perf_counter() - began
@@ -344,7 +279,15 @@ class Committer:
 
     def tidy(self) -> None:
         try:
-            with self.turn() as writer:
-                writer.tidy()
+            self._turn(LogWriter.tidy)
         except (OSError, FormatError) as error:
             log.error("cannot remove old shards of %s: %s", quote_path(self.writer.path), error)
+
+    def close_shard(self) -> None:
+        self._commit_all()
+        if self.writer.failure is not None:
+            return  # the next writer finds out what the disk holds
+        try:
+            self._answer(LogWriter.finish_shard)
+        except (OSError, FormatError) as error:  # its rows are stored all the same
+            log.error("cannot close the shard of %s: %s", quote_path(self.writer.path), error)

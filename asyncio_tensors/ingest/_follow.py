@@ -7,8 +7,8 @@ from typing import Self, TypeAlias
 
 from .._api import DeviceChoice, DeviceLike, Handle, Operation, ProactorPool
 from .._core import whole_number
-from .._engine import Transfer, place_columns
-from .._files import FolderWatch, Tail, log_folder
+from .._engine import place_columns
+from .._files import Tail, log_folder
 from .._io import Access, local_path
 from .._runtime import (
     Cancelled,
@@ -20,7 +20,7 @@ from .._runtime import (
     pace,
     wait_or_cancel,
 )
-from ._bounds import Tensors
+from ._columns import Tensors
 
 Step: TypeAlias = tuple[int, Tensors]
 
@@ -38,8 +38,7 @@ class Follower(Handle):
     ) -> None:
         super().__init__(_operation)
         folder = log_folder(Path(_path), Access(None, None), _operation.proactor)
-        self._tail, self._watch = Tail(folder, _start), FolderWatch(folder.where)
-        self._most, self._choice = _most, DeviceChoice(_device)
+        self._tail, self._most, self._choice = Tail(folder, _start), _most, DeviceChoice(_device)
         self._mutex = FifoLock()
         self._next: Future[Step | None] | None = None
 
@@ -56,19 +55,7 @@ class Follower(Handle):
         finally:
             await self._mutex.idle()
             self._next = None
-            await self._operation.proactor.offload_shielded(self._watch.close)
-
-    async def _wait_for_rows(self) -> Step:
-        watch, proactor = self._watch, self._operation.proactor
-        while True:
-            await proactor.offload(watch.arm)
-            if (step := await self._tail.poll(self._most)) is not None:
-                watch.reset()
-                return step
-            await proactor.on_loop(watch.wait)
-
-    async def _upload(self, transfer: Transfer, batch: Tensors) -> Tensors:
-        return (await place_columns(transfer, self._destination, [batch]))[0]
+            await self._operation.proactor.offload_shielded(self._tail.close)
 
     def __aiter__(self) -> Self:
         return self
@@ -80,19 +67,14 @@ class Follower(Handle):
             await pace()
             while self._closed is None:
                 operation.pool.check_open()
-                work = self._next or operation.start(
-                    Place.LANE, self._wait_for_rows, background=True
-                )
-                self._next = work
+                more = partial(self._tail.next, self._most)
+                work = self._next = self._next or operation.start(Place.LANE, more, background=True)
                 await current_scheduler().wait(work)
-                if (
-                    self._closed is None
-                    and not isinstance(work.error, Cancelled)
-                    and (step := work.result())
-                ):
-                    offset, batch = step
-                    if not self._destination.takes_as_stored:
-                        batch = await operation.run(Place.LANE, self._upload, batch)
+                stopped = self._closed is not None or isinstance(work.error, Cancelled)
+                if not stopped and (step := work.result()):
+                    (offset, batch), to = step, self._destination
+                    if not to.takes_as_stored:
+                        [batch] = await operation.run(Place.LANE, place_columns, to, [batch])
                     self._next = None
                     return offset, batch
                 self._next = None

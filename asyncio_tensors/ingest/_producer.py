@@ -39,9 +39,9 @@ from .._runtime import (
     wait_detached,
 )
 from ._access import Token, check_protected
-from ._bounds import Tensors, common_count, seconds
+from ._bounds import seconds
 from ._clients import check_numbering
-from ._columns import on_host, text_size
+from ._columns import Tensors, common_count, on_host, text_size
 from ._faults import RefusedError, log
 from ._shards import check_producer, check_sequence
 from ._store import PROTOCOL, SEQUENCE, numbered, sequence_of

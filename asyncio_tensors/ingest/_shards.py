@@ -3,46 +3,31 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import anyio
-import numpy as np
 
 from .._api import Handle, Operation, ProactorPool
-from .._core import (
-    Array,
-    FormatError,
-    MismatchError,
-    Ragged,
-    TensorSpec,
-    as_variable,
-    is_text,
-    is_variable,
-    is_variable_spec,
-    quote,
-    quote_path,
-    used,
-    whole_number,
-)
+from .._core import Array, MismatchError, whole_number
 from .._files import LogWriter, Policy
 from .._io import Access, local_path
 from .._runtime import (
     Cancelled,
     Future,
-    SerialExecutor,
     cancel_and_wait,
     spawn,
     wait_detached,
     wait_or_cancel,
     wait_shielded,
 )
+from ._access import Token
 from ._backups import Backups, check_target
-from ._bounds import SpecsLike, Tensors, by_name, check_names, common_count, seconds
+from ._bounds import seconds
 from ._clients import check_numbering
-from ._columns import fit_rows, on_host, row_spec, text_size
-from ._commits import Columns, Committer, Entry
-from ._faults import ColumnsError, Counters, Stats, log
+from ._columns import SpecsLike, on_host, text_size
+from ._commits import Committer, Entry
+from ._faults import Counters, Stats
+from ._schema import Schema
 
 T = TypeVar("T")
 
@@ -66,29 +51,8 @@ def check_sequence(sequence: object) -> int:
     return number
 
 
-def _default_rows(name: str, value: Any) -> Array:
-    """A default, as one row with an axis of rows."""
-    if not is_variable(value):
-        return np.asarray(value)[None]
-    rows = as_variable(name, value)
-    if len(rows := rows if isinstance(rows, Ragged) else rows.reshape(-1)) != 1:
-        raise ValueError(f"the default of {quote(name)} must be one row")
-    return rows
-
-
-def _default_bytes(spec: TensorSpec, rows: Array) -> bytes:
-    if is_text(spec.dtype) and not isinstance(rows, Ragged) and is_text(rows.dtype):
-        return str(rows[0]).encode()
-    with suppress(TypeError, ValueError):
-        if not is_variable_spec(spec):
-            values = np.broadcast_to(rows[0], spec.shape)
-        else:
-            values = used(rows) if isinstance(rows, Ragged) else rows[0]
-        cast = values.astype(spec.dtype)
-        exact = values.dtype.kind == "f" and cast.dtype.kind not in "biu"
-        if cast.shape[1:] == spec.shape[1:] and (exact or np.array_equal(cast, values)):
-            return cast.tobytes()
-    raise ValueError(f"the default of {quote(spec.name)} does not fit {spec.dtype} {spec.shape}")
+def _limit(name: str, value: float | None) -> float:
+    return math.inf if value is None else seconds(name, value)
 
 
 class ShardWriter(Handle):
@@ -142,21 +106,17 @@ class ShardWriter(Handle):
             max_shard_seconds = _BACKUP_SECONDS
         self._policy = Policy(
             whole_number("max_shard_bytes", max_shard_bytes, least=1),
-            math.inf
-            if max_shard_seconds is None
-            else seconds("max_shard_seconds", max_shard_seconds),
+            _limit("max_shard_seconds", max_shard_seconds),
             math.inf
             if retain_bytes is None
             else whole_number("retain_bytes", retain_bytes, least=1),
-            math.inf if retain_seconds is None else seconds("retain_seconds", retain_seconds),
+            _limit("retain_seconds", retain_seconds),
         )
         self._access, self._backup = Access(None, storage_options), backup
         if backup is not None:
             check_target(backup)
-        self._declared = None if specs is None else by_name(specs)
-        self._default_rows = {n: _default_rows(n, value) for n, value in (defaults or {}).items()}
-        self._pool = pool
-        self._lane = SerialExecutor(self._operation.proactor.waiters)
+        self._schema, self._pool = Schema(self._path, specs, defaults or {}), pool
+        self._tokens: list[Token] = []  # those of its stores, which guard its metrics too
         # Each producer's calls of `append` in progress, and when each has been queued.
         self._appending: dict[str, dict[Entry, Future[None]]] = {}
         self._counters = Counters()
@@ -174,42 +134,19 @@ class ShardWriter(Handle):
             raise self._not_open()
         return self._committer.offset
 
-    @property
-    def _columns(self) -> Columns:
-        return Columns.of({}, {}) if self._scheduler is None else self._committer.columns
-
-    def _with_defaults(self, given: Mapping[str, TensorSpec], kept: Mapping[str, bytes]) -> Columns:
-        """These columns, and those that have only a default."""
-        specs = dict(given)
-        for name, rows in self._default_rows.items():
-            specs.setdefault(name, row_spec(name, rows))
-        defaults = {n: _default_bytes(specs[n], rows) for n, rows in self._default_rows.items()}
-        return Columns.of(specs, {**kept, **defaults})
-
-    def _settle_columns(self, writer: LogWriter) -> Columns:
-        """The folder's, which gets those that it lacks and that have a default."""
-        held, declared = writer.marker.columns, self._declared or {}
-        if not (held or declared):
-            return Columns.of({}, {})
-        added = {n: s for n, s in declared.items() if n in self._default_rows or not held}
-        columns = self._with_defaults({**held, **added, **held}, writer.marker.defaults)
-        _check_columns(self._path, columns, declared or held)
-        writer.set_columns(columns.specs, columns.defaults)
-        return columns
-
     async def _release(self, *, give_up: bool) -> None:
         """With `give_up`, what is still on the lane does not wait for other writers."""
         if give_up:
             self._committer.writer.give_up()
-        await wait_shielded(self._lane.submit(self._committer.writer.close))
+        await wait_shielded(self._committer.lane.submit(self._committer.writer.close))
 
     async def _open(self) -> None:
         self._operation.pool.check_open()
-        arrived = math.inf if self._backup is None else 0
-        writer = LogWriter(self._path, self._policy, arrived)
-        self._committer = Committer(writer, self._lane, self._counters, self._settle_columns)
+        writer = LogWriter(self._path, self._policy, math.inf if self._backup is None else 0)
+        threads = self._operation.proactor.waiters
+        self._committer = Committer(writer, self._schema, self._counters, threads)
         try:
-            await wait_detached(self._lane.submit(self._committer.ask, LogWriter.tidy))
+            await self._committer.ask(LogWriter.tidy)
         except BaseException:
             await self._release(give_up=True)
             raise
@@ -223,19 +160,10 @@ class ShardWriter(Handle):
     async def _tidy_for_ever(self, period: float) -> None:
         while True:
             await anyio.sleep(period)
-            await wait_detached(self._lane.submit(self._committer.tidy))
-
-    def _close_shard(self) -> None:
-        self._committer.commit_all()
-        if self._committer.writer.failure is not None:
-            return  # the next writer finds out what the disk holds
-        try:
-            self._committer.ask(LogWriter.finish_shard)
-        except (OSError, FormatError) as error:  # its rows are stored all the same
-            log.error("cannot close the shard of %s: %s", quote_path(self._path), error)
+            await wait_detached(self._committer.lane.submit(self._committer.tidy))
 
     async def _close(self, error: BaseException | None) -> None:
-        closed, finished = self._lane.submit(self._close_shard), False
+        closed, finished = self._committer.lane.submit(self._committer.close_shard), False
         try:
             await cancel_and_wait(self._tasks)
             if error is None or isinstance(error, Exception):
@@ -250,39 +178,14 @@ class ShardWriter(Handle):
             finally:
                 await self._release(give_up=not finished)
 
-    def _fitted(self, arrays: Tensors) -> tuple[Columns, int]:
-        """Check a batch, give its columns the folder's forms, and count its rows."""
-        if not arrays:
-            raise MismatchError("the batch has no tensors")
-        for name, array in arrays.items():
-            if not isinstance(array, Ragged) and not array.ndim:
-                raise MismatchError(f"tensor {quote(name)} has no axis of rows")
-        columns, counts = self._committer.columns, {}
-        specs = columns.specs or {name: row_spec(name, array) for name, array in arrays.items()}
-        try:
-            check_names(specs, {*arrays, *columns.defaults} if columns.defaults else arrays)
-            for name, array in arrays.items():
-                arrays[name], counts[name] = fit_rows(specs[name], array)
-        except MismatchError as error:
-            raise ColumnsError(*error.args) from None
-        rows = common_count(counts)
-        if rows is None:
-            raise MismatchError("the batch is one row; it needs a first axis that counts rows")
-        if rows and not columns.specs:
-            try:
-                columns = self._with_defaults(specs, {})
-            except ValueError as error:  # a default does not fit
-                raise ColumnsError(*error.args) from None
-        return columns, rows
-
     async def _fill(self, entry: Entry, batch: Mapping[str, Array]) -> None:
         self._check_usable()
         try:
             check_numbering(numbered=entry.producer is not None)
             arrays = await on_host(batch, self._pool)
-            if (known := self._committer.columns.specs) and not arrays.keys() <= known.keys():
+            if (known := self._schema.columns.specs) and not arrays.keys() <= known.keys():
                 await self._ask(lambda _: None)  # another writer may have added a column
-            columns, rows = self._fitted(arrays)
+            columns, rows = self._schema.fit(arrays)
         except (TypeError, ValueError):
             self._counters.add(refusals=1)
             raise
@@ -359,7 +262,7 @@ class ShardWriter(Handle):
 
     async def _ask(self, question: Callable[[LogWriter], T]) -> T:
         self._check_usable()
-        return await wait_detached(self._lane.submit(self._committer.ask, question))
+        return await self._committer.ask(question)
 
     async def last_sequence(self, producer: str) -> int | None:
         """The highest number that it has stored, or None. Batches on their way are waited for."""
@@ -380,17 +283,5 @@ class ShardWriter(Handle):
         """Whether it is open and its disk works. After a failed commit, this tries the disk."""
         if self._scheduler is None or self._closed is not None:
             return False
-        writer = self._committer.writer
-        return writer.failure is None or await wait_detached(self._lane.submit(writer.probe))
-
-
-def _check_columns(path: str, columns: Columns, specs: Mapping[str, TensorSpec]) -> None:
-    if columns.specs and not columns.take(specs):
-        given = columns._replace(specs=specs)
-        raise ValueError(f"{quote_path(path)} has the columns {columns}, but specs has {given}")
-
-
-def check_columns(sink: object, specs: Mapping[str, TensorSpec]) -> None:
-    """Raise if `sink` is a `ShardWriter` whose folder could store no batch of these rows."""
-    if isinstance(sink, ShardWriter):
-        _check_columns(sink._path, sink._columns, specs)
+        writer, lane = self._committer.writer, self._committer.lane
+        return writer.failure is None or await wait_detached(lane.submit(writer.probe))

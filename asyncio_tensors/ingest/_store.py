@@ -3,7 +3,6 @@
 import secrets
 from collections import deque
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import anyio
 import numpy as np
@@ -26,10 +25,6 @@ _INSTANCE_CHARACTERS = 64
 _PENDING_BYTES = 8 << 20
 _ENTRY_BYTES = 1024
 """How much a connection may have on its way to the disk, and what a batch counts for at least."""
-
-
-tokens_of: WeakKeyDictionary[ShardWriter, list[Token]] = WeakKeyDictionary()
-"""Those of each log's stores. They guard its metrics too."""
 
 
 def numbered(sequence: int | None) -> dict[str, Any]:
@@ -69,9 +64,8 @@ class _Session:
         while True:
             message = await self._reader.receive()
             sequence = check_sequence(sequence_of(message))
-            await self._sink._fill(
-                entry := Entry(self._name, sequence, last, self.connection), message
-            )
+            entry = Entry(self._name, sequence, last, self.connection)
+            await self._sink._fill(entry, message)
             self._sink._enqueue(last := entry)
             self._pending.append(entry)
             self._nbytes += entry.nbytes + _ENTRY_BYTES
@@ -120,7 +114,7 @@ class Store(Guarded):
     def __init__(self, _sink: ShardWriter, _token: Token) -> None:
         self._sink, self._token = _sink, _token
         if _token:
-            tokens_of.setdefault(_sink, []).append(_token)
+            _sink._tokens.append(_token)
         self._sessions: dict[str, _Session] = {}
         self._newest: dict[str, int] = {}  # the connection of each name's latest new instance
 

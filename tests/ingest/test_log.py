@@ -405,6 +405,18 @@ async def test_following_touches_few_of_many_shards(tmp_path, monkeypatch):
     assert len(calls) < 30
 
 
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.EROFS])
+@on_asyncio
+async def test_a_log_on_a_read_only_file_system_can_be_followed(tmp_path, monkeypatch, code):
+    def refuse(fd):
+        raise OSError(code, os.strerror(code))
+
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink(rows(0, 1))
+    monkeypatch.setattr(os, "fdatasync", refuse, raising=False)
+    assert await followed(tmp_path, 2) == [0, 1]
+
+
 async def test_closing_a_follower_ends_its_iteration(tmp_path):
     async def consume():
         assert [step async for step in follower] == []

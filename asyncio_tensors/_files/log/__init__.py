@@ -1,7 +1,7 @@
 """The log: the folder of shards that `ShardWriter`s keep.
 
 format, legacy, journal   what its files say, in this version and in older ones
-writer, head              commits and recovery, in turns under `lock`; these block
+writer, head, file        commits and recovery, in turns under `lock`; these block
 producers, retention      what is a duplicate, and what is removed
 folder, shard, view       reading it, here or in a bucket
 source, tail, watch       all its columns as one source; following it
@@ -10,7 +10,6 @@ backup, salvage           copying it
 
 from .backup import Arrived, copy_log
 from .folder import LogFolder, log_folder
-from .format import Marker
 from .names import (
     MARKER,
     VALUES,
@@ -26,6 +25,6 @@ from .retention import Policy
 from .shard import OffsetError, Shard, read_marker, repeated, shard_files
 from .source import RowsSource, row_shard_header
 from .tail import Tail
-from .view import View, open_shard, open_view
+from .view import open_shard, open_view
 from .watch import FolderWatch
 from .writer import LogWriter

@@ -7,9 +7,10 @@ interrupted copy left beyond that end is ignored. Nothing is ever removed from i
 
 import os
 from bisect import bisect_right
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import anyio
@@ -17,14 +18,14 @@ import anyio
 from ..._core import ChecksumError, FormatError, TensorIOError, byte_view
 from ..._engine import Transfer
 from ..._formats import COUNT_AT, count_field, values_header
-from ..._io import make_folder
-from .folder import LogFolder
+from ..._io import Access, make_folder
+from .folder import LogFolder, log_folder
 from .format import SEAL, End, Marker, Start, encode_line
 from .head import logger
 from .lock import FileLock
 from .names import BACKUP_LOCK, COMMIT_LOCK, MARKER, journal_name, numbers_among
 from .salvage import salvaged
-from .shard import STEP_BYTES, Shard
+from .shard import ReadItems, Shard, steps
 from .view import View, open_view, start_of
 
 _LOCK_POLL_SECONDS = 0.05
@@ -36,11 +37,6 @@ class Arrived(NamedTuple):
 
     shard: int
     offset: int
-
-
-def _with_count(header: bytes, count: int) -> bytes:
-    field = count_field(count)
-    return header[:COUNT_AT] + field + header[COUNT_AT + len(field) :]
 
 
 async def _just(data: bytes) -> AsyncIterator[bytes]:
@@ -84,49 +80,41 @@ class _Copy:
             rows = [await each.raw_rows(last.count - 1, last.count) for each in (last, own)]
             return rows[0].tobytes() == rows[1].tobytes()
         name, size = journal_name(last.number), _journal_bytes(last)
-        return (await self._source.read(name, 0, size))[0] == (
-            await self._target.read(name, 0, size)
-        )[0]
+        lines = [(await each.folder.read(name, 0, size))[0] for each in (own, last)]
+        return lines[0] == lines[1]
 
     async def _follows(self, held: View, last: Shard, view: View) -> bool:
         """Whether the source goes on where the target ends, and not after rows that are lost."""
-        marker, end = view.marker, last.offset + last.count
+        marker, end = view.marker, last.end
         if None not in (held.marker.id, marker.id) and held.marker.id != marker.id:
             raise self._refusal("holds another log than")
         if marker.first_shard <= last.number:
-            own = next(
-                (s for s in (*view.shards, view.last) if s and s.number == last.number), None
-            )
+            own = {s.number: s for s in (view.last, *view.shards) if s}.get(last.number)
             if own is not None and await self._is_prefix(last, own):
                 return True
         elif marker.first_offset > end:
             return False
         elif (marker.first_shard, marker.first_offset) == (last.number + 1, end):
             return True
-        own_end = view.last.offset + view.last.count if view.last else marker.first_offset
+        own_end = view.last.end if view.last else marker.first_offset
         raise self._refusal(
             f"ends at offset {end:,}, and has rows that are not in",
             f", which ends at {own_end:,}. Restore from the target, or copy to a new one",
         )
 
-    async def _rows(self, shard: Shard) -> AsyncIterator[bytes | memoryview]:
-        header, _ = await shard.folder.read(shard.name, 0, shard.start)
-        yield _with_count(header, shard.count)
-        for start, stop in shard.steps(0, shard.count if shard.row.itemsize else 0):
+    async def _file(
+        self, header: bytes, count: int, size: int, read: ReadItems
+    ) -> AsyncIterator[bytes | memoryview]:
+        """One with `count` rows or values of this size, whatever its header says by now."""
+        field = count_field(count)
+        yield header[:COUNT_AT] + field + header[COUNT_AT + len(field) :]
+        for start, stop in steps(0, count if size else 0, size):
             try:
-                rows = await (shard.raw_rows if self._lossy else shard.rows)(start, stop)
+                items = await read(start, stop)
             except ChecksumError as error:
                 raise ChecksumError(f"{error}. {_ALLOW}") from None
-            self._transfer.meter.add(rows.nbytes)
-            yield byte_view(rows)
-
-    async def _values(self, shard: Shard, name: str) -> AsyncIterator[bytes | memoryview]:
-        each, count = shard.value_spec(name), await shard.value_count(name)
-        yield _with_count(values_header(each), count)
-        for start in range(0, count, step := max(1, STEP_BYTES // each.nbytes)):
-            values = await shard.values(name, start, min(start + step, count))
-            self._transfer.meter.add(values.nbytes)
-            yield byte_view(values)
+            self._transfer.meter.add(items.nbytes)
+            yield byte_view(items)
 
     async def _copy_journal(self, number: int, most: int | None = None) -> None:
         data, _ = await self._source.read(journal_name(number), 0, most)
@@ -136,9 +124,16 @@ class _Copy:
         await self._target.put(MARKER, _just(marker.encode()))
 
     async def _copy_rows(self, shard: Shard) -> None:
-        await self._target.put(shard.name, self._rows(shard))  # which verifies the values too
+        header, _ = await shard.folder.read(shard.name, 0, shard.start)
+        read = shard.raw_rows if self._lossy else shard.rows  # which verifies the values too
+        put = self._target.put
+        await put(shard.name, self._file(header, shard.count, shard.row.itemsize, read))
         for name in shard.variable_names:
-            await self._target.put(shard.values_name(name), self._values(shard, name))
+            each, count = shard.value_spec(name), await shard.value_count(name)
+            pieces = self._file(
+                values_header(each), count, each.nbytes, partial(shard.values, name)
+            )
+            await put(shard.values_name(name), pieces)
 
     async def _begin(self, view: View, shards: list[Shard]) -> Marker:
         """Make the target a log with no rows, which begins where these shards do."""
@@ -159,14 +154,13 @@ class _Copy:
         try:
             await self._copy_journal(last.number)
         except FileNotFoundError:
-            data, _ = await self._target.read(
-                name := journal_name(last.number), 0, _journal_bytes(last)
-            )
+            name = journal_name(last.number)
+            data, _ = await self._target.read(name, 0, _journal_bytes(last))
             await self._target.put(name, _just(data + SEAL))
 
     async def _resume(self, held: View, last: Shard, view: View) -> Marker:
         """The target's next marker."""
-        end, kept = last.offset + last.count, held.marker
+        end, kept = last.end, held.marker
         if not await self._follows(held, last, view):
             what = (
                 f"{self._target.label()} ends at offset {end:,}, and retention has removed the "
@@ -177,11 +171,8 @@ class _Copy:
             logger.warning("%s", what)
         if kept.end is None:  # a writer has opened it since
             await self._mark(replace(kept, end=End(last.number, end, _journal_bytes(last))))
-        if (
-            view.last
-            and last.number < view.marker.first_shard <= view.last.number
-            and not last.is_closed
-        ):
+        is_gone = view.last and last.number < view.marker.first_shard <= view.last.number
+        if is_gone and not last.is_closed:
             await self._close_own(last)
         await self._refill(range(max(kept.first_shard, view.marker.first_shard), last.number))
         return replace(
@@ -220,7 +211,7 @@ class _Copy:
             marker, arrived = await self._begin(view, shards), Arrived(0, view.first_offset)
         else:
             marker = await self._resume(held, last, view)
-            arrived = Arrived(last.number + last.is_closed, last.offset + last.count)
+            arrived = Arrived(last.number + last.is_closed, last.end)
             begin = max(arrived.shard, view.marker.first_shard)
             shards = [each for each in shards if each.number >= begin]
         if shards and (start := await start_of(self._source, shards[0].number)):
@@ -233,9 +224,9 @@ class _Copy:
             if closed_only and not shard.is_closed:
                 break
             if shard is view.last:  # or a power cut could leave the source behind its copy
-                await self._source.make_durable([shard.name, journal_name(shard.number)])
+                await self._source.make_durable(shard.name, journal_name(shard.number))
             size = _journal_bytes(shard) if shard is view.last else shard.journal.size
-            end = End(shard.number, shard.offset + shard.count, size)
+            end = End(shard.number, shard.end, size)
             if last is None or end != (last.number, arrived.offset, _journal_bytes(last)):
                 if shard in with_rows:
                     await self._copy_rows(shard)
@@ -268,20 +259,14 @@ async def _take_turn(source: LogFolder, target: LogFolder, stack: AsyncExitStack
 
 
 async def copy_log(
-    transfer: Transfer,
-    source: LogFolder,
-    target: LogFolder,
-    *,
-    allow_loss: bool = False,
-    closed_only: bool = False,
+    transfer: Transfer, places: Sequence[object], access: Access, allow_loss: bool, closed: bool
 ) -> Arrived:
-    """Bring `target` up to date. Call it on a loop."""
+    """Bring the second of two places up to date, with `closed` shards only or all. Needs a loop."""
+    source, target = (log_folder(each, access, transfer.proactor) for each in places)
+    same = source.where == target.where
     if source.local and target.local:
-        same = await source.proactor.offload(
-            lambda: len({*map(os.path.realpath, (source.where, target.where))}) == 1
-        )
-    else:
-        same = source.where == target.where
+        real = [await source.proactor.offload(os.path.realpath, f.where) for f in (source, target)]
+        same = real[0] == real[1]
     if same:
         raise ValueError(f"{source.label()} cannot be copied onto itself")
     if not any(numbers_among(names := await source.names())) and MARKER not in names:
@@ -289,4 +274,4 @@ async def copy_log(
     async with AsyncExitStack() as stack:
         stack.push_async_callback(source.aclose)
         await _take_turn(source, target, stack)
-        return await _Copy(transfer, source, target, allow_loss).run(closed_only=closed_only)
+        return await _Copy(transfer, source, target, allow_loss).run(closed_only=closed)

@@ -1,11 +1,10 @@
 """A log's files for a reader or a backup, here or in a bucket. They may grow meanwhile."""
 
 import errno
-import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
 
 from ..._core import FormatError, Ranges, SourceChangedError, TruncatedError, quote_path, view_of
@@ -26,6 +25,7 @@ from ..._io import (
     url_label,
 )
 from ..._runtime import Proactor, scratch
+from .file import File
 
 _REOPENINGS = 3
 
@@ -62,8 +62,11 @@ class LogFolder(ABC):
     async def pin(self, name: str) -> None:  # noqa: B027
         """Keep a file readable until `aclose`, even if it is removed, where that is possible."""
 
-    async def make_durable(self, names: Sequence[str]) -> None:  # noqa: B027
-        """Put what has been read of these files on the disk, as their writer may not have yet."""
+    async def make_durable(self, *names: str, named: bool = False) -> None:  # noqa: B027
+        """Put what has been read of these files on the disk, as their writer may not have yet.
+
+        With `named`, their names are known to be there.
+        """
 
     async def aclose(self) -> None:  # noqa: B027
         """Release the files that are pinned."""
@@ -92,7 +95,7 @@ class _LocalFolder(LogFolder):
 
     def __init__(self, where: str, access: Access, proactor: Proactor) -> None:
         super().__init__(where, access, proactor)
-        self._pinned: dict[str, io.FileIO] = {}
+        self._pinned: dict[str, File] = {}
         self._most_pinned = 2 * file_allowance()
 
     def at(self, name: str) -> str:
@@ -104,54 +107,47 @@ class _LocalFolder(LogFolder):
     async def names(self) -> list[str]:
         return await self.proactor.offload(os.listdir, self.where)
 
+    def _opened(self, name: str) -> AbstractContextManager[File]:
+        pinned = self._pinned.get(name)
+        return closing(File(self.at(name))) if pinned is None else nullcontext(pinned)
+
     def _read(self, name: str, offset: int, most: int | None) -> tuple[bytes, int]:
-        file = self._pinned.get(name) or io.FileIO(self.at(name))
-        try:
-            data = bytearray(
-                max(0, os.fstat(file.fileno()).st_size - offset) if most is None else most
-            )
-            count = read_at(file.fileno(), [view_of(data)], offset) if data else 0
-            return bytes(view_of(data)[:count]), os.fstat(file.fileno()).st_size
-        finally:
-            if file is not self._pinned.get(name):
-                file.close()
+        with self._opened(name) as file:
+            return file.read(offset, most), file.size()
 
     async def read(self, name: str, offset: int = 0, most: int | None = None) -> tuple[bytes, int]:
         return await self.proactor.offload(self._read, name, offset, most)
 
     def _fill(self, name: str, ranges: Ranges) -> None:
-        file = self._pinned.get(name) or io.FileIO(self.at(name))
-        try:
+        with self._opened(name) as file:
             for offset, view in ranges:
-                if view and read_at(file.fileno(), [view], offset) < len(view):
+                if read_at(file.fd, [view], offset) < len(view):
                     raise self._cut_short(name, offset + len(view))
-        finally:
-            if file is not self._pinned.get(name):
-                file.close()
 
     async def fill(self, name: str, ranges: Ranges) -> None:
         await self.proactor.offload(self._fill, name, ranges)
 
     def _pin(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._pinned[name] = io.FileIO(self.at(name))
+            self._pinned[name] = File(self.at(name))
 
     async def pin(self, name: str) -> None:
         if len(self._pinned) < self._most_pinned and name not in self._pinned:
             await self.proactor.offload(self._pin, name)
 
-    def _sync(self, names: Sequence[str]) -> None:
+    def _sync(self, names: Sequence[str], named: bool) -> None:
         try:
             for name in names:
-                with suppress(FileNotFoundError), io.FileIO(self.at(name)) as file:
-                    sync_file(file.fileno(), times=False)
-            sync_folder(self.where)
+                with suppress(FileNotFoundError), self._opened(name) as file:
+                    sync_file(file.fd, times=False)
+            if not named:
+                sync_folder(self.where)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.EROFS, errno.EBADF):  # it is read-only
                 raise
 
-    async def make_durable(self, names: Sequence[str]) -> None:
-        await self.proactor.offload(self._sync, names)
+    async def make_durable(self, *names: str, named: bool = False) -> None:
+        await self.proactor.offload(self._sync, names, named)
 
     def _close(self) -> None:
         while self._pinned:
@@ -212,9 +208,8 @@ class _BucketFolder(LogFolder):
 
 def log_folder(given: object, access: Access, proactor: Proactor) -> LogFolder:
     if (path := local_path(given)) is not None:
-        return _LocalFolder(
-            os.path.abspath(os.path.expanduser(os.fsdecode(path))), access, proactor
-        )
+        where = os.path.abspath(os.path.expanduser(os.fsdecode(path)))
+        return _LocalFolder(where, access, proactor)
     if not isinstance(given, str):
         raise TypeError(f"a log is a folder or a bucket's URL, not {type(given).__name__}")
     return _BucketFolder(given.rstrip("/"), access, proactor)

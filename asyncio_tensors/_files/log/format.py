@@ -11,6 +11,7 @@ import numpy as np
 
 from ..._core import TEXT, FormatError, TensorSpec, dtype_code, is_text, is_variable_spec, quote
 from ..._formats import JSON_FAULTS, row_dtype, value_spec
+from .names import rows_name, values_name
 
 FORMAT, VERSION = "asyncio_tensors.shards", 3
 SEAL = b'{"sealed": true}\n'
@@ -73,6 +74,11 @@ class Marker:
     inherited: Mapping[int, int] = field(default_factory=dict)
     end: End | None = None
     producers: Mapping[str, Any] = field(default_factory=dict)
+
+    def files(self, number: int) -> list[str]:
+        """The names of the files that a shard may have for its rows and values."""
+        places = [i for i, spec in enumerate(self.columns.values()) if is_variable_spec(spec)]
+        return [rows_name(number), *(values_name(number, place) for place in places)]
 
     def _column(self, spec: TensorSpec) -> dict[str, object]:
         dtype = spec.dtype

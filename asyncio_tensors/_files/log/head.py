@@ -10,7 +10,6 @@ else taken back. Any other disagreement is damage or a careless copy, and is ref
 """
 
 import errno
-import io
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -29,97 +28,32 @@ from ..._core import (
     is_variable_spec,
     join_rows,
     quote_path,
-    view_of,
     yield_gil,
 )
-from ..._formats import (
-    COUNT_AT,
-    MOST_HEADER_BYTES,
-    count_field,
-    row_dtype,
-    rows_header,
-    value_spec,
-    values_header,
-)
-from ..._io import make_folder, read_at, sync_folder
+from ..._formats import MOST_HEADER_BYTES, row_dtype, rows_header, value_spec, values_header
+from ..._io import make_folder, sync_folder
 from ..._native import Call, Chain, crc32
 from ..._runtime import host_empty
+from .file import File, remove
 from .format import SEAL, Commit, Marker
 from .journal import Journal
-from .names import NEW, SALVAGE, UNFINISHED, VALUES, journal_name, rows_name, values_name
+from .names import SALVAGE, UNFINISHED, VALUES, journal_name, rows_name, values_name
+from .producers import Draft
 from .shard import check_columns, parse_header
 
 logger = logging.getLogger("asyncio_tensors.ingest")
 
 _STEP_BYTES = 4 << 20
 Lines = list[tuple[Commit, int]]
-Added = list[tuple["File", HostArray]]
+Added = list[tuple[File, HostArray]]
 
 
 def refusal(path: str, what: str) -> FormatError:
     return FormatError(f"{quote_path(path)} {what}; nothing was changed. {SALVAGE}")
 
 
-def remove(path: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)
-
-
-class File:
-    """An open file of a log. For rows and values, `count` items follow `start` bytes of header."""
-
-    def __init__(self, path: str, mode: str, start: int = 0, itemsize: int = 1) -> None:
-        self.path, self._file = path, io.FileIO(path, mode)
-        self.fd, self.close = self._file.fileno(), self._file.close
-        self._opened = os.fstat(self.fd)
-        self.start, self.itemsize, self.count = start, itemsize, 0
-
-    @staticmethod
-    def whole(path: str, data: bytes) -> "File":
-        """Make one that has all of `data` as soon as it has its name. That is not yet durable."""
-        file = File(os.path.join(os.path.dirname(path), NEW), "w+")
-        try:
-            file.write(0, data)
-            file.sync()
-            os.replace(file.path, path)
-        except BaseException:
-            file.close()
-            remove(file.path)
-            raise
-        file.path = path
-        return file
-
-    @property
-    def end(self) -> int:
-        return self.start + self.count * self.itemsize
-
-    def size_by_name(self) -> int | None:
-        """None if its path no longer leads to it."""
-        try:
-            status = os.stat(self.path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        return status.st_size if os.path.samestat(status, self._opened) else None
-
-    def size(self) -> int:
-        return os.fstat(self.fd).st_size
-
-    def read(self, offset: int = 0, most: int | None = None) -> bytes:
-        data = bytearray(max(0, self.size() - offset) if most is None else most)
-        return bytes(data[: read_at(self.fd, [view_of(data)], offset) if data else 0])
-
-    def write(self, offset: int, data: bytes | memoryview) -> None:
-        Chain([Call.write(self.fd, offset, data)]).run()
-
-    def counting(self, count: int) -> Call:
-        """The write of the count in its header."""
-        return Call.write(self.fd, COUNT_AT, count_field(count))
-
-    def cut(self, size: int) -> None:
-        os.ftruncate(self.fd, size)
-
-    def sync(self) -> None:
-        Chain([Call.sync(self.fd)]).run()
+def header_of(shard: File) -> tuple[DType, int, int]:
+    return parse_header(shard.read(0, MOST_HEADER_BYTES), quote_path(shard.path))
 
 
 class Head:
@@ -129,6 +63,8 @@ class Head:
         journal: Its lines that are committed.
         rows, values: The shard's files; the latter by column.
     """
+
+    _row: DType
 
     def __init__(self, folder: str, number: int, first_lines: bytes | None = None) -> None:
         """With `first_lines`, it makes the journal."""
@@ -175,24 +111,21 @@ class Head:
 
     def _count_in_header(self, marker: Marker) -> int:
         """How many rows the shard says it has; 0 if it is not there."""
-        if first := self.rows is None:
-            try:
-                self.rows = File(self._rows_path, "r+")
-            except FileNotFoundError:
-                return 0
-        assert self.rows is not None
-        label = quote_path(self._rows_path)
-        row, self.rows.start, count = parse_header(self.rows.read(0, MOST_HEADER_BYTES), label)
-        if first:
-            check_columns(label, row, marker)
-            self._row: DType = row
-            self.rows.itemsize = row.itemsize
-            try:
-                self._open_values(marker, "r+")
-            except FileNotFoundError as error:
-                raise refusal(error.filename, "is missing") from None
-            sync_folder(self._folder)  # its writer may have died before that
-            self._has_durable_names = True
+        if (rows := self.rows) is not None:
+            return header_of(rows)[2]
+        try:
+            self.rows = rows = File(self._rows_path, "r+")
+        except FileNotFoundError:
+            return 0
+        self._row, rows.start, count = header_of(rows)
+        check_columns(quote_path(rows.path), self._row, marker)
+        rows.itemsize = self._row.itemsize
+        try:
+            self._open_values(marker, "r+")
+        except FileNotFoundError as error:
+            raise refusal(error.filename, "is missing") from None
+        sync_folder(self._folder)  # its writer may have died before that
+        self._has_durable_names = True
         return count
 
     def _value_counts(self, rows: int) -> list[int]:
@@ -260,7 +193,7 @@ class Head:
             or journal.names_beyond
             or (journal.sealed_beyond and not journal.is_legacy)
         ):
-            raise refusal(self.file.path, f"is damaged at offset {journal.size:,}")
+            raise refusal(self.file.path, journal.damage())
         if journal.sealed and (not thorough or self.number < marker.first_shard):
             self.file.sync()  # the next journal will rely on it
         else:
@@ -271,21 +204,16 @@ class Head:
 
     def _reconcile(self, marker: Marker, lines: Lines, before: tuple[int, int], size: int) -> None:
         journal, count = self.journal, self._count_in_header(marker)
-        assert journal.start is not None
-        if (
-            self.rows is not None
-            and self.rows.start + count * self.rows.itemsize > self.rows.size()
-        ):
+        if (rows := self.rows) is not None and rows.start + count * rows.itemsize > rows.size():
             raise refusal(self._rows_path, f"is cut short: its header counts {count:,} rows")
-        if count > journal.rows and (journal.start.synced or journal.sealed):
-            what = f"has {journal.rows:,} rows of its shard's {count:,}"
-            raise refusal(self.file.path, f"{what}: it is damaged, or was copied while in use")
-        if before[0] and self.rows is None:
+        if fault := journal.shortfall(count):
+            raise refusal(self.file.path, fault)
+        if before[0] and rows is None:
             raise refusal(self._rows_path, "is missing")
         self._finish_commits(lines, before, count)
-        if self.rows is not None:
-            self.rows.count = max(count, journal.rows)
-            for file, own in zip(self._files[1:], self._value_counts(self.rows.count), strict=True):
+        if rows is not None:
+            rows.count = max(count, journal.rows)
+            for file, own in zip(self._files[1:], self._value_counts(rows.count), strict=True):
                 file.count = own
                 if own < 0 or file.end > file.size():
                     raise refusal(file.path, f"lacks values: its shard counts {own:,}")
@@ -368,19 +296,18 @@ class Head:
                 else:
                     file.cut(file.end)
 
-    def _staging(self, added: Added, line: Commit, *, new: bool) -> tuple[list[Call], Commit, int]:
+    def _staging(self, added: Added, draft: Draft, *, new: bool) -> tuple[list[Call], Commit, int]:
         """The calls that put arrays and their line on the disk; that line, and its size."""
         journal, calls, crc = self.journal, [], 0
         assert journal.start is not None
         for file, array in added:
-            calls.append(
-                Call.write(file.fd, file.end, view := byte_view(array) if array.nbytes else b"")
-            )
+            view = byte_view(array) if array.nbytes else b""
+            calls.append(Call.write(file.fd, file.end, view))
             crc = crc32(view, crc)
             if new or file is not self.rows:  # no reader goes by these counts yet
                 calls.append(file.counting(file.count + len(array)))
         rows = journal.rows + (len(added[0][1]) if added else 0)
-        line = Commit(rows, crc, line.batches, line.owners)
+        line = Commit(rows, crc, draft.batches, draft.owners)
         calls.append(Call.write(self.file.fd, journal.size, data := line.encode()))
         calls += [Call.sync(file.fd) for file, _ in added]
         if new or journal.start.synced:
@@ -394,14 +321,12 @@ class Head:
             message = "The shard was moved or removed during the commit"
             raise FileNotFoundError(errno.ENOENT, message, self._rows_path) from None
 
-    def commit(
-        self, marker: Marker, batches: Sequence[Mapping[str, Array]], line: Commit, unlock: Call
-    ) -> Commit:
-        """Append batches, which have all the columns, and `line` with their count and CRC.
+    def commit(self, marker: Marker, draft: Draft, unlock: Call) -> Commit:
+        """Append the draft's rows, and a line with their count and CRC.
 
         The last call is `unlock`, unless it raises. But for a new shard, all are one chain.
         """
-        journal, new = self.journal, bool(batches) and self.rows is None
+        batches, new = draft.rows, bool(draft.rows) and self.rows is None
         chain, staging = None, list[Call]()
         try:
             if new:
@@ -411,7 +336,7 @@ class Head:
                 self._has_durable_names = True
             arrays = self._arrays(marker, batches) if batches else []
             added = list(zip(self._files, arrays, strict=bool(batches)))
-            staging, line, size = self._staging(added, line, new=new)
+            staging, line, size = self._staging(added, draft, new=new)
             rows, ending = self.rows, [unlock]
             if rows is not None and added:  # after the staging, readers may see the rows
                 counting = [] if new else [rows.counting(line.rows), Call.sync(rows.fd)]
@@ -428,9 +353,5 @@ class Head:
             self._run(Chain(ending))
         for file, array in added:
             file.count += len(array)
-        journal.size, journal.rows, journal.lines = (
-            journal.size + size,
-            line.rows,
-            journal.lines + 1,
-        )
+        self.journal.add(line, size)
         return line

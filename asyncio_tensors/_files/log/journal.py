@@ -45,6 +45,16 @@ class Journal:
         found, self._snapshot = self._snapshot, None
         return parse_line(found)["producers"] if isinstance(found, bytes) else found
 
+    def damage(self) -> str:
+        return f"is damaged at offset {self.size:,}"
+
+    def shortfall(self, count: int) -> str | None:
+        """What is wrong if its shard counted this many rows. Only unsynced lines can be lost."""
+        if count <= self.rows or not (self.sealed or (self.start and self.start.synced)):
+            return None
+        what = f"has {self.rows:,} rows of its shard's {count:,}"
+        return f"{what}: it is damaged, or was copied while in use"
+
     def _begin(self, data: bytes) -> None:
         first = data[: data.index(b"\n") + 1]
         self.is_legacy = not first.startswith(CHECKED)
@@ -64,6 +74,10 @@ class Journal:
             if line.endswith(b"\n") and commit.rows >= self.rows:
                 return commit
         return None
+
+    def add(self, commit: Commit, size: int) -> None:
+        """Count a line of this size."""
+        self.size, self.rows, self.lines = self.size + size, commit.rows, self.lines + 1
 
     def back_to(self, rows: int, size: int) -> None:
         """Forget the lines after the one that ends at `size`."""
@@ -89,11 +103,13 @@ class Journal:
                 self.names_beyond = any(each.batches or each.owners for each in later)
                 break
             else:
-                self.size, self.rows, self.lines = (
-                    self.size + len(line),
-                    commit.rows,
-                    self.lines + 1,
-                )
+                self.add(commit, len(line))
                 found.append((commit, self.size))
             yield_gil()
         return found
+
+
+def start_in(data: bytes, number: int) -> Start | None:
+    """The first line of a journal that begins with these bytes, if that is whole."""
+    (journal := Journal(number)).feed(data[: data.find(b"\n") + 1])
+    return journal.start

@@ -5,18 +5,17 @@ number alone; so all up to it count as used, and none can be told to be a duplic
 """
 
 import errno
-import io
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from ..._core import DType, FormatError, quote
 from ..._formats import row_columns
-from ..._io import lock_exclusively, unlock
 from .format import VERSION, Commit, Marker, Start, count_of
+from .lock import FileLock
 
 BARE_SHARDS = Marker(1)
 """The marker of a folder that has only shards."""
@@ -79,13 +78,10 @@ def commit_of(line: bytes) -> Commit:
 @contextmanager
 def without_old_writers(folder: str) -> Iterator[None]:
     """Their writers hold one lock for as long as they are open, and share nothing."""
-    with io.FileIO(os.path.join(folder, ".lock"), "a") as file:
+    with closing(FileLock(os.path.join(folder, ".lock"))) as lock:
         try:
-            lock_exclusively(file.fileno(), folder, required=True)
+            lock.acquire(wait=False)
         except BlockingIOError:
             message = "A ShardWriter of an earlier release is writing to the folder; stop it first"
             raise BlockingIOError(errno.EAGAIN, message, folder) from None
-        try:
-            yield
-        finally:
-            unlock(file.fileno())
+        yield

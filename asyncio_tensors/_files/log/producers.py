@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._core import yield_gil
+from ..._core import Array, yield_gil
 from .format import Commit, count_of
 
 MOST_BATCHES = MOST_RANGES = 1024
@@ -111,23 +111,19 @@ class History:
 _NOBODY = History()
 
 
-class Producers:
+class Producers(dict[str, History]):
     """All of them, as of some commit."""
 
     def __init__(self, snapshot: Mapping[str, Any]) -> None:
-        self._histories: dict[str, History] = {}
         for name, found in snapshot.items():
-            self._histories[name] = History.of(found)
+            self[name] = History.of(found)
             yield_gil()
 
-    def __bool__(self) -> bool:
-        return bool(self._histories)
-
-    def __getitem__(self, name: str) -> History:
-        return self._histories.get(name, _NOBODY)
+    def __missing__(self, name: str) -> History:
+        return _NOBODY
 
     def _own(self, name: str) -> History:
-        return self._histories.get(name) or self._histories.setdefault(name, History())
+        return self.get(name) or self.setdefault(name, History())
 
     def apply(self, commit: Commit) -> None:
         for name, batches in commit.batches.items():
@@ -139,7 +135,7 @@ class Producers:
 
     def snapshot(self) -> dict[str, Any]:
         found = {}
-        for name, history in self._histories.items():
+        for name, history in self.items():
             found[name] = history.encode()
             yield_gil()
         return found
@@ -150,9 +146,13 @@ def _instance(connection: str) -> str:
 
 
 class Draft:
-    """The producers' part of the next commit. Each request is judged after those before it.
+    """The next commit. Each request is judged after those before it.
 
     A connection is named `INSTANCE/RANDOM`, where the instance is one run of a producer.
+
+    Attributes:
+        rows: The batches to append, which have all the columns.
+        batches, owners: As in a `Commit`.
     """
 
     def __init__(self, producers: Producers) -> None:
@@ -160,6 +160,7 @@ class Draft:
         self._crcs: dict[tuple[str, int], int] = {}
         self._highest: dict[str, int] = {}
         self._ordered: set[str] = set()  # the names that have a batch of a connection here
+        self.rows: list[Mapping[str, Array]] = []
         self.batches: dict[str, list[tuple[int, int, int]]] = {}
         self.owners: dict[str, str] = {}
 
@@ -177,25 +178,24 @@ class Draft:
         self.owners[name] = connection
         return Verdict.NEW
 
-    def judge(self, name: str, number: int, crc: int, connection: str | None) -> Verdict:
-        if connection is not None and (owner := self._owner(name)) != connection:
-            return (
-                Verdict.STALE if _instance(owner or "") == _instance(connection) else Verdict.FENCED
-            )
+    def number(self, name: str, number: int, crc: int, connection: str | None) -> Verdict:
+        """Take a batch if it is new. A connection's may hold several: it uses all to `number`."""
+        owner, highest, first = self._owner(name), self.highest(name), number
+        if connection is not None and owner != connection:
+            same = _instance(owner or "") == _instance(connection)
+            return Verdict.STALE if same else Verdict.FENCED
         if (known := self._crcs.get((name, number))) is not None:
             return Verdict.DUPLICATE if known == crc else Verdict.OTHER_ROWS
-        verdict, highest = self._producers[name].judge(number, crc), self.highest(name)
+        if (verdict := self._producers[name].judge(number, crc)) is not Verdict.NEW:
+            return verdict
         ordered = connection is not None or name in self._ordered
-        late = ordered and highest is not None and number <= highest
-        return Verdict.UNKNOWN if late and verdict is Verdict.NEW else verdict
-
-    def add(self, name: str, number: int, crc: int, connection: str | None) -> None:
-        """Take a new batch. A connection's may hold several, so it uses all up to `number`."""
-        highest, first = self.highest(name), number
+        if ordered and highest is not None and number <= highest:
+            return Verdict.UNKNOWN
         if connection is not None:
             first = 0 if highest is None else highest + 1
             self._ordered.add(name)
-        elif self._owner(name):  # its owner would take this number for one of its own
+        elif owner:  # it would take this number for one of its own
             self.owners[name] = ""
         self.batches.setdefault(name, []).append((first, number, crc))
         self._crcs[name, number], self._highest[name] = crc, max(number, highest or 0)
+        return Verdict.NEW

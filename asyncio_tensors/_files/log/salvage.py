@@ -56,10 +56,7 @@ async def _open(view: View, number: int) -> Shard:
         shard.count = min(shard.count, room) if number in view.marker.inherited else room
     if number not in view.marker.inherited:
         with suppress(FileNotFoundError):
-            await shard.read_journal()
-        shard.offset = shard.journal.start.offset if shard.journal.start else 0
-        if number < view.marker.first_shard:
-            shard.count = shard.journal.rows
+            await shard.place_by_journal()
         shard.count = max((end for end in shard.ends if end <= shard.count), default=0)
     return shard
 
@@ -84,14 +81,13 @@ def _can_end(last: Shard, before: dict[int, Shard], begin: int) -> bool:
 
 def _report(view: View, start: int, dropped: bool) -> None:
     label, last = view.folder.label(), view.last
-    ends = [start, *(each.offset + each.count for each in view.shards)]
+    ends = [start, *(each.end for each in view.shards)]
     for end, after in zip(ends, view.shards, strict=False):
         if end < after.offset:
-            logger.warning(
-                f"%s: the rows at offsets {end:,} to {after.offset - 1:,} are lost", label
-            )
+            offsets = f"{end:,} to {after.offset - 1:,}"
+            logger.warning("%s: the rows at offsets %s are lost", label, offsets)
     if last is not None and (dropped or last.count < last.journal.rows or last.journal_fault()):
-        logger.warning(f"%s: any rows from offset {last.offset + last.count:,} on are lost", label)
+        logger.warning(f"%s: any rows from offset {last.end:,} on are lost", label)
 
 
 async def salvaged(folder: LogFolder, first: int | None) -> View:
@@ -109,9 +105,6 @@ async def salvaged(folder: LogFolder, first: int | None) -> View:
         shards.popitem()
     view.last = shards[max(shards)] if shards else None
     view.shards = [each for each in shards.values() if each.number >= begin]
-    _report(
-        view,
-        view.first_offset if first else marker.first_offset,
-        dropped=view.last not in opened[-1:],
-    )
+    start = view.first_offset if first else marker.first_offset
+    _report(view, start, dropped=view.last not in opened[-1:])
     return view

@@ -4,7 +4,7 @@ Whatever is read of a commit, all of it is verified first, once.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -41,7 +41,10 @@ from .format import Marker
 from .journal import Journal, parse_marker
 from .names import MARKER, SALVAGE, journal_name, rows_name, values_name
 
-STEP_BYTES = 16 << 20
+ReadItems = Callable[[int, int], Awaitable[HostArray]]
+"""Gives a range of rows or of values."""
+
+_STEP_BYTES = 16 << 20
 _GAP_BYTES = 32 << 10
 
 
@@ -55,13 +58,15 @@ class OffsetError(TensorIOError, IndexError):
     oldest = 0
 
 
-def removed(label: str, offset: int, marker: Marker) -> OffsetError:
-    error = OffsetError(
-        f"{label}: retention has removed the rows at offset {offset:,}; "
-        f"the oldest offset that is kept is {marker.first_offset}"
-    )
+def no_row(message: str, marker: Marker) -> OffsetError:
+    error = OffsetError(message)
     error.oldest = marker.first_offset
     return error
+
+
+def removed(label: str, offset: int, marker: Marker) -> OffsetError:
+    what = f"{label}: retention has removed the rows at offset {offset:,}"
+    return no_row(f"{what}; the oldest offset that is kept is {marker.first_offset}", marker)
 
 
 def parse_header(data: bytes, label: str) -> tuple[DType, int, int]:
@@ -84,6 +89,12 @@ def check_columns(label: str, row: DType, marker: Marker) -> None:
     count = len(row.names or ())
     if row != row_dtype(specs[:count]) or any(s.name not in marker.defaults for s in specs[count:]):
         raise FormatError(f"{label} has other columns than its folder")
+
+
+def steps(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
+    """A range of rows or values of this size, in parts that are read one at a time."""
+    step = max(1, _STEP_BYTES // max(1, size))
+    return ((first, min(first + step, stop)) for first in range(start, stop, step))
 
 
 def repeated(spec: TensorSpec, default: bytes, count: int) -> Array:
@@ -146,6 +157,20 @@ class Shard:
         return self.folder.label(self.name)
 
     @property
+    def end(self) -> int:
+        """The offset after its last row."""
+        return self.offset + self.count
+
+    @property
+    def certain_rows(self) -> int:
+        """How many its journal says it has. A live one's last commit may be in progress."""
+        ended = len(self.ends) - (not self.journal.sealed and self.marker.end is None)
+        return self._rows_before(max(0, ended))
+
+    def _rows_before(self, commit: int) -> int:
+        return self.ends[commit - 1] if commit else 0
+
+    @property
     def is_closed(self) -> bool:
         """Whether it has all the rows that it will ever have, as far as its journal was read."""
         journal = self.journal
@@ -166,13 +191,20 @@ class Shard:
         data, self.size = await self.folder.read(self.name, 0, MOST_HEADER_BYTES)
         self.row, self.start, self.count = parse_header(data, self.label)
 
-    def check_size(self) -> None:
+    async def open(self) -> None:
+        """Read its header, and check that its file has all those rows."""
+        await self.read_header()
         if self.size < (end := self.start + self.count * self.row.itemsize):
             raise TruncatedError(f"{self.label}: expected {end:,} bytes, found {self.size:,}")
 
+    def end_with_backup(self) -> None:
+        """Leave out the rows of a copy that has not finished."""
+        if (end := self.marker.end) is not None:
+            self.count = min(self.count, max(0, end.offset - self.offset))
+
     def _take_lines(self, data: bytes) -> None:
         for commit, end in self.journal.feed(data):
-            if commit.rows > (self.ends[-1] if self.ends else 0):
+            if commit.rows > self._rows_before(len(self.ends)):
                 self.ends.append(commit.rows)
                 self.line_ends.append(end)
                 self._crcs.append(commit.crc32)
@@ -193,6 +225,13 @@ class Shard:
         left = None if most is None else max(0, most - journal.size)
         data, _ = await self.folder.read(journal_name(self.number), journal.size, left)
         await self.folder.proactor.offload(self._take_lines, data)
+
+    async def place_by_journal(self, most: int | None = None) -> None:
+        """Read its journal for its offset; and for its count, if retention has removed its rows."""
+        await self.read_journal(most)
+        self.offset = self.journal.start.offset if self.journal.start else 0
+        if self.number < self.marker.first_shard:
+            self.count = self.journal.rows
 
     async def _explained(self, error: FileNotFoundError) -> Exception:
         marker = await read_marker(self.folder)
@@ -225,16 +264,11 @@ class Shard:
         """How its journal, which was read after its header, disagrees with that."""
         journal, label = self.journal, self.folder.label(journal_name(self.number))
         if journal.start is None or journal.names_beyond or journal.sealed_beyond:
-            return f"{label} is damaged at offset {journal.size:,}"
-        if journal.rows < self.count and (journal.start.synced or journal.sealed):
-            return (
-                f"{label} has {journal.rows:,} rows of its shard's {self.count:,}: "
-                "it is damaged, or was copied while in use"
-            )
-        if (
-            0 < self.count < journal.rows
-            and self.ends[bisect_left(self.ends, self.count)] != self.count
-        ):
+            return f"{label} {journal.damage()}"
+        if fault := journal.shortfall(self.count):
+            return f"{label} {fault}"
+        last = bisect_left(self.ends, self.count)
+        if 0 < self.count < journal.rows and self.ends[last] != self.count:
             return f"{self.label} is damaged: no commit ends at its count of {self.count:,} rows"
         return None
 
@@ -245,7 +279,7 @@ class Shard:
         return array
 
     def _damaged(self, first: int, stop: int) -> ChecksumError:
-        begin = self.ends[first - 1] if first else 0
+        begin = self._rows_before(first)
         rows = f"{self.offset + begin:,} to {self.offset + self.ends[stop - 1] - 1:,}"
         return ChecksumError(f"{self.label}: the rows at offsets {rows} fail their checksum")
 
@@ -253,16 +287,11 @@ class Shard:
         """Check the commits from `first` on, which have these `edges` among `rows`."""
         places, nbytes, bounds = np.asarray(edges), np.zeros(len(edges), np.int64), {}
         for name in self.variable_names:
-            own = bounds[name] = np.append(
-                rows[name]["start"][:1], rows[name]["stop"][places[1:] - 1]
-            )
+            spans = rows[name]
+            own = bounds[name] = np.append(spans["start"][:1], spans["stop"][places[1:] - 1])
             nbytes += (own - own[0]) * self.value_spec(name).nbytes
-        cuts = [
-            0,
-            *(np.flatnonzero(np.diff(nbytes[1:] // STEP_BYTES)) + 1).tolist(),
-            len(edges) - 1,
-        ]
-        for a, b in pairwise(cuts):  # commits whose values are read together
+        cuts = (np.flatnonzero(np.diff(nbytes[1:] // _STEP_BYTES)) + 1).tolist()
+        for a, b in pairwise([0, *cuts, len(edges) - 1]):  # commits whose values are read together
             parts = [(rows, edges[a : b + 1])]
             for name, own in bounds.items():
                 try:
@@ -270,9 +299,8 @@ class Shard:
                 except TruncatedError as error:
                     raise ChecksumError(f"{self._damaged(first + a, first + b)}: {error}") from None
                 parts.append((values, (own[a : b + 1] - own[a]).tolist()))
-            for place, crc in enumerate(
-                await self.folder.proactor.offload(_crcs, parts), first + a
-            ):
+            crcs = await self.folder.proactor.offload(_crcs, parts)
+            for place, crc in enumerate(crcs, first + a):
                 if crc != self._crcs[place]:
                     raise self._damaged(place, place + 1)
                 self._verified[place] = 1
@@ -286,27 +314,22 @@ class Shard:
 
     async def rows_to_verify(self, start: int, stop: int) -> int:
         """How many rows must be read to verify these."""
-        if not (commits := await self._unverified(start, stop)):
-            return 0
-        return self.ends[commits[-1]] - (self.ends[commits.start - 1] if commits.start else 0)
+        commits = await self._unverified(start, stop)
+        return self._rows_before(commits.stop) - self._rows_before(commits.start)
 
     async def rows(self, start: int, stop: int) -> HostArray:
         if not (commits := await self._unverified(start, stop)):
             return await self.raw_rows(start, stop)
-        begin = self.ends[commits.start - 1] if commits.start else 0
+        begin = self._rows_before(commits.start)
         edges = [begin, *self.ends[commits.start : commits.stop]]
         low = min(start, begin)
         rows = await self.raw_rows(low, max(stop, edges[-1]))
         await self._verify(rows[begin - low :], commits.start, [edge - begin for edge in edges])
         return rows[start - low : stop - low]
 
-    def steps(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        step = max(1, STEP_BYTES // max(1, self.row.itemsize))
-        return ((first, min(first + step, stop)) for first in range(start, stop, step))
-
     async def verify(self, start: int, stop: int) -> None:
         """Check the commits that hold these rows."""
-        for first, end in self.steps(start, stop):
+        for first, end in steps(start, stop, self.row.itemsize):
             if await self._unverified(first, end):
                 await self.rows(first, end)
 
@@ -315,7 +338,7 @@ class Shard:
         assert self.row.fields is not None
         width, size, at = self.row[name].itemsize, self.row.itemsize, self.row.fields[name][1]
         result = host_empty((stop - start, width))
-        for first, end in self.steps(start, stop if width else start):
+        for first, end in steps(start, stop if width else start, size):
             part = result[first - start : end - start]
             if size - width > _GAP_BYTES and not await self._unverified(first, end):
                 places = range(self.start + first * size + at, self.start + end * size, size)
@@ -346,11 +369,10 @@ class Shard:
         first = len(values_header(spec))
         if stop > self._value_room.get(name, -1):
             try:
-                self._value_room[name] = (
-                    (await self.folder.read(file, 0, 0))[1] - first
-                ) // spec.nbytes
+                _, size = await self.folder.read(file, 0, 0)
             except FileNotFoundError as error:
                 raise await self._explained(error) from None
+            self._value_room[name] = (size - first) // spec.nbytes
         if not 0 <= start <= stop <= self._value_room.get(name, -1):
             raise TruncatedError(
                 f"{self.folder.label(file)} lacks the values {start:,} to {stop:,}"

@@ -1,6 +1,5 @@
 """A log as one source, with each column's rows end to end; and the check of all its commits."""
 
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -37,7 +36,7 @@ from ..._formats import (
 from ..._io import JoinedSource, RangeSource, Source
 from ..headers import parse_header, sniff, with_source_name
 from .folder import LogFolder
-from .shard import Shard
+from .shard import ReadItems, Shard
 from .view import View, open_view
 
 _OFFSET: DType = np.dtype("<i8")
@@ -46,13 +45,7 @@ _OFFSET: DType = np.dtype("<i8")
 class _Items(RangeSource):
     """`count` items of one size, of which `read` gives a range."""
 
-    def __init__(
-        self,
-        folder: LogFolder,
-        count: int,
-        size: int,
-        read: Callable[[int, int], Awaitable[HostArray]],
-    ) -> None:
+    def __init__(self, folder: LogFolder, count: int, size: int, read: ReadItems) -> None:
         super().__init__("", folder.proactor)
         self.local, self.size, self._each, self._read = folder.local, count * size, size, read
 

@@ -1,28 +1,32 @@
 """Reads a local log from an offset on, while others write it. It never lists the folder."""
 
-import io
 from bisect import bisect_right
 from contextlib import suppress
 
 from ..._core import Array, FormatError
-from ..._io import sync_file, sync_folder
 from . import legacy
 from .folder import LogFolder
 from .format import Marker
 from .journal import parse_marker
 from .names import MARKER
-from .shard import OffsetError, Shard, removed
+from .shard import OffsetError, Shard, no_row, removed
 from .view import completed, offset_of
+from .watch import FolderWatch
 
 
 class Tail:
-    """A position in a log. `offset` is the next row's; None means the oldest that is kept."""
+    """A position in a log. `offset` is the next row's; None means the oldest that is kept.
+
+    After `next`, it needs `close`, which blocks.
+    """
 
     def __init__(self, folder: LogFolder, offset: int | None) -> None:
         self.offset, self._folder = offset, folder
         self._marker, self._marker_bytes = Marker(), b""
         self._shard: Shard | None = None
         self._durable = 0
+        self._watch = FolderWatch(folder.where)
+        self.close = self._watch.close
 
     async def _refresh(self) -> bool:
         """Whether there is a log yet."""
@@ -67,24 +71,9 @@ class Tail:
             step = 2 * step if rising else step // 2
         return Shard(self._folder, marker, low, first)
 
-    def _make_durable(self, shard: Shard) -> None:
-        """A count is seen just before its writer has synced it, and a power cut could undo it."""
-        with (
-            suppress(PermissionError, FileNotFoundError),
-            io.FileIO(self._folder.at(shard.name)) as file,
-        ):
-            sync_file(file.fileno(), times=False)
-        if shard.offset >= self._durable:
-            sync_folder(self._folder.where)
-        self._durable = shard.offset + shard.count
-
     def _past_the_end(self, offset: int, end: int) -> OffsetError:
-        error = OffsetError(
-            f"{self._folder.label()} ends at offset {end:,}, before {offset:,}; "
-            "it is another log, or was restored from a backup"
-        )
-        error.oldest = self._marker.first_offset
-        return error
+        what = f"{self._folder.label()} ends at offset {end:,}, before {offset:,}"
+        return no_row(f"{what}; it is another log, or was restored from a backup", self._marker)
 
     async def _has_lost_rows(self, shard: Shard) -> bool:
         """Whether the newest shard lacks rows, beyond those of a commit in progress."""
@@ -94,10 +83,7 @@ class Tail:
             return False
         with suppress(FileNotFoundError):
             await shard.read_journal()
-        if (
-            len(shard.ends) + shard.journal.sealed < 2
-            and shard.number not in self._marker.inherited
-        ):
+        if not shard.certain_rows and shard.number not in self._marker.inherited:
             return False
         with suppress(FileNotFoundError):
             await shard.read_header()
@@ -109,27 +95,24 @@ class Tail:
         shard, marker = self._shard, self._marker
         if shard is None or shard.number < marker.first_shard:
             shard = await self._locate(offset)
-        while offset >= shard.offset + shard.count:
-            self._shard = shard
+        while offset >= shard.end:
+            self._shard, shard.marker = shard, marker
             # In this order: a shard has all its rows before the next one is begun.
             later = await self._begins(after := self._after(shard.number))
             if later is not None and later <= offset:
                 shard = Shard(self._folder, marker, after, later)
                 continue
             with suppress(FileNotFoundError):
-                await shard.read_header()
-                shard.check_size()
-            if marker.end is not None:
-                shard.count = min(shard.count, max(0, marker.end.offset - shard.offset))
-            if offset < (end := shard.offset + shard.count):
+                await shard.open()
+            shard.end_with_backup()
+            if offset < (end := shard.end):
                 break
             if later is not None or await self._has_lost_rows(shard):
-                raise FormatError(
-                    f"{self._folder.label()}: the shard with offset {offset:,} is missing"
-                )
-            if offset > shard.offset + shard.count:
+                label = self._folder.label()
+                raise FormatError(f"{label}: the shard with offset {offset:,} is missing")
+            if offset > shard.end:
                 raise self._past_the_end(offset, end)
-            if end == shard.offset + shard.count:
+            if end == shard.end:  # or it has got its first rows meanwhile
                 return None
         self._shard = shard
         return shard
@@ -152,8 +135,10 @@ class Tail:
                     return None
                 await self._refresh()
                 shard.marker = self._marker
-                if shard.offset + shard.count > self._durable:
-                    await self._folder.proactor.offload(self._make_durable, shard)
+                # A count is seen just before its writer syncs it, and a power cut could undo it.
+                if shard.end > self._durable:
+                    await self._folder.make_durable(shard.name, named=shard.offset < self._durable)
+                    self._durable = shard.end
                 start = offset - shard.offset
                 batch = await shard.batch(start, stop := min(start + most, shard.count))
             except (FormatError, OffsetError):
@@ -163,3 +148,13 @@ class Tail:
             else:
                 self.offset = shard.offset + stop
                 return offset, batch
+
+    async def next(self, most: int) -> tuple[int, dict[str, Array]]:
+        """As `poll`, but it waits for rows."""
+        watch, proactor = self._watch, self._folder.proactor
+        pause = 0.0
+        while True:
+            await proactor.offload(watch.arm)
+            if (step := await self.poll(most)) is not None:
+                return step
+            pause = await proactor.on_loop(watch.wait, pause)

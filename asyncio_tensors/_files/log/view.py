@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 
-from ..._core import FormatError, TensorIOError, is_variable_spec
+from ..._core import FormatError, TensorIOError
 from ..._runtime import map_bounded
 from . import legacy
 from .folder import LogFolder
 from .format import Marker, Start
-from .journal import Journal
-from .names import SALVAGE, journal_name, lacks_marker, numbers_among, values_name
+from .journal import start_in
+from .names import SALVAGE, journal_name, lacks_marker, numbers_among
 from .shard import OffsetError, Shard, check_columns, read_marker
 
 _OPEN_AT_ONCE = 8
@@ -55,9 +55,7 @@ async def start_of(folder: LogFolder, number: int) -> Start | None:
         data, size = await folder.read(journal_name(number), 0, _LINE_BYTES)
         if b"\n" not in data and size > len(data):
             data, _ = await folder.read(journal_name(number))
-        journal = Journal(number)
-        await folder.proactor.offload(journal.feed, data[: data.find(b"\n") + 1])
-        return journal.start
+        return await folder.proactor.offload(start_in, data, number)
     return None
 
 
@@ -95,17 +93,10 @@ class _Opening:
     async def shard(self, number: int) -> Shard:
         """One that cannot be opened has no rows, and a fault."""
         folder, shard = self.folder, Shard(self.folder, self.marker, number)
-        if self._pin:
-            places = [i for i, s in enumerate(self.marker.columns.values()) if is_variable_spec(s)]
-            for name in (
-                shard.name,
-                journal_name(number),
-                *(values_name(number, i) for i in places),
-            ):
-                await folder.pin(name)
+        for name in (*self.marker.files(number), journal_name(number)) if self._pin else ():
+            await folder.pin(name)
         try:
-            await shard.read_header()
-            shard.check_size()
+            await shard.open()
         except FileNotFoundError:
             self.faults[number] = f"{shard.label} is missing"
         except FormatError as error:
@@ -123,20 +114,14 @@ class _Opening:
             shard.offset = self.marker.inherited[number]
             return
         try:
-            await shard.read_journal(None if end is None else end.journal_bytes)
+            await shard.place_by_journal(None if end is None else end.journal_bytes)
         except FileNotFoundError:
             self.faults[number] = f"{self.folder.label(journal_name(number))} is missing"
             return
-        journal = shard.journal
-        shard.offset = journal.start.offset if journal.start else 0
         if number < self.marker.first_shard:
-            shard.count = journal.rows
             return
-        if end is not None:
-            shard.count = min(shard.count, max(0, end.offset - shard.offset))
-        ended = len(shard.ends) - (not journal.sealed and end is None)
-        certain = shard.ends[ended - 1] if ended > 0 else 0
-        if not certain and not shard.size and journal.start:
+        shard.end_with_backup()
+        if not (certain := shard.certain_rows) and not shard.size and shard.journal.start:
             self.faults.pop(number, None)  # it has not been begun
         elif fault := shard.journal_fault():
             self.faults.setdefault(number, fault)
@@ -149,18 +134,14 @@ class _Opening:
     async def place(self, shards: list[Shard]) -> None:
         """Give each its offset. If the counts add up, no other journal needs to be read."""
         first, last = shards[0], shards[-1]
+        find = partial(offset_of, self.folder, self.marker)
         known = first.number == self.marker.first_shard
-        offset = (
-            self.marker.first_offset
-            if known
-            else await offset_of(self.folder, self.marker, first.number)
-        )
+        offset = self.marker.first_offset if known else await find(first.number)
         total = sum(each.count for each in shards[:-1])
         if offset is not None and offset + total == last.offset and not self.faults:
             for shard in shards[:-1]:
                 shard.offset, offset = offset, offset + shard.count
             return
-        find = partial(offset_of, self.folder, self.marker)
         offsets = await map_bounded(find, [each.number for each in shards], _OPEN_AT_ONCE)
         for shard, own in zip(shards[:-1], offsets, strict=False):
             shard.offset = own or 0
@@ -168,16 +149,11 @@ class _Opening:
                 label = self.folder.label(journal_name(shard.number))
                 self.faults.setdefault(shard.number, f"{label} is missing or damaged")
         for shard, after in pairwise(shards):
-            if (
-                shard.number not in self.faults
-                and after.number not in self.faults
-                and shard.offset + shard.count != after.offset
-            ):
-                self.faults[shard.number] = (
-                    f"{shard.label} ends at offset {shard.offset + shard.count:,}, "
-                    f"but {after.label} begins at {after.offset:,}"
-                )
-                if shard.offset + shard.count < after.offset:
+            whole = shard.number not in self.faults and after.number not in self.faults
+            if whole and shard.end != after.offset:
+                ends = f"{shard.label} ends at offset {shard.end:,}"
+                self.faults[shard.number] = f"{ends}, but {after.label} begins at {after.offset:,}"
+                if shard.end < after.offset:
                     with suppress(TensorIOError, FileNotFoundError):
                         await shard.know_commits()
                         self.short.add(shard.number)
@@ -211,20 +187,18 @@ async def open_shard(folder: LogFolder, number: int) -> Shard | None:
     if legacy.lacks_offsets(marker):
         return None
     try:
-        await (shard := Shard(folder, marker, number)).read_header()
+        await (shard := Shard(folder, marker, number)).open()
     except FileNotFoundError as error:
         if number < (await read_marker(folder)).first_shard:
             raise FileNotFoundError(error.errno, f"retention has removed {shard.label}") from None
         raise
-    shard.check_size()
     if len(shard.names) > len(marker.columns):
         marker = shard.marker = await read_marker(folder)
     check_columns(shard.label, shard.row, marker)
     if (offset := await offset_of(folder, marker, number)) is None:
         raise FormatError(f"{folder.label(journal_name(number))} is missing or damaged. {SALVAGE}")
     shard.offset = offset
-    if marker.end is not None:
-        shard.count = min(shard.count, max(0, marker.end.offset - offset))
+    shard.end_with_backup()
     return shard
 
 
@@ -239,9 +213,8 @@ async def _try_view(folder: LogFolder, pin: bool, first: int | None) -> View | N
     marker = await marker_of(folder)
     opening, view = _Opening(folder, marker, pin), View(folder, marker)
     listed, journals = numbers_among(await folder.names())
-    if legacy.left_unused_journal(marker, listed, journals) and not await start_of(
-        folder, journals[-1]
-    ):
+    suspect = legacy.left_unused_journal(marker, listed, journals)
+    if suspect and not await start_of(folder, journals[-1]):
         journals.pop()
     newest = max([*listed, *journals, *marker.inherited], default=None)
     if (newest := newest if marker.end is None else marker.end.shard) is None:
@@ -259,11 +232,8 @@ async def _try_view(folder: LogFolder, pin: bool, first: int | None) -> View | N
     await opening.check_last(view.last)
     if newest >= marker.first_shard:
         await opening.place(shards)
-        if (
-            begin == marker.first_shard
-            and listed[:1] < [begin]
-            and (first is None or first < begin)
-        ):
+        wants_earlier = begin == marker.first_shard and (first is None or first < begin)
+        if wants_earlier and listed[:1] < [begin]:
             shards[:0] = await opening.earlier(begin, marker.first_offset)
     if not legacy.lacks_offsets(marker):
         view.marker = replace(await read_marker(folder), end=marker.end)

@@ -27,7 +27,6 @@ class FolderWatch:
         self._path = os.fsencode(path)
         self._fd = -1
         self._watching = False
-        self._pause = 0.0
 
     def arm(self) -> None:
         """This blocks."""
@@ -41,15 +40,12 @@ class FolderWatch:
                 self._watching or _libc().inotify_add_watch(self._fd, self._path, _CHANGES) >= 0
             )
 
-    def reset(self) -> None:
-        """The folder has changed, so the pauses begin short again."""
-        self._pause = 0.0
-
-    async def wait(self) -> None:
+    async def wait(self, last: float) -> float:
+        """Wait for a change, or for a pause that is longer than the `last`. Gives that pause."""
         first, longest = _WATCHED_SECONDS if self._watching else _POLL_SECONDS
-        self._pause = min(max(first, 2 * self._pause), longest)
-        with anyio.move_on_after(self._pause):
+        with anyio.move_on_after(pause := min(max(first, 2 * last), longest)):
             await (anyio.wait_readable(self._fd) if self._watching else anyio.sleep_forever())
+        return pause
 
     def close(self) -> None:
         """This blocks."""

@@ -17,14 +17,15 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from ..._core import Array, DType, FormatError, TensorSpec, quote_path
-from ..._formats import JSON_FAULTS, MOST_HEADER_BYTES
+from ..._core import DType, FormatError, TensorSpec, quote_path
+from ..._formats import JSON_FAULTS
 from ..._io import make_folder, sync_folder
 from ..._native import Call
 from . import legacy
+from .file import File, remove
 from .format import VERSION, Commit, Marker, Start, encode_line
-from .head import File, Head, logger, refusal, remove
-from .journal import Journal, parse_marker
+from .head import Head, header_of, logger, refusal
+from .journal import Journal, parse_marker, start_in
 from .lock import FileLock
 from .names import (
     COMMIT_LOCK,
@@ -38,7 +39,6 @@ from .names import (
 )
 from .producers import Draft, Producers
 from .retention import Policy, Shelf
-from .shard import parse_header
 
 _MOST_COMMITS = 100_000
 """For one shard, so that its journal is quick to read."""
@@ -61,11 +61,8 @@ class LogWriter:
     """
 
     def __init__(self, path: str, policy: Policy, arrived: float = math.inf) -> None:
-        self.path, self._policy, self.arrived = (
-            os.path.abspath(os.path.expanduser(path)),
-            policy,
-            arrived,
-        )
+        self.path = os.path.abspath(os.path.expanduser(path))
+        self._policy, self.arrived = policy, arrived
         self.marker, self.producers = Marker(), Producers({})
         self.end = self.open_shard = self.nbytes = 0
         self.failure: Exception | None = None
@@ -80,6 +77,9 @@ class LogWriter:
 
     def _at(self, name: str) -> str:
         return os.path.join(self.path, name)
+
+    def _journal_path(self, number: int) -> str:
+        return self._at(journal_name(number))
 
     def _forget(self) -> None:
         head, self._head, self._knows = self._head, None, False
@@ -99,18 +99,19 @@ class LogWriter:
             make_folder(self.path, durable=True)
         self._found_unchanged, self._has_lock = self._lock.acquire_and_check(self._checks()), True
         try:
-            with ExitStack() as stack:
-                if not self._found_unchanged:
-                    self._read_marker()
-                    if self.marker.version != VERSION:
-                        stack.enter_context(legacy.without_old_writers(self.path))
-                        self._forget()
-                    if self._knows:
-                        self._catch_up()
-                    if not self._knows:
-                        self._load()
+            if not self._found_unchanged:
+                self._read_marker()
+            if self.marker.version != VERSION:
+                with legacy.without_old_writers(self.path):
+                    self._load()
+                    yield
+            else:
+                if self._knows and not self._found_unchanged:
+                    self._catch_up()
+                if not self._knows:
+                    self._load()
                 yield
-                self._count()
+            self._count()
         except BaseException:
             self._forget()
             raise
@@ -133,10 +134,10 @@ class LogWriter:
     # Reading the folder
 
     def _read_marker(self) -> None:
-        if (old := self._marker_file) is not None and old.size_by_name() is not None:
+        if self._marker_file is not None and self._marker_file.size_by_name() is not None:
             return
         try:
-            file = File(self._at(MARKER), "r")
+            file = File(self._at(MARKER))
         except FileNotFoundError:
             if self._was_open:
                 message = "The folder or its marker was moved or removed; open a new ShardWriter"
@@ -152,36 +153,28 @@ class LogWriter:
                 message = "The folder now holds another log; open a new ShardWriter"
                 raise FileNotFoundError(errno.ENOENT, message, self.path)
             on_error.pop_all()
-        if old is not None:
-            old.close()
-        file.count = len(data)
-        self._marker_file, self.marker = file, marker
+        self._hold(file, marker, len(data))
         self._shelf.forget_removed(marker)
         if marker.end is not None or self.open_shard < marker.first_shard:
             self._forget()  # a backup has added to it, or retention has overtaken this writer
 
-    def _header_of(self, number: int) -> tuple[DType, int]:
-        with closing(File(self._at(rows_name(number)), "r")) as file:
-            row, _, count = parse_header(file.read(0, MOST_HEADER_BYTES), quote_path(file.path))
-        return row, count
+    def _hold(self, file: File, marker: Marker, size: int) -> None:
+        if self._marker_file is not None:
+            self._marker_file.close()
+        self._marker_file, self.marker, file.count = file, marker, size
 
-    def _journal(self, number: int) -> tuple[Journal, list[Commit], int]:
-        """A whole journal, its commits, and the size of its file."""
-        try:
-            with closing(File(self._at(journal_name(number)), "r")) as file:
-                data = file.read()
-        except FileNotFoundError as error:
-            raise refusal(error.filename, "is missing") from None
-        journal = Journal(number)
-        return journal, [commit for commit, _ in journal.feed(data)], len(data)
+    def _header_of(self, number: int) -> tuple[int, DType, int]:
+        with closing(File(self._at(rows_name(number)))) as file:
+            row, _, count = header_of(file)
+        return number, row, count
 
     def _start_of(self, number: int) -> Start | None:
-        with suppress(FileNotFoundError), open(self._at(journal_name(number)), "rb") as file:
-            (journal := Journal(number)).feed(file.readline())
-            return journal.start
+        with suppress(FileNotFoundError), open(self._journal_path(number), "rb") as file:
+            return start_in(file.readline(), number)
         return None
 
     def _load(self) -> None:
+        self._forget()
         try:
             self._read_folder()
         except FormatError:
@@ -202,28 +195,25 @@ class LogWriter:
         return self.marker.version != VERSION or self.marker.end is not None
 
     def _read_folder(self) -> None:
-        self._shelf = Shelf(self.path)
         shards, journals = numbers_among(os.listdir(self.path))
         if legacy.lacks_offsets(self.marker):
-            self.marker = legacy.with_offsets(
-                self.marker, [(n, *self._header_of(n)) for n in shards]
-            )
+            self.marker = legacy.with_offsets(self.marker, list(map(self._header_of, shards)))
         marker = self.marker
-        if legacy.left_unused_journal(marker, shards, journals) and not self._start_of(
-            journals[-1]
-        ):
-            remove(self._at(journal_name(journals.pop())))
+        suspect = legacy.left_unused_journal(marker, shards, journals)
+        if suspect and not self._start_of(journals[-1]):
+            remove(self._journal_path(journals.pop()))
         self.producers, self._snapshot_bytes = Producers(marker.producers), 0
         self.end, self.open_shard = marker.first_offset, marker.first_shard
         if marker.inherited and (last := max(marker.inherited)) > max(journals, default=-1):
-            self.end, self.open_shard = marker.inherited[last] + self._header_of(last)[1], last + 1
+            self.end, self.open_shard = marker.inherited[last] + self._header_of(last)[2], last + 1
         elif journals and (marker.version == VERSION or journals[-1] >= marker.first_shard):
             self._replay(journals[-1])
         elif marker.version == VERSION and marker.first_offset:
-            raise refusal(self._at(journal_name(marker.first_shard)), "is missing")
+            raise refusal(self._journal_path(marker.first_shard), "is missing")
         newest = self.open_shard - (self._head is None)
         if shards and shards[-1] > newest:
-            raise refusal(self._at(journal_name(shards[-1])), "is missing")
+            raise refusal(self._journal_path(shards[-1]), "is missing")
+        self._shelf = Shelf(self.path)
         for number in sorted({*shards, *journals}):
             if number < self.open_shard:
                 self._shelf.add(marker, number)
@@ -234,27 +224,23 @@ class LogWriter:
     def _replay(self, newest: int) -> None:
         """Learn the producers from the last snapshot and the commits after it."""
         if (start := self._start_of(newest)) is None:
-            raise refusal(self._at(journal_name(newest)), "is damaged at offset 0")
+            raise refusal(self._journal_path(newest), "is damaged at offset 0")
         for number in range(start.since, newest):
-            journal, commits, size = self._journal(number)
-            after = self._start_of(number + 1)
-            own = journal.start
-            if (
-                own is None
-                or journal.names_beyond
-                or (after and own.synced and own.offset + journal.rows != after.offset)
-            ):
-                raise refusal(
-                    self._at(journal_name(number)), f"is damaged at offset {journal.size:,}"
-                )
-            self._learn(journal, commits, fresh=number == start.since)
-            self._replay_bytes += size
+            journal, path = Journal(number), self._journal_path(number)
+            try:
+                with closing(File(path)) as file:
+                    lines = journal.feed(data := file.read())
+            except FileNotFoundError:
+                raise refusal(path, "is missing") from None
+            own, after = journal.start, self._start_of(number + 1)
+            gap = own and after and own.synced and own.offset + journal.rows != after.offset
+            if own is None or gap or journal.names_beyond:
+                raise refusal(path, journal.damage())
+            self._learn(journal, [commit for commit, _ in lines], fresh=number == start.since)
+            self._replay_bytes += len(data)
         self._head = head = Head(self.path, newest)
         commits = head.catch_up(self.marker, head.file.size(), thorough=True)
-        self._learn(head.journal, commits, fresh=newest == start.since)
-        self._take_position()
-        if head.journal.sealed:
-            self._leave_head(shelve=False)
+        self._follow(head, commits, fresh=newest == start.since)
 
     def _learn(self, journal: Journal, commits: Sequence[Commit], *, fresh: bool = False) -> None:
         """With `fresh`, begin anew from the journal's snapshot."""
@@ -262,47 +248,34 @@ class LogWriter:
             if fresh:
                 self.producers = Producers(journal.take_snapshot())
         except JSON_FAULTS:
-            raise refusal(
-                self._at(journal_name(journal.number)), "is damaged in its second line"
-            ) from None
+            path = self._journal_path(journal.number)
+            raise refusal(path, "is damaged in its second line") from None
         for commit in commits:
             self.producers.apply(commit)
         if journal.start is not None and journal.start.since == journal.number:
             self._since, self._snapshot_bytes = journal.number, journal.head_bytes
             self._replay_bytes = -journal.head_bytes
 
-    def _take_position(self) -> None:
-        assert self._head is not None
-        self.end, self.open_shard = self._head.end, self._head.number
-
-    def _leave_head(self, *, shelve: bool = True) -> None:
-        head, self._head = self._head, None
-        assert head is not None
-        head.close()
-        self.open_shard, self._replay_bytes = (
-            head.number + 1,
-            self._replay_bytes + head.journal.size,
-        )
-        if shelve:
+    def _follow(self, head: Head, commits: Sequence[Commit] = (), *, fresh: bool = False) -> None:
+        """Take in what has been added to the head, by any writer. If that is its seal, leave it."""
+        self._learn(head.journal, commits, fresh=fresh)
+        self.end, self.open_shard = head.end, head.number + head.journal.sealed
+        if head.journal.sealed:
+            self._head = None
+            head.close()
+            self._replay_bytes += head.journal.size
             self._shelf.add(self.marker, head.number)
 
     def _catch_up(self) -> None:
-        while True:
-            if self._head is None:
-                if not os.path.exists(self._at(journal_name(self.open_shard))):
-                    return
-                self._head = Head(self.path, self.open_shard)
-            head = self._head
+        while self._head is not None or os.path.exists(self._journal_path(self.open_shard)):
+            self._head = head = self._head or Head(self.path, self.open_shard)
             if (size := head.file.size_by_name()) is None:
                 self._forget()
                 return
-            if size == head.journal.size:
+            if size != head.journal.size:
+                self._follow(head, head.catch_up(self.marker, size))
+            if self._head is head:
                 return
-            self._learn(head.journal, head.catch_up(self.marker, size))
-            self._take_position()
-            if not head.journal.sealed:
-                return
-            self._leave_head()
 
     # Changing it
 
@@ -318,10 +291,7 @@ class LogWriter:
     def _mark(self, marker: Marker) -> None:
         marker = replace(marker, version=VERSION, id=marker.id or secrets.token_hex(16), end=None)
         file = File.whole(self._at(MARKER), data := marker.encode())
-        if self._marker_file is not None:
-            self._marker_file.close()
-        file.count = len(data)
-        self._marker_file, self.marker = file, marker
+        self._hold(file, marker, len(data))
         sync_folder(self.path)
 
     def _change_marker(self, **changes: Any) -> None:
@@ -334,12 +304,9 @@ class LogWriter:
         """A journal that can take the next commit."""
         if (head := self._head) is not None and (start := head.journal.start) is not None:
             unsure = None if self._found_unchanged else head.rows
-            moved = unsure is not None and unsure.size_by_name() is None
-            if moved:
-                logger.warning(
-                    "%s was moved or removed; beginning a new shard",
-                    quote_path(self._at(rows_name(head.number))),
-                )
+            if moved := unsure is not None and unsure.size_by_name() is None:
+                label = quote_path(self._at(rows_name(head.number)))
+                logger.warning("%s was moved or removed; beginning a new shard", label)
             unfit = head.journal.is_legacy or (synced and not start.synced)
             unfit = unfit or head.journal.lines >= _MOST_COMMITS
             if unfit and head.rows is None:  # a snapshot replaces whatever lines it has
@@ -350,10 +317,8 @@ class LogWriter:
                 self.finish_shard()
         if self._head is None:
             number, snapshot = self.open_shard, b""
-            if (
-                _SNAPSHOT_COST * self._replay_bytes >= self._snapshot_bytes
-                or not self._snapshot_bytes
-            ):
+            last = self._snapshot_bytes
+            if not last or _SNAPSHOT_COST * self._replay_bytes >= last:
                 snapshot = encode_line({"producers": self.producers.snapshot()})
             since = number if snapshot else self._since
             start = Start(self.end, since, synced or bool(self.producers), round(time.time(), 3))
@@ -368,7 +333,7 @@ class LogWriter:
         """Close the open shard, if it has rows."""
         if self._head is not None and self._head.rows is not None:
             self._head.seal()
-            self._leave_head()
+            self._follow(self._head)
 
     def set_columns(self, columns: Mapping[str, TensorSpec], defaults: Mapping[str, bytes]) -> None:
         """Fix the columns, or add those that it lacks. `defaults` are for the rows without them."""
@@ -393,16 +358,15 @@ class LogWriter:
             return empty
         return left
 
-    def commit(self, batches: Sequence[dict[str, Array]], draft: Draft) -> None:
-        """Append batches at `end`, and give up the lock: nothing else may follow in this turn.
+    def commit(self, draft: Draft) -> None:
+        """Append its rows at `end`, and give up the lock: nothing else may follow in this turn.
 
         If this raises, the next turn tells whether they are stored.
         """
         if self._has_stale_marker:
             self._change_marker()
         head = self._open_head(synced=bool(draft.batches or draft.owners))
-        line = Commit(0, 0, draft.batches, draft.owners)
-        line = head.commit(self.marker, batches, line, self._lock.releasing())
+        line = head.commit(self.marker, draft, self._lock.releasing())
         self._has_lock = False
         self.producers.apply(line)
         self.end, self.failure = head.end, None
@@ -428,15 +392,13 @@ class LogWriter:
             with self._if_there_is_room():
                 self.finish_shard()
             if self._head is head:  # its seal may be there all the same
-                self._forget()
                 self._load()
         self._count()
         if not (doomed := self._due()):
             return
         marker, since, shelf = self.marker, self._since, self._shelf
-        first = (
-            shelf.shards[len(doomed)].number if len(doomed) < len(shelf.shards) else self.open_shard
-        )
+        kept = len(doomed) < len(shelf.shards)
+        first = shelf.shards[len(doomed)].number if kept else self.open_shard
         if first in marker.inherited:
             offset, since = marker.inherited[first], 0
         elif (start := self._start_of(first)) is not None:
@@ -446,7 +408,7 @@ class LogWriter:
         elif first < marker.first_shard:
             offset, since = marker.first_offset, 0
         else:
-            raise refusal(self._at(journal_name(first)), "is missing or damaged")
+            raise refusal(self._journal_path(first), "is missing or damaged")
         inherited = {number: at for number, at in marker.inherited.items() if number >= first}
         # If the marker has no room, shards make it; but not the newest, which opening needs.
         for spent in [], [n for n in doomed if n < self.open_shard - (self._head is None)]:
@@ -459,18 +421,14 @@ class LogWriter:
         shelf.remove(marker, doomed)
         for number in [*(each.number for each in shelf.journals), *doomed]:
             if number < since:
-                remove(self._at(journal_name(number)))
+                remove(self._journal_path(number))
         shelf.forget_removed(self.marker)
 
     def probe(self) -> bool:
         """Whether commits are likely to work. After a failure, this tries the disk."""
         if self.failure is not None:
             with suppress(OSError, FormatError), self.turn():
-                try:
-                    with closing(File(self._at(NEW), "w")) as file:
-                        file.write(0, bytes(_PROBE_BYTES))
-                        file.sync()
-                finally:
-                    remove(self._at(NEW))
+                File.whole(self._at(NEW), bytes(_PROBE_BYTES)).close()
+                remove(self._at(NEW))
                 self.failure = None
         return self.failure is None

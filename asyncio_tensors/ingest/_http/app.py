@@ -11,11 +11,9 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import parse_qsl
 
-import numpy as np
-
 from ... import __version__
-from ..._api import DeviceChoice, DeviceLike, Operation, ProactorPool, inner_pool, save, to_device
-from ..._core import FormatError, LimitError, Limits, Ragged, listing, quote, whole_number
+from ..._api import DeviceChoice, DeviceLike, Operation, ProactorPool, inner_pool, save
+from ..._core import FormatError, LimitError, Limits, listing, whole_number
 from ..._engine import ON_HOST
 from ..._files import Message as TensorMessage
 from ..._io import checked_headers
@@ -26,12 +24,11 @@ from .._bounds import (
     IDLE_SECONDS,
     MIN_BYTES_PER_SECOND,
     TENSOR_BYTES,
-    SpecsLike,
-    Tensors,
     TimeoutPolicy,
     server_limits,
 )
 from .._clients import current_client
+from .._columns import SpecsLike, Tensors
 from .._faults import (
     ColumnsError,
     Counters,
@@ -46,7 +43,7 @@ from .._faults import (
 from .._memory import Memory
 from .._metrics import exposition
 from . import kserve
-from .body import Body, Message, Receive, Response, Send, size_header
+from .body import BINARY, JSON, Body, Bounds, Fields, Message, Receive, Response, Send, size_header
 from .decoding import Decoding
 from .models import Handler, Model, Models, StoreLike, metrics_tokens, models_of
 from .origins import Origins
@@ -68,8 +65,7 @@ _ERROR_HEADERS = {
     429: {"retry-after": "1"},
     503: {"retry-after": "1"},
 }
-_EMPTY_REPLY: dict[str, object] = {"content-type": "application/json", "content-length": "2"}
-_BINARY = "application/octet-stream"
+_EMPTY_REPLY: dict[str, object] = {"content-type": JSON, "content-length": "2"}
 
 
 def _path(scope: Message) -> str:
@@ -79,12 +75,16 @@ def _path(scope: Message) -> str:
     return path[len(root) :] if root and f"{path}/".startswith(f"{root}/") else path
 
 
+def _query(scope: Message) -> Mapping[str, Any]:
+    return dict(parse_qsl(query.decode("latin-1"))) if (query := scope.get("query_string")) else {}
+
+
 def _label(scope: Message) -> str:
     return "{}:{}".format(*scope["client"]) if scope.get("client") else "a local client"
 
 
 async def _reply(response: Response, value: object, status: int = 200, **headers: str) -> None:
-    response.headers = {"content-type": "application/json", **_ERROR_HEADERS.get(status, headers)}
+    response.headers = {"content-type": JSON, **_ERROR_HEADERS.get(status, headers)}
     await response.send_whole([json.dumps(value).encode()], status=status)
 
 
@@ -98,6 +98,7 @@ class _Route(NamedTuple):
     """
 
     kind: str
+    path: str
     model: Model | None = None
     name: str | None = None
     version: str | None = None
@@ -115,23 +116,12 @@ class App:
         _ready: Ready | None,
         _metrics: object,
         _device: DeviceLike,
-        _max_request_bytes: int,
-        _memory: Memory,
-        _timeouts: TimeoutPolicy,
-        _limits: Limits,
+        _bounds: Bounds,
         _pool: ProactorPool | None,
     ) -> None:
-        self._models = _models
-        self._token = _token
-        self._origins = _origins
-        self._ready = _ready
-        self._metrics = _metrics
-        self._device = _device
-        self._max_request_bytes = _max_request_bytes
-        self._memory = _memory
-        self._timeouts = _timeouts
-        self._limits = _limits
-        self._pool = _pool
+        self._models, self._ready, self._metrics = _models, _ready, _metrics
+        self._token, self._origins, self._bounds = _token, _origins, _bounds
+        self._device, self._pool = _device, _pool
         self._counters = Counters()
         self._route = lru_cache(maxsize=64)(self._find_route)
         self._responses: set[Response] = set()
@@ -139,7 +129,7 @@ class App:
 
     def stats(self) -> Stats:
         """Its counters as they are now. Any thread may call this."""
-        memory = self._memory
+        memory = self._bounds.memory
         return self._counters.snapshot(
             active=len(self._responses), queue_depth=memory.waiting(), buffered_bytes=memory.lent
         )
@@ -151,8 +141,8 @@ class App:
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
             return
-        scheduler = current_scheduler()
-        response = Response(send, self._timeouts, scheduler, head=scope["method"] == "HEAD")
+        timeouts, scheduler = self._bounds.timeouts, current_scheduler()
+        response = Response(send, timeouts, scheduler, head=scope["method"] == "HEAD")
         self._responses.add(response)
         try:
             await self._answer(scope, receive, response)
@@ -190,24 +180,25 @@ class App:
         if path == "/v2" or path.startswith("/v2/"):
             if path == _STATISTICS or (match := _MODEL.fullmatch(path)) is None:
                 other = "server" if path == "/v2" else "unknown"
-                return _Route("health" if path in _HEALTH else other)
+                return _Route("health" if path in _HEALTH else other, path)
             name, version, action = match.groups()
-            return _Route(action or "metadata", models.get(name) or models.get(None), name, version)
+            model = models.get(name) or models.get(None)
+            return _Route(action or "metadata", path, model, name, version)
         if gets and path == "/metrics" and self._metrics is not None:
-            return _Route("metrics")
+            return _Route("metrics", path)
         name, rest = None, whole
         if None not in models:
             name, _, rest = whole[1:].partition("/")
             rest = f"/{rest}"
         if gets and name in models and rest.startswith(_PRODUCERS):
-            return _Route("producer", models[name], name, None, rest.removeprefix(_PRODUCERS))
+            return _Route("producer", path, models[name], name, None, rest.removeprefix(_PRODUCERS))
         if gets and whole.startswith(_PRODUCERS):  # no model need be named if there is one store
             storing = {each.store: each for each in models.values() if each.store is not None}
             model = storing.popitem()[1] if len(storing) == 1 else None
-            return _Route("producer", model, None, None, whole.removeprefix(_PRODUCERS))
-        return _Route("post", models.get(name), name)
+            return _Route("producer", path, model, None, None, whole.removeprefix(_PRODUCERS))
+        return _Route("post", path or "/", models.get(name), name)
 
-    def _check_access(self, scope: Message, headers: dict[bytes, bytes], route: _Route) -> None:
+    def _check_access(self, scope: Message, headers: Fields, route: _Route) -> None:
         tokens = []
         if route.kind == "metrics":
             tokens = metrics_tokens(self._models, self._metrics)
@@ -225,7 +216,7 @@ class App:
         elif route.kind in ("metrics", "producer"):
             self._origins.check_host(headers, (scope.get("server") or [""])[0])
 
-    def _missing(self, route: _Route, headers: dict[bytes, bytes]) -> str | None:
+    def _missing(self, route: _Route, headers: Fields) -> str | None:
         """What there is none of, if that is so."""
         if route.kind == "producer" and (route.model is None or route.model.store is None):
             return "log: name the model before /producers, or give asgi_app the handler's store="
@@ -241,8 +232,7 @@ class App:
 
     async def _answer(self, scope: Message, receive: Receive, response: Response) -> None:
         headers = {name.lower(): value for name, value in scope["headers"]}
-        gets, path = scope["method"] in ("GET", "HEAD"), _path(scope)
-        route, path = self._route(path, gets), path.rstrip("/")
+        route = self._route(_path(scope), gets := scope["method"] in ("GET", "HEAD"))
         if route.kind != "health":
             self._check_access(scope, headers, route)
         method = "POST" if route.kind in ("post", "infer") else "GET"
@@ -251,20 +241,12 @@ class App:
         elif method != ("GET" if gets else scope["method"]):
             await _reply(response, {"error": f"this route takes {method}"}, 405, allow=method)
         elif gets:
-            await self._get(route, path, response)
+            await self._get(route, response)
         else:
-            query = scope.get("query_string")
-            request = Request(
-                model=route.name,
-                version=route.version,
-                path=path or "/",
-                headers=Headers(headers),
-                parameters=dict(parse_qsl(query.decode("latin-1"))) if query else {},
-            )
-            await self._post(scope, route, request, headers, receive, response)
+            await self._post(scope, route, headers, receive, response)
 
-    async def _get(self, route: _Route, path: str, response: Response) -> None:
-        kind, model = route.kind, route.model
+    async def _get(self, route: _Route, response: Response) -> None:
+        kind, path, model = route[:3]
         if kind == "metrics":
             job = inner_pool(self._pool).choose().waiters.submit(exposition, self._metrics)
             text, response.headers["content-type"] = await wait_detached(job)
@@ -285,37 +267,34 @@ class App:
             await _reply(response, about)
 
     async def _post(
-        self,
-        scope: Message,
-        route: _Route,
-        request: Request,
-        headers: dict[bytes, bytes],
-        receive: Receive,
-        response: Response,
+        self, scope: Message, route: _Route, headers: Fields, receive: Receive, response: Response
     ) -> None:
-        model, body, handling = route.model, None, False
+        model, bounds, body, handling = route.model, self._bounds, None, False
         assert model is not None
-        operation = Operation("bytes_read", self._pool, self._limits, None)
+        operation = Operation("bytes_read", self._pool, bounds.limits, None)
         try:
-            most, scheduler = self._max_request_bytes, response.scheduler
-            body = Body(
-                headers, receive, most, self._timeouts, self._memory, operation.proactor, scheduler
-            )
+            body = Body(headers, receive, bounds, operation.proactor, response.scheduler)
             body.numbered = b"tensor-sequence" in headers or b"tensor-producer" in headers
             if body.numbered and model.batcher is not None:
                 raise NumberingError
             async with operation:
                 device = self._device
-                destination = (
-                    ON_HOST if device is None else await DeviceChoice(device).open(operation)
-                )
-                decoding = Decoding(body, operation, destination, model.specs)
+                to = ON_HOST if device is None else await DeviceChoice(device).open(operation)
+                decoding = Decoding(body, operation, to, model.specs)
                 if route.kind == "post":
                     format, tensors = await decoding.file()
+                    parameters = _query(scope)
                 else:
                     json_bytes = size_header(headers, kserve.HEADER_LENGTH)
                     inference, tensors = await kserve.decode(decoding, json_bytes)
-                    request = replace(request, parameters=inference.parameters)
+                    parameters = inference.parameters
+            request = Request(
+                model=route.name,
+                version=route.version,
+                path=route.path,
+                headers=Headers(headers),
+                parameters=parameters,
+            )
             tensors = TensorMessage(decoding.fitted(tensors), decoding.metadata)
             tensors.request = body.request = request
             self._counters.took(len(tensors), decoding.nbytes)
@@ -333,7 +312,7 @@ class App:
             elif route.kind == "post":
                 await self._send_file(response, format, result)
             else:
-                await self._send_outputs(response, operation, inference, request, result or {})
+                await kserve.respond(response, self._pool, inference, route.name, result or {})
         except (FormatError, LimitError) as error:
             if not handling:
                 blame(error, _label(scope))
@@ -369,33 +348,12 @@ class App:
     async def _send_file(self, response: Response, format: str, result: Tensors) -> None:
         if format == "npy":
             result = {f"arr_{index}": array for index, array in enumerate(result.values())}
-        response.headers = {"content-type": _BINARY}
+        response.headers = {"content-type": BINARY}
         try:
             await save(SimpleNamespace(send=response.send), result, format=format, pool=self._pool)
         except ValueError as error:  # a FormatError here is no fault of the client's
             raise RuntimeError(f"the handler's result cannot be sent as {format}") from error
         await response.send(b"", more=False)
-
-    async def _send_outputs(
-        self,
-        response: Response,
-        operation: Operation,
-        request: kserve.Request,
-        called: Request,
-        result: Tensors,
-    ) -> None:
-        arrays = {name: result[name] for name in kserve.chosen_outputs(request, result)}
-        for name, array in arrays.items():
-            if isinstance(array, Ragged):
-                raise TypeError(f"KServe has no rows of varying length; pad output {quote(name)}")
-            if type(array) is not np.ndarray:
-                arrays[name] = await to_device(array, None, pool=self._pool)
-        about = {"model_name": called.model, "model_version": kserve.VERSION}
-        text, parts = await kserve.encode(operation, request, about, arrays)
-        response.headers = {"content-type": _BINARY if parts else "application/json"}
-        if parts:
-            response.headers[kserve.HEADER_LENGTH.lower()] = len(text)
-        await response.send_whole([text, *parts])
 
 
 def asgi_app(
@@ -450,20 +408,10 @@ def asgi_app(
         raise ValueError(
             f"max_request_bytes={most:,} is more than max_buffered_bytes={memory.limit:,}"
         )
-    bounds = server_limits(limits, memory.limit, tensor=most, header=_HEADER_BYTES)
-    if bounds.max_tensors == Limits().max_tensors:
-        bounds = replace(bounds, max_tensors=_TENSORS)
+    limits = server_limits(limits, memory.limit, tensor=most, header=_HEADER_BYTES)
+    if limits.max_tensors == Limits().max_tensors:
+        limits = replace(limits, max_tensors=_TENSORS)
     inner_pool(pool), DeviceChoice(device)  # a wrong argument fails now, not at each request
-    return App(
-        models_of(handler, specs, store),
-        Token(token),
-        Origins(origins),
-        ready,
-        metrics,
-        device,
-        most,
-        memory,
-        TimeoutPolicy.checked(idle_timeout, min_bytes_per_second),
-        bounds,
-        pool,
-    )
+    bounds = Bounds(most, memory, TimeoutPolicy.checked(idle_timeout, min_bytes_per_second), limits)
+    models = models_of(handler, specs, store)
+    return App(models, Token(token), Origins(origins), ready, metrics, device, bounds, pool)

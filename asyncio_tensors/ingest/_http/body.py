@@ -3,11 +3,20 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
 from time import monotonic
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import anyio
 
-from ..._core import Buffer, FormatError, LimitError, TruncatedError, fast_gzip, quote, view_of
+from ..._core import (
+    Buffer,
+    FormatError,
+    LimitError,
+    Limits,
+    TruncatedError,
+    fast_gzip,
+    quote,
+    view_of,
+)
 from ..._io import PIECE_BYTES
 from ..._runtime import Future, Proactor, Scheduler, current_scheduler, pace, spawn, wait_or_cancel
 from .._bounds import Allowance, TimeoutPolicy
@@ -18,9 +27,11 @@ from .deadlines import ExpiredError, within
 
 Message: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Message]]
+Fields: TypeAlias = dict[bytes, bytes]
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 
 LABEL = "the request"
+JSON, BINARY = "application/json", "application/octet-stream"
 _EMPTY = view_of(b"")
 _GZIP_START = 0x1F
 _INFLATE_HERE_BYTES = 64 << 10
@@ -29,7 +40,16 @@ _FREE_MEMBERS, _BYTES_PER_MEMBER = 256, 4096
 """Each member of a gzip body costs a hop, so past the first few they must bring some bytes."""
 
 
-def size_header(headers: dict[bytes, bytes], name: str) -> int | None:
+class Bounds(NamedTuple):
+    """What an app allows a request."""
+
+    max_request_bytes: int
+    memory: Memory
+    timeouts: TimeoutPolicy
+    limits: Limits
+
+
+def size_header(headers: Fields, name: str) -> int | None:
     if (text := headers.get(name.lower().encode())) is None:
         return None
     if not (text.isdigit() and len(text) < 20):
@@ -55,21 +75,11 @@ class Body(Client):
     _inflater: Any = None
 
     def __init__(
-        self,
-        headers: dict[bytes, bytes],
-        receive: Receive,
-        most: int,
-        timeouts: TimeoutPolicy,
-        memory: Memory,
-        proactor: Proactor,
-        scheduler: Scheduler,
+        self, headers: Fields, receive: Receive, bounds: Bounds, proactor: Proactor, loop: Scheduler
     ) -> None:
-        self._receive, self._scheduler = receive, scheduler
-        self._most = most
-        self._timeout = timeouts.timeout
-        self._allowance = Allowance(timeouts)
-        self._memory = memory
-        self._proactor = proactor
+        self._receive, self._proactor, self._scheduler = receive, proactor, loop
+        self._most, self._memory, timeouts, _ = bounds
+        self._timeout, self._allowance = timeouts.timeout, Allowance(timeouts)
         if headers.get(b"content-type", b"").lower().startswith(b"multipart/form-data"):
             raise FormatError("the request is a form; send the file itself as the body")
         self.length = size_header(headers, "Content-Length")

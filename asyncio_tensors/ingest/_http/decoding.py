@@ -33,8 +33,7 @@ from ..._files import (
 )
 from ..._io import MemoryStore, Opener, PieceSource, Source, Spool, StoreSource
 from ..._runtime import Place, Proactor, pace
-from .._bounds import Tensors, check_names, common_count, count_rows
-from .._columns import variable_rows, wrong_rows
+from .._columns import Tensors, check_names, common_count, count_rows, variable_rows, wrong_rows
 from .body import LABEL, Body
 
 _FORMATS = ("npy", "npz", "safetensors")

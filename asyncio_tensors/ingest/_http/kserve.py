@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import ml_dtypes
 import numpy as np
 
-from ..._api import Operation
+from ..._api import ProactorPool, inner_pool, to_device
 from ..._core import (
     MAX_RANK,
     Buffer,
@@ -22,6 +22,7 @@ from ..._core import (
     Layout,
     Limits,
     MismatchError,
+    Ragged,
     Shape,
     StoredTensor,
     TensorSpec,
@@ -38,9 +39,9 @@ from ..._core import (
 from ..._devices import HOST
 from ..._engine import ON_HOST, place
 from ..._files import RecordStream
-from ..._runtime import wait_or_cancel
-from .._bounds import Tensors
-from .body import LABEL
+from ..._runtime import Proactor, wait_or_cancel
+from .._columns import Tensors
+from .body import BINARY, JSON, LABEL, Response
 from .decoding import Decoding
 
 BYTES = np.dtype(object)
@@ -371,12 +372,10 @@ def _parse(text: bytearray, limits: Limits) -> Request:
     return request
 
 
-async def _compute(
-    operation: Operation, nbytes: int, function: Callable[..., T], *args: object
-) -> T:
+async def _compute(proactor: Proactor, nbytes: int, function: Callable[..., T], *args: object) -> T:
     if nbytes <= _INLINE_BYTES:
         return function(*args)
-    return await wait_or_cancel(operation.proactor.waiters.submit(function, *args))
+    return await wait_or_cancel(proactor.waiters.submit(function, *args))
 
 
 async def _raw_request(decoding: Decoding) -> Request:
@@ -406,24 +405,17 @@ async def _raw_request(decoding: Decoding) -> Request:
     return Request(inputs=[_Input(spec.name, layout, None, size)], binary=True)
 
 
-async def _described_request(decoding: Decoding, json_bytes: int | None) -> tuple[Request, int]:
-    """And the size of its JSON."""
-    body, operation = decoding.body, decoding.operation
-    body.check_size(json_bytes or 0)
-    text = await body.take(json_bytes, weight=_JSON_WEIGHT)
-    if len(text) < (json_bytes or 0):
-        raise TruncatedError(
-            f"{HEADER_LENGTH} is {json_bytes:,}, but there are {len(text):,} bytes"
-        )
-    return await _compute(operation, len(text), _parse, text, operation.limits), len(text)
-
-
 async def decode(decoding: Decoding, json_bytes: int | None) -> tuple[Request, Tensors]:
-    body, operation, destination = decoding.body, decoding.operation, decoding.destination
+    body, proactor, destination = decoding.body, decoding.operation.proactor, decoding.destination
     if json_bytes == 0:
         request, size = await _raw_request(decoding), 0
     else:
-        request, size = await _described_request(decoding, json_bytes)
+        body.check_size(json_bytes or 0)
+        text = await body.take(json_bytes, weight=_JSON_WEIGHT)
+        if (size := len(text)) < (json_bytes or 0):
+            raise TruncatedError(f"{HEADER_LENGTH} is {json_bytes:,}, but there are {size:,} bytes")
+        request = await _compute(proactor, size, _parse, text, decoding.operation.limits)
+        del text
     for each in request.inputs:
         dtype, shape, nbytes, _ = each.layout
         if dtype == BYTES and (text_dtype := decoding.text_dtype(each.name)) is not None:
@@ -435,23 +427,21 @@ async def decode(decoding: Decoding, json_bytes: int | None) -> tuple[Request, T
     async def read(records: RecordStream) -> Tensors:
         tensors, offset = {}, 0
         for each in request.inputs:
-            name, (dtype, shape, *_) = each.name, each.layout
+            name, (dtype, shape, nbytes, _) = each.name, each.layout
             if each.runs is not None:
-                array = await _compute(operation, size, from_json, name, each.runs, dtype, shape)
+                array = await _compute(proactor, size, from_json, name, each.runs, dtype, shape)
                 each.runs = None
                 if dtype != BYTES and destination.backend is not HOST:
                     [array] = await place(records.transfer, destination, [array])
             elif dtype == BYTES:
                 stored = StoredTensor.at(name, checked_layout(DTYPES["UINT8"], [each.size]), offset)
                 [packed] = await records.read([stored], ON_HOST)
-                array = await _compute(operation, each.size, unpack_bytes, name, packed, shape)
+                array = await _compute(proactor, each.size, unpack_bytes, name, packed, shape)
             else:
                 stored = StoredTensor.at(name, each.layout, offset)
                 [array] = await records.read([stored], destination)
             if dtype == BYTES and (text_dtype := decoding.text_dtype(name)) is not None:
-                array = await _compute(
-                    operation, each.layout.nbytes, as_text, name, array, text_dtype
-                )
+                array = await _compute(proactor, nbytes, as_text, name, array, text_dtype)
             tensors[name] = array
             offset += each.size
         return tensors
@@ -459,15 +449,8 @@ async def decode(decoding: Decoding, json_bytes: int | None) -> tuple[Request, T
     return request, await decoding.from_stream(None, read)
 
 
-def chosen_outputs(request: Request, results: Mapping[str, Any]) -> list[str]:
-    if missing := [name for name in request.outputs if name not in results]:
-        raise MismatchError(f"there is no output {listing(missing)}; there is {listing(results)}")
-    return list(request.outputs or results)
-
-
-def _encode(
-    request: Request, model: Mapping[str, object], arrays: Mapping[str, HostArray]
-) -> tuple[bytes, list[Buffer]]:
+def _encode(request: Request, model: object, arrays: Tensors) -> tuple[bytes, list[Buffer]]:
+    """The response's JSON, and the binary tensors that follow it."""
     entries: list[bytes] = []
     parts: list[Buffer] = []
     for name, array in arrays.items():
@@ -486,19 +469,29 @@ def _encode(
         parts.append(view)
         entry["parameters"] = {"binary_data_size": len(view)}
         entries.append(json.dumps(entry).encode())
-    top = {**model} if request.id is None else {**model, "id": request.id}
+    top: dict[str, object] = {"model_name": model, "model_version": VERSION}
+    top |= {} if request.id is None else {"id": request.id}
     return b'%b, "outputs": [%b]}' % (json.dumps(top)[:-1].encode(), b", ".join(entries)), parts
 
 
-async def encode(
-    operation: Operation,
-    request: Request,
-    model: Mapping[str, object],
-    arrays: Mapping[str, HostArray],
-) -> tuple[bytes, list[Buffer]]:
-    """The response's JSON, and the binary tensors that follow it."""
-    nbytes = sum(array.nbytes for array in arrays.values())
-    return await _compute(operation, nbytes, _encode, request, model, arrays)
+async def respond(
+    response: Response, pool: ProactorPool | None, request: Request, model: object, result: Tensors
+) -> None:
+    """Send the outputs that were asked for."""
+    if missing := [name for name in request.outputs if name not in result]:
+        raise MismatchError(f"there is no output {listing(missing)}; there is {listing(result)}")
+    arrays = {name: result[name] for name in request.outputs or result}
+    for name, array in arrays.items():
+        if isinstance(array, Ragged):
+            raise TypeError(f"KServe has no rows of varying length; pad output {quote(name)}")
+        if type(array) is not np.ndarray:
+            arrays[name] = await to_device(array, None, pool=pool)
+    proactor, nbytes = inner_pool(pool).choose(), sum(array.nbytes for array in arrays.values())
+    text, parts = await _compute(proactor, nbytes, _encode, request, model, arrays)
+    response.headers = {"content-type": BINARY if parts else JSON}
+    if parts:
+        response.headers[HEADER_LENGTH.lower()] = len(text)
+    await response.send_whole([text, *parts])
 
 
 def describe(model: str, specs: Mapping[str, TensorSpec], *, config: bool) -> dict[str, object]:

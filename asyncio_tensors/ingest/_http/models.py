@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 from ..._core import TensorSpec, listing
 from .._access import Token
 from .._batcher import Batcher
-from .._bounds import SpecsLike, by_name
+from .._columns import SpecsLike, by_name
 from .._metrics import Metrics
-from .._shards import ShardWriter, check_columns
-from .._store import Store, store, tokens_of
+from .._shards import ShardWriter
+from .._store import Store, store
 
 Handler: TypeAlias = Callable[[Any], Awaitable[Any]]
 StoreLike: TypeAlias = Store | ShardWriter
@@ -29,7 +29,7 @@ class Model(NamedTuple):
     def check_columns(self) -> None:
         """Another handler may change the columns before it stores them."""
         if self.specs is not None and isinstance(self.handler, Store):
-            check_columns(self.handler._sink, self.specs)
+            self.handler._sink._schema.check(self.specs)
 
     async def is_ready(self) -> bool:
         sink = self.batcher or (self.store and self.store._sink) or _owner(self.handler)
@@ -86,5 +86,5 @@ def metrics_tokens(models: Models, metrics: object) -> list[Token]:
     # A registry has no public way to list its collectors.
     for collector in [metrics, *getattr(metrics, "_collector_to_names", ())]:
         for service in list(collector._services.values()) if isinstance(collector, Metrics) else ():
-            tokens += tokens_of.get(service, []) if isinstance(service, ShardWriter) else []
+            tokens += service._tokens if isinstance(service, ShardWriter) else []
     return [token for token in tokens if token]
