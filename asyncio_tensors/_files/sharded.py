@@ -21,7 +21,15 @@ from .._core import (
 )
 from .._engine import BUFFER_BYTES, Cursor, Transfer
 from .._formats import INDEX_LIMIT, SHARD_FORMAT, by_content, by_name, parse_index
-from .._io import JoinedSource, OpenSources, RangeSource, Source
+from .._io import (
+    CONNECTIONS,
+    JoinedSource,
+    OpenFiles,
+    RangeSource,
+    ReopenedSource,
+    Source,
+    file_allowance,
+)
 from .._runtime import map_bounded, pace, wait_detached
 from .headers import check_fit, format_of, parse_header, sniff, with_source_name
 
@@ -57,32 +65,54 @@ async def read_json(
         return await wait_detached(transfer.proactor.waiters.submit(parse, data, transfer.limits))
 
 
-async def _open_shard(
-    transfer: Transfer, index: Source, shards: OpenSources, tell: Callable[[str], object], file: str
-) -> tuple[RangeSource, Index]:
+async def _open_shard(index: Source, file: str, cleanup: AsyncExitStack) -> RangeSource:
     assert index.beside is not None
     try:
         shard = await index.beside(file)
     except FileNotFoundError as error:
         message = f"{index.label} lists the shard {quote(file)}, which is missing"
         raise MissingShardError(error.errno, message, error.filename) from None
-    try:
-        if not isinstance(shard, RangeSource):
-            raise FormatError(f"{shard.label}: a shard must be a file of known size")
-        cursor = Cursor(shard, transfer.pool, horizon=math.inf)
-        head = await sniff(cursor)
-        with with_source_name(shard):
-            if not head:
-                raise FormatError("the shard is empty")
-            format = by_content(head, None)
-            if format.repeats or format.has_library:
-                raise FormatError(f"a shard cannot be {format.name}")
-        header = await parse_header(transfer, cursor, format)
-        await check_fit(cursor, format, header, tell)
-    except BaseException:
-        await shard.aclose()
-        raise
-    return await shards.add(shard, partial(index.beside, file)), header
+    cleanup.push_async_callback(shard.aclose)
+    if not isinstance(shard, RangeSource):
+        raise FormatError(f"{shard.label}: a shard must be a file of known size")
+    return shard
+
+
+async def _header_of(transfer: Transfer, shard: Source, tell: Callable[[str], object]) -> Index:
+    cursor = Cursor(shard, transfer.pool, horizon=math.inf)
+    head = await sniff(cursor)
+    with with_source_name(shard):
+        if not head:
+            raise FormatError("the shard is empty")
+        format = by_content(head, None)
+        if format.repeats or format.has_library:
+            raise FormatError(f"a shard cannot be {format.name}")
+    header = await parse_header(transfer, cursor, format)
+    await check_fit(cursor, format, header, tell)
+    return header
+
+
+async def _open_all(
+    transfer: Transfer,
+    index: Source,
+    names: Sequence[str],
+    cleanup: AsyncExitStack,
+    tell: Callable[[str], object],
+) -> list[tuple[RangeSource, Index]]:
+    """If they are too many, only those that were read last stay open."""
+    most = max(2, 2 * file_allowance() // (1 if index.local else CONNECTIONS))
+    files = OpenFiles[RangeSource](most)
+    cleanup.push_async_callback(files.aclose)
+
+    async def open_one(name: str) -> tuple[RangeSource, Index]:
+        async with files.use(name, partial(_open_shard, index, name)) as shard:
+            header = await _header_of(transfer, shard, tell)
+        if len(names) <= most:
+            return shard, header
+        assert index.beside is not None
+        return ReopenedSource(files, name, shard, partial(index.beside, name)), header
+
+    return await map_bounded(open_one, names, _OPEN_AT_ONCE)
 
 
 def _check_formats(opened: Sequence[tuple[RangeSource, Index]], format: str) -> None:
@@ -108,10 +138,7 @@ async def open_split(
 ) -> tuple[JoinedSource, Index]:
     """Open the other parts of a split file, which lie beside the first. `cleanup` closes them."""
     head, header = first
-    parts = OpenSources(len(names), local=head.local)
-    cleanup.push_async_callback(parts.aclose)
-    open_part = partial(_open_shard, transfer, head, parts, tell)
-    opened = [first, *await map_bounded(open_part, names, _OPEN_AT_ONCE)]
+    opened = [first, *await _open_all(transfer, head, names, cleanup, tell)]
     _check_formats(opened, header.format)
     source = JoinedSource([part for part, _ in opened], head.label, head.proactor)
     found: dict[str, StoredTensor] = {}
@@ -125,6 +152,12 @@ async def open_split(
     return source, replace(header, tensors=tensors, stored=stored_order, end=source.size)
 
 
+async def _check_one_version(index: Source) -> None:
+    if await index.replaced():
+        what = "the checkpoint was removed or replaced during the read"
+        raise SourceChangedError(f"{index.label}: {what}")
+
+
 async def open_shards(
     transfer: Transfer,
     index: Source,
@@ -133,22 +166,12 @@ async def open_shards(
     tell: Callable[[str], object],
 ) -> tuple[JoinedSource, list[tuple[RangeSource, Index]]]:
     """Open files that `index` lists: all as one source, and each with its own header."""
-    shards = OpenSources(len(names), local=index.local)
-    cleanup.push_async_callback(shards.aclose)
-
-    async def check_one_version() -> None:
-        if await index.replaced():
-            what = "the checkpoint was removed or replaced during the read"
-            raise SourceChangedError(f"{index.label}: {what}")
-
     try:
-        opened = await map_bounded(
-            partial(_open_shard, transfer, index, shards, tell), names, _OPEN_AT_ONCE
-        )
+        opened = await _open_all(transfer, index, names, cleanup, tell)
     except FileNotFoundError:
-        await check_one_version()
+        await _check_one_version(index)
         raise
-    await check_one_version()
+    await _check_one_version(index)
     return JoinedSource([shard for shard, _ in opened], index.label, index.proactor), opened
 
 

@@ -44,7 +44,7 @@ from .remote.urls import (
     url_label,
     url_scheme,
 )
-from .reopening import OpenSources, file_allowance
+from .reopening import OpenFiles, ReopenedSource, file_allowance
 from .resolve import (
     local_path,
     open_hub_copy,

@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from .._core import Ranges, view_of
@@ -153,7 +154,7 @@ class ForeignSource(PieceSource):
         return None if bounds is None else SeekingSource(self._piece_at, self, *bounds)
 
 
-def _write_all(file: Any, data: bytes | memoryview, label: str) -> None:
+def _write_all(file: Any, label: str, data: bytes | memoryview) -> None:
     while data:
         count = file.write(data)
         if count == 0 or (count is None and isinstance(file, io.RawIOBase)):
@@ -163,17 +164,11 @@ def _write_all(file: Any, data: bytes | memoryview, label: str) -> None:
         data = view_of(data)[count:]
 
 
-class ForeignSink(PieceSink):
-    def __init__(self, file: Any, label: str, proactor: Proactor) -> None:
-        super().__init__(self._write_piece, label, proactor)
-        self._file = file
-
-    async def _write_piece(self, piece: bytes) -> None:
-        await abandonable(self.proactor, _write_all, self._file, piece, self.label)
-
-    async def flush(self) -> None:
-        if hasattr(self._file, "flush"):
-            await abandonable(self.proactor, self._file.flush)
+def foreign_sink(file: Any, label: str, proactor: Proactor) -> Sink:
+    flush = partial(abandonable, proactor, file.flush) if hasattr(file, "flush") else None
+    return PieceSink(
+        partial(abandonable, proactor, _write_all, file, label), label, proactor, flush
+    )
 
 
 def _rewritable_from(file: Any) -> int | None:
@@ -210,7 +205,7 @@ class LocalFileSink(Sink):
         for view in views:
             for start in range(0, len(view), step):
                 self.written += len(view[start : start + step])
-                _write_all(self._file, view[start : start + step], self.label)
+                _write_all(self._file, self.label, view[start : start + step])
 
     async def write(self, views: list[memoryview]) -> None:
         await self.proactor.offload(self._write, views)
@@ -230,7 +225,7 @@ class LocalFileSink(Sink):
         try:
             for offset, view in patches:
                 self._file.seek(self._start + offset)
-                _write_all(self._file, view, self.label)
+                _write_all(self._file, self.label, view)
         finally:
             self._file.seek(self._start + self.written)
 
@@ -259,4 +254,4 @@ def file_sink(file: Any, label: str, proactor: Proactor, *, durable: bool) -> Si
         if not file.writable():
             raise io.UnsupportedOperation(f"{label} is not writable")
         return LocalFileSink(file, label, proactor, durable=durable)
-    return ForeignSink(file, label, proactor)
+    return foreign_sink(file, label, proactor)

@@ -2,14 +2,15 @@
 
 import resource
 import threading
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
-from itertools import islice
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Generic, TypeVar
 
 from .._core import Ranges, SourceChangedError
-from .._runtime import FifoLock
+from .._runtime import FifoLock, Future, wait_detached
 from .base import RangeSource, Source
-from .remote.sources import CONNECTIONS
+
+T = TypeVar("T")
 
 _MOST_FILES = 512
 
@@ -20,83 +21,89 @@ def file_allowance() -> int:
     return _MOST_FILES if limit < 0 else max(1, min(limit // 8, _MOST_FILES))
 
 
-class _Reopened(RangeSource):
-    """A file that may be closed between two reads. It must then still be the same version."""
+class _Entry(Generic[T]):
+    def __init__(self) -> None:
+        self.opened: T | None = None
+        self.users, self.opening, self.cleanup = 0, FifoLock(), AsyncExitStack()
+
+
+class OpenFiles(Generic[T]):
+    """Keeps open the `most` files that were used last. Its users may be on any thread."""
+
+    def __init__(self, most: int) -> None:
+        self.most = most
+        self._lock = threading.Lock()
+        self._entries: dict[Hashable, _Entry[T]] = {}
+        self._released: Future[None] = Future()
+
+    async def _claim(self, key: Hashable) -> _Entry[T]:
+        entries = self._entries
+        while True:
+            with self._lock:
+                if key in entries or len(entries) < self.most:
+                    entry = entries[key] = entries.pop(key) if key in entries else _Entry()
+                    entry.users += 1
+                    return entry
+                idle = (entries.pop(each) for each in entries if not entries[each].users)
+                evicted, released = next(idle, None), self._released
+            await (evicted.cleanup.aclose() if evicted else wait_detached(released))
+
+    @asynccontextmanager
+    async def use(
+        self, key: Hashable, open: Callable[[AsyncExitStack], Awaitable[T]]
+    ) -> AsyncIterator[T]:
+        """What `open` gives, or gave before. What it leaves on the stack closes the file."""
+        entry = await self._claim(key)
+        try:
+            async with entry.opening:
+                if entry.opened is None:
+                    entry.opened = await open(entry.cleanup)
+            yield entry.opened
+        finally:
+            with self._lock:
+                entry.users -= 1
+                released, self._released = self._released, Future()
+            released.finish(None)
+
+    async def aclose(self) -> None:
+        """Close every file. Call this once none is in use."""
+        async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
+            while self._entries:
+                steps.push_async_callback(self._entries.popitem()[1].cleanup.aclose)
+
+
+class ReopenedSource(RangeSource):
+    """A file that may be closed between two reads. It must then still be the version `first`."""
 
     whole = True
     lanes = 1
 
     def __init__(
-        self, owner: "OpenSources", first: RangeSource, reopen: Callable[[], Awaitable[Source]]
+        self,
+        files: OpenFiles[RangeSource],
+        key: Hashable,
+        first: RangeSource,
+        reopen: Callable[[], Awaitable[Source]],
     ) -> None:
         super().__init__(first.label, first.proactor)
         self.size, self.local, self.status = first.size, first.local, first.status
-        self.lanes, self.users = first.lanes, 0
-        self._owner, self._first, self._reopen = owner, first, reopen
-        self._mutex = FifoLock()
+        self.lanes = first.lanes
+        self._files, self._key, self._first, self._reopen = files, key, first, reopen
 
     @property
     def chunk_bytes(self) -> int:
         return self._first.chunk_bytes
 
-    async def _open(self) -> RangeSource:
+    async def _open(self, cleanup: AsyncExitStack) -> RangeSource:
         try:
             source = await self._reopen()
         except FileNotFoundError:
             raise SourceChangedError(f"{self.label} was removed during the read") from None
+        cleanup.push_async_callback(source.aclose)
         if not isinstance(source, RangeSource) or not self._first.is_same(source):
-            await source.aclose()
             raise SourceChangedError(f"{self.label} was replaced during the read")
         return source
 
     async def read_ranges(self, ranges: Ranges, lane: int) -> None:
-        owner = self._owner
-        with owner.lock:
-            self.users += 1
-        try:
-            async with self._mutex:
-                with owner.lock:
-                    kept = owner.open.get(self)
-                source = kept or await self._open()
-                await owner.keep(self, source)
+        async with self._files.use(self._key, self._open) as source:
             await source.read_ranges(ranges, lane)
-        finally:
-            with owner.lock:
-                self.users -= 1
-
-
-class OpenSources:
-    """Owns `count` files. If they are too many, only those that were read last stay open."""
-
-    def __init__(self, count: int, *, local: bool) -> None:
-        self.lock = threading.Lock()
-        self.open: dict[RangeSource, RangeSource] = {}
-        self._most = max(2, 2 * file_allowance() // (1 if local else CONNECTIONS))
-        self._all_fit = count <= self._most
-
-    async def add(
-        self, source: RangeSource, reopen: Callable[[], Awaitable[Source]]
-    ) -> RangeSource:
-        """What to read `source` through."""
-        given = source if self._all_fit else _Reopened(self, source, reopen)
-        await self.keep(given, source)
-        return given
-
-    async def keep(self, key: RangeSource, source: RangeSource) -> None:
-        with self.lock:
-            self.open.pop(key, None)
-            self.open[key] = source
-            idle = (each for each in self.open if isinstance(each, _Reopened) and not each.users)
-            unwanted = list(islice(idle, max(0, len(self.open) - self._most)))
-            closing = [self.open.pop(each) for each in unwanted]
-        await _close_all(closing)
-
-    async def aclose(self) -> None:
-        closing, self.open = list(self.open.values()), {}
-        await _close_all(closing)
-
-
-async def _close_all(sources: list[RangeSource]) -> None:
-    async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
-        for source in sources:
-            steps.push_async_callback(source.aclose)

@@ -33,12 +33,12 @@ from .base import (
 )
 from .channels import Channel, ChannelSink, ChannelSource, PipeChannel, SocketChannel
 from .file_objects import (
-    ForeignSink,
     ForeignSource,
     LocalFileSink,
     blocking_form,
     file_sink,
     file_source,
+    foreign_sink,
 )
 from .file_sinks import AppendSink, InPlaceSink, ReplacementSink, SyncedSink, Writing
 from .files import FileStore, expand, open_without_waiting, refuse_url
@@ -278,7 +278,7 @@ def _diskless_target(given: Any, label: str, name: str) -> Opener[Sink] | None:
         if _is_plain_socket(given):
             return _over_socket(ChannelSink, given, label)
         return at_once(
-            partial(ForeignSink, SimpleNamespace(write=given.send), label), Place.POOL_LOOP
+            partial(foreign_sink, SimpleNamespace(write=given.send), label), Place.POOL_LOOP
         )
     make = async_sink(given, label)
     return None if make is None else at_once(make, Place.CALLER_LOOP, name=name)

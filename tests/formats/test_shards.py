@@ -329,7 +329,7 @@ async def test_a_checkpoint_replaced_between_its_shards_is_not_mixed(tmp_path, m
     open_shard = sharded._open_shard
 
     async def replace_after_the_first(*arguments):
-        if arguments[-1] == USUAL[1]:
+        if USUAL[1] in arguments:
             at.sync.save(tmp_path, weights(1), max_shard_bytes=100)
         return await open_shard(*arguments)
 

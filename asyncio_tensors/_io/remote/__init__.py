@@ -15,21 +15,21 @@ Every coroutine here may be awaited from any scheduler.
 
 import io
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from typing import TypeVar
 
 import anyio
 
 from ..._core import view_of
-from ..._runtime import Proactor, wait_detached
+from ..._runtime import Proactor, wait_detached, wait_or_cancel
 from ..base import RangeSource, Sink
-from .buckets import Bucket, BucketOrigin, UploadSink
+from .buckets import Bucket, UploadSink
 from .cache import BlockFolder, CachedSource
 from .download import Download, Origin, RemoteSource
 from .http import HttpOrigin
 from .hub import HubOrigin
-from .session import Session
+from .session import Session, unchained
 from .settings import endpoints
 from .sources import HEAD_BYTES, RangedSource, SpooledSource, StreamedSource
 from .urls import (
@@ -66,7 +66,7 @@ async def open_url(url: str, access: Access, proactor: Proactor) -> RemoteSource
     kind = _checked_scheme(url)
     options = RemoteOptions.of(access)
     web = HubOrigin if kind == HUB else HttpOrigin
-    make = partial(BucketOrigin, proactor=proactor) if kind in BUCKETS else web
+    make = partial(Bucket, proactor=proactor) if kind in BUCKETS else web
     head_bytes = HEAD_BYTES if options.cache_dir is None else 1  # which tells the version
 
     async def build(session: Session, cleanup: AsyncExitStack) -> RemoteSource:
@@ -127,7 +127,7 @@ async def create_url(url: str, access: Access, proactor: Proactor) -> Sink:
 
     async def build(session: Session, cleanup: AsyncExitStack) -> Sink:
         bucket = await wait_detached(proactor.waiters.submit(make))
-        cleanup.callback(bucket.close)
+        cleanup.push_async_callback(bucket.aclose)
         sink = UploadSink(session, bucket)
         cleanup.push_async_callback(sink.abort)
         return sink
@@ -138,17 +138,12 @@ async def create_url(url: str, access: Access, proactor: Proactor) -> Sink:
 async def _with_bucket(
     url: str, access: Access, proactor: Proactor, work: Callable[[Bucket], Awaitable[T]]
 ) -> T:
-    options = RemoteOptions.of(access)
+    async def run() -> T:
+        making = proactor.waiters.submit(Bucket, url, RemoteOptions.of(access), proactor)
+        async with aclosing(await wait_detached(making)) as bucket:
+            return await work(bucket)
 
-    async def build(session: Session, cleanup: AsyncExitStack) -> T:
-        bucket = await wait_detached(proactor.waiters.submit(Bucket, url, options, proactor))
-        cleanup.callback(bucket.close)
-        return await work(bucket)
-
-    session = Session(proactor, url_label(url))
-    result = await session.open(build)
-    await session.aclose()
-    return result
+    return await wait_or_cancel(proactor.spawn(partial(unchained, run)))
 
 
 async def list_url(url: str, access: Access, proactor: Proactor, *, deep: bool = True) -> list[str]:

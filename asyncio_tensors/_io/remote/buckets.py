@@ -52,14 +52,16 @@ def _texts(options: object) -> Iterator[str]:
         yield options
 
 
-class Bucket:
-    """A store, and a key in it. The constructor blocks."""
+class Bucket(Origin):
+    """A store, and a key in it. The constructor blocks.
+
+    obstore repeats a request that fails, so only a failure within a body is transient here.
+    """
 
     def __init__(
         self, url: str, options: RemoteOptions, proactor: Proactor, *, writing: bool = False
     ) -> None:
-        self.label = url_label(url)
-        self.options = options
+        super().__init__(url_label(url), options)
         root, path, _ = split_url(url)
         name = root.partition("://")[2]
         if not re.fullmatch(r"[\w.-]+", name):
@@ -80,7 +82,7 @@ class Bucket:
         if writing:
             self.check_is_file()
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
         """obstore closes its connections when the store is dropped, and has no other way to."""
         self.store = None
 
@@ -105,46 +107,71 @@ class Bucket:
     def translated(self) -> Iterator[None]:
         """Around each use of the store."""
         try:
-            with self._reworded():
-                yield
-        except PermissionError:
-            stop_sharing(self.store)
-            raise
-
-    @contextmanager
-    def _reworded(self) -> Iterator[None]:
-        """Word obstore's errors afresh: theirs quote signed URLs and the server's whole reply."""
-        kinds = self.obstore.exceptions
-        try:
             yield
         except Exception as error:
-            text = str(error)
-            status, code = _STATUS.search(text), _CODE.search(text)
-            why = "the store answered" + "".join(f" {m[1]}" for m in (status, code) if m)
-            if failed := _PROVIDER.search(text):
-                raise refused(
-                    self.label, f"the credential_provider failed with {failed[1]}"
-                ) from None
-            if key := _BAD_KEY.search(text):
-                raise OSError(
-                    f"{self.label}: obstore cannot list the key {quote(key[1])}, which has an "
-                    "empty part, '.', '..' or a control character; give the URL of each file"
-                ) from None
-            if code and code[1] in _BAD_CREDENTIALS:
-                raise refused(self.label, why) from None
-            if isinstance(error, FileNotFoundError) or (status and status[1] == "404"):
-                raise not_found(self.label, why if status else "no such object") from None
-            if isinstance(error, kinds.PreconditionError):
-                raise changed(self.label, "its ETag is no longer the same") from None
-            if isinstance(error, (kinds.PermissionDeniedError, kinds.UnauthenticatedError)) or (
-                status and status[1] in ("401", "403")
-            ):
-                raise refused(self.label, why if status or code else "access is denied") from None
-            if status:
-                raise OSError(f"{self.label}: {why}") from None
-            if "TimedOut" in text or "timed out" in text:
-                raise TimeoutError(f"{self.label}: the store did not answer in time") from None
-            raise ConnectionError(f"{self.label}: {_explained(text, error)}") from None
+            if isinstance(self._reworded(error), PermissionError):
+                stop_sharing(self.store)
+            raise self._reworded(error) from None
+
+    def _reworded(self, error: Exception) -> Exception:
+        """Word obstore's errors afresh: theirs quote signed URLs and the server's whole reply."""
+        kinds = self.obstore.exceptions
+        text = str(error)
+        status, code = _STATUS.search(text), _CODE.search(text)
+        why = "the store answered" + "".join(f" {m[1]}" for m in (status, code) if m)
+        if failed := _PROVIDER.search(text):
+            return refused(self.label, f"the credential_provider failed with {failed[1]}")
+        if key := _BAD_KEY.search(text):
+            return OSError(
+                f"{self.label}: obstore cannot list the key {quote(key[1])}, which has an "
+                "empty part, '.', '..' or a control character; give the URL of each file"
+            )
+        if code and code[1] in _BAD_CREDENTIALS:
+            return refused(self.label, why)
+        if isinstance(error, FileNotFoundError) or (status and status[1] == "404"):
+            return not_found(self.label, why if status else "no such object")
+        if isinstance(error, kinds.PreconditionError):
+            return changed(self.label, "its ETag is no longer the same")
+        if isinstance(error, (kinds.PermissionDeniedError, kinds.UnauthenticatedError)) or (
+            status and status[1] in ("401", "403")
+        ):
+            return refused(self.label, why if status or code else "access is denied")
+        if status:
+            return OSError(f"{self.label}: {why}")
+        if "TimedOut" in text or "timed out" in text:
+            return TimeoutError(f"{self.label}: the store did not answer in time")
+        return ConnectionError(f"{self.label}: {_explained(text, error)}")
+
+    async def get(self, span: tuple[int, int] | None, pinned: Version | None) -> Reply:
+        self.check_is_file()
+        wanted: dict[str, object] = {} if span is None else {"range": span}
+        if pinned is not None and pinned.tag:
+            wanted["if_match"] = pinned.tag
+        try:
+            with self.translated():
+                result = await self.obstore.get_async(self.store, self.key, options=wanted)
+        except OSError as error:
+            if span is None or " answered 416" not in str(error):
+                raise
+            if pinned is not None:
+                raise changed(self.label, "it has become shorter") from None
+            return await self.get(None, None)  # it is empty
+        version = Version(result.meta["size"], result.meta["e_tag"])
+        start, stop = result.range
+        modified = result.meta["last_modified"].timestamp()
+        return Reply(
+            version, start, stop, span is not None, self._pieces(result), modified=modified
+        )
+
+    async def _pieces(self, result: Any) -> AsyncGenerator[Buffer, None]:
+        try:
+            with self.translated():
+                async for piece in result.stream(min_chunk_size=_PIECE_BYTES):
+                    yield piece
+        except TimeoutError:
+            raise TransientError("the store did not answer in time", TimeoutError) from None
+        except (OSError, SourceChangedError):  # the next request will tell which
+            raise TransientError("the reply was cut short") from None
 
     async def remove(self) -> None:
         with self.translated():
@@ -184,52 +211,6 @@ def _explained(text: str, error: Exception) -> str:
         if sign in text:
             return f"cannot reach the store: {meaning}"
     return f"the request failed, or its reply was cut short ({type(error).__name__})"
-
-
-class BucketOrigin(Origin):
-    """An object in a bucket.
-
-    obstore repeats a request that fails, so only a failure within a body is transient here.
-    """
-
-    def __init__(self, url: str, options: RemoteOptions, proactor: Proactor) -> None:
-        super().__init__(url_label(url), options)
-        self._bucket = Bucket(url, options, proactor)
-        self._bucket.check_is_file()
-
-    async def get(self, span: tuple[int, int] | None, pinned: Version | None) -> Reply:
-        bucket = self._bucket
-        wanted: dict[str, object] = {} if span is None else {"range": span}
-        if pinned is not None and pinned.tag:
-            wanted["if_match"] = pinned.tag
-        try:
-            with bucket.translated():
-                result = await bucket.obstore.get_async(bucket.store, bucket.key, options=wanted)
-        except OSError as error:
-            if span is None or " answered 416" not in str(error):
-                raise
-            if pinned is not None:
-                raise changed(self.label, "it has become shorter") from None
-            return await self.get(None, None)  # it is empty
-        version = Version(result.meta["size"], result.meta["e_tag"])
-        start, stop = result.range
-        modified = result.meta["last_modified"].timestamp()
-        return Reply(
-            version, start, stop, span is not None, self._pieces(result), modified=modified
-        )
-
-    async def aclose(self) -> None:
-        self._bucket.close()
-
-    async def _pieces(self, result: Any) -> AsyncGenerator[Buffer, None]:
-        try:
-            with self._bucket.translated():
-                async for piece in result.stream(min_chunk_size=_PIECE_BYTES):
-                    yield piece
-        except TimeoutError:
-            raise TransientError("the store did not answer in time", TimeoutError) from None
-        except (OSError, SourceChangedError):  # the next request will tell which
-            raise TransientError("the reply was cut short") from None
 
 
 PART_BYTES = 8 << 20

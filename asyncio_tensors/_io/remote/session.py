@@ -25,7 +25,7 @@ from ..._runtime import (
 T = TypeVar("T")
 
 
-async def _unchained(work: Callable[..., Awaitable[T]], *args: object) -> T:
+async def unchained(work: Callable[..., Awaitable[T]], *args: object) -> T:
     """The errors of HTTP libraries carry whole requests, so none may hang from one of ours."""
     try:
         return await work(*args)
@@ -56,7 +56,7 @@ class Session:
     async def _keep(self, build: Callable[..., Awaitable[T]], built: Future[T]) -> None:
         cleanup = AsyncExitStack()
         try:
-            built.finish(await _unchained(build, self, cleanup))
+            built.finish(await unchained(build, self, cleanup))
             await anyio.sleep_forever()
         finally:
             with self._lock:
@@ -70,7 +70,7 @@ class Session:
         with self._lock:
             if self._closed:
                 raise Cancelled
-            task = self.proactor.spawn(partial(_unchained, work, *args))
+            task = self.proactor.spawn(partial(unchained, work, *args))
             self._tasks.add(task)
         task.on_done(partial(self._forget, task))
         return task
