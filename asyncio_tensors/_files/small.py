@@ -61,6 +61,13 @@ def _as_stored(span: Span, layout: Layout) -> Span:
     return (span.transposed() if layout.fortran else span).merged()
 
 
+def _is_allocated(array: object) -> bool:
+    """Whether NumPy itself owns its memory, which then cannot be a mapped file."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array is None
+
+
 class SmallFiles:
     """Gives jobs for `paths`, of which None is skipped, and turns each that is done into arrays.
 
@@ -129,8 +136,10 @@ class SmallFiles:
             if length < size or start % 16:
                 del found[place]
                 self._larger.append(_Larger(place, batch.paths[place - batch.first], header))
+            elif out is not None and _is_allocated(out.array):
+                target.view()[:], found[place] = buffer[at + start : at + size], out.array
             elif out is not None:
-                if copies is None:  # the core makes them, since an out may be a file that shrank
+                if copies is None:  # the core makes them, since it may be a file that has shrunk
                     copies, source = Pieces(), Span.of_bytes(buffer)
                 copies.add(Extent(source, at + start, nbytes), target)
                 found[place] = out.array
