@@ -9,7 +9,7 @@ workers          counts the passes of a DataLoader's workers
 files            opens a file again, and checks that it is the one that was scanned
 local            the tables from which the core gathers plain rows of local files
 cold             prefetches files that are not in the page cache
-picks            all other rows, by segment
+picks            all other rows and values, as ranges of bytes
 decoded          rows that are compressed, chunked or in Fortran order
 ragged           rows of varying length
 checksums        verifies the tensors that a pass takes rows of

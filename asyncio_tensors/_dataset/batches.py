@@ -2,8 +2,9 @@
 
 import operator
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,7 @@ from .._core import (
     Array,
     Casts,
     DeviceError,
+    HostArray,
     Ragged,
     TensorSpec,
     gil_is_contended,
@@ -41,10 +43,9 @@ from .._runtime import (
     wait_or_cancel,
 )
 from .checksums import Coverage
-from .gather import Batch, Epoch, Gatherer
+from .gather import Batch, Gatherer
 from .passes import Pass, Passes
-from .picks import Rows
-from .table import Column, Indices
+from .table import Column
 
 Transform: TypeAlias = Callable[[Batch], Mapping[str, Any]]
 
@@ -61,8 +62,6 @@ _LEAST_READS = 4
 class EpochSettings:
     """The checked arguments of `Dataset.batches`. Each pass needs a `new_operation`."""
 
-    columns: Sequence[Column]
-    ids: Indices | None
     coverage: Coverage
     passes: Passes
     access: Access
@@ -96,42 +95,12 @@ def _transformed(transform: Transform, batch: Batch, to_move: bool) -> Batch:
     return batch
 
 
-class Batches(Handle):
-    """An async iterator over one epoch of a dataset. Concurrent calls are serialized.
+class _Resumable(ABC):
+    _passes: Passes
 
-    A cancelled step loses nothing: the next goes on with that batch.
-    """
-
-    _kind = "batch reader"
-
-    def __init__(self, _settings: EpochSettings) -> None:
-        super().__init__(_settings.new_operation())
-        self._settings = _settings
-        self._columns, self._passes = _settings.columns, _settings.passes
-        self._choice = _settings.choice
-        self._row_bytes = sum(column.row_bytes for column in self._columns)
-        self._plan()
-        self._gets: set[Future[Any]] = set()
-        self._ready: deque[Batch] = deque()
-        self._mutex = FifoLock()
-        self._stride, self._counted, self._start_until = 1, 0, 0.0
-
-    def _plan(self) -> None:
-        """Until it is opened, other passes may change which epoch this one is."""
-        self._pass = self._passes.upcoming()
-        self._schedule = self._pass.schedule
-        self._next = self._given = self._pass.numbers.start
-
-    def _place_in_pass(self, unclaimed: int = 0) -> tuple[Pass, int]:
+    @abstractmethod
+    def _place_in_pass(self) -> tuple[Pass, int]:
         """The pass, and the number of the next batch that its consumer gets."""
-        if self._scheduler is None:
-            one = self._passes.upcoming()
-            return one, one.numbers.start
-        return self._pass, self._given - unclaimed
-
-    def __len__(self) -> int:
-        """How many batches the epoch has, with those before `start_batch`."""
-        return self._pass.numbers.stop
 
     @property
     def position(self) -> int:
@@ -148,6 +117,43 @@ class Batches(Handle):
         They are the same on all ranks. After an epoch's last batch, they begin the next epoch.
         """
         return self._passes.state(*self._place_in_pass())
+
+
+class Batches(Handle, _Resumable):
+    """An async iterator over one epoch of a dataset. Concurrent calls are serialized.
+
+    A cancelled step loses nothing: the next goes on with that batch.
+    """
+
+    _kind = "batch reader"
+
+    def __init__(self, _settings: EpochSettings) -> None:
+        super().__init__(_settings.new_operation())
+        self._settings = _settings
+        self._columns, self._passes = _settings.coverage.columns, _settings.passes
+        self._choice = _settings.choice
+        self._row_bytes = sum(column.row_bytes for column in self._columns)
+        self._plan()
+        self._gets: set[Future[Any]] = set()
+        self._ready: deque[Batch] = deque()
+        self._mutex = FifoLock()
+        self._stride, self._counted, self._start_until = 1, 0, 0.0
+
+    def _plan(self) -> None:
+        """Until it is opened, other passes may change which epoch this one is."""
+        self._pass = self._passes.upcoming()
+        self._schedule = self._pass.schedule
+        self._next = self._given = self._pass.numbers.start
+
+    def _place_in_pass(self, unclaimed: int = 0) -> tuple[Pass, int]:
+        if self._scheduler is None:
+            one = self._passes.upcoming()
+            return one, one.numbers.start
+        return self._pass, self._given - unclaimed
+
+    def __len__(self) -> int:
+        """How many batches the epoch has, with those before `start_batch`."""
+        return self._pass.numbers.stop
 
     def _spec(self, column: Column) -> TensorSpec:
         """The spec of one row of its results, after any cast."""
@@ -177,19 +183,16 @@ class Batches(Handle):
         self._most_reads = max(1, budget // (self._widest * nbytes))
         self._usual_reads = min(self._most_reads, max(_LEAST_READS, 2 * operation.proactor.cores))
         self._reads = Prefetcher(self._start_next, self._usual_reads)
-        key = None if self._passes.seed is None else (self._passes.seed, self._pass.epoch)
-        epoch = Epoch(
-            self._columns,
-            settings.ids,
+        make = operation.proactor.waiters.submit(
+            Gatherer,
             settings.coverage,
-            self._schedule,
-            self._pass.numbers.start,
-            key,
+            self._pass,
+            self._passes.seed,
+            settings.access,
+            operation.pool,
+            operation.proactor,
             settings.mmap,
             settings.cache_bytes,
-        )
-        make = operation.proactor.waiters.submit(
-            Gatherer, epoch, settings.access, operation.pool, operation.proactor
         )
         self._gatherer = await wait_detached(make)
         operation.meter.total = self._schedule.count(self._pass.numbers) * self._row_bytes
@@ -333,7 +336,7 @@ class Batches(Handle):
         for name, array in out.items():
             if name not in columns:
                 raise KeyError(f"there is no column {quote(name)}; there are {listing(columns)}")
-            if columns[name].value is not None:
+            if columns[name].values is not None:
                 raise ValueError(f"column {quote(name)} varies in length, and cannot fill an out")
             spec = columns[name].spec if cast else self._spec(columns[name])
             role = f"out[{quote(name)}]"
@@ -387,7 +390,7 @@ class Batches(Handle):
         }
 
 
-def _rows_of(column: Column, out: Operand) -> Rows | None:
+def _rows_of(column: Column, out: Operand) -> HostArray | None:
     """The memory of `out`, if rows can be read straight into it."""
     assert out.backend is not None
     span = out.span.merged()
@@ -396,11 +399,12 @@ def _rows_of(column: Column, out: Operand) -> Rows | None:
     return np.frombuffer(span.view(), np.uint8).reshape(-1, column.width)
 
 
-class BlockingBatches(BlockingHandle[Batches]):
+class BlockingBatches(BlockingHandle[Batches], _Resumable):
     """The blocking form of `Batches`. `with` makes one pass; without it, each `for` loop does."""
 
     def __init__(self, _handle: Batches) -> None:
         super().__init__(_handle)
+        self._passes = _handle._passes
         self._offers: deque[Batch] = deque()
         self._in_loops = False  # whether `for` opens its passes, and `_handle` gave the last batch
         self._loop: tuple[int, int] | None = None  # the last `iter`: its thread, and first batch
@@ -412,24 +416,8 @@ class BlockingBatches(BlockingHandle[Batches]):
     def __len__(self) -> int:
         """How many batches the epoch has, with those before `start_batch`."""
         if self._in_loops and self._handle._closed is not None:
-            return self._handle._passes.upcoming().numbers.stop
+            return self._passes.upcoming().numbers.stop
         return len(self._handle)
-
-    @property
-    def position(self) -> int:
-        """How many of the epoch's rows all ranks have been given. To resume, use `state_dict`.
-
-        Raises:
-            ValueError: The pass is shuffled, and its epoch is neither 0 nor one that was passed.
-        """
-        return self._handle._passes.position(*self._place_in_pass())
-
-    def state_dict(self) -> dict[str, int]:
-        """Plain values to pass as `resume`, which goes on after the last batch that was given.
-
-        They are the same on all ranks. After an epoch's last batch, they begin the next epoch.
-        """
-        return self._handle._passes.state(*self._place_in_pass())
 
     async def _close(self, error: BaseException | None) -> None:
         try:

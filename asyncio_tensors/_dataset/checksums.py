@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, 
 from dataclasses import dataclass
 from functools import cache, partial
 from operator import attrgetter, itemgetter
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,7 +22,8 @@ from .._runtime import FifoLock, Future, map_bounded, pace, scratch, wait_detach
 from .cold import warm_up_bytes
 from .files import OpenFiles, exact_version
 from .order import Schedule
-from .table import Column, File, Indices, Segment, Unit
+from .passes import Pass
+from .table import Column, File, Indices, Unit
 
 Fetched: TypeAlias = dict[File, list[tuple[int, memoryview]]]
 
@@ -46,30 +47,36 @@ class Use(NamedTuple):
 
 
 class Coverage:
-    """The units that a dataset has rows of.
+    """A dataset's rows, and the units that they are in.
 
     Attributes:
+        ids: The rows of the `columns` that it has selected, or None for all.
         owed: Units that the dataset's `shard`s divide among them, and that this one is to check.
     """
 
     def __init__(
-        self, columns: Sequence[Column], ids: Indices | None, owed: Sequence[Unit] = ()
+        self, columns: Sequence[Column], ids: Indices | None = None, owed: Sequence[Unit] = ()
     ) -> None:
-        self._columns, self._ids, self.owed = columns, ids, owed
+        self.columns, self.ids, self.owed = columns, ids, owed
         self._uses: list[Use] | None = None
 
+    def __len__(self) -> int:
+        return len(self.columns[0] if self.ids is None else self.ids)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Coverage, (self.columns, self.ids, self.owed)
+
     def _each_use(self) -> Iterator[Use]:
-        columns = [column for column in self._columns if column.checksummed]
-        ids = None if self._ids is None or not columns else np.sort(self._ids)
+        columns = [column for column in self.columns if column.checksummed]
+        ids = None if self.ids is None or not columns else np.sort(self.ids)
         for column in columns:
             edges = (column.starts if ids is None else np.searchsorted(ids, column.starts)).tolist()
             for segment, start, stop in zip(column.segments, edges, edges[1:], strict=False):
                 for each in (segment, segment.values) if start < stop else ():
-                    if isinstance(each, Segment) and each.unit:
+                    if each and each.unit:
                         yield Use(each.unit, start, stop, (stop - start) / segment.all_rows)
                 yield_gil()
-        rows = len(self._columns[0] if self._ids is None else self._ids)
-        yield from (Use(unit, 0, rows, 1) for unit in self.owed)
+        yield from (Use(unit, 0, len(self), 1) for unit in self.owed)
 
     def uses(self) -> list[Use]:
         """One for each unit, by where they stop."""
@@ -90,7 +97,7 @@ class Coverage:
             use.unit
             for use in own
             if use.unit in self.owed
-            or (use.share >= _LEAST_SHARE and (use.start < start or self._ids is not None))
+            or (use.share >= _LEAST_SHARE and (use.start < start or self.ids is not None))
         ]
 
 
@@ -157,16 +164,16 @@ class Verifier:
     def __init__(
         self,
         coverage: Coverage,
-        schedule: Schedule,
-        first_step: int,
+        one: Pass,
         files: OpenFiles,
         inflated: Collection[Unit],
         *,
         scattered: bool,
     ) -> None:
         """`inflated` gains the units that the pass has verified by decoding them."""
-        self._schedule, self._files, self._inflated = schedule, files, inflated
-        self._position = schedule.position(first_step)
+        self._schedule = schedule = one.schedule
+        self._files, self._inflated = files, inflated
+        self._position = schedule.position(one.numbers.start)
         checks = sorted(
             _plan(coverage, schedule, self._position, scattered), key=attrgetter("start")
         )

@@ -4,10 +4,10 @@ import inspect
 import numbers
 import warnings
 import zlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -34,7 +34,10 @@ from .order import Schedule
 from .passes import History, plan_passes
 from .raw import scan_raw
 from .scan import scan
-from .table import Column, Indices, Unit, windows, without_secrets
+from .table import Unit, windows, without_secrets
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _READ_AHEAD_BYTES = 64 << 20
 _CACHE_BYTES = 1 << 30
@@ -79,6 +82,15 @@ def _checked_rank(rank: int, world_size: int) -> tuple[int, int]:
     return rank, world_size
 
 
+def _with_arguments_of(method: Callable[P, Any]) -> Callable[[Callable[..., T]], Callable[P, T]]:
+    def decorate(twin: Callable[..., T]) -> Callable[P, T]:
+        result = inspect.signature(twin).return_annotation
+        vars(twin)["__signature__"] = inspect.signature(method).replace(return_annotation=result)
+        return twin
+
+    return decorate
+
+
 class Dataset:
     """Rows with named columns, in files. Get one from `scan` or `raw`.
 
@@ -86,33 +98,18 @@ class Dataset:
     headers, no credentials, and no URL's password or query.
     """
 
-    __slots__ = (
-        "_access",
-        "_columns",
-        "_coverage",
-        "_first",
-        "_history",
-        "_ids",
-        "_limits",
-        "_warned",
-    )
+    __slots__ = ("_access", "_first", "_history", "_limits", "_rows", "_warned")
 
-    def __init__(self, _columns: Sequence[Column], _access: Access, _limits: Limits) -> None:
-        self._columns = _columns
-        self._access = _access
-        self._limits = _limits
-        self._ids: Indices | None = None  # the rows that `select` has chosen
-        self._first: int | None = None
-        self._coverage = Coverage(_columns, None)
+    def __init__(
+        self, _rows: Coverage, _access: Access, _limits: Limits, _first: int | None = None
+    ) -> None:
+        self._rows, self._access, self._limits, self._first = _rows, _access, _limits, _first
         self._history = History()
         self._warned: set[str] = set()
 
-    def _derived(
-        self, how: Hashable, columns: Sequence[Column], ids: Indices | None, owed: Sequence[Unit]
-    ) -> Self:
-        result = type(self)(columns, self._access, self._limits)
-        result._coverage = Coverage(columns, ids, owed)
-        result._ids, result._history, result._warned = ids, self._history.derived(how), self._warned
+    def _derived(self, how: Hashable, rows: Coverage, first: int | None = None) -> Self:
+        result = type(self)(rows, self._access, self._limits, first)
+        result._history, result._warned = self._history.derived(how), self._warned
         return result
 
     @classmethod
@@ -162,9 +159,7 @@ class Dataset:
             columns, first = await operation.run(
                 Place.POOL_LOOP, scan, sources, access, expected, pairs, skip_unreadable
             )
-        result = cls(columns, access, operation.limits)
-        result._first = first
-        return result
+        return cls(Coverage(columns), access, operation.limits, first)
 
     @classmethod
     async def raw(
@@ -202,19 +197,16 @@ class Dataset:
         header = whole_number("header_bytes", header_bytes, least=0)
         access = Access(headers, storage_options).copy()
         async with Operation("bytes_scanned", pool, limits, progress) as operation:
-            return cls(
-                await operation.run(Place.POOL_LOOP, scan_raw, listed, access, header),
-                access,
-                operation.limits,
-            )
+            columns = await operation.run(Place.POOL_LOOP, scan_raw, listed, access, header)
+        return cls(Coverage(columns), access, operation.limits)
 
     def __len__(self) -> int:
-        return len(self._columns[0] if self._ids is None else self._ids)
+        return len(self._rows)
 
     @property
     def specs(self) -> Mapping[str, TensorSpec]:
         """The dtype and shape of one row of each column."""
-        return MappingProxyType({column.spec.name: column.spec for column in self._columns})
+        return MappingProxyType({column.spec.name: column.spec for column in self._rows.columns})
 
     @property
     def first_offset(self) -> int | None:
@@ -227,12 +219,10 @@ class Dataset:
 
     def __getstate__(self) -> tuple[Any, ...]:
         options = _without_secrets(public_options(self._access.storage_options or {}))
-        owed = self._coverage.owed
-        return self._columns, options, self._limits, self._ids, self._first, self._history, owed
+        return self._rows, options, self._limits, self._first, self._history
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._columns, options, self._limits, self._ids, self._first, self._history, owed = state
-        self._coverage = Coverage(self._columns, self._ids, owed)
+        self._rows, options, self._limits, self._first, self._history = state
         self._access, self._warned = Access(None, options), set()
 
     def __copy__(self) -> Self:
@@ -242,12 +232,11 @@ class Dataset:
         return self
 
     def _cut(self, start: int, stop: int, owed: Sequence[Unit]) -> Self:
-        how = "cut", start, stop
-        if self._ids is not None:
-            return self._derived(how, self._columns, self._ids[start:stop], owed)
-        part = self._derived(how, [column.cut(start, stop) for column in self._columns], None, owed)
-        part._first = None if self._first is None else self._first + start
-        return part
+        how, columns, ids = ("cut", start, stop), self._rows.columns, self._rows.ids
+        if ids is not None:
+            return self._derived(how, Coverage(columns, ids[start:stop], owed))
+        rows = Coverage([column.cut(start, stop) for column in columns], None, owed)
+        return self._derived(how, rows, None if self._first is None else self._first + start)
 
     def select(self, ids: npt.ArrayLike) -> Self:
         """A dataset of the rows with these numbers, in this order, for a sampler or a filter.
@@ -259,7 +248,8 @@ class Dataset:
             given = np.flatnonzero(given)
         rows = row_numbers(given, len(self))
         how = "select", zlib.crc32(np.ascontiguousarray(rows).data)
-        return self._derived(how, self._columns, rows if self._ids is None else self._ids[rows], ())
+        columns, old = self._rows.columns, self._rows.ids
+        return self._derived(how, Coverage(columns, rows if old is None else old[rows]))
 
     def windows(self, length: int, *, stride: int | None = None) -> Self:
         """A dataset whose rows are `length` consecutive rows of this one, such as token windows.
@@ -271,12 +261,12 @@ class Dataset:
         """
         length = whole_number("length", length, least=1)
         step = length if stride is None else whole_number("stride", stride, least=1)
-        if self._ids is not None:
+        if self._rows.ids is not None:
             raise ValueError("selected rows are not consecutive; take windows first, then select")
-        columns = windows(self._columns, length, step)
+        columns = windows(self._rows.columns, length, step)
         if len(self) and not len(columns[0]):
             raise ValueError(f"no file has {length:,} of the rows, and a window cannot span two")
-        return self._derived(("windows", length, step), columns, None, self._coverage.owed)
+        return self._derived(("windows", length, step), Coverage(columns, None, self._rows.owed))
 
     def split(self, validation: float) -> tuple[Self, Self]:
         """The first rows, and the last `round(validation * len(self))`."""
@@ -285,7 +275,7 @@ class Dataset:
         if not 0 <= float(validation) <= 1:
             raise ValueError(f"validation is a share of the rows, from 0 to 1, not {validation}")
         edge = len(self) - round(float(validation) * len(self))
-        return self._cut(0, edge, self._coverage.owed), self._cut(edge, len(self), ())
+        return self._cut(0, edge, self._rows.owed), self._cut(edge, len(self), ())
 
     def shard(self, rank: int, world_size: int, *, equal: bool = False) -> Self:
         """One of `world_size` runs of rows, which differ in length by one at most.
@@ -299,7 +289,7 @@ class Dataset:
         spare = 0 if equal else spare
         start = rank * each + min(rank, spare)
         stop = start + each + (rank < spare)
-        owed = self._coverage.owed_by(start, len(self) if rank == world_size - 1 else stop)
+        owed = self._rows.owed_by(start, len(self) if rank == world_size - 1 else stop)
         return self._cut(start, stop, owed)
 
     def batches(
@@ -381,9 +371,7 @@ class Dataset:
             {**(old.storage_options or {}), **(new.storage_options or {})},
         )
         settings = EpochSettings(
-            self._columns,
-            self._ids,
-            self._coverage,
+            self._rows,
             passes,
             access,
             DeviceChoice(device),
@@ -400,7 +388,7 @@ class Dataset:
         return batches
 
     def _warn_if_remote(self) -> None:
-        if "cache" not in self._warned and any(column.remote for column in self._columns):
+        if "cache" not in self._warned and any(column.remote for column in self._rows.columns):
             self._warned.add("cache")
             warnings.warn(
                 "shuffling remote data with no cache may fetch it many times over; pass "
@@ -409,56 +397,10 @@ class Dataset:
                 stacklevel=3,
             )
 
-    def iter_batches(
-        self,
-        size: int,
-        *,
-        shuffle: bool = False,
-        seed: int = 0,
-        epoch: int | None = None,
-        resume: Mapping[str, int] | None = None,
-        rank: int = 0,
-        world_size: int = 1,
-        start_row: int = 0,
-        start_batch: int = 0,
-        drop_last: bool = False,
-        transform: Transform | None = None,
-        device: DeviceLike = None,
-        dtype: DTypes = None,
-        overflow: Overflow = "error",
-        read_ahead: int = _READ_AHEAD_BYTES,
-        cache_bytes: int = _CACHE_BYTES,
-        mmap: bool = True,
-        headers: Mapping[str, str] | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        pool: ProactorPool | None = None,
-        progress: Progress = None,
-    ) -> BlockingBatches:
+    @_with_arguments_of(batches)
+    def iter_batches(self, *args: Any, **kwargs: Any) -> BlockingBatches:
         """The blocking form of `batches`. Use it with `with`, or in a `for` loop for each epoch."""
-        batches = self.batches(
-            size,
-            shuffle=shuffle,
-            seed=seed,
-            epoch=epoch,
-            resume=resume,
-            rank=rank,
-            world_size=world_size,
-            start_row=start_row,
-            start_batch=start_batch,
-            drop_last=drop_last,
-            transform=transform,
-            device=device,
-            dtype=dtype,
-            overflow=overflow,
-            read_ahead=read_ahead,
-            cache_bytes=cache_bytes,
-            mmap=mmap,
-            headers=headers,
-            storage_options=storage_options,
-            pool=pool,
-            progress=progress,
-        )
-        return BlockingBatches(batches)
+        return BlockingBatches(self.batches(*args, **kwargs))
 
 
 blocking_scan, blocking_raw = blocking_twin(Dataset.scan), blocking_twin(Dataset.raw)

@@ -1,61 +1,33 @@
 """Rows that are compressed, chunked or in Fortran order: decoded in blocks, which are cached."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 
-from .._core import (
-    Compressed,
-    HostArray,
-    LimitError,
-    Ranges,
-    StoredTensor,
-    copy_bytes,
-    quote,
-    view_of,
-    yield_gil,
-)
+from .._core import Compressed, HostArray, LimitError, StoredTensor, byte_view, quote
 from .._engine import ON_HOST, Cursor, SlabReader, Transfer, read_tensor
 from .._files import RecordStream
 from .._io import Source
 from .._runtime import pace
 from .files import Opened, OpenFiles
-from .picks import Pick, RowBuffer, Rows
-from .table import Column, Segment, Unit
+from .picks import Pick
+from .table import Coded, Column, Segment, Unit
 
 _BLOCK_BYTES = 4 << 20
 _SMALL_CHUNK_BYTES = 1 << 20
 """The most that is worth decoding for the sake of one row."""
 
 
-def _as_rows(values: HostArray) -> Rows:
-    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(len(values), -1)
+def _as_bytes(values: HostArray) -> memoryview:
+    return byte_view(np.ascontiguousarray(values))
 
 
-def _offsets_of(spans: Segment) -> Segment:
-    """The offsets of rows of varying length, one to a row."""
-    each = spans.stride // spans.edge.itemsize
-    return replace(
-        spans, first=spans.first * each, rows=spans.rows * each + 1, stride=spans.edge.itemsize
-    )
-
-
-def _pick_of_offsets(pick: Pick, offsets: Segment) -> Pick:
-    count = pick.target.width // offsets.stride
-    rows = (pick.rows[:, None] * (count - 1) + np.arange(count)).reshape(-1)
-    places = (pick.places[:, None] * count + np.arange(count)).reshape(-1)
-    order = np.argsort(rows, kind="stable")
-    target = RowBuffer([block.reshape(-1, offsets.stride) for block in pick.target.blocks])
-    return Pick(offsets, rows[order], places[order], target)
-
-
-def _copy_out(block: Rows, pieces: Ranges) -> None:
-    data = view_of(block.reshape(-1))
-    for offset, view in pieces:
-        copy_bytes(view, data[offset : offset + len(view)])
-        yield_gil()
+def _tensor_rows(segment: Segment) -> tuple[range, int]:
+    """Which rows of its tensor it has, and their size. Spans are rows of a tensor of offsets."""
+    if segment.values is None:
+        return range(segment.first, segment.first + segment.rows), segment.stride
+    each = segment.stride // (size := segment.edge.itemsize)
+    return range(segment.first * each, (segment.first + segment.rows) * each + 1), size
 
 
 class Decoder:
@@ -71,17 +43,16 @@ class Decoder:
         self._files = files
         self._budget = budget
         self._shuffled = shuffled
-        self._least_blocks = sum(1 if column.value is None else 2 for column in columns)
+        self._least_blocks = len(columns)
         self.inflated: set[Unit] = set()
-        self._cache: dict[tuple[Segment, int], Rows] = {}
+        self._cache: dict[tuple[Segment, int], memoryview] = {}
         self._held = 0
         coded = [
             each
             for column in columns
-            for each in column.parts()
+            for each in column.segments
             if each.coded and each.coded.constant is None
         ]
-        self._offsets = {each: _offsets_of(each) for each in coded if each.values}
         self.needed = bool(coded)
         nbytes = sum(each.rows * each.stride for each in coded)
         self._fits = nbytes <= budget
@@ -104,84 +75,64 @@ class Decoder:
             "save them uncompressed and in C order"
         )
 
-    def _block_rows(self, segment: Segment) -> int:
+    def _block_rows(self, coded: Coded, rows: range, size: int) -> int:
         """Blocks begin at multiples of this, in their tensor."""
-        assert segment.coded is not None
-        tensor, chunk_rows, _ = segment.coded
+        tensor, chunk_rows, _ = coded
         if self._shuffled:
-            return segment.first + segment.rows if self._fits else chunk_rows
+            return rows.stop if self._fits else chunk_rows
         nbytes = self._budget // self._least_blocks
         if tensor.plain or not tensor.layout.fortran:  # else every block inflates the whole tensor
             nbytes = min(nbytes, _BLOCK_BYTES)
         unit = chunk_rows or 1
-        return max(1, nbytes // (segment.stride * unit)) * unit
+        return max(1, nbytes // (size * unit)) * unit
 
     async def read(self, transfer: Transfer, pick: Pick) -> None:
-        assert pick.segment.coded is not None
-        if (constant := pick.segment.coded.constant) is not None:
-            row = np.frombuffer(constant, np.uint8)[None]
-            await transfer.proactor.offload(pick.target.put, pick.places, row, pick.rows * 0)
+        segment, offload = pick.segment, transfer.proactor.offload
+        assert segment.coded is not None
+        if segment.coded.constant is not None:
+            await offload(pick.take, segment.coded.constant, 0)
             return
-        if offsets := self._offsets.get(pick.segment):
-            pick = await transfer.proactor.offload(_pick_of_offsets, pick, offsets)
-        numbers = pick.rows // self._block_rows(pick.segment)
-        cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
-        for low, high in pairwise(cuts):
-            last = int(pick.rows[high - 1])
-            again = bool(offsets) and high == len(numbers)  # the next row begins where this ends
-            start, block = await self._block(transfer, pick.segment, last, again=again)
-            rows = pick.rows[low:high] - start
-            await transfer.proactor.offload(pick.target.put, pick.places[low:high], block, rows)
+        rows, size = _tensor_rows(segment)
+        step, done = self._block_rows(segment.coded, rows, size), 0
+        by_range = self._shuffled and not self._fits and pick.sizes.max() > step * size
+        while done < pick.stop:
+            wanted = pick.next_range(done)
+            if by_range:  # a block would be one chunk, or even one value
+                start, stop = wanted.start // size, wanted.stop // size
+                block = await self._decode(transfer, segment, start, stop)
+            else:
+                edge = wanted.start // size // step * step
+                start, stop = max(edge, rows.start), min(edge + step, rows.stop)
+                # The next span begins with the offset at which the last one ends.
+                again = pick.stop // size - bool(segment.values) < stop
+                block = await self._block(transfer, segment, start, stop, size, again=again)
+            await offload(pick.take, block, start * size)
+            done = stop * size
             await pace()
-
-    async def read_bytes(self, transfer: Transfer, segment: Segment, ranges: Ranges) -> None:
-        """Ascending ranges of a tensor of values, each of whole rows."""
-        size, width = self._block_rows(segment) * segment.stride, segment.stride
-        if self._shuffled and not self._fits:  # a block would be one chunk, or even one value
-            for offset, view in ranges:
-                rows = await self._decode(
-                    transfer, segment, offset // width, (offset + len(view)) // width
-                )
-                await transfer.proactor.offload(_copy_out, rows, [(0, view)])
-            return
-        by_block: dict[int, list[tuple[int, memoryview]]] = {}
-        for offset, view in ranges:
-            for edge in range(offset - offset % size, offset + len(view), size):
-                part = view[max(0, edge - offset) : edge + size - offset]
-                by_block.setdefault(edge, []).append((max(0, offset - edge), part))
-            await pace()
-        for edge, pieces in by_block.items():
-            last = (edge + pieces[-1][0] + len(pieces[-1][1])) // width - 1
-            _, block = await self._block(transfer, segment, last, again=False)
-            await transfer.proactor.offload(_copy_out, block, pieces)
 
     async def _block(
-        self, transfer: Transfer, segment: Segment, last: int, *, again: bool
-    ) -> tuple[int, Rows]:
-        """The block with the `last` row that is wanted of it, and the number of its first row.
-
-        In order, it is dropped once its end has been used, unless that may be wanted `again`.
-        """
-        step = self._block_rows(segment)
-        edge = last - last % step
-        start, stop = max(edge, segment.first), min(edge + step, segment.first + segment.rows)
+        self, transfer: Transfer, segment: Segment, start: int, stop: int, size: int, *, again: bool
+    ) -> memoryview:
+        """In order, it is kept only if some of it may be wanted `again`."""
         block = self._cache.pop((segment, start), None)
         if block is None:
-            self._make_room((stop - start) * segment.stride)
+            self._make_room((stop - start) * size)
             block = await self._decode(transfer, segment, start, stop)
         else:
             self._held -= block.nbytes
-        if self._shuffled or last < stop - 1 or again:
+        if self._shuffled or again:
             self._cache[segment, start] = block
             self._held += block.nbytes
-        return start, block
+        return block
 
     def _make_room(self, nbytes: int) -> None:
         """A block for each column is kept in any case, so that none is decoded for each batch."""
         while len(self._cache) >= self._least_blocks and self._held + nbytes > self._budget:
             self._held -= self._cache.pop(next(iter(self._cache))).nbytes
 
-    async def _decode(self, transfer: Transfer, segment: Segment, start: int, stop: int) -> Rows:
+    async def _decode(
+        self, transfer: Transfer, segment: Segment, start: int, stop: int
+    ) -> memoryview:
         assert segment.coded is not None
         tensor, chunk_rows, _ = segment.coded
         async with self._files.use(segment.file) as (source, opened):
@@ -203,8 +154,8 @@ class Decoder:
         if segment.unit and stop == tensor.layout.shape[0] and (streamed or not start):
             self.inflated.add(segment.unit)
         if values.flags.c_contiguous:
-            return _as_rows(values)
-        return await transfer.proactor.offload(_as_rows, values)
+            return _as_bytes(values)
+        return await transfer.proactor.offload(_as_bytes, values)
 
     def forget(self) -> None:
         self._cache.clear()

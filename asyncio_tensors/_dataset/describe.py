@@ -95,7 +95,8 @@ def _segment(file: File, tensor: StoredTensor, unit: Unit | None = None) -> Segm
     rows = layout.shape[0]
     dense = layout.dtype.itemsize * math.prod(layout.shape[1:])
     stride = tensor.strides[0] if tensor.strides and rows and not coded else dense
-    return Segment(file, tensor.start, stride, rows, coded=coded, unit=unit, all_rows=rows)
+    offset = 0 if coded else tensor.start
+    return Segment(file, offset, stride, rows, coded=coded, unit=unit, all_rows=rows)
 
 
 def _add(shard: ScannedFile, records: RecordStream, file: File, tensor: StoredTensor) -> None:

@@ -5,7 +5,7 @@ import io
 import os
 import stat
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -29,8 +29,10 @@ from .._runtime import FifoLock, Future, Proactor, wait_detached
 from .listing import is_url
 from .table import File, Stamp
 
+OPEN_AT_ONCE = 8
 
-def open_store(path: str, *, guard: bool = False) -> FileStore:
+
+def _open_store(path: str, *, guard: bool = False) -> FileStore:
     label = quote_path(path)
     file = io.FileIO(path, opener=open_without_waiting)
     try:
@@ -42,21 +44,15 @@ def open_store(path: str, *, guard: bool = False) -> FileStore:
         raise
 
 
-def _inode(status: os.stat_result) -> tuple[int, int]:
-    return status.st_ino, status.st_ctime_ns
-
-
-def stamp(store: FileStore, settled: range | None = None) -> Stamp:
-    """The file's version.
-
-    With `settled`, only those bytes are expected to stay as they are. This blocks.
-    """
+def _stamp(store: FileStore, settled: range | None) -> Stamp:
+    """With `settled`, only those bytes are expected to stay as they are. This blocks."""
     status = os.fstat(store.file.fileno())
     if settled is None:
         start, size, mtime = 0, store.size, status.st_mtime_ns
     else:
         start, size, mtime = settled.start, settled.stop, None
-    return Stamp(_inode(status), start, size, mtime, zlib.crc32(store.ends(start, size)))
+    inode = status.st_ino, status.st_ctime_ns
+    return Stamp(size, mtime, inode, start, zlib.crc32(store.ends(start, size)))
 
 
 def exact_version(path: str) -> object:
@@ -71,7 +67,8 @@ def changed(file: File, how: str) -> SourceChangedError:
     return SourceChangedError(f"{file.label} has changed since the dataset was scanned: {how}")
 
 
-def _check_unchanged(file: File, store: FileStore) -> os.stat_result:
+def _check_unchanged(file: File, store: FileStore) -> None:
+    """As the core does for the rows that it gathers. A log's bytes are checked by `LogRows`."""
     old, status = file.version, os.fstat(store.file.fileno())
     assert not isinstance(old, Version)
     mtime = old.mtime if isinstance(old, Stamp) else None
@@ -79,35 +76,33 @@ def _check_unchanged(file: File, store: FileStore) -> os.stat_result:
         raise changed(file, f"expected {old.size:,} bytes, found {status.st_size:,}")
     if mtime not in (None, status.st_mtime_ns):
         raise changed(file, "its time of modification differs")
-    return status
+    if isinstance(old, Stamp):
+        doubtful = (status.st_ino, status.st_ctime_ns) != old.inode or mtime is None
+        if doubtful and zlib.crc32(store.ends(old.start, old.size)) != old.sample:
+            raise changed(file, "its bytes differ")
 
 
 def reopen_store(file: File, *, guard: bool = False) -> FileStore:
     """Open a local file, and check that it is the one that was scanned. This blocks."""
-    old = file.version
     try:
-        store = open_store(file.where, guard=guard)
+        store = _open_store(file.where, guard=guard)
     except FileNotFoundError:
         raise changed(file, "it is gone, or is not on this machine") from None
     try:
-        status = _check_unchanged(file, store)
-        if isinstance(old, Stamp):  # a log's files are checked by `LogRows`
-            doubtful = _inode(status) != old.inode or old.mtime is None
-            if doubtful and zlib.crc32(store.ends(old.start, old.size)) != old.sample:
-                raise changed(file, "its bytes differ")
+        _check_unchanged(file, store)
     except BaseException:
         store.close()
         raise
     return store
 
 
-def _reopen_source(file: File, proactor: Proactor) -> RangeSource:
-    return StoreSource(reopen_store(file, guard=True), proactor, owned=True)
+async def _local_source(store: Callable[[], FileStore], proactor: Proactor) -> RangeSource:
+    return await on_worker(lambda own: StoreSource(store(), own, owned=True)).open(proactor)
 
 
 async def _reopen(file: File, access: Access, proactor: Proactor) -> RangeSource:
     if file.local:
-        return await on_worker(partial(_reopen_source, file)).open(proactor)
+        return await _local_source(partial(reopen_store, file, guard=True), proactor)
     try:
         source = await open_url(file.where, access, proactor)
     except FileNotFoundError:
@@ -179,10 +174,6 @@ class OpenFiles:
                 steps.push_async_callback(self._open.popitem()[1].cleanup.aclose)
 
 
-def _plain_source(path: str, proactor: Proactor) -> Source:
-    return StoreSource(open_store(path), proactor, owned=True)
-
-
 @asynccontextmanager
 async def opened(
     transfer: Transfer, where: str, access: Access, *, plain: bool = False
@@ -194,7 +185,7 @@ async def opened(
     elif is_url(where):
         source = await open_url(where, access, transfer.proactor)
     else:
-        source = await on_worker(partial(_plain_source, where)).open(transfer.proactor)
+        source = await _local_source(partial(_open_store, where), transfer.proactor)
     try:
         if isinstance(source, RowsSource):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), where)
@@ -214,4 +205,4 @@ async def identify(
         return File(where, source.version)
     assert isinstance(source, StoreSource)
     assert isinstance(source.store, FileStore)
-    return File(source.path or where, await source.proactor.offload(stamp, source.store, settled))
+    return File(source.path or where, await source.proactor.offload(_stamp, source.store, settled))

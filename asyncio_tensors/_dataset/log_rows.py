@@ -8,12 +8,12 @@ from an epoch that has begun.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
+from functools import partial
 from itertools import chain, dropwhile, islice, zip_longest
-from operator import itemgetter
 
 import numpy as np
 
-from .._core import FormatError, HostArray, Ranges, SourceChangedError, byte_view, yield_gil
+from .._core import FormatError, SourceChangedError, byte_view, yield_gil
 from .._files import (
     LogFolder,
     OffsetError,
@@ -27,34 +27,8 @@ from .._io import Access
 from .._runtime import FifoLock, Proactor
 from .files import changed, exact_version
 from .log_shards import sample_of
-from .picks import Pick
-from .table import Column, File, Indices, Log, LogShard, Segment
-
-_WASTE = 2
-"""Rows are read in one piece if that is at most this many times what is wanted."""
-
-
-def _offsets(pick: Pick, start: int) -> Indices:
-    return pick.segment.offset - start + pick.rows * pick.segment.stride
-
-
-def _ranges(picks: Sequence[Pick]) -> Ranges:
-    return sorted((each for pick in picks for each in pick.ranges()), key=itemgetter(0))
-
-
-def _finish(picks: Sequence[Pick]) -> None:
-    for pick in picks:
-        pick.finish()
-
-
-def _scatter(picks: Sequence[Pick], rows: HostArray, start: int) -> None:
-    """`rows` are the file's bytes from `start` on."""
-    for pick in picks:
-        numbers, first = pick.rows - pick.rows[0], int(_offsets(pick, start)[0])
-        shape, strides = (int(numbers[-1]) + 1, pick.target.width), (pick.segment.stride, 1)
-        own = np.ndarray(shape, np.uint8, byte_view(rows), first, strides)
-        pick.target.put(pick.places, own, numbers)
-        yield_gil()
+from .picks import WASTE, Pick, extent, fetch, take_all
+from .table import Column, Committed, File, Indices, Log, LogShard, Segment
 
 
 class _Reader:
@@ -118,11 +92,9 @@ class _Reader:
 
     def _due_among(self, picks: Sequence[Pick]) -> Indices:
         blocks = np.flatnonzero(self.due)
-        starts, hit = blocks * self._block_bytes, np.zeros(len(blocks), bool)
+        starts, hit = self.scanned.start + blocks * self._block_bytes, np.zeros(len(blocks), bool)
         for pick in picks if len(blocks) else ():
-            offsets = _offsets(pick, self.scanned.start)
-            first = np.searchsorted(offsets, starts - pick.target.width, "right")
-            hit |= first < np.searchsorted(offsets, starts + self._block_bytes)
+            hit |= pick.meets(starts, self._block_bytes) > 0
         return blocks[hit]
 
     def _rows_of(self, first: int, last: int) -> tuple[int, int]:
@@ -140,38 +112,29 @@ class _Reader:
                     await shard.verify(*self._rows_of(int(run[0]), int(run[-1])))
                 self._verified[run], self.due[run] = True, False
 
-    async def read(self, picks: Sequence[Pick]) -> None:
-        """Rows that lie together are read once, for all their columns and their checksums."""
-        shard, offload = await self._open(), self.folder.proactor.offload
-        size, due = shard.row.itemsize, self._due_among(picks)
-        spans = [(_offsets(pick, shard.start), pick.target.width) for pick in picks]
-        low = min(int(offsets[0]) for offsets, _ in spans) // size
-        high = -(-max(int(offsets[-1]) + width for offsets, width in spans) // size)
-        dense = (high - low) * size <= _WASTE * sum(len(each) * width for each, width in spans)
+    async def read(self, file: File, picks: Sequence[Pick]) -> None:
+        """The picks of its file of rows, or of a file of values, which were verified with those."""
+        assert isinstance(file.version, Committed)
+        shard, name = await self._open(), file.version.name
         with self._explaining():
-            if (
-                len(due)
-                and dense
-                and await shard.rows_to_verify(low, high) <= _WASTE * (high - low)
-            ):
-                rows = await shard.rows(low, high)
-                for block in due.tolist():
-                    if not await shard.rows_to_verify(*self._rows_of(block, block)):
-                        self._verified[block], self.due[block] = True, False
-            else:
-                if len(due):
-                    await self.verify(picks)
-                if not dense or len(picks) == 1:
-                    await shard.fill(shard.name, await offload(_ranges, picks))
-                    await offload(_finish, picks)
+            if name == shard.name and len(due := self._due_among(picks)):
+                if await self._read_and_verify(shard, picks, due):
                     return
-                rows = await shard.raw_rows(low, high)
-        await offload(_scatter, picks, rows, shard.start + low * size)
+                await self.verify(picks)
+            await fetch(self.folder.proactor, picks, partial(shard.fill, name))
 
-    async def fill(self, name: str, ranges: Ranges) -> None:
-        shard = await self._open()
-        with self._explaining():
-            await shard.fill(name, ranges)
+    async def _read_and_verify(self, shard: Shard, picks: Sequence[Pick], due: Indices) -> bool:
+        """If the rows lie together, read them once, for all their columns and their checksums."""
+        (start, stop, dense), size = extent(picks), shard.row.itemsize
+        low, high = (start - shard.start) // size, -((shard.start - stop) // size)
+        if not dense or await shard.rows_to_verify(low, high) > WASTE * (high - low):
+            return False
+        rows, start = byte_view(await shard.rows(low, high)), shard.start + low * size
+        for block in due.tolist():
+            if not await shard.rows_to_verify(*self._rows_of(block, block)):
+                self._verified[block], self.due[block] = True, False
+        await self.folder.proactor.offload(take_all, [(pick, rows, start) for pick in picks])
+        return True
 
 
 class LogRows:

@@ -41,11 +41,10 @@ from .._files import (
 from .._io import Access, StoreSource, split_url
 from .._runtime import map_bounded, pace, scratch
 from .describe import ScannedFile
-from .files import identify, opened
+from .files import OPEN_AT_ONCE, identify, opened
 from .listing import Listed, is_url
 from .table import Coded, Committed, File, Log, LogShard, Segment
 
-_OPEN_AT_ONCE = 8
 _SAMPLE_BYTES = 4096
 _BLOCK_BYTES = 1 << 20
 """How much is verified at least, since commits may be tiny."""
@@ -110,11 +109,15 @@ async def sample_of(shard: Shard) -> int:
 
 
 def _constant(file: File, spec: TensorSpec, default: bytes, rows: int) -> Segment:
-    row = default
-    if variable := is_variable_spec(spec):
-        row = np.array([0, len(default) // value_spec(spec).nbytes], "<i8").tobytes()
-    coded = Coded(StoredTensor.at(spec.name, NOTHING, 0), constant=row)
-    return Segment(file, 0, 0, rows, coded=coded, values=default if variable else None)
+    def segment(data: bytes, stride: int, count: int, values: Segment | None = None) -> Segment:
+        coded = Coded(StoredTensor.at(spec.name, NOTHING, 0), constant=data)
+        return Segment(file, 0, stride, count, coded=coded, values=values)
+
+    if not is_variable_spec(spec):
+        return segment(default, 0, rows)
+    size = value_spec(spec).nbytes
+    values = segment(default, size, len(default) // size)
+    return segment(np.array([0, values.rows], "<i8").tobytes(), 0, rows, values)
 
 
 def _field(file: File, row: np.dtype[np.void], name: str, start: int, count: int) -> Segment:
@@ -179,7 +182,7 @@ async def describe_log(
             view.require_whole("To read the other shards, pass skip_unreadable=True")
         log = Log(folder.where, folder.local, view.marker.id)
         shards = [each for each in view.shards if fnmatchcase(each.name, part.pattern)]
-        found = await map_bounded(unless_removed, shards, 1 if folder.local else _OPEN_AT_ONCE)
+        found = await map_bounded(unless_removed, shards, 1 if folder.local else OPEN_AT_ONCE)
         # Retention takes the oldest first, so all up to the last that it has taken are gone.
         gone = max((place for place, each in enumerate(found, 1) if each is None), default=0)
         if not shards or gone < len(shards):

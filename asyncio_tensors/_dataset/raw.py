@@ -8,11 +8,9 @@ from .._engine import Transfer
 from .._files import MARKER, with_source_name
 from .._io import Access
 from .._runtime import map_bounded, wait_detached
-from .files import identify, opened
+from .files import OPEN_AT_ONCE, identify, opened
 from .listing import absolute, find_files, is_pattern, is_url
 from .table import Column, Segment
-
-_OPEN_AT_ONCE = 8
 
 
 async def _segments(
@@ -62,7 +60,7 @@ async def scan_raw(
             else:
                 files.append(where)
         describe = partial(_segments, transfer, access, specs, header)
-        shards = await map_bounded(describe, files, _OPEN_AT_ONCE)
+        shards = await map_bounded(describe, files, OPEN_AT_ONCE)
         columns += map(Column, specs, zip(*shards, strict=True))
         labels.append(shards[0][0].file.label + f" and {len(files) - 1:,} more" * (len(files) > 1))
         if len(columns[-1]) != len(columns[0]):

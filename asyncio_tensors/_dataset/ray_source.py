@@ -19,7 +19,7 @@ _TIME_UNITS = {
 
 
 def _row_bytes(data: Dataset) -> int:
-    return sum(column.row_bytes for column in data._columns)
+    return sum(column.row_bytes for column in data._rows.columns)
 
 
 def _arrow_dtype(dtype: DType, shape: Shape) -> DType | None:

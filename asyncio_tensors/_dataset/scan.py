@@ -20,12 +20,11 @@ from .._files import Format
 from .._io import Access, not_found
 from .._runtime import map_bounded, wait_detached
 from .describe import NAMELESS, ScannedFile, describe, pair_up
+from .files import OPEN_AT_ONCE
 from .listing import find_files, is_url
 from .log_shards import LogPart, describe_log, describe_shard
 from .shards import shards_among
 from .table import Column, Segment
-
-_OPEN_AT_ONCE = 8
 
 
 def _rows(segments: Sequence[Segment]) -> int:
@@ -181,7 +180,7 @@ async def scan(
     distinct = list(dict.fromkeys(where for each in files.values() for where in each))
     work = partial(map_bounded, describe_any, distinct)
     if any(is_url(each.folder if isinstance(each, LogPart) else each) for each in distinct):
-        described = await work(_OPEN_AT_ONCE)
+        described = await work(OPEN_AT_ONCE)
     else:
         described = await proactor.on_lane(work, proactor.cores)
     for shard in described if skip_unreadable else ():

@@ -22,11 +22,10 @@ from .._files import (
 )
 from .._io import Access, not_found, url_label
 from .._runtime import map_bounded, pace, wait_detached
-from .files import opened
+from .files import OPEN_AT_ONCE, opened
 from .listing import Listed, is_url, logs_inside
 from .log_shards import LogPart, with_logs
 
-_OPEN_AT_ONCE = 8
 _INDEX = re.compile(r"(.*)\.(safetensors|bin)\.index(\.[^./]+)?\.json", re.IGNORECASE | re.DOTALL)
 _NUMBERED = re.compile(r"(\.random-[-0-9a-f]+?)?-\d+-of-\d+(?=\.[^.]+$)")
 """What a shard's name has beyond that of its checkpoint."""
@@ -117,7 +116,7 @@ async def _in_folder(
     label = url_label(folder) if is_url(folder) else quote_path(folder)
     shards, doubtful = await wait_detached(transfer.proactor.waiters.submit(_by_name, label, names))
     holds = partial(_holds_tensors, transfer, access)
-    held = await map_bounded(holds, (folder + name for name in doubtful), _OPEN_AT_ONCE)
+    held = await map_bounded(holds, (folder + name for name in doubtful), OPEN_AT_ONCE)
     others = list(compress(doubtful, held))
     if not shards and others:  # then those with the first one's suffix, damaged or not
         suffix, holders = _suffix(others[0]), set(others)

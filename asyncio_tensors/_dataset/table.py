@@ -1,7 +1,7 @@
 """Where a dataset's rows lie. All of it is plain data, and can be pickled."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
@@ -28,10 +28,10 @@ class Stamp(NamedTuple):
             for the inode, which differs on another machine, or after a `chmod`.
     """
 
-    inode: tuple[int, int]
-    start: int
     size: int
     mtime: int | None
+    inode: tuple[int, int]
+    start: int
     sample: int
 
 
@@ -112,7 +112,7 @@ class Coded(NamedTuple):
     Attributes:
         chunk_rows: If only the format's library can read it, how many rows that decodes at once.
             Its codec then lacks `read`, which belongs to an open file.
-        constant: The bytes of every row, for a column that the file lacks.
+        constant: Its bytes, for a column that the file lacks.
     """
 
     tensor: StoredTensor
@@ -137,6 +137,8 @@ class Unit:
 class Segment:
     """Rows `first` to `first + rows` of a tensor whose row i begins at `offset + i * stride`.
 
+    That is in its file; or if it is `coded`, among its decoded bytes.
+
     Attributes:
         values: For a column of varying length, its values. Each row is then two integers of the
             dtype `edge`, which say where it starts and stops among them; for text with axes, one
@@ -150,7 +152,7 @@ class Segment:
     rows: int
     first: int = 0
     coded: Coded | None = None
-    values: "Segment | bytes | None" = None
+    values: "Segment | None" = None
     edge: DType = _EDGE
     unit: Unit | None = None
     all_rows: int = 0
@@ -162,45 +164,38 @@ class Column:
     Attributes:
         spec: That of one row.
         stored: That of what its segments hold for a row.
-        value, value_counts: If rows vary in length: one value, and how many each segment has.
         starts: The number of each segment's first row, and then the number of rows.
-        value_starts: The same for values.
+        values: If rows vary in length, the column of their values.
+        value_starts, value_counts: For each segment, where its values are among those.
     """
 
     def __init__(self, spec: TensorSpec, segments: Sequence[Segment]) -> None:
         self.spec = self.stored = spec
         self.segments = [segment for segment in segments if segment.rows]
-        self.value = value_spec(spec) if is_variable_spec(spec) else None
-        if self.value is not None:
+        self.starts: Indices = np.cumsum([0, *(s.rows for s in self.segments)], dtype=np.int64)
+        self.values: Column | None = None
+        values = [segment.values for segment in self.segments if segment.values]
+        if is_variable_spec(spec):
             edges = 1 + (math.prod(spec.shape) if is_text(spec.dtype) else 1)
             self.stored = TensorSpec(spec.name, segments[0].edge if segments else _EDGE, edges)
-            size, stores = self.value.nbytes, [segment.values or b"" for segment in self.segments]
-            counts = [s.rows if isinstance(s, Segment) else len(s) // size for s in stores]
-            self.value_counts: Indices = np.array(counts, np.int64)
-            self.value_starts: Indices = np.cumsum([0, *counts], dtype=np.int64)
+            self.values = Column(value_spec(spec), values)
+            self.value_starts: Indices = np.cumsum([0, *(s.rows for s in values)], dtype=np.int64)
+            self.value_counts = np.diff(self.value_starts)
         self.width = self.stored.nbytes
-        self.remote = not all(segment.file.local for segment in self.parts())
-        self.checksummed = any(segment.unit for segment in self.parts())
-        self.starts: Indices = np.cumsum([0, *(s.rows for s in self.segments)], dtype=np.int64)
+        self.remote = not all(segment.file.local for segment in (*self.segments, *values))
+        self.checksummed = any(segment.unit for segment in (*self.segments, *values))
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def parts(self) -> Iterator[Segment]:
-        """Its segments, and those of their values."""
-        yield from self.segments
-        for segment in self.segments if self.value else ():
-            if isinstance(segment.values, Segment):
-                yield segment.values
-
     @property
     def row_bytes(self) -> int:
         """The size of a row; of an average one, if they vary."""
-        if self.value is None:
+        if self.values is None:
             return self.width
         pairs = zip(self.value_counts.tolist(), self.segments, strict=True)
-        means = [n / (s.first + s.rows) if isinstance(s.values, Segment) else n for n, s in pairs]
-        return self.width + int(self.value.nbytes * sum(means) / max(1, len(means)))
+        means = [n / (s.first + s.rows) if s.stride else n for n, s in pairs]
+        return self.width + int(self.values.width * sum(means) / max(1, len(means)))
 
     def cut(self, start: int, stop: int) -> "Column":
         if start >= stop:
@@ -219,7 +214,7 @@ def windows(columns: Sequence[Column], length: int, step: int) -> list[Column]:
     result = []
     for column in columns:
         spec, segments = column.spec, []
-        if column.value is not None:
+        if column.values is not None:
             raise ValueError(f"column {quote(spec.name)} varies in length, and has no windows")
         for start, stop in pairwise(edges):
             [each] = column.cut(start, stop).segments

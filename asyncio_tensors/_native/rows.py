@@ -135,11 +135,13 @@ class RowTarget(NamedTuple):
     Attributes:
         bounds: If there are any, place i takes `bounds[i + 1] - bounds[i]` rows, which lie end to
             end in one segment, and each block takes the order's `size` places.
+        addresses: If there are any, with `bounds`, place i lies at that address in some block.
     """
 
     column: RowColumn
     blocks: Sequence[HostArray]
     bounds: Numbers | None = None
+    addresses: Numbers | None = None
 
 
 def _address(values: HostArray | None) -> int:
@@ -169,12 +171,15 @@ class Gather(Job[T]):
         addresses = map(_address, (keys, order.ids, chosen))
         by = array("q", (order.length, order.size, starts.buffer_info()[0], rows, side, *addresses))
         self._done, self.nbytes = done, 0
-        for column, own, bounds in targets:
-            blocks.append(array("q", map(address_of, own)))
+        for column, own, bounds, scattered in targets:
+            if scattered is None:
+                blocks.append(array("q", map(address_of, own)))
+                table = blocks[-1].buffer_info()[0], len(own[0]) if bounds is None else order.size
+            else:
+                table = address_of(scattered), 1
             columns.extend((column.width, column.table.buffer_info()[0], len(column)))
-            places = len(own[0]) if bounds is None else order.size
-            columns.extend((blocks[-1].buffer_info()[0], places, _address(bounds)))
-            self.nbytes += sum(block.nbytes for block in own)
+            columns.extend((*table, _address(bounds)))
+            self.nbytes += column.width * (order.length if bounds is None else int(bounds[-1]))
         self._files, self._memory = files, (order, targets, chosen, starts, blocks, columns, by)
         tables = by.buffer_info()[0], columns.buffer_info()[0], len(targets)
         super().__init__(_new(files.handle, *tables, self.nbytes, mmap, width))
