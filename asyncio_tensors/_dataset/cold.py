@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 
 from .._core import TensorIOError, yield_gil
 from .._runtime import MACHINE, Future, Workers, all_done
-from .files import reopen_store
+from .files import reopen_file
 from .table import Column, File
 
 _THREADS = 4
@@ -45,8 +45,8 @@ def _runs(columns: Sequence[Column]) -> Iterator[tuple[File, int, int]]:
 
 def _cache(file: File, start: int, stop: int, over: threading.Event) -> None:
     """Bring these bytes into the page cache. Sending them nowhere copies none of them."""
-    with closing(reopen_store(file)) as store, open(os.devnull, "wb", buffering=0) as nowhere:
-        fd = store.file.fileno()
+    with closing(reopen_file(file)) as source, open(os.devnull, "wb", buffering=0) as nowhere:
+        fd = source.file.fileno()
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
         for at in range(start, stop, _SWEEP_STEP_BYTES):
             if over.is_set():

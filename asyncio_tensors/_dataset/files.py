@@ -15,11 +15,10 @@ from .._engine import SlabReader, Transfer
 from .._files import RowsSource, source_opener
 from .._io import (
     Access,
-    FileStore,
+    FileSource,
     RangeSource,
     RemoteSource,
     Source,
-    StoreSource,
     Version,
     on_worker,
     open_url,
@@ -32,27 +31,27 @@ from .table import File, Stamp
 OPEN_AT_ONCE = 8
 
 
-def _open_store(path: str, *, guard: bool = False) -> FileStore:
+def _open_file(path: str, *, guard: bool = False) -> FileSource:
     label = quote_path(path)
     file = io.FileIO(path, opener=open_without_waiting)
     try:
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             raise io.UnsupportedOperation(f"{label} cannot seek, which a dataset needs")
-        return FileStore(file, label, guard=guard)
+        return FileSource(file, label, guard=guard)
     except BaseException:
         file.close()
         raise
 
 
-def _stamp(store: FileStore, settled: range | None) -> Stamp:
+def _stamp(source: FileSource, settled: range | None) -> Stamp:
     """With `settled`, only those bytes are expected to stay as they are. This blocks."""
-    status = os.fstat(store.file.fileno())
+    status = os.fstat(source.file.fileno())
     if settled is None:
-        start, size, mtime = 0, store.size, status.st_mtime_ns
+        start, size, mtime = 0, source.size, status.st_mtime_ns
     else:
         start, size, mtime = settled.start, settled.stop, None
     inode = status.st_ino, status.st_ctime_ns
-    return Stamp(size, mtime, inode, start, zlib.crc32(store.ends(start, size)))
+    return Stamp(size, mtime, inode, start, zlib.crc32(source.ends(start, size)))
 
 
 def exact_version(path: str) -> object:
@@ -67,9 +66,9 @@ def changed(file: File, how: str) -> SourceChangedError:
     return SourceChangedError(f"{file.label} has changed since the dataset was scanned: {how}")
 
 
-def _check_unchanged(file: File, store: FileStore) -> None:
+def _check_unchanged(file: File, source: FileSource) -> None:
     """As the core does for the rows that it gathers. A log's bytes are checked by `LogRows`."""
-    old, status = file.version, os.fstat(store.file.fileno())
+    old, status = file.version, os.fstat(source.file.fileno())
     assert not isinstance(old, Version)
     mtime = old.mtime if isinstance(old, Stamp) else None
     if status.st_size < old.size or (mtime is not None and status.st_size > old.size):
@@ -78,31 +77,31 @@ def _check_unchanged(file: File, store: FileStore) -> None:
         raise changed(file, "its time of modification differs")
     if isinstance(old, Stamp):
         doubtful = (status.st_ino, status.st_ctime_ns) != old.inode or mtime is None
-        if doubtful and zlib.crc32(store.ends(old.start, old.size)) != old.sample:
+        if doubtful and zlib.crc32(source.ends(old.start, old.size)) != old.sample:
             raise changed(file, "its bytes differ")
 
 
-def reopen_store(file: File, *, guard: bool = False) -> FileStore:
+def reopen_file(file: File, *, guard: bool = False) -> FileSource:
     """Open a local file, and check that it is the one that was scanned. This blocks."""
     try:
-        store = _open_store(file.where, guard=guard)
+        source = _open_file(file.where, guard=guard)
     except FileNotFoundError:
         raise changed(file, "it is gone, or is not on this machine") from None
     try:
-        _check_unchanged(file, store)
+        _check_unchanged(file, source)
     except BaseException:
-        store.close()
+        source.close()
         raise
-    return store
+    return source
 
 
-async def _local_source(store: Callable[[], FileStore], proactor: Proactor) -> RangeSource:
-    return await on_worker(lambda own: StoreSource(store(), own, owned=True)).open(proactor)
+async def _local_source(open: Callable[[], FileSource], proactor: Proactor) -> RangeSource:
+    return await on_worker(lambda own: open().on(own)).open(proactor)
 
 
 async def _reopen(file: File, access: Access, proactor: Proactor) -> RangeSource:
     if file.local:
-        return await _local_source(partial(reopen_store, file, guard=True), proactor)
+        return await _local_source(partial(reopen_file, file, guard=True), proactor)
     try:
         source = await open_url(file.where, access, proactor)
     except FileNotFoundError:
@@ -185,7 +184,7 @@ async def opened(
     elif is_url(where):
         source = await open_url(where, access, transfer.proactor)
     else:
-        source = await _local_source(partial(_open_store, where), transfer.proactor)
+        source = await _local_source(partial(_open_file, where), transfer.proactor)
     try:
         if isinstance(source, RowsSource):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), where)
@@ -203,6 +202,5 @@ async def identify(
     transfer.meter.add(source.size or 0)
     if isinstance(source, RemoteSource):
         return File(where, source.version)
-    assert isinstance(source, StoreSource)
-    assert isinstance(source.store, FileStore)
-    return File(source.path or where, await source.proactor.offload(_stamp, source.store, settled))
+    assert isinstance(source, FileSource)
+    return File(source.path or where, await source.proactor.offload(_stamp, source, settled))

@@ -38,7 +38,7 @@ from .._files import (
     value_spec,
     values_header,
 )
-from .._io import Access, StoreSource, split_url
+from .._io import Access, LocalSource, split_url
 from .._runtime import map_bounded, pace, scratch
 from .describe import ScannedFile
 from .files import OPEN_AT_ONCE, identify, opened
@@ -224,7 +224,7 @@ async def _describe_alone(
             return None
         row, start, count = header
         size, stop = source.size or 0, start + count * row.itemsize
-        if isinstance(source, StoreSource):  # rows are written before the header counts them
+        if isinstance(source, LocalSource):  # rows are written before the header counts them
             size = await transfer.proactor.offload(os.path.getsize, where)
         if size < stop:
             raise TruncatedError(f"{source.label}: expected {stop:,} bytes, found {size:,}")

@@ -11,9 +11,9 @@ import numpy as np
 
 from .._core import DeviceError, Layout, Ranges, Span, simplify
 from .._devices import HOST, DeviceBackend, Fence, Method, Operand, plan_copy, span_of
-from .._io import INLINE_BYTES, RangeSource
+from .._io import LocalSource
 from .._native import Extent, MoveJob, Pieces
-from .._runtime import Future, Proactor, map_bounded, pace, wait_or_cancel
+from .._runtime import Future, map_bounded, pace, wait_or_cancel
 from .allocate import ON_HOST, Destination, await_producers
 from .cursor import Cursor
 from .download import download
@@ -22,21 +22,15 @@ from .read import LANE_BYTES, read_plan
 from .transfer import Transfer
 
 _BYTE = np.dtype(np.uint8)
-_INLINE_RANGES = 128
 
 
-class _SpanSource(RangeSource):
-    local = located = True
+class _SpanSource(LocalSource):
+    located = True
 
-    def __init__(self, spans: Sequence[Span], label: str, proactor: Proactor) -> None:
-        super().__init__(label, proactor)
+    def __init__(self, spans: Sequence[Span], label: str) -> None:
         self._spans = [span.merged() for span in spans]
         self._starts = list(accumulate((span.nbytes for span in spans), initial=0))
-        self.size = self._starts[-1]
-
-    @property
-    def lanes(self) -> int:
-        return self.proactor.cores
+        super().__init__(label, self._starts[-1])
 
     def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
         found, end = [], offset + nbytes
@@ -47,7 +41,7 @@ class _SpanSource(RangeSource):
             offset += size
         return found
 
-    def _read(self, ranges: Ranges) -> None:
+    def read(self, ranges: Ranges, lane: int = 0) -> None:
         pieces = Pieces()
         for offset, view in ranges:
             done = 0
@@ -56,16 +50,10 @@ class _SpanSource(RangeSource):
                 done += extent.nbytes
         MoveJob(pieces).run()
 
-    async def read_ranges(self, ranges: Ranges, lane: int) -> None:
-        if len(ranges) <= _INLINE_RANGES and sum([len(view) for _, view in ranges]) <= INLINE_BYTES:
-            self._read(ranges)
-        else:
-            await self.proactor.offload(self._read, ranges)
-
 
 def cursor_over(transfer: Transfer, spans: Sequence[Span], label: str = "") -> Cursor:
     """Reads the bytes of some host spans, each in C order, end to end."""
-    return Cursor(_SpanSource(spans, label, transfer.proactor), transfer.pool)
+    return Cursor(_SpanSource(spans, label).on(transfer.proactor), transfer.pool)
 
 
 def _direct_device(

@@ -36,9 +36,7 @@ from .load import DictLoad, load_named, load_one
 from .log import (
     MARKER,
     VALUES,
-    Arrived,
     Draft,
-    FolderWatch,
     LogFolder,
     LogWriter,
     OffsetError,

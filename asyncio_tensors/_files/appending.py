@@ -3,7 +3,7 @@
 from .._core import FormatError, TruncatedError
 from .._engine import Transfer
 from .._formats import NPY, SNIFF_BYTES
-from .._io import AppendSink, StoreSource
+from .._io import AppendSink
 from .._runtime import pace
 from .messages import IncomingMessage, is_message
 from .records import RecordStream
@@ -24,7 +24,7 @@ async def find_end(transfer: Transfer, sink: AppendSink) -> None:
 
     A damaged length, or a copy that was cut off, looks just like one.
     """
-    source = StoreSource(sink.store, transfer.proactor)
+    source = sink.target.on(transfer.proactor)
     records = RecordStream(transfer, source, NPY)
     fault = None
     try:

@@ -22,7 +22,7 @@ from .._engine import (
     within,
 )
 from .._formats import ROWS, Format
-from .._io import Access, FileStore, JoinedSource, Rewindable, Source, Spool, StreamSource
+from .._io import Access, FileSource, JoinedSource, Rewindable, Source, Spool, StreamSource
 from .._runtime import Future, Prefetcher, host_empty, spawn
 from .entries import source_opener
 from .records import RecordStream
@@ -32,8 +32,7 @@ _MOST_LISTED = 8
 
 def descriptor(source: Source) -> int | None:
     """The descriptor of the local file that it reads, if it does."""
-    store = getattr(source, "store", None)
-    return store.file.fileno() if isinstance(store, FileStore) else None
+    return source.file.fileno() if isinstance(source, FileSource) else None
 
 
 class Contents:

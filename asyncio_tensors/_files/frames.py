@@ -13,7 +13,7 @@ import numpy as np
 from .._core import MAX_RANK, DType, Layout, StoredTensor, address_of
 from .._engine import Destination
 from .._formats import npy_layout
-from .._io import INLINE_BYTES, StoreSource
+from .._io import INLINE_BYTES, LocalSource
 from .._native import Fill, Framed, Origin, Scan
 from .._runtime import SHARED_BYTES, host_empty
 from .records import RecordStream
@@ -48,7 +48,7 @@ class Framer:
     def origin(self) -> Origin | None:
         """Where the core can find the rest of the records, if they are worth a hop."""
         source = self.records.source
-        if not (self.applies and isinstance(source, StoreSource) and source.located):
+        if not (self.applies and isinstance(source, LocalSource) and source.located):
             return None
         if source.size - self.records.boundary <= INLINE_BYTES:
             return None

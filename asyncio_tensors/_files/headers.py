@@ -18,7 +18,7 @@ from .._formats import (
     by_name,
     later_starts,
 )
-from .._io import MemoryStore, Source
+from .._io import MemorySource, Source
 from .._runtime import current_lane, pace, scratch, wait_detached
 
 _PARSE_INLINE_BYTES = 8 << 10
@@ -44,7 +44,7 @@ def truncated(source: Source, index: Index, end: int) -> TruncatedError:
 
 def is_buffer(source: Source) -> bool:
     """A buffer is often larger than the file in it."""
-    return source.whole and isinstance(getattr(source, "store", None), MemoryStore)
+    return source.whole and isinstance(source, MemorySource)
 
 
 async def trailer(cursor: Cursor, end: int) -> str | None:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from .._core import Index, copy_bytes, view_of
 from .._engine import Transfer
 from .._formats import Format, Steps, Want
-from .._io import RangeSource, StoreSource
+from .._io import LocalSource, RangeSource
 from .._runtime import SerialExecutor, scratch, wait_or_cancel, wait_shielded
 from .headers import with_source_name
 
@@ -67,7 +67,7 @@ class SourceFile:
                 : nbytes - len(data)
             ]
         held = view_of(data)
-        if not isinstance(self._source, StoreSource):
+        if not isinstance(self._source, LocalSource):
             self._held[want] = held
         return held
 
@@ -77,7 +77,7 @@ class SourceFile:
         source, want = self._source, (offset, len(view))
         data = self._held.get(want) or self._from_blocks(want)
         if data is None:
-            if not isinstance(source, StoreSource):
+            if not isinstance(source, LocalSource):
                 self.missing = self.missing or want
                 raise BlockingIOError
             start, nbytes = _cover(want, self._size)

@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from .._core import SLICE_SECONDS, SourceChangedError
-from .._io import INLINE_BYTES, StoreSource
+from .._io import INLINE_BYTES, LocalSource
 from .._native import Fill, Framed, Origin, Scan
 from .._runtime import Future, cancel_and_wait, current_scheduler
 from .frames import Batch, Framer
@@ -33,7 +33,7 @@ class Prefetch:
     """
 
     _framer: Framer
-    _source: StoreSource
+    _source: LocalSource
 
     def __init__(self, budget: int, watch: Callable[[Future[Any]], None] | None = None) -> None:
         self._budget, self._watch = budget, watch
@@ -56,7 +56,7 @@ class Prefetch:
         layout = records.pending[0].layout
         if origin is None or self._budget < INLINE_BYTES or not framer.suits(layout):
             return False
-        assert isinstance(source, StoreSource)
+        assert isinstance(source, LocalSource)
         self._framer, self._source, self._origin, self._more = framer, source, origin, True
         self._number, self._start = records.count, records.boundary
         self._listed_to = self._start

@@ -26,8 +26,9 @@ from .file_sinks import (
     sync_if_possible,
     unlock,
 )
-from .files import FileStore, expand, open_without_waiting, read_at, sync_file
+from .files import FileSource, expand, open_without_waiting, read_at, sync_file
 from .folders import Folder, LocalFolder, folder_at
+from .local import LocalSource, MemorySource
 from .permissions import Permissions
 from .remote import list_url, open_url
 from .remote.download import RemoteSource, Version, not_found
@@ -54,6 +55,5 @@ from .resolve import (
     resolve_target,
 )
 from .seekable import FileStream, MemoryStream, VectoredStream
-from .sinks import BufferedSink, NullSink, RewriteSink, StoreSink
-from .sources import JoinedSource, PieceSource, Rewindable, Spool, StoreSource, first_bytes
-from .stores import MemoryStore, Store
+from .sinks import BufferedSink, NullSink, RewriteSink
+from .sources import JoinedSource, PieceSource, Rewindable, Spool, first_bytes

@@ -21,10 +21,10 @@ from .._core import Ranges, view_of
 from .._runtime import Proactor, wait_detached
 from .base import PIECE_BYTES, RangeSource, Sink, Source, refuse_durable
 from .channels import ChannelSource, PipeChannel
-from .files import FileStore, sync_file
+from .files import FileSource, sync_file
+from .local import MemorySource
 from .sinks import PieceSink
-from .sources import PieceSource, SeekingSource, StoreSource
-from .stores import MemoryStore
+from .sources import PieceSource, SeekingSource
 
 T = TypeVar("T")
 
@@ -83,16 +83,17 @@ def file_source(file: Any, label: str, proactor: Proactor) -> Source:
     """The source for a binary file object. This blocks."""
     file = unwrapped(file)
     if type(file) is io.BytesIO:
-        memory = MemoryStore(view_of(file.getvalue()), label)
-        return StoreSource(memory, proactor, start=file.tell(), leave_at=_seeker(file))
+        return MemorySource(view_of(file.getvalue()), label).on(
+            proactor, file.tell(), _seeker(file)
+        )
     mode = plain_mode(file)
     if mode and not file.readable():
         raise io.UnsupportedOperation(f"{label} is not readable")
     if stat.S_ISREG(mode):
         file.flush()
         start = file.tell()
-        store = FileStore(io.FileIO(os.dup(file.fileno())), label, guard=True)
-        return StoreSource(store, proactor, start=start, leave_at=_seeker(file), owned=True)
+        source = FileSource(io.FileIO(os.dup(file.fileno())), label, guard=True)
+        return source.on(proactor, start, _seeker(file))
     if stat.S_ISFIFO(mode):
         buffered = None if type(file) is io.FileIO else (file, _read_ahead(file))
         return ChannelSource(

@@ -18,9 +18,9 @@ from itertools import count
 
 from .._native import WriteJob
 from .._runtime import Proactor, current_lane, wait_or_cancel
-from .files import FileStore, open_without_waiting, refuse_absolute_url, sync_file
+from .files import FileSource, open_without_waiting, refuse_absolute_url, sync_file
 from .permissions import PRIVATE, Permissions
-from .sinks import StoreSink
+from .sinks import LocalSink
 
 _EFFECTIVE_IDS = os.access in os.supports_effective_ids
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
@@ -160,26 +160,30 @@ def make_folder(path: str, *, durable: bool) -> None:
             sync_folder(above)
 
 
-class SyncedSink(StoreSink):
+class SyncedSink(LocalSink):
     """A durable sink over a file that the caller holds open."""
 
-    store: FileStore
+    target: FileSource
 
     async def flush(self) -> None:
-        await wait_or_cancel(self.proactor.waiters.submit(sync_file, self.store.file.fileno()))
+        await wait_or_cancel(self.proactor.waiters.submit(sync_file, self.target.file.fileno()))
 
 
-class _FileSink(StoreSink):
-    store: FileStore
+class _FileSink(LocalSink):
+    target: FileSource
 
     def __init__(
-        self, store: FileStore, folder: str, proactor: Proactor, writing: Writing, *, replaces: bool
+        self, target: FileSource, folder: str, proactor: Proactor, writing: Writing, replaces: bool
     ) -> None:
-        super().__init__(store, proactor)
+        super().__init__(target, proactor)
         self._folder = folder
         self._writing = writing
         self._replaces = replaces
         self._committed = False
+
+    @property
+    def _fd(self) -> int:
+        return self.target.file.fileno()
 
     @property
     def _durable(self) -> bool:
@@ -194,7 +198,7 @@ class _FileSink(StoreSink):
         self.written += nbytes
         large = nbytes >= _LARGE_BYTES
         job = WriteJob(
-            self.store.file.fileno(),
+            self._fd,
             offset,
             views,
             summed=summed,
@@ -202,7 +206,7 @@ class _FileSink(StoreSink):
             any_order=self.private,
         )
         await self._before_write()
-        self.store.size = max(self.store.size, offset + nbytes)
+        self.target.size = max(self.target.size, offset + nbytes)
         if nbytes <= _ONE_STEP_BYTES and current_lane() is not None:
             return await self.proactor.offload(job.run)
         return await self.proactor.perform(job)
@@ -219,7 +223,7 @@ class _FileSink(StoreSink):
 
     def _sync(self) -> None:
         """A file system that cannot sync refuses only the caller who asked for it."""
-        (sync_file if self._writing.durable else sync_if_possible)(self.store.file.fileno())
+        (sync_file if self._writing.durable else sync_if_possible)(self._fd)
 
     async def commit(self) -> None:
         await self.proactor.offload_shielded(self._commit)
@@ -230,11 +234,11 @@ class _FileSink(StoreSink):
             await self.proactor.offload_shielded(self._discard)
 
     def _commit(self) -> None:
-        self.store.close()  # a network file system reports failed writes here
+        self.target.close()  # a network file system reports failed writes here
 
     def _discard(self) -> None:
         with suppress(OSError):
-            self.store.close()
+            self.target.close()
 
 
 class InPlaceSink(_FileSink):
@@ -253,13 +257,13 @@ class InPlaceSink(_FileSink):
             like.give_to(fd)
         folder = os.path.dirname(os.path.realpath(path))
         replaces = (exists or like is not None) and not writing.append
-        super().__init__(FileStore(file, label), folder, proactor, writing, replaces=replaces)
+        super().__init__(FileSource(file, label), folder, proactor, writing, replaces=replaces)
         self._entry_synced = False
         self._path = path
         self._linked = os.fstat(fd).st_nlink > 0
 
     def _check_not_removed(self) -> None:
-        if self._linked and not os.fstat(self.store.file.fileno()).st_nlink:
+        if self._linked and not os.fstat(self._fd).st_nlink:
             message = "The file was removed or replaced while it was being written"
             raise FileNotFoundError(errno.ENOENT, message, self._path)
 
@@ -297,10 +301,10 @@ class AppendSink(InPlaceSink):
         self._extent: bytes | None = None
         self._noted = False
         try:
-            lock_exclusively(self.store.file.fileno(), path)
-            self.store.size = os.fstat(self.store.file.fileno()).st_size
+            lock_exclusively(self._fd, path)
+            self.target.size = os.fstat(self._fd).st_size
         except BaseException:
-            self.store.close()
+            self.target.close()
             raise
 
     def _note(self, extent: bytes | None) -> None:
@@ -308,22 +312,22 @@ class AppendSink(InPlaceSink):
         if sys.platform == "linux":
             with suppress(OSError):  # without the proof, the next writer refuses to repair
                 if extent is None:
-                    os.removexattr(self.store.file.fileno(), _APPENDING)
+                    os.removexattr(self._fd, _APPENDING)
                 else:
-                    os.setxattr(self.store.file.fileno(), _APPENDING, extent)
+                    os.setxattr(self._fd, _APPENDING, extent)
 
     def _is_unfinished(self, offset: int) -> bool:
         if sys.platform == "linux":
             with suppress(OSError, struct.error):
-                start, end = _EXTENT.unpack(os.getxattr(self.store.file.fileno(), _APPENDING))
-                return bool(start == offset and self.store.size < end)
+                start, end = _EXTENT.unpack(os.getxattr(self._fd, _APPENDING))
+                return bool(start == offset and self.target.size < end)
         return False
 
     def _begin_at(self, offset: int) -> bool:
-        if offset < self.store.size:
+        if offset < self.target.size:
             if not self._is_unfinished(offset):
                 return False
-            self.store.file.truncate(offset)
+            self.target.file.truncate(offset)
             if self._writing.durable is not False:  # or its header might get the next one's values
                 self._sync()
         self._start = offset
@@ -348,10 +352,10 @@ class AppendSink(InPlaceSink):
     def _release(self) -> None:
         with suppress(OSError):  # the note then stays, for the next writer
             if self._whole < self.written:
-                self.store.file.truncate(self._start + self._whole)
+                self.target.file.truncate(self._start + self._whole)
             if self._noted:
                 self._note(None)
-        unlock(self.store.file.fileno())
+        unlock(self._fd)
 
     def _commit(self) -> None:
         self._whole = self.written
@@ -359,7 +363,7 @@ class AppendSink(InPlaceSink):
         super()._commit()
 
     def _discard(self) -> None:
-        if not self.store.file.closed:
+        if not self.target.file.closed:
             self._release()
         super()._discard()
 
@@ -390,8 +394,8 @@ class ReplacementSink(_FileSink):
                 fd, self._temporary = _named_file(self._names, mode)
             except OSError as error:
                 raise OSError(error.errno, error.strerror, path) from None
-        store = FileStore(io.FileIO(fd, "r+"), label)
-        super().__init__(store, folder, proactor, writing, replaces=old is not None)
+        target = FileSource(io.FileIO(fd, "r+"), label)
+        super().__init__(target, folder, proactor, writing, replaces=old is not None)
         if old is not None:
             old.give_to(fd)
         self._reserved = 0
@@ -399,7 +403,7 @@ class ReplacementSink(_FileSink):
 
     async def reserve(self, nbytes: int) -> None:
         if self.written + nbytes >= self._reserved + _LARGE_BYTES and nbytes >= _LARGE_BYTES:
-            await self.proactor.offload(self.store.preallocate, self.written, nbytes)
+            await self.proactor.offload(self.target.preallocate, self.written, nbytes)
             self._reserved = self.written + nbytes
 
     async def prepare(self) -> None:
@@ -408,7 +412,7 @@ class ReplacementSink(_FileSink):
 
     def _prepare(self) -> None:
         """All but the rename."""
-        fd = self.store.file.fileno()
+        fd = self._fd
         if self._reserved > self.written:  # room that was never used
             os.ftruncate(fd, self.written)
         if self._durable and self._temporary is None and self.written >= _LARGE_BYTES:
@@ -433,7 +437,7 @@ class ReplacementSink(_FileSink):
             self._prepare()
         assert self._temporary is not None
         with ExitStack() as locked:
-            locked.callback(os.close, twin := os.dup(self.store.file.fileno()))
+            locked.callback(os.close, twin := os.dup(self._fd))
             locked.callback(unlock, twin)
             locked.callback(self._remove_temporary)
             super()._commit()

@@ -1,4 +1,4 @@
-"""Regular files: paths, positional reads and writes, and a file as a store. All of it blocks."""
+"""Regular files: paths, positional reads and writes, and a file as a source. All of it blocks."""
 
 import ctypes
 import errno
@@ -14,7 +14,7 @@ from typing import TypeAlias
 from .._core import Ranges, SourceChangedError, drop_bytes, view_of
 from .._native import CutShortError, Extent, MoveJob, Pieces, WriteJob
 from .base import UNCACHED
-from .stores import Store
+from .local import LocalSource
 
 PathLike: TypeAlias = str | os.PathLike[str] | os.PathLike[bytes]
 
@@ -114,56 +114,45 @@ _SAMPLE_BYTES = 4096
 _PROBE_FROM = 2 << 20
 
 
-class FileStore(Store):
-    """A regular file as a store.
+class FileSource(LocalSource):
+    """A regular file as a source.
 
-    Owns `file`. With `guard`, `verify` checks that nobody has changed the file since.
+    Owns `file`, unless it is `borrowed`. With `guard`, `verify` checks that it has not changed.
     """
 
     located = True
 
     def __init__(self, file: io.FileIO, label: str, *, guard: bool = False) -> None:
-        self.label = label
+        status = os.fstat(file.fileno())
+        super().__init__(label, status.st_size)
         self.file = file
         self.readable, self.writable = file.readable(), file.writable()
-        status = os.fstat(file.fileno())
-        self.size = status.st_size
-        self._lanes = {0: file}
+        self._files = {0: file}  # for each lane
         self._version = (status.st_size, status.st_mtime_ns) if guard else None
         self._sample = self.ends(0, self.size) if guard else b""
-        self.in_memory = guard and self.size >= _PROBE_FROM and self._seems_cached()
-
-    def _seems_cached(self) -> bool:
-        return all(self._is_cached(self.size * eighth // 8) for eighth in (1, 4, 7))
+        probes = (self._is_cached(self.size * eighth // 8) for eighth in (1, 4, 7))
+        self.cold = not (guard and self.size >= _PROBE_FROM and all(probes))
 
     def is_quick(self, nbytes: int, pieces: int) -> bool:
         return False
 
     def _descriptor(self, lane: int) -> int:
         # The kernel keeps its read-ahead for each open file, so lanes that share one defeat it.
-        if lane not in self._lanes:
-            file = self.file
+        if (lane := lane if self.cold else 0) not in self._files:
+            file, path = self.file, f"/proc/self/fd/{self.file.fileno()}"
             if sys.platform == "linux":
                 with suppress(OSError):
                     more = os.O_DIRECT if lane == UNCACHED else 0  # not every file system can
-                    file = io.FileIO(self._own_path, opener=lambda p, f: os.open(p, f | more))
-            self._keep(lane, file)
-        return self._lanes[lane].fileno()
-
-    @property
-    def _own_path(self) -> str:
-        return f"/proc/self/fd/{self.file.fileno()}"
-
-    def _keep(self, lane: int, file: io.FileIO) -> io.FileIO:
-        if self._lanes.setdefault(lane, file) is not file and file is not self.file:
-            file.close()  # another thread was first
-        return self._lanes[lane]
+                    file = io.FileIO(path, opener=lambda p, f: os.open(p, f | more))
+            if self._files.setdefault(lane, file) is not file and file is not self.file:
+                file.close()  # another thread was first
+        return self._files[lane].fileno()
 
     def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
-        return [Extent(self._descriptor(0 if self.in_memory else lane), offset, nbytes)]
+        return [Extent(self._descriptor(lane), offset, nbytes)]
 
     def read(self, ranges: Ranges, lane: int = 0) -> None:
-        fd, pieces = self._descriptor(0 if self.in_memory else lane), Pieces()
+        fd, pieces = self._descriptor(lane), Pieces()
         wanted = [each for each in ranges if each[1]]
         for offset, view in wanted:
             pieces.add(Extent(fd, offset, len(view)), view)
@@ -199,7 +188,7 @@ class FileStore(Store):
         if (status.st_size, status.st_mtime_ns) == self._version:
             return
         # A file that has grown, with the old first and last pages intact, is being appended to.
-        if status.st_size <= self.size or self.ends(0, self.size) != self._sample:
+        if status.st_size <= (size := self._version[0]) or self.ends(0, size) != self._sample:
             raise SourceChangedError(f"{self.label}: the file was modified while it was being read")
 
     def write(self, offset: int, views: Sequence[memoryview]) -> None:
@@ -216,5 +205,12 @@ class FileStore(Store):
                 raise OSError(code, os.strerror(code))
 
     def close(self) -> None:
-        while self._lanes:
-            self._lanes.popitem()[1].close()
+        while self._files and not self.borrowed:
+            self._files.popitem()[1].close()
+        super().close()
+
+    async def aclose(self) -> None:
+        if self.borrowed:
+            self.close()
+        else:
+            await self.proactor.offload_shielded(self.close)

@@ -12,6 +12,7 @@ import socket
 import stat
 import sys
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -41,7 +42,8 @@ from .file_objects import (
     foreign_sink,
 )
 from .file_sinks import AppendSink, InPlaceSink, ReplacementSink, SyncedSink, Writing
-from .files import FileStore, expand, open_without_waiting, refuse_url
+from .files import FileSource, expand, open_without_waiting, refuse_url
+from .local import LocalSource, MemorySource
 from .remote import create_url, open_url
 from .remote.hub import cached_path
 from .remote.urls import (
@@ -54,9 +56,7 @@ from .remote.urls import (
     url_scheme,
 )
 from .seekable import SeekableStream
-from .sinks import StoreSink
-from .sources import StoreSource
-from .stores import MemoryStore
+from .sinks import LocalSink
 
 _DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(?:dev|proc/self)/fd/(\d+)")
 
@@ -64,15 +64,16 @@ _DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(?:dev|proc/self)/fd/(\d+)")
 _VERSION = operator.attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns")
 
 
-class _PathSource(StoreSource):
+class _PathSource(FileSource):
     status: os.stat_result
     path: str
 
-    def __init__(self, store: FileStore, path: str, proactor: Proactor) -> None:
-        super().__init__(store, proactor, owned=True)
+    def __init__(self, file: io.FileIO, label: str, path: str, proactor: Proactor) -> None:
+        super().__init__(file, label, guard=True)
+        self.on(proactor)
         self.path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path
         self.name = os.path.basename(path)
-        self.status = os.fstat(store.file.fileno())
+        self.status = os.fstat(file.fileno())
         # The folder is that of the path as given: in a model cache, every file is a link.
         self.beside = partial(_open_in, os.path.dirname(self.path), proactor)
 
@@ -136,7 +137,7 @@ def _file_source(path: str, label: str, proactor: Proactor) -> Source:
     try:
         mode = os.fstat(file.fileno()).st_mode
         if stat.S_ISREG(mode):
-            return _PathSource(FileStore(file, label, guard=True), path, proactor)
+            return _PathSource(file, label, path, proactor)
     except BaseException:
         file.close()
         raise
@@ -249,17 +250,16 @@ def resolve_source(given: Any) -> Opener[Source]:
     if isinstance(given, io.TextIOBase):
         raise _refuse(given, "source")
     if _is_ours(given, "readinto"):
-        store, start = given._usable(reading=True), given.tell()
-        small = store.is_quick(store.size - start, 1)
-        leave_at = partial(setattr, given, "_position")
-        return at_once(
-            partial(StoreSource, store, start=start, leave_at=leave_at), Place.LANE, small=small
-        )
+        content, start = given._usable(reading=True), given.tell()
+
+        def lend(proactor: Proactor) -> Source:
+            source: LocalSource = copy(content)
+            source.borrowed = True
+            return source.on(proactor, start, partial(setattr, given, "_position"))
+
+        return at_once(lend, Place.LANE, small=content.is_quick(content.size - start, 1))
     if (view := _buffer(given)) is not None:
-        small = len(view) <= INLINE_BYTES
-        return at_once(
-            partial(StoreSource, MemoryStore(view, label), owned=True), Place.LANE, small=small
-        )
+        return at_once(MemorySource(view, label).on, Place.LANE, small=len(view) <= INLINE_BYTES)
     if isinstance(given, socket.socket):
         if _is_plain_socket(given):
             return _over_socket(ChannelSource, given, label)
@@ -273,7 +273,7 @@ def resolve_source(given: Any) -> Opener[Source]:
 
 def _diskless_target(given: Any, label: str, name: str) -> Opener[Sink] | None:
     if (view := _buffer(given)) is not None:
-        return at_once(partial(StoreSink, MemoryStore(view, label), owned=True), Place.LANE)
+        return at_once(partial(LocalSink, MemorySource(view, label)), Place.LANE)
     if isinstance(given, socket.socket):
         if _is_plain_socket(given):
             return _over_socket(ChannelSink, given, label)
@@ -306,11 +306,13 @@ def resolve_target(
     if isinstance(given, io.TextIOBase):
         raise _refuse(given, "target")
     if _is_ours(given, "write"):
-        store, leave_at = given._usable(), partial(setattr, given, "_position")
-        refuse_durable(label, writing.durable and not isinstance(store, FileStore))
-        kind = SyncedSink if writing.durable else StoreSink
+        target, leave_at = given._usable(), partial(setattr, given, "_position")
+        refuse_durable(label, writing.durable and not isinstance(target, FileSource))
+        kind = SyncedSink if writing.durable else LocalSink
         return at_once(
-            partial(kind, store, start=given.tell(), leave_at=leave_at), Place.LANE, name=store.name
+            partial(kind, target, start=given.tell(), leave_at=leave_at),
+            Place.LANE,
+            name=given._name,
         )
     if (opener := _diskless_target(given, label, name)) is not None:
         refuse_durable(label, writing.durable)

@@ -1,4 +1,4 @@
-"""The public streams: a store and a position."""
+"""The public streams: local bytes and a position."""
 
 import io
 import operator
@@ -16,8 +16,8 @@ from .._runtime import (
     wait_or_cancel,
     wait_shielded,
 )
-from .files import FileStore, PathLike, expand, open_without_waiting, refuse_url
-from .stores import BlockStore, MemoryStore, Store
+from .files import FileSource, PathLike, expand, open_without_waiting, refuse_url
+from .local import BlockSource, LocalSource, MemorySource
 
 T = TypeVar("T")
 
@@ -25,10 +25,12 @@ T = TypeVar("T")
 class SeekableStream:
     """What the three share. A cancelled call leaves the position where it was."""
 
-    def __init__(self, _store: Store) -> None:
-        if not isinstance(_store, Store):
+    _name = ""
+
+    def __init__(self, _content: LocalSource) -> None:
+        if not isinstance(_content, LocalSource):
             raise TypeError("a FileStream is not made directly; use `await FileStream.open(path)`")
-        self._store = _store
+        self._content = _content
         self._position = 0
         self._closed = False
         self._mutex = FifoLock()
@@ -36,26 +38,26 @@ class SeekableStream:
     @property
     def size(self) -> int:
         """The number of bytes."""
-        return self._store.size
+        return self._content.size
 
     @property
     def at_end(self) -> bool:
         """Whether there is nothing left to read."""
-        return self._position >= self._store.size
+        return self._position >= self._content.size
 
     def tell(self) -> int:
         """The position."""
         return self._position
 
-    def _usable(self, *, reading: bool = False) -> Store:
+    def _usable(self, *, reading: bool = False) -> LocalSource:
         if self._closed:
-            raise ValueError(f"{self._store.label} is closed")
-        if reading and not self._store.readable:
-            raise io.UnsupportedOperation(f"{self._store.label} is not readable")
-        return self._store
+            raise ValueError(f"{self._content.label} is closed")
+        if reading and not self._content.readable:
+            raise io.UnsupportedOperation(f"{self._content.label} is not readable")
+        return self._content
 
     async def _do(self, nbytes: int, pieces: int, operation: Callable[..., T], *args: object) -> T:
-        if self._store.is_quick(nbytes, pieces):
+        if self._content.is_quick(nbytes, pieces):
             await current_scheduler().checkpoint()
             return operation(*args)
         return await wait_or_cancel(default_pool().choose().workers.submit(operation, *args))
@@ -63,16 +65,16 @@ class SeekableStream:
     def _check_within(self, offset: int, nbytes: int) -> None:
         if nbytes and offset + nbytes > self.size:
             raise TruncatedError(
-                f"{self._store.label}: expected {nbytes:,} bytes at offset {offset:,}, "
+                f"{self._content.label}: expected {nbytes:,} bytes at offset {offset:,}, "
                 f"found {max(0, self.size - offset):,}"
             )
 
     async def readinto(self, buffer: Buffer, /) -> int:
         """Fill the start of `buffer` and return the count, which is short only at the end."""
         async with self._mutex:
-            store = self._usable(reading=True)
+            content = self._usable(reading=True)
             view = byte_view(buffer, writable=True)[: max(0, self.size - self._position)]
-            await self._do(len(view), 1, store.read, [(self._position, view)])
+            await self._do(len(view), 1, content.read, [(self._position, view)])
             self._position += len(view)
             return len(view)
 
@@ -80,9 +82,9 @@ class SeekableStream:
         """The next `n` bytes. With fewer left, raise `TruncatedError` and consume nothing."""
         n = whole_number("n", n, least=0)
         async with self._mutex:
-            store = self._usable(reading=True)
+            content = self._usable(reading=True)
             self._check_within(self._position, n)
-            data = await self._do(n, 1, _read_bytes, store, self._position, n)
+            data = await self._do(n, 1, _read_bytes, content, self._position, n)
             self._position += n
             return data
 
@@ -93,10 +95,10 @@ class SeekableStream:
             for offset, buffer in ranges
         ]
         async with self._mutex:
-            store = self._usable(reading=True)
+            content = self._usable(reading=True)
             for offset, view in views:
                 self._check_within(offset, len(view))
-            await self._do(sum(len(view) for _, view in views), len(views), store.read, views)
+            await self._do(sum(len(view) for _, view in views), len(views), content.read, views)
 
     async def write(self, *buffers: Buffer) -> None:
         """Write all of `buffers` at the position. A cancelled call may have written some."""
@@ -111,12 +113,12 @@ class SeekableStream:
         if whence not in (0, 1, 2):
             raise ValueError(f"whence must be 0, 1 or 2, not {whence!r}")
         async with self._mutex:
-            store = self._usable()
+            content = self._usable()
             position = operator.index(offset) + (0, self._position, self.size)[whence]
             if position < 0:
-                raise ValueError(f"{store.label}: cannot seek to {position:,}, before the start")
+                raise ValueError(f"{content.label}: cannot seek to {position:,}, before the start")
             if position > self.size:
-                await self._do(position - self.size, 1, store.reach, position)
+                await self._do(position - self.size, 1, content.reach, position)
             else:
                 await current_scheduler().checkpoint()
             self._position = position
@@ -130,7 +132,7 @@ class SeekableStream:
         try:
             await self._mutex.idle()
         finally:
-            await _close(self._store)
+            await _close(self._content)
 
     async def __aenter__(self) -> Self:
         return self
@@ -139,19 +141,19 @@ class SeekableStream:
         await self.aclose()
 
 
-def _read_bytes(store: Store, offset: int, nbytes: int) -> bytes:
+def _read_bytes(content: LocalSource, offset: int, nbytes: int) -> bytes:
     # BytesIO gives up its buffer without a copy, which would hold the GIL.
     result = io.BytesIO(bytes(nbytes))
     with result.getbuffer() as view:
-        store.read([(offset, view)])
+        content.read([(offset, view)])
     return result.getvalue()
 
 
-async def _close(store: Store) -> None:
-    if isinstance(store, FileStore):
-        await wait_shielded(default_pool().choose().workers.submit(store.close))
+async def _close(content: LocalSource) -> None:
+    if isinstance(content, FileSource):
+        await wait_shielded(default_pool().choose().workers.submit(content.close))
     else:
-        store.close()
+        content.close()
 
 
 class MemoryStream(SeekableStream):
@@ -165,7 +167,7 @@ class MemoryStream(SeekableStream):
     """
 
     def __init__(self, buffer: Buffer) -> None:
-        super().__init__(MemoryStore(byte_view(buffer), "<MemoryStream>"))
+        super().__init__(MemorySource(byte_view(buffer), "<MemoryStream>"))
 
 
 class VectoredStream(SeekableStream):
@@ -175,17 +177,17 @@ class VectoredStream(SeekableStream):
     zeros. Otherwise it is like a `MemoryStream`.
     """
 
-    _store: BlockStore
+    _content: BlockSource
 
     def __init__(self, blocks: Iterable[Buffer] = (), *, block_size: int = 1 << 20) -> None:
         views = [byte_view(block) for block in blocks]
         block_size = whole_number("block_size", block_size, least=1)
-        super().__init__(BlockStore(views, block_size, "<VectoredStream>"))
+        super().__init__(BlockSource(views, block_size, "<VectoredStream>"))
 
     @property
     def blocks(self) -> list[memoryview]:
         """Views of the content, ready for `writev`. They stay valid after closing."""
-        return list(self._store.pieces(0, self.size))
+        return list(self._content.pieces(0, self.size))
 
     def getvalue(self) -> bytes:
         """A copy of the content."""
@@ -204,13 +206,14 @@ class FileStream(SeekableStream):
         if mode.replace("b", "", 1) not in {kind + plus for kind in "rwxa" for plus in ("", "+")}:
             raise ValueError(f"mode must be r, w, x or a, with or without +, not {quote(mode)}")
         refuse_url(os.fspath(path))
-        job = default_pool().choose().workers.submit(_open_store, os.fspath(path), mode)
+        job = default_pool().choose().workers.submit(_open_file, os.fspath(path), mode)
         stream = cls(await acquire(job, _close))
         stream._position = stream.size if "a" in mode else 0
+        stream._name = os.fsdecode(path)
         return stream
 
 
-def _open_store(path: str | bytes, mode: str) -> FileStore:
+def _open_file(path: str | bytes, mode: str) -> FileSource:
     def opener(name: str | bytes, flags: int) -> int:
         return open_without_waiting(name, flags & ~os.O_APPEND)  # it would override the position
 
@@ -218,6 +221,4 @@ def _open_store(path: str | bytes, mode: str) -> FileStore:
     if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
         raise io.UnsupportedOperation(f"{quote(path)} is not a regular file")
-    store = FileStore(file, quote_path(os.fsdecode(path)))
-    store.name = os.fsdecode(path)
-    return store
+    return FileSource(file, quote_path(os.fsdecode(path)))

@@ -1,4 +1,4 @@
-"""Sinks over stores, over functions that take bytes, and in front of other sinks."""
+"""Sinks over local bytes, over functions that take bytes, and in front of other sinks."""
 
 import errno
 import threading
@@ -17,57 +17,53 @@ from .._runtime import (
     wait_detached,
 )
 from .base import INLINE_BYTES, PIECE_BYTES, Sink, Writable
-from .stores import Store
+from .local import LocalSource
 
 
-class StoreSink(Sink):
-    """A sink over a store.
+class LocalSink(Sink):
+    """Writes into `target` from `start` on.
 
-    `leave_at` is told the position after each write. Closing lets go of `owned` memory.
+    `leave_at` is told the position after each write, if `target` is a stream's. Any other is
+    closed with the sink.
     """
 
     local = can_rewrite = True
 
     def __init__(
         self,
-        store: Store,
+        target: LocalSource,
         proactor: Proactor,
-        *,
         start: int = 0,
         leave_at: Callable[[int], object] | None = None,
-        owned: bool = False,
     ) -> None:
-        super().__init__(store.label, proactor)
-        self.store = store
-        self._start = start
-        self._leave_at = leave_at
-        self._owned = owned
-        store.reserve(start, 0)
+        super().__init__(target.label, proactor)
+        self.target, self._start, self._leave_at = target, start, leave_at
+        target.reserve(start, 0)
 
     async def reserve(self, nbytes: int) -> None:
-        self.store.reserve(self._start + self.written, nbytes)
+        self.target.reserve(self._start + self.written, nbytes)
 
     async def write(self, views: list[memoryview]) -> None:
         nbytes = sum(map(len, views))
         offset = self._start + self.written
         self.written += nbytes
-        if self.store.is_quick(nbytes, len(views)):
-            self.store.write(offset, views)
+        if self.target.is_quick(nbytes, len(views)):
+            self.target.write(offset, views)
         else:
-            await self.proactor.offload(self.store.write, offset, views)
+            await self.proactor.offload(self.target.write, offset, views)
         if self._leave_at is not None:
             self._leave_at(offset + nbytes)
 
     def _rewrite(self, patches: Ranges) -> None:
         for offset, view in patches:
-            self.store.write(self._start + offset, [view])
+            self.target.write(self._start + offset, [view])
 
     async def rewrite(self, patches: Ranges) -> None:
         await self.proactor.offload(self._rewrite, patches)
 
     async def aclose(self) -> None:
-        if self._owned:
-            self.store.close()
+        if self._leave_at is None:
+            self.target.close()
 
 
 class PieceSink(Sink):

@@ -1,4 +1,4 @@
-"""Sources over stores, over pieces of bytes, over each other, and over the user's own protocols."""
+"""Sources over pieces of bytes, over each other, and over the user's own protocols."""
 
 import operator
 import tempfile
@@ -28,74 +28,10 @@ from .base import (
     StreamSource,
     on_worker,
 )
-from .files import FileStore
-from .stores import Store
+from .files import FileSource
 
 _USER_LANES = 4
 _FEW_PARTS = 8
-
-
-class StoreSource(RangeSource):
-    """A source over a store.
-
-    `leave_at` is told, on closing, where a stream's next reader should go on.
-
-    An `owned` store is closed with the source.
-    """
-
-    local = True
-    lanes = 1
-
-    def __init__(
-        self,
-        store: Store,
-        proactor: Proactor,
-        *,
-        start: int = 0,
-        leave_at: Callable[[int], object] | None = None,
-        owned: bool = False,
-    ) -> None:
-        super().__init__(store.label, proactor)
-        self.size = max(store.size, start)
-        self.start = start
-        self.whole = leave_at is None
-        self.store = store
-        self.cold, self.located = not store.in_memory, store.located
-        # More copying threads than cores only take the CPU from the caller's loop.
-        self.lanes = proactor.cores if store.in_memory else proactor.workers.limit or 1
-        self._leave_at = leave_at
-        self._owned = owned
-
-    def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
-        return self.store.extents(offset, nbytes, lane)
-
-    def read_blocking(self, ranges: Ranges, lane: int = 0) -> None:
-        self.store.read(ranges, lane)
-        self.store.verify()
-
-    async def read_ranges(self, ranges: Ranges, lane: int) -> None:
-        if self.store.is_quick(sum([len(view) for _, view in ranges]), len(ranges)):
-            self.store.read(ranges)
-        else:
-            await self.proactor.offload(self.read_blocking, ranges, lane)
-
-    async def read_unverified(self, ranges: Ranges, lane: int) -> None:
-        await self.proactor.offload(self.store.read, ranges, lane)
-
-    def verify(self) -> None:
-        self.store.verify()
-
-    async def aclose(self) -> None:
-        if self._owned and isinstance(self.store, FileStore):
-            await self.proactor.offload_shielded(self._close)
-        else:
-            self._close()
-
-    def _close(self) -> None:
-        if self._owned:
-            self.store.close()
-        if self._leave_at is not None and self.position is not None:
-            self._leave_at(self.position)
 
 
 class PieceSource(StreamSource):
@@ -263,7 +199,7 @@ async def first_bytes(source: Source, most: int) -> memoryview:
 _COPY_BYTES = 1 << 20
 
 
-class Spool(StoreSource):
+class Spool(FileSource):
     """Written front to back, and read in any order. It has no name, so it is never left behind.
 
     With `advise`, an error tells the machine's owner what to do, which a server's must not.
@@ -271,7 +207,8 @@ class Spool(StoreSource):
 
     def __init__(self, label: str, advise: bool, proactor: Proactor) -> None:
         file: Any = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        super().__init__(FileStore(file, label), proactor, owned=True)
+        super().__init__(file, label)
+        self.on(proactor)
         self._advise = advise
 
     @classmethod
@@ -280,13 +217,12 @@ class Spool(StoreSource):
 
     async def append(self, *pieces: memoryview) -> None:
         try:
-            await self.proactor.offload(self.store.write, self.size, pieces)
+            await self.proactor.offload(self.write, self.size, pieces)
         except OSError as error:
             if not self._advise:
                 raise
             reason = f"{error.strerror}, for a copy of {self.label}; set TMPDIR to another folder"
             raise OSError(error.errno, reason, tempfile.gettempdir()) from None
-        self.size += sum(map(len, pieces))
 
 
 class Rewindable(StreamSource):

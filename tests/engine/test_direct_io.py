@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._io.files import FileStore
+from asyncio_tensors._io.files import FileSource
 
 from ..support.arrays import assert_all_same, noise, safetensors
 from ..support.system import replaced
@@ -30,7 +30,7 @@ def path(tmp_path, monkeypatch):
         os.close(os.open(path, os.O_RDONLY | os.O_DIRECT))
     except OSError:
         pytest.skip("this file system has no direct I/O")
-    monkeypatch.setattr(FileStore, "_is_cached", lambda *_: False)
+    monkeypatch.setattr(FileSource, "_is_cached", lambda *_: False)
     return path
 
 
@@ -86,7 +86,7 @@ def test_a_file_that_fits_in_memory_is_cached_unless_asked(path, direct_reads, d
 
 
 def test_a_warm_file_is_read_from_the_cache(path, direct_reads, monkeypatch):
-    monkeypatch.setattr(FileStore, "_is_cached", lambda *_: True)
+    monkeypatch.setattr(FileSource, "_is_cached", lambda *_: True)
     assert_all_same(load(path), ARRAYS)
     assert not direct_reads
 

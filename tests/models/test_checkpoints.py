@@ -265,7 +265,7 @@ def test_a_pickle_runs_code_only_if_it_is_trusted(tmp_path):
 def test_credentials_reach_a_saving_process_and_no_other_pickle():
     def options(dumps, given):
         writer = at.dcp.StorageWriter("s3://bucket/step-1", storage_options=given)
-        return pickle.loads(dumps(writer))._folder._access.storage_options
+        return pickle.loads(dumps(writer))._folder.folder.access.storage_options
 
     public = {"region": "eu-west-1"}
     assert options(pickle.dumps, public) == public

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._io.files import FileStore
+from asyncio_tensors._io.files import FileSource
 from asyncio_tensors._runtime import Cancelled, Future, current_scheduler, wait_detached
 from asyncio_tensors._runtime.lanes import Lane
 from asyncio_tensors._runtime.topology import MACHINE
@@ -116,9 +116,9 @@ async def test_a_file_is_read_to_its_end_while_the_callers_loop_stands_still(
 ):
     (path := tmp_path / "a.npy").write_bytes(npy(array := noise(20 << 20)))
     began, closed = threading.Event(), threading.Event()
-    read, close = FileStore.read, FileStore.close
-    monkeypatch.setattr(FileStore, "read", lambda *args: (began.set(), read(*args)))
-    monkeypatch.setattr(FileStore, "close", lambda store: (close(store), closed.set()))
+    read, close = FileSource.read, FileSource.close
+    monkeypatch.setattr(FileSource, "read", lambda *args: (began.set(), read(*args)))
+    monkeypatch.setattr(FileSource, "close", lambda source: (close(source), closed.set()))
 
     async def stand_still():
         await until(began.is_set)

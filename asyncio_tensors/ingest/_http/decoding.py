@@ -31,7 +31,7 @@ from ..._files import (
     host_outs,
     with_records,
 )
-from ..._io import MemoryStore, Opener, PieceSource, Source, Spool, StoreSource
+from ..._io import MemorySource, Opener, PieceSource, Source, Spool
 from ..._runtime import Place, Proactor, pace
 from .._columns import Tensors, check_names, common_count, count_rows, variable_rows, wrong_rows
 from .body import LABEL, Body
@@ -130,7 +130,7 @@ class Decoding:
         first = self.body.at_hand()
         await self.body.cover(len(first))
         if self.body.ended:
-            return StoreSource(MemoryStore(first, LABEL), proactor)
+            return MemorySource(first, LABEL).on(proactor)
         spool = await Spool.create(LABEL, proactor)
         try:
             await spool.append(first)

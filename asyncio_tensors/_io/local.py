@@ -1,32 +1,48 @@
-"""Bytes with random access and blocking methods: memory, a list of blocks, or a file.
+"""Bytes on this machine, which blocking calls read and write in place: memory, blocks or a file.
 
-The public streams add a position to a store, and the engine reads and writes the same stores.
+A public stream adds a position to one, and lends the engine the same bytes.
 """
 
 import io
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 from .._core import Ranges, Span, copy_bytes, gather_bytes, view_of, yield_gil
 from .._native import Extent
-from .base import INLINE_BYTES, PIECE_BYTES
+from .._runtime import Proactor
+from .base import INLINE_BYTES, PIECE_BYTES, RangeSource
 
 _INLINE_PIECES = 128
 
 
-class Store(ABC):
-    label: str
-    size: int
-    name = ""
-    readable = True
-    writable = True
-    in_memory = True
-    located = False
+class LocalSource(RangeSource):
+    """Its blocking methods work at once, and the awaited ones once it is `on` a proactor.
 
-    def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
-        """As for a `RangeSource`."""
-        raise NotImplementedError
+    Attributes:
+        borrowed: It is a copy of a stream's, so closing it leaves that one's file open.
+    """
+
+    local = readable = writable = True
+    borrowed = False
+    _leave_at: Callable[[int], object] | None = None
+
+    def __init__(self, label: str, size: int) -> None:
+        self.label, self.size = label, size
+
+    def on(
+        self, proactor: Proactor, start: int = 0, leave_at: Callable[[int], object] | None = None
+    ) -> Self:
+        """`leave_at` is told, on closing, where a stream's next reader should go on."""
+        self.proactor, self.start, self.size = proactor, start, max(self.size, start)
+        self.whole, self._leave_at = leave_at is None, leave_at
+        return self
+
+    @property
+    def lanes(self) -> int:
+        # More copying threads than cores only take the CPU from the caller's loop.
+        return self.proactor.workers.limit or 1 if self.cold else self.proactor.cores
 
     def is_quick(self, nbytes: int, pieces: int) -> bool:
         """Whether moving this much is better done on the loop than on a worker."""
@@ -34,32 +50,45 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, ranges: Ranges, lane: int = 0) -> None:
-        """Fill ranges that lie within `size`."""
+        """Fill ranges that lie within `size`. The caller must then `verify`."""
 
-    @abstractmethod
-    def write(self, offset: int, views: Sequence[memoryview]) -> None: ...
+    def read_blocking(self, ranges: Ranges, lane: int = 0) -> None:
+        self.read(ranges, lane)
+        self.verify()
 
-    def verify(self) -> None:  # noqa: B027
-        """Raise if somebody has changed what was read."""
+    async def read_ranges(self, ranges: Ranges, lane: int) -> None:
+        if self.is_quick(sum([len(view) for _, view in ranges]), len(ranges)):
+            self.read(ranges)
+        else:
+            await self.proactor.offload(self.read_blocking, ranges, lane)
+
+    async def read_unverified(self, ranges: Ranges, lane: int) -> None:
+        await self.proactor.offload(self.read, ranges, lane)
+
+    def write(self, offset: int, views: Sequence[memoryview]) -> None:
+        raise NotImplementedError
 
     def reserve(self, offset: int, nbytes: int) -> None:
         """Raise now if this many bytes cannot be written here."""
         if not self.writable:
             raise io.UnsupportedOperation(f"{self.label} is not writable")
 
-    def reach(self, offset: int) -> None:  # noqa: B027
+    def reach(self, offset: int) -> None:
         """Prepare for the position to move past the end."""
 
-    def close(self) -> None:  # noqa: B027
-        pass
+    def close(self) -> None:
+        if self._leave_at is not None and self.position is not None:
+            self._leave_at(self.position)
+
+    async def aclose(self) -> None:
+        self.close()
 
 
-class MemoryStore(Store):
+class MemorySource(LocalSource):
     located = True
 
     def __init__(self, view: memoryview, label: str) -> None:
-        self.label = label
-        self.size = len(view)
+        super().__init__(label, len(view))
         self.writable = not view.readonly
         self._view = view
 
@@ -87,18 +116,18 @@ class MemoryStore(Store):
 
     def close(self) -> None:
         self._view = view_of(b"")
+        super().close()
 
 
-class BlockStore(Store):
+class BlockSource(LocalSource):
     def __init__(self, blocks: Sequence[memoryview], block_size: int, label: str) -> None:
-        self.label = label
         self._block_size = block_size
         self._blocks: list[memoryview] = []
         self._starts = [0]  # of each block, then the capacity
         self._read_only: list[tuple[int, int]] = []
         for block in filter(None, blocks):
             self._append(block)
-        self.size = self._starts[-1]
+        super().__init__(label, self._starts[-1])
 
     def _append(self, block: memoryview) -> None:
         start = self._starts[-1]
