@@ -5,8 +5,8 @@
 ever waits for a wakeup, so cancelling it loses nothing. At most one task works on the source at a
 time, and the consumer touches `records` only while there is none.
 
-For the npy records of a file or of memory, `fill` only starts a `Prefetch`. The consumer then takes
-its turns itself, so that the GIL need not pass between them, until it meets something unusual.
+For npy records that the core can reach, `fill` only starts a prefetch. The consumer then takes its
+turns itself, so that the GIL need not pass between them, until it meets something unusual.
 
 A peer that waits for a reply to each small record would pay for two hops between threads each time.
 So while records come whole and one by one, the task is `follow`, on the consumer's loop.
@@ -15,7 +15,7 @@ So while records come whole and one by one, the task is `follow`, on the consume
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -32,10 +32,8 @@ from .._core import (
 )
 from .._devices import Operand
 from .._engine import (
-    BUFFER_BYTES,
     ON_HOST,
     SMALL_BYTES,
-    Cursor,
     Destination,
     await_producers,
     read_tensors,
@@ -58,66 +56,15 @@ from .._files import (
     place_runs,
     take_buffered,
 )
+from .._io import StreamSource
 from .._runtime import SHARED_BYTES, Future, LoopScheduler, Wakeup, current_scheduler
+from .flow import FlowControl
+from .receiving import StreamPrefetch
 
 READ_AHEAD_BYTES = 16 << 20
 _MANY_RECORDS = 16
 _BATCH_BYTES = 32 << 20
 _RECORD_NAME = re.compile(r"arr_(0|[1-9][0-9]{0,17})")
-
-
-class FlowControl:
-    """Hooks by which a connection applies backpressure to its reader.
-
-    This one lets everything through. Marks are values of `ReadAhead.consumed`.
-
-    Attributes:
-        window: The most that is read into the buffer at once.
-        min_bytes_before_alloc: How much of a large tensor must have come before `borrow`.
-        large_read_ahead: What the budget may grow to for large tensors, which `borrow` covers.
-        watchable: Whether it has `watch` and `receive_now`.
-        mixed: Messages may come, from the first record on.
-        stopped: The reader ends now, even before tensors that have been decoded.
-    """
-
-    window = BUFFER_BYTES
-    min_bytes_before_alloc = large_read_ahead = 0
-    watchable = stopped = mixed = False
-
-    @property
-    def crowded(self) -> bool:
-        """Whether so many large tensors are on their way that memory matters more than speed."""
-        return False
-
-    async def next_record(self, cursor: Cursor) -> bool:
-        """Called where a record would begin. False ends the source there."""
-        return True
-
-    async def borrow(self, nbytes: int) -> None:
-        """Wait until there is room for large tensors. `repay` follows."""
-
-    def repay(self, mark: int | None) -> None:
-        """Return borrowed bytes. They are done with at `mark`; or now, if that is None."""
-
-    def count(self, tensors: int, nbytes: int) -> None:
-        """These have been read whole."""
-
-    def release(self, mark: float) -> None:
-        """The consumer is done with the tensors up to `mark`."""
-
-    def set_wanted(self, wanted: bool) -> None:
-        """Whether the consumer is waiting for a tensor."""
-
-    async def watch(self, arrived: Callable[[], bool]) -> None:
-        """On the consumer's loop, between records: call `arrived` whenever there is input.
-
-        It ends when `arrived` returns False, or sooner if `next_record` has something to decide.
-        """
-        raise NotImplementedError
-
-    def receive_now(self, view: memoryview) -> int:
-        """As the source's `readinto`, but it raises `BlockingIOError` in place of waiting."""
-        raise NotImplementedError
 
 
 def record_number(name: str) -> float:
@@ -164,7 +111,9 @@ class ReadAhead:
         self.records = records
         self.destination = destination
         self._framer = Framer(records, destination)
-        self.prefetch = Prefetch(budget, self._watch)
+        self.prefetch: Prefetch | StreamPrefetch = Prefetch(budget, self._watch)
+        if isinstance(records.source, StreamSource):
+            self.prefetch = StreamPrefetch(records.source, flow, self._watch, lambda: self.produced)
         self.flow = flow
         self.budget = self._budget = self._large_budget = budget
         self._was_full = False
@@ -192,11 +141,20 @@ class ReadAhead:
         """While the prefetch is active: publish what it has read, and have it read on."""
         try:
             self.records.transfer.pool.check_open()
-            if runs := self.prefetch.turn(self._room(), onward=self.eager):
+            if runs := self._turn(onward=self.eager):
                 self._publish(runs)
         except Exception as error:
             self.failure = error
         self.turned_at = self.consumed
+
+    def _turn(self, *, onward: bool) -> list[Run]:
+        prefetch = self.prefetch
+        if isinstance(prefetch, Prefetch):
+            return prefetch.turn(self._room(), onward=onward)
+        self.budget = self._large_budget
+        runs = prefetch.turn(self._room(), self.budget, onward=onward)
+        self._was_full, prefetch.was_full = self._was_full or prefetch.was_full, False
+        return runs
 
     def widen(self) -> None:
         """The consumer must wait: raise the budget, if that is what held decoding up."""
@@ -209,7 +167,8 @@ class ReadAhead:
         return not self.ready or self.produced - self.consumed < self.budget
 
     def _at_rest(self) -> bool:
-        return not self.records.pending and not self.records.cursor.buffered
+        cursor = self.records.cursor
+        return not (self.records.pending or cursor.buffered or cursor.has_returned)
 
     async def follow(self) -> None:
         """Decode small records as they arrive. Anything else is left to `fill`."""
@@ -301,8 +260,15 @@ class ReadAhead:
 
     async def fill(self) -> None:
         """An error that leaves the source intact, such as a limit, does not set `failure`."""
-        records, many = self.records, False
+        records, many, since = self.records, False, self.records.boundary
         while self._has_room():
+            if self.eager and not records.pending and (stream := self._begin_receiving(since)):
+                if self.destination.takes_as_stored:
+                    self.take_turn()
+                    return
+                await self._place_received(stream)
+                since = records.boundary
+                continue
             with self.guard():
                 if isinstance(tensor := await self._next_tensor(), IncomingMessage):
                     await self._read_message(tensor)
@@ -343,10 +309,28 @@ class ReadAhead:
         self._was_full = True
 
     async def _begin_prefetch(self) -> bool:
-        if began := await self.prefetch.begin(self._framer):
+        began = isinstance(self.prefetch, Prefetch) and await self.prefetch.begin(self._framer)
+        if began:
             self.upcoming = None
             self.take_turn()
         return began
+
+    def _begin_receiving(self, since: int) -> StreamPrefetch | None:
+        stream, budget = self.prefetch, self._large_budget
+        if isinstance(stream, StreamPrefetch) and stream.begin(self._framer, since, budget):
+            return stream
+        return None
+
+    async def _place_received(self, stream: StreamPrefetch) -> None:
+        """Drive it from this task, while there is room: its runs must be cast or uploaded."""
+        with self.guard():
+            while stream.active:
+                await stream.wait()
+                if runs := self._turn(onward=self.eager):
+                    await place_runs(self.records, self.destination, runs)
+                    self._publish(runs)
+                elif stream.active and not stream.busy:
+                    self._turn(onward=False)
 
     @contextmanager
     def guard(self, what: str = "its read-ahead") -> Iterator[None]:

@@ -47,11 +47,12 @@ from .._runtime import (
     wait_detached,
 )
 from .devices import DeviceChoice, DeviceLike
+from .flow import FlowControl
 from .handle import Handle
 from .loading import SourceLike, name_list
 from .operation import Operation, Progress
 from .pool import ProactorPool
-from .read_ahead import READ_AHEAD_BYTES, FlowControl, ReadAhead, reading_into
+from .read_ahead import READ_AHEAD_BYTES, ReadAhead, reading_into
 from .stack import Stack
 
 _MOST_OFFERS = 1024
@@ -300,7 +301,7 @@ class Reader(Handle):
         if task is None or not task.done or ahead.failure is not None or self._closed is not None:
             return
         if ahead.prefetch.active:
-            if ahead.consumed - ahead.turned_at >= ahead.prefetch.step:
+            if ahead.prefetch.due(ahead.consumed - ahead.turned_at):
                 ahead.take_turn()
         elif (
             task.error is None

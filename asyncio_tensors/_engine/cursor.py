@@ -4,7 +4,7 @@ Large payloads bypass the buffer. Its reads grow while they are all that happens
 after a direct read, so a stream of large tensors has almost nothing copied twice.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter
 
 from .._core import Ranges, blocked_since, contiguous, copy_bytes, drop_bytes, view_of
@@ -46,6 +46,9 @@ class Cursor:
         self._buffer = view_of(bytearray())
         self._end = 0
         self._window = _FIRST_WINDOW
+        self._returned: memoryview | None = None
+        self._also_returned: Iterator[memoryview] = iter(())
+        self._failure: OSError | None = None
 
     def fork(self, lane: int) -> "Cursor":
         return Cursor(self.source, self._pool, lane=lane)
@@ -63,9 +66,37 @@ class Cursor:
 
     async def _receive(self, views: list[memoryview]) -> int:
         assert self._stream is not None
+        if self.has_returned:
+            return self._receive_returned(views[0])
         began = perf_counter()
         count = await self._stream.scatter(views)
         self._pool.add("source_wait", blocked_since(began))
+        return count
+
+    def hand_over(self) -> memoryview:
+        """What is buffered, for another reader of the stream, who will call `take_back`."""
+        held, self.buffered = self.buffered, self.buffered[:0]
+        return held
+
+    def take_back(self, position: int, left: Iterator[memoryview], failure: OSError | None) -> None:
+        """Go on at `position`: with the bytes `left`, then any `failure`, and then the stream."""
+        self.position, self._failure = position, failure
+        self._also_returned = filter(None, left)
+        self._returned = next(self._also_returned, None)
+
+    @property
+    def has_returned(self) -> bool:
+        """Whether anything from `take_back` is still to be read."""
+        return self._returned is not None or self._failure is not None
+
+    def _receive_returned(self, view: memoryview) -> int:
+        if (data := self._returned) is None:
+            failure, self._failure = self._failure, None
+            assert failure is not None
+            raise failure
+        count = min(len(view), len(data), BUFFER_BYTES)
+        copy_bytes(view[:count], data[:count])
+        self._returned = data[count:] or next(self._also_returned, None)
         return count
 
     def _make_room(self, nbytes: int) -> None:
@@ -141,7 +172,7 @@ class Cursor:
         """How many bytes from the position on can be read without waiting for a peer to send."""
         if self._stream is None:
             return (self.source.size or 0) - self.position
-        return len(self.buffered) + self._stream.available()
+        return len(self.buffered) + len(self._returned or ()) + self._stream.available()
 
     async def read_on(self, view: memoryview, ahead: int) -> None:
         """Fill `view` with the next bytes. The same read buffers up to `ahead` bytes after them."""

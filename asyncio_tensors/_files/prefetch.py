@@ -29,7 +29,6 @@ class Prefetch:
 
     Attributes:
         active: It has the stream, which nothing else may touch meanwhile.
-        step: The room that is worth a turn.
     """
 
     _framer: Framer
@@ -37,7 +36,7 @@ class Prefetch:
 
     def __init__(self, budget: int, watch: Callable[[Future[Any]], None] | None = None) -> None:
         self._budget, self._watch = budget, watch
-        self.step = min(budget // 4, _BATCH_BYTES)
+        self._step = min(budget // 4, _BATCH_BYTES)
         self.active = self._more = False
         self._origin: Origin = -1
         self._version = (-1, 0)
@@ -63,11 +62,15 @@ class Prefetch:
         if source.status is not None:
             self._version = source.status.st_size, source.status.st_mtime_ns
         self._note(await source.proactor.offload(self._next_scan(self._budget).run))
-        self._submit_fill(self.step)
+        self._submit_fill(self._step)
         if not self._fills:
             self._end()
         self.active = bool(self._fills)
         return self.active
+
+    def due(self, freed: int) -> bool:
+        """Whether a turn is worth taking, now that the consumer has `freed` so much room."""
+        return freed >= self._step
 
     def turn(self, room: int, *, onward: bool = True) -> list[Run]:
         """The runs that are complete. With those being read, they may come to cost `room`.
@@ -134,8 +137,8 @@ class Prefetch:
 
     def _read_ahead(self, room: int) -> None:
         deadline = perf_counter() + SLICE_SECONDS
-        while self._listed and room >= (self.step if self._fills else 1):
-            room -= self._submit_fill(min(room, self.step))
+        while self._listed and room >= (self._step if self._fills else 1):
+            room -= self._submit_fill(min(room, self._step))
             if perf_counter() > deadline:
                 break
         short = self._listed_to - self._start < 2 * self._budget

@@ -182,6 +182,15 @@ class StreamSource(Source, ABC):
         """How many bytes can be read without waiting for a peer, and so from any scheduler."""
         return 0
 
+    @property
+    def fd(self) -> int | None:
+        """A descriptor that gives its next bytes as they are, if it has one."""
+        return None
+
+    def own_error(self, error: OSError) -> OSError:
+        """What it would have raised for an error of that descriptor."""
+        return error
+
     async def by_ranges(self, consumed: int) -> RangeSource | None:
         """If it could seek after all: the same bytes, read by ranges.
 

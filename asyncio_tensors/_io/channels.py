@@ -188,6 +188,10 @@ class ChannelSource(StreamSource):
         self._file = buffered[0] if buffered else None
         self._ahead = buffered[1] if buffered else 0
 
+    @property
+    def fd(self) -> int | None:
+        return None if self._ahead else self._channel.fileno()
+
     def available(self) -> int:
         return self._ahead or queued_bytes(self._channel.fileno())
 

@@ -7,6 +7,7 @@ from .crc import crc32, crc_join
 from .frames import Fill, Framed, Origin, Scan
 from .jobs import Job, Lanes, Port, Queue
 from .moves import CutShortError, Extent, MoveJob, Part, Pieces, copy_on_host, copy_summed
+from .receive import WINDOW_BYTES, Inlet, Receive, Received
 from .rows import Gather, RowColumn, RowFile, RowFiles, RowOrder, RowSegment, RowTarget
 from .small_files import ReadFiles
 from .uploads import (

@@ -3,7 +3,7 @@
  * A block that is given back joins a cache, merged with its neighbours. What leaves the cache is
  * unmapped, so a block that is kept holds on to no other, not even to its address space. The cache
  * never raises the peak: to cut fresh memory, it first gives as much back to the system. */
-#include "core.h"
+#include "blocks.h"
 
 #include <pthread.h>
 #include <string.h>
@@ -95,8 +95,7 @@ static int64_t cut_fresh(int64_t size) {
     return cut(&fresh, size);
 }
 
-/* The address of `size` bytes, which is a multiple of the page size; or 0. */
-AT_EXPORT int64_t at_block_take(int64_t size) {
+int64_t at_block_take(int64_t size) {
     enter();
     int best = -1;
     for (int i = 0; i < cached; i++) {
@@ -113,10 +112,7 @@ AT_EXPORT int64_t at_block_take(int64_t size) {
     return start;
 }
 
-/* Give a block back, to a cache of no more than `most` bytes. */
-AT_EXPORT void at_block_give(int64_t start, int64_t size, int64_t most) {
-    enter();
-    taken--;
+static void give(int64_t start, int64_t size, int64_t most) {
     for (int i = cached - 1; i >= 0; i--) {
         if (cache[i].start == start + size || cache[i].start + cache[i].size == start) {
             start = at_min(start, cache[i].start);
@@ -131,6 +127,20 @@ AT_EXPORT void at_block_give(int64_t start, int64_t size, int64_t most) {
     cached += size > 0;
     cached_bytes += size;
     shrink(most);
+}
+
+void at_block_give(int64_t start, int64_t size, int64_t most) {
+    enter();
+    taken--;
+    give(start, size, most);
+    leave();
+}
+
+void at_block_give_end(int64_t start, int64_t size, int64_t most) {
+    enter();
+    if (size) {
+        give(start, size, most);
+    }
     leave();
 }
 

@@ -15,15 +15,15 @@ class Block:
     """`nbytes` for `np.asarray`, unless `address` is 0. They go to a cache of `cache_bytes`.
 
     It is the base of the array, so every view, memoryview and export keeps it alive, and no weak
-    reference can bring it back.
+    reference can bring it back. If a job has `taken` it already, that is its address.
     """
 
     __slots__ = ("__array_interface__", "_sizes", "address")
 
-    def __init__(self, nbytes: int, cache_bytes: int) -> None:
+    def __init__(self, nbytes: int, cache_bytes: int, taken: int = 0) -> None:
         size = nbytes + -nbytes % mmap.PAGESIZE
         self._sizes = size, cache_bytes - cache_bytes % mmap.PAGESIZE
-        self.address: int = _take(size)
+        self.address: int = taken or _take(size)
         self.__array_interface__ = {
             "version": 3,
             "data": (self.address, False),

@@ -27,15 +27,29 @@ static int64_t item_bytes(const uint8_t *at, const uint8_t *end) {
     return 0;
 }
 
+/* Where its text starts. */
+static int64_t text_start(const uint8_t *header) { return header[6] == 1 ? 10 : 12; }
+
+/* As far as these bytes tell: at least that many, or TOO_LARGE if it is no header. */
+static int64_t header_bytes(const uint8_t *data, int64_t nbytes) {
+    if (memcmp(data, "\x93NUMPY", (size_t)at_min(nbytes, 6)) != 0) {
+        return TOO_LARGE;
+    }
+    return nbytes < 12 ? 12 : text_start(data) + data[8] + ((int64_t)data[9] << 8);
+}
+
+bool at_header_is_short(const uint8_t *data, int64_t nbytes) {
+    int64_t size = header_bytes(data, nbytes);
+    return nbytes < size && size <= AT_MOST_HEADER_BYTES;
+}
+
 at_run at_frame(const uint8_t *data, int64_t nbytes) {
     const at_run unusual = {0, 0, 0};
-    if (nbytes < 12 || memcmp(data, "\x93NUMPY", 6) != 0) {
-        return unusual;
-    }
-    int64_t start = data[6] == 1 ? 10 : 12, size = start + data[8] + ((int64_t)data[9] << 8);
+    int64_t size = header_bytes(data, nbytes);
     if (size > at_min(nbytes, AT_MOST_HEADER_BYTES)) {
         return unusual;
     }
+    int64_t start = text_start(data);
     const uint8_t *end = data + size, *at = memchr(data + start, '(', (size_t)(size - start));
     int64_t values = item_bytes(data + start, end);
     if (!at || !values) {

@@ -15,4 +15,7 @@ typedef struct {
    or not all there. This does not validate: Python's parser must agree before the sizes count. */
 at_run at_frame(const uint8_t *data, int64_t nbytes);
 
+/* Whether more bytes may yet make a header of these. */
+bool at_header_is_short(const uint8_t *data, int64_t nbytes);
+
 #endif

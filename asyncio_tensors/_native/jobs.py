@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar
 from .library import INT, POINTER, SIZE, declare
 
 T = TypeVar("T")
-Queue: TypeAlias = Literal["small", "reads", "writes"]
+Queue: TypeAlias = Literal["small", "reads", "writes", "streams"]
 
 _error = declare("at_job_error", INT, POINTER)
 _cancel = declare("at_job_cancel", None, POINTER)

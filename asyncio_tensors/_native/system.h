@@ -14,6 +14,7 @@
       preadv(fd, parts, count, offset))                                                            \
     X(pwritev, (int fd, const struct iovec *parts, int count, int64_t offset),                     \
       pwritev(fd, parts, count, offset))                                                           \
+    X(readv, (int fd, const struct iovec *parts, int count), readv(fd, parts, count))              \
     X(fdatasync, (int fd), sync_data(fd))                                                          \
     X(flock, (int fd, int operation), flock(fd, operation))                                        \
     X(map, (int fd, size_t nbytes, int64_t offset),                                                \

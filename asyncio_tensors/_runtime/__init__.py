@@ -6,6 +6,7 @@ from .futures import Cancelled, Future, Wakeup, finished, release_frames
 from .lanes import Lane, current_lane
 from .limiters import Budget, FifoLock, WaitQueue
 from .memory import (
+    CACHE_BYTES,
     HUGE_PAGE,
     SHARED_BYTES,
     host_empty,

@@ -26,6 +26,7 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _ABANDON_AFTER_SECONDS = 0.1
+_MOST_STREAMS = 64  # their lanes spend much of their time waiting for a peer
 _LOOP_DESCRIPTORS = 16  # twice what a loop takes, since other threads may open some meanwhile
 
 
@@ -70,7 +71,8 @@ class Proactor:
         self.workers = Workers(f"{self._name}-worker", node, width)
         self.bulk = Workers(f"{self._name}-bulk", node, width)
         self.waiters = Workers(f"{self._name}-waiter", node, None)
-        self._lanes = {queue: Lanes(width, node.cpus) for queue in get_args(Queue)}
+        limits = dict.fromkeys(get_args(Queue), width) | {"streams": _MOST_STREAMS}
+        self._lanes = {queue: Lanes(limit, node.cpus) for queue, limit in limits.items()}
         self._completions = ThreadCompletions(self.waiters.submit_or_run)
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None

@@ -19,6 +19,11 @@ class Loan(NamedTuple):
     def repay(self) -> None:
         self.budget.release(self.nbytes)
 
+    def reduced(self, nbytes: int) -> "Loan":
+        """Repay all but `nbytes`."""
+        self.budget.release(self.nbytes - nbytes)
+        return Loan(self.budget, nbytes)
+
 
 class Memory:
     """`limit` bytes to borrow. A large request is always let in if no other is held."""

@@ -1,5 +1,6 @@
 """Scans and fills of npy records, beside NumPy and the parser in Python."""
 
+import ctypes
 import errno
 import mmap
 import os
@@ -75,6 +76,41 @@ def test_what_numpy_writes_is_listed_and_read_by_several_lanes(seed, origin_of):
     assert job.over
     identical = b"".join(blocks) == b"".join(array.tobytes() for array in arrays)
     assert identical
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_stream_is_received_whatever_its_reads_give(seed):
+    chance = random.Random(seed)
+    arrays = [*random_arrays(chance), *(noise(n) for n in range(2100)), noise(900_000), noise(3)]
+
+    def short(real, fd, parts, count):
+        if chance.random() < 0.1:
+            return -chance.choice([errno.EINTR, errno.EAGAIN])
+        first = (ctypes.c_size_t * 2).from_address(parts)
+        if chance.random() < 0.5:
+            first[1], count = min(first[1], chance.choice([1, 11, 127, 5000, 70_000])), 1
+        return real(fd, parts, count)
+
+    data = npy(*arrays)[: -seed or None]
+    with replaced("readv", short):
+        runs, rest = frames.received(data, 1 << 20, 100 * seed)
+    identical = frames.as_sent(runs) + rest == data
+    assert identical
+    each = [(run.header, run.nbytes) for run in runs for _ in range(run.number)]
+    expected = [(header, nbytes) for count, header, nbytes in framed(arrays) for _ in range(count)]
+    assert each == expected[: len(each)]
+    assert len(each) > 0
+    assert not any((run.block.ctypes.data + run.offset) % 16 for run in runs)
+
+
+def test_receiving_stops_at_what_it_cannot_take_and_keeps_every_byte():
+    first = npy(noise(9), noise(9), noise(70_000))
+    for tail in b"", b"ERROR no", npy(noise(200_000)), npy(noise(80_000))[:-1], npy(noise(7))[:-1]:
+        runs, rest = frames.received(first + tail, 160_000)
+        assert [(run.number, run.nbytes) for run in runs[:2]] == [(2, 9), (1, 70_000)]
+        assert not any(run.number for run in runs[2:])
+        assert frames.as_sent(runs[2:]) + rest == tail
+        assert runs[0].block.nbytes == mmap.PAGESIZE
 
 
 def test_a_scan_keeps_to_its_bounds(origin_of):

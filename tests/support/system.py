@@ -12,6 +12,7 @@ from asyncio_tensors._native.library import declare
 PARAMETERS = {
     "preadv": (c_int, c_void_p, c_int, c_int64),
     "pwritev": (c_int, c_void_p, c_int, c_int64),
+    "readv": (c_int, c_void_p, c_int),
     "fdatasync": (c_int,),
     "flock": (c_int, c_int),
     "map": (c_int, ctypes.c_size_t, c_int64),

@@ -1,10 +1,12 @@
 """The core's framing of npy records, beside the parser in Python."""
 
+import tempfile
+
 import numpy as np
 
 import asyncio_tensors as at
 from asyncio_tensors._formats import npy as format
-from asyncio_tensors._native import Fill, Scan
+from asyncio_tensors._native import WINDOW_BYTES, Fill, Inlet, Receive, Scan
 
 from . import common, npy
 
@@ -59,8 +61,33 @@ def _check_framing(data):
     assert b"".join(blocks) == b"".join(expected)
 
 
+def received(data, room, held=0):
+    """What jobs make of a stream: its runs, and the bytes after them."""
+    with tempfile.TemporaryFile(buffering=0) as stream:
+        stream.write(data)
+        stream.seek(held)
+        window = memoryview(np.empty(WINDOW_BYTES, "u1"))
+        inlet, runs = Inlet(stream.fileno(), memoryview(data[:held]), window, 0), []
+        while True:
+            (job := Receive(inlet, room, 0)).run()
+            runs += job.runs()
+            assert 0 <= job.nbytes <= room
+            if not job.flowing or job.needed > room:
+                return runs, bytes(inlet.held) + stream.read()
+
+
+def as_sent(runs):
+    return b"".join(
+        header + block[offset + row * nbytes :][:nbytes].tobytes()
+        for number, header, nbytes, block, offset in runs
+        for row in range(number or 1)
+    )
+
+
 def check(data):
     _check_framing(data)
+    runs, rest = received(data, 1 << 20, min(len(data) // 3, WINDOW_BYTES))
+    assert as_sent(runs) + rest == data
     records, position = [], 0
     while (stored := _parsed(data, position)) and stored.end <= len(data):
         records.append(stored)

@@ -60,6 +60,9 @@ class Connection:
         self.draining = True
         self._readiness.interrupt()
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def available(self) -> int:
         return queued_bytes(self._socket.fileno())
 
@@ -95,7 +98,7 @@ class Connection:
         try:
             count = self._channel.receive(list(views))
         except ConnectionError as error:
-            raise self._gone(error) from None
+            raise self.gone(error) from None
         self._emptied = count < sum(map(len, views))
         return count
 
@@ -125,7 +128,7 @@ class Connection:
                     f"{self.label}: the client sent nothing within idle_timeout={self._timeout:g}"
                 )
 
-    def _gone(self, error: OSError) -> PeerGoneError:
+    def gone(self, error: OSError) -> PeerGoneError:
         return blame(PeerGoneError(error.errno, f"{self.label}: {error.strerror}"), self.label)
 
     def has_sent_since(self, moment: float) -> bool:
@@ -161,7 +164,7 @@ class Connection:
                 drop_bytes(views, self._sink.written - before)
             self.outgoing.renew()
         except ConnectionError as error:
-            raise self._gone(error) from None
+            raise self.gone(error) from None
         finally:
             self._sent_at = monotonic()
 

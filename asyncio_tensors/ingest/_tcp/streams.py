@@ -128,7 +128,7 @@ class ServerFlow(ConnectionFlow):
             self._last_start = min(self._last_start, cursor.position + _DRAIN_BYTES)
         if cursor.position > self._last_start:
             self.ended = True
-            self.cut_off |= bool(cursor.buffered) or connection.available() > 0
+            self.cut_off |= cursor.available() > 0
         connection.incoming.renew()
         if not self.ended and not cursor.buffered:
             connection.between = True
@@ -166,13 +166,18 @@ class ServerFlow(ConnectionFlow):
         for allowance in (self.connection.incoming, self.connection.outgoing):
             allowance.queued(seconds, self._memory.waiting)
 
-    def repay(self, mark: int | None) -> None:
+    def lend(self, nbytes: int) -> bool:
+        if not (self.crowded or self.connection.draining or self._memory.waiting()):
+            self._borrowed = self._memory.try_borrow(nbytes)
+        return self._borrowed is not None
+
+    def repay(self, mark: int | None, used: int | None = None) -> None:
         loan, self._borrowed = self._borrowed, None
         assert loan is not None
         if mark is None:
             loan.repay()
         else:
-            self._loans.append((loan, mark))
+            self._loans.append((loan if used is None else loan.reduced(used), mark))
 
     def count(self, tensors: int, nbytes: int) -> None:
         self._counters.took(tensors, nbytes)
@@ -191,6 +196,13 @@ class _ConnectionSource(StreamSource):
     def __init__(self, connection: Connection, proactor: Proactor) -> None:
         super().__init__(connection.label, proactor)
         self._connection = connection
+
+    @property
+    def fd(self) -> int | None:
+        return self._connection.fileno() if self._connection.watchable else None
+
+    def own_error(self, error: OSError) -> OSError:
+        return self._connection.gone(error) if isinstance(error, ConnectionError) else error
 
     def available(self) -> int:
         return self._connection.available()
