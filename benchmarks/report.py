@@ -174,14 +174,32 @@ def chart_label(name: str, column: dict[int, dict]) -> str:
     return f"{name} (at worst {min(_best_peer(each)[1] for each in column.values()):.2f})"
 
 
+def bars(suites: dict) -> dict[str, dict[str, float]]:
+    """The chart's last panels: by title, each bar's label and length."""
+    varying = {
+        re.sub(r", dropped, .* about", ", about", result["title"]): _best_peer(result)[1]
+        for _, result in _results(suites)
+        if "of varying length" in result["title"]
+    }
+    times = {note["title"]: note["value"] for note in suites["busy_thread"]["notes"]}
+    works = [title.removesuffix(": idle") for title in times if title.endswith(": idle")]
+    return {
+        "Lengths that vary, against np.load and ZeroMQ": varying,
+        "Beside a busy thread: time over idle; less is better": {
+            work: times[f"{work}: beside a busy thread"] / times[f"{work}: idle"] for work in works
+        },
+    }
+
+
 def draw(suites: dict, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
     columns = series(suites)
-    figure = Figure(figsize=(9, 5.6), layout="constrained")
-    figure.suptitle("Times as fast as the peer, by tensor size; below the line, we lose")
-    grid = figure.subplots(2, 2, sharex=True, sharey=True)
+    figure = Figure(figsize=(9, 8), layout="constrained")
+    above, below = figure.subfigures(2, height_ratios=(7, 3))
+    above.suptitle("Times as fast as the peer, by tensor size; below the line, we lose")
+    grid = above.subplots(2, 2, sharex=True, sharey=True)
     for axes, (title, names) in zip(grid.flat, PANELS.items(), strict=True):
         axes.axhline(1, color="#444", linewidth=1)
         for name, colour in zip(names, ("#0b6bcb", "#d9730d"), strict=True):
@@ -194,6 +212,15 @@ def draw(suites: dict, path: Path) -> None:
         axes.minorticks_off()
         axes.set_title(title, fontsize=10)
         axes.legend(frameon=False, fontsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+    for panel, (title, lengths) in zip(below.subfigures(1, 2), bars(suites).items(), strict=True):
+        panel.suptitle(title, fontsize=10)
+        axes = panel.subplots()
+        drawn = axes.barh(list(lengths), list(lengths.values()), color="#0b6bcb")
+        axes.bar_label(drawn, fmt="%.2f", fontsize=8, padding=2)
+        axes.axvline(1, color="#444", linewidth=1)
+        axes.invert_yaxis()
+        axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None})

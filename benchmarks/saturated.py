@@ -66,29 +66,29 @@ async def drain(opening) -> None:
             pass
 
 
-async def _works(bench: Bench) -> dict[str, tuple[Work, int, Callable | None, float]]:
-    """By title: the call, its bytes, what precedes it, and its target."""
+async def _works(bench: Bench) -> dict[str, tuple[Work, int, Callable | None]]:
+    """By title: the call, its bytes, and what precedes it."""
     model, folder, total = checkpoint.fetch(bench), bench.folder, bench.scaled(256 * MIB)
     weights, nbytes, copy = await at.load_dict(model), model.stat().st_size, folder / "copy"
     works = {
-        "Load GPT-2": (partial(at.load_dict, model), nbytes, None, 3),
-        "Load GPT-2 onto cpu:0": (partial(at.load_dict, model, device="cpu:0"), nbytes, None, 5),
-        "Save GPT-2": (partial(at.save, copy, weights), nbytes, partial(copy.unlink, True), 3),
+        "Load GPT-2": (partial(at.load_dict, model), nbytes, None),
+        "Load GPT-2 onto cpu:0": (partial(at.load_dict, model, device="cpu:0"), nbytes, None),
+        "Save GPT-2": (partial(at.save, copy, weights), nbytes, partial(copy.unlink, True)),
     }
     for title, size, count in ("256 KiB", MIB // 4, total * 4 // MIB), ("1 KiB", 1024, total >> 12):
         async with at.open_writer(path := folder / f"{size}.npy") as writer:
             for array in arrays_of(size, count):
                 await writer.write(array)
         reading = partial(drain, partial(at.open_reader, path))
-        works[f"Reader of {title} records"] = (reading, size * count, None, 3)
+        works[f"Reader of {title} records"] = (reading, size * count, None)
     np.save(folder / "rows.npy", np.ones((total // 3072, 768), np.float32))
     data = await at.Dataset.scan(folder / "rows.npy")
     epoch = partial(drain, partial(data.batches, 256, shuffle=True))
-    return works | {"Shuffled epoch": (epoch, total, None, 3)}
+    return works | {"Shuffled epoch": (epoch, total, None)}
 
 
 async def run(bench: Bench) -> None:
-    for number, (title, (work, nbytes, before, target)) in enumerate((await _works(bench)).items()):
+    for number, (title, (work, nbytes, before)) in enumerate((await _works(bench)).items()):
         for loop, (backend, options) in list(LOOPS.items())[: None if number < 2 else 1]:
             measure = partial(medians, work, nbytes, before, min(5, bench.rounds))
             figures = await anyio.to_thread.run_sync(
@@ -97,5 +97,5 @@ async def run(bench: Bench) -> None:
             for step in STEPS_MS:
                 seconds, share = figures[step]
                 where = f"{title}, {loop} with steps of {step} ms"
-                bench.note(f"{where}: time over idle", seconds / figures[0][0], "x", target)
+                bench.note(f"{where}: time over idle", seconds / figures[0][0], "x", 2)
                 bench.note(f"{where}: the loop's share", 100 * share, "%", least=33)

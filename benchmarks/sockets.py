@@ -18,7 +18,7 @@ from .senders import HOST
 from .sizes import FATES, are_right, count_of, lengths_of, points, summary
 
 
-async def _ours(stack: AsyncExitStack, ask):
+async def our_receiver(stack: AsyncExitStack, ask):
     async def handler(reader, _) -> None:
         use, result = waiting.pop()
         result.set_result([use(array) async for _, array in reader])
@@ -79,7 +79,7 @@ VARYING = {70_000: 1.2, 300_000: 1.2, 3_000_000: 1.0}
 async def run(bench: Bench) -> None:
     async with AsyncExitStack() as stack:
         ask = await stack.enter_async_context(helper("senders"))
-        ways = {OURS: await _ours(stack, ask)}
+        ways = {OURS: await our_receiver(stack, ask)}
         for name, (module, start) in PEERS.items():
             if importlib.util.find_spec(module) is None:
                 print(f"{name} is not installed")

@@ -75,17 +75,26 @@ def _slowdown(bench: Bench, state: dict) -> None:
     threads, rates = torch.get_num_threads(), {"idle": [], OURS: [], "dcp.async_save": []}
     torch.set_num_threads(1)
     with at.ProactorPool() as pool, at.sync.Checkpoints(bench.folder / "ours", pool=pool) as ours:
+        alone, beside = [], []
         for _ in range(1 + min(5, bench.rounds)):
+            ours.save(0, state)
+            began = time.perf_counter()
+            ours.wait()
+            alone.append(time.perf_counter() - began)
             end = time.perf_counter() + 0.5 * bench.scale
             rates["idle"].append(_steps_per_second(lambda end=end: time.perf_counter() < end))
             ours.save(0, state)
+            began = time.perf_counter()
             rates[OURS].append(_steps_per_second(lambda: pool.stats().in_flight > 0))
+            beside.append(time.perf_counter() - began)
             saving = dcp.async_save(state, checkpoint_id=bench.folder / "theirs")
             rates["dcp.async_save"].append(_steps_per_second(lambda s=saving: not s.done()))
     torch.set_num_threads(threads)
     idle, *busy = (statistics.median(each[1:]) for each in rates.values())
     for name, rate in zip(("we write", "dcp.async_save writes"), busy, strict=True):
         bench.note(f"A Python training step's time while {name}", idle / rate, " times")
+    slowdown = statistics.median(beside[1:]) / statistics.median(alone[1:])
+    bench.note("A background checkpoint beside those steps: time over idle", slowdown, "x", 2)
 
 
 async def _save_and_restore(bench: Bench, state: dict) -> None:

@@ -57,7 +57,14 @@ from .._files import (
     take_buffered,
 )
 from .._io import StreamSource
-from .._runtime import SHARED_BYTES, Future, LoopScheduler, Wakeup, current_scheduler
+from .._runtime import (
+    SHARED_BYTES,
+    Future,
+    LoopScheduler,
+    Wakeup,
+    current_scheduler,
+    release_frames,
+)
 from .flow import FlowControl
 from .receiving import StreamPrefetch
 
@@ -144,6 +151,7 @@ class ReadAhead:
             if runs := self._turn(onward=self.eager):
                 self._publish(runs)
         except Exception as error:
+            release_frames(error)  # a job there would keep the caller's buffer exported
             self.failure = error
         self.turned_at = self.consumed
 

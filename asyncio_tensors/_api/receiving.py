@@ -20,7 +20,7 @@ from .._runtime import CACHE_BYTES, Future, cancel_and_wait, current_scheduler, 
 from .flow import FlowControl
 
 _LEAST_PROOF_BYTES, _MOST_PROOF_BYTES = 64 << 10, 64 << 20
-_MOST_PATIENCE_SECONDS = 0.01
+_MOST_PATIENCE_SECONDS, _MOST_JOB_BYTES = 0.01, 32 << 20
 
 
 class StreamPrefetch:
@@ -82,7 +82,7 @@ class StreamPrefetch:
         runs = self._take_complete(self._job) if self._job else []
         if self.active and self._job is None:
             room -= sum([run.cost for run in runs])
-            if not onward or self._needed > budget:
+            if not onward or self._needed > min(budget, _MOST_JOB_BYTES):
                 self._end()
             elif room >= max(self._needed, budget // 4):
                 self._submit(room)
@@ -104,6 +104,7 @@ class StreamPrefetch:
             vars(self).pop("_inlet", None)
 
     def _submit(self, room: int) -> None:
+        room = min(room, _MOST_JOB_BYTES)
         job = Receive(self._inlet, room, self._patience)
         if not self._flow.lend(room):
             self._end()

@@ -61,7 +61,7 @@ class Prefetch:
         self._listed_to = self._start
         if source.status is not None:
             self._version = source.status.st_size, source.status.st_mtime_ns
-        self._note(await source.proactor.offload(self._next_scan(self._budget).run))
+        self._note(await source.proactor.offload(self._next_scan(self._step).run))
         self._submit_fill(self._step)
         if not self._fills:
             self._end()
@@ -126,7 +126,7 @@ class Prefetch:
 
     def _next_scan(self, nbytes: int) -> Scan:
         start, source = self._listed_to, self._source
-        stop = start + nbytes
+        stop = min(start + nbytes, source.size)
         return Scan(self._origin, start, stop, source.size, _RUNS_PER_SCAN, cold=source.cold)
 
     def _note(self, listed: list[Framed]) -> None:

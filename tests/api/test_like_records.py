@@ -254,3 +254,10 @@ async def test_a_writer_is_done_with_an_array_when_write_returns(size, tmp_path)
             await writer.write(reused)
     identical = (tmp_path / "a.npy").read_bytes() == expected.getvalue()
     assert identical
+
+
+async def test_read_ahead_may_be_as_good_as_unlimited(tmp_path):
+    arrays = [noise(400 + n % 7, seed=n) for n in range(3000)]
+    (path := tmp_path / "records").write_bytes(npy(*arrays))
+    async with at.open_reader(path, read_ahead=1 << 64) as reader:
+        assert_all_same([array async for _, array in reader], arrays)

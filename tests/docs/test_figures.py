@@ -16,6 +16,11 @@ def test_the_chart_shows_the_recorded_figures():
     assert len(columns) == 8
     for name, column in columns.items():
         assert f">{report.chart_label(name, column)}<" in chart
+    for lengths in report.bars(report.recorded()).values():
+        assert len(lengths) >= 6
+        for label, length in lengths.items():
+            assert f">{label}<" in chart
+            assert f">{length:.2f}<" in chart
 
 
 def test_a_row_says_so_if_no_peer_is_installed():

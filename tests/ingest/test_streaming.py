@@ -106,7 +106,7 @@ async def test_any_records_are_read_in_any_way(seed):
 
 
 @pytest.mark.parametrize("options", [{"dtype": "f4"}, {"device": "cpu:0"}], ids=str)
-@pytest.mark.parametrize("read_ahead", [1 << 19, 1 << 24])
+@pytest.mark.parametrize("read_ahead", [1 << 19, 1 << 24, 1 << 64])
 async def test_they_are_cast_and_uploaded(options, read_ahead):
     arrays = [*FEED, noise(400_000), noise(400_001), *FEED]
     with fed(npy(*arrays)) as sock:
