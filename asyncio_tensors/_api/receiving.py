@@ -46,7 +46,7 @@ class StreamPrefetch:
         self._job: Receive | None = None
         self._running: list[Future[None]] = []
         self._received: Iterator[Received] | None = None
-        self._budget = self._needed = self._began = 0
+        self._budget = self._needed = self._began = self._lent = 0
         self._patience, self._more_to_validate = 0.0, False
         self._proof = _LEAST_PROOF_BYTES  # it grows while taking over does not pay
 
@@ -71,21 +71,22 @@ class StreamPrefetch:
 
     def due(self, freed: int) -> bool:
         """Whether a turn is worth taking, now that the consumer has `freed` so much room."""
-        return bool(self._job.over_for) if self._job else freed >= self._budget // 4
+        return freed >= self._budget // 4 or bool(self._job and self._job.over_for)
 
     def turn(self, room: int, budget: int, *, onward: bool) -> list[Run]:
         """The runs that are complete. With those being read, they may come to cost `room`.
 
         Unless it is to go `onward`, it starts nothing, and ends once all that was begun is given.
         """
-        self._budget = budget
+        most = self._budget = min(budget, _MOST_JOB_BYTES)
         runs = self._take_complete(self._job) if self._job else []
-        if self.active and self._job is None:
-            room -= sum([run.cost for run in runs])
-            if not onward or self._needed > min(budget, _MOST_JOB_BYTES):
-                self._end()
-            elif room >= max(self._needed, budget // 4):
-                self._submit(room)
+        room = min(room - sum([run.cost for run in runs]), most)
+        if self._job is not None:
+            self._job.allow(min(room, self._lent))
+        elif self.active and (not onward or self._needed > most):
+            self._end()
+        elif self.active and room >= max(self._needed, most // 4):
+            self._submit(room)
         return runs
 
     async def wait(self) -> None:
@@ -104,9 +105,8 @@ class StreamPrefetch:
             vars(self).pop("_inlet", None)
 
     def _submit(self, room: int) -> None:
-        room = min(room, _MOST_JOB_BYTES)
-        job = Receive(self._inlet, room, self._patience)
-        if not self._flow.lend(room):
+        job, self._lent = Receive(self._inlet, room, self._patience), self._budget
+        if not self._flow.lend(self._lent):  # the consumer may make more room meanwhile
             self._end()
             return
         self._job, self._running = job, [each for each in self._running if not each.done]

@@ -5,9 +5,7 @@ from .buffers import (
     Ranges,
     byte_view,
     contiguous,
-    copy_bytes,
     drop_bytes,
-    gather_bytes,
     regroup,
 )
 from .casts import Casts, DTypes, cast_fault, is_complex, is_float

@@ -20,7 +20,6 @@ else:
 Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
 """Offsets in a source, each with the buffer that the bytes there belong in."""
 
-_HOLD_GIL_BYTES = 64 << 10
 _BYTE = np.dtype(np.uint8)
 _FIELD_NAMES = re.compile(r":[^:]*:")
 
@@ -39,22 +38,6 @@ def byte_view(buffer: Buffer | HostArray, *, writable: bool = False) -> memoryvi
     if writable and view.readonly:
         raise TypeError("the buffer is read-only")
     return view
-
-
-def copy_bytes(target: memoryview, source: memoryview) -> None:
-    """Copy between buffers of one length; a long copy releases the GIL."""
-    if len(source) <= _HOLD_GIL_BYTES:
-        target[:] = source
-    else:
-        np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
-
-
-def gather_bytes(target: memoryview, sources: Iterable[memoryview]) -> None:
-    """Copy `sources` end to end into the start of `target`."""
-    offset = 0
-    for source in sources:
-        copy_bytes(target[offset : offset + len(source)], source)
-        offset += len(source)
 
 
 def drop_bytes(views: list[memoryview], count: int) -> None:

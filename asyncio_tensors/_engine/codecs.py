@@ -13,13 +13,12 @@ from .._core import (
     Decompressor,
     FormatError,
     StoredTensor,
-    gather_bytes,
     quote,
     regroup,
     view_of,
 )
 from .._io import Sink, Source, StreamSource
-from .._native import copy_summed, crc32, crc_join
+from .._native import copy_summed, crc32, crc_join, gather_bytes
 from .._runtime import Future, Pool, Prefetcher, pace, scratch
 from .cursor import Cursor
 

@@ -7,8 +7,9 @@ after a direct read, so a stream of large tensors has almost nothing copied twic
 from collections.abc import Callable, Iterator
 from time import perf_counter
 
-from .._core import Ranges, blocked_since, contiguous, copy_bytes, drop_bytes, view_of
+from .._core import Ranges, blocked_since, contiguous, drop_bytes, view_of
 from .._io import RangeSource, Source, StreamSource
+from .._native import copy_bytes
 from .._runtime import Pool, scratch
 
 SMALL_BYTES = 64 << 10

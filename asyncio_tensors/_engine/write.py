@@ -3,10 +3,9 @@
 from contextlib import aclosing
 from functools import partial
 
-from .._core import copy_bytes
 from .._devices import DeviceBackend
 from .._io import PIECE_BYTES, Sink
-from .._native import crc_join
+from .._native import copy_bytes, crc_join
 from .._runtime import HUGE_PAGE, Future, Prefetcher, finished, pace
 from .download import download
 from .plan import Chunk, Plan

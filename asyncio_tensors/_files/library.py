@@ -8,10 +8,11 @@ from collections import OrderedDict
 from contextlib import AsyncExitStack
 from typing import TypeVar
 
-from .._core import Index, copy_bytes, view_of
+from .._core import Index, view_of
 from .._engine import Transfer
 from .._formats import Format, Steps, Want
 from .._io import LocalSource, RangeSource
+from .._native import copy_bytes
 from .._runtime import SerialExecutor, scratch, wait_or_cancel, wait_shielded
 from .headers import with_source_name
 

@@ -161,10 +161,11 @@ class Prefetch:
 
     def _take_complete(self) -> Batch | None:
         (batch, job, future), source = self._fills[0], self._source
+        if not job.over and future.error is None:
+            return None
+        source.extents(0, 1)  # raises if a stream's file was closed: its number may be another's
         if future.error is not None:
             raise future.error
-        if not job.over:
-            return None
         if not job.result():
             raise SourceChangedError(
                 f"{source.label}: the file had {source.size:,} bytes, "

@@ -13,14 +13,15 @@ class Run:
         name: The first one's. The others are named by number, from `index` on.
         block: The tensor itself if there is one; else all of them, along a first axis.
         start, stride: Where the first record starts in the source, and how long each is.
+        cost: What it counts against a budget of bytes.
         taken: How many have been handed out.
         ready: Done when the device has the values.
         borrowed: `block` is part of a large array, which a tensor must not keep alive.
     """
 
     __slots__ = (
-        "block", "borrowed", "count", "index", "layout", "name", "ready", "start", "stride",
-        "taken",
+        "block", "borrowed", "cost", "count", "index", "layout", "name", "ready", "start",
+        "stride", "taken",
     )  # fmt: skip
 
     def __init__(
@@ -40,6 +41,7 @@ class Run:
         self.block = block
         self.start = start
         self.stride = stride
+        self.cost = count * max(stride, layout.nbytes) + RUN_OVERHEAD_BYTES
         self.taken = 0
         self.ready: Future[None] | None = None
         self.borrowed = False
@@ -48,15 +50,11 @@ class Run:
         """Take these values, which were cast to `dtype` if that is another."""
         self.block, layout = block, self.layout
         self.layout = Layout.of(dtype, layout.shape, layout.fortran)
+        self.cost = self.count * max(self.stride, self.layout.nbytes) + RUN_OVERHEAD_BYTES
 
     @property
     def end(self) -> int:
         return self.start + self.count * self.stride
-
-    @property
-    def cost(self) -> int:
-        """What it counts against a budget of bytes."""
-        return self.count * max(self.stride, self.layout.nbytes) + RUN_OVERHEAD_BYTES
 
     @property
     def is_message(self) -> bool:

@@ -11,8 +11,8 @@ from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 import anyio
 
-from .._core import Ranges, gather_bytes, regroup
-from .._native import Extent, RowFiles, crc32, crc_join
+from .._core import Ranges, regroup
+from .._native import Extent, RowFiles, crc32, crc_join, gather_bytes
 from .._runtime import Place, Proactor, acquire, current_lane, scratch
 
 

@@ -128,10 +128,15 @@ class FileSource(LocalSource):
         self.file = file
         self.readable, self.writable = file.readable(), file.writable()
         self._files = {0: file}  # for each lane
-        self._version = (status.st_size, status.st_mtime_ns) if guard else None
-        self._sample = self.ends(0, self.size) if guard else b""
+        self._version: tuple[int, int] | None = None
+        if guard:
+            self.guard(status)
         probes = (self._is_cached(self.size * eighth // 8) for eighth in (1, 4, 7))
         self.cold = not (guard and self.size >= _PROBE_FROM and all(probes))
+
+    def guard(self, status: os.stat_result) -> None:
+        self._version = status.st_size, status.st_mtime_ns
+        self._sample = self.ends(0, status.st_size)
 
     def is_quick(self, nbytes: int, pieces: int) -> bool:
         return False

@@ -9,8 +9,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
-from .._core import Ranges, Span, copy_bytes, gather_bytes, view_of, yield_gil
-from .._native import Extent
+from .._core import Ranges, Span, view_of, yield_gil
+from .._native import Extent, copy_bytes, gather_bytes
 from .._runtime import Proactor
 from .base import INLINE_BYTES, PIECE_BYTES, RangeSource
 

@@ -255,8 +255,12 @@ def resolve_source(given: Any) -> Opener[Source]:
         def lend(proactor: Proactor) -> Source:
             source: LocalSource = copy(content)
             source.borrowed = True
+            if isinstance(source, FileSource):
+                source.guard(os.fstat(source.file.fileno()))
             return source.on(proactor, start, partial(setattr, given, "_position"))
 
+        if isinstance(content, FileSource):
+            return on_worker(lend)
         return at_once(lend, Place.LANE, small=content.is_quick(content.size - start, 1))
     if (view := _buffer(given)) is not None:
         return at_once(MemorySource(view, label).on, Place.LANE, small=len(view) <= INLINE_BYTES)

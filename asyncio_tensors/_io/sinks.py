@@ -4,7 +4,8 @@ import errno
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 
-from .._core import Ranges, drop_bytes, gather_bytes, regroup, view_of
+from .._core import Ranges, drop_bytes, regroup, view_of
+from .._native import gather_bytes
 from .._runtime import (
     HUGE_PAGE,
     Future,

@@ -8,15 +8,8 @@ from functools import partial
 from itertools import accumulate, groupby
 from typing import Any, Self
 
-from .._core import (
-    Buffer,
-    Ranges,
-    SourceChangedError,
-    byte_view,
-    copy_bytes,
-    view_of,
-)
-from .._native import Extent
+from .._core import Buffer, Ranges, SourceChangedError, byte_view, view_of
+from .._native import Extent, copy_bytes
 from .._runtime import Proactor, pace, scratch
 from .base import (
     PIECE_BYTES,

@@ -6,7 +6,17 @@ from .chains import Call, Chain
 from .crc import crc32, crc_join
 from .frames import Fill, Framed, Origin, Scan
 from .jobs import Job, Lanes, Port, Queue
-from .moves import CutShortError, Extent, MoveJob, Part, Pieces, copy_on_host, copy_summed
+from .moves import (
+    CutShortError,
+    Extent,
+    MoveJob,
+    Part,
+    Pieces,
+    copy_bytes,
+    copy_on_host,
+    copy_summed,
+    gather_bytes,
+)
 from .receive import WINDOW_BYTES, Inlet, Receive, Received
 from .rows import Gather, RowColumn, RowFile, RowFiles, RowOrder, RowSegment, RowTarget
 from .small_files import ReadFiles

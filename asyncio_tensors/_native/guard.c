@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
+#include <string.h>
 #include <unistd.h>
 
 enum { MOST_DISPLACED = 8 };
@@ -105,4 +106,19 @@ bool at_guarded(void (*read)(void *argument), void *argument) {
     read(argument);
     pthread_setspecific(landing, NULL);
     return true;
+}
+
+typedef struct {
+    void *target;
+    const void *source;
+    size_t nbytes;
+} copy;
+
+static void make_copy(void *argument) {
+    const copy *it = argument;
+    memmove(it->target, it->source, it->nbytes);
+}
+
+bool at_copy(void *target, const void *source, size_t nbytes) {
+    return at_guarded(make_copy, &(copy){target, source, nbytes});
 }

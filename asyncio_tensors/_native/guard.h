@@ -8,4 +8,7 @@
 /* Call `read`. False if a fault cut it short, so it must hold no lock and no allocation. */
 bool at_guarded(void (*read)(void *argument), void *argument);
 
+/* `memmove` under a guard. False if either side is a mapping that faults. */
+AT_EXPORT bool at_copy(void *target, const void *source, size_t nbytes);
+
 #endif

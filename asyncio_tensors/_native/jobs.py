@@ -33,6 +33,10 @@ _in_flight: dict[int, tuple["Job[Any]", "Port", Callable[[], object]]] = {}
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_in_flight))
 
 
+def fault() -> OSError:
+    return OSError(errno.EFAULT, "The memory is a mapped file that was cut short, or is unreadable")
+
+
 class Owned:
     """An object of the core. A forked child leaves its parent's alone: their locks may be held."""
 
@@ -78,7 +82,7 @@ class Job(Owned, ABC, Generic[T]):
         if code == errno.ENOMEM:
             raise MemoryError
         if code == errno.EFAULT:
-            raise OSError(code, "The memory is a mapped file that was cut short, or is unreadable")
+            raise fault()
         if code:
             raise OSError(code, os.strerror(code))
 

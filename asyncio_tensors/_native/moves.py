@@ -3,19 +3,23 @@
 import ctypes
 import struct
 from array import array
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._core import Span, simplify
 from .casts import Kernel
 from .crc import crc_join
-from .jobs import Job
-from .library import INT64, POINTER, address, declare
+from .jobs import Job, fault
+from .library import INT64, POINTER, SIZE, address, declare
 
 _new = declare("at_move_new", POINTER, POINTER, INT64, POINTER, INT64)
 _report = declare("at_move_report", INT64, POINTER)
 _run_briefly = declare("at_job_run", None, POINTER)
 _parts = declare("at_move_parts", POINTER, POINTER)
+_copy_briefly = declare("at_copy", ctypes.c_bool, POINTER, POINTER, SIZE)
+_copy = declare("at_copy", ctypes.c_bool, POINTER, POINTER, SIZE, blocks=True)
 
+_HOLD_GIL_BYTES = 64 << 10
 _PART = struct.Struct("5q")
 _SUSPECT, _CUT_SHORT = 1, 2
 
@@ -122,6 +126,22 @@ class MoveJob(Job[list[Part]]):
         parts = read_parts(_parts(self.handle), count) if count else []
         self.check()
         return parts
+
+
+def copy_bytes(target: memoryview, source: memoryview) -> None:
+    """Copy between flat buffers of one length; a long copy releases the GIL."""
+    assert (len(target), target.readonly) == (len(source), False)
+    copy = _copy_briefly if len(source) <= _HOLD_GIL_BYTES else _copy
+    if source and not copy(address(target), address(source), len(source)):
+        raise fault()
+
+
+def gather_bytes(target: memoryview, sources: Iterable[memoryview]) -> None:
+    """Copy `sources` end to end into the start of `target`."""
+    offset = 0
+    for source in sources:
+        copy_bytes(target[offset : offset + len(source)], source)
+        offset += len(source)
 
 
 def copy_on_host(target: Span, source: Span) -> None:

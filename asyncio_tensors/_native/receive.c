@@ -34,7 +34,7 @@ typedef struct {
 /* Python's table. Times are in nanoseconds. */
 typedef struct {
     int64_t fd, cache_bytes;
-    int64_t room;     /* for records; it falls as they come */
+    int64_t nbytes;   /* of the records so far */
     int64_t patience; /* how long Python takes to respond, which makes batches worth waiting for */
     int64_t window, window_bytes, headers, header_room, most_runs;
     int64_t start, end; /* the window's bytes that are in no run */
@@ -53,7 +53,7 @@ typedef struct {
     intake *it;
     placed *shared; /* owns the block for small records */
     int64_t shared_used, began;
-    atomic_int_fast64_t ended;
+    atomic_int_fast64_t room, ended;
 } receive;
 
 static int64_t now(void) {
@@ -130,9 +130,10 @@ static bool cut(receive *self, bool due) {
         int64_t held = it->end - it->start;
         at_run found = at_frame(data, held);
         int64_t nbytes = found.header_bytes + found.value_bytes;
+        int64_t room = self->room - it->nbytes;
         bool usual = found.count || at_header_is_short(data, held);
-        if (!usual || nbytes > it->room || (due && it->runs && (!found.count || nbytes > held))) {
-            it->needed = nbytes > it->room ? nbytes : 0;
+        if (!usual || nbytes > room || (due && it->runs && (!found.count || nbytes > held))) {
+            it->needed = nbytes > room ? nbytes : 0;
             it->flowing = usual;
             return false;
         }
@@ -150,7 +151,7 @@ static bool cut(receive *self, bool due) {
         int64_t taken = at_min(nbytes, held);
         memcpy(at_pointer(values), data + found.header_bytes, (size_t)(taken - found.header_bytes));
         it->start += taken;
-        it->room -= nbytes;
+        it->nbytes += nbytes;
         it->lacking = nbytes - taken;
     }
     it->start = it->end = 0;
@@ -225,6 +226,9 @@ AT_EXPORT at_job *at_receive_new(intake *it) {
     }
     return (at_job *)self;
 }
+
+/* At any time: let its records come to this many bytes in all. */
+AT_EXPORT void at_receive_allow(receive *self, int64_t room) { self->room = room; }
 
 /* How long ago it made its last touch of the table; 0 until then. A port tells a little later. */
 AT_EXPORT int64_t at_receive_over_for(receive *self) {

@@ -14,11 +14,12 @@ from .jobs import Job
 from .library import INT64, POINTER, address, declare
 
 _new = declare("at_receive_new", POINTER, POINTER)
+_allow = declare("at_receive_allow", None, POINTER, INT64)
 _over_for = declare("at_receive_over_for", INT64, POINTER)
 
 WINDOW_BYTES = 256 << 10
 _SMALL_BYTES, _MOST_RUNS, _HEADER_BYTES = 64 << 10, 2048, 256 << 10
-_ROOM, _STATE = 2, slice(9, 12)
+_NBYTES, _STATE = 2, slice(9, 12)
 _RUNS, _LISTED, _LACKING, _NEEDED, _FLOWING, _ERROR, _ROWS = range(12, 19)
 _EMPTY_TABLE = array("q", bytes(8 * (_ROWS + 5 * _MOST_RUNS)))
 
@@ -59,10 +60,15 @@ class Receive(Job[None]):
     queue = "streams"
 
     def __init__(self, inlet: Inlet, room: int, patience: float) -> None:
-        self._inlet, self._room, self._table = inlet, room, _EMPTY_TABLE[:]
-        head = inlet.fd, inlet.cache_bytes, room, int(patience * 1e9), *inlet.places, _MOST_RUNS
+        self._inlet, self._table = inlet, _EMPTY_TABLE[:]
+        head = inlet.fd, inlet.cache_bytes, 0, int(patience * 1e9), *inlet.places, _MOST_RUNS
         self._table[:_RUNS] = array("q", head) + inlet.state
         super().__init__(_new(self._table.buffer_info()[0]))
+        self.allow(room)
+
+    def allow(self, room: int) -> None:
+        """Change its `room`, even while it runs."""
+        _allow(self.handle, room)
 
     def result(self) -> None:
         self.check()
@@ -75,7 +81,7 @@ class Receive(Job[None]):
 
     @property
     def nbytes(self) -> int:
-        return self._room - self._table[_ROOM]
+        return self._table[_NBYTES]
 
     @property
     def flowing(self) -> bool:

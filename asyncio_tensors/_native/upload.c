@@ -61,8 +61,12 @@ static int64_t now(void) {
 
 static int64_t round_up(int64_t number, int64_t unit) { return (number + unit - 1) / unit * unit; }
 
+enum { FAULT = -1 }; /* no driver's code: the target is a mapped file that was cut short */
+
 static bool succeeded(upload *self, int code) {
-    if (code && at_fail(&self->job, EIO)) {
+    if (code == FAULT) {
+        at_fail(&self->job, EFAULT);
+    } else if (code && at_fail(&self->job, EIO)) {
         self->outcome.device_error = code;
     }
     return !code;
@@ -283,6 +287,5 @@ AT_EXPORT const outcome *at_upload_outcome(const upload *self) { return &self->o
 /* All that `cpu:N` needs of a table: the lane itself is its copy engine. */
 AT_EXPORT int at_copy_to_host(uint64_t target, const void *source, size_t nbytes, void *stream) {
     (void)stream;
-    memcpy(at_pointer((int64_t)target), source, nbytes);
-    return 0;
+    return at_copy(at_pointer((int64_t)target), source, nbytes) ? 0 : FAULT;
 }

@@ -2,6 +2,7 @@
 
 import _thread
 import os
+import signal
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -24,6 +25,9 @@ from .topology import Node
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
+
+_SIGNAL_MASK = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+"""A thread that a lane of the core starts would inherit its mask, as would its subprocesses."""
 
 _IDLE_SECONDS = 30.0
 
@@ -165,6 +169,7 @@ class Workers:
 
     def _serve(self) -> None:
         this_thread.library = True
+        signal.pthread_sigmask(signal.SIG_SETMASK, _SIGNAL_MASK)
         self._node.bind_thread()
         _wake_politely()
         me = threading.current_thread()

@@ -4,7 +4,8 @@ import errno
 
 import anyio
 
-from .._core import Buffer, byte_view, copy_bytes, whole_number
+from .._core import Buffer, byte_view, whole_number
+from .._native import copy_bytes
 from .._runtime import FifoLock
 
 _MOST_BYTES = 256 << 10  # so that no copy holds the loop

@@ -261,3 +261,27 @@ async def test_read_ahead_may_be_as_good_as_unlimited(tmp_path):
     (path := tmp_path / "records").write_bytes(npy(*arrays))
     async with at.open_reader(path, read_ahead=1 << 64) as reader:
         assert_all_same([array async for _, array in reader], arrays)
+
+
+@on_one_loop
+@pytest.mark.parametrize("change", ["closed", "rewritten"])
+async def test_a_file_stream_that_changes_under_a_reader_gives_no_other_values(change, tmp_path):
+    path, other, arrays, found = tmp_path / "a", tmp_path / "b", alike(60), []
+    for each, values in (path, arrays), (other, alike(60, seed=100)):
+        each.write_bytes(npy(*values))
+        os.utime(each, (0, 0))
+
+    async def read_on():
+        async for _, array in reader:
+            found.append(array)
+
+    async with await at.FileStream.open(path) as stream:
+        async with at.open_reader(stream, read_ahead=1 << 20) as reader:
+            found += [(await reader.read())[1] for _ in range(20)]
+            if change == "closed":
+                await stream.aclose()
+            else:
+                path.write_bytes(other.read_bytes())
+            with other.open("rb"), pytest.raises((ValueError, at.SourceChangedError)):
+                await read_on()
+    assert_all_same(found, arrays[: len(found)])

@@ -223,10 +223,58 @@ def test_an_out_whose_file_was_cut_short_is_an_error(tmp_path):
                 partial(at.load, small.read_bytes(), out=out),
                 partial(at.load_many, [small, small], out=[None, out]),
                 partial(at.load_dict, named, out={"a": out}),
+                partial(at.load, small, out=out, device="cpu:0"),
+                partial(at.load, at.VectoredStream([small.read_bytes()]), out=np.asarray(out)),
             ]:
                 try:
                     asyncio.run(call())
                 except OSError as error:
                     print("cut short" in str(error))
     """
-    assert run_child(code, tmp_path).split() == ["True"] * 8
+    assert run_child(code, tmp_path).split() == ["True"] * 12
+
+
+@pytest.mark.parametrize("kept", [200 * 65_664, 4096])
+def test_a_mapped_source_that_is_cut_short_is_an_error_and_is_let_go(kept, tmp_path):
+    code = f"""
+        import mmap
+
+        async def main(mapped):
+            async with at.open_reader(mapped, read_ahead=1 << 20) as reader:
+                await reader.read()
+                file.truncate({kept})
+                async for _ in reader:
+                    pass
+
+        with open(sys.argv[1] + "/records", "w+b", buffering=0) as file:
+            for number in range(400):
+                np.save(file, np.full(16_384, number, "f4"))
+            with mmap.mmap(file.fileno(), 0) as mapped:
+                try:
+                    asyncio.run(main(mapped))
+                except (OSError, at.FormatError):
+                    mapped.close()
+                    print("refused")
+    """
+    assert run_child(code, tmp_path).split() == ["refused"]
+
+
+def test_threads_that_an_upload_starts_block_no_signal(tmp_path):
+    code = """
+        import signal, threading
+
+        class Peer:
+            def read(self, _):
+                together.wait()
+                print(len(signal.pthread_sigmask(signal.SIG_BLOCK, ())), end=" ")
+                raise OSError
+
+        async def main(path):
+            await at.save(path, np.ones(8 << 20, "f4"))
+            await at.load(path, device="cpu:0", dtype="f2")
+            await asyncio.gather(*[at.load(Peer()) for _ in range(6)], return_exceptions=True)
+
+        together = threading.Barrier(6)
+        asyncio.run(main(sys.argv[1] + "/a.npy"))
+    """
+    assert set(run_child(code, tmp_path)) == set("0 ")

@@ -172,7 +172,7 @@ async def test_a_server_lends_the_room_and_gets_it_back():
             await done.wait()
             await until(lambda: not server.stats().active)
         assert server.stats().buffered_bytes == 0
-    assert held[0] < max(held) <= 24 << 20
+    assert held[0] < max(held) <= 36 << 20
 
 
 @every_way

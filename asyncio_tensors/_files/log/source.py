@@ -18,7 +18,6 @@ from ..._core import (
     TensorSpec,
     Variable,
     byte_view,
-    copy_bytes,
     index_of,
     is_text,
     is_variable_spec,
@@ -34,6 +33,7 @@ from ..._formats import (
     value_spec,
 )
 from ..._io import JoinedSource, RangeSource, Source
+from ..._native import copy_bytes
 from ..headers import parse_header, sniff, with_source_name
 from .folder import LogFolder
 from .shard import ReadItems, Shard

@@ -25,7 +25,8 @@ from typing import BinaryIO
 
 import anyio
 
-from ..._core import Ranges, contiguous, copy_bytes, quote_path, yield_gil
+from ..._core import Ranges, contiguous, quote_path, yield_gil
+from ..._native import copy_bytes
 from ..._runtime import acquire, map_bounded, scratch
 from ..base import RangeSource
 from ..files import expand, read_at, sync_file, write_at

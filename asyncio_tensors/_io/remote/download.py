@@ -10,17 +10,8 @@ from typing import NamedTuple
 
 import anyio
 
-from ..._core import (
-    Buffer,
-    Ranges,
-    SourceChangedError,
-    TruncatedError,
-    copy_bytes,
-    quote,
-    view_of,
-    yield_gil,
-)
-from ..._native import crc32
+from ..._core import Buffer, Ranges, SourceChangedError, TruncatedError, quote, view_of, yield_gil
+from ..._native import copy_bytes, crc32
 from ..base import Source
 from .session import Session
 from .urls import RemoteOptions

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 import anyio
 
-from ..._core import Ranges, copy_bytes, yield_gil
+from ..._core import Ranges, yield_gil
+from ..._native import copy_bytes
 from ..._runtime import Task, pace, scratch, together, wait_detached
 from ..base import RangeSource
 from ..sources import PieceSource, Spool
