@@ -50,7 +50,7 @@ def takeovers(monkeypatch):
 @contextmanager
 def sending(sock, data):
     def send():
-        with suppress(ConnectionError):
+        with suppress(OSError):
             sock.sendall(data)
             sock.shutdown(socket.SHUT_WR)
 
