@@ -46,9 +46,9 @@ from ._core import (
 )
 from ._core import publish as _publish
 from ._dataset import Batches, Dataset
-from ._files import Message
 from ._io import FileStream, MemoryStream, RangeReadable, Readable, VectoredStream, Writable
 from ._models import IncompatibleKeys, load_model
+from ._reading import Message
 
 __version__ = "0.1.0"
 

@@ -12,13 +12,11 @@ from .devices import (
     pinned_empty,
     to_torch,
 )
-from .flow import FlowControl
 from .handle import Handle
 from .loading import SourceLike, load, load_dict, load_many
 from .operation import Operation, Progress
 from .pool import PoolStats, ProactorPool, inner_pool
 from .queue import Event, Queue
-from .read_ahead import READ_AHEAD_BYTES
 from .reader import Reader, open_reader
 from .saving import save
 from .writer import Writer, open_writer

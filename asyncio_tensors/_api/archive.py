@@ -23,18 +23,10 @@ from .._core import (
 )
 from .._devices import Operand, operand
 from .._engine import ON_HOST, Cursor, Transfer, read_tensor
-from .._files import (
-    TRAILING,
-    DictLoad,
-    Format,
-    RecordStream,
-    expected_format,
-    pairs_in,
-    read_rows,
-    source_opener,
-)
+from .._formats import Format, expected_format
 from .._io import Access, Opener, Source
 from .._native import RowFiles
+from .._reading import TRAILING, DictLoad, RecordStream, pairs_in, read_rows, source_opener
 from .._runtime import Cancelled, Future, Place, cancel_and_wait, pace
 from .devices import DeviceChoice, DeviceLike
 from .handle import Handle

@@ -18,7 +18,7 @@ from .._core import (
     whole_number,
 )
 from .._devices import is_plain_array
-from .._files import Message
+from .._reading import Message
 from .._runtime import FifoLock, block_on, pace
 from .archive import Archive as AsyncArchive
 from .archive import open_archive as async_open_archive

@@ -21,17 +21,9 @@ from .._core import (
 )
 from .._devices import HOST, Operand, operand
 from .._engine import Destination, Overlaps, place
-from .._files import (
-    Format,
-    SmallFiles,
-    expected_format,
-    load_named,
-    load_one,
-    load_small,
-    small_path,
-    source_opener,
-)
+from .._formats import Format, expected_format
 from .._io import Access, local_path
+from .._reading import SmallFiles, load_named, load_one, load_small, small_path, source_opener
 from .._runtime import (
     Future,
     LoopScheduler,

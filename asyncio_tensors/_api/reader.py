@@ -33,8 +33,18 @@ from .._core import (
 )
 from .._devices import Operand, operand
 from .._engine import mismatch
-from .._files import Message, RecordStream, Run, expected_format, source_opener
+from .._formats import expected_format
 from .._io import Access, Opener, Source
+from .._reading import (
+    READ_AHEAD_BYTES,
+    FlowControl,
+    Message,
+    ReadAhead,
+    RecordStream,
+    Run,
+    reading_into,
+    source_opener,
+)
 from .._runtime import (
     Cancelled,
     FifoLock,
@@ -47,12 +57,10 @@ from .._runtime import (
     wait_detached,
 )
 from .devices import DeviceChoice, DeviceLike
-from .flow import FlowControl
 from .handle import Handle
 from .loading import SourceLike, name_list
 from .operation import Operation, Progress
 from .pool import ProactorPool
-from .read_ahead import READ_AHEAD_BYTES, ReadAhead, reading_into
 from .stack import Stack
 
 _MOST_OFFERS = 1024

@@ -18,13 +18,7 @@ from .._core import (
     quote,
 )
 from .._devices import Operand, is_plain_array, operand
-from .._files import (
-    Target,
-    TargetLike,
-    WriteOptions,
-    checked_metadata,
-    save_all,
-)
+from .._formats import WriteOptions
 from .._io import Writing
 from .._runtime import (
     LoopScheduler,
@@ -33,6 +27,7 @@ from .._runtime import (
     on_calling_thread,
     pace,
 )
+from .._writing import Target, TargetLike, checked_metadata, save_all
 from .operation import Operation, Progress
 from .pool import ProactorPool, inner_pool
 

@@ -2,7 +2,7 @@
 
 from .._core import Array, Layout
 from .._engine import Destination
-from .._files import Run
+from .._reading import Run
 from .._runtime import HUGE_PAGE
 from .operation import Operation
 

@@ -33,19 +33,10 @@ from .._core import (
 )
 from .._devices import Operand, is_plain_array, operand
 from .._engine import Transfer
-from .._files import (
-    SAFETENSORS,
-    Target,
-    TargetLike,
-    WriteOptions,
-    checked_metadata,
-    checked_specs,
-    message_head,
-    stored_dtype,
-    total_bytes,
-)
+from .._formats import SAFETENSORS, WriteOptions
 from .._io import INLINE_BYTES, PIECE_BYTES, Writing
 from .._native import Cast
+from .._reading import message_head
 from .._runtime import (
     Cancelled,
     FifoLock,
@@ -58,6 +49,14 @@ from .._runtime import (
     on_calling_thread,
     pace,
     wait_detached,
+)
+from .._writing import (
+    Target,
+    TargetLike,
+    checked_metadata,
+    checked_specs,
+    stored_dtype,
+    total_bytes,
 )
 from .handle import Handle
 from .operation import Operation, Progress

@@ -30,13 +30,16 @@ from .._core import (
 )
 from .._devices import Operand
 from .._engine import Transfer
-from .._files import History, Manifest, MissingShardError, Tile, Tiled, file_stem
+from .._formats import Manifest, Tile, Tiled
 from .._io import Access, folder_at
+from .._reading import MissingShardError
 from .._runtime import FifoLock, Future, all_done, pace, wait_detached
 from .background import Background
+from .history import History
 from .restore import Restore
 from .snapshot import Snapshot, room_for
 from .state import Encoder
+from .steps import file_stem
 
 _ATTEMPTS = 100
 _DAMAGE = FormatError, LimitError, EndOfTensors, MissingShardError

@@ -13,19 +13,13 @@ from .._api import ProactorPool
 from .._core import Layout, Limits, Shape, quote
 from .._devices import Operand
 from .._engine import Box, Transfer, boxes, part_of
-from .._files import (
-    Leaf,
-    Manifest,
-    StatePath,
-    Step,
-    Tile,
-    Tiled,
-    commit_step,
-    file_stem,
-)
+from .._formats import Manifest, Tile, Tiled
+from .._reading import Leaf, StatePath
 from .._runtime import block_on
+from .history import commit_step
 from .snapshot import Snapshot
 from .state import Encoder, Names, leaves
+from .steps import Step, file_stem
 from .storage import BATCH_BYTES, Storage, done, import_torch, is_addressable, is_opaque
 from .tensors import numpy_dtype, operand_of
 

@@ -21,9 +21,11 @@ from .._core import (
 )
 from .._devices import Operand
 from .._engine import Transfer, box_at, copy_values
-from .._files import Leaf, Manifest, Step, Tiled, Tiles, decode_state
+from .._formats import Manifest, Tiled
+from .._reading import Leaf, Tiles, decode_state
 from .._runtime import Place, block_on
 from .state import leaves
+from .steps import Step
 from .storage import BATCH_BYTES, Storage, done, import_torch, is_addressable
 from .tensors import operand_of, torch_dtype
 

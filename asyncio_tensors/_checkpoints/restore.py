@@ -10,18 +10,11 @@ from .._api import DeviceChoice, DeviceLike, Operation, to_torch
 from .._core import Array, FormatError, SourceChangedError, listing, quote, require
 from .._devices import Operand
 from .._engine import ON_HOST, Destination, Transfer
-from .._files import (
-    DictLoad,
-    Leaf,
-    Manifest,
-    RecordStream,
-    StatePath,
-    Step,
-    decode_state,
-    with_records,
-)
+from .._formats import Manifest
+from .._reading import DictLoad, Leaf, RecordStream, StatePath, decode_state, with_records
 from .._runtime import on_calling_thread, pace, wait_detached, wait_or_cancel
 from .state import Walk, children, described, is_module_state, kind_of, leaves
+from .steps import Step
 from .tensors import allocate, copies_in
 
 _PLAIN = type(None), int, float, str, bytes

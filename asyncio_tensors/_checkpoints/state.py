@@ -9,7 +9,8 @@ import numpy as np
 
 from .._core import packed_type, quote, yield_gil
 from .._devices import Operand, is_instance
-from .._files import STATE_MAPPINGS, Leaf, StatePath, fits_a_step
+from .._formats import fits_a_step
+from .._reading import STATE_MAPPINGS, Leaf, StatePath
 from .._runtime import pace
 from .tensors import operand_of
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from .._api import Operation, ProactorPool
 from .._core import Limits, Overflow, require
-from .._files import Step
 from .._io import BUCKETS, Access, folder_at, local_path, public_options, url_scheme
+from .steps import Step
 from .tensors import numpy_dtype
 
 BATCH_BYTES = 2 << 30

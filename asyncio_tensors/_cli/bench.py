@@ -13,10 +13,10 @@ from time import perf_counter
 from .._api import Device, copy, load, load_dict, open_device, pinned_empty
 from .._core import Array, Index, LibraryCodec, StoredTensor
 from .._engine import Box, boxes
-from .._files import Contents, descriptor
 from .._io import RangeSource
 from .._runtime import host_empty, scratch, together, wait_or_cancel
 from . import terminal
+from .contents import Contents, descriptor
 from .process import run_transfer
 
 _ROUNDS = 3

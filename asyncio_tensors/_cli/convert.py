@@ -23,26 +23,12 @@ from .._core import (
     without_marks,
 )
 from .._engine import Transfer
-from .._files import (
-    SAFETENSORS,
-    SHARD_FORMAT,
-    Contents,
-    Format,
-    Output,
-    PieceReader,
-    Pieces,
-    Target,
-    WriteOptions,
-    by_name,
-    by_suffix,
-    descriptor,
-    holds_packed,
-    is_row_shard,
-    may_have_shards,
-    resolve_folder,
-)
+from .._formats import SAFETENSORS, Format, WriteOptions, by_name, by_suffix, holds_packed
 from .._io import Access, Source, Writing, expand, local_path, resolve_target, url_label
+from .._log import is_row_shard
+from .._writing import Output, Pieces, Target, may_have_shards, resolve_folder
 from . import terminal
+from .contents import Contents, PieceReader, descriptor
 from .process import run_transfer
 from .selection import Selection, check_losses
 
@@ -151,7 +137,7 @@ def _asked_format(options: Namespace, target: object) -> Format | None:
         return by_name(options.format)
     if options.target == "-":
         return None
-    if format := by_suffix(resolve_target(target).name) or (SHARD_FORMAT if sharded else None):
+    if format := by_suffix(resolve_target(target).name) or (SAFETENSORS if sharded else None):
         return format
     raise ValueError(
         "the target's suffix is not .npy, .npz, .safetensors or .h5; name its format with --format"
@@ -268,7 +254,7 @@ async def _convert(
 ) -> None:
     transfer = contents.records.transfer
     own = contents.format
-    format = format or (own if own.writable else SHARD_FORMAT)
+    format = format or (own if own.writable else SAFETENSORS)
     _check_flags(options, format)
     casts = options.dtype and replace(options.dtype, floats_only=contents.format.stores_names)
     chosen, losses, kept = None, [], set()

@@ -11,9 +11,9 @@ import numpy as np
 
 from .._core import DType, HostArray, Shape, StoredTensor, cast_fault, is_extension, native, quote
 from .._engine import Transfer
-from .._files import Contents, PieceReader, PieceStream
 from ..testing._compare import Tolerance, find_gaps, kind_of, show_value
 from . import terminal
+from .contents import Contents, PieceReader, PieceStream
 from .process import run_transfer
 from .selection import Selection, check_losses
 

@@ -6,8 +6,9 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
 from .._core import StoredTensor
-from .._files import TRAILING, Contents
+from .._reading import TRAILING
 from . import terminal
+from .contents import Contents
 from .process import run_transfer
 
 _SHOWN_CHARACTERS = 1000  # of a value such as a vocabulary

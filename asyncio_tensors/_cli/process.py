@@ -15,9 +15,10 @@ from typing import TypeVar
 from .._api import Operation
 from .._core import Limits, Overflow, TensorIOError, quote_path
 from .._engine import Transfer
-from .._files import MissingShardError, open_contents
+from .._reading import MissingShardError
 from .._runtime import Place, block_on
 from .arguments import parser
+from .contents import open_contents
 from .terminal import endpoint, show, tell, wants_progress
 
 T = TypeVar("T")

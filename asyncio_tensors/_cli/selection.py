@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from fnmatch import translate
 
 from .._core import listing, quote
-from .._files import Contents, pairs_in
+from .._reading import pairs_in
+from .contents import Contents
 
 
 def _matches(flag: str, patterns: list[str], names: dict[str, None]) -> set[str]:

@@ -16,7 +16,8 @@ import uvicorn
 
 from .._api import Operation
 from .._core import TensorIOError, TensorSpec, quote, quote_path
-from .._files import Message, row_dtype
+from .._formats import row_dtype
+from .._reading import Message
 from .._runtime import Place, block_on, spawn, wait_detached, wait_shielded
 from ..ingest import Metrics, ShardWriter, asgi_app, serve, store
 from ..ingest._access import check_protected

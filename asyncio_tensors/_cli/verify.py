@@ -9,8 +9,9 @@ from functools import partial
 import numpy as np
 
 from .._core import EndOfTensors, FormatError, HostArray, TruncatedError, is_float, listing, quote
-from .._files import Contents, MissingShardError, PieceReader, RowsSource
+from .._reading import MissingShardError, RowsSource
 from . import terminal
+from .contents import Contents, PieceReader
 from .process import explain, run_transfer
 from .selection import check_losses
 

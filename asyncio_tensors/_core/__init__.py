@@ -1,13 +1,6 @@
 """Vocabulary that every layer shares: errors, limits, dtypes, specs and strided layouts."""
 
-from .buffers import (
-    Buffer,
-    Ranges,
-    byte_view,
-    contiguous,
-    drop_bytes,
-    regroup,
-)
+from .buffers import Buffer, Ranges, byte_view, contiguous, drop_bytes, regroup
 from .casts import Casts, DTypes, cast_fault, is_complex, is_float
 from .decompress import Decompressor, fast_gzip
 from .dtypes import (
@@ -109,14 +102,5 @@ from .ragged import (
     variables,
     without_marks,
 )
-from .spans import (
-    Exposed,
-    Region,
-    Span,
-    address_of,
-    c_strides,
-    merge_axes,
-    row_numbers,
-    simplify,
-)
+from .spans import Exposed, Region, Span, address_of, c_strides, merge_axes, row_numbers, simplify
 from .views import view_of

@@ -24,7 +24,7 @@ from .._core import (
     row_numbers,
     whole_number,
 )
-from .._files import expected_format
+from .._formats import expected_format
 from .._io import Access, public_options
 from .._runtime import Place, pace
 from .batches import Batches, BlockingBatches, EpochSettings, Transform

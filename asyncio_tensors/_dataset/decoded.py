@@ -6,8 +6,8 @@ import numpy as np
 
 from .._core import Compressed, HostArray, LimitError, StoredTensor, byte_view, quote
 from .._engine import ON_HOST, Cursor, SlabReader, Transfer, read_tensor
-from .._files import RecordStream
 from .._io import Source
+from .._reading import RecordStream
 from .._runtime import pace
 from .files import Opened, OpenFiles
 from .picks import Pick

@@ -24,18 +24,13 @@ from .._core import (
     variables,
 )
 from .._engine import Cursor, Transfer, check_tensor
-from .._files import (
-    Alike,
-    Format,
-    RecordStream,
-    numbered,
-    read_shard_index,
-)
+from .._formats import Format
 from .._io import (
     Access,
     JoinedSource,
     sibling_url,
 )
+from .._reading import Alike, RecordStream, numbered, read_shard_index
 from .._runtime import pace
 from .files import identify, opened
 from .listing import is_url

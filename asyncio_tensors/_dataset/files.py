@@ -12,7 +12,6 @@ from functools import partial
 
 from .._core import SourceChangedError, StoredTensor, quote_path
 from .._engine import SlabReader, Transfer
-from .._files import RowsSource, source_opener
 from .._io import (
     Access,
     FileSource,
@@ -24,6 +23,7 @@ from .._io import (
     open_url,
     open_without_waiting,
 )
+from .._reading import RowsSource, source_opener
 from .._runtime import FifoLock, Future, Proactor, wait_detached
 from .listing import is_url
 from .table import File, Stamp

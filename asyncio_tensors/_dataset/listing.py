@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._core import quote_path, yield_gil
-from .._files import MARKER, by_suffix, holds_rows, local_entry, remote_entry
+from .._formats import by_suffix
 from .._io import (
     BUCKETS,
     Access,
@@ -23,6 +23,8 @@ from .._io import (
     url_label,
     url_scheme,
 )
+from .._log import MARKER, holds_rows
+from .._reading import local_entry, remote_entry
 from .._runtime import Proactor, pace, wait_detached
 
 _MAGIC = re.compile(r"[*?[]")

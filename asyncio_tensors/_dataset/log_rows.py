@@ -14,16 +14,8 @@ from itertools import chain, dropwhile, islice, zip_longest
 import numpy as np
 
 from .._core import FormatError, SourceChangedError, byte_view, yield_gil
-from .._files import (
-    LogFolder,
-    OffsetError,
-    Shard,
-    journal_name,
-    log_folder,
-    read_marker,
-    shard_files,
-)
 from .._io import Access
+from .._log import LogFolder, OffsetError, Shard, journal_name, log_folder, read_marker, shard_files
 from .._runtime import FifoLock, Proactor
 from .files import changed, exact_version
 from .log_shards import sample_of

@@ -19,26 +19,22 @@ from .._core import (
     is_variable_spec,
 )
 from .._engine import Transfer
-from .._files import (
+from .._formats import Format, is_span_field, row_columns, value_spec, values_header
+from .._io import Access, LocalSource, split_url
+from .._log import (
     MARKER,
     VALUES,
-    Format,
     LogFolder,
     OffsetError,
     Shard,
     is_row_shard,
-    is_span_field,
     log_folder,
     open_shard,
     open_view,
     read_marker,
-    row_columns,
-    row_shard_header,
     shard_number,
-    value_spec,
-    values_header,
 )
-from .._io import Access, LocalSource, split_url
+from .._reading import row_shard_header
 from .._runtime import map_bounded, pace, scratch
 from .describe import ScannedFile
 from .files import OPEN_AT_ONCE, identify, opened

@@ -5,8 +5,9 @@ from functools import partial
 
 from .._core import FormatError, TensorSpec, check_tensor_bytes, check_tensor_count
 from .._engine import Transfer
-from .._files import MARKER, with_source_name
 from .._io import Access
+from .._log import MARKER
+from .._reading import with_source_name
 from .._runtime import map_bounded, wait_detached
 from .files import OPEN_AT_ONCE, identify, opened
 from .listing import absolute, find_files, is_pattern, is_url

@@ -16,7 +16,7 @@ from .._core import (
     yield_gil,
 )
 from .._engine import Transfer
-from .._files import Format
+from .._formats import Format
 from .._io import Access, not_found
 from .._runtime import map_bounded, wait_detached
 from .describe import NAMELESS, ScannedFile, describe, pair_up

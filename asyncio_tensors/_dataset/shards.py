@@ -12,15 +12,10 @@ from itertools import compress
 
 from .._core import FormatError, LimitError, TruncatedError, listing, quote_path, yield_gil
 from .._engine import Cursor, Transfer
-from .._files import (
-    MANIFEST,
-    MARKER,
-    RecordStream,
-    by_suffix,
-    read_shard_index,
-    shard_number,
-)
+from .._formats import MANIFEST, by_suffix
 from .._io import Access, not_found, url_label
+from .._log import MARKER, shard_number
+from .._reading import RecordStream, read_shard_index
 from .._runtime import map_bounded, pace, wait_detached
 from .files import OPEN_AT_ONCE, opened
 from .listing import Listed, is_url, logs_inside

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .._core import DType, StoredTensor, TensorSpec, is_text, is_variable_spec, quote, quote_path
-from .._files import value_spec
+from .._formats import value_spec
 from .._io import Version, split_url, url_label
 
 Indices: TypeAlias = npt.NDArray[np.int64]

@@ -1,22 +1,11 @@
 """The formats. They describe bytes, and never move them."""
 
-from .base import (
-    JSON_FAULTS,
-    SNIFF_BYTES,
-    Encoder,
-    Format,
-    Parser,
-    Record,
-    Steps,
-    Want,
-    WriteOptions,
-)
+from .base import JSON_FAULTS, SNIFF_BYTES, Format, Parser, Record, Steps, Want, WriteOptions
 from .manifest import LAST_COMMIT, MANIFEST, Manifest, Tile, Tiled, fits_a_step
 from .npy import LongHeaders, npy_layout
 from .registry import (
     NPY,
     SAFETENSORS,
-    SHARD_FORMAT,
     by_content,
     by_name,
     by_suffix,

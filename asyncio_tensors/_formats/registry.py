@@ -13,8 +13,6 @@ from .torch import Torch
 
 NPY = Npy()
 SAFETENSORS = Safetensors()
-SHARD_FORMAT: Format = SAFETENSORS
-"""That of the shards which are written."""
 _FORMATS: dict[str, Format] = {
     each.name: each for each in (NPY, Npz(), Torch(), Gguf(), Hdf5(), SAFETENSORS, MegEngine())
 }

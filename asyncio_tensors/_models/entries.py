@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 from .._api import Archive
 from .._core import FormatError, StoredTensor, quote, reasons
-from .._files import EXTRA_STATE, RecordStream, SavedDict, SavedValue
+from .._formats import EXTRA_STATE, SavedDict, SavedValue
+from .._reading import RecordStream
 from .._runtime import job_checkpoint
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None] | None

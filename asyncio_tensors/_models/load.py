@@ -18,7 +18,7 @@ from .._api import (
     open_archive,
 )
 from .._core import Casts, Limits, Overflow, require
-from .._files import read_saved_dicts
+from .._reading import read_saved_dicts
 from .._runtime import on_calling_thread, pace, wait_or_cancel, wait_shielded
 from .entries import Entries, Rename, renamed
 from .finish import IncompatibleKeys

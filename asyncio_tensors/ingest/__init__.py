@@ -1,7 +1,7 @@
 """Services that receive tensors from many clients, batch them, and store them in a log."""
 
 from .._core import publish as _publish
-from .._files import OffsetError
+from .._log import OffsetError
 from ._backups import backup
 from ._batcher import Batcher
 from ._blocking import BlockingProducer

@@ -9,8 +9,8 @@ import anyio
 
 from .._api import Operation, ProactorPool, Progress
 from .._core import quote_path
-from .._files import copy_log
 from .._io import BUCKETS, Access, local_path, url_scheme
+from .._log import copy_log
 from .._runtime import Future, Place, wait_detached
 from ._commits import Committer
 from ._faults import log

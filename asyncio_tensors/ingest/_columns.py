@@ -26,7 +26,7 @@ from .._core import (
     used,
 )
 from .._devices import operand
-from .._files import checked_specs
+from .._writing import checked_specs
 
 SpecsLike: TypeAlias = Iterable[TensorSpec] | Mapping[str, TensorSpec]
 Tensors: TypeAlias = dict[str, Array]

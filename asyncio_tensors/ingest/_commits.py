@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from .._core import FormatError, Ragged, byte_view, encode_text, is_text, quote, quote_path, used
-from .._files import Draft, LogWriter, Verdict
+from .._log import Draft, LogWriter, Verdict
 from .._native import crc32
 from .._runtime import (
     Cancelled,

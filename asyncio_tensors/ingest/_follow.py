@@ -8,8 +8,8 @@ from typing import Self, TypeAlias
 from .._api import DeviceChoice, DeviceLike, Handle, Operation, ProactorPool
 from .._core import whole_number
 from .._engine import place_columns
-from .._files import Tail, log_folder
 from .._io import Access, local_path
+from .._log import Tail, log_folder
 from .._runtime import (
     Cancelled,
     FifoLock,

@@ -27,7 +27,7 @@ from .._core import (
     quote,
     whole_number,
 )
-from .._files import Message
+from .._reading import Message
 from .._runtime import (
     FifoLock,
     Future,

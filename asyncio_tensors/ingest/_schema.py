@@ -20,7 +20,8 @@ from .._core import (
     quote_path,
     used,
 )
-from .._files import LogWriter, repeated, row_dtype
+from .._formats import row_dtype
+from .._log import LogWriter, repeated
 from ._columns import SpecsLike, Tensors, by_name, check_names, common_count, fit_rows, row_spec
 from ._faults import ColumnsError
 

@@ -9,8 +9,8 @@ import anyio
 
 from .._api import Handle, Operation, ProactorPool
 from .._core import Array, MismatchError, whole_number
-from .._files import LogWriter, Policy
 from .._io import Access, local_path
+from .._log import LogWriter, Policy
 from .._runtime import (
     Cancelled,
     Future,

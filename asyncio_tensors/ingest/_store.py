@@ -9,7 +9,7 @@ import numpy as np
 
 from .._api import Reader, Writer
 from .._core import EndOfTensors, FormatError, LimitError, MismatchError, TruncatedError
-from .._files import Message
+from .._reading import Message
 from .._runtime import Wakeup, together, wait_detached, wait_or_cancel
 from ._access import Token
 from ._clients import Client, current_client

@@ -14,7 +14,7 @@ import numpy as np
 
 from .._api import open_archive, save
 from .._core import DType, FormatError, HostArray, TensorSpec, dtype_code, quote_path
-from .._files import WriteOptions, by_name
+from .._formats import WriteOptions, by_name
 from .._runtime import block_on
 from ._compare import Tolerance, differences, on_host, report
 

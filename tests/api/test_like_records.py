@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._files import records
+from asyncio_tensors._reading import records
 
 from ..support.arrays import assert_all_same, assert_same, noise, npy
 from ..support.cancelling import every_way

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files import messages as message_module
+from asyncio_tensors._reading import messages as message_module
 
 from ..support.cancelling import every_way
 

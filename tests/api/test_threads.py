@@ -8,7 +8,7 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors._api import blocking
-from asyncio_tensors._files.runs import Run
+from asyncio_tensors._reading.runs import Run
 
 from ..support.arrays import npy
 

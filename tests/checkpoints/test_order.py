@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._files import Step
+from asyncio_tensors._checkpoints.steps import Step
 
 from .states import MANIFEST, order, save
 

@@ -8,8 +8,8 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors._checkpoints import checkpoints as module
-from asyncio_tensors._files import sharded
 from asyncio_tensors._io import LocalFolder
+from asyncio_tensors._reading import sharded
 from asyncio_tensors._runtime.pool import default_pool
 
 pytestmark = pytest.mark.anyio

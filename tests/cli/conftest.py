@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import pytest
 
+from asyncio_tensors._cli import contents as values
 from asyncio_tensors._cli import main
 from asyncio_tensors._cli.arguments import TOKEN_VARIABLE
-from asyncio_tensors._files import contents as values
 
 
 class Result(NamedTuple):

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
+from asyncio_tensors._cli import contents as values
 from asyncio_tensors._cli import info
-from asyncio_tensors._files import contents as values
 from asyncio_tensors._runtime import memory
 
 from ..support.children import ROOT

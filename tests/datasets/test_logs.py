@@ -11,8 +11,8 @@ import pytest
 import asyncio_tensors as at
 from asyncio_tensors import ingest
 from asyncio_tensors._dataset import gather, log_shards
-from asyncio_tensors._files.log import shard as shard_module
-from asyncio_tensors._files.log.folder import _LocalFolder
+from asyncio_tensors._log import shard as shard_module
+from asyncio_tensors._log.folder import _LocalFolder
 
 from ..io.remote.test_buckets import s3  # noqa: F401
 from .support import column, epoch, held

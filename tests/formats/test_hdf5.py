@@ -7,8 +7,8 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors._engine import tensors
-from asyncio_tensors._files import library
 from asyncio_tensors._formats import hdf5
+from asyncio_tensors._reading import library
 
 from ..support.arrays import NUMBERS, assert_all_same, assert_same, noise, random_array
 from ..support.children import run_child

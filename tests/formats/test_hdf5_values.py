@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._files import library
 from asyncio_tensors._formats import hdf5, hdf5_rows
+from asyncio_tensors._reading import library
 
 from ..support.arrays import assert_same, noise
 from ..support.children import run_child

@@ -9,7 +9,7 @@ import safetensors.numpy
 import asyncio_tensors as at
 from asyncio_tensors import ingest
 from asyncio_tensors._core import jsonscan
-from asyncio_tensors._files import sharded
+from asyncio_tensors._reading import sharded
 
 from ..support.arrays import assert_all_same, assert_same, noise
 from ..support.cancelling import every_way

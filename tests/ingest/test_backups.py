@@ -12,8 +12,8 @@ from werkzeug import Response
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files.log import folder as log_folder
-from asyncio_tensors._files.log.folder import LogFolder
+from asyncio_tensors._log import folder as log_folder
+from asyncio_tensors._log.folder import LogFolder
 from asyncio_tensors.ingest import _backups
 
 from ..cli.conftest import cli  # noqa: F401

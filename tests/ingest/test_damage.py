@@ -10,7 +10,7 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files.log.head import File
+from asyncio_tensors._log.head import File
 
 from .tools import batch_of, files_of, followed, ids_in, on_asyncio, verify
 

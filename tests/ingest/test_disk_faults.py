@@ -13,8 +13,8 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files.log import head
-from asyncio_tensors._files.log import writer as log_writer
+from asyncio_tensors._log import head
+from asyncio_tensors._log import writer as log_writer
 
 from ..support import disk as model
 from ..support.system import writes_through_os

@@ -15,10 +15,10 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files import Tail
-from asyncio_tensors._files.log import folder as log_folder
-from asyncio_tensors._files.log import head, view, watch
-from asyncio_tensors._files.log import writer as log_writer
+from asyncio_tensors._log import folder as log_folder
+from asyncio_tensors._log import head, view, watch
+from asyncio_tensors._log import writer as log_writer
+from asyncio_tensors._log.tail import Tail
 
 from ..support.cancelling import every_way
 from .tools import child, followed, on_asyncio, stored, until, verify

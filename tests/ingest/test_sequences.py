@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files.log import producers
-from asyncio_tensors._files.log.producers import History, Verdict
+from asyncio_tensors._log import producers
+from asyncio_tensors._log.producers import History, Verdict
 from asyncio_tensors.ingest._commits import Greeting
 
 from .tools import LOOPBACK, batch_of, ids_in, on_asyncio, until

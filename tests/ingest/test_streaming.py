@@ -13,7 +13,7 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._api.receiving import StreamPrefetch
+from asyncio_tensors._reading.receiving import StreamPrefetch
 
 from ..support.arrays import assert_all_same, noise, safetensors
 from ..support.cancelling import every_way

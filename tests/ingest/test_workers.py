@@ -13,9 +13,9 @@ import pytest
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files.log.head import File
-from asyncio_tensors._files.log.lock import FileLock
-from asyncio_tensors._files.log.writer import LogWriter
+from asyncio_tensors._log.head import File
+from asyncio_tensors._log.lock import FileLock
+from asyncio_tensors._log.writer import LogWriter
 from asyncio_tensors._native import Chain
 
 from .tools import LOOPBACK, batch_of, child, followed, ids_in, on_asyncio
@@ -189,7 +189,7 @@ async def test_a_seal_whose_sync_fails_is_a_seal_to_its_writer_too(tmp_path, mon
 
 
 async def test_reconnections_alone_do_not_grow_a_journal(tmp_path, monkeypatch):
-    monkeypatch.setattr("asyncio_tensors._files.log.writer._MOST_COMMITS", 3)
+    monkeypatch.setattr("asyncio_tensors._log.writer._MOST_COMMITS", 3)
     async with ingest.ShardWriter(tmp_path) as sink, ingest.serve(ingest.store(sink)) as server:
         for _ in range(10):
             async with ingest.Producer(port=server.port, name="p"):

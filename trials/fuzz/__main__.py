@@ -14,7 +14,8 @@ GUIDING = (
     "asyncio_tensors._core",
     "asyncio_tensors._formats",
     "asyncio_tensors._engine",
-    "asyncio_tensors._files",
+    "asyncio_tensors._log",
+    "asyncio_tensors._reading",
     "asyncio_tensors.ingest",
 )
 """Only these are instrumented: what the runtime covers depends on timing, not on the input."""

@@ -13,8 +13,11 @@ import numpy as np
 
 import asyncio_tensors as at
 from asyncio_tensors import ingest
-from asyncio_tensors._files import LogWriter, Policy, Tail, log_folder
 from asyncio_tensors._io import Access
+from asyncio_tensors._log.folder import log_folder
+from asyncio_tensors._log.retention import Policy
+from asyncio_tensors._log.tail import Tail
+from asyncio_tensors._log.writer import LogWriter
 from asyncio_tensors._runtime import block_on, default_pool
 
 from . import common

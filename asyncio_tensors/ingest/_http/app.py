@@ -15,8 +15,8 @@ from ... import __version__
 from ..._api import DeviceChoice, DeviceLike, Operation, ProactorPool, inner_pool, save
 from ..._core import FormatError, LimitError, Limits, listing, whole_number
 from ..._engine import ON_HOST
-from ..._files import Message as TensorMessage
 from ..._io import checked_headers
+from ..._reading import Message as TensorMessage
 from ..._runtime import cancel_and_wait, current_scheduler, wait_detached
 from .._access import Token
 from .._bounds import (

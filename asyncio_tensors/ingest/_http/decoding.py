@@ -21,17 +21,9 @@ from ..._core import (
     without_marks,
 )
 from ..._engine import Destination, read_tensors
-from ..._files import (
-    SNIFF_BYTES,
-    Format,
-    LongHeaders,
-    RecordStream,
-    assembled,
-    by_content,
-    host_outs,
-    with_records,
-)
+from ..._formats import SNIFF_BYTES, Format, LongHeaders, by_content
 from ..._io import MemorySource, Opener, PieceSource, Source, Spool
+from ..._reading import RecordStream, assembled, host_outs, with_records
 from ..._runtime import Place, Proactor, pace
 from .._columns import Tensors, check_names, common_count, count_rows, variable_rows, wrong_rows
 from .body import LABEL, Body

@@ -38,7 +38,7 @@ from ..._core import (
 )
 from ..._devices import HOST
 from ..._engine import ON_HOST, place
-from ..._files import RecordStream
+from ..._reading import RecordStream
 from ..._runtime import Proactor, wait_or_cancel
 from .._columns import Tensors
 from .body import BINARY, JSON, LABEL, Response

@@ -10,8 +10,9 @@ from ssl import SSLContext
 
 import anyio
 
-from ..._api import READ_AHEAD_BYTES, DeviceLike, Operation, ProactorPool, Reader, Writer
+from ..._api import DeviceLike, Operation, ProactorPool, Reader, Writer
 from ..._core import EndOfTensors, Limits, TensorIOError
+from ..._reading import READ_AHEAD_BYTES
 from ..._runtime import Place
 from .._bounds import IDLE_SECONDS, TimeoutPolicy, seconds
 from .._faults import PeerGoneError

@@ -7,20 +7,14 @@ from functools import partial, wraps
 from time import monotonic
 from typing import Any
 
-from ..._api import (
-    READ_AHEAD_BYTES,
-    DeviceLike,
-    FlowControl,
-    Operation,
-    ProactorPool,
-    Reader,
-    Writer,
-)
+from ..._api import DeviceLike, Operation, ProactorPool, Reader, Writer
 from ..._core import quote
 from ..._engine import SMALL_BYTES, Cursor
-from ..._files import SNIFF_BYTES, Run, Target, WriteOptions
+from ..._formats import SNIFF_BYTES, WriteOptions
 from ..._io import Sink, StreamSource, Writing, at_once
+from ..._reading import READ_AHEAD_BYTES, FlowControl, Run
 from ..._runtime import Place, Proactor, pace
+from ..._writing import Target
 from .._faults import Counters, blame
 from .._memory import Loan, Memory
 from .connection import Connection

@@ -1,0 +1,215 @@
+"""A log's files for a reader or a backup, here or in a bucket. They may grow meanwhile."""
+
+import errno
+import os
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, Callable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from pathlib import Path
+
+from .._core import FormatError, Ranges, SourceChangedError, TruncatedError, quote_path, view_of
+from .._io import (
+    Access,
+    RangeSource,
+    Writing,
+    child_url,
+    file_allowance,
+    list_url,
+    local_path,
+    make_folder,
+    open_remote,
+    read_at,
+    resolve_target,
+    sync_file,
+    sync_folder,
+    url_label,
+)
+from .._runtime import Proactor, scratch
+from .file import File
+
+_REOPENINGS = 3
+
+
+class LogFolder(ABC):
+    """Making one touches nothing.
+
+    Attributes:
+        where: Its path or URL.
+    """
+
+    local: bool
+
+    def __init__(self, where: str, access: Access, proactor: Proactor) -> None:
+        self.where, self.access, self.proactor = where, access, proactor
+
+    @abstractmethod
+    def at(self, name: str) -> str: ...
+
+    @abstractmethod
+    def label(self, name: str = "") -> str: ...
+
+    @abstractmethod
+    async def names(self) -> list[str]: ...
+
+    @abstractmethod
+    async def read(self, name: str, offset: int = 0, most: int | None = None) -> tuple[bytes, int]:
+        """Up to `most` bytes, or all, from `offset` on; and the file's size after that."""
+
+    @abstractmethod
+    async def fill(self, name: str, ranges: Ranges) -> None:
+        """Fill each buffer. Offsets ascend."""
+
+    async def pin(self, name: str) -> None:  # noqa: B027
+        """Keep a file readable until `aclose`, even if it is removed, where that is possible."""
+
+    async def make_durable(self, *names: str, named: bool = False) -> None:  # noqa: B027
+        """Put what has been read of these files on the disk, as their writer may not have yet.
+
+        With `named`, their names are known to be there.
+        """
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Release the files that are pinned."""
+
+    async def put(self, name: str, pieces: AsyncIterable[bytes | memoryview]) -> None:
+        """Replace a file, whole and durably."""
+        where = Path(self.at(name)) if self.local else self.at(name)
+        if isinstance(where, Path):
+            await self.proactor.offload(lambda: make_folder(str(where.parent), durable=True))
+        opener = resolve_target(where, self.access, Writing(durable=True))
+        sink = await opener.open(self.proactor)
+        try:
+            async for piece in pieces:
+                await sink.write([view_of(piece)])
+            await sink.prepare()
+            await sink.commit()
+        finally:
+            await sink.aclose()
+
+    def _cut_short(self, name: str, end: int) -> TruncatedError:
+        return TruncatedError(f"{self.label(name)} is cut short: expected {end:,} bytes")
+
+
+class _LocalFolder(LogFolder):
+    local = True
+
+    def __init__(self, where: str, access: Access, proactor: Proactor) -> None:
+        super().__init__(where, access, proactor)
+        self._pinned: dict[str, File] = {}
+        self._most_pinned = 2 * file_allowance()
+
+    def at(self, name: str) -> str:
+        return os.path.join(self.where, name) if name else self.where
+
+    def label(self, name: str = "") -> str:
+        return quote_path(self.at(name))
+
+    async def names(self) -> list[str]:
+        return await self.proactor.offload(os.listdir, self.where)
+
+    def _opened(self, name: str) -> AbstractContextManager[File]:
+        pinned = self._pinned.get(name)
+        return closing(File(self.at(name))) if pinned is None else nullcontext(pinned)
+
+    def _read(self, name: str, offset: int, most: int | None) -> tuple[bytes, int]:
+        with self._opened(name) as file:
+            return file.read(offset, most), file.size()
+
+    async def read(self, name: str, offset: int = 0, most: int | None = None) -> tuple[bytes, int]:
+        return await self.proactor.offload(self._read, name, offset, most)
+
+    def _fill(self, name: str, ranges: Ranges) -> None:
+        with self._opened(name) as file:
+            for offset, view in ranges:
+                if read_at(file.fd, [view], offset) < len(view):
+                    raise self._cut_short(name, offset + len(view))
+
+    async def fill(self, name: str, ranges: Ranges) -> None:
+        await self.proactor.offload(self._fill, name, ranges)
+
+    def _pin(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._pinned[name] = File(self.at(name))
+
+    async def pin(self, name: str) -> None:
+        if len(self._pinned) < self._most_pinned and name not in self._pinned:
+            await self.proactor.offload(self._pin, name)
+
+    def _sync(self, names: Sequence[str], named: bool) -> None:
+        try:
+            for name in names:
+                with suppress(FileNotFoundError), self._opened(name) as file:
+                    sync_file(file.fd, times=False)
+            if not named:
+                sync_folder(self.where)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EROFS, errno.EBADF):  # it is read-only
+                raise
+
+    async def make_durable(self, *names: str, named: bool = False) -> None:
+        await self.proactor.offload(self._sync, names, named)
+
+    def _close(self) -> None:
+        while self._pinned:
+            self._pinned.popitem()[1].close()
+
+    async def aclose(self) -> None:
+        if self._pinned:
+            await self.proactor.offload_shielded(self._close)
+
+
+class _BucketFolder(LogFolder):
+    local = False
+
+    def at(self, name: str) -> str:
+        return child_url(self.where, name) if name else self.where
+
+    def label(self, name: str = "") -> str:
+        return url_label(self.at(name))
+
+    async def names(self) -> list[str]:
+        urls = await list_url(self.where + "/", self.access, self.proactor, deep=False)
+        return [url.rpartition("/")[2] for url in urls]
+
+    async def _with_file(self, name: str, ranges_of: Callable[[int], Ranges]) -> int:
+        """Fill the ranges for its size. A later backup may replace it by a longer one meanwhile."""
+        for left in reversed(range(_REOPENINGS)):
+            source = await open_remote(self.at(name), self.access, self.proactor)
+            try:
+                if not isinstance(source, RangeSource):
+                    raise FormatError(f"{source.label}: a log's file must be of known size")
+                if ranges := [each for each in ranges_of(source.size) if len(each[1])]:
+                    if (end := ranges[-1][0] + len(ranges[-1][1])) > source.size:
+                        raise self._cut_short(name, end)
+                    await source.read_ranges(ranges, 0)
+                break
+            except SourceChangedError:
+                if not left:
+                    raise
+            finally:
+                await source.aclose()
+        assert source.size is not None
+        return source.size
+
+    async def read(self, name: str, offset: int = 0, most: int | None = None) -> tuple[bytes, int]:
+        data = view_of(b"")
+
+        def ranges_of(size: int) -> Ranges:
+            nonlocal data
+            data = scratch(max(0, size - offset if most is None else min(most, size - offset)))
+            return [(offset, data)]
+
+        size = await self._with_file(name, ranges_of)
+        return await self.proactor.offload(bytes, data), size
+
+    async def fill(self, name: str, ranges: Ranges) -> None:
+        await self._with_file(name, lambda _: ranges)
+
+
+def log_folder(given: object, access: Access, proactor: Proactor) -> LogFolder:
+    if (path := local_path(given)) is not None:
+        where = os.path.abspath(os.path.expanduser(os.fsdecode(path)))
+        return _LocalFolder(where, access, proactor)
+    if not isinstance(given, str):
+        raise TypeError(f"a log is a folder or a bucket's URL, not {type(given).__name__}")
+    return _BucketFolder(given.rstrip("/"), access, proactor)
