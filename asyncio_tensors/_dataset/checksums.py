@@ -20,7 +20,7 @@ from .._core import yield_gil
 from .._engine import BlobReader, Cursor, Digest, Transfer
 from .._runtime import FifoLock, Future, map_bounded, pace, scratch, wait_detached
 from .cold import warm_up_bytes
-from .files import OpenFiles, exact_version
+from .files import EpochFiles, exact_version
 from .order import Schedule
 from .passes import Pass
 from .table import Column, File, Indices, Unit
@@ -165,7 +165,7 @@ class Verifier:
         self,
         coverage: Coverage,
         one: Pass,
-        files: OpenFiles,
+        files: EpochFiles,
         inflated: Collection[Unit],
         *,
         scattered: bool,
@@ -262,14 +262,15 @@ class Verifier:
     async def _read(
         self, transfer: Transfer, unit: Unit, digest: Digest, start: int, stop: int
     ) -> None:
-        async with self._files.use(unit.file) as (source, _):
+        async with self._files.open(unit.file) as opened:
             piece = scratch(stop - start)
-            await source.read_ranges([(unit.tensor.blob.offset + start, piece)], 0)
+            await opened.source.read_ranges([(unit.tensor.blob.offset + start, piece)], 0)
         await transfer.proactor.offload(digest.add, start, piece)
 
     async def _inflate(self, transfer: Transfer, unit: Unit) -> None:
-        async with self._files.use(unit.file) as (source, _):
-            await BlobReader(Cursor(source, transfer.pool), unit.tensor, transfer.pool).verify()
+        async with self._files.open(unit.file) as opened:
+            cursor = Cursor(opened.source, transfer.pool)
+            await BlobReader(cursor, unit.tensor, transfer.pool).verify()
 
 
 def _add_all(digest: Digest, pieces: Sequence[tuple[int, memoryview]]) -> None:

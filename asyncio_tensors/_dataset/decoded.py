@@ -6,10 +6,9 @@ import numpy as np
 
 from .._core import Compressed, HostArray, LimitError, StoredTensor, byte_view, quote
 from .._engine import ON_HOST, Cursor, SlabReader, Transfer, read_tensor
-from .._io import Source
 from .._reading import RecordStream
 from .._runtime import pace
-from .files import Opened, OpenFiles
+from .files import EpochFiles, Opened
 from .picks import Pick
 from .table import Coded, Column, Segment, Unit
 
@@ -38,7 +37,7 @@ class Decoder:
     """
 
     def __init__(
-        self, columns: Sequence[Column], files: OpenFiles, budget: int, *, shuffled: bool
+        self, columns: Sequence[Column], files: EpochFiles, budget: int, *, shuffled: bool
     ) -> None:
         self._files = files
         self._budget = budget
@@ -135,8 +134,8 @@ class Decoder:
     ) -> memoryview:
         assert segment.coded is not None
         tensor, chunk_rows, _ = segment.coded
-        async with self._files.use(segment.file) as (source, opened):
-            cursor = Cursor(source, transfer.pool)
+        async with self._files.open(segment.file) as opened:
+            cursor = Cursor(opened.source, transfer.pool)
             if isinstance(tensor.blob.codec, Compressed) and not tensor.layout.fortran:
                 # It goes on from the last block of this tensor, if that is possible.
                 slabs = opened.slabs.pop(tensor.name, None) or SlabReader(transfer, cursor, tensor)
@@ -146,7 +145,7 @@ class Decoder:
                     opened.slabs[tensor.name] = slabs
             else:
                 if chunk_rows:
-                    tensor = (await _tensors(transfer, source, opened))[tensor.name]
+                    tensor = (await _tensors(transfer, opened))[tensor.name]
                 values = await read_tensor(
                     transfer, cursor, tensor, ON_HOST, None, slice(start, stop)
                 )
@@ -161,10 +160,10 @@ class Decoder:
         self._cache.clear()
 
 
-async def _tensors(transfer: Transfer, source: Source, opened: Opened) -> dict[str, StoredTensor]:
+async def _tensors(transfer: Transfer, opened: Opened) -> dict[str, StoredTensor]:
     async with opened.mutex:
         if not opened.tensors:
-            records = RecordStream(transfer, source)
+            records = RecordStream(transfer, opened.source)
             opened.cleanup.push_async_callback(records.aclose)
             opened.tensors = {each.name: each for each in (await records.read_index()).tensors}
     return opened.tensors

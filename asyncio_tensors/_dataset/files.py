@@ -6,7 +6,7 @@ import os
 import stat
 import zlib
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,6 +15,7 @@ from .._engine import SlabReader, Transfer
 from .._io import (
     Access,
     FileSource,
+    OpenFiles,
     RangeSource,
     RemoteSource,
     Source,
@@ -24,7 +25,7 @@ from .._io import (
     open_without_waiting,
 )
 from .._reading import RowsSource, source_opener
-from .._runtime import FifoLock, Future, Proactor, wait_detached
+from .._runtime import FifoLock, Proactor
 from .listing import is_url
 from .table import File, Stamp
 
@@ -118,59 +119,32 @@ class Opened:
     """A file as a source, with what has been learnt by reading it.
 
     Attributes:
-        mutex: Held while it is being opened or indexed.
+        cleanup: Is unwound when the file is closed.
+        mutex: Held while it is being indexed.
         slabs: By tensor, how far its deflate stream has been read.
     """
 
-    source: RangeSource | None = None
-    users: int = 0
+    source: RangeSource
+    cleanup: AsyncExitStack
     mutex: FifoLock = field(default_factory=FifoLock)
-    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
     slabs: dict[str, SlabReader] = field(default_factory=dict)
 
 
-class OpenFiles:
-    """Keeps open the `most` files that were used last. Its users share one loop."""
+class EpochFiles(OpenFiles[Opened]):
+    """The files that an epoch has open. Each is checked whenever it is opened again."""
 
     def __init__(self, access: Access, proactor: Proactor, most: int) -> None:
-        self.most = most
-        self._access = access
-        self._proactor = proactor
-        self._open: dict[File, Opened] = {}
-        self._released: Future[None] = Future()
+        super().__init__(most)
+        self._access, self._proactor = access, proactor
 
-    async def _claim(self, file: File) -> Opened:
-        while file not in self._open and len(self._open) >= self.most:
-            idle = next((key for key, each in self._open.items() if not each.users), None)
-            if idle is None:
-                await wait_detached(self._released)
-            else:
-                await self._open.pop(idle).cleanup.aclose()
-        opened = self._open.pop(file) if file in self._open else Opened()
-        self._open[file] = opened
-        opened.users += 1
-        return opened
+    def open(self, file: File) -> AbstractAsyncContextManager[Opened]:
+        async def reopen(cleanup: AsyncExitStack) -> Opened:
+            source = await _reopen(file, self._access, self._proactor)
+            cleanup.push_async_callback(source.aclose)
+            return Opened(source, cleanup)
 
-    @asynccontextmanager
-    async def use(self, file: File) -> AsyncIterator[tuple[RangeSource, Opened]]:
-        opened = await self._claim(file)
-        try:
-            async with opened.mutex:
-                if opened.source is None:
-                    opened.source = await _reopen(file, self._access, self._proactor)
-                    opened.cleanup.push_async_callback(opened.source.aclose)
-            yield opened.source, opened
-        finally:
-            opened.users -= 1
-            released, self._released = self._released, Future()
-            released.finish(None)
-
-    async def aclose(self) -> None:
-        """Close every file. Call this once none is in use."""
-        async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted
-            while self._open:
-                steps.push_async_callback(self._open.popitem()[1].cleanup.aclose)
+        return self.use(file, reopen)
 
 
 @asynccontextmanager

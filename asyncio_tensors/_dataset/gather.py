@@ -30,7 +30,7 @@ from .._runtime import (
 from .checksums import Coverage, Fetched, Verifier
 from .cold import Sweep
 from .decoded import Decoder
-from .files import OPEN_AT_ONCE, OpenFiles
+from .files import OPEN_AT_ONCE, EpochFiles
 from .local import LocalRows
 from .log_rows import LogRows
 from .order import shuffle_keys
@@ -92,7 +92,7 @@ class Gatherer:
             self._local = self._with_logs = LocalRows(tables, logs=True)
         self._mmap = mmap and scattered
         self._seconds = 0.0  # how long the last read took
-        self._files = OpenFiles(access, proactor, max(2, 2 * file_allowance() // CONNECTIONS))
+        self._files = EpochFiles(access, proactor, max(2, 2 * file_allowance() // CONNECTIONS))
         self._decoder = Decoder(tables, self._files, cache_bytes, shuffled=scattered)
         self._verifier = Verifier(
             coverage, one, self._files, self._decoder.inflated, scattered=scattered
@@ -228,8 +228,10 @@ class Gatherer:
         if file.shard:
             await self._logs[file].read(file, own)
             return
-        async with self._files.use(file) as (source, _):
-            ranges = await fetch(self._proactor, own, lambda each: source.read_ranges(each, 0))
+        async with self._files.open(file) as opened:
+            ranges = await fetch(
+                self._proactor, own, lambda each: opened.source.read_ranges(each, 0)
+            )
         if fetched is not None:
             fetched.setdefault(file, []).extend(ranges)
 
