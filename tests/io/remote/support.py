@@ -6,7 +6,8 @@ import anyio
 import numpy as np
 import safetensors.numpy
 
-from asyncio_tensors._io.remote import Access, open_url
+from asyncio_tensors._io import Access
+from asyncio_tensors._io.remote import open_url
 from asyncio_tensors._runtime.pool import default_pool
 
 KIB, MIB = 1 << 10, 1 << 20

@@ -22,8 +22,9 @@ from werkzeug.wrappers import Request, Response
 
 import asyncio_tensors as at
 from asyncio_tensors._cli import main
-from asyncio_tensors._io.remote import Access, create_url, list_url
+from asyncio_tensors._io import Access
 from asyncio_tensors._io.remote import buckets as upload
+from asyncio_tensors._io.remote import create_url, list_url
 from asyncio_tensors._runtime.pool import Pool, default_pool
 from asyncio_tensors._runtime.tasks import wait_detached
 from asyncio_tensors.testing import assert_close

@@ -9,7 +9,8 @@ import pytest
 from huggingface_hub import constants
 
 import asyncio_tensors as at
-from asyncio_tensors._io.remote import Access, cache, open_url
+from asyncio_tensors._io import Access
+from asyncio_tensors._io.remote import cache, open_url
 from asyncio_tensors._io.remote.sources import HEAD_BYTES
 from asyncio_tensors._runtime.pool import default_pool
 from asyncio_tensors.testing._http import Behaviour

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._io.remote import Access, open_url
+from asyncio_tensors._io import Access
+from asyncio_tensors._io.remote import open_url
 from asyncio_tensors._runtime.futures import Cancelled
 from asyncio_tensors._runtime.pool import Pool
 from asyncio_tensors._runtime.tasks import wait_detached

@@ -108,7 +108,7 @@ async def test_a_range_past_the_end_is_refused(server):
     "behaviour", [Behaviour(), Behaviour(max_range=300), Behaviour(ranges=False)], ids=range(3)
 )
 def test_any_ranges_get_their_bytes(monkeypatch, behaviour):
-    monkeypatch.setattr("asyncio_tensors._io.remote.HEAD_BYTES", 200)
+    monkeypatch.setattr("asyncio_tensors._io.remote.opening.HEAD_BYTES", 200)
     sizes = {"HEAD_BYTES": 200, "_REQUEST_BYTES": 700, "_GAP_BYTES": 50, "_AHEAD_BYTES": 500}
     for name, size in sizes.items():
         monkeypatch.setattr(ranged, name, size)

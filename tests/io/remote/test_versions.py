@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._io import remote
-from asyncio_tensors._io.remote import connections
+from asyncio_tensors._io.remote import connections, opening
 from asyncio_tensors.testing import assert_close
 from asyncio_tensors.testing._http import Behaviour
 
@@ -61,8 +60,8 @@ def test_validators_that_cannot_tell_mean_one_request(server, headers):
 
 
 def test_a_large_object_that_has_just_changed_is_left_to_age(server, monkeypatch):
-    monkeypatch.setattr(remote, "_WORTH_WAITING_BYTES", 1000)
-    monkeypatch.setattr(remote, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(opening, "_WORTH_WAITING_BYTES", 1000)
+    monkeypatch.setattr(opening, "_SETTLE_SECONDS", 0)
     dates = lambda n: {"Last-Modified": THEN, "Date": formatdate(1e9 + 2 * n, usegmt=True)}  # noqa: E731
     assert_close(at.sync.load(replacing(server, dates)), NEW)
     assert all("range" in request.headers for request in server.requests)
