@@ -62,8 +62,8 @@ def _replaced(options: Namespace) -> set[object]:
 
 
 def _of_checkpoint(target: str) -> set[object]:
-    folder = resolve_folder(target, Access(None, None), Writing())
-    return {_of_place(folder.place_of(n)) for n in (*folder.index_names, folder.single_name)}
+    save = resolve_folder(target, Access(None, None), Writing())
+    return {_of_place(save.folder.at(name)) for name in (*save.index_names, save.single_name)}
 
 
 def _is_a_part(options: Namespace, contents: Contents, replaced: set[object]) -> bool:
@@ -81,9 +81,9 @@ async def _replaced_shards(options: Namespace, transfer: Transfer) -> set[object
     sharded = options.shard_size is not None
     if not sharded and not may_have_shards(options.target):
         return set()
-    folder = resolve_folder(options.target, Access(None, None), Writing())
-    names = await folder.replaced_shards(transfer.proactor, sharded=sharded)
-    return await transfer.proactor.offload(set, map(_of_place, map(folder.place_of, names)))
+    save = resolve_folder(options.target, Access(None, None), Writing())
+    names = await save.replaced_shards(transfer.proactor, sharded=sharded)
+    return await transfer.proactor.offload(set, map(_of_place, map(save.folder.at, names)))
 
 
 def _refuse_rounding(loss: str) -> None:

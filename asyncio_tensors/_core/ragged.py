@@ -6,6 +6,7 @@ name of the offsets. Text of another rank than 1 has its shape in "asyncio_tenso
 """
 
 import json
+import math
 import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -14,9 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from .dtypes import Array, DType, HostArray, TensorSpec
+from .dtypes import Array, DType, HostArray, Shape, TensorSpec
 from .errors import FormatError, quote
 from .gil import yield_gil
+from .index import checked_layout
 from .views import view_of
 
 TEXT: DType = np.dtypes.StringDType()
@@ -216,9 +218,16 @@ def variables(metadata: Mapping[str, str]) -> dict[str, Variable]:
     }
 
 
-def stored_shape_of_text(name: str, metadata: Mapping[str, str]) -> str | None:
-    """As JSON; None for one axis."""
-    return metadata.get(_SHAPE_KEY + name)
+def stored_shape_of_text(
+    name: str, metadata: Mapping[str, str], count: int
+) -> tuple[Shape | None, str | None]:
+    """The shape of `count` strings, or None if it does not fit them; and its JSON, if stored."""
+    stored = metadata.get(_SHAPE_KEY + name)
+    try:
+        shape = checked_layout(TEXT, [count] if stored is None else json.loads(stored)).shape
+    except (ValueError, RecursionError):
+        return None, stored
+    return shape if math.prod(shape) == count else None, stored
 
 
 def without_marks(metadata: Mapping[str, str], kept: Collection[str] = ()) -> dict[str, str]:

@@ -1,8 +1,6 @@
 """The columns that one file or checkpoint holds, from its headers."""
 
-import json
 import math
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
@@ -28,12 +26,11 @@ from .._formats import Format
 from .._io import (
     Access,
     JoinedSource,
-    sibling_url,
+    folder_at,
 )
 from .._reading import Alike, RecordStream, numbered, read_shard_index
 from .._runtime import pace
 from .files import identify, opened
-from .listing import is_url
 from .table import Coded, File, Segment, Unit
 
 NAMELESS = "arr_0"
@@ -124,24 +121,14 @@ def _scalar(shard: ScannedFile, name: str) -> FormatError:
     )
 
 
-def _text_shape(stored: str | None, count: int) -> list[int] | None:
-    """The shape of `count` strings; None if the one that is stored does not fit them."""
-    try:
-        shape = [count] if stored is None else json.loads(stored)
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(shape, list) or not all(type(n) is int and 0 <= n <= count for n in shape):
-        return None
-    return shape if math.prod(shape) == count else None
-
-
-def pair_up(shard: ScannedFile, name: str, how: Variable, stored_shape: str | None = None) -> None:
+def pair_up(shard: ScannedFile, name: str, how: Variable, metadata: Mapping[str, str]) -> None:
     """Make one column of varying length from a tensor of values and one of n + 1 offsets."""
     (spec, own), (edge, edges) = shard.columns[name], shard.columns[how.offsets]
     if len(own) != 1 or len(edges) != 1:
         raise FormatError(f"{shard.label}: {quote(name)} and its offsets must each be in one piece")
     [values], [offsets] = own, edges
-    shape = _text_shape(stored_shape, offsets.rows - 1)
+    count = offsets.rows - 1
+    shape, stored_shape = stored_shape_of_text(name, metadata if how.text else {}, count)
     if values.stride != spec.nbytes or not spec.nbytes:
         why = "its values must lie end to end"
     elif (
@@ -153,12 +140,12 @@ def pair_up(shard: ScannedFile, name: str, how: Variable, stored_shape: str | No
         why = f"{quote(how.offsets)} must be integers, with one axis"
     elif how.text and (spec.dtype != np.uint8 or spec.shape):
         why = "text must be stored as uint8, with one axis"
-    elif shape is None:
-        why = f"the shape {quote(stored_shape)} does not fit its {offsets.rows - 1:,} strings"
+    elif shape is None or (not count and any(shape)):  # no bytes would bound its other axes
+        why = f"the shape {quote(stored_shape)} does not fit its {count:,} strings"
     elif not shape:
         raise _scalar(shard, name)
     else:
-        rows, inner = shape[0], tuple(shape[1:])
+        rows, inner = shape[0], shape[1:]
         row = (
             TensorSpec(name, TEXT, inner)
             if how.text
@@ -188,7 +175,7 @@ async def _pair_marked(shard: ScannedFile, metadata: Mapping[str, str]) -> None:
                     f"{shard.label}: the offsets of {quote(name)} are missing: expected the tensor "
                     f"{quote(how.offsets)}"
                 )
-            pair_up(shard, name, how, stored_shape_of_text(name, metadata) if how.text else None)
+            pair_up(shard, name, how, metadata)
         except FormatError as error:
             shard.errors[name] = error
             del shard.columns[name]
@@ -267,8 +254,7 @@ async def describe(
         if tensor.error:
             continue
         for holder in (holder for holder, _ in pieces.get(tensor.name, ()) if holder not in parts):
-            beside = os.path.join(os.path.dirname(where), holder)
-            beside = sibling_url(where, holder) if is_url(where) else beside
+            beside = folder_at(where, access).split()[0].at(holder)
             parts[holder] = await describe(transfer, access, format, beside, part=True)
         _add_pieces(shard, tensor, [(parts[at], key) for at, key in pieces.get(tensor.name, ())])
         await pace()

@@ -135,7 +135,7 @@ def _pair_all(shards: dict[str, list[ScannedFile]], ragged: Mapping[str, str], n
                 columns[key] = holder.columns[found]
             values[place] = replace(shard, columns=columns, spent=set(shard.spent))
             if not is_variable_spec(columns[name][0]):
-                pair_up(values[place], name, Variable(offsets, text=False))
+                pair_up(values[place], name, Variable(offsets, text=False), {})
             yield_gil()
     for offsets in ragged.values() if named else ():
         shards.pop(offsets, None)

@@ -38,8 +38,6 @@ from .remote.urls import (
     BUCKETS,
     Access,
     checked_headers,
-    child_url,
-    sibling_url,
     split_url,
     url_file_name,
     url_label,

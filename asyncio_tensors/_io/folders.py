@@ -246,4 +246,5 @@ def folder_at(given: object, access: Access) -> Folder:
         return LocalFolder(str(Path(os.path.expanduser(os.fsdecode(path))).absolute()), access)
     if not isinstance(given, str):
         raise TypeError(f"a folder is a path or a bucket's URL, not {type(given).__name__}")
-    return _BucketFolder(given.rstrip("/"), access)
+    root, inside, query = split_url(given)
+    return _BucketFolder(root + inside.rstrip("/") + query, access)

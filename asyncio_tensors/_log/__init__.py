@@ -17,7 +17,6 @@ from .names import (
     is_row_shard,
     journal_name,
     lacks_marker,
-    numbers_among,
     shard_number,
 )
 from .producers import Draft, Verdict

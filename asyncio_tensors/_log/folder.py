@@ -4,25 +4,22 @@ import errno
 import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Callable, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, aclosing, closing, nullcontext, suppress
 
-from .._core import FormatError, Ranges, SourceChangedError, TruncatedError, quote_path, view_of
+from .._core import FormatError, Ranges, SourceChangedError, TruncatedError, view_of
 from .._io import (
     Access,
+    Folder,
+    LocalFolder,
     RangeSource,
     Writing,
-    child_url,
     file_allowance,
-    list_url,
+    folder_at,
     local_path,
-    make_folder,
     open_remote,
     read_at,
-    resolve_target,
     sync_file,
     sync_folder,
-    url_label,
 )
 from .._runtime import Proactor, scratch
 from .file import File
@@ -37,19 +34,15 @@ class LogFolder(ABC):
         where: Its path or URL.
     """
 
-    local: bool
+    def __init__(self, folder: Folder, proactor: Proactor) -> None:
+        self._folder, self.proactor = folder, proactor
+        self.where, self.local, self.at = folder.where, folder.local, folder.at
 
-    def __init__(self, where: str, access: Access, proactor: Proactor) -> None:
-        self.where, self.access, self.proactor = where, access, proactor
+    def label(self, name: str = "") -> str:
+        return (self._folder.child(name) if name else self._folder).label
 
-    @abstractmethod
-    def at(self, name: str) -> str: ...
-
-    @abstractmethod
-    def label(self, name: str = "") -> str: ...
-
-    @abstractmethod
-    async def names(self) -> list[str]: ...
+    async def names(self) -> list[str]:
+        return await self._folder.names(self.proactor)
 
     @abstractmethod
     async def read(self, name: str, offset: int = 0, most: int | None = None) -> tuple[bytes, int]:
@@ -73,38 +66,26 @@ class LogFolder(ABC):
 
     async def put(self, name: str, pieces: AsyncIterable[bytes | memoryview]) -> None:
         """Replace a file, whole and durably."""
-        where = Path(self.at(name)) if self.local else self.at(name)
-        if isinstance(where, Path):
-            await self.proactor.offload(lambda: make_folder(str(where.parent), durable=True))
-        opener = resolve_target(where, self.access, Writing(durable=True))
-        sink = await opener.open(self.proactor)
-        try:
+        await self._folder.child(name).split()[0].make(self.proactor)
+        opener = self._folder.create(name, Writing(durable=True))
+        async with aclosing(await opener.open(self.proactor)) as sink:
             async for piece in pieces:
                 await sink.write([view_of(piece)])
             await sink.prepare()
             await sink.commit()
-        finally:
-            await sink.aclose()
 
     def _cut_short(self, name: str, end: int) -> TruncatedError:
         return TruncatedError(f"{self.label(name)} is cut short: expected {end:,} bytes")
 
 
 class _LocalFolder(LogFolder):
-    local = True
-
-    def __init__(self, where: str, access: Access, proactor: Proactor) -> None:
-        super().__init__(where, access, proactor)
+    def __init__(self, folder: Folder, proactor: Proactor) -> None:
+        super().__init__(folder, proactor)
         self._pinned: dict[str, File] = {}
         self._most_pinned = 2 * file_allowance()
 
-    def at(self, name: str) -> str:
-        return os.path.join(self.where, name) if name else self.where
-
-    def label(self, name: str = "") -> str:
-        return quote_path(self.at(name))
-
     async def names(self) -> list[str]:
+        """A folder that is missing is an error, and not an empty log."""
         return await self.proactor.offload(os.listdir, self.where)
 
     def _opened(self, name: str) -> AbstractContextManager[File]:
@@ -159,22 +140,10 @@ class _LocalFolder(LogFolder):
 
 
 class _BucketFolder(LogFolder):
-    local = False
-
-    def at(self, name: str) -> str:
-        return child_url(self.where, name) if name else self.where
-
-    def label(self, name: str = "") -> str:
-        return url_label(self.at(name))
-
-    async def names(self) -> list[str]:
-        urls = await list_url(self.where + "/", self.access, self.proactor, deep=False)
-        return [url.rpartition("/")[2] for url in urls]
-
     async def _with_file(self, name: str, ranges_of: Callable[[int], Ranges]) -> int:
         """Fill the ranges for its size. A later backup may replace it by a longer one meanwhile."""
         for left in reversed(range(_REOPENINGS)):
-            source = await open_remote(self.at(name), self.access, self.proactor)
+            source = await open_remote(self.at(name), self._folder.access, self.proactor)
             try:
                 if not isinstance(source, RangeSource):
                     raise FormatError(f"{source.label}: a log's file must be of known size")
@@ -209,7 +178,7 @@ class _BucketFolder(LogFolder):
 def log_folder(given: object, access: Access, proactor: Proactor) -> LogFolder:
     if (path := local_path(given)) is not None:
         where = os.path.abspath(os.path.expanduser(os.fsdecode(path)))
-        return _LocalFolder(where, access, proactor)
+        return _LocalFolder(LocalFolder(where, access), proactor)
     if not isinstance(given, str):
         raise TypeError(f"a log is a folder or a bucket's URL, not {type(given).__name__}")
-    return _BucketFolder(given.rstrip("/"), access, proactor)
+    return _BucketFolder(folder_at(given, access), proactor)

@@ -52,7 +52,10 @@ def numbers_among(names: Iterable[str]) -> tuple[list[int], list[int]]:
     return shards, journals
 
 
-def lacks_marker(label: str) -> str:
+def lacks_marker(names: Iterable[str], label: str) -> str | None:
+    """What to say of a folder with these names and no marker, if it has a log's other files."""
+    if not any(numbers_among(names)):
+        return None
     return (
         f"{label} has a log's shards, but not its marker {MARKER!r}; copy the hidden files too, "
         "as `cp -a FOLDER NEW` and `asyncio-tensors backup FOLDER NEW` do"

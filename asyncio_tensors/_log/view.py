@@ -79,8 +79,8 @@ async def marker_of(folder: LogFolder) -> Marker:
     try:
         return await completed(folder, await read_marker(folder))
     except FileNotFoundError:
-        if any(numbers_among(await folder.names())):
-            raise FormatError(lacks_marker(folder.label())) from None
+        if unmarked := lacks_marker(await folder.names(), folder.label()):
+            raise FormatError(unmarked) from None
         raise
 
 

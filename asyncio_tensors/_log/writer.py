@@ -142,8 +142,8 @@ class LogWriter:
             if self._was_open:
                 message = "The folder or its marker was moved or removed; open a new ShardWriter"
                 raise FileNotFoundError(errno.ENOENT, message, self.path) from None
-            if any(numbers_among(os.listdir(self.path))):
-                raise FormatError(lacks_marker(quote_path(self.path))) from None
+            if unmarked := lacks_marker(os.listdir(self.path), quote_path(self.path)):
+                raise FormatError(unmarked) from None
             self._mark(Marker())
             return
         with ExitStack() as on_error:

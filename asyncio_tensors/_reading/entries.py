@@ -13,9 +13,9 @@ from .._formats import INDEX_LIMIT, MANIFEST
 from .._io import (
     BUCKETS,
     Access,
+    Folder,
     Opener,
     Source,
-    child_url,
     expand,
     first_bytes,
     folder_at,
@@ -29,7 +29,7 @@ from .._io import (
     url_file_name,
     url_scheme,
 )
-from .._log import MARKER, holds_rows, lacks_marker, log_folder, numbers_among
+from .._log import MARKER, holds_rows, lacks_marker, log_folder
 from .._runtime import Place, Proactor
 from .logs import RowsSource
 
@@ -93,8 +93,8 @@ def _entry_among(names: Sequence[str], folder: str) -> str:
         if len(files) == 1:
             return files[0]
     what = "it has no safetensors, pytorch_model.bin or GGUF checkpoint"
-    if any(numbers_among(names)):
-        what = lacks_marker("it")
+    if unmarked := lacks_marker(names, "it"):
+        what = unmarked
     elif indexes or whole:
         what = f"give one of {listing(plain or indexes + whole if indexes else files)}"
     elif files:
@@ -129,33 +129,38 @@ async def _lists_single(index: Source) -> bool:
     return await index.proactor.offload(_LISTS_SINGLE.search, data) is not None
 
 
-async def _other_entry(url: str, access: Access, proactor: Proactor) -> tuple[str, Source] | None:
+async def _open_in(folder: Folder, name: str, proactor: Proactor) -> tuple[str, Source]:
+    return folder.at(name), await open_remote(folder.at(name), folder.access, proactor)
+
+
+async def _other_entry(folder: Folder, proactor: Proactor) -> tuple[str, Source] | None:
     """The entry of a folder with neither of safetensors' usual names. Only buckets are listed."""
-    if url_scheme(url) in BUCKETS:
+    if url_scheme(url := folder.where) in BUCKETS:
         try:
-            if MARKER in (names := await folder_at(url, access).names(proactor)):
-                return child_url(url, MARKER), RowsSource(log_folder(url, access, proactor))
+            if MARKER in (names := await folder.names(proactor)):
+                return folder.at(MARKER), RowsSource(log_folder(url, folder.access, proactor))
             name = _entry_among(names, url)
         except OSError:
             return None
-        return child_url(url, name), await open_remote(child_url(url, name), access, proactor)
+        return await _open_in(folder, name, proactor)
     for name in (_TORCH_SINGLE, _TORCH_INDEX, MANIFEST):
         with suppress(FileNotFoundError, PermissionError):
-            return child_url(url, name), await open_remote(child_url(url, name), access, proactor)
+            return await _open_in(folder, name, proactor)
     return None
 
 
 async def remote_entry(url: str, access: Access, proactor: Proactor) -> tuple[str, Source] | None:
     """The file's URL and its source, if the folder has one."""
+    folder = folder_at(url, access)
     for name in (_SINGLE, _INDEX, _TORCH_SINGLE, _TORCH_INDEX):  # offline, nothing else would do
-        if copy := await open_hub_copy(child_url(url, name), access, proactor):
-            return child_url(url, name), copy
+        if copy := await open_hub_copy(folder.at(name), access, proactor):
+            return folder.at(name), copy
     found: dict[str, Source] = {}
     refusals = []
     async with AsyncExitStack() as unwanted:
         for name in (_INDEX, _SINGLE):
             try:
-                found[name] = await open_remote(child_url(url, name), access, proactor)
+                found[name] = await open_remote(folder.at(name), access, proactor)
             except FileNotFoundError:
                 continue
             except PermissionError as error:
@@ -165,7 +170,7 @@ async def remote_entry(url: str, access: Access, proactor: Proactor) -> tuple[st
         if len(found) == 1:
             [(name, source)] = found.items()
             unwanted.pop_all()
-            return child_url(url, name), source
+            return folder.at(name), source
         if found:
             # Shards that were saved later win, where the single file could not be removed.
             index_time, single_time = (each.modified or 0 for each in found.values())
@@ -174,8 +179,8 @@ async def remote_entry(url: str, access: Access, proactor: Proactor) -> tuple[st
     if len(refusals) == 2:
         raise refusals[0]
     if not found:
-        return await _other_entry(url, access, proactor)
-    return child_url(url, name), await open_remote(child_url(url, name), access, proactor)
+        return await _other_entry(folder, proactor)
+    return await _open_in(folder, name, proactor)
 
 
 async def _open_url(url: str, access: Access, proactor: Proactor) -> Source:

@@ -1,7 +1,5 @@
 """Reads rows of varying length and text, each of which is stored as values and offsets."""
 
-import json
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from io import UnsupportedOperation
 from itertools import pairwise
@@ -22,7 +20,6 @@ from .._core import (
     Variable,
     assemble,
     check_tensor_bytes,
-    checked_layout,
     offsets_of,
     quote,
     stored_shape_of_text,
@@ -59,12 +56,8 @@ class Pair(NamedTuple):
             raise FormatError(f"{damaged}: their values have no axis")
         if not self.how.text:
             return trusted_spec(name, values.dtype, (count, None, *values.shape[1:]))  # type: ignore[arg-type]
-        text = stored_shape_of_text(name, self.metadata)
-        try:
-            shape = checked_layout(TEXT, [count] if text is None else json.loads(text)).shape
-        except (ValueError, RecursionError):
-            shape = None
-        if shape is None or math.prod(shape) != count:
+        shape, text = stored_shape_of_text(name, self.metadata, count)
+        if shape is None:
             raise FormatError(f"{damaged}: {count:,} strings cannot have the shape {quote(text)}")
         return trusted_spec(name, TEXT, shape)
 

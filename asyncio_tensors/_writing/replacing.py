@@ -101,9 +101,6 @@ class Replacement(ABC):
     def _shard(self) -> re.Pattern[str]:
         return shard_pattern(self.stem)
 
-    def place_of(self, name: str) -> str:
-        return self.folder.at(name)
-
     async def _names(self) -> set[str] | None:
         """None if it cannot be listed, as when it may only be written."""
         with suppress(*self._unlistable):
@@ -312,7 +309,7 @@ class _UnderLock(Replacement):
     def _read_index(self, name: str) -> set[str]:
         if name not in self.index_names:  # a link to this checkpoint's index is to follow it
             own = map(Path(os.path.realpath(self.folder.where)).joinpath, self.index_names)
-            if Path(os.path.realpath(self.place_of(name))) in own:
+            if Path(os.path.realpath(self.folder.at(name))) in own:
                 return set()
         return _files_in(self.folder.head(name, INDEX_LIMIT))
 
@@ -330,7 +327,7 @@ class _UnderLock(Replacement):
         self._read_indexes()
         files = {self.single_name, *self._shards()}.union(*self._listed.values()).difference(own)
         for names in (files, self._listed):
-            paths = map(self.place_of, sorted(names))
+            paths = map(self.folder.at, sorted(names))
             modes = {path: old.mode for path in paths if (old := Permissions.of(path))}
             if modes:
                 like = min(modes, key=lambda path: (modes[path] & 0o077).bit_count())
@@ -371,7 +368,7 @@ class _UnderLock(Replacement):
     def _begin_single(self) -> None:
         self._locate()
         if not (self.folder.existing(self.index_names) and self._succeed()):
-            self._writing = replace(self._writing, like=self.place_of(self.index_name))
+            self._writing = replace(self._writing, like=self.folder.at(self.index_name))
 
     async def open_single(self, proactor: Proactor) -> Sink:
         await proactor.offload(self._begin_single)
@@ -391,7 +388,7 @@ class _UnderLock(Replacement):
         synced = self._durable
         if not self._succeed(names) or (old := Permissions.of(self._writing.like)) is None:
             return
-        for path in map(self.place_of, names):
+        for path in map(self.folder.at, names):
             if synced != self._durable or Permissions.of(path) != old:
                 with io.FileIO(path) as file:
                     old.give_to(file.fileno())
@@ -409,7 +406,7 @@ class _UnderLock(Replacement):
             for name, alias in zip(names, aliases, strict=True):
                 self.folder.unlink([alias])
                 self._created.add(alias)
-                os.link(self.place_of(name), self.place_of(alias))
+                os.link(self.folder.at(name), self.folder.at(alias))
         except OSError:
             return False
         self._sync()

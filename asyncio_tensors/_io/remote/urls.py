@@ -75,23 +75,14 @@ def unsigned(url: str, *, redirected: bool = False) -> str:
     return f"{root}{path}?{'&'.join(each for _, each in pairs)}"
 
 
-def _joined(url: str, folder: str, relative: str) -> str:
-    if {"", ".", ".."} & set(relative.split("/")):
-        raise ValueError(f"{url_label(url)}: {quote(relative)} is not a path inside its folder")
-    root, _, query = split_url(url)
-    if url_scheme(url) in WEB:
-        relative = escape(relative, errors="surrogateescape")
-    return f"{root}{folder}/{relative}{query}"
-
-
 def sibling_url(url: str, relative: str) -> str:
     """The URL of the file at the plain path `relative`, beside `url`. The query is kept."""
-    return _joined(url, split_url(url)[1].rpartition("/")[0], relative)
-
-
-def child_url(url: str, relative: str) -> str:
-    """The URL of the file at the plain path `relative`, in the folder `url`. The query is kept."""
-    return _joined(url, split_url(url)[1].rstrip("/"), relative)
+    if {"", ".", ".."} & set(relative.split("/")):
+        raise ValueError(f"{url_label(url)}: {quote(relative)} is not a path inside its folder")
+    root, path, query = split_url(url)
+    if url_scheme(url) in WEB:
+        relative = escape(relative, errors="surrogateescape")
+    return f"{root}{path.rpartition('/')[0]}/{relative}{query}"
 
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")

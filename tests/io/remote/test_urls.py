@@ -2,10 +2,10 @@ import pickle
 
 import pytest
 
+from asyncio_tensors._io import folder_at
 from asyncio_tensors._io.remote.urls import (
     Access,
     RemoteOptions,
-    child_url,
     sibling_url,
     url_file_name,
     url_label,
@@ -43,8 +43,20 @@ def test_relative_names_stay_text():
         == "http://h/m/%C3%A9%201/a%3Fb%23c%2541?k=1/2"
     )
     assert sibling_url("s3://bucket/m/index.json", name) == f"s3://bucket/m/{name}"
-    assert child_url("http://h", "a") == child_url("http://h/", "a") == "http://h/a"
-    assert child_url("hf://owner/repo@refs/pr/1", "a") == "hf://owner/repo@refs/pr/1/a"
+
+
+@pytest.mark.parametrize(
+    ("folder", "file"),
+    [
+        ("http://h", "http://h/a"),
+        ("http://h/", "http://h/a"),
+        ("http://h/m/?k=1", "http://h/m/a?k=1"),
+        ("http://h/m?k=1/", "http://h/m/a?k=1/"),
+        ("hf://owner/repo@refs/pr/1", "hf://owner/repo@refs/pr/1/a"),
+    ],
+)
+def test_a_folder_drops_the_last_slash_of_its_path_and_keeps_its_query(folder, file):
+    assert folder_at(folder, Access()).at("a") == file
 
 
 @pytest.mark.parametrize("name", ["", "/a", "../a", "a/../../b", "http://elsewhere/a"])
