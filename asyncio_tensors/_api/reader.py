@@ -49,9 +49,9 @@ from .._runtime import (
     Cancelled,
     FifoLock,
     Future,
+    LoopScheduler,
     Place,
     cancel_and_wait,
-    current_loop,
     current_scheduler,
     pace,
     wait_detached,
@@ -126,8 +126,10 @@ class Reader(Handle):
             names=names,
             skip_unreadable=self._skip_unreadable,
         )
+        loop = current_scheduler()
+        consumer = (loop, self._resume) if isinstance(loop, LoopScheduler) else None
         self._ahead = ReadAhead(
-            records, destination, self._budget, operation.wakeup, self._flow, self._names
+            records, destination, self._budget, operation.wakeup, self._flow, self._names, consumer
         )
         self._position = source.start
         piped = self._opener.place is Place.LANE and not source.local
@@ -171,8 +173,7 @@ class Reader(Handle):
     def _start_decoding(self) -> Future[None]:
         ahead = self._ahead
         task = self._start(ahead.follow, here=True) if ahead.following else self._start(ahead.fill)
-        if self._flow.watchable:  # each of the two ends so that the other may go on
-            task.on_done(partial(current_loop().post, self._resume))
+        task.on_done(ahead.resume_soon)  # it may have ended so that another way can go on
         return task
 
     async def _front(
@@ -194,8 +195,6 @@ class Reader(Handle):
         ahead, operation, flow = self._ahead, self._operation, self._flow
         if self._offers:
             self._withdraw()
-        if flow.stopped:
-            return None
         ahead.eager = eager
         if messages is False:
             self._opening_skips = None
@@ -308,11 +307,12 @@ class Reader(Handle):
         ahead, task = self._ahead, self._task
         if task is None or not task.done or ahead.failure is not None or self._closed is not None:
             return
-        if ahead.prefetch.active:
-            if ahead.prefetch.due(ahead.consumed - ahead.turned_at):
-                ahead.take_turn()
-        elif (
-            task.error is None
+        if ahead.prefetch.active and ahead.prefetch.due(ahead.consumed - ahead.turned_at):
+            ahead.take_turn()
+        if (
+            not ahead.prefetch.active
+            and ahead.failure is None
+            and task.error is None
             and ahead.eager
             and ahead.produced - ahead.consumed <= ahead.budget // 2
             and ahead.budget

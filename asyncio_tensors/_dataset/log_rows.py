@@ -13,7 +13,7 @@ from itertools import chain, dropwhile, islice, zip_longest
 
 import numpy as np
 
-from .._core import FormatError, SourceChangedError, byte_view, yield_gil
+from .._core import FormatError, SourceChangedError, TruncatedError, byte_view, yield_gil
 from .._io import Access
 from .._log import LogFolder, OffsetError, Shard, journal_name, log_folder, read_marker, shard_files
 from .._runtime import FifoLock, Proactor
@@ -49,7 +49,7 @@ class _Reader:
     def _explaining(self, *kinds: type[Exception]) -> Iterator[None]:
         try:
             yield
-        except OffsetError as error:
+        except (OffsetError, TruncatedError) as error:  # the scan found these rows
             raise SourceChangedError(f"{error}; scan the log again") from None
         except FileNotFoundError:
             raise changed(self._file, "its log is gone, or is not on this machine") from None

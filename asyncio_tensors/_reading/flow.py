@@ -14,12 +14,11 @@ class FlowControl:
         large_read_ahead: What the budget may grow to for large tensors, which `borrow` covers.
         watchable: Whether it has `watch` and `receive_now`.
         mixed: Messages may come, from the first record on.
-        stopped: The reader ends now, even before tensors that have been decoded.
     """
 
     window = BUFFER_BYTES
     min_bytes_before_alloc = large_read_ahead = 0
-    watchable = stopped = mixed = False
+    watchable = mixed = False
 
     @property
     def crowded(self) -> bool:
@@ -37,8 +36,11 @@ class FlowControl:
         """As `borrow`, for whatever records may come, if nothing speaks against taking them."""
         return True
 
-    def repay(self, mark: int | None, used: int | None = None) -> None:
-        """Return borrowed bytes. Those `used` are done with at `mark`; or now, if that is None."""
+    def keep(self, mark: int, nbytes: int) -> None:
+        """Of what was lent, this much is in use until `mark`, and so left out of `repay`."""
+
+    def repay(self, mark: int | None) -> None:
+        """Return borrowed bytes. They are done with at `mark`; or now, if that is None."""
 
     def count(self, tensors: int, nbytes: int) -> None:
         """These have been read whole."""

@@ -15,9 +15,10 @@ So while records come whole and one by one, the task is `follow`, on the consume
 import math
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .._core import (
@@ -46,6 +47,7 @@ from .._runtime import (
     LoopScheduler,
     Wakeup,
     current_scheduler,
+    pace,
     release_frames,
 )
 from .batches import is_small, next_batch, place_runs, take_buffered
@@ -77,6 +79,8 @@ def reading_into(tensor: StoredTensor) -> str:
 class ReadAhead:
     """A reader's prefetch queue, and the task that fills it.
 
+    `consumer` is its loop, if it has one, and what to call there to have reading go on.
+
     Attributes:
         upcoming: The tensor after those in `ready`, once its header has been read.
         eager: Whether to go past a header whose values have not arrived, or are large. The
@@ -97,7 +101,9 @@ class ReadAhead:
         wakeup: Wakeup,
         flow: FlowControl,
         names: Sequence[str] | None,
+        consumer: tuple[LoopScheduler, Callable[[], None]] | None,
     ) -> None:
+        self._consumer = consumer
         casts = destination.casts
         records.singly = names is not None or bool(casts and casts.by_name)
         self._names = names
@@ -110,7 +116,9 @@ class ReadAhead:
         self._framer = Framer(records, destination)
         self.prefetch: Prefetch | StreamPrefetch = Prefetch(budget, self._watch)
         if isinstance(records.source, StreamSource):
-            self.prefetch = StreamPrefetch(records.source, flow, self._watch, lambda: self.produced)
+            self.prefetch = StreamPrefetch(
+                records.source, flow, self._watch, lambda: self.produced, budget
+            )
         self.flow = flow
         self.budget = self._budget = self._large_budget = budget
         self._was_full = False
@@ -132,7 +140,18 @@ class ReadAhead:
         transfer, here = self.records.transfer, current_scheduler()
         loop = here if isinstance(here, LoopScheduler) else None
         job.on_done(self.wakeup.fire)
+        if isinstance(self.prefetch, StreamPrefetch) and self._is_consumer(loop):
+            job.on_done(partial(self.resume_soon, here=bool(loop and loop.finishes(job))))
         transfer.pool.track(job, transfer.proactor, background=True, scheduler=loop)
+
+    def _is_consumer(self, loop: LoopScheduler | None) -> bool:
+        return self._consumer is not None and self._consumer[0] is loop
+
+    def resume_soon(self, *, here: bool = False) -> None:
+        """Have a stream read on, even if its consumer is busy elsewhere. `here` is on its loop."""
+        if self._consumer is not None and isinstance(self.prefetch, StreamPrefetch):
+            loop, resume = self._consumer
+            (loop.soon if here else loop.post)(resume)
 
     def take_turn(self) -> None:
         """While the prefetch is active: publish what it has read, and have it read on."""
@@ -144,6 +163,8 @@ class ReadAhead:
             release_frames(error)  # a job there would keep the caller's buffer exported
             self.failure = error
         self.turned_at = self.consumed
+        if isinstance(self.prefetch, StreamPrefetch) and self.prefetch.unfinished:
+            self.resume_soon(here=True)
 
     def _turn(self, *, onward: bool) -> list[Run]:
         prefetch = self.prefetch
@@ -261,10 +282,9 @@ class ReadAhead:
         records, many, since = self.records, False, self.records.boundary
         while self._has_room():
             if self.eager and not records.pending and (stream := self._begin_receiving(since)):
-                if self.destination.takes_as_stored:
-                    self.take_turn()
+                if self.destination.takes_as_stored and self._consumer is not None:
                     return
-                await self._place_received(stream)
+                await self._drive(stream)
                 since = records.boundary
                 continue
             with self.guard():
@@ -319,16 +339,20 @@ class ReadAhead:
             return stream
         return None
 
-    async def _place_received(self, stream: StreamPrefetch) -> None:
-        """Drive it from this task, while there is room: its runs must be cast or uploaded."""
-        with self.guard():
-            while stream.active:
-                await stream.wait()
-                if runs := self._turn(onward=self.eager):
-                    await place_runs(self.records, self.destination, runs)
-                    self._publish(runs)
-                elif stream.active and not stream.busy:
-                    self._turn(onward=False)
+    async def _drive(self, stream: StreamPrefetch) -> None:
+        """Take its turns while there is room: for a cast, a device, or a consumer with no loop."""
+        try:
+            with self.guard():
+                while stream.active:
+                    await stream.wait()
+                    if runs := self._turn(onward=self.eager):
+                        await place_runs(self.records, self.destination, runs)
+                        self._publish(runs)
+                        await pace()
+                    elif stream.active and not stream.busy:
+                        self._turn(onward=False)
+        finally:
+            await stream.aclose()  # this loop finishes its jobs, and may end before the reader
 
     @contextmanager
     def guard(self, what: str = "its read-ahead") -> Iterator[None]:

@@ -1,6 +1,6 @@
 """Reads ahead through the npy records of a socket or a pipe, on the core's lanes.
 
-It takes a stream over while records come back to back, and whoever consumes them drives it, as with
+It takes a stream over while records come back to back, and the consumer's loop drives it, as with
 a file's `Prefetch`. At anything unusual, or a pause, it gives the cursor back every byte that is in
 no run. Timeouts, limits and errors are so all left to the general path.
 """
@@ -27,9 +27,12 @@ _MOST_PATIENCE_SECONDS, _MOST_JOB_BYTES = 0.01, 32 << 20
 class StreamPrefetch:
     """`watch` is given the future of each job that it starts, and `mark` the cost of all runs yet.
 
+    The reader has `own` bytes for runs, and any more are lent by the flow.
+
     Attributes:
         active: It has the stream, which nothing else may touch meanwhile.
         was_full: A job has stopped for lack of room.
+        unfinished: The last turn ran out of time, so another is due at once.
     """
 
     _framer: Framer
@@ -41,14 +44,16 @@ class StreamPrefetch:
         flow: FlowControl,
         watch: Callable[[Future[Any]], None],
         mark: Callable[[], int],
+        own: int,
     ) -> None:
+        self._own = own
         self._source, self._flow, self._watch, self._mark = source, flow, watch, mark
-        self.active = self.was_full = False
+        self.active = self.was_full = self.unfinished = False
         self._job: Receive | None = None
         self._running: list[Future[None]] = []
         self._received: Iterator[Received] | None = None
-        self._budget = self._needed = self._began = self._lent = 0
-        self._patience, self._more_to_validate = 0.0, False
+        self._budget = self._needed = self._began = self._most = 0
+        self._patience = 0.0
         self._proof = _LEAST_PROOF_BYTES  # it grows while taking over does not pay
 
     def begin(self, framer: Framer, since: int, budget: int) -> bool:
@@ -63,7 +68,8 @@ class StreamPrefetch:
             return False
         held = cursor.hand_over()
         self._inlet = Inlet(fd, held, scratch(max(len(held), WINDOW_BYTES)), CACHE_BYTES)
-        self._framer, self._began, self._needed, self.active = framer, cursor.position, 0, True
+        self._framer, self._began, self.active = framer, cursor.position, True
+        self._needed = self._budget = 0
         return True
 
     @property
@@ -83,7 +89,7 @@ class StreamPrefetch:
         runs = self._take_complete(self._job) if self._job else []
         room = min(room - sum([run.cost for run in runs]), most)
         if self._job is not None:
-            self._job.allow(min(room, self._lent))
+            self._job.allow(min(room, self._most))
         elif self.active and (not onward or self._needed > most):
             self._end()
         elif self.active and room >= max(self._needed, most // 4):
@@ -106,8 +112,8 @@ class StreamPrefetch:
             vars(self).pop("_inlet", None)
 
     def _submit(self, room: int) -> None:
-        job, self._lent = Receive(self._inlet, room, self._patience), self._budget
-        if not self._flow.lend(self._lent):  # the consumer may make more room meanwhile
+        job, self._most = Receive(self._inlet, room, self._patience), self._budget
+        if not self._flow.lend(max(0, self._most - self._own)):  # its room may yet grow so far
             self._end()
             return
         self._job, self._running = job, [each for each in self._running if not each.done]
@@ -123,10 +129,12 @@ class StreamPrefetch:
             self._patience = min(max(lag, 0.75 * self._patience), _MOST_PATIENCE_SECONDS)
             self._received = job.runs()
         runs, refused = self._validate(self._received)
-        if refused is None and self._more_to_validate:
+        if cost := sum([run.cost for run in runs]):
+            self._flow.keep(self._mark() + cost, cost)
+        if self.unfinished:
             return runs
         left, self._job, self._received = self._received, None, None
-        self._flow.repay(self._mark() + sum([run.cost for run in runs]), job.nbytes)
+        self._flow.repay(None)
         self._needed = job.needed
         self.was_full |= job.needed > 0
         if refused is not None or not job.flowing:
@@ -142,7 +150,7 @@ class StreamPrefetch:
         )
         runs: list[Run] = []
         index, start, refused = records.count, records.boundary, None
-        self._more_to_validate = False
+        self.unfinished = False
         for each in received:
             number, header, nbytes, block, offset = each
             if not number or (layout := framer.layout(header, nbytes)) is None:
@@ -157,7 +165,7 @@ class StreamPrefetch:
             runs.append(Run(f"arr_{index}", index, number, layout, array, start, stride))
             index, start = index + number, start + number * stride
             if perf_counter() > deadline:
-                self._more_to_validate = True
+                self.unfinished = True
                 break
         return records.take_read(runs) if runs else runs, refused
 

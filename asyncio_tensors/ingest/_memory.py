@@ -19,10 +19,10 @@ class Loan(NamedTuple):
     def repay(self) -> None:
         self.budget.release(self.nbytes)
 
-    def reduced(self, nbytes: int) -> "Loan":
-        """Repay all but `nbytes`."""
-        self.budget.release(self.nbytes - nbytes)
-        return Loan(self.budget, nbytes)
+    def split(self, nbytes: int) -> "tuple[Loan, Loan]":
+        """Up to `nbytes` of it, and the rest."""
+        first = min(nbytes, self.nbytes)
+        return Loan(self.budget, first), Loan(self.budget, self.nbytes - first)
 
 
 class Memory:
@@ -32,6 +32,7 @@ class Memory:
         self.limit = limit
         self._reserve = Budget(limit // _RESERVE_SHARE)
         self._main = Budget(limit - self._reserve.limit)
+        self.no_loan = Loan(self._main, 0)
 
     @property
     def lent(self) -> int:

@@ -374,3 +374,19 @@ async def test_a_shard_that_is_replaced_during_an_epoch_gives_no_row_of_the_new(
             if len(found) == 8:
                 (tmp_path / "2/00000000.rows.npy").replace(tmp_path / "1/00000000.rows.npy")
     assert found == [1] * 1024
+
+
+async def test_a_shard_that_is_cut_short_during_an_epoch_has_changed(tmp_path):
+    async with ingest.ShardWriter(tmp_path) as sink:
+        await sink({"x": np.ones((1000, 100))})
+
+    async def read_on():
+        async for _ in batches:
+            pass
+
+    data = await at.Dataset.scan(tmp_path)
+    async with data.batches(8, shuffle=True, read_ahead=0) as batches:
+        await anext(batches)
+        os.truncate(tmp_path / "00000000.rows.npy", 5000)
+        with pytest.raises(at.SourceChangedError):
+            await read_on()

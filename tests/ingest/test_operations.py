@@ -3,7 +3,7 @@
 import json
 import select
 import socket
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import anyio
 import numpy as np
@@ -12,10 +12,9 @@ import pytest
 import asyncio_tensors as at
 from asyncio_tensors import ingest
 from asyncio_tensors.ingest import _bounds
-from asyncio_tensors.ingest._tcp import server as tcp
 
 from .test_asgi import INFER, SPECS, identity, post, rows, then_silence
-from .tools import LOOPBACK, echo, header_of, npy, rest_of, until
+from .tools import LOOPBACK, child, echo, header_of, npy, rest_of, until
 
 pytestmark = pytest.mark.anyio
 MIB = 1 << 20
@@ -75,33 +74,44 @@ async def test_time_in_the_queue_counts_against_a_client_that_stalls(monkeypatch
     assert max(forfeits) > 0
 
 
-async def test_leaving_stops_taking_from_a_client_that_goes_on(monkeypatch):
-    monkeypatch.setattr(tcp, "_ON_THE_WAY_SECONDS", 0)
-    taken, told = [], []
+async def test_leaving_takes_a_backlog_that_hides_the_end_of_a_stream():
+    arrays, taken = [np.full(2000, n) for n in range(700)], []
 
     async def handler(reader, writer):
         async for _, array in reader:
             taken.append(array)
-            await until(lambda: all(flow.stopped for flow in server._connections.values()))
+            await until(lambda: flow.connection.draining)
+            await until(lambda: len(taken) > 400 or flow.connection.available())
 
-    async def send(stream):
-        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-            while True:
-                await stream.send(npy(np.ones(1000)) * 100)
+    def send():
+        with socket.create_connection((LOOPBACK, server.port)) as sock:
+            sock.sendall(npy(*arrays))
 
-    async def listen(stream):
-        told.append(await stream.receive())
-        await stream.aclose()
+    async with anyio.create_task_group() as tasks, ingest.serve(handler) as server:
+        tasks.start_soon(anyio.to_thread.run_sync, send)
+        [flow] = await flows_of(server)
+        await until(lambda: taken and flow.connection.available() > 50_000)
+    assert len(taken) == len(arrays)
 
-    async with anyio.create_task_group() as tasks:
-        async with ingest.serve(handler, max_buffered_bytes=MIB) as server:
-            stream = await anyio.connect_tcp(LOOPBACK, server.port)
-            for role in send, listen:
-                tasks.start_soon(role, stream)
-            [flow] = await flows_of(server)
-            await until(lambda: taken and flow.connection.available() > 50_000)
-    assert len(taken) < 200  # the handler's slice of a millisecond may go on
-    assert told[0].startswith(b"ERROR the server is closing")
+
+async def test_a_client_learns_that_its_server_was_killed_with_records_unhandled():
+    code = """
+        async def handler(reader, writer):
+            [_ async for _ in reader]
+            os.kill(os.getpid(), 9)
+
+        async def main():
+            async with ingest.serve(handler) as server:
+                print(server.port, flush=True)
+                await asyncio.Event().wait()
+
+        asyncio.run(main())
+    """
+    with child(code) as process:
+        port = int(await anyio.to_thread.run_sync(process.stdout.readline))
+        with pytest.raises(ConnectionError):
+            async with ingest.connect(port=port) as (_, writer):
+                await writer.write(np.ones(3))
 
 
 async def flows_of(server):
@@ -110,8 +120,7 @@ async def flows_of(server):
 
 
 @pytest.mark.skipif(not hasattr(select, "POLLRDHUP"), reason="needs Linux")
-async def test_leaving_takes_all_from_a_client_that_has_finished(monkeypatch):
-    monkeypatch.setattr(tcp, "_ON_THE_WAY_SECONDS", 0)
+async def test_leaving_takes_all_from_a_client_that_has_finished():
     arrays = [np.full(100, n) for n in range(20)]
 
     async def handler(reader, writer):

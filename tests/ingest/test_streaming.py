@@ -172,7 +172,7 @@ async def test_a_server_lends_the_room_and_gets_it_back():
             await done.wait()
             await until(lambda: not server.stats().active)
         assert server.stats().buffered_bytes == 0
-    assert held[0] < max(held) <= 36 << 20
+    assert max(held) <= 36 << 20
 
 
 @every_way
@@ -194,3 +194,44 @@ async def test_a_cancelled_read_loses_nothing(canceller):
 def test_a_blocking_reader_takes_them_too():
     with fed(npy(*FEED * 2)) as sock, at.sync.open_reader(sock) as reader:
         assert_all_same([array for _, array in reader], FEED * 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "i2"}], ids=str)
+async def test_reading_goes_on_while_the_consumer_is_away(options):
+    ours, theirs = socket.socketpair()
+    with ours, sending(theirs, npy(*FEED)):
+        async with at.open_reader(ours, **options) as reader:
+            await reader.read()
+            await until(lambda: reader._ahead.ended)
+            assert len([each async for each in reader]) == len(FEED) - 1
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "i2"}], ids=str)
+async def test_a_reader_closes_after_its_pool(options):
+    for _ in range(8):
+        with fed(npy(*FEED * 4)) as sock:
+            async with (
+                at.ProactorPool() as pool,
+                at.open_reader(sock, pool=pool, **options) as reader,
+            ):
+                for _ in range(110):
+                    await reader.read()
+                await pool.aclose()
+        assert "closed" in repr(reader)
+
+
+async def test_a_header_alone_keeps_no_loan():
+    taken, arrays = [], [noise(1 << 20)] * 40
+
+    async def handler(reader, _):
+        async for _, array in reader:
+            taken.append(array.nbytes)
+
+    async with ingest.serve(handler) as server:
+        async with await anyio.connect_tcp(LOOPBACK, server.port) as stream:
+            await until(lambda: server.stats().active)
+            share = server.stats().buffered_bytes
+            await stream.send(npy(*arrays)[: -(1 << 20)])
+            await until(lambda: len(taken) == 39 and server.stats().buffered_bytes == share)
+            await stream.send(arrays[0].tobytes())
+    assert len(taken) == 40

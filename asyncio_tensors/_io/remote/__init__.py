@@ -15,5 +15,3 @@ Every coroutine here may be awaited from any scheduler.
 """
 
 from .opening import create_url, list_url, open_url, remove_url
-
-__all__ = ["create_url", "list_url", "open_url", "remove_url"]

@@ -7,6 +7,7 @@ import math
 import select
 import socket
 import ssl
+import struct
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -55,6 +56,16 @@ class Connection:
             with suppress(OSError):  # the peer may be gone already
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
+    def reset_unless_closed(self) -> None:
+        """If this process dies, the peer gets a reset, which it cannot take for a handler's end."""
+        self._set_linger(True)
+
+    def _set_linger(self, abortive: bool) -> None:
+        with suppress(OSError):  # the peer may be gone already
+            self._socket.setsockopt(
+                socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", abortive, 0)
+            )
+
     def drain(self) -> None:
         """From any thread."""
         self.draining = True
@@ -73,9 +84,6 @@ class Connection:
         poll = select.poll()
         poll.register(self._socket, select.POLLRDHUP)
         return bool(poll.poll(0))
-
-    def has_backlog(self) -> bool:
-        return self.wanted_since is None and Connection.available(self) > 0
 
     def _idle_left(self) -> float:
         since, sent = self.wanted_since, self._sent_at
@@ -195,6 +203,7 @@ class Connection:
         return tcp and queued_bytes(self._socket.fileno(), "TIOCOUTQ") > 1  # the end counts as one
 
     def close(self) -> None:
+        self._set_linger(False)
         self._channel.close()
 
 

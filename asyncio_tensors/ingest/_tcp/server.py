@@ -117,9 +117,6 @@ _WINDOWS_PER_CONNECTION = 4
 _MOST_WATCHED = 256
 """Connections whose small records are decoded on the caller's loop. All may fall in one turn."""
 
-_ON_THE_WAY_SECONDS = 1.0
-"""How long a server that is closing goes on taking tensors from a client that has not finished."""
-
 _ACCEPTS_PER_TURN = 8
 _ACCEPT_PAUSE_SECONDS = 0.1
 
@@ -242,6 +239,7 @@ class Server(Handle):
             connection = TlsConnection(
                 sock, label, self._timeouts, operation.proactor, self._ssl, None
             )
+        connection.reset_unless_closed()
         # While there are few, they get the widest window, which decodes small records fastest.
         few = (
             16 * (self._memory.standing + _WINDOWS_PER_CONNECTION * BUFFER_BYTES)
@@ -299,13 +297,8 @@ class Server(Handle):
     async def _drain(self) -> None:
         for flow in self._connections.values():
             flow.connection.drain()
-        over = all_done(self._connections)
         with anyio.move_on_after(self._drain_timeout) as scope:
-            with anyio.move_on_after(_ON_THE_WAY_SECONDS):
-                await wait_detached(over)
-            for flow in self._connections.values():
-                flow.stop()
-            await wait_detached(over)
+            await wait_detached(all_done(self._connections))
         if scope.cancelled_caught:
             log.warning("closing: cancelling %d handlers that still run", len(self._connections))
 
@@ -331,9 +324,8 @@ def serve(
     """A server of npy records and messages, to use with `async with`.
 
     It awaits `handler(reader, writer)` on this loop for each connection. An error there ends only
-    that connection. Leaving the block takes the tensors that are on their way for one more second,
-    ends each reader, and waits up to `drain_timeout` for the handlers; leaving by an error
-    cancels them.
+    that connection. Leaving the block ends each reader after the tensors that are on their way, and
+    waits up to `drain_timeout` for the handlers; leaving by an error cancels them.
 
     Args:
         host: For every interface, "0.0.0.0" or "::".

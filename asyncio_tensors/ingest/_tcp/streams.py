@@ -133,13 +133,6 @@ class ServerFlow(ConnectionFlow):
     def raised(self, error: Exception) -> None:
         blame(error, self.connection.label)
 
-    def stop(self) -> None:
-        """Take no further record, unless the client has sent its last. Any backlog is dropped."""
-        if not self.ended and not self.connection.peer_has_finished():
-            self._last_start = -1
-            if self.connection.has_backlog():
-                self.ended = self.cut_off = self.stopped = True
-
     def receive_now(self, view: memoryview) -> int:
         count = self.connection.receive_now(view)
         self.ended = not count
@@ -161,17 +154,22 @@ class ServerFlow(ConnectionFlow):
             allowance.queued(seconds, self._memory.waiting)
 
     def lend(self, nbytes: int) -> bool:
-        if not (self.crowded or self.connection.draining or self._memory.waiting()):
-            self._borrowed = self._memory.try_borrow(nbytes)
+        if not (self.connection.draining or (nbytes and (self.crowded or self._memory.waiting()))):
+            self._borrowed = self._memory.try_borrow(nbytes) if nbytes else self._memory.no_loan
         return self._borrowed is not None
 
-    def repay(self, mark: int | None, used: int | None = None) -> None:
+    def keep(self, mark: int, nbytes: int) -> None:
+        assert self._borrowed is not None
+        kept, self._borrowed = self._borrowed.split(nbytes)
+        self._loans.append((kept, mark))
+
+    def repay(self, mark: int | None) -> None:
         loan, self._borrowed = self._borrowed, None
         assert loan is not None
         if mark is None:
             loan.repay()
         else:
-            self._loans.append((loan if used is None else loan.reduced(used), mark))
+            self._loans.append((loan, mark))
 
     def count(self, tensors: int, nbytes: int) -> None:
         self._counters.took(tensors, nbytes)
