@@ -77,6 +77,7 @@ def _slowdown(bench: Bench, state: dict) -> None:
     with at.ProactorPool() as pool, at.sync.Checkpoints(bench.folder / "ours", pool=pool) as ours:
         alone, beside = [], []
         for _ in range(1 + min(5, bench.rounds)):
+            os.sync()  # or it would wait for what the peer wrote
             ours.save(0, state)
             began = time.perf_counter()
             ours.wait()
@@ -86,6 +87,7 @@ def _slowdown(bench: Bench, state: dict) -> None:
             ours.save(0, state)
             began = time.perf_counter()
             rates[OURS].append(_steps_per_second(lambda: pool.stats().in_flight > 0))
+            ours.wait()
             beside.append(time.perf_counter() - began)
             saving = dcp.async_save(state, checkpoint_id=bench.folder / "theirs")
             rates["dcp.async_save"].append(_steps_per_second(lambda s=saving: not s.done()))

@@ -33,7 +33,7 @@ from .._core import (
 )
 from .._devices import Operand, is_plain_array, operand
 from .._engine import Transfer
-from .._formats import SAFETENSORS, WriteOptions
+from .._formats import SAFETENSORS, WriteOptions, npy_header
 from .._io import INLINE_BYTES, PIECE_BYTES, Writing
 from .._native import Cast
 from .._reading import message_head
@@ -277,10 +277,14 @@ class Writer(Handle):
         self._operation.meter.add(nbytes)
 
     def _head(self, array: HostArray, name: str | None) -> bytes | None:
-        """As `Output.head`. Nameless records of one dtype and shape have the same."""
-        last = self._last
-        if last and name is None and array.dtype is last[0] and array.shape == last[1]:
-            return last[2]
+        """As `Output.head`. Once a nameless npy record has passed, so do others of its dtype."""
+        last, shape = self._last, array.shape
+        if last and name is None and array.dtype is last[0]:
+            if shape == last[1]:
+                return last[2]
+            if self._operation.limits.max_tensor_bytes is None:
+                self._last = last[0], shape, npy_header(last[0], shape, fortran=False)
+                return self._last[2]
         head = self._output.head(self._spec(array, name))
         fixed = array.dtype.names is None  # fields can be renamed in place
         if (

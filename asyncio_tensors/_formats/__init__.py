@@ -2,7 +2,7 @@
 
 from .base import JSON_FAULTS, SNIFF_BYTES, Format, Parser, Record, Steps, Want, WriteOptions
 from .manifest import LAST_COMMIT, MANIFEST, Manifest, Tile, Tiled, fits_a_step
-from .npy import LongHeaders, npy_layout
+from .npy import LongHeaders, npy_header, npy_layout
 from .registry import (
     NPY,
     SAFETENSORS,

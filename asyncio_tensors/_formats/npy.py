@@ -217,8 +217,10 @@ class LongHeaders:
             )
 
 
-def _header(dtype: DType, shape: Shape, fortran: bool) -> bytes:
-    text = f"{{'descr': {dtype_to_descr(dtype)!r}, 'fortran_order': {fortran}, 'shape': {shape}, }}"
+def npy_header(dtype: DType, shape: Shape, *, fortran: bool) -> bytes:
+    """The header that `np.save` writes."""
+    descr = _simple_descr(dtype) if dtype.names is None else repr(dtype_to_descr(dtype))
+    text = f"{{'descr': {descr}, 'fortran_order': {fortran}, 'shape': {shape}, }}"
     if shape:
         text += " " * (_GROWTH_DIGITS - len(str(shape[-1 if fortran else 0])))
     for version, (width, encoding) in _VERSIONS.items():
@@ -232,14 +234,9 @@ def _header(dtype: DType, shape: Shape, fortran: bool) -> bytes:
     raise ValueError(f"npy cannot describe the dtype {quote(dtype)}")
 
 
-_simple_header = lru_cache(maxsize=1024)(_header)
-
-
-def npy_header(spec: TensorSpec, *, fortran: bool) -> bytes:
-    """The header that `np.save` writes."""
-    return (_simple_header if spec.dtype.names is None else _header)(
-        spec.dtype, spec.shape, fortran
-    )
+@lru_cache(maxsize=64)
+def _simple_descr(dtype: DType) -> str:
+    return repr(dtype_to_descr(dtype))
 
 
 def check_dtype(spec: TensorSpec) -> None:
@@ -267,7 +264,7 @@ class _NpyEncoder(Encoder):
     def record(self, spec: TensorSpec, position: int, *, fortran: bool) -> Record:
         check_dtype(spec)
         layout = Layout(spec.dtype, spec.shape, spec.nbytes, fortran)
-        return Record(npy_header(spec, fortran=fortran), layout)
+        return Record(npy_header(spec.dtype, spec.shape, fortran=fortran), layout)
 
 
 class Npy(Format):

@@ -123,7 +123,7 @@ class _NpzEncoder(Encoder):
         if spec.name in self._names:
             raise ValueError(f"tensor {quote(spec.name)} has been written already")
         self.check(spec)
-        inner = npy_header(spec, fortran=fortran)
+        inner = npy_header(spec.dtype, spec.shape, fortran=fortran)
         layout = Layout(spec.dtype, spec.shape, spec.nbytes, fortran)
         return Record(self._local(spec, inner), layout, inner, True, self._method == zips.DEFLATED)
 
