@@ -14,7 +14,7 @@ from collections.abc import Callable
 import asyncio_tensors as at
 
 from .checkpoint import fetch
-from .harness import OURS, Bench, Result
+from .harness import OURS, Bench, Result, settle
 
 
 async def stall(bench: Bench, state: dict, title: str) -> Result:
@@ -75,20 +75,22 @@ def _slowdown(bench: Bench, state: dict) -> None:
     threads, rates = torch.get_num_threads(), {"idle": [], OURS: [], "dcp.async_save": []}
     torch.set_num_threads(1)
     with at.ProactorPool() as pool, at.sync.Checkpoints(bench.folder / "ours", pool=pool) as ours:
-        alone, beside = [], []
+        alone, beside, nbytes = [], [], sum(each.nbytes for each in state.values())
         for _ in range(1 + min(5, bench.rounds)):
-            os.sync()  # or it would wait for what the peer wrote
+            settle(nbytes, os.sync, trim=False)  # or it would wait for what the peer wrote
             ours.save(0, state)
             began = time.perf_counter()
             ours.wait()
             alone.append(time.perf_counter() - began)
             end = time.perf_counter() + 0.5 * bench.scale
             rates["idle"].append(_steps_per_second(lambda end=end: time.perf_counter() < end))
+            settle(nbytes, os.sync, trim=False)
             ours.save(0, state)
             began = time.perf_counter()
             rates[OURS].append(_steps_per_second(lambda: pool.stats().in_flight > 0))
             ours.wait()
             beside.append(time.perf_counter() - began)
+            settle(nbytes, os.sync, trim=False)
             saving = dcp.async_save(state, checkpoint_id=bench.folder / "theirs")
             rates["dcp.async_save"].append(_steps_per_second(lambda s=saving: not s.done()))
     torch.set_num_threads(threads)
