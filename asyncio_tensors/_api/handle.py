@@ -1,5 +1,6 @@
 """What readers, writers and queues share: they are opened, belong to one loop, and close."""
 
+import os
 import sys
 from abc import ABC, abstractmethod
 from typing import ClassVar, Self
@@ -72,7 +73,7 @@ class Handle(ABC):
         if self._scheduler is not None or self._closed is not None:
             raise RuntimeError(f"a {self._kind} can be opened only once")
         await self._open()
-        self._scheduler = current_scheduler()
+        self._scheduler, self._process = current_scheduler(), os.getpid()
         if self._closed is not None:  # by another task, meanwhile
             error = ValueError(f"the {self._kind} is closed")
             await self._close(error)
@@ -83,6 +84,8 @@ class Handle(ABC):
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._closed is None and self._scheduler is not None:
+            if error is not None and self._process != os.getpid():
+                return  # a forked child is on its way out, and the handle is its parent's
             self._check_scheduler()
         ours: Future[None] = Future()
         self._closed = closed = vars(self).setdefault("_closer", ours)  # atomic, among threads

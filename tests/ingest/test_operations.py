@@ -263,3 +263,31 @@ async def test_headers_in_any_case_head_and_statistics():
     assert (response.status_code, response.content) == (200, b"")
     response = await post(app, b"", "/v2/models/stats", "GET", authorization="Bearer t")
     assert response.status_code == 404
+
+
+async def test_a_forked_child_keeps_no_port_and_leaves_its_parents_handles_alone(tmp_path):
+    code = """
+        async def main():
+            async with ingest.serve(print) as server:
+                if not (pid := os.fork()):
+                    os.read(reading, 1)
+                    os._exit(0)
+            try:
+                async with ingest.serve(print, port=server.port):
+                    print("served again")
+            finally:
+                os.write(writing, b"x")
+                os.waitpid(pid, 0)
+
+        reading, writing = os.pipe()
+        asyncio.run(main())
+        with at.sync.open_writer(sys.argv[1]) as writer:
+            writer.write(np.ones(3))
+            sys.stdout.flush()
+            if not (pid := os.fork()):
+                sys.exit(0)
+            print(os.waitpid(pid, 0)[1])
+        print(np.load(sys.argv[1]).sum())
+    """
+    with child(code, tmp_path / "a.npy") as process:
+        assert await anyio.to_thread.run_sync(process.stdout.read) == "served again\n0\n3.0\n"

@@ -71,6 +71,7 @@ class Listener:
         Other processes may share it and its mode, and their loops would block in `accept`.
         """
         self._file: tuple[str, os.stat_result] | None = None
+        self._ours = given is None
         if given is None:
             self._bind(address)
         else:
@@ -90,6 +91,9 @@ class Listener:
         self._file = (os.path.abspath(place), os.lstat(place)) if named else None
 
     def close(self) -> None:
+        with suppress(OSError):
+            if self._ours:  # or a forked child's copy would go on listening
+                self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()
         with suppress(OSError):
             if self._file and os.path.samestat(os.lstat(self._file[0]), self._file[1]):
