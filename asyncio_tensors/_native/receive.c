@@ -53,6 +53,7 @@ typedef struct {
     intake *it;
     placed *shared; /* owns the block for small records */
     int64_t shared_used, began;
+    int64_t values_end; /* of the last record */
     atomic_int_fast64_t room, ended;
 } receive;
 
@@ -153,6 +154,7 @@ static bool cut(receive *self, bool due) {
         it->start += taken;
         it->nbytes += nbytes;
         it->lacking = nbytes - taken;
+        self->values_end = values + found.value_bytes;
     }
     it->start = it->end = 0;
     return true;
@@ -163,14 +165,10 @@ static bool read_some(receive *self) {
     intake *it = self->it;
     int64_t space = it->window_bytes - it->end;
     struct iovec parts[] = {
-        {NULL, (size_t)it->lacking},
+        {at_pointer(self->values_end - it->lacking), (size_t)it->lacking},
         {at_pointer(it->window + it->end),
          (size_t)(it->large ? at_min(space, LOOK_AHEAD_BYTES) : space)},
     };
-    if (it->lacking) {
-        const placed *last = &it->run[it->runs - 1];
-        parts[0].iov_base = at_pointer(last->values + last->run.value_bytes - it->lacking);
-    }
     int64_t got = at_system.readv((int)it->fd, parts + !it->lacking, 2 - !it->lacking);
     if (got <= 0) {
         bool again = got == -EAGAIN || got == -EINTR;
