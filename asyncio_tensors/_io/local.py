@@ -93,7 +93,9 @@ class MemorySource(LocalSource):
         self._view = view
 
     def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
-        return [Extent(Span.of_bytes(self._view[offset : offset + nbytes]), 0, nbytes)]
+        span = Span.of_bytes(self._view[offset : offset + nbytes])
+        span.owner = self  # without the GIL a job is freed late, and closing must end the export
+        return [Extent(span, 0, nbytes)]
 
     def read(self, ranges: Ranges, lane: int = 0) -> None:
         for offset, view in ranges:

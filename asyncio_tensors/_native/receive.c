@@ -102,7 +102,8 @@ static int64_t add(receive *self, at_run found, const uint8_t *header) {
     intake *it = self->it;
     uint8_t *next = at_pointer(it->headers + it->header_bytes);
     placed *row = &it->run[it->runs];
-    if (self->shared && !it->large && row[-1].run.header_bytes == found.header_bytes &&
+    if (it->runs > 0 && self->shared && !it->large &&
+        row[-1].run.header_bytes == found.header_bytes &&
         !memcmp(next - found.header_bytes, header, (size_t)found.header_bytes) &&
         self->shared_used + found.value_bytes <= SHARED_BYTES) {
         self->shared_used += found.value_bytes;

@@ -58,7 +58,7 @@ async def test_any_mix_of_calls_sees_the_records_in_order(seed, device, tmp_path
     arrays = []
     for _ in range(10):
         like = random_array(rng, ["f4", "i8", "u1"])
-        order = "F" if np.isfortran(like) else "C"
+        order = "F" if like.flags.fnc else "C"
         count = rng.choice([1, 2, 7])
         arrays += [noise(like.shape, like.dtype, each).copy(order) for each in range(count)]
     names = [f"arr_{index}" for index in range(len(arrays))]

@@ -107,11 +107,13 @@ def test_the_memory_of_a_dropped_array_is_reused():
     assert kept.ctypes.data == address != host_empty((MIB,)).ctypes.data
 
 
-def test_a_weak_reference_dies_before_the_memory_is_reused():
-    array, free = host_empty((MIB,)), []
-    weak = weakref.ref(array.base, lambda _: free.append(trim_blocks()))
+def test_no_weak_reference_brings_back_memory_that_may_be_reused():
+    array = host_empty((MIB,))
+    weak = weakref.ref(array.base)
+    with pytest.raises(TypeError):
+        weakref.ref(array.base.base)
     del array
-    assert (weak(), free, trim_blocks()) == (None, [0], MIB)
+    assert (weak(), trim_blocks()) == (None, MIB)
 
 
 @pytest.mark.parametrize("in_a_cycle", [False, True])
