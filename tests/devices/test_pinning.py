@@ -20,6 +20,7 @@ import asyncio_tensors as at
 from asyncio_tensors._devices import cuda as cuda_backend
 from asyncio_tensors._devices import pinned as pinned_backend
 from asyncio_tensors._runtime import topology
+from asyncio_tensors._runtime.free_threading import FREE_THREADED, WAKE_SECONDS
 
 from ..support.system import replaced
 from .rigs import Gate, npy, same, until, values
@@ -113,6 +114,8 @@ def swept(monkeypatch):
 
     async def wait():
         backend = at.get_device("pinned")._backend
+        if FREE_THREADED:  # the thread that made an array frees it, when it next wakes
+            await anyio.sleep(4 * WAKE_SECONDS)
         await until(lambda: not backend._dropped and not backend._sweeping.locked())
 
     return wait
