@@ -49,7 +49,11 @@ class Clients:
                         break
             target.close()
 
-        back, onward = await asyncio.open_connection(*self._servers.tcp.getsockname())
+        try:
+            back, onward = await asyncio.open_connection(*self._servers.tcp.getsockname())
+        except ConnectionResetError:  # the worker that took it has been killed
+            writer.close()
+            return
         await asyncio.gather(pump(reader, onward), pump(back, writer))
 
     async def _run_producer(self, who):
