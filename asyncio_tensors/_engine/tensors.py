@@ -349,7 +349,7 @@ class Planner:
         within, span = _in_stored_order(stored, region, span)
         assert into.backend is not None
         conversion = Conversion.between(into.dtype, stored.stored_dtype, stored.name)
-        # Python would copy a small one from a buffer, and die if its file has been cut short.
+        # A source of Python's would fill it itself, and die if its file has been cut short.
         guarded = isinstance(into.array, np.memmap) and span.nbytes <= LANE_BYTES
         move = Move.of(stored.start, span, into.backend, conversion, guarded=guarded)
         if codec is None and whole:

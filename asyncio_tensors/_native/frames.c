@@ -228,13 +228,8 @@ static void fill_finish(at_job *job) {
     order *what = self->what;
     struct stat status;
     if (what->from.fd >= 0 && !at_system.fstat((int)what->from.fd, &status)) {
-#ifdef __APPLE__
-        struct timespec modified = status.st_mtimespec;
-#else
-        struct timespec modified = status.st_mtim;
-#endif
         what->size = status.st_size;
-        what->modified = (int64_t)((uint64_t)modified.tv_sec * 1000000000) + modified.tv_nsec;
+        what->modified = at_nanoseconds(status.st_mtim);
     }
     self->over = true;
 }

@@ -12,7 +12,6 @@ from .library import INT64, POINTER, address, declare
 _new_scan = declare("at_scan_new", POINTER, POINTER)
 _new_fill = declare("at_fill_new", POINTER, POINTER, INT64)
 _is_over = declare("at_fill_is_over", ctypes.c_bool, POINTER)
-_run_holding = declare("at_job_run", None, POINTER)
 
 Origin: TypeAlias = int | memoryview
 """A file's descriptor, or memory."""
@@ -42,11 +41,6 @@ class Scan(Job[list[Framed]]):
         self._table = array("q", head) + array("q", bytes(most * 3 * 8))
         super().__init__(_new_scan(self._table.buffer_info()[0]))
 
-    def now(self) -> list[Framed]:
-        """As `run`, but it keeps the GIL. This is for a small buffer."""
-        _run_holding(self.handle)
-        return self.result()
-
     def result(self) -> list[Framed]:
         headers, end, runs = self._headers[: self._table[10]].tobytes(), 0, []
         rows = iter(self._table[11 : 11 + 3 * self._table[9]])
@@ -74,11 +68,6 @@ class Fill(Job[bool]):
         self._memory = origin, memory
         self._table = array("q", (*_place(origin), start, end, -1, 0, *pieces))
         super().__init__(_new_fill(self._table.buffer_info()[0], width))
-
-    def now(self) -> bool:
-        """As `run`, but it keeps the GIL. This is for a small buffer."""
-        _run_holding(self.handle)
-        return self.result()
 
     @property
     def over(self) -> bool:

@@ -17,6 +17,7 @@ _error = declare("at_job_error", INT, POINTER)
 _cancel = declare("at_job_cancel", None, POINTER)
 _resume = declare("at_resume", None, POINTER)
 _run = declare("at_job_run", None, POINTER, blocks=True)
+_run_briefly = declare("at_job_run", None, POINTER)
 _new_lanes = declare("at_lanes_new", POINTER, INT, POINTER, SIZE)
 _submit = declare("at_submit", INT, POINTER, POINTER, POINTER)
 _close = declare("at_lanes_close", None, POINTER, blocks=True)
@@ -93,6 +94,11 @@ class Job(Owned, ABC, Generic[T]):
     def run(self) -> T:
         """Do it on this thread, which is quicker for a short one. This blocks."""
         _run(self.handle)
+        return self.result()
+
+    def run_briefly(self) -> T:
+        """As `run`, for work so short that it is not worth a turn at the GIL."""
+        _run_briefly(self.handle)
         return self.result()
 
     def cancel(self) -> None:

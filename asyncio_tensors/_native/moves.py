@@ -14,7 +14,6 @@ from .library import INT64, POINTER, SIZE, address, declare
 
 _new = declare("at_move_new", POINTER, POINTER, INT64, POINTER, INT64)
 _report = declare("at_move_report", INT64, POINTER)
-_run_briefly = declare("at_job_run", None, POINTER)
 _parts = declare("at_move_parts", POINTER, POINTER)
 _copy_briefly = declare("at_copy", ctypes.c_bool, POINTER, POINTER, SIZE)
 _copy = declare("at_copy", ctypes.c_bool, POINTER, POINTER, SIZE, blocks=True)
@@ -115,11 +114,6 @@ class MoveJob(Job[list[Part]]):
         self._pieces = pieces
         rows, spans = pieces.rows.buffer_info()[0], pieces.spans.buffer_info()[0]
         super().__init__(_new(rows, pieces.count, spans, width))
-
-    def run_briefly(self) -> None:
-        """As `run`, for a copy so short that it is not worth a turn at the GIL."""
-        _run_briefly(self.handle)
-        self.check()
 
     def result(self) -> list[Part]:
         count = _report(self.handle)

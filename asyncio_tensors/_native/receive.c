@@ -12,7 +12,6 @@
 #include <errno.h>
 #include <poll.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -56,12 +55,6 @@ typedef struct {
     int64_t values_end; /* of the last record */
     atomic_int_fast64_t room, ended;
 } receive;
-
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (int64_t)time.tv_sec * 1000 * MILLISECOND + time.tv_nsec;
-}
 
 static int64_t whole_pages(int64_t nbytes) { return nbytes + (-nbytes & (getpagesize() - 1)); }
 
@@ -185,8 +178,8 @@ static at_next step(at_job *job, int seat) {
     (void)seat;
     receive *self = (receive *)job;
     intake *it = self->it;
-    self->began = self->began ? self->began : now();
-    int64_t age = now() - self->began;
+    self->began = self->began ? self->began : at_now();
+    int64_t age = at_now() - self->began;
     if (!cut(self, age > MILLISECOND + 2 * it->patience) || age > LONGEST) {
         return AT_OVER;
     }
@@ -203,7 +196,7 @@ static at_next step(at_job *job, int seat) {
 static void finish(at_job *job) {
     receive *self = (receive *)job;
     close_shared(self);
-    self->ended = now();
+    self->ended = at_now();
 }
 
 static void release(at_job *job) {
@@ -232,5 +225,5 @@ AT_EXPORT void at_receive_allow(receive *self, int64_t room) { self->room = room
 /* How long ago it made its last touch of the table; 0 until then. A port tells a little later. */
 AT_EXPORT int64_t at_receive_over_for(receive *self) {
     int64_t ended = self->ended;
-    return ended ? at_max(now() - ended, 1) : 0;
+    return ended ? at_max(at_now() - ended, 1) : 0;
 }

@@ -12,11 +12,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#ifdef __APPLE__
-#define st_mtim st_mtimespec
-#define st_ctim st_ctimespec
-#endif
-
 enum {
     MOST_MAPPINGS = 1 << 14,  /* of the 65,530 that Linux allows a process */
     NEAR_BYTES = 2048,        /* ranges this small and this close cost less to read in one piece */
@@ -107,10 +102,6 @@ static void fail(const at_request *it, int64_t error, at_change change, int64_t 
     }
 }
 
-static int64_t nanoseconds(struct timespec time) {
-    return (int64_t)((uint64_t)time.tv_sec * 1000000000U + (uint64_t)time.tv_nsec);
-}
-
 /* Fail the job unless `status` fits the version. `result` is that of the call that filled it. */
 static void check(const at_request *it, int64_t result, const struct stat *status) {
     const version *old = version_of(it);
@@ -120,7 +111,7 @@ static void check(const at_request *it, int64_t result, const struct stat *statu
         fail(it, ESTALE, AT_REPLACED, 0);
     } else if (status->st_size < old->size || (!old->growing && status->st_size > old->size)) {
         fail(it, ESTALE, AT_RESIZED, status->st_size);
-    } else if (!old->growing && nanoseconds(status->st_mtim) != old->mtime) {
+    } else if (!old->growing && at_nanoseconds(status->st_mtim) != old->mtime) {
         fail(it, ESTALE, AT_MODIFIED, 0);
     }
 }
@@ -163,7 +154,8 @@ static int open_file(const at_request *it, ino_t *inode) {
     }
     struct stat status = {0};
     check(it, fd < 0 ? fd : at_system.fstat((int)fd, &status), &status);
-    bool same = (int64_t)status.st_ino == old->inode && nanoseconds(status.st_ctim) == old->ctime;
+    bool same =
+        (int64_t)status.st_ino == old->inode && at_nanoseconds(status.st_ctim) == old->ctime;
     if (old->growing && !old->sampled && (int64_t)status.st_ino != old->inode) {
         fail(it, ESTALE, AT_REPLACED, 0);
     }

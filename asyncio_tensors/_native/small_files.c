@@ -35,13 +35,8 @@ typedef struct {
 } open_file;
 
 static bool same_version(const struct stat *a, const struct stat *b) {
-#ifdef __APPLE__
-    struct timespec first = a->st_mtimespec, second = b->st_mtimespec;
-#else
-    struct timespec first = a->st_mtim, second = b->st_mtim;
-#endif
     return a->st_dev == b->st_dev && a->st_ino == b->st_ino && a->st_size == b->st_size &&
-           first.tv_sec == second.tv_sec && first.tv_nsec == second.tv_nsec;
+           at_nanoseconds(a->st_mtim) == at_nanoseconds(b->st_mtim);
 }
 
 static int64_t wanted_bytes(const row *row) { return row->rest ? row->size : row->length; }

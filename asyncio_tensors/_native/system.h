@@ -7,6 +7,7 @@
 
 #include <sys/stat.h>
 #include <sys/uio.h>
+#include <time.h>
 
 /* X(name, parameters, the real call) */
 #define AT_SYSTEM_CALLS(X)                                                                         \
@@ -30,6 +31,22 @@ extern struct at_system {
     AT_SYSTEM_CALLS(AT_ENTRY)
 } at_system;
 #undef AT_ENTRY
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
+
+static inline int64_t at_nanoseconds(struct timespec time) {
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000U + (uint64_t)time.tv_nsec);
+}
+
+/* The monotonic clock, in nanoseconds. */
+static inline int64_t at_now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return at_nanoseconds(time);
+}
 
 /* Fill `parts`, which it changes, from `offset` on. The count is short only at the file's end. */
 int64_t at_read_all(int fd, struct iovec *parts, int count, int64_t offset);

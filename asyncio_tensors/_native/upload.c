@@ -14,7 +14,6 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 enum { SECTOR = 4096, RUN_ALIGNMENT = 64, MOST_PARTS = 1024, CAPTURE_RELAXED = 2 };
 
@@ -53,12 +52,6 @@ typedef struct {
     outcome outcome;
 } upload;
 
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
-}
-
 static int64_t round_up(int64_t number, int64_t unit) { return (number + unit - 1) / unit * unit; }
 
 enum { FAULT = -1 }; /* no driver's code: the target is a mapped file that was cut short */
@@ -83,13 +76,13 @@ static bool is_usable(upload *self) {
 
 /* Select the device on this lane, and wait until it has finished with a slot. */
 static bool settle(upload *self, int64_t number) {
-    int64_t began = now();
+    int64_t began = at_now();
     bool ready =
         CALL(self, select, self->device->context) &&
         CALL(self, exchange_capture, &(int){CAPTURE_RELAXED}) &&
         (!self->recorded[number] || CALL(self, wait, at_pointer(self->slots[number].event)));
     self->recorded[number] = false;
-    self->outcome.wait_nanoseconds += now() - began;
+    self->outcome.wait_nanoseconds += at_now() - began;
     return ready;
 }
 
@@ -173,11 +166,11 @@ static at_next step(at_job *job, int seat) {
     part *parts = self->outcome.parts;
     turn own = {self, parts + self->steps[number], parts + self->steps[number + 1],
                 at_pointer(taken->address)};
-    int64_t began = now();
+    int64_t began = at_now();
     if (!at_guarded(fill, &own)) { /* the caller's memory may be a mapped file */
         at_fail(job, EFAULT);
     }
-    self->outcome.fill_nanoseconds += now() - began;
+    self->outcome.fill_nanoseconds += at_now() - began;
     void *stream = at_pointer(taken->stream);
     for (const part *it = own.first; it < own.end && !job->error; it++) {
         uint64_t target = (uint64_t)(self->pieces[it->piece].target + it->start);

@@ -64,7 +64,7 @@ def take_buffered(framer: Framer) -> list[Run]:
         passed, moved = layout, moved + nbytes
         if cursor.buffered and not records.pending:
             if framed := framer.buffered(BUFFER_BYTES):
-                framed[1].now()
+                framed[1].run_briefly()
                 runs += records.take_read(framed[0])
                 break
             if records.repeats and perf_counter() < deadline:
@@ -159,7 +159,7 @@ class StreamedBatch:
                 if (framed := framer.buffered(end - cursor.position)) is None:
                     break
                 if framed[0][-1].end - cursor.position <= BUFFER_BYTES:
-                    framed[1].now()
+                    framed[1].run_briefly()
                 else:
                     await records.source.proactor.perform(framed[1])
                 runs += records.take_read(framed[0])

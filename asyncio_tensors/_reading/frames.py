@@ -8,8 +8,6 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-import numpy as np
-
 from .._core import MAX_RANK, DType, Layout, StoredTensor, address_of
 from .._engine import Destination
 from .._formats import npy_layout
@@ -123,7 +121,7 @@ class Framer:
         data = records.cursor.buffered[:most]
         if not data or not self.applies:
             return None
-        listed = deque(Scan(data, 0, len(data), len(data), _RUNS_PER_BATCH).now())
+        listed = deque(Scan(data, 0, len(data), len(data), _RUNS_PER_BATCH).run_briefly())
         runs, pieces, _ = self.batch(listed, records.count, records.boundary, 1 << 62)
         return (runs, Fill(data, 0, runs[-1].end - runs[0].start, pieces, runs)) if runs else None
 
@@ -146,11 +144,6 @@ def _allocate(runs: list[Run], pieces: list[int], nbytes: int) -> None:
     block = host_empty((nbytes,))
     base, place = address_of(block), len(pieces) - 4 * len(runs) + 3
     for run in runs:
-        dtype, shape, _, fortran = layout = run.layout
-        offset = pieces[place]
-        if run.count > 1:
-            run.block = np.ndarray((run.count, *layout.stored_shape), dtype, block, offset)
-        else:
-            run.block = np.ndarray(shape, dtype, block, offset, None, "F" if fortran else "C")
-        pieces[place] = base + offset
+        run.lie_in(block, pieces[place])
+        pieces[place] += base
         place += 4

@@ -10,8 +10,6 @@ from itertools import chain
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from .._core import SLICE_SECONDS, view_of
 from .._io import StreamSource
 from .._native import WINDOW_BYTES, Inlet, Receive, Received
@@ -156,13 +154,9 @@ class StreamPrefetch:
             if not number or (layout := framer.layout(header, nbytes)) is None:
                 refused = each
                 break
-            dtype, shape, _, fortran = layout
-            if number > 1:
-                array = np.ndarray((number, *layout.stored_shape), dtype, block, offset)
-            else:
-                array = np.ndarray(shape, dtype, block, offset, None, "F" if fortran else "C")
             stride = len(header) + nbytes
-            runs.append(Run(f"arr_{index}", index, number, layout, array, start, stride))
+            runs.append(run := Run(f"arr_{index}", index, number, layout, None, start, stride))
+            run.lie_in(block, offset)
             index, start = index + number, start + number * stride
             if perf_counter() > deadline:
                 self.unfinished = True

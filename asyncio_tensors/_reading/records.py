@@ -546,7 +546,7 @@ class RecordStream:
         stride, first, more = self.stride, self.take(), 0
         data = self.cursor.buffered[first.end - self.cursor.position :]
         if self.repeats and len(data) >= stride:
-            for count, header, nbytes in Scan(data, 0, len(data), len(data), 1).now():
+            for count, header, nbytes in Scan(data, 0, len(data), len(data), 1).run_briefly():
                 if (len(header) + nbytes, nbytes) == (stride, first.layout.nbytes):
                     more = count if npy_layout(header, self.transfer.limits) == first.layout else 0
             self.count += more

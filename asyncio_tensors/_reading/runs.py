@@ -1,6 +1,8 @@
 """Runs: tensors of one dtype and shape that follow one another, and are read together."""
 
-from .._core import Array, DType, Layout
+import numpy as np
+
+from .._core import Array, DType, HostArray, Layout
 from .._runtime import Future
 
 RUN_OVERHEAD_BYTES = 1024
@@ -45,6 +47,14 @@ class Run:
         self.taken = 0
         self.ready: Future[None] | None = None
         self.borrowed = False
+
+    def lie_in(self, memory: HostArray, offset: int) -> None:
+        """Take as its values those that lie end to end, as stored, from `offset` on."""
+        dtype, shape, _, fortran = layout = self.layout
+        if self.count > 1:
+            self.block = np.ndarray((self.count, *layout.stored_shape), dtype, memory, offset)
+        else:
+            self.block = np.ndarray(shape, dtype, memory, offset, None, "F" if fortran else "C")
 
     def hold(self, block: Array, dtype: DType) -> None:
         """Take these values, which were cast to `dtype` if that is another."""

@@ -17,7 +17,7 @@ from .._core import HostArray, Layout, Limits, Span, view_of
 from .._devices import Operand
 from .._formats import NPY, Format
 from .._io import local_path
-from .._native import Extent, MoveJob, Pieces, ReadFiles
+from .._native import ReadFiles, copy_bytes
 from .._runtime import (
     SHARED_BYTES,
     LoopScheduler,
@@ -119,7 +119,7 @@ class SmallFiles:
                 found[file.place] = array if same else None
             return found
         files, allowed = list(batch.files()), limits.max_tensor_bytes
-        block = copies = None
+        block = None
         for place, (at, length, size) in enumerate(files, batch.first):
             if not (place + 1) % _FILES_PER_PACE:
                 await pace()
@@ -138,10 +138,8 @@ class SmallFiles:
                 self._larger.append(_Larger(place, batch.paths[place - batch.first], header))
             elif out is not None and _is_allocated(out.array):
                 target.view()[:], found[place] = buffer[at + start : at + size], out.array
-            elif out is not None:
-                if copies is None:  # the core makes them, since it may be a file that has shrunk
-                    copies, source = Pieces(), Span.of_bytes(buffer)
-                copies.add(Extent(source, at + start, nbytes), target)
+            elif out is not None:  # it may be a mapped file that has shrunk
+                copy_bytes(target.view(), buffer[at + start : at + size])
                 found[place] = out.array
             else:
                 if block is None:  # of the size that is needed; NumPy's copy would drop the GIL
@@ -150,8 +148,6 @@ class SmallFiles:
                 found[place] = np.ndarray(
                     shape, dtype, block, at + start, None, "F" if fortran else "C"
                 )
-        if copies is not None:
-            MoveJob(copies).run_briefly()
         return found
 
 

@@ -1,6 +1,5 @@
 """The core's moves give what NumPy and zlib give, whatever the layouts and the system do."""
 
-import ctypes
 import errno
 import itertools
 import mmap
@@ -26,7 +25,7 @@ from asyncio_tensors._native import (
 )
 from asyncio_tensors._runtime import block
 
-from ..support.system import replaced
+from ..support.system import grudging, replaced
 
 pytestmark = pytest.mark.anyio
 
@@ -138,13 +137,7 @@ def whole_file(fd, result, count=7, summed=False):
 def test_short_and_interrupted_reads_go_on(summed, stored):
     (fd, data), calls = stored, itertools.count()
 
-    def grudging(real, fd, vector, count, offset):
-        if next(calls) % 2:
-            return -errno.EINTR
-        start, nbytes = (ctypes.c_size_t * 2).from_address(vector)
-        return real(fd, (ctypes.c_size_t * 2)(start, min(nbytes, 50_001)), 1, offset)
-
-    with replaced("preadv", grudging):
+    with replaced("preadv", grudging(calls, 50_001)):
         whole_file(fd, result := np.zeros_like(data), summed=summed).run()
     np.testing.assert_array_equal(result, data)
     assert next(calls) > len(data) // 50_001

@@ -1,6 +1,5 @@
 """The core's writes store what they are given, and sum it as zlib does."""
 
-import ctypes
 import errno
 import itertools
 import zlib
@@ -12,7 +11,7 @@ from asyncio_tensors._api.pool import inner_pool
 from asyncio_tensors._native import WriteJob
 from asyncio_tensors._runtime import block
 
-from ..support.system import replaced
+from ..support.system import grudging, replaced
 
 MIB = 1 << 20
 
@@ -51,13 +50,7 @@ def test_buffers_go_end_to_end(offset, sizes, summed, file, pool):
 def test_short_and_interrupted_writes_go_on(summed, file):
     views, calls = buffers([3, 200_000, 70_000]), itertools.count()
 
-    def grudging(real, fd, vector, count, offset):
-        if next(calls) % 2:
-            return -errno.EINTR
-        start, nbytes = (ctypes.c_size_t * 2).from_address(vector)
-        return real(fd, (ctypes.c_size_t * 2)(start, min(nbytes, 9001)), 1, offset)
-
-    with replaced("pwritev", grudging):
+    with replaced("pwritev", grudging(calls, 9001)):
         WriteJob(file.fileno(), 0, views, summed=summed).run()
     assert file.read() == b"".join(views)
     assert next(calls) > 50

@@ -1,6 +1,7 @@
 """Replaces the system calls that the core makes."""
 
 import ctypes
+import errno
 import os
 from contextlib import ExitStack, contextmanager
 from ctypes import c_char_p, c_int, c_int64, c_void_p
@@ -53,6 +54,18 @@ def replace_call():
     """As `replaced`, from its call until the test ends."""
     with ExitStack() as stack:
         yield lambda name, function: stack.enter_context(replaced(name, function))
+
+
+def grudging(calls, most):
+    """For `preadv` or `pwritev`: every other of `calls` is interrupted, and the rest are short."""
+
+    def call(real, fd, vector, count, offset):
+        if next(calls) % 2:
+            return -errno.EINTR
+        start, nbytes = (ctypes.c_size_t * 2).from_address(vector)
+        return real(fd, (ctypes.c_size_t * 2)(start, min(nbytes, most)), 1, offset)
+
+    return call
 
 
 def _as_result(function, *arguments):
