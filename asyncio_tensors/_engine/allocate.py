@@ -13,6 +13,7 @@ from .._core import (
     Packed,
     Region,
     Shape,
+    Span,
     StoredTensor,
     byte_view,
     cast_fault,
@@ -23,6 +24,7 @@ from .._core import (
 from .._devices import HOST, Consumer, DeviceBackend, Fence, Operand, span_of
 from .._runtime import current_lane, mapped_bytes, wait_or_cancel
 from .plan import Conversion, Move
+from .read import LANE_BYTES
 from .transfer import Transfer
 
 _INSTANT_ARRAYS = 64
@@ -96,11 +98,16 @@ class Destination:
 ON_HOST = Destination(HOST)
 
 
+def needs_guard(operand: Operand, span: Span) -> bool:
+    """Whether Python would copy this part of a mapped file, and die if that has been cut short."""
+    return isinstance(operand.array, np.memmap) and span.nbytes <= LANE_BYTES
+
+
 def operand_move(offset: int, operand: Operand, layout: Layout, name: str | None = None) -> Move:
     assert operand.backend is not None
     span = operand.span.transposed() if layout.fortran else operand.span
     conversion = Conversion.between(operand.dtype, layout.dtype, name)
-    return Move.of(offset, span, operand.backend, conversion)
+    return Move.of(offset, span, operand.backend, conversion, guarded=needs_guard(operand, span))
 
 
 def part_layout(stored: StoredTensor, region: Region | None) -> Layout:

@@ -39,12 +39,12 @@ from .._core import (
 from .._devices import Operand, span_of
 from .._io import Source
 from .._runtime import SHARED_BYTES, host_empty, pace
-from .allocate import ON_HOST, Destination, await_producers, mismatch, part_layout
+from .allocate import ON_HOST, Destination, await_producers, mismatch, needs_guard, part_layout
 from .codecs import BlobReader, digest_of, needs_own_pass, verify_blob
 from .copy import copy_values, cursor_over
 from .cursor import Cursor, EndOfDataError
 from .plan import Conversion, Move, Plan
-from .read import LANE_BYTES, read_plan
+from .read import read_plan
 from .rows import gather_rows, nearby_rows, places_of_all, put_rows, verify_rows
 from .strided import StridedSource
 from .transfer import Transfer
@@ -349,9 +349,9 @@ class Planner:
         within, span = _in_stored_order(stored, region, span)
         assert into.backend is not None
         conversion = Conversion.between(into.dtype, stored.stored_dtype, stored.name)
-        # A source of Python's would fill it itself, and die if its file has been cut short.
-        guarded = isinstance(into.array, np.memmap) and span.nbytes <= LANE_BYTES
-        move = Move.of(stored.start, span, into.backend, conversion, guarded=guarded)
+        move = Move.of(
+            stored.start, span, into.backend, conversion, guarded=needs_guard(into, span)
+        )
         if codec is None and whole:
             await self._set_digest(move, stored)
         if codec is None and within.flat:

@@ -12,6 +12,7 @@ import pytest
 import asyncio_tensors as at
 
 from ..support.arrays import assert_all_same, assert_same_bytes, noise, npy
+from ..support.children import run_child
 from ..support.peers import Drain, on_host_and_device, on_one_loop, open_under
 
 pytestmark = pytest.mark.anyio
@@ -256,3 +257,26 @@ async def test_fields_that_are_renamed_in_place_get_a_new_header():
             await writer.write(array)
             expected += npy(array)
     assert file.getvalue() == expected
+
+
+def test_a_mapped_input_that_was_cut_short_is_an_error_and_keeps_the_old_file(tmp_path):
+    code = """
+        def write(path, array):
+            with at.sync.open_writer(path) as writer:
+                writer.write(np.ones(array.shape, array.dtype))
+                writer.write(array)
+
+        def save_summed(path, array):
+            at.sync.save(path, {"a": array}, format="safetensors", checksum=True)
+
+        at.sync.save(path := sys.argv[1] + "/a", np.arange(3))
+        for size in 8000, 100_000, 3 << 20, 9 << 20:
+            mapped = np.memmap(f"{path}{size}", "u1", "w+", shape=size)
+            os.truncate(mapped.filename, 0)
+            for call in at.sync.save, save_summed, write:
+                try:
+                    call(path, mapped)
+                except OSError:
+                    print(np.load(path).sum())
+    """
+    assert run_child(code, tmp_path).split() == ["3"] * 12
