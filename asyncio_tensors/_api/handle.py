@@ -33,7 +33,8 @@ class Handle(ABC):
 
     def __init__(self, operation: Operation) -> None:
         self._operation = operation
-        self._origin = None if operation.pool.handles is None else on_calling_thread(_users_line)
+        self._ledger = operation.pool.ledger()
+        self._made_at = None if self._ledger is None else on_calling_thread(_users_line)
         self._scheduler: Scheduler | None = None
         self._closed: Future[None] | None = None
 
@@ -78,8 +79,8 @@ class Handle(ABC):
             error = ValueError(f"the {self._kind} is closed")
             await self._close(error)
             raise error
-        if self._origin and (handles := self._operation.pool.handles) is not None:
-            handles[self] = f"a {self._kind} that was opened at {self._origin}"
+        if self._made_at and self._ledger is not None:
+            self._ledger[self] = f"a {self._kind} that was opened at {self._made_at}"
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -96,7 +97,7 @@ class Handle(ABC):
             if self._scheduler is not None:
                 await self._close(error)
         finally:
-            (self._operation.pool.handles or {}).pop(self, None)
+            (self._ledger or {}).pop(self, None)
             ours.finish(None)
 
     async def aclose(self) -> None:

@@ -122,6 +122,7 @@ class Checkpoints(Handle):
 
     async def _begin_call(self) -> None:
         if self._scheduler is None and self._closed is None:
+            self._ledger = None  # used without `with`, it needs no closing
             await self.__aenter__()
         self._check_usable()
 

@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._core import this_thread
@@ -33,8 +34,11 @@ class Pool:
         staging_bytes: int | None = None,
         direct_io: bool | None = None,
     ) -> None:
-        self.handles: dict[object, str] | None = None
-        """If a test's fixture sets this: the open readers, servers and so on, described."""
+        self.ledger: Callable[[], dict[object, str] | None] = lambda: None
+        """Where a reader, server or the like that is made now is to be listed while it is open.
+
+        The leak check of tests replaces it.
+        """
         self._direct_io = direct_io
         self._loops = loops
         self._staging_bytes = staging_bytes

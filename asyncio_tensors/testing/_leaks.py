@@ -22,7 +22,7 @@ class LeakWatch:
     def __init__(self, pool: ProactorPool) -> None:
         self._pool = pool
         self._open: dict[object, str] = {}
-        inner_pool(pool).handles = self._open
+        inner_pool(pool).ledger = lambda: self._open
         self._seen = ""
         self._watcher: Future[None] | None = None
 
