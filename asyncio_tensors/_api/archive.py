@@ -206,9 +206,13 @@ class Archive(Handle):
             return await self._run(operation, partial(operation.with_transfer, read))
 
     async def _fill(
-        self, operation: Operation, outs: Mapping[str, Operand], regions: Mapping[str, object]
+        self,
+        operation: Operation,
+        outs: Mapping[str, Operand],
+        regions: Mapping[str, object],
+        until: Future[Any] | None = None,
     ) -> None:
-        """Read tensors, or `regions` of them, into `outs`, as one plan."""
+        """Read tensors, or `regions` of them, into `outs`, as one plan. `until` cancels it."""
         records = self._opened()
         load = DictLoad(records, outs, outs, regions, ON_HOST)
 
@@ -216,15 +220,22 @@ class Archive(Handle):
             async with operation.transfer() as records.transfer:
                 await load.from_index(self._index)
 
-        await self._run(operation, work)
+        await self._run(operation, work, until)
 
-    async def _run(self, operation: Operation, work: Callable[[], Awaitable[T]]) -> T:
+    async def _run(
+        self,
+        operation: Operation,
+        work: Callable[[], Awaitable[T]],
+        until: Future[Any] | None = None,
+    ) -> T:
         if not self._opened().source.local:  # its connections live on that loop
             operation.proactor = self._operation.proactor
         with self._lock:
             self._check_usable()
             task = operation.start(self._opener.place, work)
             self._reads.add(task)
+        if until is not None:
+            until.on_done(task.cancel)
         try:
             return await operation.wait(task)
         except Cancelled:
