@@ -15,3 +15,4 @@ a tensor of its own, as `torch.load` would give it.
 
 from .finish import IncompatibleKeys
 from .load import blocking_load_model, load_model
+from .threads import TorchThread
