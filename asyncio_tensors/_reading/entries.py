@@ -99,6 +99,8 @@ def _entry_among(names: Sequence[str], folder: str) -> str:
         what = f"give one of {listing(plain or indexes + whole if indexes else files)}"
     elif files:
         what = f"it has the shards {listing(files)}, but not their index"
+    elif steps := [name for name in reversed(names) if re.fullmatch(r"step-[0-9]+", name)]:
+        what = f"it is a run, so give the folder of one of its steps: {listing(steps)}"
     raise IsADirectoryError(errno.EISDIR, f"Is a directory; {what}", folder)
 
 
