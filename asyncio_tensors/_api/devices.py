@@ -14,10 +14,12 @@ from .._core import (
     DeviceError,
     DType,
     HostArray,
+    Ragged,
     Shape,
     TensorSpec,
     c_strides,
     is_extension,
+    is_text,
     quote,
     require,
     whole_number,
@@ -221,18 +223,26 @@ def _tensor(torch: Any, array: Array, role: str) -> Any:
     return tensor.view(kind) if is_extension(dtype) else tensor
 
 
+def _converted(torch: Any, value: Any, role: str) -> Any:
+    """A value in a batch or a row."""
+    if isinstance(value, Mapping):
+        return {key: _converted(torch, each, f"tensor {quote(key)}") for key, each in value.items()}
+    if isinstance(value, Ragged):
+        return Ragged(_tensor(torch, value.values, role), value.offsets)
+    if isinstance(value, str) or is_text(getattr(value, "dtype", None)):
+        return value
+    return _tensor(torch, np.array(value) if isinstance(value, np.generic) else value, role)
+
+
 def to_torch(array_or_mapping: Array | Mapping[str, Array]) -> Any:
     """A torch tensor over the same memory, or a dict or a list of them. It needs the extra `torch`.
+
+    A `Ragged` gives one whose values are a tensor, and text stays as it is.
 
     bfloat16 and float8 keep their dtype. A GPU array's memory stays with the CuPy stream that it
     was allocated on. If torch uses it on another stream, keep the tensor until that work is done.
     """
     torch = require("torch", "torch", "to_torch")
-    if isinstance(array_or_mapping, Mapping):
-        return {
-            name: _tensor(torch, array, f"tensor {quote(name)}")
-            for name, array in array_or_mapping.items()
-        }
     if isinstance(array_or_mapping, (list, tuple)):
-        return [_tensor(torch, array, f"item {i}") for i, array in enumerate(array_or_mapping)]
-    return _tensor(torch, array_or_mapping, "the array")
+        return [_converted(torch, each, f"item {i}") for i, each in enumerate(array_or_mapping)]
+    return _converted(torch, array_or_mapping, "the array")
