@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from .._core import (
     Casts,
     DeviceError,
     HostArray,
-    Ragged,
     TensorSpec,
     gil_is_contended,
     is_text,
@@ -30,7 +29,6 @@ from .._core import (
 )
 from .._devices import Operand, operand
 from .._engine import ON_HOST, Overlaps, await_producers, copy_values, mismatch, place_columns
-from .._io import Access
 from .._runtime import (
     Cancelled,
     FifoLock,
@@ -42,12 +40,12 @@ from .._runtime import (
     wait_detached,
     wait_or_cancel,
 )
+from .access import FileAccess
 from .checksums import Coverage
 from .gather import Batch, Gatherer
 from .passes import Pass, Passes
 from .table import Column
-
-Transform: TypeAlias = Callable[[Batch], Mapping[str, Any]]
+from .transforms import Transforms
 
 _READ_BYTES = 5 << 20
 """A read takes much longer than handing it to a worker, and a few still fit the CPU's cache."""
@@ -64,35 +62,14 @@ class EpochSettings:
 
     coverage: Coverage
     passes: Passes
-    access: Access
+    access: FileAccess
     choice: DeviceChoice
     new_operation: Callable[[], Operation]
     mmap: bool
     cache_bytes: int
     read_ahead: int
     casts: Casts | None
-    transform: Transform | None
-
-
-def _transformed(transform: Transform, batch: Batch, to_move: bool) -> Batch:
-    """Apply the user's transform. With `to_move`, the result is yet to be uploaded or cast."""
-    try:
-        result = transform(batch)
-    except (StopIteration, StopAsyncIteration) as error:  # it would end the epoch in silence
-        raise RuntimeError(f"transform raised {type(error).__name__}") from error
-    if not isinstance(result, Mapping):
-        raise TypeError(f"transform must return a mapping, not {type(result).__name__}")
-    batch = dict(result)
-    for name, value in batch.items() if to_move else ():
-        values = value.values if isinstance(value, Ragged) else value
-        if not isinstance(values, (np.ndarray, np.generic)):
-            raise TypeError(
-                f"with a device or dtype, transform must return NumPy arrays, but {quote(name)} "
-                f"is a {type(values).__name__}"
-            )
-        values = np.asarray(values, order="C")
-        batch[name] = Ragged(values, value.offsets) if isinstance(value, Ragged) else values
-    return batch
+    transforms: Transforms
 
 
 class _Resumable(ABC):
@@ -167,7 +144,7 @@ class Batches(Handle, _Resumable):
             await wait_detached(operation.proactor.waiters.submit(self._passes.follow_workers))
         self._plan()
         self._destination = await self._choice.open(operation, settings.casts)
-        for column in () if settings.transform else self._columns:
+        for column in () if settings.transforms else self._columns:
             try:
                 if not is_text(column.spec.dtype):
                     self._destination.backend.device_dtype(self._spec(column).dtype)
@@ -176,7 +153,7 @@ class Batches(Handle, _Resumable):
         size, budget = self._schedule.size, settings.read_ahead
         nbytes = max(1, min(size, self._schedule.rows) * self._row_bytes)
         room = min(_READ_BYTES, budget // _LEAST_READS) // nbytes
-        most = 1 if settings.transform else _READ_BATCHES  # so that several run at once
+        most = 1 if settings.transforms else _READ_BATCHES  # so that several run at once
         self._widest = max(
             1, min(room, most, _READ_ROWS // size, _READ_ARRAYS // len(self._columns))
         )
@@ -187,7 +164,7 @@ class Batches(Handle, _Resumable):
             Gatherer,
             settings.coverage,
             self._pass,
-            self._passes.seed,
+            self._passes.seed if self._passes.shuffle else None,
             settings.access,
             operation.pool,
             operation.proactor,
@@ -218,6 +195,7 @@ class Batches(Handle, _Resumable):
         operation, targets = self._operation, {**(outs or {}), **overlaps.private}
         direct = {column: _rows_of(column, out) for column, out in targets.items()}
         given = {column: rows for column, rows in direct.items() if rows is not None}
+        label = self._gatherer.label
         # Progress counts rows, and not what is decoded around them.
         async with operation.transfer().counting("bytes_decoded") as transfer:
             await await_producers(transfer, list(targets.values()))
@@ -225,20 +203,27 @@ class Batches(Handle, _Resumable):
             for column, out in targets.items():
                 values = batches[0].pop(column.spec.name)
                 if column not in given:
-                    await copy_values(transfer, out, ON_HOST.own(values), name=column.spec.name)
+                    own = ON_HOST.own(values)
+                    await copy_values(transfer, out, own, label=label, name=column.spec.name)
             if overlaps.private:
                 await overlaps.deliver(transfer)
-            if (transform := self._settings.transform) is not None:
-                to_move, threads = not self._destination.takes_as_stored, operation.proactor.waiters
-                job = threads.submit(_transformed, transform, batches.pop(), to_move)
-                batches = [await wait_or_cancel(job)]
+            if transforms := self._settings.transforms:
+                job = operation.proactor.waiters.submit(
+                    transforms.apply,
+                    batches.pop(),
+                    self._passes.seed or 0,
+                    self._pass.epoch,
+                    self._schedule.batch(numbers.start).start,
+                    not self._destination.takes_as_stored,
+                )
+                batches, label = [await wait_or_cancel(job)], f"the transform's result for {label}"
                 if (casts := self._settings.casts) is not None:
                     casts.check_names(batches[0], "the transform's result")
-            return await place_columns(transfer, self._destination, batches)
+            return await place_columns(transfer, self._destination, batches, label)
 
     def _start(self, numbers: range, outs: Mapping[Column, Operand] | None) -> Future[list[Batch]]:
-        as_read = self._destination.takes_as_stored and self._settings.transform is None
-        one_job = self._gatherer.simple and not self._gatherer.sweeping
+        as_read = self._destination.takes_as_stored and not self._settings.transforms
+        one_job = self._gatherer.one_job
         if outs is None and one_job and as_read and len(self._columns) <= _READ_ARRAYS:
             self._operation.pool.check_open()
             with suppress(MemoryError):  # a lane tries again, and its error comes in its turn
@@ -270,8 +255,8 @@ class Batches(Handle, _Resumable):
         batches.clear()
         # A consumer that has to wait for its loop or for the GIL comes back seldom, and finds the
         # lanes idle. More must then be ready each time.
-        running, transform = self._reads.running, self._settings.transform
-        idle = len(running) > 1 and all(each.done for each in running) and transform is None
+        running, transforms = self._reads.running, self._settings.transforms
+        idle = len(running) > 1 and all(each.done for each in running) and not transforms
         if idle or gil_is_contended():
             self._reads.depth = min(self._most_reads, 4 * self._usual_reads)
 
@@ -329,7 +314,7 @@ class Batches(Handle, _Resumable):
     def _targets(self, out: Mapping[str, Array], rows: int, cast: bool) -> dict[Column, Operand]:
         if not isinstance(out, Mapping):
             raise TypeError(f"out must map names to arrays, not be a {type(out).__name__}")
-        if self._settings.transform is not None:
+        if self._settings.transforms:
             raise ValueError("a transform makes its own arrays, so its batches cannot fill an out")
         columns = {column.spec.name: column for column in self._columns}
         targets = {}

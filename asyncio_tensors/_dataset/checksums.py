@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -52,7 +53,10 @@ class Coverage:
     Attributes:
         ids: The rows of the `columns` that it has selected, or None for all.
         owed: Units that the dataset's `shard`s divide among them, and that this one is to check.
+        fronts: Unless it is `scattered`, at how many places it moves through its columns at once.
     """
+
+    fronts = 1
 
     def __init__(
         self, columns: Sequence[Column], ids: Indices | None = None, owed: Sequence[Unit] = ()
@@ -66,7 +70,26 @@ class Coverage:
     def __reduce__(self) -> tuple[Any, ...]:
         return Coverage, (self.columns, self.ids, self.owed)
 
-    def _each_use(self) -> Iterator[Use]:
+    @property
+    def consecutive(self) -> bool:
+        """Whether its rows are just those of its columns."""
+        return self.ids is None
+
+    @property
+    def scattered(self) -> bool:
+        """Whether it ever goes back in its files."""
+        return self.ids is not None and bool((self.ids[1:] < self.ids[:-1]).any())
+
+    def column_rows(self, numbers: Indices, turns: Indices | int = 0) -> Indices:
+        """Where these rows are in the `columns`. A mix samples a long source anew at each turn."""
+        return numbers if self.ids is None else self.ids[numbers]
+
+    def cut(self, start: int, stop: int, owed: Sequence[Unit]) -> "Coverage":
+        if self.ids is not None:
+            return Coverage(self.columns, self.ids[start:stop], owed)
+        return Coverage([column.cut(start, stop) for column in self.columns], None, owed)
+
+    def _own_uses(self) -> Iterator[Use]:
         columns = [column for column in self.columns if column.checksummed]
         ids = None if self.ids is None or not columns else np.sort(self.ids)
         for column in columns:
@@ -76,13 +99,12 @@ class Coverage:
                     if each and each.unit:
                         yield Use(each.unit, start, stop, (stop - start) / segment.all_rows)
                 yield_gil()
-        yield from (Use(unit, 0, len(self), 1) for unit in self.owed)
 
     def uses(self) -> list[Use]:
         """One for each unit, by where they stop."""
         if self._uses is None:
             found: dict[Unit, Use] = {}
-            for use in self._each_use():
+            for use in chain(self._own_uses(), (Use(each, 0, len(self), 1) for each in self.owed)):
                 if (old := found.setdefault(use.unit, use)) is not use:
                     start, stop = min(old.start, use.start), max(old.stop, use.stop)
                     found[use.unit] = Use(use.unit, start, stop, old.share + use.share)
@@ -193,9 +215,9 @@ class Verifier:
         if self.pending:
             await self._check_up_to(transfer, stop, fetched)
 
-    async def before_get(self, transfer: Transfer) -> None:
+    async def before_get(self, transfer: Transfer, count: int = 1) -> None:
         """Check all, if that is little, or if as many batches are asked for as the epoch has."""
-        self._free_gets -= 1
+        self._free_gets -= count
         if self.pending and self._free_gets < 0:
             await self._check_up_to(transfer, self._schedule.rows, {})
 

@@ -2,12 +2,14 @@
 
 import inspect
 import numbers
+import operator
 import warnings
 import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from itertools import compress
 from types import MappingProxyType
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, ParamSpec, Self, SupportsIndex, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -25,28 +27,26 @@ from .._core import (
     whole_number,
 )
 from .._formats import expected_format
-from .._io import Access, public_options
-from .._runtime import Place, pace
-from .batches import Batches, BlockingBatches, EpochSettings, Transform
+from .._io import Access
+from .._runtime import Place, block_on, pace
+from .access import FileAccess
+from .batches import Batches, BlockingBatches, EpochSettings
 from .checksums import Coverage
-from .listing import checked_place, is_url
+from .gather import CACHE_BYTES
+from .indexing import Indexer
+from .listing import checked_place
+from .mix import mixed, shares_of
 from .order import Schedule
 from .passes import History, plan_passes
 from .raw import scan_raw
 from .scan import scan
-from .table import Unit, windows, without_secrets
+from .table import Unit, windows
+from .transforms import RandomTransform, Transform, Transforms
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _READ_AHEAD_BYTES = 64 << 20
-_CACHE_BYTES = 1 << 30
-
-
-def _without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_secrets(each) for key, each in value.items()}
-    return without_secrets(value) if isinstance(value, str) and is_url(value) else value
 
 
 async def _places(source: object) -> Sequence[str]:
@@ -92,19 +92,22 @@ def _with_arguments_of(method: Callable[P, Any]) -> Callable[[Callable[..., T]],
 
 
 class Dataset:
-    """Rows with named columns, in files. Get one from `scan` or `raw`.
+    """Rows with named columns, in files. Get one from `scan`, `raw` or `mix`.
+
+    `data[i]` reads a row as a dict, and `data.__getitems__(ids)` a list of them. Both block, so
+    torch's `DataLoader` and transformers' `Trainer` take a dataset as it is.
 
     Its rows never change, and it holds no open file. It counts its epochs. Its pickle holds no
     headers, no credentials, and no URL's password or query.
     """
 
-    __slots__ = ("_access", "_first", "_history", "_limits", "_rows", "_warned")
+    __slots__ = ("_access", "_first", "_history", "_indexer", "_limits", "_rows", "_warned")
 
     def __init__(
-        self, _rows: Coverage, _access: Access, _limits: Limits, _first: int | None = None
+        self, _rows: Coverage, _access: FileAccess, _limits: Limits, _first: int | None = None
     ) -> None:
         self._rows, self._access, self._limits, self._first = _rows, _access, _limits, _first
-        self._history = History()
+        self._history, self._indexer = History(), Indexer(_rows, _access, _limits)
         self._warned: set[str] = set()
 
     def _derived(self, how: Hashable, rows: Coverage, first: int | None = None) -> Self:
@@ -159,7 +162,7 @@ class Dataset:
             columns, first = await operation.run(
                 Place.POOL_LOOP, scan, sources, access, expected, pairs, skip_unreadable
             )
-        return cls(Coverage(columns), access, operation.limits, first)
+        return cls(Coverage(columns), FileAccess([access]), operation.limits, first)
 
     @classmethod
     async def raw(
@@ -198,10 +201,68 @@ class Dataset:
         access = Access(headers, storage_options).copy()
         async with Operation("bytes_scanned", pool, limits, progress) as operation:
             columns = await operation.run(Place.POOL_LOOP, scan_raw, listed, access, header)
-        return cls(Coverage(columns), access, operation.limits)
+        return cls(Coverage(columns), FileAccess([access]), operation.limits)
+
+    @classmethod
+    def mix(
+        cls,
+        datasets: Sequence["Dataset"],
+        weights: Sequence[float] | None = None,
+        rows: int | None = None,
+    ) -> Self:
+        """A dataset that interleaves others by weight, such as corpora for training. No I/O.
+
+        Each gives its exact share of the rows, to the nearest row. One that is too short repeats
+        its rows. One that is too long is sampled evenly, and differently in each shuffled epoch.
+
+        Args:
+            datasets: They need the same columns, dtypes and row shapes. Each keeps its own
+                credentials.
+            weights: A number for each, of any scale; by default, its length.
+            rows: The length of the mix; by default, that of the datasets together.
+        """
+        if not isinstance(datasets, (list, tuple)):
+            raise TypeError(f"datasets must be a list, not a {type(datasets).__name__}")
+        for place, each in enumerate(datasets):
+            if not isinstance(each, Dataset):
+                raise TypeError(f"dataset {place} must be a Dataset, not {type(each).__name__}")
+        if not any(lengths := [len(each) for each in datasets]):
+            raise ValueError("a mix needs at least one dataset that has rows")
+        if (rows := whole_number("rows", sum(lengths) if rows is None else rows, least=1)) >> 62:
+            raise ValueError(f"rows must be below 2**62, not {rows:,}")
+        counts = shares_of(lengths if weights is None else weights, lengths, rows)
+        coverage = mixed([each._rows for each in datasets], counts)
+        used = compress(datasets, counts)
+        access = FileAccess.joined((each._access, each._rows.columns) for each in used)
+        result = cls(coverage, access, datasets[0]._limits)
+        how = "mix", *counts, *(each._history.name for each in datasets[1:])
+        result._history = datasets[0]._history.derived(how)
+        return result
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
+        """One row: an array, a NumPy scalar or a `str` for each column. This blocks."""
+        try:
+            number = operator.index(index)
+        except TypeError:
+            raise TypeError(
+                f"a dataset's index is a row's number, not a {type(index).__name__}; for several "
+                "rows use select, and for a column use batches"
+            ) from None
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"there is no row {number:,} among {len(self):,}")
+        return self.__getitems__([number])[0]
+
+    def __getitems__(self, ids: npt.ArrayLike) -> list[dict[str, Any]]:
+        """The rows with these numbers, in one read. This blocks."""
+        if not len(rows := row_numbers(ids, len(self))):
+            return []
+        if len(rows) > 1:
+            self._warn_if_remote(self._access)
+        batches = block_on(self._indexer.read, rows)
+        return [{name: values[0] for name, values in batch.items()} for batch in batches]
 
     @property
     def specs(self) -> Mapping[str, TensorSpec]:
@@ -218,12 +279,11 @@ class Dataset:
         return f"<Dataset of {len(self):,} rows, {columns}>"
 
     def __getstate__(self) -> tuple[Any, ...]:
-        options = _without_secrets(public_options(self._access.storage_options or {}))
-        return self._rows, options, self._limits, self._first, self._history
+        return self._rows, self._access, self._limits, self._first, self._history
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._rows, options, self._limits, self._first, self._history = state
-        self._access, self._warned = Access(None, options), set()
+        Dataset.__init__(self, *state[:-1])
+        self._history = state[-1]
 
     def __copy__(self) -> Self:
         return self
@@ -232,11 +292,8 @@ class Dataset:
         return self
 
     def _cut(self, start: int, stop: int, owed: Sequence[Unit]) -> Self:
-        how, columns, ids = ("cut", start, stop), self._rows.columns, self._rows.ids
-        if ids is not None:
-            return self._derived(how, Coverage(columns, ids[start:stop], owed))
-        rows = Coverage([column.cut(start, stop) for column in columns], None, owed)
-        return self._derived(how, rows, None if self._first is None else self._first + start)
+        first = None if self._first is None else self._first + start
+        return self._derived(("cut", start, stop), self._rows.cut(start, stop, owed), first)
 
     def select(self, ids: npt.ArrayLike) -> Self:
         """A dataset of the rows with these numbers, in this order, for a sampler or a filter.
@@ -248,8 +305,7 @@ class Dataset:
             given = np.flatnonzero(given)
         rows = row_numbers(given, len(self))
         how = "select", zlib.crc32(np.ascontiguousarray(rows).data)
-        columns, old = self._rows.columns, self._rows.ids
-        return self._derived(how, Coverage(columns, rows if old is None else old[rows]))
+        return self._derived(how, Coverage(self._rows.columns, self._rows.column_rows(rows)))
 
     def windows(self, length: int, *, stride: int | None = None) -> Self:
         """A dataset whose rows are `length` consecutive rows of this one, such as token windows.
@@ -261,8 +317,10 @@ class Dataset:
         """
         length = whole_number("length", length, least=1)
         step = length if stride is None else whole_number("stride", stride, least=1)
-        if self._rows.ids is not None:
-            raise ValueError("selected rows are not consecutive; take windows first, then select")
+        if not self._rows.consecutive:
+            raise ValueError(
+                "selected or mixed rows are not consecutive; take windows first, then select or mix"
+            )
         columns = windows(self._rows.columns, length, step)
         if len(self) and not len(columns[0]):
             raise ValueError(f"no file has {length:,} of the rows, and a window cannot span two")
@@ -306,11 +364,12 @@ class Dataset:
         start_batch: int = 0,
         drop_last: bool = False,
         transform: Transform | None = None,
+        random_transform: RandomTransform | None = None,
         device: DeviceLike = None,
         dtype: DTypes = None,
         overflow: Overflow = "error",
         read_ahead: int = _READ_AHEAD_BYTES,
-        cache_bytes: int = _CACHE_BYTES,
+        cache_bytes: int = CACHE_BYTES,
         mmap: bool = True,
         headers: Mapping[str, str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -335,6 +394,8 @@ class Dataset:
             drop_last: Leave out a short last step.
             transform: Takes a batch on the host, and returns a mapping to use in its place. It runs
                 on worker threads, for several batches at once, before the upload and any cast.
+            random_transform: As `transform`, and after it, for augmentation. It also takes a NumPy
+                `Generator`, which depends on `seed`, `epoch` and the batch's position alone.
             dtype: One dtype for the floating-point columns, or a dtype for some columns by name.
             overflow: What a cast does with a value that is out of range, as for `load`.
             read_ahead: How many bytes of batches to prefetch; but one batch at least, unless this
@@ -351,25 +412,21 @@ class Dataset:
             LimitError: On entering, if shuffling would need more than `cache_bytes`.
         """
         size = whole_number("size", size, least=1)
+        transforms = Transforms(transform, random_transform)
         passes = plan_passes(
             self._history,
             Schedule(len(self), size, *_checked_rank(rank, world_size), drop_last),
             shuffle=shuffle,
+            random=random_transform is not None,
             seed=seed,
             epoch=epoch,
             start_row=start_row,
             start_batch=start_batch,
             resume=resume,
         )
-        if not callable(transform or len) or inspect.iscoroutinefunction(transform):
-            raise TypeError("transform must be a plain function: it is called on a thread")
-        if (casts := Casts.of(dtype, floats_only=True)) is not None and transform is None:
+        if (casts := Casts.of(dtype, floats_only=True)) is not None and not transforms:
             casts.check_names(self.specs, "the dataset")
-        old, new = self._access, Access(headers, storage_options).copy()
-        access = Access(
-            {**(old.headers or {}), **(new.headers or {})},
-            {**(old.storage_options or {}), **(new.storage_options or {})},
-        )
+        access = self._access.adding(Access(headers, storage_options).copy())
         settings = EpochSettings(
             self._rows,
             passes,
@@ -380,15 +437,15 @@ class Dataset:
             whole_number("cache_bytes", cache_bytes, least=0),
             whole_number("read_ahead", read_ahead, least=0),
             casts,
-            transform,
+            transforms,
         )
         batches = Batches(settings)
-        if passes.seed is not None and (access.storage_options or {}).get("cache_dir") is None:
-            self._warn_if_remote()
+        if passes.shuffle:
+            self._warn_if_remote(access)
         return batches
 
-    def _warn_if_remote(self) -> None:
-        if "cache" not in self._warned and any(column.remote for column in self._rows.columns):
+    def _warn_if_remote(self, access: FileAccess) -> None:
+        if "cache" not in self._warned and access.lacks_cache(self._rows.columns):
             self._warned.add("cache")
             warnings.warn(
                 "shuffling remote data with no cache may fetch it many times over; pass "

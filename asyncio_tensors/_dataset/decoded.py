@@ -37,12 +37,19 @@ class Decoder:
     """
 
     def __init__(
-        self, columns: Sequence[Column], files: EpochFiles, budget: int, *, shuffled: bool
+        self,
+        columns: Sequence[Column],
+        files: EpochFiles,
+        budget: int,
+        fronts: int,
+        *,
+        shuffled: bool,
     ) -> None:
+        """Unless they are `shuffled`, the rows advance at so many `fronts` in each column."""
         self._files = files
         self._budget = budget
         self._shuffled = shuffled
-        self._least_blocks = len(columns)
+        self._least_blocks = len(columns) * (1 if shuffled else fronts)
         self.inflated: set[Unit] = set()
         self._cache: dict[tuple[Segment, int], memoryview] = {}
         self._held = 0

@@ -26,6 +26,7 @@ from .._io import (
 )
 from .._reading import RowsSource, source_opener
 from .._runtime import FifoLock, Proactor
+from .access import FileAccess
 from .listing import is_url
 from .table import File, Stamp
 
@@ -134,13 +135,13 @@ class Opened:
 class EpochFiles(OpenFiles[Opened]):
     """The files that an epoch has open. Each is checked whenever it is opened again."""
 
-    def __init__(self, access: Access, proactor: Proactor, most: int) -> None:
+    def __init__(self, access: FileAccess, proactor: Proactor, most: int) -> None:
         super().__init__(most)
         self._access, self._proactor = access, proactor
 
     def open(self, file: File) -> AbstractAsyncContextManager[Opened]:
         async def reopen(cleanup: AsyncExitStack) -> Opened:
-            source = await _reopen(file, self._access, self._proactor)
+            source = await _reopen(file, self._access(file), self._proactor)
             cleanup.push_async_callback(source.aclose)
             return Opened(source, cleanup)
 

@@ -3,16 +3,16 @@ others are picked by segment."""
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, aclosing, nullcontext, suppress
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._core import Array, HostArray, SourceChangedError
+from .._core import Array, HostArray, LimitError, SourceChangedError
 from .._engine import Transfer
-from .._io import CONNECTIONS, Access, file_allowance
+from .._io import CONNECTIONS, file_allowance
 from .._native import Gather, RowOrder, RowTarget
 from .._runtime import (
     SHARED_BYTES,
@@ -27,22 +27,25 @@ from .._runtime import (
     wait_or_cancel,
     wait_shielded,
 )
+from .access import FileAccess
 from .checksums import Coverage, Fetched, Verifier
 from .cold import Sweep
 from .decoded import Decoder
 from .files import OPEN_AT_ONCE, EpochFiles
 from .local import LocalRows
 from .log_rows import LogRows
+from .mix import Mix
 from .order import shuffle_keys
 from .passes import Pass
 from .picks import Pick, fetch, picks
 from .ragged import RaggedRows
-from .table import Column, File, Indices
+from .table import Column, File, Indices, files_of
 
 Batch: TypeAlias = dict[str, Array]
 _Blocks: TypeAlias = Mapping[Column, Sequence[HostArray]]
 _Step: TypeAlias = Callable[[], Awaitable[None]]
 
+CACHE_BYTES = 1 << 30
 _PROBES = 4
 _ONE_LANE_BYTES = 16 << 20
 """Reads of up to this size get a lane each, so that they end in the order in which they began."""
@@ -52,6 +55,18 @@ def _blocks(rows: int, size: int, width: int) -> list[HostArray]:
     """Room for batches of `size` rows. Small ones share a block, so one call fills several."""
     step = size * max(1, SHARED_BYTES // max(1, size * width))
     return [host_empty((min(step, rows - start), width)) for start in range(0, rows, step)]
+
+
+def _label(columns: Sequence[Column]) -> str:
+    """Which file their values may be from, for an error."""
+    files = list({file.where: file for file in files_of(columns)}.values())
+    if len(files) < 2:
+        return files[0].label if files else ""
+    return f"one of the {len(files):,} files from {files[0].label} to {files[-1].label}"
+
+
+def _order_of(rows: Indices, size: int) -> RowOrder:
+    return RowOrder(len(rows), size, range(0, len(rows), size), ids=rows)
 
 
 def _finish(batches: Sequence[Batch], ragged: Mapping[str, RaggedRows]) -> None:
@@ -68,37 +83,47 @@ class Gatherer:
         coverage: Coverage,
         one: Pass,
         seed: int | None,
-        access: Access,
+        access: FileAccess,
         pool: Pool,
         proactor: Proactor,
         mmap: bool,
         cache_bytes: int,
+        *,
+        indexed: bool = False,
     ) -> None:
-        """With no `seed`, the rows come in their own order."""
-        self._columns, self._ids, self._pass = coverage.columns, coverage.ids, one
+        """With no `seed`, the rows come in their own order. `read_rows` needs it `indexed`."""
+        self._coverage, self._columns, self._pass = coverage, coverage.columns, one
+        self.label = _label(self._columns)
         self._pool, self._proactor = pool, proactor
         self._filled = filled = [column for column in self._columns if column.width]
         self._ragged = [column for column in filled if column.values is not None]
         tables = [*filled, *(column.values for column in filled if column.values is not None)]
-        rows, ids = one.schedule.rows, self._ids
+        rows = one.schedule.rows
         self._shuffle = None if seed is None else (rows, shuffle_keys(rows, seed, one.epoch))
-        scattered = seed is not None or (ids is not None and bool((ids[1:] < ids[:-1]).any()))
-        most_rows = 4 * rows >= len(self._columns[0])
+        scattered = seed is not None or indexed or coverage.scattered
+        most_rows = 4 * rows >= len(self._columns[0]) and not indexed
         self._sweep = Sweep(filled if scattered and most_rows else [], proactor.waiters)
         self._logs = LogRows(filled, access, proactor)
         self._local = self._with_logs = self._without_logs = LocalRows(tables, logs=False)
         self._plain = not self._local.partial and not self._ragged
-        if scattered and self._logs:
+        if scattered and self._logs and not indexed:  # this relies on files that are held
             self._local = self._with_logs = LocalRows(tables, logs=True)
         self._mmap = mmap and scattered
         self._seconds = 0.0  # how long the last read took
         self._files = EpochFiles(access, proactor, max(2, 2 * file_allowance() // CONNECTIONS))
-        self._decoder = Decoder(tables, self._files, cache_bytes, shuffled=scattered)
+        decoder = partial(Decoder, tables, self._files, cache_bytes, coverage.fronts)
+        try:
+            self._decoder = decoder(shuffled=scattered)
+        except LimitError:
+            if not indexed:
+                raise
+            self._decoder = decoder(shuffled=False)  # slow for a sampler, but any row can be had
         self._verifier = Verifier(
             coverage, one, self._files, self._decoder.inflated, scattered=scattered
         )
         self._fetches_all = not scattered and one.schedule.world_size == 1
         self._in_order = FifoLock() if self._decoder.needed else nullcontext()
+        self._one_call = FifoLock()
         # One of the columns that have the same rows of the same files.
         alike = {
             tuple((s.file, s.first, s.rows, not s.coded) for s in c.segments): c
@@ -112,7 +137,7 @@ class Gatherer:
         if self._sweep.over or not self._pass.numbers:
             return
         order, local = self._order(self._pass.numbers[:1]), self._local
-        order = order._replace(length=min(order.length, _PROBES))
+        order = await self._unmixed(order._replace(length=min(order.length, _PROBES)))
         tables = [local.tables[column].narrowed(1) for column in self._filled[:_PROBES]]
         targets = [RowTarget(table, [host_empty((order.length, 1))]) for table in tables]
         with suppress(OSError, SourceChangedError):  # the read that needs those rows will say so
@@ -129,10 +154,28 @@ class Gatherer:
         """Whether a read is to wait for the sweep first."""
         return not self._sweep.over and self._local.files.cold
 
+    @property
+    def one_job(self) -> bool:
+        """Whether `submit` can do a read."""
+        return self.simple and not self.sweeping and not isinstance(self._coverage, Mix)
+
     def _order(self, numbers: range) -> RowOrder:
-        schedule, ids = self._pass.schedule, self._ids
+        schedule, ids = self._pass.schedule, self._coverage.ids
         starts = schedule.starts(numbers)
         return RowOrder(schedule.count(numbers), schedule.size, starts, self._shuffle, ids)
+
+    async def _unmixed(self, order: RowOrder) -> RowOrder:
+        """The core knows no mix. It does the shuffle, and is then told where those rows are."""
+        if not isinstance(self._coverage, Mix):
+            return order
+
+        def look_up() -> RowOrder:
+            rows, no_files = np.empty(order.length, np.int64), LocalRows([], logs=False).files
+            Gather(no_files, order, [], list, mmap=False, chosen=rows).run()
+            turn = 0 if order.shuffle is None else self._pass.epoch % 2**63
+            return _order_of(self._coverage.column_rows(rows, turn), order.size)
+
+        return await self._proactor.offload(look_up)
 
     def _allocate(
         self, order: RowOrder, given: Mapping[Column, HostArray]
@@ -180,7 +223,7 @@ class Gatherer:
         return Gather(local.files, ragged.order, [target], lambda: None, mmap=self._mmap)
 
     def submit(self, numbers: range) -> Future[list[Batch]]:
-        """As `read`, where the consumer runs, for a `simple` epoch that is not `sweeping`."""
+        """As `read`, where the consumer runs, if that takes `one_job`."""
         order = self._order(numbers)
         return self._proactor.submit_here(self._job(order, *self._allocate(order, {}), self._local))
 
@@ -250,32 +293,59 @@ class Gatherer:
         if alone := given is not None:
             await self._verifier.before_get(transfer)
         fetched: Fetched | None = {} if self._verifier.pending and self._fetches_all else None
-        offload, ragged, steps = self._proactor.offload, {}, []
-        rest = partial(self._rest, transfer, fetched)
         async with self._in_order:  # a deflate stream cannot go back
             if not alone and self.sweeping:
                 await wait_or_cancel(self._proactor.waiters.submit(self._sweep.wait, self._seconds))
-            order, began = self._order(numbers), perf_counter()
-            batches, blocks = self._allocate(order, given or {})
-            rows = np.empty(order.length, np.int64)
-            job = partial(self._job, order, batches, blocks, chosen=rows, alone=alone)
-            local = await self._read_local(job)
-            self._seconds = perf_counter() - began
-            if not local.partial.isdisjoint(blocks) or self._logs.pending:
-                await self._take(await offload(rest, local, rows, blocks))
-            for column in self._ragged:
-                spans = [batch[column.spec.name] for batch in batches]
-                each = ragged[column.spec.name] = await offload(RaggedRows, column, rows, spans)
-                local = await self._read_local(partial(self._values_job, each))
-                if each.values in local.partial:
-                    blocks = {each.values: each.blocks}
-                    steps += await offload(rest, local, each.firsts, blocks, each.bounds)
-            await self._take(steps)
+            order = await self._unmixed(self._order(numbers))
+            batches, ragged = await self._gather(transfer, order, given or {}, fetched, alone)
         if not alone:
             await self._verifier.after_batches(transfer, numbers, fetched or {})
         if ragged:
-            await offload(_finish, batches, ragged)
+            await self._proactor.offload(_finish, batches, ragged)
         return batches
+
+    async def read_rows(self, transfer: Transfer, numbers: Indices) -> list[Batch]:
+        """A batch of one row for each of these numbers. It leaves nothing open."""
+        order = _order_of(await self._proactor.offload(self._coverage.column_rows, numbers), 1)
+        if self.simple:
+            return (await self._gather(transfer, order, {}, None, True))[0]
+        # A worker among several is given only about its share of the rows, so half must do.
+        worth = len(numbers) * min(2, self._pass.schedule.world_size)
+        async with self._one_call, aclosing(self._files):
+            self._logs.forget()
+            await self._verifier.before_get(transfer, worth)
+            batches, ragged = await self._gather(transfer, order, {}, None, True)
+        if ragged:
+            await self._proactor.offload(_finish, batches, ragged)
+        return batches
+
+    async def _gather(
+        self,
+        transfer: Transfer,
+        order: RowOrder,
+        given: Mapping[Column, HostArray],
+        fetched: Fetched | None,
+        alone: bool,
+    ) -> tuple[list[Batch], dict[str, RaggedRows]]:
+        """The batches, and the columns that are yet to be put in them by `_finish`."""
+        offload, ragged, steps = self._proactor.offload, {}, []
+        rest, began = partial(self._rest, transfer, fetched), perf_counter()
+        batches, blocks = self._allocate(order, given)
+        rows = np.empty(order.length, np.int64)
+        job = partial(self._job, order, batches, blocks, chosen=rows, alone=alone)
+        local = await self._read_local(job)
+        self._seconds = perf_counter() - began
+        if not local.partial.isdisjoint(blocks) or self._logs.pending:
+            await self._take(await offload(rest, local, rows, blocks))
+        for column in self._ragged:
+            spans = [batch[column.spec.name] for batch in batches]
+            each = ragged[column.spec.name] = await offload(RaggedRows, column, rows, spans)
+            local = await self._read_local(partial(self._values_job, each))
+            if each.values in local.partial:
+                blocks = {each.values: each.blocks}
+                steps += await offload(rest, local, each.firsts, blocks, each.bounds)
+        await self._take(steps)
+        return batches, ragged
 
     async def aclose(self, reads: Iterable[Future[Any]]) -> None:
         """Stop `reads`, which are all that may be running, and release everything."""

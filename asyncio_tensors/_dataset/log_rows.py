@@ -14,9 +14,9 @@ from itertools import chain, dropwhile, islice, zip_longest
 import numpy as np
 
 from .._core import FormatError, SourceChangedError, TruncatedError, byte_view, yield_gil
-from .._io import Access
 from .._log import LogFolder, OffsetError, Shard, journal_name, log_folder, read_marker, shard_files
 from .._runtime import FifoLock, Proactor
+from .access import FileAccess
 from .files import changed, exact_version
 from .log_shards import sample_of
 from .picks import WASTE, Pick, extent, fetch, take_all
@@ -82,6 +82,10 @@ class _Reader:
                 self._shard = shard
             return self._shard
 
+    def forget(self) -> None:
+        """Have the next read check again that the shard is the one that was scanned."""
+        self._shard = None
+
     def _due_among(self, picks: Sequence[Pick]) -> Indices:
         blocks = np.flatnonzero(self.due)
         starts, hit = self.scanned.start + blocks * self._block_bytes, np.zeros(len(blocks), bool)
@@ -132,14 +136,15 @@ class _Reader:
 class LogRows:
     """For one epoch. The constructor blocks, but opens nothing."""
 
-    def __init__(self, columns: Sequence[Column], access: Access, proactor: Proactor) -> None:
+    def __init__(self, columns: Sequence[Column], access: FileAccess, proactor: Proactor) -> None:
         self._folders: dict[Log, LogFolder] = {}
         self._readers: dict[LogShard, _Reader] = {}
         for column in columns:
             for segment in column.segments:
                 if (shard := segment.file.shard) is not None and not segment.coded:
                     if shard.log not in self._folders:
-                        self._folders[shard.log] = log_folder(shard.log.where, access, proactor)
+                        own = access(segment.file)
+                        self._folders[shard.log] = log_folder(shard.log.where, own, proactor)
                     if shard not in self._readers:
                         folder = self._folders[shard.log]
                         self._readers[shard] = _Reader(shard, segment.file, folder)
@@ -169,6 +174,10 @@ class LogRows:
                 files[folder] += ((folder, name) for name in names)
         for folder, name in islice(filter(None, chain(*zip_longest(*files.values()))), most):
             await folder.pin(name)
+
+    def forget(self) -> None:
+        for reader in self._readers.values():
+            reader.forget()
 
     async def aclose(self) -> None:
         async with AsyncExitStack() as steps:  # each is taken even if one before it is interrupted

@@ -77,19 +77,20 @@ class Passes:
     """The passes of one call of `batches` or `iter_batches`.
 
     Attributes:
-        seed: None for the rows' own order.
+        seed: None unless there is a shuffle or a random transform.
     """
 
     def __init__(
         self,
         schedule: Schedule,
+        shuffle: bool,
         seed: int | None,
         counter: EpochCounter | None,
         start: Start | None,
         resume: object,
     ) -> None:
         """With no `counter`, all passes are the epoch of `start`, at which the first one begins."""
-        self.seed = seed
+        self.shuffle, self.seed = shuffle, seed
         self._schedule = schedule
         self._counter = counter or EpochCounter("")
         self._fixed = counter is None
@@ -172,15 +173,16 @@ class Passes:
     def position(self, one: Pass, step: int) -> int:
         if self.seed is not None and one.epoch != self._known_epoch:
             raise ValueError(
-                f"this pass is epoch {one.epoch:,}, so a position alone would resume it in another "
-                "order; save batches.state_dict() and pass that as resume=, or pass epoch="
+                f"this pass is epoch {one.epoch:,}, so a position alone would resume it "
+                f"{'in another order' if self.shuffle else 'with other random numbers'}; save "
+                "batches.state_dict() and pass that as resume=, or pass epoch="
             )
         return one.schedule.position(step)
 
     def state(self, one: Pass, step: int) -> dict[str, int]:
         ended = step == one.numbers.stop
         return {
-            "shuffle": self.seed is not None,
+            "shuffle": self.shuffle,
             "seed": self.seed or 0,
             "epoch": one.epoch + ended,
             "position": 0 if ended else one.schedule.position(step),
@@ -189,7 +191,7 @@ class Passes:
 
 
 def _resumed(
-    state: Mapping[str, int], rows: int, shuffle: bool, seed: int, epoch: int | None
+    state: Mapping[str, int], rows: int, shuffle: bool, random: bool, seed: int, epoch: int | None
 ) -> tuple[bool, int, Start]:
     """The state's order and start. The arguments must agree with it, unless they are defaults."""
     if not isinstance(state, Mapping):
@@ -213,7 +215,7 @@ def _resumed(
         start = Start(epoch, rows)
     for name, given, saved in (
         ("shuffle", shuffle or None, bool(own["shuffle"])),
-        ("seed", seed if seed and own["shuffle"] else None, own["seed"]),
+        ("seed", seed if seed and (own["shuffle"] or random) else None, own["seed"]),
         ("epoch", epoch, start.epoch),
     ):
         if given not in (None, saved):
@@ -226,13 +228,14 @@ def plan_passes(
     schedule: Schedule,
     *,
     shuffle: bool,
+    random: bool,
     seed: int,
     epoch: int | None,
     start_row: int,
     start_batch: int,
     resume: Mapping[str, int] | None,
 ) -> Passes:
-    """Check these arguments of `Dataset.batches`."""
+    """Check these arguments of `Dataset.batches`. With `random`, it has a random transform."""
     shuffle, seed = bool(shuffle), whole_number("seed", seed, least=0)
     epoch = None if epoch is None else whole_number("epoch", epoch, least=0)
     if (row := whole_number("start_row", start_row, least=0)) > schedule.rows:
@@ -241,16 +244,16 @@ def plan_passes(
     if resume is not None:
         if row or batch:
             raise ValueError("resume says where to begin, so leave out start_row and start_batch")
-        shuffle, seed, start = _resumed(resume, schedule.rows, shuffle, seed, epoch)
-    elif batch and shuffle and epoch is None:
+        shuffle, seed, start = _resumed(resume, schedule.rows, shuffle, random, seed, epoch)
+    elif batch and (shuffle or random) and epoch is None:
         raise ValueError(
-            "each epoch has its own order, so start_batch needs epoch=; or save "
-            "batches.state_dict(), and pass that as resume="
+            f"each epoch has its own {'order' if shuffle else 'random numbers'}, so start_batch "
+            "needs epoch=; or save batches.state_dict(), and pass that as resume="
         )
     elif row or batch or epoch is not None:  # with no epoch, only the first gives a `position`
         start = Start(epoch or 0, row, batch)
-    order, counter = seed if shuffle else None, None
+    order, counter = (shuffle, seed if shuffle or random else None), None
     if epoch is None:
         new = EpochCounter(f"{history.name} {schedule.rows} {order} {schedule.world_size}")
         counter = history.counters.setdefault((order, schedule.rank, schedule.world_size), new)
-    return Passes(schedule, order, counter, start, resume)
+    return Passes(schedule, *order, counter, start, resume)

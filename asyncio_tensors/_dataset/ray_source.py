@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from .._core import Array, DType, Ragged, Shape, is_extension, is_text, native, quote, require
-from .batches import Transform
 from .dataset import Dataset
+from .transforms import Transform
 
 _BLOCK_BYTES = 64 << 20
 _SECONDS = {"h": "s", "m": "s", "s": "s", "ms": "ms", "us": "us", "ns": "ns"}

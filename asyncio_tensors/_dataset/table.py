@@ -1,7 +1,7 @@
 """Where a dataset's rows lie. All of it is plain data, and can be pickled."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
@@ -9,7 +9,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from .._core import DType, StoredTensor, TensorSpec, is_text, is_variable_spec, quote, quote_path
+from .._core import (
+    DType,
+    StoredTensor,
+    TensorSpec,
+    is_text,
+    is_variable_spec,
+    quote,
+    quote_path,
+    yield_gil,
+)
 from .._formats import value_spec
 from .._io import Version, split_url, url_label
 
@@ -206,6 +215,14 @@ class Column:
         skip = start - int(self.starts[low])
         kept[0] = replace(kept[0], first=kept[0].first + skip, rows=kept[0].rows - skip)
         return Column(self.spec, kept)
+
+
+def files_of(columns: Sequence[Column]) -> Iterator[File]:
+    """Those that hold their rows or values, with repeats."""
+    for column in columns:
+        for segment in column.segments:
+            yield from (each.file for each in (segment, segment.values) if each)
+            yield_gil()
 
 
 def windows(columns: Sequence[Column], length: int, step: int) -> list[Column]:

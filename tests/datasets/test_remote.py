@@ -111,7 +111,7 @@ async def test_a_buckets_folders_and_globs(tmp_path, s3):  # noqa: F811
     pickled = pickle.dumps(data.shard(0, 4))
     assert SECRET.encode() not in pickled
     copy = pickle.loads(pickled)
-    assert copy._access.storage_options["endpoint"] == s3.options["endpoint"]
+    assert copy._access.groups[0].storage_options["endpoint"] == s3.options["endpoint"]
     assert numbers(await epoch(copy, 4, storage_options=KEYS)) == [0, 1, 2]
 
 

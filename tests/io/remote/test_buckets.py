@@ -551,7 +551,7 @@ def test_a_pickled_dataset_keeps_where_its_store_is(tmp_path):
     }
     secret = {"account_key": SECRET, "config": {"region": "x", "secret_access_key": SECRET}}
     data = asyncio.run(at.Dataset.scan(tmp_path, storage_options=public | secret))
-    kept = pickle.loads(pickle.dumps(data))._access.storage_options
+    kept = pickle.loads(pickle.dumps(data))._access.groups[0].storage_options
     assert kept == {**public, "config": {"region": "x"}}
 
 
