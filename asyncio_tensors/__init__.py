@@ -47,7 +47,7 @@ from ._core import (
 from ._core import publish as _publish
 from ._dataset import Batches, Dataset
 from ._io import FileStream, MemoryStream, RangeReadable, Readable, VectoredStream, Writable
-from ._models import IncompatibleKeys, load_model
+from ._models import IncompatibleKeys, load_model, load_pretrained
 from ._reading import Message
 
 __version__ = "0.1.0"
@@ -91,6 +91,7 @@ __all__ = [
     "load_dict",
     "load_many",
     "load_model",
+    "load_pretrained",
     "open_archive",
     "open_device",
     "open_reader",

@@ -22,6 +22,7 @@ from ._dataset import BlockingBatches as Batches
 from ._dataset import blocking_raw as raw
 from ._dataset import blocking_scan as scan
 from ._models import blocking_load_model as load_model
+from ._models import blocking_load_pretrained as load_pretrained
 
 __all__ = [
     "Archive",
@@ -33,6 +34,7 @@ __all__ = [
     "load_dict",
     "load_many",
     "load_model",
+    "load_pretrained",
     "open_archive",
     "open_reader",
     "open_writer",

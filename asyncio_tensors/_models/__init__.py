@@ -11,8 +11,11 @@ a tensor of its own, as `torch.load` would give it.
     finish      `load_state_dict`, with its copies checked
     shards      the part of a DTensor that this rank holds
     threads     the caller's torch settings, on the thread that does all this
+    placement   the device and the dtype, in torch's terms
+    pretrained  `load_pretrained`, which leaves the module to transformers
 """
 
 from .finish import IncompatibleKeys
 from .load import blocking_load_model, load_model
+from .pretrained import blocking_load_pretrained, load_pretrained
 from .threads import TorchThread

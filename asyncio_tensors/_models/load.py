@@ -8,7 +8,6 @@ import numpy.typing as npt
 
 from .._api import (
     Archive,
-    DeviceChoice,
     DeviceLike,
     Operation,
     ProactorPool,
@@ -17,26 +16,17 @@ from .._api import (
     blocking_twin,
     open_archive,
 )
-from .._core import Casts, Limits, Overflow, require
+from .._core import Limits, Overflow, require
 from .._reading import read_saved_dicts
 from .._runtime import on_calling_thread, pace, wait_or_cancel, wait_shielded
 from .entries import Entries, Rename, renamed
 from .finish import IncompatibleKeys
+from .placement import TorchDevice, torch_dtype
 from .plan import Plan
-from .threads import TorchThread
 
 T = TypeVar("T")
 
 _NAMES_PER_TURN = 1024
-
-
-def _torch_dtype(torch: Any, dtype: npt.DTypeLike | None) -> Any:
-    if (casts := Casts.exactly(dtype)) is None:
-        return None
-    kind = getattr(torch, str(casts.common), None)
-    if not getattr(kind, "is_floating_point", False):
-        raise TypeError(f"dtype must be one of torch's floating-point types, not {casts.common}")
-    return kind
 
 
 async def _renamed(rename: Rename, names: list[str]) -> dict[str, str | None]:
@@ -100,13 +90,8 @@ async def load_model(
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
     if not (rename is None or callable(rename) or isinstance(rename, Mapping)):
         raise TypeError(f"rename must be a mapping or a function, not {type(rename).__name__}")
-    kind, thread = _torch_dtype(torch, dtype), on_calling_thread(TorchThread, torch)
-    if thread.gpu is not None and device in ("cuda", "auto"):
-        device = f"cuda:{thread.gpu}"
-    choice, operation = (
-        DeviceChoice(device),
-        Operation("bytes_read", pool, limits, progress, overflow),
-    )
+    kind, target = torch_dtype(torch, dtype), TorchDevice(torch, device)
+    thread, operation = target.thread, Operation("bytes_read", pool, limits, progress, overflow)
     waiters, plan = operation.proactor.waiters, None
     opening = partial(open_archive, source, headers=headers, storage_options=storage_options)
 
@@ -116,19 +101,16 @@ async def load_model(
     try:
         async with operation:
             async with opening(format=format, limits=limits, pool=pool) as archive:
-                destination = await choice.open(operation)
-                if (gpu := destination.backend.gpu) is not None:
-                    thread.select(gpu)
-                where = ("cpu" if gpu is None else f"cuda:{gpu}") if choice.given else None
+                destination = await target.open(operation)
                 reading = partial(operation.with_transfer, read_saved_dicts, archive._opened())
                 entries = await in_torch(Entries, archive, await archive._run(operation, reading))
                 names = await _renamed(rename, entries.names)
                 await in_torch(entries.choose, names, strict=strict)
                 plan = await in_torch(Plan, torch, thread, module, entries, overflow)
                 await in_torch(plan.check, strict=strict)
-                await in_torch(plan.allocate, where, kind)
+                await in_torch(plan.allocate, target.name, kind)
                 outs = (each.out for each in plan.in_place)
-                await operation.locate(outs, destination if choice.given else None)
+                await operation.locate(outs, destination if target.name else None)
                 await _fill(archive, operation, plan)
             return await in_torch(plan.finish, strict=strict)
     except BaseException:

@@ -1,0 +1,83 @@
+"""Runs `from_pretrained` on the tensors, and checks what it has loaded. It blocks."""
+
+import os
+import threading
+from typing import Any
+
+from ..._core import listing, quote
+from ..._runtime import job_checkpoint
+from .settings import Settings
+from .state import StateDict, Tensors
+
+_TRAINING_ONLY = ("masked_spec_embed", "num_batches_tracked")
+"""No output of a model in evaluation mode depends on these, and published models lack them."""
+
+_turn = threading.Lock()
+"""`from_pretrained` swaps torch's default dtype and functions of its own, and then puts back what
+it found. Two calls at once would leave each other's in place, and weights untied."""
+
+
+def _after_fork() -> None:
+    global _turn
+    _turn = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _from_pretrained(settings: Settings, tensors: Tensors) -> Any:
+    def wait() -> None:  # nothing is swapped at this point, so a slow source holds up no other
+        _turn.release()
+        try:
+            tensors.wait()
+        finally:
+            _turn.acquire()
+
+    options = settings.options | {"ignore_mismatched_sizes": True, "output_loading_info": True}
+    with _turn:
+        job_checkpoint()
+        return settings.model_class.from_pretrained(
+            None,
+            config=settings.config,
+            generation_config=settings.generation,
+            state_dict=StateDict(tensors.slices(), wait),
+            dtype=tensors.dtype,
+            **options,
+        )
+
+
+def _check_shapes(label: str, mismatched: list[tuple[str, Any, Any]]) -> None:
+    if mismatched:
+        name, found, expected = mismatched[0]
+        more = f", and {len(mismatched) - 1:,} more differ" * (len(mismatched) > 1)
+        raise ValueError(
+            f"{label}: tensor {quote(name)} is {tuple(found)}, expected {tuple(expected)}{more}. "
+            "To initialise those anew, pass ignore_mismatched_sizes=True"
+        )
+
+
+def _check_names(label: str, model: Any, info: dict[str, Any]) -> None:
+    if missing := sorted(n for n in info["missing_keys"] if not n.endswith(_TRAINING_ONLY)):
+        unused = sorted(info["unexpected_keys"])
+        instead = f"; the model has no use for {listing(unused)}" * bool(unused)
+        raise KeyError(
+            f"{label} does not fit {type(model).__name__}: it lacks {listing(missing)}{instead}. "
+            "To initialise those anew, as for a head that is yet to be trained, pass strict=False"
+        )
+
+
+def adopt(torch: Any, settings: Settings, tensors: Tensors, name: str, strict: bool) -> Any:
+    """What `from_pretrained` returns, all on the tensors' device, and called `name`."""
+    try:
+        model, info = _from_pretrained(settings, tensors)
+    finally:
+        tensors.free()
+    if not settings.options.get("ignore_mismatched_sizes"):
+        _check_shapes(tensors.label, sorted(info["mismatched_keys"]))
+    if strict:
+        _check_names(tensors.label, model, info)
+    model.name_or_path = model.config.name_or_path = name
+    if tensors.device != "cpu":  # what was not loaded, such as a computed buffer, is on the host
+        model.to(tensors.device)
+        torch.cuda.current_stream(tensors.device).synchronize()
+    return (model, info) if settings.options.get("output_loading_info") else model
