@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ import asyncio_tensors as at
 from asyncio_tensors._dataset import checksums, decoded, indexing
 
 from ..support.arrays import owner_bytes
+from ..support.cancelling import every_way
 from . import test_logs as logs
 from .support import WRITERS, held, table, values_of, write, write_shards
 from .test_checksums import flip, safetensors_file
@@ -104,6 +106,27 @@ def test_a_log_with_ragged_rows_and_text(tmp_path):
     asyncio.run(logs.write(folder, 20, 30))
     with pytest.raises(at.SourceChangedError):
         data[7]
+
+
+def test_a_logs_damaged_row_is_not_given(tmp_path):
+    folder = asyncio.run(logs.write(tmp_path / "log", 0, 5000, 20))
+    flip(sorted(folder.glob("*.rows.npy"))[1], np.int64(5003))
+    data = at.sync.scan(folder)
+    assert data[0]["id"] == 0
+    with pytest.raises(at.ChecksumError):
+        data[13]
+    assert data[20]["id"] == 20
+
+
+@pytest.mark.anyio
+@every_way
+async def test_an_interrupted_read_leaves_nothing_open_or_wrong(tmp_path, canceller):
+    path = write(tmp_path / "a.deflated.npz", {"y": np.arange(9)})
+    for step in canceller.steps():
+        read = partial((await at.Dataset.scan(path))._indexer.read, np.array([7, 2]))
+        await canceller.cancels(step, read)
+        assert not held(tmp_path)
+        assert [batch["y"].item() for batch in await read()] == [7, 2]
 
 
 def test_a_file_that_changes_between_two_calls(tmp_path):

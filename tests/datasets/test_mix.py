@@ -260,6 +260,14 @@ async def test_a_cancelled_step_loses_no_batch(tmp_path, canceller):
         assert numbers(got) == documented_rows([6, 6], [4, 8])
 
 
+def test_offsets_of_different_dtypes_are_refused(tmp_path):
+    for kind in ("i4", "i8"):
+        np.savez(tmp_path / kind, ids=np.arange(5), offsets=np.array([0, 2, 5], kind))
+    parts = [at.sync.scan(path, ragged={"ids": "offsets"}) for path in tmp_path.iterdir()]
+    with pytest.raises(ValueError, match=r"offsets of 'ids' .* not int32 and int64"):
+        mix(parts)
+
+
 def test_bad_arguments(tmp_path):
     a, b, empty = sources(tmp_path, 4, 4, 0)
     wide = at.sync.scan(write(tmp_path / "wide.npz", table(4, shape=(2,))))
