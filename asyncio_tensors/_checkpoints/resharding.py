@@ -3,26 +3,30 @@
 import io
 import os
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
+import zipfile
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from .._api import ProactorPool
 from .._core import (
+    ChecksumError,
     FormatError,
     Limits,
     Overflow,
+    Shape,
     SourceChangedError,
     checked_overflow,
     packed_type,
     quote,
 )
 from .._devices import Operand
-from .._engine import Transfer, box_at, copy_values
-from .._formats import Manifest, Tiled
-from .._reading import Leaf, Tiles, decode_state
+from .._engine import Cursor, Transfer, box_at, copy_values
+from .._formats import DCP_METADATA, DcpMetadata, Manifest, Tiled, refuse_distributed
+from .._io import Source
+from .._reading import Chunks, Leaf, Tiles, decode_state, read_json, source_opener
 from .._runtime import Place, block_on
 from .state import leaves
 from .steps import Step
@@ -32,13 +36,43 @@ from .tensors import operand_of, torch_dtype
 T = TypeVar("T")
 
 _GLOBAL = re.compile(r"GLOBAL ([\w.]{1,200})")
+_ZIP = b"PK\3\4"
+_CHECKED_BYTES = 1 << 20
+
+_Described: TypeAlias = tuple[Any, Shape, list[tuple[Shape, Shape]]]
+"""A tensor's dtype, its shape, and each chunk's start and shape."""
+
+
+class _Stock(NamedTuple):
+    """What torch's own writer saved, and the `_version` of its metadata's file."""
+
+    metadata: DcpMetadata
+    version: object
+
+
+def _version(source: Source) -> object:
+    status = source.status
+    return source.size, source.modified, status and (status.st_ino, status.st_mtime_ns)
+
+
+def _boxes(tensor: Tiled) -> list[tuple[Shape, Shape]]:
+    return [(tile.start, tile.shape) for tile in tensor.tiles]
+
+
+def _check_zip(data: bytes) -> None:
+    """`torch.load` does not check the CRCs. A CRC of 0 may mean none."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for member in archive.infolist():
+            with archive.open(member) as file:
+                while member.CRC and file.read(_CHECKED_BYTES):
+                    pass
 
 
 class StorageReader(Storage):
     """A `storage_reader` for `torch.distributed.checkpoint.load`, on any number of ranks.
 
     Each rank reads and verifies only the tiles that it needs. It also reads the tensors of a step
-    that `Checkpoints` wrote.
+    that `Checkpoints` wrote, and a folder of torch's own `FileSystemWriter`.
 
     Args:
         folder: The checkpoint's own folder, or a bucket's URL.
@@ -63,39 +97,80 @@ class StorageReader(Storage):
             raise TypeError(f"trust must be a bool, not {type(trust).__name__}")
         self._trust, self._overflow = trust, checked_overflow(overflow)
 
-    async def _read_manifest(self, step: Step) -> Manifest:
+    @staticmethod
+    async def _open_metadata(step: Step, transfer: Transfer) -> Source:
+        opener = source_opener(step.folder.at(DCP_METADATA), step.folder.access)
+        return await opener.open(transfer.proactor)
+
+    async def _read_manifest(self, step: Step) -> Manifest | _Stock:
+        async def read(transfer: Transfer) -> Manifest | _Stock:
+            try:
+                return await step.read_manifest(transfer)
+            except (FileNotFoundError, PermissionError) as error:  # as a bucket may say it
+                try:
+                    source = await self._open_metadata(step, transfer)
+                except (FileNotFoundError, PermissionError):
+                    with suppress(OSError):
+                        refuse_distributed(await step.folder.names(transfer.proactor), step.label)
+                    raise error from None
+            async with aclosing(source):
+                found = await read_json(transfer, Cursor(source, transfer.pool), DcpMetadata.parse)
+                return _Stock(found, _version(source))
+
         async with self._operation("bytes_read") as operation:
-            return await operation.run(step.place, step.read_manifest)
+            return await operation.run(step.place, read)
+
+    def _of_step(self, manifest: Manifest, extra: Any) -> Iterator[tuple[str, _Described | None]]:
+        torch, found = import_torch(), dict(leaves(decode_state(manifest.state)))
+        if manifest.dcp is None:
+            paths = {".".join(map(str, p)): p for p, v in found.items() if isinstance(v, Leaf)}
+            extra |= {"paths": paths, "planner_data": paths}
+        else:
+            extra |= decode_state(manifest.dcp)
+        for fqn, path in extra["paths"].items():
+            if about := extra.get("pickled", {}).get(fqn):
+                names = (found[*path, number].tensor for number in range(len(about["chunks"])))
+                self._values[fqn] = [manifest.tensors[name] for name in names]
+                yield fqn, (vars(torch).get(about["dtype"]), about["shape"], about["chunks"])
+            elif isinstance(found[path], Leaf):
+                own = self._values[fqn] = manifest.tensors[found[path].tensor]
+                yield fqn, (torch_dtype(torch, own.layout.dtype), own.layout.shape, _boxes(own))
+            else:
+                self._values[fqn] = found[path]
+                yield fqn, None
+
+    def _of_stock(self, found: DcpMetadata, extra: Any) -> Iterator[tuple[str, _Described | None]]:
+        extra |= {"planner_data": found.paths, "version": found.version}
+        for fqn, item in found.items.items():
+            (layout, tiles), chunks = item.tensor, _boxes(item.tensor)
+            if item.error:  # one chunk for all of it, so that whoever wants any part is told
+                self._values[fqn] = FormatError(f"{self._folder.label}: {quote(fqn)} {item.error}")
+                chunks = [((0,) * len(layout.shape), layout.shape)]
+            elif item.is_plain:
+                self._values[fqn] = item.tensor
+            else:
+                self._values[fqn] = [Tiled(layout, (tile,)) for tile in tiles]
+            if item.kind is None:
+                yield fqn, None
+            else:
+                yield fqn, (vars(import_torch()).get(item.kind), layout.shape, chunks)
 
     def read_metadata(self) -> Any:  # further parameters would promise metadata for each rank
         """torch's description of the checkpoint, in which each tile is a chunk."""
         torch, kinds = import_torch(), import_torch("torch.distributed.checkpoint.metadata")
-        manifest = self._manifest = block_on(self._read_manifest, self._folder)
-        found = dict(leaves(decode_state(manifest.state)))
-        if manifest.dcp is None:
-            paths = {".".join(map(str, p)): p for p, v in found.items() if isinstance(v, Leaf)}
-            extra: Any = {"paths": paths, "planner_data": paths, "version": None}
-        else:
-            extra = decode_state(manifest.dcp)
-        # Each value's bytes, its tensor, or the tensors that hold its pickled chunks.
+        saved = self._saved = block_on(self._read_manifest, self._folder)
+        # Each value's bytes, its tensor, the tensors that hold its pickles, or else its error.
         self._values: dict[str, Any] = {}
-        described = {}
-        for fqn, path in extra["paths"].items():
-            if about := extra.get("pickled", {}).get(fqn):
-                kind, shape, chunks = (
-                    vars(torch).get(about["dtype"]),
-                    about["shape"],
-                    about["chunks"],
-                )
-                names = (found[*path, number].tensor for number in range(len(chunks)))
-                self._values[fqn] = [manifest.tensors[name] for name in names]
-            elif isinstance(found[path], Leaf):
-                layout, tiles = self._values[fqn] = manifest.tensors[found[path].tensor]
-                kind, shape = torch_dtype(torch, layout.dtype), layout.shape
-                chunks = [(tile.start, tile.shape) for tile in tiles]
-            else:
-                self._values[fqn], described[fqn] = found[path], kinds.BytesStorageMetadata()
+        described, extra = {}, {"version": None}
+        if isinstance(saved, Manifest):
+            listed = self._of_step(saved, extra)
+        else:
+            listed = self._of_stock(saved.metadata, extra)
+        for fqn, about in listed:
+            if about is None:
+                described[fqn] = kinds.BytesStorageMetadata()
                 continue
+            kind, shape, chunks = about
             described[fqn] = kinds.TensorStorageMetadata(
                 kinds.TensorProperties(kind if isinstance(kind, torch.dtype) else None),
                 torch.Size(shape),
@@ -110,8 +185,9 @@ class StorageReader(Storage):
 
     def prepare_local_plan(self, plan: Any) -> Any:
         """Notes which save this rank has found."""
-        manifest = self._manifest
-        return replace(plan, storage_data=(manifest.commit, min(manifest.files, default="")))
+        if isinstance(saved := self._saved, _Stock):
+            return replace(plan, storage_data=saved.metadata.crc)
+        return replace(plan, storage_data=(saved.commit, min(saved.files, default="")))
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         """Checks that all ranks have found the same save."""
@@ -119,11 +195,10 @@ class StorageReader(Storage):
             raise SourceChangedError(f"{self._folder.label} was replaced while the ranks opened it")
         return plans
 
-    def _unpickled(self, fqn: str, data: bytes) -> Any:
+    def _unpickled(self, fqn: str, data: bytes, place: str | None = None) -> Any:
         try:
-            if not self._trust and not data.startswith(b"PK\3\4"):
+            if not self._trust and not data.startswith(_ZIP):
                 raise ValueError("it is not the zip file that torch.save writes")
-            place = "cpu" if isinstance(self._values[fqn], list) else None
             return import_torch().load(io.BytesIO(data), place, weights_only=not self._trust)
         except Exception as error:
             if self._trust:
@@ -149,19 +224,29 @@ class StorageReader(Storage):
         outs: Sequence[Operand],
         work: Callable[[Tiles, Transfer], Awaitable[T]],
     ) -> T:
-        folder = self._folder
+        folder, saved = self._folder, self._saved
 
         async def read(transfer: Transfer) -> T:
             async with AsyncExitStack() as cleanup:
-                source = await folder.manifest.open(transfer.proactor)
+                if isinstance(saved, Manifest):
+                    source = await folder.manifest.open(transfer.proactor)
+                    cleanup.push_async_callback(source.aclose)
+                    return await work(
+                        await Tiles.open(transfer, source, tensors, cleanup), transfer
+                    )
+                source = await self._open_metadata(folder, transfer)
                 cleanup.push_async_callback(source.aclose)
-                return await work(await Tiles.open(transfer, source, tensors, cleanup), transfer)
+                if _version(source) != saved.version:  # a new save has files of the same names
+                    raise SourceChangedError(f"{folder.label} was replaced during the load")
+                chunks = await Chunks.of(transfer, source, saved.metadata, tensors, cleanup)
+                return await work(chunks, transfer)
 
         async with self._operation("bytes_read", self._overflow) as operation:
             await operation.locate(outs)
             return await operation.run(folder.place, read)
 
-    async def _read(self, items: Sequence[tuple[Any, Any]]) -> None:
+    async def _read(self, items: Sequence[tuple[Any, Any]]) -> list[bool]:
+        """Whether each was read. Only its header shows that a chunk of torch's own is opaque."""
         wanted, tensors = [], []
         for item, tensor in items:
             layout, tiles = self._values[fqn := item.storage_index.fqn]
@@ -172,8 +257,13 @@ class StorageReader(Storage):
                 raise TypeError(f"{self._folder.label}: {why}")
             tensors.append(Tiled(layout, (tile := tiles[item.storage_index.index],)))
             wanted.append((tile, box_at(item.storage_offsets, item.lengths), out))
-        outs = [out for _, _, out in wanted]
-        await self._with_tiles(tensors, outs, partial(Tiles.read, wanted=wanted))
+
+        async def read(tiles: Tiles, transfer: Transfer) -> list[bool]:
+            await tiles.locate(transfer, tensors)
+            await tiles.read(transfer, [each for each in wanted if each[0] not in tiles.opaque])
+            return [tile not in tiles.opaque for tile, _, _ in wanted]
+
+        return await self._with_tiles(tensors, [out for _, _, out in wanted], read)
 
     def _read_tiles(self, items: Sequence[Any], planner: Any) -> None:
         """What the engine cannot address is read into a plain tensor, which torch copies to it."""
@@ -186,9 +276,11 @@ class StorageReader(Storage):
                 nbytes += plain.nbytes
             batch.append((item, plain, target))
             if nbytes >= BATCH_BYTES or number == len(items):
-                block_on(self._read, [each[:2] for each in batch])
-                for item, plain, target in batch:
-                    if plain is not target:
+                were_read = block_on(self._read, [each[:2] for each in batch])
+                for (item, plain, target), was_read in zip(batch, were_read, strict=True):
+                    if not was_read:
+                        self._read_pickled(item, target)
+                    elif plain is not target:
                         target.copy_(plain)
                     planner.commit_tensor(item, target)
                 batch, nbytes = [], 0
@@ -204,29 +296,57 @@ class StorageReader(Storage):
             await operation.run(Place.LANE, copy, into, operand_of(plain, fqn))
         return result
 
-    def _read_pickled(self, item: Any, planner: Any) -> None:
+    def _pickles(self, items: Sequence[Any]) -> list[bytes]:
+        """What `torch.save` wrote for each of these values or chunks."""
+        tensors = []
+        for item in items:
+            value, number = self._values[item.storage_index.fqn], item.storage_index.index or 0
+            tiled = isinstance(value, Tiled)
+            tensors.append(Tiled(value.layout, (value.tiles[number],)) if tiled else value[number])
+
+        async def read(tiles: Tiles, transfer: Transfer) -> list[bytes]:
+            return await tiles.pickles(transfer, [each.tiles[0] for each in tensors])
+
+        found = block_on(self._with_tiles, tensors, [], read) if items else []
+        for item, data in zip(items, found, strict=True):
+            try:
+                if isinstance(self._saved, _Stock) and data.startswith(_ZIP):
+                    _check_zip(data)
+            except Exception as error:  # zipfile has no class for all that damage can raise
+                what = f"{quote(item.storage_index.fqn)} is damaged: {quote(str(error))}"
+                raise ChecksumError(f"{self._folder.label}: {what}") from None
+        return found
+
+    def _read_pickled(self, item: Any, target: Any) -> None:
         """A chunk of a tensor that only torch can take apart, as its own reader does it."""
-        tensor = self._values[fqn := item.storage_index.fqn][item.storage_index.index]
-        read = partial(Tiles.read_one, tile=tensor.tiles[0])
-        value = self._unpickled(fqn, block_on(self._with_tiles, [tensor], [], read).tobytes())
+        fqn, [data] = item.storage_index.fqn, self._pickles([item])
+        value = self._unpickled(fqn, data, "cpu")
         for axis, (start, size) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
             value = value if size == value.shape[axis] else value.narrow(axis, start, size)
-        target = planner.resolve_tensor(item).detach()
+        if value.shape != target.shape:
+            shapes = f"{tuple(value.shape)}, expected {tuple(target.shape)}"
+            raise FormatError(f"{self._folder.label}: a chunk of {quote(fqn)} is {shapes}")
         if value.dtype != target.dtype:
             value = block_on(self._cast, fqn, value, target.dtype)
         target.copy_(value)
-        planner.commit_tensor(item, target)
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         """Fills this rank's tensors in place, casting where their dtypes differ."""
-        values, tiled, pickled = [], list[Any](), list[Any]()
+        held, stored, tiled, pickled = [], [], list[Any](), list[Any]()
         for item in plan.items:
-            if isinstance(value := self._values[fqn := item.storage_index.fqn], bytes):
-                values.append((item, self._for_planner(fqn, value)))
+            if isinstance(value := self._values[item.storage_index.fqn], FormatError):
+                raise value
+            if isinstance(value, bytes):
+                held.append((item, value))
+            elif item.type.name == "BYTE_IO":
+                stored.append(item)
             elif all(item.lengths):
                 (tiled if isinstance(value, Tiled) else pickled).append(item)
+        held += zip(stored, self._pickles(stored), strict=True)
+        values = [(item, self._for_planner(item.storage_index.fqn, data)) for item, data in held]
         for item in pickled:
-            self._read_pickled(item, planner)
+            self._read_pickled(item, target := planner.resolve_tensor(item).detach())
+            planner.commit_tensor(item, target)
         for item, file in values:
             planner.load_bytes(item, file)
         self._read_tiles(tiled, planner)

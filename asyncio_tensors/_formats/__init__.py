@@ -1,6 +1,7 @@
 """The formats. They describe bytes, and never move them."""
 
 from .base import JSON_FAULTS, SNIFF_BYTES, Format, Parser, Record, Steps, Want, WriteOptions
+from .distributed import DCP_METADATA, DcpMetadata, Item, SavedRange, refuse_distributed
 from .manifest import LAST_COMMIT, MANIFEST, Manifest, Tile, Tiled, fits_a_step
 from .npy import LongHeaders, npy_header, npy_layout
 from .registry import (
@@ -37,3 +38,4 @@ from .shards import (
     split_shards,
 )
 from .state_dicts import EXTRA_STATE, SavedDict, SavedValue, StateDicts
+from .torch_index import check_expansion

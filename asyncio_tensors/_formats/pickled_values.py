@@ -136,7 +136,12 @@ class Values:
     """
 
     def __init__(
-        self, root: Any, nbytes: int, tensors: Mapping[Any, Described], numpy: PickledNumpy
+        self,
+        root: Any,
+        nbytes: int,
+        tensors: Mapping[Any, Described],
+        numpy: PickledNumpy,
+        path: Path,
     ) -> None:
         self.metadata: dict[str, str] = {}
         self.skipped: list[str] = []
@@ -145,7 +150,7 @@ class Values:
         self._open: set[int] = set()
         self._texts: dict[int, str | None] = {}  # by id; None for what is not plain
         try:
-            self._walk(root, None)
+            self._walk(root, path)
         except _TooMuchError:
             self.skipped.append("the rest of its plain values, which repeat too many times")
 

@@ -24,6 +24,7 @@ from .._core import (
     yield_gil,
 )
 from .base import SNIFF_BYTES, Format, Parser, Reading, Want
+from .pickled_values import Path
 from .pickles import Unpickled, read_pickle
 from .torch_index import PICKLE_LIMIT, TORCH, Tree
 from .zips import LOCAL, ZIP_SIGNATURE, Member, Opening, is_litter, read_directory, several_files
@@ -151,8 +152,10 @@ def _note_others(tree: Tree, members: Sequence[Member], folder: str, used: set[i
     tree.skipped += ["its TorchScript code"] * has_code
 
 
-def checkpoint_index(members: Sequence[Member], end: int, limits: Limits) -> Parser:
-    """That of a zip archive, whose directory has been read."""
+def checkpoint_index(
+    members: Sequence[Member], end: int, limits: Limits, root: Path = None
+) -> Parser:
+    """That of a zip archive, whose directory has been read. Its names go on from `root`."""
     if not (folders := checkpoint_folders(members)):
         raise FormatError("expected torch, found a zip archive with no data.pkl")
     if len(folders) > 1:
@@ -166,7 +169,7 @@ def checkpoint_index(members: Sequence[Member], end: int, limits: Limits) -> Par
         order = (yield from _content(named["byteorder"], limits)).decode("latin-1")
         if order not in ("little", "big"):
             raise FormatError(f"expected the byte order little or big, found {quote(order)}")
-    tree = Tree(read_pickle((yield from _content(pickle, limits)), 0, limits), limits)
+    tree = Tree(read_pickle((yield from _content(pickle, limits)), 0, limits), limits, root)
     if "constants.pkl" in named:
         used.append(named["constants.pkl"])
         constants = read_pickle((yield from _content(used[-1], limits)), 0, limits)

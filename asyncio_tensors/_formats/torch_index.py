@@ -76,14 +76,14 @@ def _identity(found: Found) -> object:
 
 
 class Tree:
-    """The tensors and plain values in a pickle's value.
+    """The tensors and plain values in a pickle's value. Their names go on from `path`.
 
     Attributes:
         found: The tensors, by name.
         storages: All that the pickle refers to, by key.
     """
 
-    def __init__(self, pickle: Unpickled, limits: Limits) -> None:
+    def __init__(self, pickle: Unpickled, limits: Limits, path: Path = None) -> None:
         self.found: dict[str, Found] = {}
         self.left_out: dict[str, str] = {}
         self.skipped: list[str] = []
@@ -96,7 +96,7 @@ class Tree:
         self._closed: set[int] = set()  # containers that are being walked, or that hold no tensor
         self._count = self._characters = 0
         self._steps = 20_000 + 4 * pickle.end  # the memo can give one container countless names
-        self._walk(pickle.value, None, _Role.STATE, 0)
+        self._walk(pickle.value, path, _Role.STATE, 0)
         for name, found in self._attributes:
             if _identity(found) not in self._named:  # as an LSTM lists its parameters again
                 self._keep(name, found)
@@ -107,7 +107,7 @@ class Tree:
             yield_gil()
         for key in sorted(self.storages.keys() - self._reached):
             self.left_out[f"storage {key}"] = "belongs to a tensor that has no name"
-        values = Values(pickle.value, pickle.end, self._tensors.known, numpy)
+        values = Values(pickle.value, pickle.end, self._tensors.known, numpy, path)
         self.metadata = values.metadata
         self.skipped += values.skipped
 
@@ -247,7 +247,7 @@ class Tree:
             else:
                 tensors.append(_stored(name, found, blobs, order))
             yield_gil()
-        _check_expansion(tensors, self._nbytes, self._limits)
+        check_expansion(tensors, self._nbytes, self._limits)
         return index_of(
             TORCH,
             tensors,
@@ -262,7 +262,7 @@ def _plain_size(blob: Blob) -> int:
     return blob.codec.plain_size if isinstance(blob.codec, Compressed) else blob.size
 
 
-def _check_expansion(tensors: list[StoredTensor], pickled: int, limits: Limits) -> None:
+def check_expansion(tensors: list[StoredTensor], pickled: int, limits: Limits) -> None:
     """Zero strides and shared storages let a small file describe any amount of memory."""
     total = sum(each.layout.nbytes for each in tensors)
     held = pickled + sum(map(_plain_size, {each.blob for each in tensors}))

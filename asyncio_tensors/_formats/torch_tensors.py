@@ -30,6 +30,7 @@ _DTYPES = {
     "bfloat16", "float32", "float64", "complex64", "complex128", "float8_e4m3fn", "float8_e4m3fnuz",
     "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
 }  # fmt: skip
+_FLOAT4 = "float4_e2m1fn_x2"
 TENSOR_MAKERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _WRAPPERS = (
     "_rebuild_parameter",
@@ -87,7 +88,14 @@ class View(NamedTuple):
     packed: Packed | None
 
 
-def _sizes(value: Any) -> tuple[int, ...]:
+def dtype_named(name: str) -> DType | None:
+    """That for one of torch's, if NumPy has it."""
+    if name == _FLOAT4:
+        return packed_dtype("F4")
+    return np.dtype(name) if name in _DTYPES else None
+
+
+def sizes(value: Any) -> tuple[int, ...]:
     if type(value) is Node and value.maker == Global("torch", "Size") and value.args:
         value = value.args[0]
     if type(value) not in (tuple, list) or not all(
@@ -104,17 +112,17 @@ def _view(maker: str, args: tuple[Any, ...]) -> View:
     dtype, pairs = storage.dtype, False
     if typed:
         name = args[6].name if type(args[6]) is Global else ""
-        if not (pairs := name == "float4_e2m1fn_x2") and name not in _DTYPES:
+        dtype, pairs = dtype_named(name), name == _FLOAT4
+        if dtype is None:
             raise UnsupportedError(f"has the dtype {quote(name)}, unknown to NumPy")
-        dtype = packed_dtype("F4") if pairs else np.dtype(name)
     if dtype is None:
         raise UnsupportedError("has an unknown kind of storage")
     for flags in args[6 + typed : 7 + typed]:
         if type(flags) is Node and any(each is True for each in flags.pairs[1:16:2]):
             raise UnsupportedError("is a lazy view; save it after resolve_conj() or resolve_neg()")
-    [offset], layout = _sizes([args[1]]), checked_layout(dtype, _sizes(args[2]))
+    [offset], layout = sizes([args[1]]), checked_layout(dtype, sizes(args[2]))
     shape, size = layout.shape, dtype.itemsize
-    steps = [step * size for step in _sizes(args[3])]
+    steps = [step * size for step in sizes(args[3])]
     if len(steps) != len(shape):
         raise FormatError(f"it has {len(shape)} axes, but {len(steps)} strides")
     packed = Packed("F4", 2 * layout.nbytes) if pairs else None

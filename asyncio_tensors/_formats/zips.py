@@ -30,7 +30,7 @@ END = struct.Struct("<4sHHHHIIH")
 END64 = struct.Struct("<4sQHHIIQQQQ")
 LOCATOR = struct.Struct("<4sIQI")
 
-_TAIL_BYTES = END64.size + LOCATOR.size + END.size + 0xFFFF  # with the longest comment
+TAIL_BYTES = END64.size + LOCATOR.size + END.size + 0xFFFF  # with the longest comment
 _DIRECTORY_LIMIT = 256 << 20
 _COUNT_BYTES = 256 << 10
 _LEAST_READ = 64 << 10
@@ -68,8 +68,7 @@ def is_litter(name: str) -> bool:
 def several_files(where: str) -> FormatError:
     return FormatError(
         f"this is several files back to back, as after two saves to one file or in a .distcp: "
-        f"{where}; load each from its own bytes, or a .distcp's folder with "
-        "torch.distributed.checkpoint"
+        f"{where}; load each from its own bytes, or give a .distcp's folder"
     )
 
 
@@ -142,7 +141,7 @@ def _members(directory: memoryview, shift: int) -> list[Member]:
 
 def read_directory(start: int, size: int, limits: Limits) -> Reading[tuple[list[Member], int]]:
     """The members in the order of their bytes, none overlapping the next; and the archive's end."""
-    tail_at = max(start, size - _TAIL_BYTES)
+    tail_at = max(start, size - TAIL_BYTES)
     tail = bytes((yield tail_at, size - tail_at))
     end, ends_at, nbytes, declared = _end_record(tail)
     begin = tail_at + ends_at - nbytes

@@ -1,5 +1,6 @@
 """Joins formats to sources: indexes, record streams, and reading ahead."""
 
+from .distributed import Chunks
 from .entries import INDEX_NAME, local_entry, remote_entry, shard_pattern, source_opener
 from .flow import FlowControl
 from .headers import with_source_name

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from .._core import listing, quote_path
-from .._formats import INDEX_LIMIT, MANIFEST
+from .._formats import DCP_METADATA, INDEX_LIMIT, MANIFEST, refuse_distributed
 from .._io import (
     BUCKETS,
     Access,
@@ -69,11 +69,11 @@ def _gguf_entries(names: Sequence[str]) -> list[str]:
     return [n for n in names if n.lower().endswith(".gguf") and not _LATER_PART.search(n)]
 
 
-def _entry_among(names: Sequence[str], folder: str) -> str:
-    """A step's manifest wins. Then safetensors wins over torch, and that over GGUF."""
-    if MANIFEST in names:
+def _entry_among(every: Sequence[str], folder: str, label: str) -> str:
+    """A step's manifest wins. Then come safetensors, torch, GGUF, and torch's distributed form."""
+    if MANIFEST in every:
         return MANIFEST
-    names = sorted(name for name in names if not name.startswith("."))
+    names = sorted(name for name in every if not name.startswith("."))
     indexes = indexes_among(names)
     files = [name for name in names if name.lower().endswith(".safetensors")]
     whole = [name for name in files if not _SHARD.search(name)]
@@ -92,6 +92,10 @@ def _entry_among(names: Sequence[str], folder: str) -> str:
         whole = files = _torch_entries(names) or _gguf_entries(names)
         if len(files) == 1:
             return files[0]
+    if not (indexes or whole):
+        if DCP_METADATA in every:
+            return DCP_METADATA
+        refuse_distributed(names, label)
     what = "it has no safetensors, pytorch_model.bin or GGUF checkpoint"
     if unmarked := lacks_marker(names, "it"):
         what = unmarked
@@ -107,7 +111,7 @@ def _entry_among(names: Sequence[str], folder: str) -> str:
 def local_entry(folder: str) -> str:
     """The file through which a local folder is read. This blocks."""
     names = os.listdir(folder)
-    entry = _entry_among(names, folder)
+    entry = _entry_among(names, folder, quote_path(folder))
     if _SINGLE in names and INDEX_NAME.fullmatch(entry):  # as in transformers, the single file wins
         with open(os.path.join(folder, entry), "rb", opener=open_without_waiting) as file:
             if not _LISTS_SINGLE.search(file.read(INDEX_LIMIT)):
@@ -141,11 +145,11 @@ async def _other_entry(folder: Folder, proactor: Proactor) -> tuple[str, Source]
         try:
             if MARKER in (names := await folder.names(proactor)):
                 return folder.at(MARKER), RowsSource(log_folder(url, folder.access, proactor))
-            name = _entry_among(names, url)
+            name = _entry_among(names, url, folder.label)
         except OSError:
             return None
         return await _open_in(folder, name, proactor)
-    for name in (_TORCH_SINGLE, _TORCH_INDEX, MANIFEST):
+    for name in (_TORCH_SINGLE, _TORCH_INDEX, MANIFEST, DCP_METADATA):
         with suppress(FileNotFoundError, PermissionError):
             return await _open_in(folder, name, proactor)
     return None

@@ -1,11 +1,11 @@
 """A sharded checkpoint, or a split file, as one source: its files end to end, under one header."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from .._core import (
     NOTHING,
@@ -36,6 +36,9 @@ from .headers import check_fit, format_of, parse_header, sniff, with_source_name
 T = TypeVar("T")
 
 _OPEN_AT_ONCE = 8
+
+HeaderOf: TypeAlias = Callable[[str, RangeSource], Awaitable[Index]]
+"""Gives a file's header, from its name and its bytes."""
 
 
 class MissingShardError(FileNotFoundError):
@@ -78,7 +81,10 @@ async def _open_shard(index: Source, file: str, cleanup: AsyncExitStack) -> Rang
     return shard
 
 
-async def _header_of(transfer: Transfer, shard: Source, tell: Callable[[str], object]) -> Index:
+async def shard_header(
+    transfer: Transfer, tell: Callable[[str], object], _: str, shard: Source
+) -> Index:
+    """That of a shard which is one file of any format. `tell` hears of stray bytes."""
     cursor = Cursor(shard, transfer.pool, horizon=math.inf)
     head = await sniff(cursor)
     with with_source_name(shard):
@@ -93,11 +99,7 @@ async def _header_of(transfer: Transfer, shard: Source, tell: Callable[[str], ob
 
 
 async def _open_all(
-    transfer: Transfer,
-    index: Source,
-    names: Sequence[str],
-    cleanup: AsyncExitStack,
-    tell: Callable[[str], object],
+    index: Source, names: Sequence[str], cleanup: AsyncExitStack, header_of: HeaderOf
 ) -> list[tuple[RangeSource, Index]]:
     """If they are too many, only those that were read last stay open."""
     most = max(2, 2 * file_allowance() // (1 if index.local else CONNECTIONS))
@@ -106,7 +108,7 @@ async def _open_all(
 
     async def open_one(name: str) -> tuple[RangeSource, Index]:
         async with files.use(name, partial(_open_shard, index, name)) as shard:
-            header = await _header_of(transfer, shard, tell)
+            header = await header_of(name, shard)
         if len(names) <= most:
             return shard, header
         assert index.beside is not None
@@ -138,7 +140,7 @@ async def open_split(
 ) -> tuple[JoinedSource, Index]:
     """Open the other parts of a split file, which lie beside the first. `cleanup` closes them."""
     head, header = first
-    opened = [first, *await _open_all(transfer, head, names, cleanup, tell)]
+    opened = [first, *await _open_all(head, names, cleanup, partial(shard_header, transfer, tell))]
     _check_formats(opened, header.format)
     source = JoinedSource([part for part, _ in opened], head.label, head.proactor)
     found: dict[str, StoredTensor] = {}
@@ -159,15 +161,11 @@ async def _check_one_version(index: Source) -> None:
 
 
 async def open_shards(
-    transfer: Transfer,
-    index: Source,
-    names: Sequence[str],
-    cleanup: AsyncExitStack,
-    tell: Callable[[str], object],
+    index: Source, names: Sequence[str], cleanup: AsyncExitStack, header_of: HeaderOf
 ) -> tuple[JoinedSource, list[tuple[RangeSource, Index]]]:
     """Open files that `index` lists: all as one source, and each with its own header."""
     try:
-        opened = await _open_all(transfer, index, names, cleanup, tell)
+        opened = await _open_all(index, names, cleanup, header_of)
     except FileNotFoundError:
         await _check_one_version(index)
         raise
@@ -190,7 +188,8 @@ async def open_sharded(
         needed = [*wanted, *(f"{name}.offsets" for name in wanted)]  # for rows of varying length
         files = {name: files[name] for name in needed if name in files}
     names = sorted(set(files.values()))
-    source, opened = await open_shards(transfer, cursor.source, names, cleanup, tell)
+    header_of = partial(shard_header, transfer, tell)
+    source, opened = await open_shards(cursor.source, names, cleanup, header_of)
     format = opened[0][1].format if opened else SAFETENSORS.name
     _check_formats(opened, format if by_name(format).shardable else SAFETENSORS.name)
     found: dict[str, StoredTensor] = {}
