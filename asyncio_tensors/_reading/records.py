@@ -43,6 +43,7 @@ from .._engine import (
     read_tensors,
 )
 from .._formats import (
+    DCP_METADATA,
     MANIFEST,
     NPY,
     ROWS,
@@ -57,6 +58,7 @@ from .._formats import (
 from .._io import Opener, RangeSource, Source, StreamSource
 from .._native import Scan
 from .._runtime import pace, scratch
+from .distributed import open_distributed
 from .headers import (
     check_fit,
     format_of,
@@ -362,9 +364,12 @@ class RecordStream:
                 return by_content(head, self._expected)
         except FormatError:
             shardable = self._expected is None or self._expected.shardable
-            if self.source.beside and shardable and looks_like_index(head):
+            distributed = self.source.name == DCP_METADATA
+            if self.source.beside and shardable and (distributed or looks_like_index(head)):
                 rest = self._names, self._on_close()
-                if self.source.name == MANIFEST:
+                if distributed:
+                    source, index = await open_distributed(self.transfer, self.cursor, *rest)
+                elif self.source.name == MANIFEST:
                     found = await read_json(self.transfer, self.cursor, Manifest.parse)
                     source, index = await open_step(self.transfer, self.source, found, *rest)
                     self.manifest = found
