@@ -10,6 +10,7 @@ PARSERS = (
     "index",
     "zip",
     "torch",
+    "distributed",
     "tar",
     "gguf",
     "megengine",
