@@ -7,6 +7,7 @@ from ._conformance import check_range_readable, check_readable, check_writable
 from ._faulty import FaultyStream
 from ._golden import read_golden, write_golden
 from ._models import Case, check_model
+from ._proxy import Link, TcpProxy
 from ._random import random_tensor
 from ._simulated import SimulatedDevice
 
@@ -14,7 +15,9 @@ __all__ = [
     "Backend",
     "Case",
     "FaultyStream",
+    "Link",
     "SimulatedDevice",
+    "TcpProxy",
     "assert_close",
     "check_model",
     "check_range_readable",

@@ -8,11 +8,12 @@ import httpx
 import numpy as np
 
 import asyncio_tensors as at
-from asyncio_tensors import ingest
+from asyncio_tensors import ingest, testing
 
 from .servers import HOST
 
 IN_FLIGHT = 8
+SECONDS_PER_CUT = 1  # for each producer, on average
 
 
 def batch(who, number, copy=0):
@@ -36,28 +37,15 @@ class Clients:
         self._events, self._copies, self._stopping = events, itertools.count(1), False
         self.sent, self.acknowledged, self.offsets = [0] * (producers + http_clients), [], []
 
-    async def _relay(self, reader, writer):
-        async def pump(source, target):
-            with suppress(OSError):
-                while data := await source.read(1 << 16):
-                    if cut := self._choice.random() < 0.01:
-                        data = data[: self._choice.randrange(len(data))]
-                    target.write(data)
-                    await target.drain()
-                    if cut:
-                        self._events["cuts"] += 1
-                        break
-            target.close()
-
-        try:
-            back, onward = await asyncio.open_connection(*self._servers.tcp.getsockname())
-        except ConnectionResetError:  # the worker that took it has been killed
-            writer.close()
-            return
-        await asyncio.gather(pump(reader, onward), pump(back, writer))
+    async def _cut_connections(self):
+        choice = self._choice
+        while not self._stopping:
+            sender = choice.choice(["client", "server"])
+            choice.choice(self._links).cut(after=choice.randrange(1000), sender=sender)
+            await asyncio.sleep(SECONDS_PER_CUT / self._producers)
 
     async def _run_producer(self, who):
-        out = ingest.Producer(HOST, self._port, name=f"p{who}", window_bytes=8000)
+        out = ingest.Producer(HOST, self._links[who].port, name=f"p{who}", window_bytes=8000)
         copy, first = next(self._copies), None
         try:
             async with out:
@@ -110,14 +98,17 @@ class Clients:
     async def running(self):
         url = f"http://{HOST}:{self._servers.http.getsockname()[1]}"
         async with (
-            await asyncio.start_server(self._relay, HOST, 0) as proxy,
+            testing.TcpProxy() as proxy,
             httpx.AsyncClient(base_url=url, trust_env=False) as client,
             asyncio.TaskGroup() as self._tasks,
         ):
-            self._port = proxy.sockets[0].getsockname()[1]
+            address = self._servers.tcp.getsockname()
+            self._links = [await proxy.to(*address) for _ in range(self._producers)]
+            self._tasks.create_task(self._cut_connections())
             for who in range(self._producers):
                 self._tasks.create_task(self._produce(who))
             for who in [*range(self._producers, len(self.sent))] * IN_FLIGHT:
                 self._tasks.create_task(self._request(client, who))
             yield
             self._stopping = True
+        self._events["cuts"] = sum(link.cuts for link in self._links)
