@@ -1,21 +1,23 @@
 """`assert_close`, and what kind of number a dtype holds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import ml_dtypes
 import numpy as np
 
-from .._api import to_device
-from .._core import DType, HostArray, is_extension, listing, native, quote
-from .._devices import check_no_objects, operand
-from .._runtime import block_on
+from .._core import DType, HostArray, Ragged, is_extension, is_text, listing, native, quote
+from .._reading import Message
+from ._values import Sparse, aligned, is_literal, on_host
 
 finfo: Any = ml_dtypes.finfo
 iinfo: Any = ml_dtypes.iinfo
+
+_Locate: TypeAlias = Callable[..., Iterable[int]]
+"""From an index into the values that are compared, the index into the user's tensor."""
 
 
 def kind_of(dtype: DType) -> str:
@@ -55,14 +57,6 @@ class Tolerance:
     def limits(self, array: HostArray) -> tuple[float, float]:
         rtol, atol = _DEFAULTS.get(array.dtype.name, (0, 0))
         return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
-
-
-def on_host(given: object, role: str) -> HostArray:
-    check_no_objects(operand(given, role).dtype, role)
-    if isinstance(given, (np.ndarray, np.generic, int, float, complex)):
-        return np.asarray(given)
-    array: HostArray = block_on(to_device, given, None)
-    return array
 
 
 _NUMBER_KINDS: dict[type, str] = {bool: "b", int: "iufc", float: "fc", complex: "c"}
@@ -115,6 +109,8 @@ def find_gaps(
 
 
 def show_value(value: Any) -> str:
+    if not isinstance(value, np.generic):  # an element of text
+        return quote(value)
     kind = kind_of(value.dtype)
     if kind in "SUV":
         return quote(value.item())
@@ -122,7 +118,9 @@ def show_value(value: Any) -> str:
     return str(value.item() if kind in "fc" and value.dtype.itemsize <= 2 else value)
 
 
-def _element_difference(actual: HostArray, expected: HostArray, tolerance: Tolerance) -> str | None:
+def _element_difference(
+    actual: HostArray, expected: HostArray, tolerance: Tolerance, locate: _Locate
+) -> str | None:
     ones, others = actual.reshape(-1), expected.reshape(-1)
     count, worst, widest = 0, 0, -1
     for start in range(0, ones.size, _CHUNK):
@@ -137,10 +135,11 @@ def _element_difference(actual: HostArray, expected: HostArray, tolerance: Toler
                 worst, widest = start + int(place), gaps[place].item()
     if not count:
         return None
-    index = [int(each) for each in np.unravel_index(worst, expected.shape)]
+    index = [int(each) for each in locate(*np.unravel_index(worst, expected.shape))]
     one, other = ones[worst], others[worst]
+    dtype = "text" if is_text(expected.dtype) else expected.dtype.name
     text = (
-        f"{count:,} of {ones.size:,} {expected.dtype.name} elements differ; "
+        f"{count:,} of {ones.size:,} {dtype} elements differ; "
         f"the worst, at {index}, is {show_value(one)}, expected {show_value(other)}"
     )
     if kind_of(expected.dtype) not in "fc":
@@ -151,7 +150,11 @@ def _element_difference(actual: HostArray, expected: HostArray, tolerance: Toler
 
 
 def _array_differences(
-    actual: HostArray, expected: HostArray, tolerance: Tolerance, name: str
+    actual: HostArray,
+    expected: HostArray,
+    tolerance: Tolerance,
+    name: str,
+    locate: _Locate = lambda *index: index,
 ) -> Iterator[str]:
     if native(actual.dtype) != native(expected.dtype):
         yield f"{name}: the dtype is {actual.dtype}, expected {expected.dtype}"
@@ -160,9 +163,45 @@ def _array_differences(
     elif expected.dtype.names is not None:
         for field in expected.dtype.names:
             inner = f"{name}[{quote(field)}]"
-            yield from _array_differences(actual[field], expected[field], tolerance, inner)
-    elif (text := _element_difference(actual, expected, tolerance)) is not None:
+            yield from _array_differences(actual[field], expected[field], tolerance, inner, locate)
+    elif (text := _element_difference(actual, expected, tolerance, locate)) is not None:
         yield f"{name}: {text}"
+
+
+def _ragged_differences(
+    actual: Ragged, expected: Ragged, tolerance: Tolerance, name: str
+) -> Iterator[str]:
+    def locate(place: int, *within: int) -> Iterable[int]:
+        row = int(np.searchsorted(expected.offsets, place, "right")) - 1
+        return row, place - expected.offsets[row], *within
+
+    ones, others = np.diff(actual.offsets), np.diff(expected.offsets)
+    if len(ones) != len(others):
+        yield f"{name}: the count of rows is {len(ones):,}, expected {len(others):,}"
+    elif (rows := np.flatnonzero(ones != others)).size:
+        yield (
+            f"{name}: {rows.size:,} of {len(ones):,} rows differ in length; the first, at "
+            f"[{rows[0]}], has {ones[rows[0]]:,}, expected {others[rows[0]]:,}"
+        )
+    else:
+        yield from _array_differences(actual.values, expected.values, tolerance, name, locate)
+
+
+def _tensor_differences(
+    actual: Any, expected: Any, tolerance: Tolerance, name: str
+) -> Iterator[str]:
+    if isinstance(expected, Ragged):
+        yield from _ragged_differences(actual, expected, tolerance, name)
+    elif not isinstance(actual, Sparse) and not isinstance(expected, Sparse):
+        yield from _array_differences(actual, expected, tolerance, name)
+    elif actual.shape != expected.shape:
+        yield f"{name}: the shape is {actual.shape}, expected {expected.shape}"
+    elif isinstance(actual, Sparse) and isinstance(expected, Sparse):
+        indices, ones, others = aligned(actual, expected)
+        yield from _array_differences(ones, others, tolerance, name, indices.__getitem__)
+    else:
+        one, other = (x.dense() if isinstance(x, Sparse) else x for x in (actual, expected))
+        yield from _array_differences(one, other, tolerance, name)
 
 
 def _form(value: object) -> str:
@@ -170,13 +209,29 @@ def _form(value: object) -> str:
         return "a mapping"
     if isinstance(value, (list, tuple)):
         return "a list"
+    if isinstance(value, Ragged):
+        return "a Ragged"
     if value is None:
         return "None"
-    return "a string" if isinstance(value, str) else "an array"
+    if isinstance(value, str):
+        return "a string"
+    if is_literal(value):
+        return "bytes" if isinstance(value, bytes) else "an integer of over 64 bits"
+    return "an array"
+
+
+def _given_like(value: Any, other: object, name: str) -> Any:
+    """The library takes lists for a `Ragged`, and strings for text, so they equal what it gives."""
+    if isinstance(value, Ragged) and isinstance(other, (list, tuple)):
+        return [*cast(Ragged, on_host(value, name))]
+    if isinstance(value, np.ndarray) and is_text(value.dtype):
+        return value.tolist() if isinstance(other, (list, tuple, str)) else value
+    return value
 
 
 def differences(actual: Any, expected: Any, tolerance: Tolerance, name: str) -> Iterator[str]:
     """One line for each tensor that differs. This blocks."""
+    actual, expected = _given_like(actual, expected, name), _given_like(expected, actual, name)
     if _form(actual) != _form(expected):
         yield f"{name}: found {_form(actual)}, expected {_form(expected)}"
     elif isinstance(expected, Mapping):
@@ -187,24 +242,27 @@ def differences(actual: Any, expected: Any, tolerance: Tolerance, name: str) -> 
         for key, value in expected.items():
             if key in actual:
                 yield from differences(actual[key], value, tolerance, f"{name}[{quote(key)}]")
+        if isinstance(actual, Message) and isinstance(expected, Message):
+            yield from differences(
+                actual.metadata, expected.metadata, tolerance, f"{name}.metadata"
+            )
     elif isinstance(expected, (list, tuple)):
         if len(actual) != len(expected):
             yield f"{name}: the count is {len(actual):,}, expected {len(expected):,}"
             return
         for index, (one, other) in enumerate(zip(actual, expected, strict=True)):
             yield from differences(one, other, tolerance, f"{name}[{index}]")
-    elif expected is None or isinstance(expected, str):
+    elif is_literal(expected):
         if actual != expected:
             yield f"{name}: found {quote(actual)}, expected {quote(expected)}"
     else:
         one, other = on_host(actual, name), on_host(expected, f"what {name} is compared with")
-        if type(expected) in _NUMBER_KINDS and type(actual) not in _NUMBER_KINDS:
-            other = _typed_like(expected, one.dtype)
-        elif type(actual) in _NUMBER_KINDS:
-            one = _typed_like(actual, other.dtype)
+        if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
+            if type(actual) in _NUMBER_KINDS:
+                one = _typed_like(actual, other.dtype)
             if type(expected) in _NUMBER_KINDS:
                 other = _typed_like(expected, one.dtype)
-        yield from _array_differences(one, other, tolerance, name)
+        yield from _tensor_differences(one, other, tolerance, name)
 
 
 def report(lines: Iterator[str]) -> str:
@@ -224,9 +282,13 @@ def assert_close(
 ) -> None:
     """Raise `AssertionError` unless two arrays, or lists or mappings of them, agree.
 
-    Dtypes and shapes must match; devices, strides and byte orders need not, and a Python number
-    takes the other's dtype. Integers are exact, and bools compare by truth. Floats agree where
-    `abs(actual - expected) <= atol + rtol * abs(expected)`. This blocks while it compares.
+    It also takes a `Ragged`, which equals the list of its rows; text, which equals its strings;
+    torch's sparse and conjugated tensors; and all else that a checkpoint holds. Two messages must
+    have the same metadata too.
+
+    Dtypes and shapes must match; devices, strides, sparse layouts and byte orders need not, and a
+    Python number takes the other's dtype. Integers are exact, and bools compare by truth. Floats
+    agree where `abs(actual - expected) <= atol + rtol * abs(expected)`. This blocks.
 
     Args:
         rtol, atol: Each is by default that of `torch.testing.assert_close` for the dtype.

@@ -190,3 +190,99 @@ def test_a_python_number_takes_the_others_dtype():
     for actual, expected in [(np.float32(0.5), 0.6), (np.int8(1), 1.5), (np.uint8(0), 256)]:
         with pytest.raises(AssertionError):
             assert_close(actual, expected)
+
+
+def ragged(*rows):
+    return at.Ragged(np.concatenate(rows), np.cumsum([0, *map(len, rows)]))
+
+
+ROWS = ragged(np.ones(2), np.ones(0), np.arange(3.0))
+WORDS = np.array(["cat", "名"], "T")
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "message"),
+    [
+        (ROWS[:2], ROWS, "the count of rows is 2, expected 3"),
+        (
+            at.Ragged(ROWS.values, [0, 1, 2, 5]),
+            ROWS,
+            "2 of 3 rows differ in length; the first, at [0], has 1, expected 2",
+        ),
+        (ragged(np.ones(2), np.ones(0), np.float64([7, 1, 2])), ROWS, "at [2, 0], is 7.0"),
+        (ragged(np.eye(2), np.eye(2))[1:], ragged(np.tri(2)), "at [0, 1, 0], is 0.0"),
+        (at.Ragged(ROWS.values.astype("f4"), ROWS.offsets), ROWS, "the dtype is float32"),
+        (ROWS, [np.ones(2), np.ones(0), np.ones(3)], "actual[2]: 2 of 3"),
+        (ROWS, ROWS.values, "found a Ragged, expected an array"),
+        (
+            WORDS,
+            np.array(["cat", "x"], "T"),
+            "1 of 2 text elements differ; the worst, at [1], is '名'",
+        ),
+        (WORDS, ["cat", "x"], "actual[1]: found '名', expected 'x'"),
+        (WORDS, np.ones(2), "the dtype is StringDType(), expected float64"),
+        (at.Message({}, {"k": "a"}), at.Message({}, {"k": "b"}), "actual.metadata['k']: found 'a'"),
+        (b"a", b"b", "found b'a', expected b'b'"),
+        (1 << 100, (1 << 100) + 1, f"found {1 << 100}"),
+    ],
+)
+def test_ragged_rows_text_messages_and_states(actual, expected, message):
+    assert message in complaint(actual, expected)
+    assert_close(actual, actual)
+
+
+@pytest.mark.anyio
+async def test_what_was_received_equals_what_was_sent(tensor_device, tmp_path):
+    sent = {"rows": list(ROWS), "slice": ROWS[1:], "words": WORDS.tolist(), "word": "one"}
+    async with at.open_writer(tmp_path / "feed") as writer:
+        await writer.send(sent, metadata={"k": "v"})
+    async with at.open_reader(tmp_path / "feed", device=tensor_device) as reader:
+        message = await reader.receive()
+    assert_close(message, sent)
+    assert_close(sent, message)
+    assert_close(message, at.Message(sent, {"k": "v"}))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64", "int64", "bool"])
+def test_sparse_tensors_compare_by_value(dtype):
+    torch = pytest.importorskip("torch")
+
+    def layouts(dense):
+        compressed = [dense.to_sparse_csr(), dense.to_sparse_csc(), dense.to_sparse_bsr((2, 2))]
+        return [dense, dense.to_sparse(), dense.to_sparse(1), *compressed]
+
+    one = torch.eye(4).to(getattr(torch, dtype))
+    other = one.clone()
+    other[3, 1] = 1
+    for actual in layouts(one):
+        for same, different in zip(layouts(one), layouts(other), strict=True):
+            assert_close(actual, same)
+            assert "the worst, at [3, 1]" in complaint(actual, different)
+        assert "the shape is (4, 4), expected (2, 4)" in complaint(actual, one[:2].to_sparse())
+        assert "the dtype is" in complaint(actual, torch.eye(4).double().to_sparse())
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_sparse_tensors_are_not_made_dense():
+    torch = pytest.importorskip("torch")
+
+    def vast(columns, values):
+        indices = torch.tensor([[5] * len(columns), columns], dtype=torch.int64)
+        return torch.sparse_coo_tensor(indices, values, (10**9, 10**9), check_invariants=True)
+
+    assert_close(vast([7, 7, 9], [1.0, 2.0, 0.0]), vast([7], [3.0]))
+    assert_close(vast([], []), vast([1], [0.0]))
+    assert "at [5, 7], is 0.0, expected 3.0" in complaint(vast([], []), vast([7], [3.0]))
+    assert_close(torch.tensor(2.0).to_sparse(), 2.0)
+
+
+def test_lazy_views_and_packed_floats_of_torch():
+    torch = pytest.importorskip("torch")
+    tensor = torch.tensor([1 + 2j], requires_grad=True)
+    assert_close([tensor.conj(), tensor.conj().imag], [np.complex64([1 - 2j]), np.float32([-2])])
+    assert "1 of 1" in complaint(tensor.conj(), tensor)
+    if hasattr(torch, "float4_e2m1fn_x2"):
+        one, other = torch.tensor([[1], [2]], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+        assert_close(one, one)
+        assert "1 of 1" in complaint(one, other)
