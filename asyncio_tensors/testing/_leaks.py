@@ -6,9 +6,16 @@ from functools import wraps
 from typing import Any
 
 from .._api import ProactorPool, inner_pool
-from .._runtime import Future, current_scheduler, spawn
+from .._runtime import Future, current_scheduler, default_pool, spawn
 
 _CLOSE_SECONDS = 2.0
+
+
+def watch_default_pool(ledger: Callable[[], dict[object, str] | None]) -> Callable[[], None]:
+    """Have its handles list themselves in `ledger()` while open. Returns what undoes this."""
+    pool = default_pool()
+    before, pool.ledger = pool.ledger, ledger
+    return lambda: setattr(pool, "ledger", before)
 
 
 class LeakWatch:

@@ -3,50 +3,54 @@
 import hashlib
 import json
 import os
-import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._api import open_archive, save
-from .._core import DType, FormatError, HostArray, TensorSpec, dtype_code, quote_path
+from .._core import (
+    DType,
+    FormatError,
+    HostArray,
+    Ragged,
+    TensorSpec,
+    decode_text,
+    dtype_code,
+    encode_text,
+    is_text,
+    quote_path,
+)
 from .._formats import WriteOptions, by_name
+from .._reading import Message
 from .._runtime import block_on
-from ._compare import Tolerance, differences, on_host, report
+from ._compare import Tolerance, differences, report
+from ._values import Sparse, is_literal, on_host
 
-_UNSAFE = re.compile(r"[^A-Za-z0-9_.,=+\[\]-]")
-_MOST_CHARACTERS = 100
 _VERSION_KEY, _TREE_KEY = "asyncio_tensors.golden", "asyncio_tensors.tree"
 
 
-def _file_part(text: str) -> str:
-    """Text that is changed to suit a path ends in a hash, which keeps it distinct."""
-    safe = _UNSAFE.sub("_", text)[:_MOST_CHARACTERS]
-    if safe == text:
-        return text
-    return f"{safe}~{hashlib.sha256(text.encode(errors='backslashreplace')).hexdigest()[:8]}"
-
-
 def _plain(value: Any, name: str) -> Any:
-    """With dicts, lists, keys that are text, and arrays on the host."""
+    """With dicts, lists, keys that are text, and tensors on the host."""
     if isinstance(value, Mapping):
         keys = (key if isinstance(key, str) else f"<{key!r}>" for key in value)
-        return {
+        items = {
             key: _plain(each, f"{name}[{key!r}]")
             for key, each in zip(keys, value.values(), strict=True)
         }
+        return Message(items, value.metadata) if isinstance(value, Message) else items
     if isinstance(value, (list, tuple)):
         return [_plain(each, f"{name}[{index}]") for index, each in enumerate(value)]
-    return value if value is None or isinstance(value, str) else on_host(value, name)
+    return value if is_literal(value) else on_host(value, name)
 
 
 def _is_storable(name: str, value: Any) -> bool:
     with suppress(ValueError):
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray) and not is_text(value.dtype):
             specs = [TensorSpec(name, value.dtype, value.shape)]
             by_name("safetensors").encoder(specs, WriteOptions(), any_order=True)
             return True
@@ -77,12 +81,23 @@ def _dtype(node: Any) -> DType:
 
 
 def _encoded(value: Any, arrays: dict[str, HostArray]) -> Any:
+    """As JSON, whose tensors are added to `arrays`."""
+    node = partial(_encoded, arrays=arrays)
     if isinstance(value, dict):
-        return {"map": {key: _encoded(each, arrays) for key, each in value.items()}}
+        tree = {"map": {key: node(each) for key, each in value.items()}}
+        return tree | {"metadata": value.metadata} if isinstance(value, Message) else tree
     if isinstance(value, list):
-        return [_encoded(each, arrays) for each in value]
+        return [*map(node, value)]
+    if isinstance(value, Ragged):
+        return {"ragged": node(value.values), "offsets": node(value.offsets)}
+    if isinstance(value, Sparse):
+        return {"sparse": node(value.values), "indices": node(value.indices), "shape": value.shape}
+    if isinstance(value, bytes):
+        return {"bytes": node(np.frombuffer(value, np.uint8))}
     if not isinstance(value, np.ndarray):
         return value
+    if is_text(value.dtype):
+        return {"text": node(encode_text(value)), "shape": value.shape}
     if _is_storable(name := str(len(arrays)), value):
         arrays[name] = value
         return {"tensor": name}
@@ -91,28 +106,42 @@ def _encoded(value: Any, arrays: dict[str, HostArray]) -> Any:
 
 
 def _decoded(node: Any, arrays: Mapping[str, HostArray]) -> Any:
-    if not isinstance(node, dict):
-        return [_decoded(each, arrays) for each in node] if isinstance(node, list) else node
-    if "tensor" not in node:
-        return {key: _decoded(each, arrays) for key, each in node["map"].items()}
-    array = arrays[node["tensor"]]
-    return np.ndarray(node["shape"], _dtype(node["dtype"]), array) if "dtype" in node else array
+    value = partial(_decoded, arrays=arrays)
+    match node:
+        case list():
+            return [*map(value, node)]
+        case {"map": children}:
+            items = {key: value(each) for key, each in children.items()}
+            return Message(items, node["metadata"]) if "metadata" in node else items
+        case {"ragged": values, "offsets": offsets}:
+            return Ragged(value(values), value(offsets))
+        case {"sparse": values, "indices": indices, "shape": shape}:
+            return Sparse(tuple(shape), value(indices), value(values))
+        case {"bytes": data}:
+            return value(data).tobytes()
+        case {"text": rows, "shape": shape}:
+            return decode_text(value(rows)).reshape(shape)
+        case {"tensor": name, "dtype": dtype, "shape": shape}:
+            return np.ndarray(shape, _dtype(dtype), arrays[name])
+        case {"tensor": name}:
+            return arrays[name]
+    return node
 
 
 async def _write(path: Path, values: dict[str, Any]) -> None:
-    if all(_is_storable(name, value) for name, value in values.items()):
+    if type(values) is dict and all(_is_storable(name, value) for name, value in values.items()):
         await save(path, values)
     else:
         arrays: dict[str, HostArray] = {}
         tree = json.dumps(_encoded(values, arrays))
-        await save(path, arrays, metadata={_VERSION_KEY: "2", _TREE_KEY: tree})
+        await save(path, arrays, metadata={_VERSION_KEY: "3", _TREE_KEY: tree})
 
 
 async def _read(path: Path) -> Any:
     async with open_archive(path) as archive:
         arrays = {name: await archive.read(name) for name in [*archive.specs, *archive.unreadable]}
         version = archive.metadata.get(_VERSION_KEY)
-        if version not in (None, "2"):
+        if version not in (None, "2", "3"):
             raise FormatError(
                 f"{quote_path(str(path))} is of a later version; upgrade asyncio_tensors"
             )
@@ -122,11 +151,12 @@ async def _read(path: Path) -> Any:
 class Snapshots:
     """Compares tensors with golden files.
 
-    `updates` is a folder that all the workers of a run with `--update-tensors` share.
+    `locate` gives the file for a call's `name`. `updates` is a folder that all the workers of a
+    run with `--update-tensors` share.
     """
 
-    def __init__(self, folder: Path, test: str, *, updates: Path | None) -> None:
-        self._folder, self._test, self._updates = folder, test, updates
+    def __init__(self, locate: Callable[[str | None], Path], *, updates: Path | None) -> None:
+        self._locate, self._updates = locate, updates
         self._used: set[str | None] = set()
 
     def __call__(
@@ -151,8 +181,7 @@ class Snapshots:
             items = actual if isinstance(actual, (list, tuple)) else [actual]
             actual = {f"arr_{index}": item for index, item in enumerate(items)}
         values = _plain(actual, "actual")
-        stem = _file_part(self._test) + ("" if name is None else f"@{_file_part(name)}")
-        path = self._folder / f"{stem}.safetensors"
+        path = self._locate(name)
         label = quote_path(str(path))
         if self._updates is not None:
             self._update(self._updates, path, values, tolerance)
@@ -190,5 +219,5 @@ class Snapshots:
                     ) from None
                 return
         if not unchanged:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             block_on(_write, path, values)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors import testing
+from asyncio_tensors import ingest, testing
 
 pytestmark = pytest.mark.anyio
 
@@ -60,6 +60,22 @@ async def test_a_cut_upload_is_an_error(weights):
     await at.save(file := at.VectoredStream(), weights)
     with pytest.raises(at.TruncatedError):
         await at.load_dict(testing.FaultyStream(file.getvalue(), max_read=100, cut_at=5000))
+
+
+async def test_scores_are_stored_once_over_a_bad_network(tensor_proxy, tensor_pool, tmp_path):
+    # tensor_pool also fails the test if it leaves the log, the server or the producer open.
+    scores = softmax(np.eye(3, dtype="float32"))
+    async with ingest.ShardWriter(tmp_path) as log, ingest.serve(ingest.store(log)) as server:
+        link = await tensor_proxy.to("127.0.0.1", server.port)
+        async with ingest.Producer(link.host, link.port, name="scorer") as producer:
+            link.cut(after=20)  # in the middle of the batch
+            await producer.send({"scores": scores[:1], "label": ["cat"]})
+            await producer.flush()
+            link.cut(sender="server")  # the batch is stored, but the reply is lost
+            await producer.send({"scores": scores[1:], "label": ["dog", "eel"]})
+    assert link.cuts == 2
+    expected = {"scores": scores, "label": ["cat", "dog", "eel"]}
+    testing.assert_close(await at.load_dict(tmp_path), expected)
 
 
 async def test_our_storage_is_a_sound_source():

@@ -79,8 +79,9 @@ def test_the_archives_hold_the_right_files(repository, built):
         assert {name.partition("/")[2] for name in sdist.getnames()} == tracked | {"PKG-INFO"}
     with zipfile.ZipFile(built[1]) as wheel:
         names = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    package = {name for name in tracked if name.startswith("asyncio_tensors/")}
-    assert names == package | {"asyncio_tensors/py.typed", "_asyncio_tensors_pytest.py", CORE}
+    packages = "asyncio_tensors/", "_asyncio_tensors_pytest/"
+    sources = {name for name in tracked if name.startswith(packages)}
+    assert names == sources | {"asyncio_tensors/py.typed", CORE}
 
 
 def test_the_wheel_is_for_this_platform_and_any_python(built):

@@ -92,6 +92,20 @@ async def test_it_reconnects_to_a_server_that_comes_back(tmp_path):
     assert stored(tmp_path)["id"].tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("sender", ["client", "server"])
+async def test_a_cut_in_a_batch_or_its_reply_loses_and_repeats_nothing(
+    tmp_path, tensor_proxy, sender
+):
+    async with storing(tmp_path) as port:
+        link = await tensor_proxy.to(LOOPBACK, port)
+        async with ingest.Producer(LOOPBACK, link.port, name="p") as producer:
+            for each, after in enumerate([0, 5, 40]):
+                link.cut(after, sender=sender)
+                await producer.send(rows(each))
+                await producer.flush()
+    assert (link.cuts, stored(tmp_path)["id"].tolist()) == (3, [0, 1, 2])
+
+
 async def test_it_resends_after_the_disk_has_failed(tmp_path, replace_call):
     outcomes = [0, 0, -errno.EIO] * 3
 
@@ -122,26 +136,19 @@ async def test_a_new_connection_fences_off_the_old_one(tmp_path):
 
 
 @pytest.mark.parametrize("batches", [1, 5], ids=["one batch", "joined batches"])
-async def test_a_fenced_producer_cannot_take_its_name_back(tmp_path, batches):
+async def test_a_fenced_producer_cannot_take_its_name_back(tmp_path, tensor_proxy, batches):
     async with storing(tmp_path) as port:
-        old = await ingest.Producer(LOOPBACK, port, name="p").__aenter__()
+        link = await tensor_proxy.to(LOOPBACK, port)
+        old = await ingest.Producer(LOOPBACK, link.port, name="p").__aenter__()
         # It has not heard of the fencing, and finds its connection broken with batches in flight.
-        heard, reply = anyio.Event(), old._reply
-
-        async def unheard(reader):
-            if heard.is_set():
-                return await reply(reader)
-            await heard.wait()
-            raise ConnectionResetError
-
-        old._reply = unheard
-        old._connections[0]._socket.shutdown(socket.SHUT_RD)
+        link.stall()
         async with ingest.Producer(LOOPBACK, port, name="p") as new:
             await new.send(rows(0))
             await new.flush()
             for each in range(batches):
                 await old.send(rows(100 + each))
-            heard.set()
+            link.cut()
+            link.resume()
             with pytest.raises(ingest.RefusedError, match="newer connection"):
                 await old.aclose()
             await new.send(rows(1))

@@ -60,10 +60,9 @@ def runtime(name):
 def sanitize(folder, sanitizers, arguments):
     """It works in a copy, so that nothing else meets a library that needs a sanitizer."""
     junk = shutil.ignore_patterns("*.so")
-    for name in ("asyncio_tensors", "benchmarks", "tests", "trials"):
+    for name in ("_asyncio_tensors_pytest", "asyncio_tensors", "benchmarks", "tests", "trials"):
         shutil.copytree(ROOT / name, folder / name, ignore=junk)
-    for name in ("pyproject.toml", "_asyncio_tensors_pytest.py"):
-        shutil.copy(ROOT / name, folder)
+    shutil.copy(ROOT / "pyproject.toml", folder)
     flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g", str(FAULTS)]
     core.build(folder / core.LIBRARY.relative_to(ROOT), flags, ["gcc"])
 

@@ -1,7 +1,9 @@
 """The plugin as users run it: in a pytest of its own."""
 
 import os
+from hashlib import sha256
 from importlib.metadata import entry_points
+from itertools import dropwhile, takewhile
 
 import numpy as np
 import pytest
@@ -329,3 +331,232 @@ class TestDevices:
     result = run("--update-tensors", *workers)
     result.stdout.fnmatch_lines(["*shared with another device or loop*"])
     assert (same.stat().st_ino, same.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+
+
+def section(result, title):
+    """The lines of a part of the summary."""
+    lines = dropwhile(lambda line: title not in line, result.outlines)
+    return [*takewhile(lambda line: not line.startswith("="), [*lines][1:])]
+
+
+@pytest.mark.parametrize(
+    ("options", "unused"),
+    [
+        ([], "gone/test_a it/test_gone it/test_passes@old it/test_sizes[3]"),
+        (["-n2"], "gone/test_a it/test_gone it/test_passes@old it/test_sizes[3]"),
+        (["-k", "not second"], "gone/test_a it/test_gone it/test_sizes[3]"),
+        (
+            ["--collect-only", "--ignore=test_broken.py"],
+            "gone/test_a it/test_gone it/test_sizes[3]",
+        ),
+        (["test_it.py::test_passes"], ""),
+    ],
+    ids=["all", "xdist", "deselected", "not run", "one test"],
+)
+@pytest.mark.slow
+def test_unused_golden_files_are_reported(pytester, run, options, unused):
+    pytest.importorskip("xdist")
+    pytester.makepyfile(
+        test_it="""
+        import pytest
+
+        @pytest.mark.parametrize("anyio_backend", ["first", "second"])
+        def test_passes(tensor_golden, anyio_backend):
+            tensor_golden(1.0, anyio_backend)
+
+        @pytest.mark.parametrize("size", [1, "a b"])
+        def test_sizes(tensor_golden, size):
+            tensor_golden(1.0)
+
+        @pytest.mark.parametrize("how", ["skip", "xfail", "fail"])
+        def test_stops(tensor_golden, how):
+            getattr(pytest, how)("before the comparison")
+        """,
+        test_skipped="import pytest; pytest.skip(allow_module_level=True)",
+        test_broken="raise ImportError",
+    )
+    names = "test_it/test_passes@first test_it/test_passes@second test_it/test_passes@old "
+    names += "test_it/test_sizes[1] test_it/test_sizes[a_b]~HASH test_it/test_sizes[3] "
+    names += "test_it/test_stops[skip] test_it/test_stops[xfail] test_it/test_stops[fail]@x "
+    names += "test_it/test_gone test_skipped/test_a test_broken/test_a test_gone/test_a llama/ours"
+    for name in names.replace("HASH", sha256(b"test_sizes[a b]").hexdigest()[:8]).split():
+        path = pytester.path / "golden" / f"{name}.safetensors"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        at.sync.save(path, {"arr_0": np.array(1.0)})
+    result = run("--continue-on-collection-errors", *options)
+    assert "does not exist" not in result.stdout.str()
+    expected = [f"golden/test_{name}.safetensors" for name in unused.split()]
+    assert section(result, "golden files that no test uses") == expected
+
+
+def errors_of(result):
+    """The names of the tests that have errors."""
+    return sorted(
+        line.split()[1].partition("::")[2] for line in result.outlines if line[:6] == "ERROR "
+    )
+
+
+SERVICE = """
+import contextlib, threading
+
+def opened(folder):
+    return at.sync.open_writer(folder / f"{os.urandom(4).hex()}.npy").__enter__()
+
+def on_a_thread(function, *args):
+    (thread := threading.Thread(target=function, args=args)).start()
+    thread.join()
+"""
+
+
+@pytest.mark.parametrize("workers", [[], ["-n2"]], ids=["alone", "xdist"])
+@pytest.mark.slow
+def test_leaks_on_the_default_pool(pytester, run, workers):
+    pytest.importorskip("xdist")
+    pytester.makepyfile(
+        test_suite=PRELUDE
+        + SERVICE
+        + """
+@pytest.fixture(scope="module")
+def for_good(tmp_path_factory):
+    return opened(tmp_path_factory.mktemp("a"))
+
+@pytest.fixture(scope="session")
+def service():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+@pytest.fixture
+def careless(tmp_path):
+    opened(tmp_path)
+
+def test_a_wider_fixture_owns_it(tensor_pool, request):
+    request.getfixturevalue("for_good")
+
+def test_a_wider_fixture_closes_it(service, tensor_pool, tmp_path):
+    service.push(opened(tmp_path))
+
+def test_checkpoints_need_no_with(tensor_pool, tmp_path):
+    assert at.sync.Checkpoints(tmp_path).steps() == []
+
+def test_not_watched(tmp_path):
+    opened(tmp_path)
+
+@pytest.mark.xfail
+def test_stops_early(tensor_pool, tmp_path):
+    assert not opened(tmp_path)
+
+def test_leaks(service, tensor_pool, tmp_path):
+    opened(tmp_path)
+
+def test_leaks_in_a_fixture(careless, tensor_pool):
+    pass
+
+def test_leaks_on_a_thread(tensor_pool, tmp_path):
+    on_a_thread(opened, tmp_path)
+
+def test_last(tensor_pool):
+    pass
+"""
+    )
+    result = run(*workers)
+    result.assert_outcomes(passed=8, xfailed=1, errors=3)
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+    assert errors_of(result) == ["test_leaks", "test_leaks_in_a_fixture", "test_leaks_on_a_thread"]
+    line = (PRELUDE + SERVICE).strip().splitlines().index("def opened(folder):") + 2
+    result.stdout.fnmatch_lines(
+        [f"the test left work in the default pool (not closed: a writer *test_suite.py:{line})"]
+    )
+
+
+def test_leaks_on_the_default_pool_beside_a_fixtures_server(run, plugin):
+    options, loops = plugin("""
+from asyncio_tensors import ingest
+
+if "pytestmark" in globals():
+    @pytest.fixture(scope="module", params=["asyncio", "trio"])
+    def anyio_backend(request):
+        return request.param
+
+    module_fixture = pytest.fixture(scope="module")
+else:
+    pytestmark = pytest.mark.asyncio(loop_scope="module")
+    module_fixture = async_fixture(scope="module", loop_scope="module")
+
+@module_fixture
+async def server():
+    async with ingest.serve(print) as server:
+        yield server
+
+async def test_clean(server, tensor_pool):
+    pass
+
+async def test_leaks(server, tensor_pool, tmp_path):
+    await at.open_writer(tmp_path / "a.npy").__aenter__()
+
+async def test_clean_afterwards(server, tensor_pool):
+    pass
+""")
+    result = run(*options)
+    assert [name.partition("[")[0] for name in errors_of(result)] == ["test_leaks"] * min(loops, 2)
+
+
+# Calls all tests at once, each within our hook, as the plugins for concurrent tests do.
+CONCURRENT = """
+import asyncio, contextlib, pytest
+from concurrent.futures import ThreadPoolExecutor
+
+@contextlib.contextmanager
+def calling(item):
+    with contextlib.ExitStack() as stack:
+        for hook in item.ihook.pytest_runtest_call.get_hookimpls():
+            if hook.function.__module__.startswith("_asyncio_tensors_pytest"):
+                stack.enter_context(contextlib.contextmanager(hook.function)(item))
+        yield
+
+async def call(item):
+    with calling(item):
+        await item.obj(**{name: item.funcargs[name] for name in item._fixtureinfo.argnames})
+
+async def on_one_loop(items):
+    await asyncio.gather(*map(call, items))
+
+def pytest_runtestloop(session):
+    for item in session.items:
+        item.ihook.pytest_runtest_setup(item=item)
+        item.ihook.pytest_runtest_teardown(item=item, nextitem=None)
+    if ON_THREADS:
+        with ThreadPoolExecutor(len(session.items)) as threads:
+            list(threads.map(lambda item: asyncio.run(call(item)), session.items))
+    else:
+        asyncio.run(on_one_loop(session.items))
+    return True
+"""
+
+
+@pytest.mark.parametrize("how", ["threads", "tasks"])
+def test_concurrent_tests_get_their_own_leaks(pytester, run, how):
+    pytester.makeconftest(CONCURRENT + f"ON_THREADS = {how == 'threads'}")
+    pytester.makepyfile(
+        test_suite=PRELUDE
+        + SERVICE
+        + """
+from pathlib import Path
+
+meet = lambda barrier=threading.Barrier(4): asyncio.to_thread(barrier.wait, 30)
+
+@pytest.mark.parametrize("closes", [True, False, True], ids=["before", "leaks", "after"])
+async def test_watched(tensor_pool, closes):
+    await meet()
+    writer = opened(Path())
+    await meet()
+    if closes:
+        writer.close()
+
+async def test_not_watched():
+    await meet()
+    opened(Path())
+    on_a_thread(opened, Path())
+    await meet()
+"""
+    )
+    assert errors_of(run("-p", "no:anyio", "-p", "no:asyncio")) == ["test_watched[leaks]"]

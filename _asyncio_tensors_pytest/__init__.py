@@ -8,21 +8,24 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
+
+from .golden import GoldenFiles
+from .leaks import DefaultPoolLeaks
+from .names import DEVICE, marked_parameters, name_of
 
 if TYPE_CHECKING:
     import numpy as np
 
     import asyncio_tensors as at
+    from asyncio_tensors.testing import TcpProxy
     from asyncio_tensors.testing._server import TensorServer
     from asyncio_tensors.testing._snapshots import Snapshots
 
-_DEVICE = "_tensor_device_name"
-# Parameters that say where a test runs, not what it tests.
-_PLACES = {"anyio_backend", "event_loop_policy", "_asyncio_loop_factory", "tensor_device", _DEVICE}
+_GOLDEN = pytest.StashKey[GoldenFiles]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,33 +36,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def _marked_parameters(node: pytest.Item) -> list[list[str]]:
-    """The names in each `parametrize` mark."""
-    groups = []
-    for mark in node.iter_markers("parametrize"):
-        names = mark.args[0] if mark.args else mark.kwargs["argnames"]
-        groups.append(names.replace(",", " ").split() if isinstance(names, str) else list(names))
-    return groups
-
-
-def _test_name(node: pytest.Item) -> str:
-    """Its classes, name and parameter ids, less the ids of loops and devices."""
-    classes = [each.name for each in node.listchain() if isinstance(each, pytest.Class)]
-    name = ".".join([*classes, getattr(node, "originalname", node.name)])
-    callspec = getattr(node, "callspec", None)
-    if callspec is None:
-        return name
-    # There is one id for each parametrization, which may have several names.
-    followers = {each for group in _marked_parameters(node) for each in group[1:]}
-    leaders = [each for each in callspec.params if each not in followers]
-    ids = getattr(callspec, "_idlist", ())
-    if len(ids) < len(leaders):  # pytest-asyncio gives a lone loop factory no id
-        leaders = [each for each in leaders if each != "_asyncio_loop_factory"]
-    if len(ids) == len(leaders):
-        ids = [text for each, text in zip(leaders, ids, strict=True) if each not in _PLACES]
-    else:
-        ids = [callspec.id]
-    return f"{name}[{'-'.join(ids)}]" if ids else name
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[_GOLDEN] = GoldenFiles(config)
+    config.pluginmanager.register(config.stash[_GOLDEN])
+    config.pluginmanager.register(DefaultPoolLeaks())
 
 
 @cache
@@ -75,10 +55,10 @@ def _device_names() -> list[str]:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if _DEVICE in metafunc.fixturenames and not any(
-        "tensor_device" in group for group in _marked_parameters(metafunc.definition)
+    if DEVICE in metafunc.fixturenames and not any(
+        "tensor_device" in group for group in marked_parameters(metafunc.definition)
     ):
-        metafunc.parametrize(_DEVICE, _device_names())
+        metafunc.parametrize(DEVICE, _device_names())
 
 
 @pytest.fixture
@@ -114,7 +94,8 @@ def _watched_pool(request: pytest.FixtureRequest, **options: Any) -> Iterator[at
 def tensor_pool(request: pytest.FixtureRequest) -> Iterator[at.ProactorPool]:
     """A new ProactorPool. A test that leaks a slot, or leaves work running or a handle open, fails.
 
-    Parametrize it indirectly with a dict to give the pool's arguments.
+    So does one that leaves a handle open on the default pool. Parametrize it indirectly with a
+    dict to give the pool's arguments.
     """
     yield from _watched_pool(request, **getattr(request, "param", {}))
 
@@ -126,7 +107,7 @@ def tensor_rng(request: pytest.FixtureRequest) -> np.random.Generator:
 
     import numpy as np
 
-    name = f"{request.path.stem}::{_test_name(request.node)}"
+    name = f"{request.path.stem}::{name_of(request.node)}"
     return np.random.default_rng(list(hashlib.sha256(name.encode()).digest()))
 
 
@@ -141,14 +122,22 @@ def tensor_server() -> Iterator[TensorServer]:
 
 
 @pytest.fixture
+def tensor_proxy() -> Iterator[TcpProxy]:
+    """A proxy whose links, from `await tensor_proxy.to(host, port)`, can be cut and stalled."""
+    from asyncio_tensors.testing import TcpProxy
+
+    with TcpProxy() as proxy:
+        yield proxy
+
+
+@pytest.fixture
 def tensor_golden(request: pytest.FixtureRequest) -> Snapshots:
     """Call it with tensors to compare them with a stored file, which --update-tensors writes."""
     from asyncio_tensors.testing._snapshots import Snapshots
 
-    folder = request.path.parent / "golden" / request.path.stem
     updates = None
     if request.config.getoption("update_tensors"):
         run = request.getfixturevalue("tmp_path_factory").getbasetemp()
         updates = (run.parent if hasattr(request.config, "workerinput") else run) / "tensor_golden"
         updates.mkdir(exist_ok=True)
-    return Snapshots(folder, _test_name(request.node), updates=updates)
+    return Snapshots(partial(request.config.stash[_GOLDEN].use, request.node), updates=updates)
