@@ -217,11 +217,13 @@ async def test_objects_in_use_have_no_attribute_beyond_their_public_class(tmp_pa
             ingest.Batcher(sink, [spec], max_rows=1, max_delay=0),
             ingest.follow(tmp_path / "rows"),
             server := ingest.serve(echo),
+            proxy := testing.TcpProxy(),
         ):
             objects.append(await stack.enter_async_context(manager))
         reader, writer = await stack.enter_async_context(ingest.connect("127.0.0.1", server.port))
         await writer.write(array)
         await reader.read()
+        objects.append(await proxy.to("127.0.0.1", server.port))
         storing = await stack.enter_async_context(ingest.serve(store := ingest.store(sink)))
         producer = ingest.Producer("127.0.0.1", storing.port, name="p")
         objects += [store, await stack.enter_async_context(producer)]
