@@ -43,7 +43,7 @@ from .zips import TAIL_BYTES, ZIP_SIGNATURE, read_directory
 DCP_METADATA = ".metadata"
 _OF_A_RANK = re.compile(r"__\d+\.metadata")
 _UNCONSOLIDATED = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
-_MOST_FIELDS = 16
+_MOST_FIELDS, _FIELD_CHARACTERS = 16, 64
 _LEAST_CHUNK_BYTES = 16
 """Each takes more of a pickle than this, unless the memo repeats it."""
 _HEAD_BYTES = 4096
@@ -142,13 +142,8 @@ def _fields(value: Any, kind: str) -> dict[str, Any]:
     if not _is_a(value, kind) or type(value.state) is not Node:
         raise FormatError(f"expected an object of the class {kind}")
     pairs = value.state.pairs[: 2 * _MOST_FIELDS]
-    return {k: v for k, v in zip(pairs[::2], pairs[1::2], strict=True) if type(k) is str}
-
-
-def _text(value: Any, what: str) -> str:
-    if type(value) is not str:
-        raise FormatError(f"{what} is not a string")
-    return value
+    named = zip(pairs[::2], pairs[1::2], strict=True)
+    return {key: item for key, item in named if type(key) is str and len(key) <= _FIELD_CHARACTERS}
 
 
 def _covers(shape: Shape, tiles: Sequence[Tile]) -> bool:
@@ -181,25 +176,31 @@ class _Walk:
         self._characters += characters
         check_header_bytes(self._limits, self._characters, INDEX_LIMIT, "the names have")
 
+    def _text(self, value: Any, what: str) -> str:
+        if type(value) is not str:
+            raise FormatError(f"{what} is not a string")
+        self._spend(len(value))
+        return value
+
     def _paths(self, planner_data: Any, described: Collection[str]) -> dict[str, Any] | None:
         paths = {}
         for fqn, path in _pairs(planner_data, "paths") if type(planner_data) is Node else ():
             if type(fqn) is str and type(path) is tuple and 0 < len(path) <= MAX_DEPTH:
                 if not all(type(key) is str or is_small_int(key) for key in path):
                     return None
-                self._spend(sum(1 + len(str(key)) for key in path))
+                self._spend(len(fqn) + sum(1 + len(str(key)) for key in path))
                 paths[fqn] = path
         return paths if all(fqn in paths for fqn in described) else None
 
     def run(self, root: Any) -> DcpMetadata:
         found, fields, described = self._found, _fields(root, "Metadata"), {}
         for fqn, about in _pairs(fields.get("state_dict_metadata"), "state_dict_metadata"):
-            described[_text(fqn, "a name")] = about
+            described[self._text(fqn, "a name")] = about
             check_tensor_count(self._limits, len(described))
         for index, info in _pairs(fields.get("storage_data"), "storage_data"):
             own = _fields(index, "MetadataIndex")
             start = None if own.get("offset") is None else sizes(own["offset"])
-            self._stored[_text(own.get("fqn"), "a name")][str(start)] = info
+            self._stored[self._text(own.get("fqn"), "a name")][str(start)] = info
         found.version = fields["version"] if type(fields.get("version")) is str else None
         found.paths = paths = self._paths(fields.get("planner_data"), described)
         names = ["/".join(map(str, paths[fqn])) for fqn in described] if paths else []
@@ -221,12 +222,14 @@ class _Walk:
                 "it is in no file" if start is None else f"its chunk at {start} is in no file"
             )
         found, fields = self._found, _fields(info, "_StorageInfo")
-        if (path := _text(fields.get("relative_path"), "its file")) not in self._files:
+        if (path := self._text(fields.get("relative_path"), "its file")) not in self._files:
             self._files[path] = checked_path(name, path)
         file, (offset, nbytes) = self._files[path], sizes([*map(fields.get, ("offset", "length"))])
         extension = None
         if used := fields.get("transform_descriptors"):
-            extension = _text(used[0] if type(used) in (list, tuple) else used, "its extension")
+            extension = self._text(
+                used[0] if type(used) in (list, tuple) else used, "its extension"
+            )
         bare = start is not None and extension is None and nbytes == layout.nbytes
         if bare and found.sections.setdefault(file, offset) != offset:
             raise FormatError(f"its chunk at {start} has no room for a header")
