@@ -16,7 +16,8 @@ from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 import asyncio_tensors as at
 from asyncio_tensors._reading import tiles
 
-from ..formats.test_distributed import WHOLE, flip, saved
+from ..formats.test_distributed import SAMPLE, WHOLE, flip, saved
+from ..formats.test_distributed_buckets import isolated, s3, upload  # noqa: F401
 from ..support.children import python, run_child
 from .test_checkpoints import Scaled, loaded, scaled
 
@@ -103,6 +104,13 @@ def test_other_values_and_their_nesting_come_back_as_from_torchs_own_reader(tmp_
     assert repr(found[0]) == repr(found[1])
     assert found[1]["7"] == {"s": {1}}
     assert list(at.sync.load_dict(tmp_path)) == ["a/0/w", "pair/0"]
+
+
+def test_from_a_bucket(s3):  # noqa: F811
+    url, state = upload(s3, (SAMPLE / "step").iterdir()), {"columns": torch.ones(4, 7), "epoch": 0}
+    dcp.load(state, storage_reader=at.dcp.StorageReader(url, storage_options=s3.options))
+    with np.load(SAMPLE / "expected.npz") as expected:
+        same(state, {"columns": torch.from_numpy(expected["columns"]), "epoch": 3})
 
 
 def test_a_value_is_unpickled_only_if_it_is_whole_and_safe(tmp_path):
