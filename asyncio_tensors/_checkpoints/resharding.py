@@ -231,15 +231,14 @@ class StorageReader(Storage):
                 if isinstance(saved, Manifest):
                     source = await folder.manifest.open(transfer.proactor)
                     cleanup.push_async_callback(source.aclose)
-                    return await work(
-                        await Tiles.open(transfer, source, tensors, cleanup), transfer
-                    )
-                source = await self._open_metadata(folder, transfer)
-                cleanup.push_async_callback(source.aclose)
-                if _version(source) != saved.version:  # a new save has files of the same names
-                    raise SourceChangedError(f"{folder.label} was replaced during the load")
-                chunks = await Chunks.of(transfer, source, saved.metadata, tensors, cleanup)
-                return await work(chunks, transfer)
+                    tiles = await Tiles.open(transfer, source, tensors, cleanup)
+                else:
+                    source = await self._open_metadata(folder, transfer)
+                    cleanup.push_async_callback(source.aclose)
+                    if _version(source) != saved.version:  # a new save has files of the same names
+                        raise SourceChangedError(f"{folder.label} was replaced during the load")
+                    tiles = await Chunks.of(transfer, source, saved.metadata, tensors, cleanup)
+                return await work(tiles, transfer)
 
         async with self._operation("bytes_read", self._overflow) as operation:
             await operation.locate(outs)

@@ -188,8 +188,8 @@ class Chunks(Tiles):
             own = await self.header(transfer, tile)
             names = (each.name for each in own.tensors)
             texts = chain(names, own.metadata, own.metadata.values(), own.left_out, own.skipped)
-            count += len(own.tensors)
-            characters += await transfer.proactor.offload(sum, map(len, texts))
+            more = await transfer.proactor.offload(sum, map(len, texts))
+            count, characters = count + len(own.tensors), characters + more
             with with_source_name(self.source):
                 check_tensor_count(limits, count)
                 check_header_bytes(limits, characters, INDEX_LIMIT, "its other values have")
