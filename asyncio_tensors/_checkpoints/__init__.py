@@ -1,8 +1,13 @@
 """Checkpoints: a training state, saved in the background as a folder of steps.
 
 state        nested state as JSON and named arrays
+typed        the types that JSON lacks, as plain values and back
+pretrained   what a step records of a transformers model, for its export
+metrics      a step's numbers, and the best step
 snapshot     a copy of the arrays, in memory that is kept between saves
 background   holds up Python's exit for a save, and fails it for one that failed unheard
+template     the `out` of a load
+state_dicts  refuses a bare state dict that filling would not restore
 restore      reads a step
 checkpoints  the public classes
 tensors      torch's tensors as operands, and new ones
@@ -12,5 +17,6 @@ storage      what those two share
 """
 
 from .checkpoints import BlockingCheckpoints, Checkpoints
+from .history import History
 from .ranks import StorageWriter
 from .resharding import StorageReader

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, Literal
 
 from .._api import (
     BlockingHandle,
@@ -24,8 +24,12 @@ from .._core import (
     Layout,
     LimitError,
     Limits,
+    Overflow,
     SourceChangedError,
+    listing,
     prefixed,
+    quote,
+    this_thread,
     whole_number,
 )
 from .._devices import Operand
@@ -33,13 +37,22 @@ from .._engine import Transfer
 from .._formats import Manifest, Tile, Tiled
 from .._io import Access, folder_at
 from .._reading import MissingShardError
-from .._runtime import FifoLock, Future, all_done, pace, wait_detached
+from .._runtime import (
+    FifoLock,
+    Future,
+    LoopScheduler,
+    all_done,
+    current_scheduler,
+    pace,
+    wait_detached,
+)
 from .background import Background
 from .history import History
+from .metrics import checked_best, encode_metrics
 from .restore import Restore
 from .snapshot import Snapshot, room_for
 from .state import Encoder
-from .steps import file_stem
+from .steps import Head, file_stem
 
 _ATTEMPTS = 100
 _DAMAGE = FormatError, LimitError, EndOfTensors, MissingShardError
@@ -54,7 +67,11 @@ class _Save:
         self.later: dict[str, Operand] = {}
         self.now: dict[str, Operand] = {}
 
-    async def plan(self, encoder: Encoder, state: Any, room: float) -> None:
+    async def plan(self, operation: Operation, state: Any, metrics: object, room: float) -> None:
+        encoder = Encoder(operation.proactor.waiters)
+        state = await encoder.encode(state)
+        numbers = {} if metrics is None else await encode_metrics(operation, encoder, metrics)
+        await operation.locate(encoder.arrays.values())  # first, since some get their memory so
         tensors: dict[str, Tiled] = {}
         tied: dict[object, Tiled] = {}
         for name, array in encoder.arrays.items():
@@ -67,7 +84,7 @@ class _Save:
                 tied[memory] = Tiled(layout, (tile,))
             tensors[name] = tied[memory] if array.nbytes else Tiled(layout, ())
             await pace()
-        self.manifest = Manifest(tensors, state)
+        self.manifest = Manifest(tensors, state, metrics=numbers)
 
     async def write(self, transfer: Transfer, file: str, arrays: Mapping[str, Operand]) -> None:
         try:
@@ -88,6 +105,9 @@ class Checkpoints(Handle):
     Args:
         folder: A local folder, which need not exist, or a bucket's URL.
         keep: After each save, only this many steps are kept: those that were committed last.
+        best: The name of a metric. The step with its best value is kept as well, and is the one
+            that `load("best")` gives. Of equal steps that is the first, and NaN is never best.
+        best_mode: Whether the "min" or the "max" is best.
         snapshot_bytes: The most memory for the snapshot. `save` waits while the rest is written.
         storage_options, limits, pool: As for `load`.
     """
@@ -99,6 +119,8 @@ class Checkpoints(Handle):
         folder: str | os.PathLike[str],
         *,
         keep: int | None = None,
+        best: str | None = None,
+        best_mode: Literal["min", "max"] = "min",
         snapshot_bytes: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
         limits: Limits | None = None,
@@ -109,12 +131,14 @@ class Checkpoints(Handle):
         self._folder = folder_at(folder, Access(None, storage_options).copy())
         self._history = History(self._folder)
         self._keep = None if keep is None else whole_number("keep", keep, least=1)
+        self._best = checked_best(best, best_mode)
         self._room = math.inf
         if snapshot_bytes is not None:
             self._room = whole_number("snapshot_bytes", snapshot_bytes, least=0)
         self._snapshot = Snapshot()
         self._mutex = FifoLock()
-        self._saving: set[Future[None]] = set()  # calls of `save`, which plan before they queue
+        # Calls of `save`, which plan before they queue; with the thread that each blocks.
+        self._saving: dict[Future[None], int | None] = {}
         self._writing: Background | None = None
 
     async def _open(self) -> None:
@@ -136,7 +160,9 @@ class Checkpoints(Handle):
 
     @asynccontextmanager
     async def _after_saves(self) -> AsyncIterator[None]:
-        await wait_detached(all_done(self._saving.copy()))
+        """A signal handler cannot wait for the call that it has interrupted."""
+        calls = [call for call, own in self._saving.copy().items() if own != this_thread.caller]
+        await wait_detached(all_done(calls))
         async with self._mutex:
             yield
 
@@ -150,36 +176,39 @@ class Checkpoints(Handle):
 
     async def _write(self, transfer: Transfer, save: _Save) -> None:
         await save.write(transfer, save.files[0], save.later)
-        await self._history.commit(transfer, save.folder, save.manifest, self._keep)
+        await self._history.commit(transfer, save.folder, save.manifest, self._keep, self._best)
 
-    async def save(self, step: int, state: Any) -> None:
+    async def save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None) -> None:
         """Take a snapshot of `state` and return; it is then written in the background.
 
         The state may be changed once this returns. A step that exists is replaced. One save is
         written at a time, so this first waits for the one before.
 
         Args:
-            state: Any nesting of dicts (with str or int keys), lists and tuples, with NumPy, CuPy
-                and torch arrays, None, bools, ints, floats, strings and bytes.
+            state: Any nesting of dicts, lists, tuples, named tuples and dataclasses. It may hold
+                NumPy, CuPy, torch and JAX arrays; objects with `state_dict`, such as modules and
+                optimizers; and enums, paths, dtypes, None, bools, ints, floats, strings and bytes.
+            metrics: Numbers by name, such as a validation loss. An array of one number will do.
 
         Raises:
             TypeError: The state holds anything else. Nothing has been written.
             OSError: The save before this one failed, and this one has not begun. Call it again.
         """
         await self._begin_call()
-        self._saving.add(call := Future[None]())
+        save = _Save(whole_number("step", step, least=0), self._history)
+        blocks = not isinstance(current_scheduler(), LoopScheduler)
+        self._saving[call := Future[None]()] = this_thread.caller if blocks else None
         try:
-            await self._save(_Save(whole_number("step", step, least=0), self._history), state)
+            async with Operation("bytes_written", *self._options) as operation:
+                await save.plan(operation, state, metrics, self._room)
+                await self._save(operation, save)
         finally:
-            self._saving.remove(call)
+            del self._saving[call]
             call.finish(None)
 
-    async def _save(self, save: _Save, state: Any) -> None:
-        encoder = Encoder()
-        await save.plan(encoder, await encoder.encode(state), self._room)
-        async with self._mutex, Operation("bytes_written", *self._options) as operation:
+    async def _save(self, operation: Operation, save: _Save) -> None:
+        async with self._mutex:
             await self._settle()
-            await operation.locate([*save.later.values(), *save.now.values()])
             save.later = await self._snapshot.take(operation, save.later)
             if save.now:
                 await operation.run(self._folder.place, save.write, save.files[1], save.now)
@@ -202,54 +231,120 @@ class Checkpoints(Handle):
         async with Operation("bytes_read", *self._options) as operation:
             return list(await operation.run(self._folder.place, self._history.steps))
 
+    async def metrics(self) -> dict[int, dict[str, float]]:
+        """Each step's metrics, in the order of `steps`. A save in flight is waited for.
+
+        Raises:
+            FormatError: A step's manifest cannot be read.
+        """
+        await self._begin_call()
+        async with Operation("bytes_read", *self._options) as operation, self._after_saves():
+            await self._settle(raising=False)
+            return self._metrics_of(await operation.run(self._folder.place, self._history.listed))
+
+    def _metrics_of(
+        self, steps: Mapping[int, tuple[str, Head | None]]
+    ) -> dict[int, dict[str, float]]:
+        for number in (number for number, (_, head) in steps.items() if head is None):
+            raise FormatError(
+                f"{self._folder.label}: the manifest of step {number} cannot be read, so its "
+                f"metrics are unknown; load({number}) says why, and remove({number}) removes it"
+            )
+        return {number: head.metrics for number, (_, head) in steps.items() if head}
+
+    async def remove(self, step: int) -> None:
+        """Remove a step for good, even the last or the best. A crash leaves it whole or gone.
+
+        A save in flight is waited for. If that has failed, this raises why, and removes nothing.
+
+        Raises:
+            FileNotFoundError: There is no such step.
+        """
+        await self._begin_call()
+        number = whole_number("step", step, least=0)
+        async with Operation("bytes_written", *self._options) as operation, self._after_saves():
+            await self._settle()
+            await operation.run(self._folder.place, self._history.remove, number)
+
     async def load(
-        self, step: int | None = None, *, out: Any = None, device: DeviceLike = None
+        self,
+        step: int | Literal["best"] | None = None,
+        *,
+        only: Iterable[Any] | None = None,
+        out: Any = None,
+        device: DeviceLike = None,
+        overflow: Overflow = "error",
     ) -> Any:
-        """A step's state, verified, with the types that it had. A save in flight is waited for.
+        """A step's state, verified. A save in flight is waited for.
+
+        Objects, named tuples, dataclasses, enums, paths, dtypes and JAX arrays come back as they
+        were through `out`, and otherwise as the plain values that they hold.
 
         Args:
-            step: By default, the one that was committed last. If that is removed or replaced
-                meanwhile, the load begins again with the one that is then the last.
-            out: A state whose arrays are filled in place, and appear in the result. It may lack
-                some of the step's, but the state dict of a module or an optimizer must be one that
-                filling restores. Other plain values are ignored.
+            step: A number, "best", or by default the one that was committed last. If the best or
+                the last is removed or replaced meanwhile, the load chooses again.
+            only: The keys of the state to read, if it is a dict. The rest of `out` is left alone.
+            out: A state like the step's, or a part of one. Its arrays are filled in place, its
+                objects are restored by `load_state_dict`, and both appear in the result. Its other
+                values are not changed: they show the types, and where JAX arrays go. A bare state
+                dict of a module or an optimizer must be one that filling restores.
             device: Where new arrays go; by default, where each was when it was saved.
+            overflow: As for `load`, where a module of `out` has other dtypes than the step.
 
         Raises:
             FileNotFoundError: There is no such step, or it was removed during the load.
             FormatError: The step is damaged. The message names the one before it.
-            KeyError, ValueError: An array of `out` is not in the step, or does not match it;
-                or a module's state dict lacks a key of the step's; or an optimizer's lacks its
-                moments, or has other settings.
-            TypeError: `out` holds what cannot be filled, such as a module, its extra state, or a
-                copy of its weights that a hook made.
+            KeyError, ValueError: An array, an object or a type of `out` is not in the step, or does
+                not match it; or a module's state dict lacks a key of the step's; or an optimizer's
+                lacks its moments, or has other settings.
+            TypeError: `out` holds what cannot be filled, such as a state dict with extra state, or
+                with a copy of a weight that a hook made.
         """
         await self._begin_call()
-        wanted = None if step is None else whole_number("step", step, least=0)
-        async with Operation("bytes_read", *self._options) as operation:
-            await (restore := Restore(operation, device)).prepare(out)
+        if not isinstance(step, str):
+            step = None if step is None else whole_number("step", step, least=0)
+        elif step != "best":
+            raise ValueError(f'step must be an integer or "best", not {quote(step)}')
+        elif self._best is None:
+            raise ValueError('load("best") needs the name of a metric: Checkpoints(best=...)')
+        async with Operation("bytes_read", *self._options, overflow) as operation:
+            await (restore := Restore(operation, device, only)).prepare(out)
             async with self._after_saves():
                 await self._settle(raising=False)
-                return await self._load(operation, restore, wanted)
+                state = await self._load(operation, restore, step)
+            await restore.finish()  # the user's code may make calls of its own
+        return state
 
-    async def _load(self, operation: Operation, restore: Restore, wanted: int | None) -> Any:
+    async def _choose(self, transfer: Transfer, wanted: int | str | None) -> tuple[int, str]:
+        """A step's number and its folder's name."""
+        history = self._history
+        if isinstance(wanted, int) and (name := await history.find(transfer, wanted)) is not None:
+            return wanted, name
+        steps = await history.listed(transfer)
+        number = wanted if isinstance(wanted, int) else next(reversed(steps), None)
+        if wanted == "best" and self._best is not None and steps:
+            metrics = self._metrics_of(steps)
+            if (number := self._best.among(metrics)) is None:
+                names = dict.fromkeys(name for own in metrics.values() for name in own)
+                raise FileNotFoundError(
+                    errno.ENOENT,
+                    f"{self._folder.label} has no step with a number for "
+                    f"{quote(self._best.metric)}; the metrics there are {listing(names)}",
+                )
+        if number is None or number not in steps:
+            raise history.lacks(number, steps)
+        return number, steps[number][0]
+
+    async def _load(self, operation: Operation, restore: Restore, wanted: int | str | None) -> Any:
         """Another process's `keep` may remove the step meanwhile."""
-        run, history = partial(operation.run, self._folder.place), self._history
-        label = self._folder.label
-        if wanted is not None and (name := await run(history.find, wanted)) is not None:
-            steps = {wanted: name}
-        else:
-            steps = await run(history.steps)
+        history, place, label = self._history, self._folder.place, self._folder.label
         for _ in range(_ATTEMPTS):
-            last = next(reversed(steps), None)
-            if (number := last if wanted is None else wanted) not in steps:
-                what = f"no step {number}; its last is {last}" if steps else "no steps"
-                raise FileNotFoundError(errno.ENOENT, f"{label} has {what}")
+            number, name = await operation.run(place, self._choose, wanted)
             try:
-                return await restore.run(history.named(steps[number]))
+                return await restore.run(history.named(name))
             except (*_DAMAGE, FileNotFoundError, SourceChangedError) as error:
-                removed = number not in (steps := await run(history.steps))
-                if wanted is None and (removed or isinstance(error, SourceChangedError)):
+                removed = number not in (steps := await operation.run(place, history.steps))
+                if number != wanted and (removed or isinstance(error, SourceChangedError)):
                     continue
                 if removed:
                     why = f"step {number} was removed during the load, as by a save with `keep`"
@@ -258,8 +353,8 @@ class Checkpoints(Handle):
                     raise _damaged(error, number, steps) from None
                 raise
         raise SourceChangedError(
-            f"{label}: the last step was removed or replaced during each of {_ATTEMPTS} loads; "
-            "save with a larger `keep`"
+            f"{label}: the {wanted or 'last'} step was removed or replaced during each of "
+            f"{_ATTEMPTS} loads; save with a larger `keep`"
         )
 
 
@@ -283,4 +378,6 @@ class BlockingCheckpoints(BlockingHandle[Checkpoints]):
     save = method_twin(Checkpoints.save)
     wait = method_twin(Checkpoints.wait)
     steps = method_twin(Checkpoints.steps)
+    metrics = method_twin(Checkpoints.metrics)
+    remove = method_twin(Checkpoints.remove)
     load = method_twin(Checkpoints.load)

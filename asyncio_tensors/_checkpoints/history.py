@@ -6,21 +6,28 @@ saved in different folders fall in order too, and a clock that goes back does no
 save the reading of every step, a small file holds the highest number that was given out.
 """
 
+import errno
 import math
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 from .._core import EndOfTensors, FormatError, LimitError, SourceChangedError
 from .._engine import Transfer
 from .._formats import LAST_COMMIT, MANIFEST, Manifest
 from .._io import Folder
 from .._runtime import map_bounded
-from .steps import DURABLE, STEP, Step
+from .metrics import Best
+from .steps import DURABLE, STEP, Head, Step
 
 _COUNTER = ".last-commit"
 _AT_ONCE = 16
+
+_Heads: TypeAlias = dict[str, Head | None]
+"""By the name of each step's folder. None if its manifest cannot be read."""
 
 
 def _number(name: str) -> int:
@@ -33,7 +40,7 @@ class History:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._highest = 0  # of the commits that this has seen
-        self._known: dict[str, int | None] = {}  # each step's commit; None if it is unreadable
+        self._known: _Heads = {}
 
     def named(self, name: str) -> Step:
         return Step(self.folder.child(name))
@@ -49,18 +56,16 @@ class History:
                 return counter
         return None
 
-    async def _read(self, transfer: Transfer, known: dict[str, int | None], name: str) -> None:
+    async def _read(self, transfer: Transfer, known: _Heads, name: str) -> None:
         try:
-            known[name] = await self.named(name).commit_number(transfer)
+            known[name] = await self.named(name).head(transfer)
         except (FormatError, LimitError, EndOfTensors):
             known[name] = None
         except (FileNotFoundError, SourceChangedError):
             pass
 
-    async def _survey(
-        self, transfer: Transfer, known: dict[str, int | None]
-    ) -> tuple[dict[str, int | None], list[str]]:
-        """The commit of each step, read unless it is `known`; and the folders that have none."""
+    async def _survey(self, transfer: Transfer, known: _Heads) -> tuple[_Heads, list[str]]:
+        """The head of each step, read unless it is `known`; and the folders that have none."""
         known, read, found = dict(known), None, dict[str, bool]()
         while True:  # a step that goes meanwhile may have given way to a new one
             before, found = found, await self.folder.children(transfer.proactor, STEP, MANIFEST)
@@ -73,29 +78,38 @@ class History:
             await map_bounded(partial(self._read, transfer, known), read := unread, width)
             if all(name in known for name in unread):
                 break
-        commits = {name: known[name] for name, committed in found.items() if committed}
-        self._highest = max([self._highest, *filter(None, commits.values())])
-        return commits, [name for name in found if name not in commits]
+        heads = {name: known[name] for name, committed in found.items() if committed}
+        self._highest = max([self._highest, *(each.commit for each in heads.values() if each)])
+        return heads, [name for name in found if name not in heads]
 
-    async def steps(self, transfer: Transfer) -> dict[int, str]:
-        """The name of each step's folder, by its number, in the order of their commits.
+    async def _in_order(self, transfer: Transfer) -> _Heads:
+        """Those of version 1 come first, by number.
 
-        Those of version 1 come first, by number. A step whose manifest cannot be read is among
-        them, unless it may be the last.
+        A step whose manifest cannot be read is among them, unless it may be the last.
         """
-        commits, _ = await self._survey(transfer, {})
-        order: dict[str, tuple[float, int]] = {n: (c or 0, _number(n)) for n, c in commits.items()}
-        if unreadable := [name for name, commit in commits.items() if commit is None]:
+        heads, _ = await self._survey(transfer, {})
+        order: dict[str, tuple[float, int]] = {
+            name: (head.commit if head else 0, _number(name)) for name, head in heads.items()
+        }
+        if unreadable := [name for name, head in heads.items() if head is None]:
             commit, number = max(order.values())
             counter = await self._counter(transfer)
             for name in unreadable:
                 if counter > commit if counter else _number(name) > number:
                     order[name] = math.inf, _number(name)
-        steps: dict[int, str] = {}
-        for name in sorted(order, key=lambda name: (order[name], name)):
+        return {name: heads[name] for name in sorted(order, key=lambda name: (order[name], name))}
+
+    async def listed(self, transfer: Transfer) -> dict[int, tuple[str, Head | None]]:
+        """The name and the head of each step, by its number, in the order of their commits."""
+        steps: dict[int, tuple[str, Head | None]] = {}
+        for name, head in (await self._in_order(transfer)).items():
             steps.pop(_number(name), None)  # the same number may have two names
-            steps[_number(name)] = name
+            steps[_number(name)] = name, head
         return steps
+
+    async def steps(self, transfer: Transfer) -> dict[int, str]:
+        """As `listed`, with the names alone."""
+        return {number: name for number, (name, _) in (await self.listed(transfer)).items()}
 
     async def find(self, transfer: Transfer, number: int) -> str | None:
         """The name of that step's folder. As a rule, this reads no manifest."""
@@ -108,8 +122,8 @@ class History:
         if (counter := await self._counter(transfer)) is None:
             with suppress(PermissionError):
                 self._known, _ = await self._survey(transfer, {})
-        elif counter not in self._known.values():  # another writer may have replaced any step
-            self._known = {}
+        elif all(head.commit != counter for head in self._known.values() if head):
+            self._known = {}  # another writer may have replaced any step
         commit = self._highest = max(_now(), self._highest + 1, (counter or 0) + 1)
         await self.folder.make(transfer.proactor)
         with suppress(PermissionError):  # it may write only in its step's own folder
@@ -117,9 +131,17 @@ class History:
         return commit
 
     async def commit(
-        self, transfer: Transfer, step: Step, manifest: Manifest, keep: int | None = None
+        self,
+        transfer: Transfer,
+        step: Step,
+        manifest: Manifest,
+        keep: int | None = None,
+        best: Best | None = None,
     ) -> None:
-        """Commit it as the folder's last. Then remove all but `keep` of the steps up to it."""
+        """Commit it as the folder's last.
+
+        Then remove the steps up to it, but for the last `keep` and the `best`.
+        """
         try:
             commit = await self._next_commit(transfer)
         except BaseException:
@@ -129,20 +151,40 @@ class History:
         if step.alias is not None:
             await step.alias.remove(transfer)
         if keep is not None:
-            self._known[name := step.folder.split()[1]] = commit
-            await self._prune(transfer, name, commit, keep)
+            self._known[name := step.folder.split()[1]] = Head.of(commit, manifest.metrics)
+            await self._prune(transfer, name, commit, keep, best)
 
-    async def _prune(self, transfer: Transfer, own: str, commit: int, keep: int) -> None:
+    async def remove(self, transfer: Transfer, number: int) -> None:
+        """Where it has two names the older goes first, so that a crash cannot bring that back."""
+        heads = await self._in_order(transfer)
+        if not (names := [name for name in heads if _number(name) == number]):
+            await self.step(number).remove(
+                transfer, committed=False
+            )  # a removal that was cut short
+            raise self.lacks(number, [_number(name) for name in heads])
+        for name in names:
+            await self.named(name).remove(transfer)
+            await self.folder.sync(transfer.proactor)
+
+    def lacks(self, number: int | None, steps: Collection[int]) -> FileNotFoundError:
+        what = f"no step {number}; its last is {[*steps][-1]}" if steps else "no steps"
+        return FileNotFoundError(errno.ENOENT, f"{self.folder.label} has {what}")
+
+    async def _prune(
+        self, transfer: Transfer, own: str, commit: int, keep: int, best: Best | None
+    ) -> None:
         """A step that cannot be read may be of a later version, and is left alone."""
         self._known, remains = await self._survey(transfer, self._known)
-        earlier = [
-            (c, _number(n), n) for n, c in self._known.items() if c is not None and c < commit
-        ]
-        kept = {_number(own)}
-        for _, number, name in sorted(earlier, reverse=True):
-            if number in kept or len(kept) >= keep:
+        heads = {name: head for name, head in self._known.items() if head and head.commit <= commit}
+        order = sorted(
+            heads, key=lambda name: (heads[name].commit, name == own, _number(name), name)
+        )
+        newest = {_number(name): name for name in order}
+        current = [name for name in order if newest[_number(name)] == name]
+        kept = {*current[-keep:], best and best.among({n: heads[n].metrics for n in current})}
+        for name in order:  # the oldest first, or a crash could bring back a step's older version
+            if name not in kept and heads[name].commit < commit:
                 await self.named(name).remove(transfer)
-            kept.add(number)
         for name in remains:
             if _number(name) < _number(own):  # a higher one may be another writer's, on its way
                 await self.named(name).remove(transfer, committed=False)
@@ -152,10 +194,10 @@ def _now() -> int:
     return max(1, time.time_ns() // 1000)
 
 
-async def commit_step(transfer: Transfer, step: Step, manifest: Manifest) -> None:
+async def commit_step(transfer: Transfer, step: Step, manifest: Manifest, keep: int | None) -> None:
     """Commit it; as the last of the folder above, if it has the name of a step."""
     above, name = step.folder.split()
     if STEP.fullmatch(name):
-        await History(above).commit(transfer, step, manifest)
+        await History(above).commit(transfer, step, manifest, keep)
     else:
         await step.commit(transfer, replace(manifest, commit=_now()))

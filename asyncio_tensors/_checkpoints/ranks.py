@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._api import ProactorPool
-from .._core import Layout, Limits, Shape, quote
+from .._core import Layout, Limits, Shape, quote, whole_number
 from .._devices import Operand
 from .._engine import Box, Transfer, boxes, part_of
 from .._formats import Manifest, Tile, Tiled
@@ -19,7 +19,7 @@ from .._runtime import block_on
 from .history import commit_step
 from .snapshot import Snapshot
 from .state import Encoder, Names, leaves
-from .steps import Step, file_stem
+from .steps import STEP, Step, file_stem
 from .storage import BATCH_BYTES, Storage, done, import_torch, is_addressable, is_opaque
 from .tensors import numpy_dtype, operand_of
 
@@ -121,6 +121,8 @@ class StorageWriter(Storage):
 
     Args:
         folder: The checkpoint's own folder, which all ranks share, or a bucket's URL.
+        keep: After each save, only this many steps of the folder above are kept: those that were
+            committed last. Each save's folder must then be named `step-NUMBER`.
         storage_options, limits, pool: As for `load`.
     """
 
@@ -130,11 +132,13 @@ class StorageWriter(Storage):
         self,
         folder: str | os.PathLike[str],
         *,
+        keep: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
         limits: Limits | None = None,
         pool: ProactorPool | None = None,
     ) -> None:
         super().__init__(folder, storage_options, limits, pool)
+        self._keep = None if keep is None else whole_number("keep", keep, least=1)
         self._snapshot = Snapshot(lent=True)
         self._staged: _Staged | None = None
 
@@ -148,6 +152,11 @@ class StorageWriter(Storage):
         """Refuses `use_collectives=False`, with which no rank could commit for all."""
         if not kwargs.get("use_collectives", True):
             raise ValueError("a checkpoint commits once for all ranks, so it needs use_collectives")
+        if self._keep is not None and not STEP.fullmatch(self._folder.folder.split()[1]):
+            raise ValueError(
+                f"with `keep`, a checkpoint's folder is named step-NUMBER, which "
+                f"{self._folder.label} is not; pass such a folder as checkpoint_id"
+            )
 
     def prepare_local_plan(self, plan: Any) -> Any:
         """The plan as it is."""
@@ -250,7 +259,7 @@ class StorageWriter(Storage):
             except BaseException:
                 await folder.discard(transfer.proactor, files)
                 raise
-            await commit_step(transfer, folder, manifest)
+            await commit_step(transfer, folder, manifest, self._keep)
 
         async with self._operation("bytes_written") as operation:
             await operation.run(folder.place, commit)

@@ -19,10 +19,12 @@ import re
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core import (
+    FormatError,
     LimitError,
     Limits,
     TensorIOError,
@@ -43,7 +45,7 @@ from .._formats import (
     safetensors_holds,
 )
 from .._io import Folder, LocalFolder, Opener, Source, Writing, sync_folder
-from .._reading import read_json, source_opener
+from .._reading import decode_state, read_json, source_opener
 from .._runtime import Proactor
 from .._writing import Output, save_all
 
@@ -54,6 +56,20 @@ DURABLE = Writing(durable=True, family=MANIFEST, through_links=False)
 _HEAD_BYTES = 4096
 _UNANSWERED = TimeoutError, ConnectionError
 """After these, a request to a bucket may still arrive."""
+
+
+class Head(NamedTuple):
+    """What the first line of a step's manifest says."""
+
+    commit: int
+    metrics: dict[str, float]
+
+    @staticmethod
+    def of(commit: int, encoded: Mapping[str, Any]) -> "Head":
+        metrics = {name: decode_state(each) for name, each in encoded.items()}
+        if not all(type(each) in (int, float) for each in metrics.values()):
+            raise FormatError("the manifest has a metric that is not a number")
+        return Head(commit, metrics)
 
 
 def file_stem(rank: int = 0, ranks: int = 1) -> str:
@@ -104,11 +120,13 @@ class Step:
         async with aclosing(await self.manifest.open(transfer.proactor)) as source:
             return await read_json(transfer, Cursor(source, transfer.pool), Manifest.parse)
 
-    async def commit_number(self, transfer: Transfer) -> int:
+    async def head(self, transfer: Transfer) -> Head:
         """As a rule, this reads only the manifest's first line."""
-        head = await self.folder.read(transfer.proactor, MANIFEST, _HEAD_BYTES)
-        commit = Manifest.commit_in(bytes(head))
-        return (await self.read_manifest(transfer)).commit if commit is None else commit
+        start = await self.folder.read(transfer.proactor, MANIFEST, _HEAD_BYTES)
+        if (found := Manifest.head_in(bytes(start))) is not None:
+            return Head.of(*found)
+        manifest = await self.read_manifest(transfer)
+        return Head.of(manifest.commit, manifest.metrics)
 
     async def _listed(self, transfer: Transfer) -> set[str]:
         """The files that are the step."""

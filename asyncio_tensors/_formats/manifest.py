@@ -190,13 +190,14 @@ class Manifest:
         return b"".join([line, b"%b: %d,\n" % (_HEAD_CRC, zlib.crc32(line)), body, b"\n"])
 
     @staticmethod
-    def commit_in(start: bytes) -> int | None:
-        """The commit of a manifest that starts with these bytes; None if they do not tell."""
+    def head_in(start: bytes) -> tuple[int, Mapping[str, Any]] | None:
+        """The commit and metrics of one that starts with these bytes; None if they do not tell."""
         if start.startswith(_VERSION_1):
-            return 0
+            return 0, {}
         try:
             with _as_damage():
-                return int(_head(start.partition(b"\n")[0])["commit"])
+                head = _head(start.partition(b"\n")[0])
+                return head["commit"], {**head["metrics"]}
         except FormatError:
             return None
 

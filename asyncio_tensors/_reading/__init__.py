@@ -13,6 +13,6 @@ from .runs import Run
 from .sharded import MissingShardError, read_json, read_shard_index
 from .small import SmallFiles, load_small, small_path
 from .state_dicts import read_saved_dicts
-from .step_states import STATE_MAPPINGS, Leaf, StatePath, decode_state
+from .step_states import KEY, STATE_MAPPINGS, Leaf, StatePath, decode_state, rebuild_state
 from .tiles import Tiles
 from .variables import assembled, host_outs, pairs_in, read_rows

@@ -10,6 +10,8 @@ from .._core import FormatError, quote, yield_gil
 StatePath: TypeAlias = tuple[Hashable, ...]
 
 STATE_MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
+KEY = ...
+"""In a path, it leads to a dict's keys, and not to one of its values."""
 _KINDS = ("numpy", "scalar", "torch", "cupy")
 
 
@@ -25,15 +27,29 @@ def _no_array(path: StatePath, leaf: Leaf) -> NoReturn:
     raise ValueError("a key holds an array")
 
 
-def _decoded(node: Any, path: StatePath, leaf: Callable[[StatePath, Leaf], Any]) -> Any:
+_OnLeaf: TypeAlias = Callable[[StatePath, Leaf], Any]
+_OnValue: TypeAlias = Callable[[StatePath, Any, Any], Any] | None
+
+
+def rebuild_state(node: Any, leaf: _OnLeaf, made: _OnValue, path: StatePath = ()) -> Any:
+    """As `decode_state`, for one that this has accepted.
+
+    `made(path, node, plain)` gives what stands for each value and key, the innermost first. Paths
+    are of plain keys.
+    """
     yield_gil()
+    plain = _decoded(node, leaf, made, path)
+    return plain if made is None else made(path, node, plain)
+
+
+def _decoded(node: Any, leaf: _OnLeaf, made: _OnValue, path: StatePath) -> Any:
     match node:
         case list(items):
-            return [_decoded(each, (*path, i), leaf) for i, each in enumerate(items)]
+            return [rebuild_state(each, leaf, made, (*path, i)) for i, each in enumerate(items)]
         case {"type": str(), "value": value}:  # the plain value stands for it
-            return _decoded(value, path, leaf)
+            return _decoded(value, leaf, made, path)
         case {"tuple": list(items)}:
-            return tuple(_decoded(items, path, leaf))
+            return tuple(_decoded(items, leaf, made, path))
         case {"tensor": str(name), "kind": kind, "device": str(device)} if kind in _KINDS:
             return leaf(path, Leaf(name, kind, device))
         case {"int": text}:
@@ -46,18 +62,21 @@ def _decoded(node: Any, path: StatePath, leaf: Callable[[StatePath, Leaf], Any])
             [tag] = node.keys() - {"metadata"}
             result = STATE_MAPPINGS[tag]()
             for encoded, each in node[tag]:
-                if (key := _decoded(encoded, path, _no_array)) in result:
+                own = key = _decoded(encoded, _no_array, None, path)
+                if made is not None:
+                    own = rebuild_state(encoded, _no_array, made, (*path, KEY))
+                if own in result:
                     raise ValueError(f"the key {quote(key)} comes twice")
-                result[key] = _decoded(each, (*path, key), leaf)
+                result[own] = rebuild_state(each, leaf, made, (*path, key))
             if "metadata" in node:
-                result._metadata = _decoded(node["metadata"], (*path, "_metadata"), leaf)
+                result._metadata = _decoded(node["metadata"], leaf, None, (*path, "_metadata"))
             return result
     return node
 
 
-def decode_state(node: Any, leaf: Callable[[StatePath, Leaf], Any] = lambda _, leaf: leaf) -> Any:
-    """The state, with what `leaf` gives for each array. This may take long."""
+def decode_state(node: Any, leaf: _OnLeaf = lambda _, leaf: leaf) -> Any:
+    """The state's plain values, with what `leaf` gives for each array. This may take long."""
     try:
-        return _decoded(node, (), leaf)
+        return rebuild_state(node, leaf, None)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise FormatError(f"the manifest's state is damaged: {quote(str(error))}") from None

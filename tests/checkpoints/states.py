@@ -55,6 +55,13 @@ def save(folder, *steps, **options):
             checkpoints.save(step, numbered(step, 2))
 
 
+def scored(folder, losses, **options):
+    """Each save is a run of its own, so that it knows only what the folder says."""
+    for step, loss in losses.items():
+        with at.sync.Checkpoints(folder, **{"best": "loss"} | options) as checkpoints:
+            checkpoints.save(step, numbered(step, 2), None if loss is None else {"loss": loss})
+
+
 def order(folder, **options):
     """The steps, once it is seen that the last is the one to be resumed."""
     with at.sync.Checkpoints(folder, **options) as checkpoints:

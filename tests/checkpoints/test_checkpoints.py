@@ -59,7 +59,7 @@ def test_generators_take_their_states_back(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "value", [{1}, object(), 1j, {1.5: 0}, np.array([None]), np.zeros(1, "i1,i1"), bytearray(1)]
+    "value", [{1}, object(), 1j, {1j: 0}, np.array([None]), np.zeros(1, "i1,i1"), bytearray(1)]
 )
 @on_asyncio
 async def test_anything_else_is_named_before_anything_is_written(tmp_path, value):

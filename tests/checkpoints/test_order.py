@@ -112,7 +112,7 @@ def test_a_damaged_manifest_of_version_1_goes_by_its_number(tmp_path, damaged):
 
 
 def test_a_step_that_gives_way_while_the_folder_is_read_is_followed(tmp_path, monkeypatch):
-    async def late(self, transfer, read=Step.commit_number):
+    async def late(self, transfer, read=Step.head):
         if folder_of(tmp_path, 1).exists():
             folder_of(tmp_path, 1).rename(tmp_path / "gone")
             (tmp_path / "next").rename(folder_of(tmp_path, 2))
@@ -120,7 +120,7 @@ def test_a_step_that_gives_way_while_the_folder_is_read_is_followed(tmp_path, mo
 
     save(tmp_path, 1, 2)
     folder_of(tmp_path, 2).rename(tmp_path / "next")
-    monkeypatch.setattr(Step, "commit_number", late)
+    monkeypatch.setattr(Step, "head", late)
     assert order(tmp_path) == [2]
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import asyncio_tensors as at
 
-from ..support.disk import Disk, needs_model
-from .states import assert_same, numbered
+from ..support.disk import DONE, Disk, needs_model
+from .states import assert_same, numbered, order, save, scored
 
 pytestmark = needs_model
 
@@ -56,3 +56,22 @@ def test_every_step_is_whole_and_the_last_that_was_acknowledged_is_resumed(
             checkpoints.save(step, state)
 
     replay(tmp_path, monkeypatch, write, saves, options.get("keep"))
+
+
+def test_the_best_step_gives_way_only_to_a_better_one_that_is_whole(tmp_path):
+    (root := tmp_path / "disk").mkdir()
+    scored(root, {1: 2.0, 2: 3.0})
+    with Disk(root) as disk:
+        scored(root, {3: 1.0}, keep=1)
+    for cut in disk.cuts(tmp_path):
+        best = at.sync.Checkpoints(cut.folder, best="loss").load("best")
+        assert best["step"] in ((3,) if DONE in cut.marks else (1, 3)), cut
+
+
+def test_a_removed_step_is_whole_or_gone_for_good(tmp_path):
+    (root := tmp_path / "disk").mkdir()
+    save(root, 1, 2)
+    with Disk(root) as disk:
+        at.sync.Checkpoints(root).remove(2)
+    for cut in disk.cuts(tmp_path):
+        assert order(cut.folder) in ([[1]] if DONE in cut.marks else [[1], [1, 2]]), cut

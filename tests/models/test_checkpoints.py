@@ -527,3 +527,108 @@ def test_torch_allocates_on_the_gpu_and_on_the_callers_stream(tmp_path, monkeypa
         tensor, array = checkpoints.load(device="cuda:1")
     assert made == [("cuda:1", thread.stream)]
     assert (tensor.tolist(), array.data.device_id) == ([1, 1], 1)
+
+
+def test_objects_resume_bit_for_bit_and_a_modules_weights_are_read_in_place(tmp_path):
+    def state(seed):
+        model, optimizer, _ = job(seed)
+        milestones = [0.4 * 10, np.int64(5)]
+        return [model, optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones)]
+
+    def look(module, given, *_):
+        seen.append((given["0.weight"].data_ptr(), threading.get_ident()))
+
+    train(*(first := state(0)))
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(3, [*first, torch.get_rng_state()])
+        train(*first)
+        second, seen = state(1), []
+        second[0].register_load_state_dict_pre_hook(look)
+        for _ in ("a fresh optimizer", "one that has moments"):
+            *same, generator = checkpoints.load(out=second)
+            torch.set_rng_state(generator)
+            train(*second)
+            for ours, theirs in zip(second[:2], first[:2], strict=True):
+                ours, theirs = (
+                    each.state_dict().get("state", each.state_dict()) for each in (ours, theirs)
+                )
+                torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert same == second
+    assert {address for address, _ in seen} == {second[0][0].weight.data_ptr()}
+    assert threading.get_ident() not in {thread for _, thread in seen}
+
+
+def restored(folder, state, out, **options):
+    with at.sync.Checkpoints(folder) as checkpoints:
+        checkpoints.save(1, state)
+        return checkpoints.load(out=out, **options)
+
+
+def test_a_module_gets_its_extra_state_and_what_its_hooks_make(tmp_path):
+    first, second = stateful({"scale": torch.ones(1), "kind": torch.bfloat16}), stateful()
+    for each in first, second:
+        each.register_state_dict_post_hook(lambda _, d, *__: d.update({"0.bias": -d["0.bias"]}))
+    second.register_load_state_dict_pre_hook(lambda _, d, *__: d.update({"0.bias": -d["0.bias"]}))
+    restored(tmp_path, first, second)
+    assert (repr(second[0].extra), second[0].version) == (repr(first[0].extra), 3)
+    assert torch.equal(first[0].bias, second[0].bias)
+
+
+def test_a_hook_that_adapts_an_older_version_finds_the_stored_values(tmp_path):
+    def swap(module, state, *_):
+        state["0.weight"], state["1.weight"] = state["1.weight"], state["0.weight"]
+
+    old, new = layers(2), layers(2)
+    new._version = 2
+    new.register_load_state_dict_pre_hook(swap)
+    restored(tmp_path, old, new)
+    assert all(torch.equal(new[n].weight, old[1 - n].weight) for n in (0, 1))
+
+
+def test_a_module_that_does_not_fit_fails_and_a_lazy_one_is_made(tmp_path):
+    with pytest.raises(RuntimeError, match=r"(?s)Unexpected.*1\.weight.*restoring out\['m'\]"):
+        restored(tmp_path, {"m": layers(2)}, {"m": layers(1)})
+    with pytest.raises(TypeError, match="meta"):
+        restored(tmp_path, layers(1), layers(1).to("meta"))
+    restored(tmp_path, first := torch.nn.Linear(3, 2), lazy := torch.nn.LazyLinear(2))
+    assert torch.equal(lazy.weight, first.weight)
+
+
+def test_a_module_of_another_dtype_gets_a_checked_cast(tmp_path):
+    first, second = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1).half()
+    torch.nn.init.constant_(first.weight, 7e4)
+    with pytest.raises(at.CastError, match="weight"):
+        restored(tmp_path, first, second)
+    _, tied = restored(tmp_path, [first, first.weight], [second], overflow="saturate")
+    assert (second.weight.item(), tied.item()) == (65504, 7e4)
+
+
+def test_torchs_own_types_and_a_loss_as_a_metric(tmp_path):
+    state = [torch.bfloat16, torch.Size([2]), torch.__version__]
+    assert restored(tmp_path, state, None) == ["bfloat16", (2,), str(torch.__version__)]
+    found = restored(tmp_path, state, [torch.int8, torch.Size(), torch.__version__])
+    assert [(type(each), each) for each in found] == [(type(each), each) for each in state]
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, None, {"loss": torch.ones(2, requires_grad=True).bfloat16().sum()})
+        assert checkpoints.metrics() == {1: {"loss": 2.0}}
+
+
+def test_a_step_of_dcp_restores_a_module_but_no_object_with_pickled_values(tmp_path):
+    train(*(first := job(0)))
+    saved(tmp_path / "step-1", {"m": first[0].state_dict(), "s": first[2].state_dict()})
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.load(out={"m": (second := job(1))[0]})
+        with pytest.raises(TypeError, match=r"\['s'\].*dcp\.load"):
+            checkpoints.load(out={"s": second[2]})
+    torch.testing.assert_close(second[0].state_dict(), first[0].state_dict(), rtol=0, atol=0)
+
+
+def test_the_writer_keeps_the_last_steps(tmp_path):
+    writer, state = at.dcp.StorageWriter(tmp_path, keep=2), {"w": torch.ones(2)}
+    with pytest.raises(dcp.CheckpointException, match="step-NUMBER"):
+        dcp.save(state, storage_writer=writer)
+    for step in (5, 9, 1, 2):
+        dcp.async_save(
+            state, storage_writer=writer, checkpoint_id=tmp_path / f"step-{step}"
+        ).result()
+    assert sorted(os.listdir(tmp_path)) == [".last-commit", "step-1", "step-2"]
