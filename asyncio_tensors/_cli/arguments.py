@@ -117,6 +117,12 @@ def _convert(command: argparse.ArgumentParser) -> None:
     _reading(command, "SOURCE", choose=True)
     add = command.add_argument
     add("target", metavar="TARGET", help="a file, a folder for shards, a bucket's URL, or -")
+    add(
+        "--subtree",
+        metavar="NAME",
+        help="export only what is under this name, such as a step's model, with tied tensors once; "
+        "a TARGET with no format's suffix is a folder for from_pretrained",
+    )
     add("--format", help="npy, npz, safetensors, hdf5 or megengine (default: by TARGET's suffix)")
     add("--dtype", type=_dtype, help="cast the floating-point tensors to this; from npy, all")
     add(
@@ -214,7 +220,7 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, about: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=about, description=about, allow_abbrev=False)
 
-    info = command("info", "list names, dtypes, shapes and sizes, from the headers alone")
+    info = command("info", "list tensors from the headers alone, or a run's steps and metrics")
     _reading(info, "SOURCE")
     info.add_argument("--json", action="store_true", help="print one JSON object")
     _convert(command("convert", "copy tensors into any format, in bounded memory"))

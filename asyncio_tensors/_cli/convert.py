@@ -24,13 +24,28 @@ from .._core import (
 )
 from .._engine import Transfer
 from .._formats import SAFETENSORS, Format, WriteOptions, by_name, by_suffix, holds_packed
-from .._io import Access, Source, Writing, expand, local_path, resolve_target, url_label
+from .._io import (
+    Access,
+    Folder,
+    Source,
+    Writing,
+    expand,
+    folder_at,
+    local_path,
+    resolve_target,
+    url_label,
+)
 from .._log import is_row_shard
 from .._writing import Output, Pieces, Target, may_have_shards, resolve_folder
 from . import terminal
 from .contents import Contents, PieceReader, descriptor
 from .process import run_transfer
 from .selection import Selection, check_losses
+from .subtree import Subtree
+
+
+def _chooses(options: Namespace) -> bool:
+    return bool(options.only or options.exclude or options.subtree is not None)
 
 
 def _of_source(source: Source) -> object:
@@ -105,11 +120,11 @@ async def check_target(options: Namespace, contents: Contents, losses: Sequence[
     if options.shard_size is None and may_have_shards(options.target):  # which saving it removes
         indexes = _of_checkpoint(options.target) - replaced
         replaced |= indexes
-        if opened in indexes and (options.only or options.exclude):
+        if opened in indexes and _chooses(options):
             losses = [*losses, "its shards would go, with the tensors that are not chosen"]
     if opened in (shards := await _replaced_shards(options, contents.records.transfer)):
         replaced.add(opened)
-        if len(shards) > 1 or options.only or options.exclude:
+        if len(shards) > 1 or _chooses(options):
             losses = ["its shards would go, with the tensors that are not read", *losses]
     in_place = not contents.is_row_folder and opened in replaced
     if in_place:
@@ -124,6 +139,19 @@ async def check_target(options: Namespace, contents: Contents, losses: Sequence[
 
 _THE_REST = "convert the rest"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def _export_folder(options: Namespace) -> Folder | None:
+    """The target, if a subtree goes to a folder. That need not exist."""
+    if options.subtree is None or options.target == "-":
+        return None
+    if options.shard_size is not None or options.format is not None:
+        wanted = options.shard_size is not None
+    elif (path := local_path(options.target)) is not None and os.path.exists(expand(path)):
+        wanted = os.path.isdir(expand(path))
+    else:
+        wanted = by_suffix(resolve_target(options.target).name) is None
+    return folder_at(options.target, Access()) if wanted else None
 
 
 def _asked_format(options: Namespace, target: object) -> Format | None:
@@ -250,17 +278,24 @@ async def _copy_listed(
 
 
 async def _convert(
-    options: Namespace, target: object, format: Format | None, contents: Contents
+    options: Namespace,
+    target: object,
+    format: Format | None,
+    folder: Folder | None,
+    contents: Contents,
 ) -> None:
     transfer = contents.records.transfer
     own = contents.format
     format = format or (own if own.writable else SAFETENSORS)
     _check_flags(options, format)
     casts = options.dtype and replace(options.dtype, floats_only=contents.format.stores_names)
-    chosen, losses, kept = None, [], set()
-    if contents.index is not None or format.needs_specs or options.only or options.exclude:
+    chosen, losses, kept, subtree = None, [], set(), None
+    if contents.index is not None or format.needs_specs or _chooses(options):
         tensors = await contents.tensors()
         selection = Selection(options, contents)
+        if options.subtree is not None:
+            subtree = await transfer.proactor.offload(Subtree, options.subtree, contents, tensors)
+            selection.narrow(subtree.holds)
         losses, chosen = contents.omitted(selection.takes), []
         for tensor in filter(lambda each: selection.takes(each.name), tensors):
             if _is_copied(tensor, format):
@@ -273,10 +308,15 @@ async def _convert(
         kept = {each.name for each in chosen}
     metadata = await transfer.proactor.offload(without_marks, contents.metadata, kept)
     losses += _losses(contents, chosen or (), metadata, format)
+    if subtree is not None and chosen is not None:
+        chosen, metadata = subtree.renamed(chosen, metadata, once=format is SAFETENSORS)
+        metadata = {"format": "pt", **metadata} if folder else metadata  # as transformers wants
+        losses += subtree.losses * (not options.only)
     others = [f"only tensors and metadata are copied, not {contents.not_read}"]
     in_place = await check_target(options, contents, losses + others * bool(contents.skipped))
     refuse = _refuse_in_place if in_place else None if options.allow_loss else _refuse_rounding
-    check_losses(options, losses + others * bool(contents.skipped and not options.only), _THE_REST)
+    wants_all = not options.only and subtree is None
+    check_losses(options, losses + others * bool(contents.skipped and wants_all), _THE_REST)
     if format.repeats and chosen == []:
         raise ValueError(f"{contents.label} has no tensors, and npy needs at least one")
     checksum = options.checksum
@@ -291,7 +331,10 @@ async def _convert(
     )
     where = Target(target, format.name, wishes, Writing(), options.shard_size, None, named=True)
     specs = None if chosen is None else [_spec(each, casts) for each in chosen]
+    files = subtree.files(specs or ()) if subtree and folder else {}
     try:
+        if folder is not None:
+            await folder.make(transfer.proactor)
         async with where.output() as output, transfer.counting("bytes_written") as writing:
             await output.open(writing, specs, any_order=True)
             if chosen is None:
@@ -303,6 +346,9 @@ async def _convert(
             await contents.check_end()
             check_losses(options, contents.records.stray, _THE_REST)
             await output.prepare(writing)
+        if folder is not None:
+            for name, data in files.items():
+                await folder.put(transfer.proactor, name, data, Writing())
     except OSError as error:
         if error.errno in _NO_ROOM and error.filename is None:
             error.filename = options.target
@@ -310,7 +356,9 @@ async def _convert(
 
 
 def run(options: Namespace) -> int:
+    if (folder := _export_folder(options)) is not None and options.shard_size is None:
+        options.target = folder.at("model.safetensors")
     target = terminal.endpoint(options.target, writing=True)
     format = _asked_format(options, target)
-    run_transfer(options, partial(_convert, options, target, format), options.source)
+    run_transfer(options, partial(_convert, options, target, format, folder), options.source)
     return 0

@@ -4,14 +4,18 @@ import json
 import math
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
-from .._core import StoredTensor
-from .._reading import TRAILING
+from .._core import StoredTensor, TensorIOError
+from .._reading import TRAILING, decode_state
 from . import terminal
 from .contents import Contents
 from .process import run_transfer
+from .steps import Listed, as_json, plain_values, steps_of
 
 _SHOWN_CHARACTERS = 1000  # of a value such as a vocabulary
+_SHOWN_OF_A_STATE = 200
 
 
 async def _look(contents: Contents) -> tuple[Contents, Sequence[StoredTensor]]:
@@ -38,6 +42,17 @@ def _parameters(tensors: list[StoredTensor]) -> int:
     )
 
 
+def _values(contents: Contents) -> list[tuple[str, Any]]:
+    """A step's plain values."""
+    manifest = contents.records.manifest
+    return list(plain_values(decode_state(manifest.state))) if manifest else []
+
+
+def _metrics(contents: Contents) -> dict[str, Any]:
+    manifest = contents.records.manifest
+    return {name: decode_state(each) for name, each in manifest.metrics.items()} if manifest else {}
+
+
 def _as_json(
     contents: Contents, readable: list[StoredTensor], refused: dict[str, str]
 ) -> Iterator[str]:
@@ -51,6 +66,7 @@ def _as_json(
         }
         for each in readable
     ]
+    step = {"metrics": as_json(_metrics(contents)), "values": as_json(dict(_values(contents)))}
     yield json.dumps(
         {
             "format": contents.format.name,
@@ -59,6 +75,7 @@ def _as_json(
             "metadata": dict(contents.metadata),
             "tensors": tensors,
             "unreadable": [{"name": name, "reason": why} for name, why in refused.items()],
+            **(step if contents.records.manifest else {}),
         }
     )
 
@@ -83,14 +100,45 @@ def _as_text(
         more = len(value) - _SHOWN_CHARACTERS
         shown = terminal.name(value[:_SHOWN_CHARACTERS]) + f"... and {more:,} more" * (more > 0)
         yield f"metadata: {terminal.name(key)} = {shown}"
+    for name, value in _metrics(contents).items():
+        yield f"metric: {terminal.name(name)} = {value}"
+    for name, value in _values(contents):
+        text = as_json(value) if isinstance(value, bytes) else repr(value)
+        cut = "..." * (len(text) > _SHOWN_OF_A_STATE)
+        yield f"value: {terminal.name(name)} = {text[:_SHOWN_OF_A_STATE]}{cut}"
     for name, why in refused.items():
         yield f"unreadable: {terminal.name(name)} {why}"
-    if contents.skipped:
+    if contents.skipped and not contents.records.manifest:
         yield f"not read: {contents.not_read}"
 
 
+def _run_as_json(steps: list[Listed]) -> Iterator[str]:
+    yield json.dumps({"format": "run", "steps": [as_json(each._asdict()) for each in steps]})
+
+
+def _run_as_text(steps: list[Listed]) -> Iterator[str]:
+    yield f"run, {terminal.counted(len(steps), 'step')}, in the order of their commits"
+    names = list(dict.fromkeys(name for each in steps for name in each.metrics or ()))
+    rows = [("step", "folder", *map(terminal.name, names))]
+    for step, folder, metrics in steps:
+        rows.append((str(step), folder, *(str((metrics or {}).get(name, "")) for name in names)))
+    yield from terminal.table(rows)
+    for each in steps:
+        if each.metrics is None:
+            yield f"unreadable: the manifest of step {each.step}"
+
+
 def run(options: Namespace) -> int:
-    contents, tensors = run_transfer(options, _look, options.source, progress=False)
+    try:
+        contents, tensors = run_transfer(options, _look, options.source, progress=False)
+    except (IsADirectoryError, FileNotFoundError):
+        steps = []
+        with suppress(OSError, ValueError, TensorIOError):  # it is no folder that can be listed
+            steps = steps_of(options)
+        if not steps:
+            raise
+        terminal.show((_run_as_json if options.json else _run_as_text)(steps))
+        return 0
     readable = [tensor for tensor in tensors if tensor.error is None]
     refused = dict(contents.unreadable)
     if stray := contents.records.stray:

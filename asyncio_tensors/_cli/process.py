@@ -127,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + stop.number
 
 
-def _limits(options: Namespace) -> Limits:
+def limits_of(options: Namespace) -> Limits:
     """A tensor is never in memory whole, so its size needs no limit."""
     most = sys.maxsize
     if getattr(options, "no_limits", False):
@@ -152,7 +152,7 @@ def run_transfer(
     async def supervise() -> T:
         bar = progress and wants_progress()
         overflow: Overflow = getattr(options, "overflow", "error")
-        async with Operation("bytes_read", None, _limits(options), bar, overflow) as operation:
+        async with Operation("bytes_read", None, limits_of(options), bar, overflow) as operation:
             return await operation.run(Place.POOL_LOOP, read)
 
     return block_on(supervise)

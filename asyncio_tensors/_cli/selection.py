@@ -2,7 +2,7 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import translate
 
 from .._core import listing, quote
@@ -42,6 +42,12 @@ class Selection:
         self._excluded = _matches("--exclude", options.exclude, known)
         if known and self._only <= self._excluded:
             raise ValueError("--exclude leaves no tensor")
+
+    def narrow(self, holds: Callable[[str], bool]) -> None:
+        """To the tensors that a subtree `holds`."""
+        self._only = set(filter(holds, self._only))
+        if self._only <= self._excluded:
+            raise ValueError("--only and --exclude leave no tensor of the subtree")
 
     def takes(self, *names: str) -> bool:
         """Whether a tensor is chosen. It may go by several names."""

@@ -4,9 +4,11 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import asyncio_tensors as at
+from asyncio_tensors._cli import main
 
 from ..io.remote.conftest import isolated  # noqa: F401
 from .states import MANIFEST, assert_same, numbered, order, save
@@ -125,3 +127,23 @@ def test_a_commit_that_the_store_refuses_leaves_nothing(s3, step):
         saved(s3, step, 2)
     assert keys(s3) == before
     assert_same(loaded(s3), numbered(1, 2))
+
+
+def test_the_best_step_is_kept_listed_exported_and_removed(s3, monkeypatch, capsys):
+    options = {"keep": 1, "best": "loss", "storage_options": s3.options}
+    with at.sync.Checkpoints(s3.url("run"), **options) as checkpoints:
+        for step, loss in {1: 2.0, 2: 1.0, 3: 3.0}.items():
+            checkpoints.save(step, {"model": {"w": np.full(2, step)}, "n": step}, {"loss": loss})
+        assert checkpoints.metrics() == {2: {"loss": 1.0}, 3: {"loss": 3.0}}
+        assert checkpoints.load("best", only=["n"]) == {"n": 2}
+        for key, value in {**buckets.KEYS, "aws_region": "us-east-1"}.items():
+            monkeypatch.setenv(key.upper(), value)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", s3.options["endpoint"])
+        monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
+        assert main(["info", s3.url("run")]) == 0
+        assert "step-00000002  1.0" in capsys.readouterr().out
+        assert main(["convert", s3.url("run/step-00000002"), s3.url("m"), "--subtree=model"]) == 0
+        assert at.sync.load(s3.url("m"), "w", storage_options=s3.options).tolist() == [2, 2]
+        checkpoints.remove(2)
+        assert checkpoints.load("best")["n"] == 3
+    assert not [key for key in keys(s3) if "step-00000002" in key]
