@@ -42,8 +42,7 @@ def train(rank: int, world_size: int, folder: Path, run: str, last_step: int) ->
     with at.sync.Checkpoints(folder / run, keep=1) as checkpoints:
         step, state = [0, *checkpoints.steps()][-1], {"data": None, "seen": []}
         if step:
-            state = checkpoints.load(out={"model": model.state_dict()})
-            optimizer.load_state_dict(state["optimizer"])
+            state = checkpoints.load(out={"model": model, "optimizer": optimizer})
         parallel = torch.nn.parallel.DistributedDataParallel(model)
         with data.iter_batches(
             GLOBAL_BATCH // world_size,
@@ -65,8 +64,8 @@ def train(rank: int, world_size: int, folder: Path, run: str, last_step: int) ->
                 dist.all_gather_object(parts, batch["inputs"].numpy())
                 state["seen"].append(np.concatenate(parts))
                 if (step := step + 1) % 10 == 0 and rank == 0:  # every rank has the same weights
-                    state |= {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-                    state |= {"data": batches.state_dict(), "loss": loss.item()}
+                    state |= {"model": model, "optimizer": optimizer}
+                    state |= {"data": batches, "loss": loss.item()}
                     checkpoints.save(step, state)
                 if step == last_step:
                     break

@@ -25,7 +25,10 @@ PRINTS = {
     "quickstart.py": ["Checkpoint to .*: 32 tensors.*\n.*right", "Live feed: 64 .*\n.*right"],
     "ray_statistics.py": [r"4,000 images: red 31\.[2-8], green 63\.[2-8], blue 127\.[2-8]"],
     "replay_buffer.py": [r"rows, from offset [1-9].*\nthe weights are learnt: True"],
-    "resume_training.py": ["resumed after step 37\n.*unbroken run: True"],
+    "resume_training.py": [
+        r"killed\nresumed after step 20\n.*unbroken run: True",
+        r"the best step is ([123]0); kept are \[\1, 40\]\nthe export gives its loss: True",
+    ],
     "test_suite": [r"(?m)^([7-9]|\d\d+) passed(, \d+ warnings?)? in"],
     "train_from_raw_files.py": [r"untrained: accuracy 0\.[0-3]", r"epoch 2: accuracy 0\.9"],
     "train_language_model.py": [r"loss 0\.\d+ after 60 steps\nthe same global batches: True"],
