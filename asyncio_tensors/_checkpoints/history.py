@@ -158,9 +158,8 @@ class History:
         """Where it has two names the older goes first, so that a crash cannot bring that back."""
         heads = await self._in_order(transfer)
         if not (names := [name for name in heads if _number(name) == number]):
-            await self.step(number).remove(
-                transfer, committed=False
-            )  # a removal that was cut short
+            # An earlier removal may have been cut short.
+            await self.step(number).remove(transfer, committed=False)
             raise self.lacks(number, [_number(name) for name in heads])
         for name in names:
             await self.named(name).remove(transfer)

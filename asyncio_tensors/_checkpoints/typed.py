@@ -193,7 +193,9 @@ def maker(example: Any, node: Mapping[str, Any], plain: Any) -> Callable[[Any], 
     if kind in ("path", "subclass"):
         return partial(_subclass, example)
     if kind == "dataclass":
-        fields, stored = sorted(own.value), sorted(map(str, plain))
+        names = (each.name for each in dataclasses.fields(example))  # some may not be set yet
+        fields = sorted(name for name in names if name in own.value or name in plain)
+        stored = sorted(map(str, plain))
     else:
         fields, stored = own.about["fields"], node.get("fields", [])
     if fields != stored:

@@ -32,7 +32,7 @@ class Config:
 @dataclass
 class Derived:
     width: int
-    seen: int = field(default=0, init=False)
+    seen: int = field(init=False)
 
     def __post_init__(self):
         self.area = self.width**2
@@ -170,7 +170,7 @@ class WriteOnly:
     ("value", "example", "error", "message"),
     [
         (Moments(1, 2), Other(0, 0), ValueError, r"out\['v'\].*fields 'mean', 'count', not"),
-        (Config(1), Derived(1), ValueError, "fields 'seen', 'width', not 'mode', 'rate'"),
+        (Config(1), Derived(1), ValueError, "fields 'width', not 'mode', 'rate'"),
         (Mode.FULL, enum.Enum("Mode", "LORA").LORA, ValueError, "no member 'FULL'"),
         (Holder([Mode.FULL]), Holder([]), ValueError, r"out\['v'\]\[0\].*no example.*Mode"),
         (Holder([Holder(1)]), Holder([]), ValueError, "no example.*Holder"),
