@@ -9,7 +9,6 @@ enum { AT_MOST_SEATS = 64 };
 typedef enum {
     AT_MORE, /* call again */
     AT_OVER, /* there is nothing more to begin; the job is complete once every step has returned */
-    AT_PARK, /* call again after `at_resume` */
 } at_next;
 
 typedef struct at_job at_job;
@@ -35,7 +34,7 @@ struct at_job {
     at_port *port;
     at_job *before, *after;
     uint64_t seats;
-    bool queued, over, parked, resumed;
+    bool queued, over;
 };
 
 /* Zeroed memory for a job of `size` bytes, in which up to `width` lanes may work at once. */
@@ -43,9 +42,6 @@ void *at_job_new(size_t size, const at_kind *kind, int64_t width);
 
 /* Stop a job, from one of its steps. False if it had an error already. */
 bool at_fail(at_job *job, int error);
-
-/* From any thread, until the job is complete: end its parking, now or at its next AT_PARK. */
-AT_EXPORT void at_resume(at_job *job);
 
 /* Say that one more job will be posted. */
 void at_port_expect(at_port *port);

@@ -15,7 +15,6 @@ Queue: TypeAlias = Literal["small", "reads", "writes", "streams"]
 
 _error = declare("at_job_error", INT, POINTER)
 _cancel = declare("at_job_cancel", None, POINTER)
-_resume = declare("at_resume", None, POINTER)
 _run = declare("at_job_run", None, POINTER, blocks=True)
 _run_briefly = declare("at_job_run", None, POINTER)
 _new_lanes = declare("at_lanes_new", POINTER, INT, POINTER, SIZE)
@@ -105,11 +104,6 @@ class Job(Owned, ABC, Generic[T]):
         """Have it stop after the steps that have begun."""
         if not self.inherited:
             _cancel(self.handle)
-
-    def resume(self) -> None:
-        """End its parking."""
-        if not self.inherited:
-            _resume(self.handle)
 
 
 class Port(Owned):

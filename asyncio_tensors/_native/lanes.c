@@ -114,14 +114,12 @@ static void take_turn(at_lanes *lanes) {
 
     job->seats &= ~(UINT64_C(1) << seat);
     job->over |= next == AT_OVER || job->error;
-    job->parked = !job->over && next == AT_PARK && !job->resumed;
-    job->resumed &= next != AT_PARK;
     if (job->queued) {
         dequeue(lanes, job);
     }
-    if (!job->over && !job->parked) {
+    if (!job->over) {
         enqueue(lanes, job);
-    } else if (job->over && !job->seats) {
+    } else if (!job->seats) {
         pthread_mutex_unlock(&lanes->lock);
         if (job->kind->finish) {
             job->kind->finish(job);
@@ -189,27 +187,6 @@ AT_EXPORT int at_submit(at_lanes *lanes, at_job *job, at_port *port) {
     return error;
 }
 
-void at_resume(at_job *job) {
-    at_lanes *lanes = job->lanes;
-    if (!lanes) {
-        return;
-    }
-    pthread_mutex_lock(&lanes->lock);
-    job->resumed = !job->parked;
-    if (job->parked) {
-        job->parked = false;
-        enqueue(lanes, job);
-        int error = summon(lanes);
-        if (error) { /* its waiter must not hang, so it ends here */
-            at_fail(job, error);
-            while (lanes->first && !lanes->threads) {
-                take_turn(lanes);
-            }
-        }
-    }
-    pthread_mutex_unlock(&lanes->lock);
-}
-
 /* A job that no lane is in, and that has nothing to finish, is complete at once: the lanes may all
    be stalled in other jobs. */
 AT_EXPORT void at_job_cancel(at_job *job) {
@@ -227,8 +204,6 @@ AT_EXPORT void at_job_cancel(at_job *job) {
     pthread_mutex_unlock(&lanes->lock);
     if (withdrawn) {
         at_port_post(job->port, job);
-    } else {
-        at_resume(job);
     }
 }
 

@@ -339,7 +339,6 @@ job, port = start(lanes, 20_000)
 for _ in range(3):
     if not (pid := os.fork()):
         job.cancel()
-        job.resume()
         assert not job.error
         del job, port, lanes
         sys.exit(finish(*start(Lanes(2), 1)))
