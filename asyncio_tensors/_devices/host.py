@@ -5,9 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from .._core import DType, Exposed, HostArray, Shape, address_of
-from .._native import Driver, copy_on_host
-from .._runtime import Cancelled, Future, SerialExecutor, Workers, block, finished, host_empty
+from .._core import DType, Exposed, HostArray, Shape, Span, address_of
+from .._native import Cast, Driver, copy_on_host
+from .._runtime import (
+    Cancelled,
+    Future,
+    SerialExecutor,
+    Workers,
+    block,
+    finished,
+    host_empty,
+    may_be_cut_short,
+)
 from .base import Consumer, Copies, DeviceBackend, Fence, Stream, strided_bytes
 
 _ALIGN = 256  # as CUDA aligns its allocations
@@ -37,12 +46,27 @@ def aligned_allocation(backend: DeviceBackend, nbytes: int) -> Allocation:
     return Allocation(backend, memory, address + -address % _ALIGN, nbytes)
 
 
+def _private(elements: Span, dtype: DType) -> Span:
+    return Span.of(host_empty(elements.shape, dtype)).elements()
+
+
+def _cast_on_host(target: Span, source: Span, cast: Cast) -> None:
+    """A cast is not guarded against SIGBUS, so the core copies to and from a mapped file."""
+    if may_be_cut_short(source.owner):
+        mapped, source, size = source, _private(source, cast.out_of), cast.out_of.itemsize
+        copy_on_host(source.with_bytes(size), mapped.with_bytes(size))
+    result = _private(target, cast.into) if may_be_cut_short(target.owner) else target
+    cast.on_host(result, source)
+    if result is not target:
+        copy_on_host(target.with_bytes(cast.into.itemsize), result.with_bytes(cast.into.itemsize))
+
+
 def copy_all(copies: Copies) -> None:
     for copy in copies:
         if len(copy) == 2:
             copy_on_host(*copy)
         else:
-            copy[2].on_host(copy[0], copy[1])
+            _cast_on_host(*copy)
 
 
 class _InlineStream(Stream):

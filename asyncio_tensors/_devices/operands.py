@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._core import Array, DType, HostArray, Shape, Span, native
-from .._runtime import on_calling_thread, thread_state
+from .._runtime import may_be_cut_short, on_calling_thread, thread_state
 from . import dlpack
 from .base import DeviceBackend
 from .cuda import current_stream
@@ -137,7 +137,7 @@ def is_plain_array(given: object) -> bool:
     return (
         type(given) is np.ndarray
         and given.flags.c_contiguous
-        and (given.base is None or not backend_of(given).staged)
+        and (given.base is None or not (backend_of(given).staged or may_be_cut_short(given)))
     )
 
 

@@ -22,7 +22,7 @@ from .._core import (
     yield_gil,
 )
 from .._devices import HOST, Consumer, DeviceBackend, Fence, Operand, span_of
-from .._runtime import current_lane, mapped_bytes, wait_or_cancel
+from .._runtime import current_lane, mapped_bytes, may_be_cut_short, wait_or_cancel
 from .plan import Conversion, Move
 from .read import LANE_BYTES
 from .transfer import Transfer
@@ -98,16 +98,22 @@ class Destination:
 ON_HOST = Destination(HOST)
 
 
-def needs_guard(operand: Operand, span: Span) -> bool:
-    """Whether Python would copy this part of a mapped file, and die if that has been cut short."""
-    return isinstance(operand.array, np.memmap) and span.nbytes <= LANE_BYTES
+def needs_guard(span: Span, *, local: bool) -> bool:
+    """Whether Python would copy this part of a mapped file, and die if that has been cut short.
+
+    Only the core and the kernel move large ranges to or from a source or sink that is `local`.
+    """
+    return may_be_cut_short(span.owner) and not (local and span.nbytes > LANE_BYTES)
 
 
-def operand_move(offset: int, operand: Operand, layout: Layout, name: str | None = None) -> Move:
+def operand_move(
+    offset: int, operand: Operand, layout: Layout, name: str | None = None, *, local: bool = True
+) -> Move:
     assert operand.backend is not None
     span = operand.span.transposed() if layout.fortran else operand.span
     conversion = Conversion.between(operand.dtype, layout.dtype, name)
-    return Move.of(offset, span, operand.backend, conversion, guarded=needs_guard(operand, span))
+    guarded = needs_guard(span, local=local)
+    return Move.of(offset, span, operand.backend, conversion, guarded=guarded)
 
 
 def part_layout(stored: StoredTensor, region: Region | None) -> Layout:

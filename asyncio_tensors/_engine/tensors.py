@@ -349,9 +349,8 @@ class Planner:
         within, span = _in_stored_order(stored, region, span)
         assert into.backend is not None
         conversion = Conversion.between(into.dtype, stored.stored_dtype, stored.name)
-        move = Move.of(
-            stored.start, span, into.backend, conversion, guarded=needs_guard(into, span)
-        )
+        guarded = needs_guard(span, local=self._source.local and codec is None)
+        move = Move.of(stored.start, span, into.backend, conversion, guarded=guarded)
         if codec is None and whole:
             await self._set_digest(move, stored)
         if codec is None and within.flat:

@@ -11,6 +11,7 @@ from .memory import (
     SHARED_BYTES,
     host_empty,
     mapped_bytes,
+    may_be_cut_short,
     scratch,
     set_inherited,
     start_bare_thread,

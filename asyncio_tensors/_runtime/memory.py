@@ -32,6 +32,17 @@ _MAX_MAPPINGS = 4096  # each takes three of the 65,530 areas that Linux allows a
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
+class _Anonymous(mmap.mmap):
+    """One of the library's own, which no file is behind."""
+
+
+def may_be_cut_short(array: object) -> bool:
+    """Whether it lies in the caller's mapping, where Python would die of a truncated file."""
+    while isinstance(array, (np.ndarray, memoryview)):
+        array = array.obj if isinstance(array, memoryview) else array.base
+    return isinstance(array, mmap.mmap) and type(array) is not _Anonymous
+
+
 def mapped_bytes(nbytes: int, *, inherited: bool = True) -> HostArray:
     """Page-aligned bytes that share their pages with nothing else. Whole 2 MiB are huge pages.
 
@@ -41,7 +52,7 @@ def mapped_bytes(nbytes: int, *, inherited: bool = True) -> HostArray:
     align = HUGE_PAGE if nbytes >= HUGE_PAGE else mmap.PAGESIZE
     try:
         # Python's default mapping is shared, which is slow and lets a forked child write to it.
-        mapping = mmap.mmap(-1, nbytes + align, access=mmap.ACCESS_COPY)
+        mapping = _Anonymous(-1, nbytes + align, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
         if trim_blocks():
             return mapped_bytes(nbytes, inherited=inherited)

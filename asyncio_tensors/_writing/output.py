@@ -103,7 +103,7 @@ async def _add_tensor(
     layout = record.layout
 
     def add(operand: Operand) -> None:
-        move = operand_move(plan.nbytes, operand, layout, name)
+        move = operand_move(plan.nbytes, operand, layout, name, local=sink.local)
         move.sum = total
         plan.add(move)
 

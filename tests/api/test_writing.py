@@ -259,24 +259,46 @@ async def test_fields_that_are_renamed_in_place_get_a_new_header():
     assert file.getvalue() == expected
 
 
-def test_a_mapped_input_that_was_cut_short_is_an_error_and_keeps_the_old_file(tmp_path):
+def test_a_mapped_array_that_was_cut_short_is_an_error_and_keeps_the_old_file(tmp_path):
     code = """
+        import io
+
         def write(path, array):
             with at.sync.open_writer(path) as writer:
                 writer.write(np.ones(array.shape, array.dtype))
                 writer.write(array)
 
-        def save_summed(path, array):
-            at.sync.save(path, {"a": array}, format="safetensors", checksum=True)
+        class Trickle(io.RawIOBase):
+            def __init__(self, data=b""):
+                self.readinto = io.BytesIO(data).readinto
+                self.write = lambda piece: len(bytes(piece))
+                self.readable = self.writable = lambda: True
 
+        def stored(array, dtype=None, save=np.save):
+            save(file := io.BytesIO(), np.ones(array.shape, dtype or array.dtype))
+            return file.getvalue()
+
+        calls = [
+            at.sync.save,
+            write,
+            lambda path, a: at.sync.save(path, {"a": a}, format="safetensors", checksum=True),
+            lambda path, a: at.sync.save(path, {"a": a}, format="npz", compress=True),
+            lambda path, a: at.sync.save(path, a, dtype="f2"),
+            lambda path, a: at.sync.save(path, a[::2], dtype="c8"),
+            lambda _, a: at.sync.save(Trickle(), a),
+            lambda _, a: at.sync.load(Trickle(stored(a)), out=a),
+            lambda _, a: at.sync.load(Trickle(stored(a, "f2")), out=a, cast=True),
+            lambda _, a: at.sync.load(stored(a, save=np.savez_compressed), out=a),
+        ]
         at.sync.save(path := sys.argv[1] + "/a", np.arange(3))
-        for size in 8000, 100_000, 3 << 20, 9 << 20:
-            mapped = np.memmap(f"{path}{size}", "u1", "w+", shape=size)
+        for size in 2000, 25_000, 9 << 18:
+            mapped = np.memmap(f"{path}{size}", "f4", "w+", shape=size)
             os.truncate(mapped.filename, 0)
-            for call in at.sync.save, save_summed, write:
-                try:
-                    call(path, mapped)
-                except OSError:
-                    print(np.load(path).sum())
+            for call in calls:
+                for array in mapped, np.asarray(mapped):
+                    try:
+                        call(path, array)
+                    except OSError:
+                        print(np.load(path).sum())
     """
-    assert run_child(code, tmp_path).split() == ["3"] * 12
+    assert run_child(code, tmp_path).split() == ["3"] * 60
