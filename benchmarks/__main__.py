@@ -13,6 +13,7 @@ from .harness import Bench, describe_machine
 SUITES = (
     "sizes",
     "sockets",
+    "one_host",
     "saturated",
     "busy_thread",
     "service",

@@ -3,13 +3,13 @@
 import argparse
 import sys
 
-from . import checkpoints, crashes, limits, scale, soak
+from . import checkpoints, crashes, limits, scale, shared_memory, soak
 
 
 def main():
     options = argparse.ArgumentParser(prog="python -m trials", description=__doc__)
     trials = options.add_subparsers(required=True)
-    for trial in limits, scale, soak, crashes, checkpoints:
+    for trial in limits, scale, soak, crashes, checkpoints, shared_memory:
         own = trials.add_parser(
             trial.__name__.rpartition(".")[2], help=trial.__doc__.splitlines()[0]
         )

@@ -2,10 +2,12 @@
 
 import inspect
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, TypeVarTuple
+
+import numpy.typing as npt
 
 from .._core import (
     Array,
@@ -19,7 +21,7 @@ from .._core import (
 )
 from .._devices import is_plain_array
 from .._reading import Message
-from .._runtime import FifoLock, block_on, pace
+from .._runtime import FifoLock, block_on, host_empty, pace
 from .archive import Archive as AsyncArchive
 from .archive import open_archive as async_open_archive
 from .handle import Handle
@@ -277,6 +279,23 @@ class Writer(BlockingHandle[AsyncWriter]):
                 self._call(self._after_held, pace)
         else:
             self._call(self._after_held, self._handle.write, array, name)
+
+    @contextmanager
+    def reserve(
+        self, shape: int | Iterable[int], dtype: npt.DTypeLike, name: str | None = None
+    ) -> Iterator[HostArray]:
+        """An array to fill in place, with `with`. Leaving writes it, and makes it read-only."""
+
+        async def allocate() -> HostArray:
+            layout = self._handle._reserved(shape, dtype, name)
+            return host_empty(layout.shape, layout.dtype)
+
+        array = self._call(allocate)
+        try:
+            yield array
+        finally:
+            array.flags.writeable = False
+        self.write(array, name)
 
     def send(
         self, tensors: Mapping[str, Array], *, metadata: Mapping[str, str] | None = None

@@ -1,12 +1,13 @@
 """`open_writer` and `Writer`."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from .._core import (
     Array,
@@ -14,6 +15,7 @@ from .._core import (
     DType,
     DTypes,
     HostArray,
+    Layout,
     Limits,
     Overflow,
     Shape,
@@ -31,7 +33,7 @@ from .._core import (
     trusted_spec,
     view_of,
 )
-from .._devices import Operand, is_plain_array, operand
+from .._devices import Operand, check_no_objects, is_plain_array, operand
 from .._engine import Transfer
 from .._formats import SAFETENSORS, WriteOptions, npy_header
 from .._io import INLINE_BYTES, PIECE_BYTES, Writing
@@ -46,6 +48,7 @@ from .._runtime import (
     Task,
     cancel_and_wait,
     current_scheduler,
+    host_empty,
     on_calling_thread,
     pace,
     wait_detached,
@@ -191,14 +194,56 @@ class Writer(Handle):
             self._operation.pool.check_open()
             if self._casts is not None and not isinstance(source, Operand):
                 source = self._cast_if_small(source, name)
-            if isinstance(source, Operand):
-                await self._write_planned(source, name)
-            elif source.nbytes > _PLAIN_BYTES or (head := self._head(source, name)) is None:
-                await self._write_planned(operand(source, "array"), name)
-            else:
-                await self._write_plain(head, [source], source.nbytes, name)
+            await self._write_record(source, name)
             self._count += 1
             self._operation.report()
+
+    async def _write_record(self, source: HostArray | Operand, name: str | None) -> None:
+        if isinstance(source, Operand):
+            await self._write_planned(source, name)
+        elif source.nbytes > _PLAIN_BYTES or (head := self._head(source, name)) is None:
+            await self._write_planned(operand(source, "array"), name)
+        else:
+            await self._write_plain(head, [source], source.nbytes, (source, name))
+
+    def reserve(
+        self, shape: int | Iterable[int], dtype: npt.DTypeLike, name: str | None = None
+    ) -> AbstractAsyncContextManager[HostArray]:
+        """An array to fill in place, with `async with`. Leaving the block writes it.
+
+        It is a NumPy array with arbitrary values, and is read-only after the block. If the block
+        fails, nothing is written. Other calls may be made meanwhile, and their tensors come first.
+
+        Over [shared memory](ingest.md#one-host), a large one is the very memory that the receiver
+        gets, unless a view or an export of it outlives the block. Otherwise it is copied.
+
+        Args:
+            name: As for `write`.
+        """
+        return self._lending(self._reserved(shape, dtype, name), name)
+
+    def _reserved(
+        self, shape: int | Iterable[int], dtype: npt.DTypeLike, name: str | None
+    ) -> Layout:
+        """Refuse now, before it is filled, what could never be written."""
+        self._check_usable()
+        self._check_whole()
+        spec = TensorSpec("" if name is None else name, dtype, shape)
+        check_no_objects(spec.dtype, "the array")
+        check_tensor_bytes(self._operation.limits, name, spec.nbytes, verified=True)
+        if name is not None:
+            self._target.check_name(name)
+        return Layout.of(spec.dtype, spec.shape)
+
+    @asynccontextmanager
+    async def _lending(self, layout: Layout, name: str | None) -> AsyncIterator[HostArray]:
+        await pace()
+        array = host_empty(layout.shape, layout.dtype)
+        try:
+            yield array
+        finally:
+            array.flags.writeable = False
+        await self.write(array, name)
 
     async def send(
         self, tensors: Mapping[str, Array], *, metadata: Mapping[str, str] | None = None
@@ -240,39 +285,41 @@ class Writer(Handle):
                 sum(s.nbytes for s in specs),
             )
             check_tensor_bytes(operation.limits, None, nbytes, verified=True)
-            plain = [
-                a
-                for s, a in items
-                if type(a) is np.ndarray and a.dtype == s.dtype and a.dtype.isnative
-            ]
-            if len(plain) == len(items) <= 64 and nbytes <= _PLAIN_BYTES:
-                await self._write_plain(head, plain, nbytes, message=True)
-            else:
-                await operation.locate([each for _, each in items if type(each) is Operand])
-                store = partial(self._store, self._output.write_message)
-                work = partial(operation.with_transfer, store, head, items)
-                await self._run(work, "a message", small=False)
+            await self._write_message(head, items, nbytes)
             operation.report()
+
+    async def _write_message(
+        self, head: bytes, items: Sequence[tuple[TensorSpec, HostArray | Operand]], nbytes: int
+    ) -> None:
+        plain = [
+            a for s, a in items if type(a) is np.ndarray and a.dtype == s.dtype and a.dtype.isnative
+        ]
+        if len(plain) == len(items) <= 64 and nbytes <= _PLAIN_BYTES:
+            await self._write_plain(head, plain, nbytes, None)
+        else:
+            await self._operation.locate([each for _, each in items if type(each) is Operand])
+            store = partial(self._store, self._output.write_message)
+            work = partial(self._operation.with_transfer, store, head, items)
+            await self._run(work, "a message", small=False)
 
     async def _write_plain(
         self,
         head: bytes,
         arrays: list[HostArray],
         nbytes: int,
-        name: str | None = None,
-        *,
-        message: bool = False,
+        record: tuple[HostArray | Operand, str | None] | None,
     ) -> None:
+        """`record` is the tensor and its name, unless this is a message."""
         if nbytes <= _JOINED_BYTES:
-            record = [view_of(b"".join([head, *[array.tobytes() for array in arrays]]))]
+            views = [view_of(b"".join([head, *[array.tobytes() for array in arrays]]))]
         else:
-            record = [view_of(head), *[byte_view(array) for array in arrays if array.nbytes]]
+            views = [view_of(head), *[byte_view(array) for array in arrays if array.nbytes]]
         small = nbytes <= PIECE_BYTES
-        count = self._output.write_now(record) if small else 0
+        count = self._output.write_now(views) if small else 0
         if count < len(head) + nbytes:
-            drop_bytes(record, count)
-            rest = partial(self._store, self._output.write_rest, record)
-            what = "a message" if message else self._spec(arrays[0], name)
+            drop_bytes(views, count)
+            rest = partial(self._store, self._output.write_rest, views)
+            what = "a message" if record is None else self._spec(*record)
             await self._run(rest, what, small=small, begun=count > 0)
         self._operation.meter.add(nbytes)
 

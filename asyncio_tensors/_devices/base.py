@@ -9,7 +9,7 @@ import numpy as np
 
 from .._core import Array, CastError, DeviceError, DType, Layout, Shape, Span
 from .._native import Cast, Driver
-from .._runtime import Ring, Workers
+from .._runtime import Workers
 
 Copy: TypeAlias = tuple[Span, Span] | tuple[Span, Span, Cast]
 """A target and a source, of one shape. For a cast, they are spans of elements."""
@@ -115,8 +115,9 @@ class DeviceBackend(ABC):
         """The error to report for a code that its driver gave. This does not block."""
         return DeviceError(f"{self.name}: its driver gave the error {code}")
 
-    def pin_ring(self, ring: Ring) -> None:  # noqa: B027
-        """Make `ring` fit for this device's copies."""
+    def pin(self, span: Span) -> Callable[[], None]:
+        """For a GPU: page-lock host memory, and give the function that undoes that."""
+        raise NotImplementedError
 
     def may_be_pinned(self, span: Span) -> bool:
         """Whether both ends of some host memory are pinned. If its middle is not, a copy fails."""

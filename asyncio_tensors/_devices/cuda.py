@@ -35,7 +35,6 @@ from .._core import (
 )
 from .._native import Cast
 from .._runtime import (
-    Ring,
     Workers,
     host_empty,
     thread_state,
@@ -269,12 +268,9 @@ class Cuda(DeviceBackend):
                 self.cupy.cuda.runtime.setDevice(gpu)
                 self.cupy.cuda.runtime.deviceSynchronize()
 
-    def pin_ring(self, ring: Ring) -> None:
-        def pin(span: Span) -> Callable[[], None]:
-            self.register(span)
-            return partial(self.unregister, span)
-
-        ring.pin(pin)
+    def pin(self, span: Span) -> Callable[[], None]:
+        self.register(span)
+        return partial(self.unregister, span)
 
     def register(self, span: Span) -> None:
         """Page-lock host memory for every GPU."""

@@ -2,7 +2,7 @@
 
 from .allocate import ON_HOST, Destination, await_producers, mismatch, operand_move, part_layout
 from .codecs import BlobReader, DeflateSink, Digest, Sum
-from .copy import copy_many, copy_values, issue_direct
+from .copy import copy_many, copy_values, cursor_over, issue_direct
 from .cursor import BUFFER_BYTES, SMALL_BYTES, Cursor, EndOfDataError
 from .overlaps import Overlaps
 from .plan import Move, Plan

@@ -27,9 +27,9 @@ _BYTE = np.dtype(np.uint8)
 class _SpanSource(LocalSource):
     located = True
 
-    def __init__(self, spans: Sequence[Span], label: str) -> None:
+    def __init__(self, spans: Sequence[Span], label: str, start: int) -> None:
         self._spans = [span.merged() for span in spans]
-        self._starts = list(accumulate((span.nbytes for span in spans), initial=0))
+        self._starts = list(accumulate((span.nbytes for span in spans), initial=start))
         super().__init__(label, self._starts[-1])
 
     def extents(self, offset: int, nbytes: int, lane: int = 0) -> list[Extent]:
@@ -51,9 +51,11 @@ class _SpanSource(LocalSource):
         MoveJob(pieces).run()
 
 
-def cursor_over(transfer: Transfer, spans: Sequence[Span], label: str = "") -> Cursor:
-    """Reads the bytes of some host spans, each in C order, end to end."""
-    return Cursor(_SpanSource(spans, label).on(transfer.proactor), transfer.pool)
+def cursor_over(
+    transfer: Transfer, spans: Sequence[Span], label: str = "", start: int = 0
+) -> Cursor:
+    """Reads the bytes of some host spans, each in C order, end to end from offset `start` on."""
+    return Cursor(_SpanSource(spans, label, start).on(transfer.proactor), transfer.pool)
 
 
 def _direct_device(

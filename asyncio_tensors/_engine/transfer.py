@@ -83,7 +83,7 @@ class Transfer:
     async def pinned_ring(self, device: DeviceBackend) -> Ring:
         ring = self.ring(device)
         if device.gpu is not None and not ring.pin_tried:
-            await wait_or_cancel(self.proactor.waiters.submit(device.pin_ring, ring))
+            await wait_or_cancel(self.proactor.waiters.submit(ring.pin, device.pin))
         return ring
 
     def track(self, copies: Future[Any], stop: Callable[[], None] | None = None) -> None:

@@ -28,7 +28,9 @@ from .file_sinks import (
 )
 from .files import FileSource, expand, open_without_waiting, read_at, sync_file
 from .folders import Folder, LocalFolder, folder_at
+from .inbox import Claim, Inbox, receive_descriptors
 from .local import LocalSource, MemorySource
+from .outbox import Outbox
 from .permissions import Permissions
 from .remote import list_url, open_url
 from .remote.download import RemoteSource, Version, not_found
@@ -53,5 +55,6 @@ from .resolve import (
     resolve_target,
 )
 from .seekable import FileStream, MemoryStream, VectoredStream
+from .segments import Segment
 from .sinks import BufferedSink, NullSink, RewriteSink
 from .sources import JoinedSource, PieceSource, Rewindable, Spool, first_bytes

@@ -19,6 +19,7 @@ from .moves import (
 )
 from .receive import WINDOW_BYTES, Inlet, Receive, Received
 from .rows import Gather, RowColumn, RowFile, RowFiles, RowOrder, RowSegment, RowTarget
+from .shared import SharedMemory
 from .small_files import ReadFiles
 from .uploads import (
     HOST_DRIVER,

@@ -18,6 +18,7 @@ from .._engine import (
     place,
     read_plan,
 )
+from .._io import Inbox
 from .._runtime import host_empty
 from .frames import Framer
 from .records import RecordStream
@@ -71,6 +72,32 @@ def take_buffered(framer: Framer) -> list[Run]:
                 records.take_cached_header(whole=True)
     records.transfer.meter.add(moved)
     return runs
+
+
+def take_shared(framer: Framer, inbox: Inbox) -> list[Run]:
+    """Ordinary npy records in shared memory, whose references and headers are buffered."""
+    records, runs = framer.records, []
+    data, number, start = records.cursor.buffered, records.count, records.cursor.position
+    while records.repeats and (size := inbox.reference_bytes(data)) and len(data) >= size + 10:
+        end = size + 10 + data[size + 8] + (data[size + 9] << 8)
+        parts = inbox.parts(data[:size])
+        layout = len(parts) == 1 and framer.layout(data[size:end].tobytes(), parts[0][1])
+        if not layout or (memory := inbox.lend(*parts[0])) is None:
+            break
+        runs.append(run := Run(f"arr_{number}", number, 1, layout, None, start, end))
+        run.lie_in(memory, 0)
+        data, number, start = data[end:], number + 1, start + end
+    if runs:
+        inbox.ring()
+        records.take_read(runs)
+    return runs
+
+
+async def read_shared(records: RecordStream, destination: Destination) -> Run:
+    """The pending record, whose values lie in shared memory. A failure leaves it next."""
+    stored = records.pending[0]
+    [array] = await records.read_values([stored], destination, {})
+    return _take_run(records, array, destination.layout(stored))
 
 
 async def place_runs(records: RecordStream, destination: Destination, runs: Sequence[Run]) -> None:

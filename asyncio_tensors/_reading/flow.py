@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from .._engine import BUFFER_BYTES, Cursor
+from .._io import Inbox
 
 
 class FlowControl:
@@ -19,6 +20,11 @@ class FlowControl:
     window = BUFFER_BYTES
     min_bytes_before_alloc = large_read_ahead = 0
     watchable = mixed = False
+
+    @property
+    def inbox(self) -> Inbox | None:
+        """Where values lie that the peer passes through shared memory, if it may."""
+        return None
 
     @property
     def crowded(self) -> bool:

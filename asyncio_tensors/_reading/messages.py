@@ -15,7 +15,7 @@ from .._core import (
     variables,
     without_marks,
 )
-from .._engine import SMALL_BYTES, Destination, EndOfDataError, read_tensors
+from .._engine import SMALL_BYTES, Destination, EndOfDataError
 from .._formats import NPY, SAFETENSORS, SNIFF_BYTES, WriteOptions
 from .._runtime import pace
 from .headers import parse_header, with_source_name
@@ -74,6 +74,9 @@ class IncomingMessage:
                 raise self._truncated(cut.offset) from None
         self.end = self._origin + self._index.end
         self.nbytes, self.count = self.end - cursor.position, len(self._index.tensors)
+        if records.shared is not None:
+            records.place_shared(self.end)
+            self.end = cursor.position
         if source.size is not None and self.end > source.size:
             raise self._truncated(source.size)
         with with_source_name(source, self.start):
@@ -85,12 +88,13 @@ class IncomingMessage:
             f"that starts at offset {self.start:,}"
         )
 
-    async def await_bytes(self, nbytes: int) -> memoryview:
+    async def await_bytes(self, nbytes: int) -> None:
         """Wait for the first bytes of its values."""
+        if self._records.shared is not None:
+            return
         data = await self._records.cursor.need(nbytes := min(nbytes, self.nbytes))
         if len(data) < nbytes:
             raise self._truncated(self._records.cursor.position + len(data))
-        return data
 
     async def read(self, destination: Destination) -> Message:
         """Read the message. On a device, it is complete once the transfer's copies are."""
@@ -101,7 +105,7 @@ class IncomingMessage:
         for stored in index.tensors:
             if stored.error or stored.blob.checksum or not destination.takes_as_stored:
                 records.check(stored, destination)
-        if destination.takes_as_stored and self.nbytes <= SMALL_BYTES:
+        if destination.takes_as_stored and self.nbytes <= SMALL_BYTES and not records.shared:
             await self.await_bytes(self.nbytes)
             read = records.copy_buffered(index.tensors, destination, self._origin)
         if read is not None:
@@ -113,7 +117,7 @@ class IncomingMessage:
                 tensors.append(each._replace(blob=blob))
                 await pace()
             outs = await host_outs(records, tensors, parts)
-            read = await read_tensors(records.transfer, records.cursor, tensors, destination, outs)
+            read = await records.read_values(tensors, destination, outs)
             by_name = {each.name: array for each, array in zip(tensors, read, strict=True)}
             arrays = {each.name: by_name[each.name] for each in index.tensors}
         await self.skip()

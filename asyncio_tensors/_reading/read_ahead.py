@@ -50,7 +50,7 @@ from .._runtime import (
     pace,
     release_frames,
 )
-from .batches import is_small, next_batch, place_runs, take_buffered
+from .batches import is_small, next_batch, place_runs, read_shared, take_buffered, take_shared
 from .flow import FlowControl
 from .frames import Framer
 from .messages import IncomingMessage, is_message
@@ -58,6 +58,7 @@ from .prefetch import Prefetch
 from .receiving import StreamPrefetch
 from .records import RecordStream
 from .runs import Run
+from .shared import SharedValues
 from .variables import Pair, assembled, pairs_in
 
 READ_AHEAD_BYTES = 16 << 20
@@ -196,20 +197,34 @@ class ReadAhead:
 
     def _take_arrived(self) -> bool:
         if not self._has_room():
+            self.following = True
             return False
         records = self.records
         try:
             more = records.cursor.refill(self.flow.receive_now)
             if not records.cursor.buffered:
                 self.ended = True
-            elif records.take_cached_header(whole=True) and (runs := take_buffered(self._framer)):
-                self._publish(runs)
+            elif self._take_at_hand():
                 return not more and self._at_rest()
         except BlockingIOError:
             return True
         except Exception as error:
             self.failure = error
         return False
+
+    def _take_at_hand(self) -> bool:
+        """Publish the buffer's first records, as far as they need no wait. False if none."""
+        records, inbox, before = self.records, self.flow.inbox, self.produced
+        while not records.pending and records.cursor.buffered:
+            if inbox is not None and (runs := take_shared(self._framer, inbox)):
+                self._publish(runs)
+                continue
+            if records.take_cached_header(whole=True) and (runs := take_buffered(self._framer)):
+                self._publish(runs)
+                if inbox is not None and inbox.reference_bytes(records.cursor.buffered):
+                    continue
+            break
+        return self.produced > before
 
     async def _next_tensor(self) -> StoredTensor | IncomingMessage | None:
         """The next one that is wanted."""
@@ -224,6 +239,8 @@ class ReadAhead:
                     self._asked = []
                     self._pairs.clear()
                     self._cast(floats_only=False)
+                if (inbox := self.flow.inbox) is not None:
+                    records.shared = await SharedValues.find(records.cursor, inbox)
                 mixed = records.repeats or (self.mixed and records.format is None)
                 if mixed and is_message(await records.cursor.need(SNIFF_BYTES)):
                     return IncomingMessage(records)
@@ -233,6 +250,8 @@ class ReadAhead:
                 self._begin(records.format)
             if tensor is None:
                 break
+            if records.shared is not None and not records.shared.placed:
+                records.place_shared(tensor.end)
             if records.wants(tensor) or tensor.name in self._pairs:
                 return tensor
             records.take()
@@ -301,6 +320,10 @@ class ReadAhead:
                 return
             self.wakeup.fire()
             records.check(tensor, destination)
+            if records.shared is not None:
+                if not self.eager or await self._read_shared(tensor):
+                    return
+                continue
             small = is_small(tensor)
             if small and self.budget != self._budget:
                 self.budget = self._budget
@@ -412,6 +435,22 @@ class ReadAhead:
             layout = Layout(dtype, pair.spec.shape, halves[name].nbytes)
             self._publish([Run(name, 0, 1, layout, whole, start, records.boundary - start)])
 
+    async def _read_shared(self, tensor: StoredTensor) -> bool:
+        """And those at hand after it. True if the next task is to `follow`."""
+        self.budget, mark = self._large_budget, None
+        await self.flow.borrow(tensor.layout.nbytes)
+        try:
+            run = await read_shared(self.records, self.destination)
+            mark = self.produced + run.cost
+        finally:
+            self.flow.repay(mark)
+        self._publish([run])
+        if self._may_follow:
+            with self.guard():
+                self._take_at_hand()
+            self.following = self._at_rest()
+        return self.following
+
     async def _read_large(self, tensor: StoredTensor) -> None:
         if self.flow.min_bytes_before_alloc:
             await self.buffer(tensor, min(tensor.layout.nbytes, self.flow.min_bytes_before_alloc))
@@ -457,6 +496,6 @@ class ReadAhead:
             self.upcoming = None
             with self.guard(reading_into(tensor)):
                 outs = {records.take().name: out}
-                await read_tensors(transfer, records.cursor, [tensor], self.destination, outs)
+                await records.read_values([tensor], self.destination, outs)
                 await transfer.drain()
             self.flow.count(1, tensor.layout.nbytes)

@@ -5,7 +5,7 @@ import math
 import operator
 import zlib
 from collections import deque
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import lru_cache
@@ -32,6 +32,7 @@ from .._core import (
     reasons,
     view_of,
 )
+from .._devices import Operand
 from .._engine import (
     BUFFER_BYTES,
     SMALL_BYTES,
@@ -74,6 +75,7 @@ from .library import library_header
 from .logs import RowsSource
 from .runs import Run
 from .sharded import open_sharded, open_split, read_json
+from .shared import SharedValues
 from .tiles import open_step
 
 T = TypeVar("T")
@@ -137,6 +139,7 @@ class RecordStream:
         stray: A message for each run of bytes that is neither a tensor's nor padding.
         padded: Padding follows the last tensor, as far as is known.
         apart: Tensors that its owner reads in a way of its own, so that `wants` refuses them.
+        shared: The current record's values, if they lie in shared memory and have not been read.
         singly: Records are told apart by name, so none is taken in a run with others.
     """
 
@@ -163,6 +166,7 @@ class RecordStream:
         self._skip_unreadable = skip_unreadable and names is None
         self._tells_stray, self._with_gaps = tells_stray, tells_stray or skip_unreadable
         self.apart: Collection[str] = ()
+        self.shared: SharedValues | None = None
         self.stray: list[str] = []
         self.padded = self._zeros = False
         self._cleanup: AsyncExitStack | None = None
@@ -216,7 +220,8 @@ class RecordStream:
         """The next tensor, or None at a clean end."""
         await pace()
         if not self.pending:
-            await self.finish_record()
+            if self.shared is None:  # else its reference has been taken, and its header is next
+                await self.finish_record()
             if self.format is None:
                 await self._read_first_header()
             elif self.format.repeats:
@@ -306,7 +311,7 @@ class RecordStream:
         except EndOfDataError as end:
             raise self.truncated(end.offset) from None
         self.pending.clear()
-        self.boundary = self._end
+        self.boundary, self.shared = self._end, None
 
     async def skip_to(self, end: int, format: Format) -> None:
         """Go on at `end`, after a message, with records of `format`."""
@@ -448,6 +453,22 @@ class RecordStream:
         self._accept(index)
         return True
 
+    def place_shared(self, end: int) -> None:
+        """After a header whose values would reach to `end`: the next record follows it at once."""
+        assert self.shared is not None
+        self.shared.place(self.cursor.position, end)
+        self._end = self.cursor.position
+
+    async def read_values(
+        self, tensors: Sequence[StoredTensor], destination: Destination, outs: Mapping[str, Operand]
+    ) -> list[Array]:
+        """As `read_tensors`, for all of the current record, wherever its values lie."""
+        if self.shared is None:
+            return await read_tensors(self.transfer, self.cursor, tensors, destination, outs)
+        arrays = await self.shared.read(self.transfer, tensors, destination, outs)
+        self.shared = None
+        return arrays
+
     def copy_buffered(
         self, tensors: Sequence[StoredTensor], destination: Destination, origin: int = 0
     ) -> list[Array] | None:
@@ -575,6 +596,8 @@ class RecordStream:
 
     async def buffer(self, stored: StoredTensor, nbytes: int) -> None:
         """Wait until the first `nbytes` of a tensor are in the cursor's buffer."""
+        if self.shared is not None:
+            return
         try:
             await self.cursor.advance_to(stored.start)
             held = len(await self.cursor.need(nbytes))

@@ -232,11 +232,11 @@ class Output:
     async def write(self, transfer: Transfer, items: Items) -> None:
         await self._all_or_nothing(self._write(transfer, items))
 
-    def head(self, spec: TensorSpec) -> bytes | None:
-        """What goes before the next tensor's values, if they then follow as they lie in C order."""
-        record = self._encoder.record(spec, self._opened.written, fortran=False)
+    def head(self, spec: TensorSpec, *, fortran: bool = False) -> bytes | None:
+        """What goes before the next tensor's values, if they then follow as they lie."""
+        record = self._encoder.record(spec, self._opened.written, fortran=fortran)
         layout = record.layout
-        plain = not (record.needs_crc or layout.fortran) and record.back_at is None
+        plain = not record.needs_crc and layout.fortran == fortran and record.back_at is None
         return record.prefix + record.inner if plain and layout.dtype == spec.dtype else None
 
     def write_now(self, record: list[memoryview]) -> int:

@@ -123,7 +123,7 @@ class ShardedOutput(CheckpointOutput):
             self.intact = False
             raise
 
-    def head(self, spec: TensorSpec) -> bytes | None:
+    def head(self, spec: TensorSpec, *, fortran: bool = False) -> bytes | None:
         return super().head(spec) if self._shard_of[spec.name] == self._number else None
 
     async def _write_index(self) -> None:

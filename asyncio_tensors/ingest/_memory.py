@@ -50,6 +50,12 @@ class Memory:
         """Reserve memory without waiting. A negative number gives it back."""
         self._main.change(standing=nbytes)
 
+    def try_set_aside(self, nbytes: int) -> bool:
+        """As `set_aside`, unless over half of the memory would then be."""
+        if fits := nbytes <= 0 or self.standing + nbytes <= self.limit // 2:
+            self.set_aside(nbytes)
+        return fits
+
     def try_extend(self, loan: Loan, nbytes: int) -> Loan | None:
         """A loan of `nbytes` in place of a smaller one, ahead of the queue."""
         loan.budget.change(lent=-loan.nbytes, serve=False)

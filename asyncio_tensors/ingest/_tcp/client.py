@@ -17,6 +17,7 @@ from ..._runtime import Place
 from .._bounds import IDLE_SECONDS, TimeoutPolicy, seconds
 from .._faults import PeerGoneError
 from .connection import Connection, TlsConnection, check_context
+from .local import LocalClient
 from .sockets import Address, dial
 from .streams import ClientFlow, reader_of, writer_of
 
@@ -39,15 +40,22 @@ async def connected(
     operation: Operation,
     pool: ProactorPool | None,
     tell: Callable[[Connection], object] | None = None,
+    *,
+    share: bool = True,
 ) -> AsyncIterator[tuple[Reader, Writer]]:
     opened: list[socket.socket] = []
+    connection: Connection | None = None
+    label, proactor, local = str(address), operation.proactor, bool(address.path and not context)
     try:
-        await operation.execute(Place.POOL_LOOP, partial(dial, address, operation.proactor, opened))
-        if context is None:
-            connection = Connection(opened[0], str(address), TimeoutPolicy(), operation.proactor)
+        work = partial(dial, address, proactor, opened, announced=local)
+        await operation.execute(Place.POOL_LOOP, work)
+        if local:
+            connection = LocalClient(opened[0], label, proactor, share=share)
+        elif context is None:
+            connection = Connection(opened[0], label, TimeoutPolicy(), proactor)
         else:
             connection = TlsConnection(
-                opened[0], str(address), TimeoutPolicy(), operation.proactor, context, address.host
+                opened[0], label, TimeoutPolicy(), proactor, context, address.host
             )
             await operation.execute(Place.POOL_LOOP, connection.shake_hands)
         if tell is not None:
@@ -59,6 +67,8 @@ async def connected(
             yield reader, writer
         await connection.linger(0)
     finally:
+        if connection is not None:
+            connection.close()
         for sock in opened:
             sock.close()
 
@@ -113,6 +123,7 @@ def connect(
     path: str | os.PathLike[str] | None = None,
     ssl: SSLContext | None = None,
     device: DeviceLike = None,
+    shared_memory: bool = True,
     drain_timeout: float | None = IDLE_SECONDS,
     limits: Limits | None = None,
     pool: ProactorPool | None = None,
@@ -127,6 +138,7 @@ def connect(
         path: A Unix socket, in place of a port.
         ssl: Use TLS. The server's certificate must be for `host`.
         device: Where replies go.
+        shared_memory: As for `serve`.
         drain_timeout: How many seconds leaving waits, before it raises `TimeoutError`. With None
             there is no limit, and with 0 it does not wait.
         limits: For replies.
@@ -135,4 +147,5 @@ def connect(
     address = server_address(host, port, path, ssl)
     wait = math.inf if drain_timeout is None else seconds("drain_timeout", drain_timeout, zero=True)
     operation = Operation("bytes_read", pool, limits, None)
-    return _with_verdict(connected(address, ssl, device, operation, pool), wait)
+    connection = connected(address, ssl, device, operation, pool, share=shared_memory)
+    return _with_verdict(connection, wait)

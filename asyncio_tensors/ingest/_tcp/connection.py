@@ -16,7 +16,7 @@ from time import monotonic
 import anyio
 
 from ..._core import drop_bytes, view_of
-from ..._io import ChannelSink, Readiness, SocketChannel, queued_bytes
+from ..._io import ChannelSink, Inbox, Readiness, SocketChannel, queued_bytes
 from ..._runtime import Proactor, pace
 from .._bounds import Allowance, TimeoutPolicy
 from .._faults import PeerGoneError, TooSlowError, blame
@@ -33,9 +33,11 @@ class Connection:
             silent peer idle: otherwise, it may well be waiting for us.
         draining: Silence between records now counts as the end.
         watchable: The socket is readable whenever `receive_now` has something to give.
+        inbox: Where the peer's values may lie in shared memory.
     """
 
     watchable = True
+    inbox: Inbox | None = None
 
     def __init__(
         self, sock: socket.socket, label: str, timeouts: TimeoutPolicy, proactor: Proactor

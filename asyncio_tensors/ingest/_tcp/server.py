@@ -40,7 +40,8 @@ from .._clients import Client, current_client
 from .._faults import BusyError, Counters, Stats, log, refuse, report
 from .._memory import Memory
 from .connection import Connection, TlsConnection, check_context
-from .sockets import Address, Listener, spare_descriptors
+from .local import LocalServer, is_announced
+from .sockets import Address, Listener, plenty_of_descriptors, spare_descriptors
 from .streams import ServerFlow, error_line, reader_of, writer_of
 
 Handler: TypeAlias = Callable[[Reader, Writer], Awaitable[object]]
@@ -140,8 +141,9 @@ class Server(Handle):
         _sock: socket.socket | None = None,
         _drain_timeout: float | None = None,
         _exposed: bool = False,
+        _share: bool = True,
     ) -> None:
-        self._sock, self._exposed = _sock, _exposed
+        self._sock, self._exposed, self._share = _sock, _exposed, _share
         self._drain_timeout = _timeouts.timeout if _drain_timeout is None else _drain_timeout
         self._new_operation = partial(Operation, "bytes_read", _pool, _limits, None)
         super().__init__(self._new_operation())
@@ -219,7 +221,7 @@ class Server(Handle):
             elif not spare_descriptors(sock):
                 limit = "of open files (ulimit -n)"
             else:
-                self._admit(sock, label)
+                self._admit(sock, label, is_announced(peer))
                 return
             busy = BusyError(f"the server is at its limit {limit}")
             reason = refuse(busy, label, self._counters)
@@ -231,9 +233,15 @@ class Server(Handle):
             raise
         sock.close()
 
-    def _admit(self, sock: socket.socket, label: str) -> None:
+    def _admit(self, sock: socket.socket, label: str, announced: bool) -> None:
         operation = self._new_operation()  # on the least busy proactor
-        if self._ssl is None:
+        connection: Connection
+        if announced and self._ssl is None and plenty_of_descriptors(sock):
+            connection = LocalServer(
+                sock, label, self._timeouts, operation.proactor, share=self._share
+            )
+            connection.greet(self._memory.try_set_aside)
+        elif self._ssl is None:
             connection = Connection(sock, label, self._timeouts, operation.proactor)
         else:
             connection = TlsConnection(
@@ -248,11 +256,12 @@ class Server(Handle):
         window = BUFFER_BYTES if few else self._window
         watch = len(self._connections) < _MOST_WATCHED
         flow = ServerFlow(connection, window, self._memory, self._counters, watch=watch)
-        task = operation.start(
-            Place.CALLER_LOOP,
-            partial(self._converse, operation, flow, next(_numbers)),
-            background=True,
-        )
+        try:
+            work = partial(self._converse, operation, flow, next(_numbers))
+            task = operation.start(Place.CALLER_LOOP, work, background=True)
+        except BaseException:
+            connection.close()
+            raise
         standing = _WINDOWS_PER_CONNECTION * window
         self._connections[task] = flow
         self._memory.set_aside(standing)
@@ -313,6 +322,7 @@ def serve(
     ssl: SSLContext | None = None,
     insecure: bool = False,
     device: DeviceLike = None,
+    shared_memory: bool = True,
     max_connections: int = 1024,
     max_buffered_bytes: int = BUFFERED_BYTES,
     idle_timeout: float | None = IDLE_SECONDS,
@@ -336,6 +346,8 @@ def serve(
         insecure: Listen off loopback without TLS, or with a `store` that has no token. By default
             that is a `ValueError`.
         device: Where the handlers' readers put tensors.
+        shared_memory: Over a Unix socket on Linux, pass large values through shared memory, if the
+            other end is this library too, and of the same user.
         max_connections: Further clients are turned away, as they are if few descriptors are left.
         max_buffered_bytes: The memory for the tensors of all connections. A tensor waits, and so
             does its sender, until there is room for it.
@@ -373,4 +385,5 @@ def serve(
         sock,
         None if drain_timeout is None else seconds("drain_timeout", drain_timeout, zero=True),
         exposed,
+        shared_memory,
     )

@@ -11,6 +11,7 @@ import anyio
 
 from ..._core import quote_path, whole_number
 from ..._runtime import Proactor, wait_detached
+from .local import announce
 
 _BACKLOG = 4096
 _SPARE_DESCRIPTORS = 64
@@ -62,6 +63,12 @@ def spare_descriptors(accepted: socket.socket) -> bool:
     return limit < 0 or accepted.fileno() < limit - min(_SPARE_DESCRIPTORS, limit // 4)
 
 
+def plenty_of_descriptors(accepted: socket.socket) -> bool:
+    """Whether a connection may take some more, with no fear of shutting out others."""
+    limit = os.sysconf("SC_OPEN_MAX")
+    return limit < 0 or accepted.fileno() < limit // 4
+
+
 class Listener:
     """A listening socket. Making one and closing it both block."""
 
@@ -100,13 +107,17 @@ class Listener:
                 os.unlink(self._file[0])
 
 
-async def dial(address: Address, proactor: Proactor, opened: list[socket.socket]) -> None:
+async def dial(
+    address: Address, proactor: Proactor, opened: list[socket.socket], *, announced: bool
+) -> None:
     """Connect to the first of the host's addresses that answers; the socket goes in `opened`."""
     failure: OSError | None = None
     for family, place in await wait_detached(proactor.waiters.submit(address.resolve)):
         try:
             opened.append(sock := socket.socket(family))
             sock.setblocking(False)
+            if announced:
+                announce(sock)
             try:
                 sock.connect(place)
             except BlockingIOError:

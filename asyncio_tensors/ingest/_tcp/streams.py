@@ -11,13 +11,15 @@ from ..._api import DeviceLike, Operation, ProactorPool, Reader, Writer
 from ..._core import quote
 from ..._engine import SMALL_BYTES, Cursor
 from ..._formats import SNIFF_BYTES, WriteOptions
-from ..._io import Sink, StreamSource, Writing, at_once
+from ..._io import Inbox, Sink, StreamSource, Writing, at_once
 from ..._reading import READ_AHEAD_BYTES, FlowControl, Run
 from ..._runtime import Place, Proactor, pace
 from ..._writing import Target
 from .._faults import Counters, blame
 from .._memory import Loan, Memory
 from .connection import Connection
+from .local import LocalConnection
+from .sharing import SharingWriter
 
 _ERROR = b"ERROR "
 _REASON_BYTES = 4096
@@ -37,6 +39,10 @@ class ConnectionFlow(FlowControl):
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.watchable = connection.watchable
+
+    @property
+    def inbox(self) -> Inbox | None:
+        return self.connection.inbox
 
     async def watch(self, arrived: Callable[[], bool]) -> None:
         await self.connection.watch(arrived)
@@ -118,9 +124,11 @@ class ServerFlow(ConnectionFlow):
 
     async def next_record(self, cursor: Cursor) -> bool:
         connection = self.connection
+        # Shared memory holds a number of records, as the kernel holds a number of bytes.
+        position = cursor.position + (SMALL_BYTES * self.inbox.claimed if self.inbox else 0)
         if connection.draining:
-            self._last_start = min(self._last_start, cursor.position + _DRAIN_BYTES)
-        if cursor.position > self._last_start:
+            self._last_start = min(self._last_start, position + _DRAIN_BYTES)
+        if position > self._last_start:
             self.ended = True
             self.cut_off |= cursor.available() > 0
         connection.incoming.renew()
@@ -273,4 +281,7 @@ def reader_of(
 def writer_of(connection: Connection, pool: ProactorPool | None) -> Writer:
     opener = at_once(partial(_ConnectionSink, connection), Place.POOL_LOOP, small=True)
     target = Target(opener, "npy", WriteOptions(), Writing(), None, None, named=False)
-    return Writer(Operation("bytes_written", pool, None, None), target, None)
+    operation = Operation("bytes_written", pool, None, None)
+    if isinstance(connection, LocalConnection):
+        return SharingWriter(operation, target, connection)
+    return Writer(operation, target, None)
