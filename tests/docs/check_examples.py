@@ -20,6 +20,7 @@ EXAMPLES = sorted(ROOT.glob("examples/[!._]*"))
 PRINTS = {
     "batched_inference.py": ["100 requests were answered"],
     "busy_service.py": [r"[1-9]\d* busy requests.*\n.* and right: True"],
+    "image_workers.py": ["300 images in .*\nThe results are right: True"],
     "ingest_service.py": ["again: duplicate", "{'sequence': 19}", "200 rows are restored"],
     "load_model.py": [r"under \d+ requests; 0 torn", "does not fit the module"],
     "quickstart.py": ["Checkpoint to .*: 32 tensors.*\n.*right", "Live feed: 64 .*\n.*right"],
