@@ -53,7 +53,7 @@ def check_meta(label: str, left: list[Weight]) -> None:
 
 
 @cache
-def _function_mode(torch: Any) -> Any:
+def function_mode(torch: Any) -> Any:
     """Within one, each torch function that its thread calls goes through its handler."""
 
     class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -164,7 +164,7 @@ class Finish:
         self._given = set(map(id, state.values()))
         module._load_state_dict_post_hooks[id(self)] = self._note_keys
         try:
-            with _function_mode(self._torch)(self._call):
+            with function_mode(self._torch)(self._call):
                 result = module.load_state_dict(state, **({} if strict else {"strict": False}))
         except RuntimeError as error:
             if self._error is not None:

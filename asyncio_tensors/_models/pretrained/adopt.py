@@ -6,6 +6,7 @@ from typing import Any
 
 from ..._core import listing, quote
 from ..._runtime import job_checkpoint
+from ..finish import function_mode
 from .settings import Settings
 from .state import StateDict, Tensors
 
@@ -25,7 +26,13 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def _from_pretrained(settings: Settings, tensors: Tensors) -> Any:
+def _paced(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Building a model is a long stretch of Python, in which only torch's calls can be seen."""
+    job_checkpoint()
+    return function(*args, **options)
+
+
+def _from_pretrained(torch: Any, settings: Settings, tensors: Tensors) -> Any:
     def wait() -> None:  # nothing is swapped at this point, so a slow source holds up no other
         _turn.release()
         try:
@@ -34,8 +41,7 @@ def _from_pretrained(settings: Settings, tensors: Tensors) -> Any:
             _turn.acquire()
 
     options = settings.options | {"ignore_mismatched_sizes": True, "output_loading_info": True}
-    with _turn:
-        job_checkpoint()
+    with _turn, function_mode(torch)(_paced):
         return settings.model_class.from_pretrained(
             None,
             config=settings.config,
@@ -69,7 +75,7 @@ def _check_names(label: str, model: Any, info: dict[str, Any]) -> None:
 def adopt(torch: Any, settings: Settings, tensors: Tensors, name: str, strict: bool) -> Any:
     """What `from_pretrained` returns, all on the tensors' device, and called `name`."""
     try:
-        model, info = _from_pretrained(settings, tensors)
+        model, info = _from_pretrained(torch, settings, tensors)
     finally:
         tensors.free()
     if not settings.options.get("ignore_mismatched_sizes"):

@@ -73,7 +73,7 @@ class ModelFiles:
         self.texts[name] = bytes(text)
         if name == CONFIG and source.local and not self._folder.local:
             # It is from Hugging Face's cache, which is all there is if the Hub is out of reach.
-            self._absent += (ConnectionError, TimeoutError)
+            self._absent = (OSError,)
 
     async def _read_all(self, operation: Operation, *, needs_config: bool) -> None:
         if needs_config:

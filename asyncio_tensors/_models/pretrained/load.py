@@ -46,7 +46,9 @@ def _checked(model_class: Any, options: dict[str, Any]) -> dict[str, Any]:
             f"model_class must be a model class of transformers, such as AutoModel, not {found}"
         )
     for name, advice in _REFUSED.items():
-        if options.pop(name, None) not in (None, False):
+        if (value := options.pop(name, None)) is not None and (
+            value is not False or name == "token"
+        ):
             raise TypeError(f"load_pretrained does not take {quote(name)}; {advice}")
     return options
 
@@ -114,7 +116,7 @@ async def load_pretrained(
         names = checkpoint_names(variant, use_safetensors)
         if (named := getattr(settings.config, "transformers_weights", None)) is not None:
             names = [files.inside(named)]
-        kind = kind or settings.config.dtype
+        kind = kind or torch_dtype(torch, settings.config.dtype)
         async with AsyncExitStack() as last, AsyncExitStack() as stack:
             unopened = partial(Archive, (pool, limits, None), _format=None)
             archive = await files.open_checkpoint(names, unopened, stack)

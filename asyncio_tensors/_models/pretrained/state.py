@@ -14,7 +14,7 @@ import numpy as np
 from ..._api import Archive, to_torch
 from ..._core import FormatError, Overflow, quote, reasons
 from ..._devices import Operand, operand
-from ..._runtime import Cancelled, Future, block, block_on, host_empty, job_checkpoint
+from ..._runtime import Cancelled, Future, all_done, block, block_on, host_empty, job_checkpoint
 from ..copies import checked_cast
 from ..threads import TorchThread
 
@@ -66,6 +66,7 @@ class Tensors:
         self._torch, self._thread, self._archive = torch, thread, archive
         self._overflow = overflow
         self._arrived: Future[None] = Future()
+        self._takes: list[Future[None]] = []
         self.device, self.label = device, archive._opened().source.label
         if archive.unreadable:
             raise FormatError(f"{self.label}: tensor {reasons(archive.unreadable)}")
@@ -107,11 +108,16 @@ class Tensors:
     def _take(self, name: str, dtype: Any) -> Any:
         """On a thread of transformers'."""
         self.wait()
-        if (tensor := self._tensors.pop(name, None)) is None:
-            raise Cancelled
-        if dtype in (None, tensor.dtype):
-            return tensor
-        return self._thread.run(self._converted, name, tensor, dtype)
+        taken: Future[None] = Future()
+        self._takes.append(taken)
+        try:
+            if (tensor := self._tensors.pop(name, None)) is None:
+                raise Cancelled
+            if dtype in (None, tensor.dtype):
+                return tensor
+            return self._thread.run(self._converted, name, tensor, dtype)
+        finally:
+            taken.finish(None)
 
     def slices(self) -> dict[str, _Slice]:
         return {name: _Slice(partial(self._take, name)) for name in self._stored}
@@ -129,6 +135,7 @@ class Tensors:
             self._arrived.fail(Cancelled())
 
     def free(self) -> None:
-        """Drop those that were not taken."""
+        """Drop the rest, and wait for those being taken: after an error, transformers does not."""
         self.outs.clear()
         self._tensors.clear()
+        block(all_done(self._takes))
