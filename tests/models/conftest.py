@@ -1,4 +1,4 @@
-"""These tests need torch. Those of test_transformers.py also download two small models."""
+"""These tests need torch. Those of test_transformers.py also download three small models."""
 
 from importlib.util import find_spec
 

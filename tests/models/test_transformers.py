@@ -1,100 +1,67 @@
-"""Real models give the same outputs through `load_model` as through `from_pretrained`."""
+"""Published models give the same outputs through `load_pretrained` as through `from_pretrained`.
+
+TENSORS_NEED_MODELS=1 downloads three small ones, and TENSORS_NEED_MODELS=all the rest as well,
+which is 3 GB. DETR then needs timm.
+"""
 
 import os
+import wave
 from pathlib import Path
 
+import numpy as np
 import pytest
-import torch
 
 import asyncio_tensors as at
 
-from ..io.remote.conftest import isolated  # noqa: F401
-from ..io.remote.test_buckets import s3  # noqa: F401
+if not (WANTED := os.environ.get("TENSORS_NEED_MODELS")):
+    pytest.skip("set TENSORS_NEED_MODELS=1 to download three models", allow_module_level=True)
 
-if not os.environ.get("TENSORS_NEED_MODELS"):
-    pytest.skip("set TENSORS_NEED_MODELS=1 to download two models", allow_module_level=True)
-
-import accelerate
 import huggingface_hub
 import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from .pretrained import assert_same_model
 
 pytestmark = pytest.mark.timeout(600)
 
-IDS = torch.arange(2, 26).reshape(2, 12)
-MODELS = {
-    "distilbert/distilgpt2": AutoModelForCausalLM,
-    "sentence-transformers/all-MiniLM-L6-v2": AutoModel,
-    "tiny Llama": AutoModelForCausalLM,
+SMALL = {
+    "facebook/dinov2-small": "AutoModel",
+    "microsoft/resnet-50": "AutoModelForImageClassification",
+    "openai/whisper-tiny": "AutoModelForSpeechSeq2Seq",
 }
+REST = {
+    "google-bert/bert-base-uncased": "AutoModelForMaskedLM",
+    "openai-community/gpt2": "AutoModelForCausalLM",
+    "google-t5/t5-small": "AutoModelForSeq2SeqLM",
+    "google/flan-t5-small": "AutoModelForSeq2SeqLM",
+    "google/vit-base-patch16-224": "AutoModelForImageClassification",
+    "facebook/wav2vec2-base-960h": "AutoModelForCTC",
+    "facebook/detr-resnet-50": "AutoModelForObjectDetection",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "AutoModelForCausalLM",
+}
+MODELS = SMALL | REST if WANTED == "all" else SMALL
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def model(request, tmp_path_factory):
-    """Its class, and its folder."""
-    if "/" in request.param:
-        for name in "config.json", "model.safetensors":
-            folder = Path(huggingface_hub.hf_hub_download(request.param, name)).parent
-    else:
-        sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
-        config = transformers.LlamaConfig(
-            vocab_size=99, num_hidden_layers=2, tie_word_embeddings=True, **sizes
-        )
-        folder = tmp_path_factory.mktemp("llama")
-        transformers.LlamaForCausalLM(config).save_pretrained(folder, max_shard_size="60KB")
-    return MODELS[request.param], folder
+def downloaded(name):
+    files = ["*.json", "merges.txt", "model.safetensors"]
+    return huggingface_hub.snapshot_download(name, allow_patterns=files, ignore_patterns="*/*")
 
 
-def loaded(kind, folder, source, **options):
-    with accelerate.init_empty_weights():
-        module = kind.from_config(AutoConfig.from_pretrained(folder))
-    module.tie_weights()
-    stale = (".attn.bias", ".position_ids")  # buffers that older versions of transformers stored
-    at.sync.load_model(
-        module, source, rename=lambda name: None if name.endswith(stale) else name, **options
+@pytest.mark.parametrize("name", MODELS)
+def test_the_outputs_are_those_of_from_pretrained(name):
+    kind, folder = getattr(transformers, MODELS[name]), downloaded(name)
+    assert_same_model(at.sync.load_pretrained(kind, folder), kind.from_pretrained(folder))
+
+
+def test_whisper_from_the_hub_transcribes():
+    """The recording is synthetic: `flite -voice slt -t "The weather is nice today."`."""
+    processor = transformers.AutoProcessor.from_pretrained(downloaded("openai/whisper-tiny"))
+    kind = transformers.AutoModelForSpeechSeq2Seq
+    model = at.sync.load_pretrained(kind, "hf://openai/whisper-tiny")
+    with wave.open(str(Path(__file__).with_name("speech.wav"))) as file:
+        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768
+    features = processor(samples, sampling_rate=16_000, return_tensors="pt").input_features
+    [text] = processor.batch_decode(
+        model.generate(features, language="en"), skip_special_tokens=True
     )
-    return module.eval()
-
-
-@torch.no_grad()
-def assert_same_outputs(ours, theirs):
-    assert torch.equal(ours(IDS)[0], theirs(IDS)[0])
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_from_a_folder(model, dtype):
-    kind, folder = model
-    theirs = kind.from_pretrained(folder, dtype=dtype)
-    assert_same_outputs(loaded(kind, folder, folder, dtype=dtype), theirs)
-
-
-def test_from_a_bucket(model, s3, tmp_path):  # noqa: F811
-    kind, folder = model
-    for path in folder.glob("model*.safetensors*"):
-        s3.put(f"net/{path.name}", path.read_bytes())
-    theirs = kind.from_pretrained(folder, dtype=torch.float32)
-    for _ in "cold", "cached":
-        options = {**s3.options, "cache_dir": tmp_path}
-        assert_same_outputs(loaded(kind, folder, s3.url("net/"), storage_options=options), theirs)
-
-
-def test_from_a_torch_file(model, tmp_path):
-    kind, folder = model
-    theirs = kind.from_pretrained(folder, dtype=torch.float32)
-    torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
-    assert_same_outputs(loaded(kind, folder, tmp_path), theirs)
-
-
-def test_a_llama_whose_rotary_buffers_are_on_meta_is_refused(tmp_path):
-    config = transformers.LlamaConfig(
-        vocab_size=9,
-        hidden_size=32,
-        intermediate_size=8,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-    )
-    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
-    with torch.device("meta"):
-        module = transformers.LlamaForCausalLM(config)
-    with pytest.raises(ValueError, match=r"rotary_emb\.inv_freq"):
-        at.sync.load_model(module, tmp_path)
+    assert text.strip() == "The weather is nice today."
+    assert model.name_or_path == "openai/whisper-tiny"
