@@ -21,6 +21,7 @@ SUITES = (
     "large_file",
     "checkpoint",
     "model_files",
+    "pretrained",
     "training",
     "small_files",
     "small_records",
@@ -37,7 +38,7 @@ SUITES = (
 PACKAGES = (
     "numpy", "anyio", "uvloop", "safetensors", "torch", "tensorstore", "tensorizer",
     "fastsafetensors", "runai-model-streamer", "isal", "httpx",
-    "pyzmq", "pyarrow", "uvicorn", "trio", "ml_dtypes", "gguf", "redis",
+    "pyzmq", "pyarrow", "uvicorn", "trio", "ml_dtypes", "gguf", "redis", "transformers",
 )  # fmt: skip
 
 
