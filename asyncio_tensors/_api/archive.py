@@ -172,16 +172,7 @@ class Archive(Handle):
         cast: bool = False,
         overflow: Overflow = "error",
     ) -> Array:
-        """Read a tensor, as `load` does.
-
-        Args:
-            region: The part to read: NumPy's basic indexing, such as `np.s_[:, 256:512]`, or an
-                array of row numbers. It is read by byte ranges.
-            out: An array to fill and return. It must match in shape, dtype and device.
-            device: Where the result goes; by default, where `out` is, or else into NumPy.
-            dtype: Cast the values to this.
-            cast: Let `out` have another dtype, to which the values are cast.
-            overflow: "error", "saturate" or "allow", for a value outside the cast's range.
+        """Read the tensor called `name`. The other arguments are those of `load`.
 
         Raises:
             KeyError: There is no tensor of that name.

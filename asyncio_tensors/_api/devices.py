@@ -80,7 +80,7 @@ class Device:
         row_axis: int | None = None,
         row_align: int | None = None,
     ) -> Array:
-        """A new array, not initialised. This may block.
+        """A new array of `shape` and `dtype`, not initialised. This may block.
 
         With `row_align`, a power of two, rows are a multiple of that many bytes apart. A row is
         made of the axes from `row_axis` on; by default, of the last axis.
@@ -157,7 +157,7 @@ def get_device(device: DeviceLike = None) -> Device:
 
 
 async def open_device(device: DeviceLike = None, *, pool: ProactorPool | None = None) -> Device:
-    """As `get_device`, off the loop. It also pins the pool's ring and builds the kernels."""
+    """`get_device(device)`, off the loop. It also pins the staging ring and builds the kernels."""
     async with Operation("bytes_copied", pool, None, None) as operation:
         backend = (await DeviceChoice(device).open(operation)).backend
         await wait_detached(operation.proactor.waiters.submit(backend.warm_up))
@@ -167,7 +167,10 @@ async def open_device(device: DeviceLike = None, *, pool: ProactorPool | None = 
 
 
 def pinned_empty(shape: ShapeLike, dtype: npt.DTypeLike) -> HostArray:
-    """A NumPy array in page-locked memory, or in ordinary memory without CUDA. This may block."""
+    """A new NumPy array of `shape` and `dtype`, in page-locked memory. This may block.
+
+    Without CUDA, it is in ordinary memory.
+    """
     array: HostArray = get_device("pinned").empty(shape, dtype)
     return array
 
@@ -241,6 +244,9 @@ def to_torch(array_or_mapping: Array | Mapping[str, Array]) -> Any:
 
     bfloat16 and float8 keep their dtype. A GPU array's memory stays with the CuPy stream that it
     was allocated on. If torch uses it on another stream, keep the tensor until that work is done.
+
+    Args:
+        array_or_mapping: An array, a batch or other mapping of arrays, or a list of rows.
     """
     torch = require("torch", "torch", "to_torch")
     if isinstance(array_or_mapping, (list, tuple)):

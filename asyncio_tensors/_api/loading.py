@@ -365,7 +365,7 @@ async def load_many(
     pool: ProactorPool | None = None,
     progress: Progress = None,
 ) -> list[Array]:
-    """`load` each source, and return the tensors in order. The first error stops the rest.
+    """`load` each of `sources`, and return the tensors in order. The first error stops the rest.
 
     This is much faster than a `load` for each, if the files are small. The arguments that are not
     listed here are those of `load`.

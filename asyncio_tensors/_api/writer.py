@@ -209,7 +209,7 @@ class Writer(Handle):
     def reserve(
         self, shape: int | Iterable[int], dtype: npt.DTypeLike, name: str | None = None
     ) -> AbstractAsyncContextManager[HostArray]:
-        """An array to fill in place, with `async with`. Leaving the block writes it.
+        """An array of `shape` and `dtype` to fill, with `async with`. Leaving writes it.
 
         It is a NumPy array with arbitrary values, and is read-only after the block. If the block
         fails, nothing is written. Other calls may be made meanwhile, and their tensors come first.
@@ -255,6 +255,7 @@ class Writer(Handle):
 
         Args:
             tensors: Arrays, `Ragged`s or text, as `save` takes them.
+            metadata: Strings by name, which the receiver finds in `Message.metadata`.
 
         Raises:
             ValueError: safetensors cannot hold a dtype.

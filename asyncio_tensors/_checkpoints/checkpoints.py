@@ -100,15 +100,23 @@ class Checkpoints(Handle):
 
     Use it with `async with`; leaving it waits for the save in flight, as does Python's exit. Each
     step appears whole and durable, or not at all. If a save fails and no call raises that, the
-    process exits with a failing status.
+    process exits with status 120, or 1 in a child of `multiprocessing`.
+
+    If two processes save one step at once, it ends whole, as one of them saved it; the other save
+    is replaced, or fails. If a step's folder is a symbolic link, as to another run's step, only the
+    link is removed or replaced.
 
     Args:
         folder: A local folder, which need not exist, or a bucket's URL.
-        keep: After each save, only this many steps are kept: those that were committed last.
+        keep: After each save, only this many steps are kept: those that were committed last. The
+            remains of killed saves are removed too, and a step whose manifest cannot be read is
+            left.
         best: The name of a metric. The step with its best value is kept as well, and is the one
             that `load("best")` gives. Of equal steps that is the first, and NaN is never best.
         best_mode: Whether the "min" or the "max" is best.
         snapshot_bytes: The most memory for the snapshot. `save` waits while the rest is written.
+            The memory is kept between saves, is pinned for GPU arrays, and is not inherited by
+            forks.
         storage_options, limits, pool: As for `load`.
     """
 
@@ -181,13 +189,17 @@ class Checkpoints(Handle):
     async def save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None) -> None:
         """Take a snapshot of `state` and return; it is then written in the background.
 
-        The state may be changed once this returns. A step that exists is replaced. One save is
-        written at a time, so this first waits for the one before.
+        The state may be changed once this returns. GPU arrays are copied after the work on their
+        framework's current stream. One save is written at a time, so this first waits for the one
+        before; cancelling a wait leaves that save running.
 
         Args:
+            step: A number, from 0. A step that exists is replaced, and keeps its permissions.
             state: Any nesting of dicts, lists, tuples, named tuples and dataclasses. It may hold
                 NumPy, CuPy, torch and JAX arrays; objects with `state_dict`, such as modules and
                 optimizers; and enums, paths, dtypes, None, bools, ints, floats, strings and bytes.
+                A key may be any of those last eight but NaN, a NumPy scalar, or a tuple of keys.
+                Values that are not arrays may total `max_header_bytes`, by default 100 MB.
             metrics: Numbers by name, such as a validation loss. An array of one number will do.
 
         Raises:
@@ -253,7 +265,7 @@ class Checkpoints(Handle):
         return {number: head.metrics for number, (_, head) in steps.items() if head}
 
     async def remove(self, step: int) -> None:
-        """Remove a step for good, even the last or the best. A crash leaves it whole or gone.
+        """Remove `step` for good, even the last or the best. A crash leaves it whole or gone.
 
         A save in flight is waited for. If that has failed, this raises why, and removes nothing.
 
@@ -278,22 +290,28 @@ class Checkpoints(Handle):
         """A step's state, verified. A save in flight is waited for.
 
         Objects, named tuples, dataclasses, enums, paths, dtypes and JAX arrays come back as they
-        were through `out`, and otherwise as the plain values that they hold.
+        were through `out`, and otherwise as the plain values that they hold. Nothing is imported: a
+        class is taken from the value at that place in `out`, or from another of the same class
+        there. Inside an object, a dataclass or a named tuple of `out`, every class needs such an
+        example. A `Parameter` comes back as a plain tensor, and arrays in C order.
 
         Args:
             step: A number, "best", or by default the one that was committed last. If the best or
-                the last is removed or replaced meanwhile, the load chooses again.
+                the last is removed or replaced meanwhile, the load chooses again, up to 100 times.
             only: The keys of the state to read, if it is a dict. The rest of `out` is left alone.
             out: A state like the step's, or a part of one. Its arrays are filled in place, its
                 objects are restored by `load_state_dict`, and both appear in the result. Its other
                 values are not changed: they show the types, and where JAX arrays go. A bare state
-                dict of a module or an optimizer must be one that filling restores.
+                dict of a module or an optimizer must be one that filling restores;
+                `dict(state_dict)` skips that check. A copy that a hook has made and also keeps is
+                not noticed.
             device: Where new arrays go; by default, where each was when it was saved.
             overflow: As for `load`, where a module of `out` has other dtypes than the step.
 
         Raises:
             FileNotFoundError: There is no such step, or it was removed during the load.
-            FormatError: The step is damaged. The message names the one before it.
+            FormatError: The step is damaged. The message names the one before it. `out` may be
+                partly filled.
             KeyError, ValueError: An array, an object or a type of `out` is not in the step, or does
                 not match it; or a module's state dict lacks a key of the step's; or an optimizer's
                 lacks its moments, or has other settings.

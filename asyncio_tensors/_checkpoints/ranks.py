@@ -119,6 +119,10 @@ class StorageWriter(Storage):
     saves, use one writer, and pass each folder as `checkpoint_id`. A folder named `step-NUMBER`
     becomes the last step of the folder above it, as `Checkpoints` reads that.
 
+    Tensors are stored in tiles of up to 8 MiB. A failure on one rank is raised on all, and leaves
+    no files. A folder that is a symbolic link is followed, unless it is named `step-NUMBER`: then
+    the link is replaced. `use_collectives=False` is refused.
+
     Args:
         folder: The checkpoint's own folder, which all ranks share, or a bucket's URL.
         keep: After each save, only this many steps of the folder above are kept: those that were

@@ -76,8 +76,10 @@ class StorageReader(Storage):
 
     Args:
         folder: The checkpoint's own folder, or a bucket's URL.
-        trust: torch pickles the values that are not tensors. By default, only those are loaded that
-            `torch.load(weights_only=True)` accepts. With True, the checkpoint can run any code.
+        trust: torch pickles the values that are not tensors, and tensors such as wrapper
+            subclasses. By default, only those are loaded that `torch.load(weights_only=True)`
+            accepts; `torch.serialization.add_safe_globals` allows more. With True, the checkpoint
+            can run any code.
         overflow: As for `load`, where a tensor is loaded into another dtype.
         storage_options, limits, pool: As for `load`.
     """

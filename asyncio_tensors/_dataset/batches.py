@@ -84,14 +84,17 @@ class _Resumable(ABC):
         """How many of the epoch's rows all ranks have been given. To resume, use `state_dict`.
 
         Raises:
-            ValueError: The pass is shuffled, and its epoch is neither 0 nor one that was passed.
+            ValueError: The pass is shuffled or has a `random_transform`, and its epoch is neither 0
+                nor one that was passed.
         """
         return self._passes.position(*self._place_in_pass())
 
     def state_dict(self) -> dict[str, int]:
         """Plain values to pass as `resume`, which goes on after the last batch that was given.
 
-        They are the same on all ranks. After an epoch's last batch, they begin the next epoch.
+        They are the same on all ranks. After an epoch's last batch, they begin the next epoch. The
+        keys are `shuffle`, `seed`, `epoch`, `position` and the dataset's `length`. Where loops over
+        one `iter_batches` object overlap, the pass that last gave a batch counts.
         """
         return self._passes.state(*self._place_in_pass())
 
@@ -99,7 +102,8 @@ class _Resumable(ABC):
 class Batches(Handle, _Resumable):
     """An async iterator over one epoch of a dataset. Concurrent calls are serialized.
 
-    A cancelled step loses nothing: the next goes on with that batch.
+    A cancelled step loses nothing: the next goes on with that batch. After an error, every step
+    raises it again; resume from `state_dict`.
     """
 
     _kind = "batch reader"
@@ -342,7 +346,8 @@ class Batches(Handle, _Resumable):
 
         Args:
             out: Arrays to fill and return, by column; other columns get new arrays. A short last
-                batch may be given arrays of the full size, and returns their first rows.
+                batch may be given arrays of the full size, and returns their first rows. It cannot
+                be used with a transform.
             cast: Let them have other dtypes, to which the values are cast.
         """
         self._check_usable()

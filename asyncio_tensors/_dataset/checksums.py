@@ -4,6 +4,13 @@ A checksum covers a whole tensor, and a batch has a few rows of one. So each ten
 of the pass's positions, and is read front to back while the pass goes through that span. The batch
 that ends the span waits for the result. Remote bytes that the batches have just fetched are not
 fetched again.
+
+In order, a local tensor of up to 32 MiB is checked before its first row. A shuffle checks 64 MiB
+before its first batch, and local files up to a quarter of the memory. A result is remembered until
+the file is written to. Ranks, shards and Ray's tasks divide the large tensors among them. Beyond
+the first 64 MiB, a split, a selection or a mix checks the tensors of which it has at least a
+quarter. `get` and indexing check a dataset of over 64 MiB once they have read as many rows as it
+has; a `DataLoader`'s worker, once it has read half of its share.
 """
 
 from bisect import bisect_left, bisect_right

@@ -95,10 +95,13 @@ class Dataset:
     """Rows with named columns, in files. Get one from `scan`, `raw` or `mix`.
 
     `data[i]` reads a row as a dict, and `data.__getitems__(ids)` a list of them. Both block, so
-    torch's `DataLoader` and transformers' `Trainer` take a dataset as it is.
+    torch's `DataLoader` and transformers' `Trainer` take a dataset as it is. Each process caches up
+    to 1 GiB of compressed rows for them, and each call opens its remote files anew.
 
-    Its rows never change, and it holds no open file. It counts its epochs. Its pickle holds no
-    headers, no credentials, and no URL's password or query.
+    Its rows never change, and it holds no open file. It knows a local file by its path, size and
+    time of modification, and an object by its size and ETag. Its pickle is for workers with the
+    same version of this library. That holds no headers, no credentials, and no URL's password or
+    query, but keeps the `storage_options` that say where to connect.
     """
 
     __slots__ = ("_access", "_first", "_history", "_indexer", "_limits", "_rows", "_warned")
@@ -131,10 +134,19 @@ class Dataset:
     ) -> Self:
         """Read the headers of some files. Each tensor is a column, with rows along its first axis.
 
+        An npy file is the column `arr_0`. If it has several records of one dtype and shape, each is
+        a row; records that differ are the columns `arr_0`, `arr_1` and so on.
+
+        A folder's shards are its files with a format's suffix or, if there are none, those known by
+        their content. A checkpoint's index counts as one shard. Hidden files and subfolders are
+        left out, but a folder of nothing but logs gives each log in turn. In a glob, `**` goes into
+        subfolders; a path that exists is never a glob.
+
         Args:
-            source: A file or a log; a folder or glob of those, which are taken in natural order; a
-                list, in its own order; or a mapping from column names to any of these. Each name
-                takes the tensor of that name, or else the only one.
+            source: A file, a checkpoint, a log or one of its shards; a folder or glob of those,
+                which are taken in natural order; a list, in its own order; or a mapping from column
+                names to any of these. Each name takes the tensor of that name, or else the only
+                one.
             ragged: Columns of varying length: each maps the name of a tensor of values to that of
                 its n + 1 offsets. Those that this library saved are found without it.
             skip_unreadable: Leave out what cannot be read, such as sparse tensors, or a log's
@@ -142,8 +154,9 @@ class Dataset:
             progress: Counts the bytes of the files that have been scanned; it is given no total.
 
         Raises:
-            FormatError: Columns differ in length, or shards in their columns' dtypes or shapes;
-                or some of what the files hold would be left out.
+            FormatError: Columns differ in length, or shards in their columns' dtypes or shapes; or
+                some of what the files hold would be left out, as when a folder also has
+                `part-0.npz.bak`; or a log's shards lack their marker, or come with their backup.
         """
         sources: Sequence[str] | dict[str, Sequence[str]]
         if isinstance(source, Mapping):
@@ -213,7 +226,9 @@ class Dataset:
         """A dataset that interleaves others by weight, such as corpora for training. No I/O.
 
         Each gives its exact share of the rows, to the nearest row. One that is too short repeats
-        its rows. One that is too long is sampled evenly, and differently in each shuffled epoch.
+        its rows. One that is too long is sampled evenly, and differently in each shuffled epoch;
+        indexing, `select` and unshuffled passes have the first sample. Unshuffled, the sources
+        advance together, so the two parts of a `split` share at most one row of each.
 
         Args:
             datasets: They need the same columns, dtypes and row shapes. Each keeps its own
@@ -296,7 +311,7 @@ class Dataset:
         return self._derived(("cut", start, stop), self._rows.cut(start, stop, owed), first)
 
     def select(self, ids: npt.ArrayLike) -> Self:
-        """A dataset of the rows with these numbers, in this order, for a sampler or a filter.
+        """A dataset of the rows numbered `ids`, in this order, for a sampler or a filter.
 
         Numbers may repeat. A boolean mask with an entry for each row also works.
         """
@@ -311,6 +326,8 @@ class Dataset:
         """A dataset whose rows are `length` consecutive rows of this one, such as token windows.
 
         A window never spans two files, so the rows after a file's last whole window are left out.
+        The rows must be stored contiguously and uncompressed. Take windows before `select` or
+        `mix`.
 
         Args:
             stride: How many rows lie between the starts of two windows; by default, `length`.
@@ -327,7 +344,11 @@ class Dataset:
         return self._derived(("windows", length, step), Coverage(columns, None, self._rows.owed))
 
     def split(self, validation: float) -> tuple[Self, Self]:
-        """The first rows, and the last `round(validation * len(self))`."""
+        """Two datasets: the first rows, and the last `round(validation * len(self))`.
+
+        Args:
+            validation: The second one's share of the rows, from 0 to 1.
+        """
         if not isinstance(validation, numbers.Real):
             raise TypeError(f"validation must be a number, not {type(validation).__name__}")
         if not 0 <= float(validation) <= 1:
@@ -336,7 +357,7 @@ class Dataset:
         return self._cut(0, edge, self._rows.owed), self._cut(edge, len(self), ())
 
     def shard(self, rank: int, world_size: int, *, equal: bool = False) -> Self:
-        """One of `world_size` runs of rows, which differ in length by one at most.
+        """Number `rank` of `world_size` runs of rows, which differ in length by one at most.
 
         Args:
             equal: Leave out the last `len(self) % world_size` rows, so that all ranks take the
@@ -379,13 +400,19 @@ class Dataset:
         """One epoch, to use with `async with`. Each batch maps column names to arrays.
 
         Args:
-            shuffle: The order then depends on `seed`, `epoch` and `len(self)` alone.
+            size: The rows in each batch of this rank.
+            shuffle: Shuffle all rows, across shards. The order depends on `seed`, `epoch` and
+                `len(self)` alone.
+            seed: For the shuffle and for `random_transform`.
             epoch: By default, the one after this dataset's last pass with the same `shuffle`,
-                `seed`, `rank` and `world_size`. A look at the first batch alone is no pass. If it
-                is given, every pass is that epoch.
-            resume: A `state_dict()` to go on from, with any size and any number of ranks. It
-                gives `shuffle`, `seed` and `epoch`, and later passes follow its epoch, even those
-                that are given this state again.
+                `seed`, `rank` and `world_size`. A pass that is left early counts, but one look at
+                the first batch does not. Each split, shard, selection and mix has its own count,
+                and a copy in another process counts on by itself. If it is given, every pass is
+                that epoch.
+            resume: A `state_dict()` to go on from, with any size and any number of ranks. It gives
+                `shuffle`, `seed` and `epoch`, and later passes follow its epoch, even those that
+                are given this state again. An equal state in another object is refused; to roll
+                back, scan again.
             rank, world_size: Each step's global batch is the next `size * world_size` rows of the
                 order, of which this rank gets `size`. All ranks take the same number of steps. A
                 short last step is divided evenly, with the one before it if a rank would get none.
@@ -393,19 +420,26 @@ class Dataset:
             start_batch: Skip this many batches, without reading them. A shuffle then needs `epoch`.
             drop_last: Leave out a short last step.
             transform: Takes a batch on the host, and returns a mapping to use in its place. It runs
-                on worker threads, for several batches at once, before the upload and any cast.
+                on worker threads, for several batches at once, before the upload and any cast. With
+                `device` or `dtype` it must return NumPy arrays or `Ragged`s. Its error is raised in
+                place of that batch.
             random_transform: As `transform`, and after it, for augmentation. It also takes a NumPy
                 `Generator`, which depends on `seed`, `epoch` and the batch's position alone.
             dtype: One dtype for the floating-point columns, or a dtype for some columns by name.
             overflow: What a cast does with a value that is out of range, as for `load`.
             read_ahead: How many bytes of batches to prefetch; but one batch at least, unless this
                 is 0.
-            cache_bytes: The most that is kept of tensors that must be decoded to reach a row.
-            mmap: Map local files for shuffling, which is several times faster for small rows.
+            cache_bytes: The most that is kept of tensors that must be decoded to reach a row:
+                deflated npz members, chunked HDF5 and Fortran order. A shuffle needs room for all
+                of them, but for HDF5 whose chunks span one row, or rows of at most 1 MiB.
+            mmap: Map local files for shuffling, which is several times faster for small rows. Up to
+                16,384 are mapped at a time, and the others are read.
             headers, storage_options: Added to those that the dataset was scanned with.
 
         Raises:
             ValueError: `resume` is of a dataset of another length, or a batch would have no rows.
+                Or a `DataLoader`'s new workers would repeat rows: they resume from a state again,
+                or shuffle with other ranks and no `epoch`.
             SourceChangedError: On reaching a file that has changed since the scan, or rows that a
                 log's retention has removed.
             ChecksumError: Before the epoch ends, if rows that have a checksum are damaged.

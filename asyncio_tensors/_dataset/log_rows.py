@@ -2,7 +2,7 @@
 
 A log has a checksum for each commit, so a row is verified before it is given. That is done in
 blocks of rows, each once. The oldest local shards are held open, so that retention cannot take them
-from an epoch that has begun.
+from an epoch that has begun: up to 512 of them, or an eighth of the descriptor limit.
 """
 
 from collections import defaultdict

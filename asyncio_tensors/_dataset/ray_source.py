@@ -110,12 +110,14 @@ def read(data: Dataset, *, transform: Transform | None = None, **options: Any) -
     environment: those given to `Dataset.scan` are not sent to the cluster.
 
     Args:
+        data: A `Dataset`. Tasks get equal shares of its rows. Rows that are arrays become tensor
+            columns, and ragged rows become lists.
         transform: As for `Dataset.batches`. It is called on each block, in the task that reads it.
         options: Those of `ray.data.read_datasource`, such as `override_num_blocks`.
 
     Raises:
-        TypeError: A column has a dtype that Arrow lacks, such as bfloat16. Nothing is cast,
-            but times in hours, say, are given in a finer unit.
+        TypeError: A column has a dtype that Arrow lacks, such as bfloat16, float8 or a complex one.
+            Nothing is cast, but times in hours, say, are given in a finer unit.
     """
     if not isinstance(data, Dataset):
         raise TypeError(f"data must be a Dataset, not {type(data).__name__}")

@@ -47,7 +47,7 @@ class RangeReadable(Protocol):
         ...
 
     async def read_ranges(self, ranges: Sequence[tuple[int, memoryview]], /) -> object:
-        """Fill each buffer with the bytes at its offset, or raise."""
+        """For each `(offset, buffer)` in `ranges`, fill the buffer from that offset, or raise."""
         ...
 
 

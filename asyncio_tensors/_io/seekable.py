@@ -89,7 +89,7 @@ class SeekableStream:
             return data
 
     async def read_ranges(self, ranges: Sequence[tuple[int, Buffer]], /) -> None:
-        """Fill each buffer with the bytes at its offset. The position does not move."""
+        """Fill the buffer of each `(offset, buffer)` in `ranges`. The position does not move."""
         views = [
             (whole_number("an offset", offset, least=0), byte_view(buffer, writable=True))
             for offset, buffer in ranges
@@ -109,7 +109,10 @@ class SeekableStream:
             self._position += nbytes
 
     async def seek(self, offset: int, whence: int = 0) -> int:
-        """Move from the start (`whence=0`), the position (1) or the end (2); return where to."""
+        """Move to `offset`, and return the new position.
+
+        It counts from the start (`whence=0`), the position (1) or the end (2).
+        """
         if whence not in (0, 1, 2):
             raise ValueError(f"whence must be 0, 1 or 2, not {whence!r}")
         async with self._mutex:
@@ -157,7 +160,7 @@ async def _close(content: LocalSource) -> None:
 
 
 class MemoryStream(SeekableStream):
-    """A stream of fixed size over the caller's memory, writable if that is.
+    """A stream of fixed size over the caller's `buffer`, writable if that is.
 
     Writing or seeking past the end raises `ValueError` and changes nothing.
 
@@ -202,7 +205,7 @@ class FileStream(SeekableStream):
 
     @classmethod
     async def open(cls, path: PathLike, mode: str = "r") -> Self:
-        """Open `path` with a mode of the built-in `open`. "a" starts at the end."""
+        """Open `path` with a `mode` of the built-in `open`. "a" starts at the end."""
         if mode.replace("b", "", 1) not in {kind + plus for kind in "rwxa" for plus in ("", "+")}:
             raise ValueError(f"mode must be r, w, x or a, with or without +, not {quote(mode)}")
         refuse_url(os.fspath(path))

@@ -65,12 +65,19 @@ async def load_model(
 ) -> IncompatibleKeys:
     """Load a torch module as `load_state_dict` does, reading straight into its weights.
 
-    Load hooks run, on another thread, and extra state is restored. Weights on the `meta` device are
-    allocated by torch, and replace those only once all is read. Tied weights stay tied, and the
-    source needs only one of their names. A DTensor reads only this rank's shard. The source must be
-    able to seek; the arguments that are not listed here are those of `load`.
+    Weights on the `meta` device are allocated by torch, and replace those only once all is read.
+    Tied weights stay tied, and the source needs only one of their names. A DTensor reads only this
+    rank's shard. The source must be able to seek; the arguments that are not listed here are those
+    of `load`.
+
+    torch's `load_state_dict` finishes the load on another thread, with the caller's GPU, streams
+    and autograd mode. Layers with no load hook are read before that, so a hook that looks outside
+    its own layer may find them loaded. Extra state may be made of tensors, dicts, lists, tuples,
+    numbers, strings, bytes and None, in a torch file or a step of `Checkpoints`; elsewhere it must
+    be one tensor.
 
     Args:
+        module: A `torch.nn.Module`.
         rename: Maps a name in the source to one in the module, or to None to skip that tensor. A
             mapping leaves other names as they are.
         strict: If false, missing, unexpected and unreadable names are returned, and the rest is
@@ -78,12 +85,14 @@ async def load_model(
         device: Where the module is to be. By default weights stay, and `meta` ones go to the CPU.
             "cuda" and "auto" mean torch's current GPU.
         dtype: For the floating-point parameters, and such buffers as are loaded.
-        overflow: "error", "saturate" or "allow", for a value outside the range of a weight's dtype.
 
     Raises:
         KeyError: With `strict`, names are missing or unexpected.
-        ValueError: A shape differs, or a weight is on `meta` and the source lacks it.
-        FormatError: Extra state cannot be restored exactly; or with `strict`, a tensor be read.
+        ValueError: A shape differs, tied weights disagree, a tensor is quantized, or a weight is on
+            `meta` and the source lacks it. Or the source is a GGUF model whose weights llama.cpp
+            has rearranged; Qwen2 and Qwen3, which it only renames, are loaded.
+        FormatError: Extra state cannot be restored exactly; or with `strict`, a tensor cannot be
+            read.
     """
     torch = require("torch", "torch", "load_model")
     if not isinstance(module, torch.nn.Module):

@@ -24,7 +24,7 @@ from .variables import assembled, host_outs
 
 
 class Message(dict[str, Array]):
-    """Named tensors that were sent together: a dict, with two attributes.
+    """Named `tensors` that were sent together: a dict, with two attributes.
 
     Attributes:
         metadata: The strings that were sent with them.

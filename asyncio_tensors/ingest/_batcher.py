@@ -291,9 +291,9 @@ class Batcher(Handle):
     async def submit(self, tensors: Mapping[str, Array]) -> Any:
         """Copy rows into a batch; once the sink is done with that, return their part of its result.
 
-        The arrays hold up to `max_rows` rows, which stay together in one batch; or they are one row
-        with no batch axis, and then so is the result. Cancelling before the rows are copied
-        withdraws them, and cancelling afterwards does not. With `split`, more rows go in
+        The arrays of `tensors` hold up to `max_rows` rows, which stay together in one batch; or
+        they are one row with no batch axis, and then so is the result. Cancelling before the rows
+        are copied withdraws them, and cancelling afterwards does not. With `split`, more rows go in
         consecutive batches, each of which may fail alone, and their results are joined.
 
         Raises:

@@ -89,7 +89,7 @@ def follow(
     device: DeviceLike = None,
     pool: ProactorPool | None = None,
 ) -> Follower:
-    """A reader of a `ShardWriter`'s folder that waits for more rows, to use with `async with`.
+    """A reader of a `ShardWriter`'s `folder` that waits for more rows, to use with `async with`.
 
     The writer may be in another process, and the folder may be empty or not there yet. Each step
     gives the offset of a batch's first row, and the batch. To resume, start from that offset plus

@@ -101,6 +101,7 @@ class Producer(Handle):
     `sequence`.
 
     Args:
+        host, port: The server's address.
         name: Its identity in the log. A new producer with this name fences off the old one.
         token: That of `store`.
         path: A Unix socket, in place of a port.

@@ -207,7 +207,7 @@ class ShardWriter(Handle):
         return await wait_or_cancel(entry)
 
     async def __call__(self, batch: Mapping[str, Array]) -> None:
-        """Store a batch, whole or not at all, and return once it is on the disk.
+        """Store `batch`, whole or not at all, and return once it is on the disk.
 
         The arrays' first axis counts rows. A call that is cancelled may still have stored them.
 
@@ -224,7 +224,7 @@ class ShardWriter(Handle):
         producer: str | None = None,
         sequence: int | None = None,
     ) -> int | None:
-        """Store a batch as a call does, and return the offset of its first row.
+        """Store `batch` as a call does, and return the offset of its first row.
 
         Args:
             producer, sequence: A name, and a number that is committed together with the rows. If
@@ -265,7 +265,7 @@ class ShardWriter(Handle):
         return await self._committer.ask(question)
 
     async def last_sequence(self, producer: str) -> int | None:
-        """The highest number that it has stored, or None. Batches on their way are waited for."""
+        """The highest number stored for `producer`, or None. It waits for batches on their way."""
         name = check_producer(producer)
         return await self._ask(lambda writer: writer.producers[name].highest)
 

@@ -119,7 +119,7 @@ class Store(Guarded):
         self._newest: dict[str, int] = {}  # the connection of each name's latest new instance
 
     async def __call__(self, source: Any, writer: Writer | None = None, /) -> None:
-        """With a reader and a writer, serve a producer. With a `Message`, store that request."""
+        """Serve a producer, given a reader as `source` and its `writer`; or store a `Message`."""
         if writer is None:
             await self._store_request(source)
             return
@@ -198,6 +198,7 @@ def store(sink: ShardWriter, token: str | None = None) -> Store:
     `Tensor-Sequence` make a request exactly-once. A handler of your own may call it.
 
     Args:
+        sink: The `ShardWriter` of the log.
         token: Producers and requests must bear it, also to read the log's numbers and metrics.
     """
     if not isinstance(sink, ShardWriter):

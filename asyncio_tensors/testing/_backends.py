@@ -35,7 +35,7 @@ class Backend(Protocol):
     """
 
     def load(self, model: Any, /) -> object:
-        """Read the model, as the caller gave it. `ModuleNotFoundError` means "not installed"."""
+        """Read `model`, as the caller gave it. `ModuleNotFoundError` means "not installed"."""
         ...
 
     def prepare(self) -> object:
@@ -48,7 +48,7 @@ class Backend(Protocol):
         ...
 
     def run(self, inputs: list[HostArray], /) -> object:
-        """The outputs: an array, a list of arrays, or a mapping of names to arrays."""
+        """The outputs for `inputs`: an array, a list of arrays, or a mapping of names to arrays."""
         ...
 
     def close(self) -> object:

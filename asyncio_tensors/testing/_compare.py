@@ -280,18 +280,21 @@ def assert_close(
     atol: float | None = None,
     equal_nan: bool = False,
 ) -> None:
-    """Raise `AssertionError` unless two arrays, or lists or mappings of them, agree.
+    """Raise `AssertionError` unless `actual` and `expected` agree.
 
-    It also takes a `Ragged`, which equals the list of its rows; text, which equals its strings;
-    torch's sparse and conjugated tensors; and all else that a checkpoint holds. Two messages must
-    have the same metadata too.
+    They are arrays on any device, or nested lists and mappings of them. It also takes a `Ragged`,
+    which equals the list of its rows; text, which equals its strings; torch's sparse and conjugated
+    tensors; and all else that a checkpoint holds. Two sparse tensors are not made dense. Two
+    messages must have the same metadata too.
 
     Dtypes and shapes must match; devices, strides, sparse layouts and byte orders need not, and a
     Python number takes the other's dtype. Integers are exact, and bools compare by truth. Floats
     agree where `abs(actual - expected) <= atol + rtol * abs(expected)`. This blocks.
 
     Args:
-        rtol, atol: Each is by default that of `torch.testing.assert_close` for the dtype.
+        rtol, atol: Each is by default that of `torch.testing.assert_close` for the dtype: 1.3e-6
+            and 1e-5 for float32, 1e-3 and 1e-5 for float16, 1.6e-2 and 1e-5 for bfloat16, both 1e-7
+            for float64, and both 0 for float8 and narrower. A complex dtype has those of its parts.
         equal_nan: Let NaN equal NaN.
     """
     __tracebackhide__ = True

@@ -140,6 +140,9 @@ async def check_readable(make: Callable[[bytes], object]) -> None:
 
     `make(data)` gives a new stream of those bytes. It may be async. An async context manager that
     it gives is entered and left.
+
+    It tries short, empty and large buffers, the end of the data, cancelled reads, buffers that are
+    used after the call has ended, and a real `load`.
     """
     __tracebackhide__ = True
     for name, size, sizes in (
@@ -170,7 +173,7 @@ async def _check_ranges(
 
 
 async def check_range_readable(make: Callable[[bytes], object]) -> None:
-    """As `check_readable`, for the contract of `RangeReadable`."""
+    """As `check_readable(make)`, for the contract of `RangeReadable`."""
     __tracebackhide__ = True
     data, lender = _noise(_LARGE), _Lender()
     for size in (0, _LARGE):

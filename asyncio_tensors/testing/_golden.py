@@ -87,9 +87,10 @@ async def write_golden(
 ) -> Case:
     """Run a model on random inputs, and write `PREFIX.input.h5` and `PREFIX.expected.h5`.
 
-    Neither file is touched until both have been written in full.
+    Neither file is touched until both have been written in full. It needs the extra `hdf5`.
 
     Args:
+        model: As for `check_model`.
         prefix: By default, the model's path less its suffix.
         seed: As for `random_tensor`. Inputs that are alike still get different values.
         shapes: By input name. A dynamic size that is not given is 1.
@@ -148,6 +149,12 @@ async def _read(path: str) -> list[HostArray]:
 
 
 async def read_golden(prefix: str | os.PathLike[str]) -> Case:
-    """The case in `PREFIX.input.h5` and `PREFIX.expected.h5`, from `write_golden` or from ONE."""
+    """The `Case` in `PREFIX.input.h5` and `PREFIX.expected.h5`, from `write_golden` or from ONE.
+
+    Samsung ONE's own files may have either byte order, and their bools come back as uint8.
+
+    Args:
+        prefix: The files' path, up to `.input.h5`.
+    """
     inputs, outputs = [await _read(path) for path in _paths(prefix)]
     return Case(inputs, outputs)

@@ -123,13 +123,18 @@ async def check_model(
 ) -> dict[str, Literal["passed", "skipped"]]:
     """Load and prepare a model on each back end, all at once, and run every case on each.
 
-    Outputs are compared as by `assert_close`, but with `rtol=0` and `atol=0.001` by default.
+    The three named back ends run on the CPU, each in a child process: a crash is a failure of its
+    stage, and cancelling kills the child. ONNX Runtime's telemetry is off there, unless
+    `ORT_DISABLE_TELEMETRY` is set.
 
     Args:
         model: A path or bytes; or a callable, which is then its own back end.
+        cases: Each is a `Case`. Inputs are never cast, and an empty array stands for an optional
+            one that is left out. Outputs are compared by position.
         backends: Each is "onnxruntime", "litert", "onert", a `Backend` or its class, or a callable
             that takes the inputs. By default, all of the three that read this kind of model.
-        fails_at: The stage that must fail. No case is run.
+        fails_at: The stage that must fail, "load" or "prepare". No case is run.
+        rtol, atol, equal_nan: As for `assert_close`, but `rtol` is 0 and `atol` 0.001 by default.
 
     Returns:
         What became of each back end, by name. One that is not installed is skipped.

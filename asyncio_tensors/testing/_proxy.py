@@ -238,7 +238,7 @@ class TcpProxy:
         self._closed = False
 
     async def to(self, host: str, port: int) -> Link:
-        """A new link to that server, which need not be running yet."""
+        """A new link to the server at `host` and `port`, which need not be running yet."""
         if self._closed:
             raise ValueError("the proxy is closed")
         if not isinstance(host, str):

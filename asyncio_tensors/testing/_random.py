@@ -70,6 +70,7 @@ def random_tensor(
     drawn apart.
 
     Args:
+        spec: Its `TensorSpec`, of any numeric dtype.
         seed: A number, or a generator to draw from. Without one, every call differs.
         bounds: Draw uniformly from the first to the second, both included, instead.
     """

@@ -28,8 +28,8 @@ def _encoded(name: str, data: Array | Mapping[str, Array] | bytes) -> bytes:
 class TensorServer:
     """Serves tensors over HTTP on loopback, with ranges and ETags.
 
-    Faults belong to one name, and meet its requests in the order in which they were asked for:
-    each meets `times` requests, or with None, all the rest.
+    A `name` is a file's name on the server. Faults belong to one name, and apply to its requests in
+    the order in which they were added: each to `times` requests, or with None, to all the rest.
     """
 
     def __init__(self, server: HttpServer) -> None:
@@ -59,8 +59,9 @@ class TensorServer:
             self._faults[name].append(repeat(behaviour, *count))
 
     def put(self, name: str, data: Array | Mapping[str, Array] | bytes) -> str:
-        """Serve bytes, or what `save` would write to a file of that name, and return the URL.
+        """Serve `data`, and return its URL.
 
+        Bytes are served as they are, and tensors as `save` would write them to a file of that name.
         This blocks while it encodes.
         """
         return self._server.put(name, _encoded(name, data))
@@ -75,11 +76,11 @@ class TensorServer:
         self._add(name, Behaviour(status=whole_number("status", status, least=200)), times)
 
     def cut(self, name: str, *, after: int = 0, times: int | None = 1) -> None:
-        """Close the connection after that many bytes of the reply's body."""
+        """Close the connection once `after` bytes of the reply's body have been sent."""
         self._add(name, Behaviour(cut_after=whole_number("after", after, least=0)), times)
 
     def stall(self, name: str, *, after: int = 0, times: int | None = 1) -> None:
-        """Fall silent after that many bytes of the reply's body, until `release`."""
+        """Fall silent once `after` bytes of the reply's body have been sent, until `release`."""
         self._server.hold()
         self._add(name, Behaviour(stall_after=whole_number("after", after, least=0)), times)
 
@@ -95,7 +96,7 @@ class TensorServer:
     def swap(
         self, name: str, data: Array | Mapping[str, Array] | bytes, *, after_requests: int = 1
     ) -> None:
-        """As `put`, once that many more requests for `name` have come: in the middle of a load."""
+        """Serve `data` once `after_requests` more requests have come: in the middle of a load."""
         content = _encoded(name, data)
         later = whole_number("after_requests", after_requests, least=0)
         with self._lock:

@@ -168,9 +168,14 @@ class Snapshots:
         atol: float | None = None,
         equal_nan: bool = False,
     ) -> None:
-        """Compare with the stored file as `assert_close` does. `--update-tensors` writes it.
+        """Compare `actual` with the test's golden file, which `pytest --update-tensors` writes.
 
-        Each call in one test needs its own `name`. This blocks.
+        A missing file fails the test. An update leaves a file that already matches, and fails if
+        two devices or loops disagree. This blocks.
+
+        Args:
+            name: Tells apart the files of several calls in one test.
+            rtol, atol, equal_nan: As for `assert_close`.
         """
         __tracebackhide__ = True
         tolerance = Tolerance(rtol, atol, equal_nan)

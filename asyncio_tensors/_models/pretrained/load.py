@@ -81,7 +81,7 @@ async def load_pretrained(
     Args:
         model_class: Such as `AutoModelForCausalLM` or `BertModel`.
         source: What `save_pretrained` wrote: a local folder, "hf://owner/repo", or a folder in a
-            bucket or on a web server.
+            bucket or on a web server. A file in Hugging Face's cache is read from there.
         device: Where the model is to be; by default, on the CPU. "cuda" and "auto" mean torch's
             current GPU.
         dtype: That of torch or NumPy, or a name. None and "auto" mean the one that it was saved in.
@@ -97,7 +97,8 @@ async def load_pretrained(
     Raises:
         FileNotFoundError: The source has no `config.json`, or no weights.
         KeyError: With `strict`, it lacks some of the model's weights.
-        ValueError: A shape differs, or the model is quantized, or needs code from the source.
+        ValueError: A shape differs, or the model is quantized, has a PEFT adapter, or needs code
+            from the source.
     """
     options = _checked(model_class, options)
     torch = require("torch", "torch", "load_pretrained")

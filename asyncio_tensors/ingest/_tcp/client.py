@@ -135,6 +135,7 @@ def connect(
     If the last step was a write, leaving the block waits for the handler to end, and raises it too.
 
     Args:
+        host, port: The server's address.
         path: A Unix socket, in place of a port.
         ssl: Use TLS. The server's certificate must be for `host`.
         device: Where replies go.
