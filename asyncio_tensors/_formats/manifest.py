@@ -1,4 +1,4 @@
-"""The JSON file of a checkpoint's step. docs/checkpoints.md describes it.
+"""The JSON file of a checkpoint's step. docs/specifications.md describes it.
 
 Its first line has a checksum of its own, so that a folder's steps can be put in order without
 reading the rest.

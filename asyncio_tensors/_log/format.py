@@ -1,4 +1,4 @@
-"""A log's marker and the lines of its journals, in version 3. docs/log.md describes them."""
+"""A log's marker and the lines of its journals, in version 3, as in docs/specifications.md."""
 
 import base64
 import json

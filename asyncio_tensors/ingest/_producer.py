@@ -1,4 +1,4 @@
-"""`Producer`: the client's side of the producers' protocol, which docs/log.md describes."""
+"""`Producer`: the client's side of the producers' protocol, as in docs/specifications.md."""
 
 import math
 import os

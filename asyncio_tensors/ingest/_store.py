@@ -1,4 +1,4 @@
-"""`store`: the server's side of the producers' protocol, which docs/log.md describes."""
+"""`store`: the server's side of the producers' protocol, as in docs/specifications.md."""
 
 import secrets
 from collections import deque

@@ -1,4 +1,4 @@
-"""What the `tensor_golden` fixture gives. Its files are laid out in docs/testing.md."""
+"""What the `tensor_golden` fixture gives. Its files are laid out in docs/specifications.md."""
 
 import hashlib
 import json
