@@ -2,6 +2,10 @@
 
 The pool's loops do the work. Progress callbacks run on the calling thread, and Ctrl-C cancels as
 cleanly as a cancel scope does. They also work in signal handlers and exit handlers.
+
+An interrupted read loses nothing, and an interrupted `write` may have stored its whole record.
+Python itself drops a Ctrl-C that lands in a finalizer. A progress callback may `flush` its writer
+or `close` its reader; any other use of them there is a `RuntimeError`.
 """
 
 from ._api.blocking import (

@@ -24,6 +24,9 @@ async def copy(
 
     Shapes and dtypes must be equal. Views that overlap are copied as if through a temporary.
     Once a cancelled call has returned, nothing touches either array.
+
+    A strided copy between two GPUs takes a temporary too. A DLPack `dst` must say that it is
+    writable, which takes version 1 of the protocol. A sharded JAX array is gathered on the host.
     """
     target, source = matched_operands(dst, src)
     events = checked_events(after)

@@ -92,6 +92,9 @@ async def save(
     safetensors for a mapping. A regular file or an object in a bucket is replaced in one step, so
     whatever fails, it is the old one or the new one. Do not change the arrays until this returns.
 
+    A FIFO or `/dev/stdout` is written in place, and a buffer from its start. npy stores no names,
+    so it takes a mapping only if they are `arr_0`, `arr_1` and so on.
+
     Args:
         target: A path, a bucket's URL, a writable buffer, a binary file object, a socket, an
             `asyncio.StreamWriter`, an anyio or trio byte stream, or a `Writable`.
@@ -102,11 +105,14 @@ async def save(
         metadata: Strings to store beside the tensors, in safetensors or HDF5.
         durable: Whether to wait until the file and its folder entry are on the disk. By default
             only a file that replaces another is synced, so that a power cut leaves one of them.
+            With False nothing is, and a power cut may lose both.
         checksum: Store one for each tensor, which is verified whenever that is read whole, and for
-            any region of one of up to 8 MiB.
+            any region of one of up to 8 MiB. If the target cannot seek, the arrays are read twice.
         atomic: If false, write the file in place, for mounts that cannot rename.
         compress: Deflate the members of an npz file.
         max_shard_bytes: Write a folder of safetensors shards with an index, as Hugging Face does.
+            A larger tensor has a shard to itself. A target such as `folder/name.safetensors`
+            names them `name` in place of `model`. Their metadata has `"format": "pt"` by default.
         layout: "one" for Samsung ONE's layout of an HDF5 file.
         format: "npy", "npz", "safetensors", "hdf5" or "megengine".
         limits: Its `max_tensor_bytes` and `max_tensors` are checked before anything is written.

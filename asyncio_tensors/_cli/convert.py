@@ -1,4 +1,9 @@
-"""`convert`, and the checks that keep it from destroying its own source."""
+"""`convert`, and the checks that keep it from destroying its own source.
+
+The target may be the source, unless that is HDF5 or would lose something that was not left out on
+purpose. It may not be one of the source's shards, nor a checkpoint of which the source is one shard
+among several.
+"""
 
 import errno
 import os

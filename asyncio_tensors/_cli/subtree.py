@@ -1,4 +1,8 @@
-"""`convert --subtree`: one part of a source under names of its own, such as a step's model."""
+"""`convert --subtree`: one part of a source under names of its own, such as a step's model.
+
+In safetensors, tied tensors are stored once, and the metadata maps the other names to the first. A
+tie that the saved model would not make again on loading is stored twice.
+"""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -18,13 +18,18 @@ class Limits:
     On writing, `max_tensor_bytes` and `max_tensors` refuse what could not be read back with the
     same limits.
 
+    Some bounds are fixed: a rank of 64, and nesting of 32 for a dtype or a GGUF array, 100 for JSON
+    and a pickle, and 256 for HDF5 groups. A pickle may have five million opcodes by default, which
+    is about 70,000 chunks of a distributed checkpoint.
+
     Attributes:
         max_header_bytes: The size of one header. By default 1 MiB for npy, 100 MB for
             safetensors, GGUF and a shard index, and 256 MiB for a zip directory or a torch file's
             pickle. Where it is set, the npy headers of an npz share it, beyond the first KiB of
             each.
         max_tensor_bytes: The size of one tensor or message. By default it must fit its source,
-            or 16 GiB where the source's size cannot vouch for it.
+            or 16 GiB where the source's size cannot vouch for it. The tensors of a torch file may
+            add up to 64 times its storages and 1 GiB more, or to this if it is larger.
         max_tensors: The number of tensors in one header or one returned dict.
     """
 

@@ -3,6 +3,9 @@
 The kernel includes no header, and rounds with integers, so it knows no dtype. A source of one byte
 goes through a table that NumPy fills. Any other is widened to a double, and rounded to a format
 whose constants NumPy gives.
+
+It covers casts to a floating-point type, and those from a type of one byte. The rest, big-endian
+values, and a slot with NaN, infinity or a value out of range are cast on the host.
 """
 
 import math

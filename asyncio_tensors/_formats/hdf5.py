@@ -2,6 +2,14 @@
 
 h5py has one lock for the whole process, so a call of it never waits for a source. If bytes are
 missing it fails, they are fetched, and the call is made again. Each call is kept short for that.
+
+Hard and soft links are followed, and so are virtual datasets within the file. No other file is
+opened. A user block of up to 16 MiB is ignored; one that is larger, or begins as JSON or another
+format does, needs `format="hdf5"`.
+
+Samsung ONE's layout has datasets `/value/0`, `/value/1` and so on, with their names as attributes
+of the group `/name`. Reading gives those names in numeric order. Writing adds `:0` to each name
+that has no colon.
 """
 
 import json

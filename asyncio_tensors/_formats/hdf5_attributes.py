@@ -1,4 +1,9 @@
-"""The attributes of an HDF5 group or dataset, as text."""
+"""The attributes of an HDF5 group or dataset, as text.
+
+A string is given as it is, and anything else as JSON. References, opaque bytes and damaged
+attributes are left out, and stop no tensor from loading. Bytes that are not UTF-8 are given as
+escapes.
+"""
 
 from collections.abc import Callable
 from functools import cache

@@ -2,6 +2,9 @@
 
 Its own bytes are references to global heaps. They are read once to count the values, and again,
 a block at a time, with the values.
+
+The references may be compressed with gzip or LZF. A dataset may have 64 rows for each byte of its
+file, and 16 million more.
 """
 
 import math

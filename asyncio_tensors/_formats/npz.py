@@ -1,4 +1,8 @@
-"""NumPy's npz: a zip archive of npy files, stored or compressed."""
+"""NumPy's npz: a zip archive of npy files, stored or compressed.
+
+Members that are not arrays are not loaded. They count as a loss for `convert`, unless an archiver
+added them, as it does `__MACOSX`.
+"""
 
 import struct
 import zlib

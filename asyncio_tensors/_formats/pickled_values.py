@@ -1,4 +1,7 @@
-"""What a pickle holds besides tensors: its keys as names, and its plain values as metadata."""
+"""What a pickle holds besides tensors: its keys as names, and its plain values as metadata.
+
+Plain values may add up to 32 times the pickle and 1 MiB more, as text. Further ones are left out.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,4 +1,9 @@
-"""Names the tensors in a pickle of torch's, and makes the index of a file from them."""
+"""Names the tensors in a pickle of torch's, and makes the index of a file from them.
+
+A key that is not a string is named as it prints, or else `<key N>` by its position. A whole module
+gives its state dict, and then other tensors among its attributes, but no buffers that are not
+persistent. The constants of TorchScript's code are `CONSTANTS.c0` and so on.
+"""
 
 import sys
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,9 @@
-"""A sharded checkpoint, or a split file, as one source: its files end to end, under one header."""
+"""A sharded checkpoint, or a split file, as one source: its files end to end, under one header.
+
+The index decides which shard gives each tensor, and cannot point outside its folder, though
+symbolic links there are followed. An entry that its shard lacks is unreadable, and so is a tensor
+that the index omits.
+"""
 
 import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence

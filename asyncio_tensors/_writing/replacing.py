@@ -3,6 +3,14 @@
 A checkpoint is read through an *entry*: its index, or its single file. A save publishes its own
 entry, then removes the others, and only then the old shards, so that each entry is always whole.
 It spares the files that any other index in the folder lists.
+
+Links among the old files, as in the Hub's cache, are replaced, and not what they lead to. The new
+files are as private as the most private old one. A folder of a checkpoint's step, or for shards
+that of a log, is refused, since it would still load as that.
+
+Locally, a second save at once is refused, and the next save of shards removes those of a killed
+one. In a bucket, the last save to finish wins, one that is overtaken twice fails, and the shards of
+a killed save stay for one more save.
 """
 
 import errno

@@ -7,6 +7,9 @@ file may be deleted at any time. The lock file holds an upper bound on their tot
 The least recently used go first, but a job never evicts a block that has been used since it began.
 Once only those are left, it fetches just the bytes that it wants, as with no cache. So it fetches
 nothing twice, however small the cache.
+
+Only their owner can read the blocks. If the folder cannot be written, there is a warning, and the
+read goes on with no cache.
 """
 
 import fcntl

@@ -1,4 +1,8 @@
-"""Bytes of one version of an object, over as many requests as it takes."""
+"""Bytes of one version of an object, over as many requests as it takes.
+
+An interrupted range resumes from its last byte. A download of a whole object starts again, and the
+bytes that come twice are compared.
+"""
 
 import errno
 import random

@@ -1,4 +1,7 @@
-"""A file on the Hugging Face Hub. huggingface_hub knows its addresses, tokens and rate limits."""
+"""A file on the Hugging Face Hub. huggingface_hub knows its addresses, tokens and rate limits.
+
+All the files of one call come from one commit, even if their branch moves.
+"""
 
 import errno
 import os

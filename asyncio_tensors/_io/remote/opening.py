@@ -1,4 +1,9 @@
-"""Opens, creates, lists and removes what a URL names, through the origin for its scheme."""
+"""Opens, creates, lists and removes what a URL names, through the origin for its scheme.
+
+Every reply must have the size, the `ETag` and the `Last-Modified` of the first. Those cannot tell
+apart two versions written in the same second. So an object that young is not cached, and is read in
+one download, or if it is large, after a wait.
+"""
 
 import io
 from collections.abc import Awaitable, Callable
