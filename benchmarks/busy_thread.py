@@ -1,4 +1,8 @@
-"""Calls beside a thread that runs Python, as a `def` handler does, against their idle time."""
+"""Calls beside a thread that runs Python, as a `def` handler does, against their idle time.
+
+Each call is made idle, and then beside a thread that spins. The target is four times the idle time
+and 50 ms more.
+"""
 
 import statistics
 import threading

@@ -1,6 +1,7 @@
 """One proactor loop against several: many connections at once, and a feed into a busy service.
 
-Its figures are kept apart for a Python without the GIL.
+The larger pool has a loop for each core. The figures of a free-threaded Python, which is run with
+`PYTHON_GIL=0`, are kept apart as "no GIL".
 """
 
 import asyncio

@@ -1,14 +1,16 @@
-"""Turns a run's figures into the tables and the chart of the README and the performance page.
+"""Turns the recorded figures into the chart, and the tables of results.md, README and manual.
 
-The figures are plain data, as `Bench.figures` gives them, by suite.
+The figures are plain data, as `Bench.figures` gives them, by suite. `python -m benchmarks.report`
+writes the pages again from results.json, and measures nothing.
 """
 
 import json
 import math
 import re
-import statistics
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from .harness import LIMIT, OURS, size_text
 
@@ -18,19 +20,61 @@ CHART = ROOT / "docs/speed.svg"
 DELAY_TARGET_MS = 10
 
 
-HEADLINES = (
-    "GPT-2 checkpoint, 548 MB, warm",
-    "GPT-2 checkpoint, inside a saturated uvicorn",
-    "One npy file of 1 GiB, warm",
-    "20,000 npy files of 4 KiB, warm",
+class Job(NamedTuple):
+    """A row of the manual: its label, and a pattern for the title of one result of a suite."""
+
+    label: str
+    suite: str
+    pattern: str
+    in_readme: bool = False
+
+
+JOBS = (
+    Job("Load GPT-2's weights (548 MB) from the page cache", "checkpoint", "warm$", in_readme=True),
+    Job("Load them from disk", "checkpoint", "cold$"),
+    Job("Load them inside a web server at full load", "service", "^GPT-2", in_readme=True),
+    Job("Load them over a slow HTTP link", "remote", "^GPT-2"),
+    Job("Load them as bfloat16", "model_files", "bfloat16, beside torch"),
+    Job("`load_pretrained` of GPT-2, from the page cache", "pretrained", "folder$"),
+    Job("`load_pretrained` of GPT-2, from a bucket", "pretrained", "bucket"),
+    Job("Load one npy file of 1 GiB from disk", "large_file", "cold$", in_readme=True),
+    Job("Load 20,000 small npy files from the page cache", "small_files", "KiB, warm$"),
+    Job("Save 1 GiB and sync it", "saving", "durable=True"),
+    Job("Pause training to checkpoint GPT-2", "training", "stops its caller"),
+    Job("Shuffle rows of 3 KiB from the page cache", "datasets", "x 3 KiB, warm$"),
+    Job("Receive arrays of about 300 KB over TCP", "sockets", "about 300 KB", in_readme=True),
+    Job("Receive them from a process on the same host", "one_host", "about 300 KB"),
+    Job("Store 20,000 rows of 1 KiB durably", "log", ", 1 to a batch", in_readme=True),
 )
-"""The README adds the worst size of each sweep, and every other row that we lose."""
 PANELS = {
     "Reader, against np.load": ("Reader, kept", "Reader, dropped"),
     "load_dict, against safetensors": ("load_dict, kept", "load_dict, dropped"),
-    "TCP, against ZeroMQ or Flight": ("TCP, kept", "TCP, dropped"),
+    "Sockets, against the fastest peer": ("TCP, kept", "TCP, dropped", "One host"),
     "Writing, against np.save and safetensors": ("Writer", "save"),
 }
+PEERS_NOTES = (
+    (r"The same for (?P<peer>Valkey), (p\d+)", r"One row, until it is acknowledged, \2"),
+    (r"(.* while) (?P<peer>dcp\.async_save) writes", r"\1 we write"),
+    (r"((?:Latency|Peak memory) .*), with (?P<peer>.*)", r"\1"),
+)
+"""A pattern for the title of a note that measures a peer, and the title of ours. Less is better."""
+FAMILIES = (
+    (r"(.*), [\d,]+ of varying length, about (.*)", r"\1, varying lengths", r"\2"),
+    (r"(.*), [\d,]+ round trips of (.*)", r"\1, round trips", r"\2"),
+    (r"(.*), [\d,]+ x 4 MiB reserved, (?:and )?(.*)", r"\1, `reserve`", r"\2"),
+    (r"A ready GPT-2 from (.*): loop delay.*", "Loop delay of `load_pretrained`", r"\1"),
+    (r"A ready GPT-2 from (.*)", "`load_pretrained`", r"\1"),
+    (r"(?:.*, )?(.*): a bare ASGI app.*", "CPU for a request of 1 KiB in `asgi_app`", r"\1"),
+    (r"(.*), (p\d+|warm|cold)", r"\1", r"\2"),
+)
+"""A pattern for the titles that share a row among the losses, with that row's work and a case."""
+
+
+class Comparison(NamedTuple):
+    work: str
+    case: str
+    peer: str
+    ratio: float
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -132,31 +176,98 @@ def machines(suites: dict) -> str:
     )
 
 
-def headlines(suites: dict) -> str:
-    def ratio(result: dict) -> float:
-        return _best_peer(result)[1]
+def chosen(suites: dict) -> dict[Job, dict]:
+    """The result of each job that has been recorded."""
+    return {
+        job: result
+        for job in JOBS
+        for suite, result in _results(suites)
+        if suite == job.suite and re.search(job.pattern, result["title"])
+    }
 
-    results = {result["title"]: result for _, result in _results(suites)}
-    shown = [results[title] for title in HEADLINES]
-    shown += [each for each in results.values() if ratio(each) < 1 and each not in shown]
-    rows = [[each["title"], _best_peer(each)[0], f"{ratio(each):.2f}"] for each in shown]
+
+def hardware(suites: dict) -> str:
+    found = {", ".join(suites[job.suite]["machine"].split(", ")[:3]) for job in chosen(suites)}
+    return f"Measured on a virtual machine: {'; '.join(sorted(found))}."
+
+
+def headlines(suites: dict) -> str:
+    peers = {job.label: _best_peer(each) for job, each in chosen(suites).items() if job.in_readme}
+    rows = ([label, peer, f"{ratio:.2f}"] for label, (peer, ratio) in peers.items())
+    return _table(["Work", "Fastest alternative that we tried", "Times as fast"], rows)
+
+
+def jobs(suites: dict) -> str:
+    rows = []
+    for job, result in chosen(suites).items():
+        peer, ratio = _best_peer(result)
+        rows.append([job.label, f"{result['ms'][OURS]['median']:,.0f}", peer, f"{ratio:.2f}"])
+    return _table(["Work", "Ours, ms", "Fastest peer", "Ratio"], rows)
+
+
+def delays(suites: dict) -> str:
+    timed = [result for _, result in _results(suites) if result["delay_ms"] is not None]
+    timed.sort(key=lambda result: result["delay_ms"])
+    middle, worst = timed[len(timed) // 2], timed[-1]
+    return (
+        f"Over {len(timed)} jobs, the median loop delay is {middle['delay_ms']:.1f} ms."
+        f' The longest is {worst["delay_ms"]:.1f} ms, for "{worst["title"]}".'
+    )
+
+
+def noted(suites: dict) -> Iterator[tuple[str, str, float]]:
+    """The title, the peer and the ratio of each note that sets us beside a peer."""
+    for suite in suites.values():
+        values = {note["title"]: note["value"] for note in suite["notes"]}
+        for note in suite["notes"]:
+            title, value = note["title"], note["value"]
+            if title.endswith("a bare ASGI app's CPU over ours"):
+                yield title, "a bare ASGI app", value
+            elif title.endswith("with the best peer's as target"):
+                yield title, "from_pretrained", note["most"] / value
+            for pattern, template in PEERS_NOTES:
+                if match := re.fullmatch(pattern, title):
+                    ours = match.expand(template)
+                    yield ours, match["peer"], value / values[ours]
+
+
+def _work_and_case(title: str) -> tuple[str, str]:
+    for pattern, work, case in FAMILIES:
+        if match := re.fullmatch(pattern, title):
+            return match.expand(work), match.expand(case)
+    return title, ""
+
+
+def _lost(suites: dict) -> Iterator[Comparison]:
+    """In a sweep, neighbouring sizes are one case, with the worst of their ratios."""
     for name, column in series(suites).items():
-        size = min(column, key=lambda size: ratio(column[size]))
-        peer, worst = _best_peer(column[size])
-        median = statistics.median(map(ratio, column.values()))
-        rows.append(
-            [
-                f"{name}: median of all sizes; worst",
-                peer,
-                f"{median:.2f}; {worst:.2f} at {size_text(size)}",
-            ]
-        )
-    return _table(["Work", "Best other way", "Times as fast"], rows)
+        points = [Comparison(name, size_text(size), *_best_peer(column[size])) for size in column]
+        for lost, run in groupby(points, lambda point: point.ratio < 1):
+            if lost:
+                first, *rest = run
+                worst = min([first, *rest], key=lambda point: point.ratio)
+                yield worst._replace(case=f"{first.case} to {rest[-1].case}") if rest else worst
+    timed = ((result["title"], *_best_peer(result)) for _, result in _results(suites))
+    for title, peer, ratio in (*timed, *noted(suites)):
+        if ratio < 1:
+            yield Comparison(*_work_and_case(title), peer, ratio)
+
+
+def losses(suites: dict) -> str:
+    works: dict[str, list[Comparison]] = {}
+    for each in _lost(suites):
+        works.setdefault(each.work, []).append(each)
+    rows = []
+    for work, lost in works.items():
+        worst, cases = min(lost, key=lambda each: each.ratio), "; ".join(each.case for each in lost)
+        rows.append([f"{work} ({cases})" if cases else work, worst.peer, f"{worst.ratio:.2f}"])
+    return _table(["Work", "Peer", "Worst ratio"], rows)
 
 
 SECTIONS = {
-    "README.md": [headlines],
-    "docs/performance.md": [machines, sweep, comparisons, notes],
+    "README.md": [hardware, headlines],
+    "docs/performance.md": [hardware, jobs, delays, losses],
+    "benchmarks/results.md": [machines, sweep, comparisons, notes],
 }
 
 
@@ -177,14 +288,14 @@ def chart_label(name: str, column: dict[int, dict]) -> str:
 def bars(suites: dict) -> dict[str, dict[str, float]]:
     """The chart's last panels: by title, each bar's label and length."""
     varying = {
-        re.sub(r", dropped, .* about", ", about", result["title"]): _best_peer(result)[1]
+        re.sub(r", .* about", ", about", result["title"]): _best_peer(result)[1]
         for _, result in _results(suites)
         if "of varying length" in result["title"]
     }
     times = {note["title"]: note["value"] for note in suites["busy_thread"]["notes"]}
     works = [title.removesuffix(": idle") for title in times if title.endswith(": idle")]
     return {
-        "Lengths that vary, against np.load and ZeroMQ": varying,
+        "Lengths that vary: times as fast as the peer": varying,
         "Beside a busy thread: time over idle; less is better": {
             work: times[f"{work}: beside a busy thread"] / times[f"{work}: idle"] for work in works
         },
@@ -202,7 +313,8 @@ def draw(suites: dict, path: Path) -> None:
     grid = above.subplots(2, 2, sharex=True, sharey=True)
     for axes, (title, names) in zip(grid.flat, PANELS.items(), strict=True):
         axes.axhline(1, color="#444", linewidth=1)
-        for name, colour in zip(names, ("#0b6bcb", "#d9730d"), strict=True):
+        measured = [name for name in names if name in columns]
+        for name, colour in zip(measured, ("#0b6bcb", "#d9730d", "#2e8b57"), strict=False):
             ratios = [_best_peer(each)[1] for each in columns[name].values()]
             label = chart_label(name, columns[name])
             axes.loglog(list(columns[name]), ratios, "o-", color=colour, markersize=3, label=label)
@@ -234,6 +346,14 @@ def record(suites: dict) -> None:
     """Keep these suites' figures in place of their last, and rewrite all that shows them."""
     suites = recorded() | suites
     RECORD.write_text(json.dumps(suites, indent=1) + "\n", encoding="utf-8")
+    publish(suites)
+
+
+def publish(suites: dict) -> None:
     for name in SECTIONS:
         (ROOT / name).write_text(page(name, suites), encoding="utf-8")
     draw(suites, CHART)
+
+
+if __name__ == "__main__":
+    publish(recorded())

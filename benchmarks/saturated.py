@@ -1,4 +1,8 @@
-"""Calls from a loop that is always runnable, against their own time on an idle loop."""
+"""Calls from a loop that is always runnable, against their own time on an idle loop.
+
+A task spins in Python for 0.2 or 2 ms between checkpoints. The loop's share is that task's CPU time
+over the call's duration.
+"""
 
 import statistics
 import time

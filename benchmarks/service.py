@@ -1,4 +1,7 @@
-"""Loads inside uvicorn, on uvloop, while 32 connections saturate it with JSON work."""
+"""Loads inside uvicorn, on uvloop, while 32 connections saturate it with JSON work.
+
+The clients are another process, and each of their requests encodes and decodes JSON.
+"""
 
 import asyncio
 import json

@@ -1,4 +1,8 @@
-"""Files, across tensor sizes: readers and writers of npy records, and safetensors both ways."""
+"""Files, across tensor sizes: readers and writers of npy records, and safetensors both ways.
+
+Each point is 256 MiB of tensors, but at most 30,000 and at least one. Results are either all kept,
+or dropped one by one. The latter lets both sides reuse warm memory, so the heap is not trimmed.
+"""
 
 from collections.abc import Iterator
 from functools import partial

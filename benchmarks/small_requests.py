@@ -1,4 +1,8 @@
-"""The CPU that a small request costs in `asgi_app`, called as a server would, but with none."""
+"""The CPU that a small request costs in `asgi_app`, called as a server would, but with none.
+
+The time is that of all threads. The bare ASGI app beside it only decodes the body: it checks
+nothing and enforces no limit.
+"""
 
 import io
 import statistics

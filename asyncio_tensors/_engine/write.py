@@ -1,4 +1,7 @@
-"""The write loop: from any memory into any sink, in order, a chunk at a time."""
+"""The write loop: from any memory into any sink, in order, a chunk at a time.
+
+Files are not written through a mapping, though that is faster: a full disk could kill the process.
+"""
 
 from contextlib import aclosing
 from functools import partial

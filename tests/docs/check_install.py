@@ -11,16 +11,22 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import tomllib
 import venv
 import zipfile
 
 import numpy as np
 import pytest
 
-from .pages import README, ROOT, fences
+from .pages import README, ROOT, fences, table_rows
 
 pytestmark = pytest.mark.timeout(1200)
 CORE = "asyncio_tensors/_native/libcore.so"
+WITH_AWAIT = """
+import ast, asyncio, pathlib, sys
+text = pathlib.Path(sys.argv[1]).read_text("utf-8")
+asyncio.run(eval(compile(text, "README.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {}))
+"""
 
 
 def run(*command, cwd, env=None, fails=False):
@@ -103,8 +109,8 @@ def test_installing_on_windows_names_wsl(repository):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_a_bare_install_needs_no_compiler(origin, repository, request, tmp_path):
     shell = new_shell(tmp_path / "env", tmp_path, without_compiler(tmp_path / "programs"))
-    wheel = origin == "wheel"
-    what = request.getfixturevalue("built")[1] if wheel else f"git+{repository.as_uri()}"
+    wheel, from_git = origin == "wheel", f"asyncio_tensors @ git+{repository.as_uri()}"
+    what = request.getfixturevalue("built")[1] if wheel else from_git
     shell(f"pip install {shlex.quote(str(what))}")
     shell("pip check")
 
@@ -155,10 +161,20 @@ def test_the_readme(repository, tmp_path):
     blocks = fences(README)
     assert {language for language, _ in blocks} == {"python", "sh"}
     for language, text in blocks:
-        if language == "python":
-            (tmp_path / "snippet.py").write_text(text, "utf-8")
-            shell("python -W error ../snippet.py")
-            continue
-        for line in text.strip().splitlines():
-            if shlex.split(line, comments=True) not in ci:
-                shell(line)
+        if language == "sh":
+            for line in text.strip().splitlines():
+                if shlex.split(line, comments=True) not in ci:
+                    shell(line)
+        elif "def test_" in text:
+            (tmp_path / "test_block.py").write_text(text, "utf-8")
+            shell("pip install pytest; cd ..; pytest -W error test_block.py")
+        else:
+            (tmp_path / "block.py").write_text(text, "utf-8")
+            shell(f"python -W error -c {shlex.quote(WITH_AWAIT)} ../block.py")
+
+
+def test_the_installing_page_names_each_extra():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    rows = table_rows(ROOT / "docs/installing.md")
+    named = {token.content for row in rows for token in row[0] if token.type == "code_inline"}
+    assert named == set(project["optional-dependencies"])
