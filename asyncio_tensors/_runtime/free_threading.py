@@ -12,7 +12,8 @@ WAKE_SECONDS = 0.05
 """How often an idle thread wakes there.
 
 An object is freed by the thread that made it, whoever drops it, and only while that thread runs.
-A worker that slept would keep the arrays of its last load.
+A worker that slept would keep the arrays of its last load. Even so, a dropped result can stay in
+memory this much longer, which raises peaks by some tens of MiB.
 """
 
 CONTEXT_AWARE_WARNINGS = bool(getattr(sys.flags, "context_aware_warnings", False))
