@@ -13,6 +13,8 @@ import threading
 import numpy as np
 import pytest
 
+import asyncio_tensors.ingest  # noqa: F401  a block that awaits would import it on its loop
+
 from ..support.children import ROOT, python
 from .pages import PAGES, README, compiled, evaluate, fences, name_of
 
