@@ -39,7 +39,8 @@ async def backup(
     """Copy a log, which may be in use, and return the offset at which the copy ends.
 
     It copies only what the target lacks, verifies that, and removes nothing. Whatever fails, the
-    target is a whole log, with its producers' numbers. To restore, copy it back.
+    target is a whole log, with its producers' numbers. To restore, copy it back. Copies from or to
+    a folder take turns; between two buckets, run one at a time.
 
     Args:
         source, target: Each a folder, or a bucket's URL.

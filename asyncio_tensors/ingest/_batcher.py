@@ -151,7 +151,8 @@ class Batcher(Handle):
         max_rows: A batch goes as soon as it has this many rows.
         max_delay: Or this many seconds after its first row; while the sink is busy, it fills on.
         max_wait: Rows that have waited this many seconds for the sink are dropped, and their
-            `submit` raises `OverloadedError`. Over HTTP, that is the status 429.
+            `submit` raises `OverloadedError`. Over HTTP, that is the status 429. A batch then waits
+            at most half as long for more rows, and a split submission is shed whole or not at all.
         device: Where batches are. Each is built in pinned memory, and uploads as the next fills.
         split: A submission of over `max_rows` rows goes in several batches, instead of failing.
         pool: As for `load`.

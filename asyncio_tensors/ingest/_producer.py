@@ -102,7 +102,8 @@ class Producer(Handle):
 
     Args:
         host, port: The server's address.
-        name: Its identity in the log. A new producer with this name fences off the old one.
+        name: Its identity in the log. A new producer with this name fences off the old one, which
+            raises, and cannot connect again to any worker. The newer is the one accepted later.
         token: That of `store`.
         path: A Unix socket, in place of a port.
         ssl: Use TLS. The server's certificate must be for `host`.
@@ -110,7 +111,7 @@ class Producer(Handle):
             `ValueError`.
         window_bytes: The most that may wait for an acknowledgement; but one batch at least.
         timeout: How many seconds it tries with no progress, before it raises `ConnectionError`;
-            None for no limit.
+            None for no limit. Bytes that flow count as progress.
         pool: As for `load`.
     """
 

@@ -60,13 +60,17 @@ class ShardWriter(Handle):
 
     Use it with `async with`. Opening it makes the folder, or repairs it after a crash. Many writers
     may be open at once, in any processes of one host; give them all the same retention and backup.
-    The folder's first batch fixes its columns.
+    They take turns at each commit, so one that is suspended in a commit holds up the others, and
+    one that is killed does not. If the open shard is deleted or moved, no row is acknowledged into
+    it. The folder's first batch fixes its columns, which cannot have object or structured dtypes.
 
     Args:
         specs: Those of one row, to fix the columns before any batch does.
         defaults: A row's value for each column that a batch may omit. A column that the folder
-            lacks is added, and its earlier rows then read as this value.
-        max_shard_bytes: A batch that would take a file past this size begins the next one.
+            lacks is added, and its earlier rows then read as this value. A writer that does not
+            know the column stores that too.
+        max_shard_bytes: A batch that would take a file past this size begins the next one. So does
+            the first after a writer has closed, or after 100,000 commits.
         max_shard_seconds: A file takes no more rows this long after its first; with a `backup`,
             600 by default.
         retain_bytes: The oldest shards are removed while the folder's files total more than this;
@@ -213,7 +217,8 @@ class ShardWriter(Handle):
 
         Raises:
             ValueError: The columns are not the folder's.
-            OSError: The disk is full, say. The writer can be used again.
+            OSError: The disk is full, say. The writer can be used again. If the disk fails at the
+                last step of a commit, the rows may be there.
         """
         await self._store(Entry(), batch)
 

@@ -1,4 +1,4 @@
-"""Golden data in the two HDF5 files of Samsung ONE's tools. docs/testing.md has the layout."""
+"""Golden data in the two HDF5 files of Samsung ONE's tools, as in docs/specifications.md."""
 
 import os
 from collections.abc import Iterable, Mapping

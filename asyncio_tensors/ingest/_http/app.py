@@ -378,26 +378,39 @@ def asgi_app(
     It awaits `handler(message)` for each request, with a `Message` that has the `request`. That
     returns None, an array, or a mapping of arrays, which goes back in the request's format.
 
+    A body is decoded as it arrives, but an npz that comes in pieces first goes to a temporary file,
+    since its index is at its end. A request that waits, for memory or a `Batcher`, is dropped if
+    its client has gone.
+
+    The headers `Tensor-Producer` and `Tensor-Sequence` are honoured by a `store` or a `ShardWriter`
+    as the handler, by a handler that calls a `store`, and by one that passes them to
+    `ShardWriter.append`. Any other refuses them with 400, before a log stores a row.
+
     Args:
         handler: Or a mapping of models' names to handlers. Other names are then answered with 404,
             and a plain body is posted to `/NAME`.
         specs: The tensors that a request must have, each as given or with a first axis of rows.
-            They also name the records of an npy body, in order. With several models, they may
-            be given by model.
+            They also name the records of an npy body, in order; without them, those are `arr_0`,
+            `arr_1`, and so on. With several models, they may be given by model.
         store: The `store` or `ShardWriter` that the handler calls, for `GET /producers/NAME` and
             readiness; by model, if there are several. One that is the handler need not be given.
+            With several logs, the route is `/MODEL/producers/NAME`.
         token: Requests must bear it in `Authorization: Bearer`.
         origins: The web pages that may use it from a browser, as "https://HOST[:PORT]", or "*" for
             all. Others get 403. It sends no CORS headers: a middleware does that.
         ready: A plain or async function that decides the readiness routes. By default they fail
             while a handler that is a `ShardWriter`, a `store` or a `Batcher`'s `submit` does.
-        metrics: A Prometheus registry or a `Metrics`, to serve at `GET /metrics`.
+        metrics: A Prometheus registry or a `Metrics`, to serve at `GET /metrics`. If it shows
+            several logs, the token of any one will do.
         device: Where the handler's tensors are.
         max_request_bytes: Bounds a body, also once inflated, and its tensors. By default 256 MiB.
-        max_buffered_bytes: The memory for all requests. One waits up to `idle_timeout` for room.
+        max_buffered_bytes: The memory for all requests. One waits up to `idle_timeout` for room;
+            if its size shows only as it goes, only for its first part. A 16th is reserved for small
+            requests.
         idle_timeout: How many seconds a client may fall behind `min_bytes_per_second`; None for no
             limit.
-        limits: By default, a request may have 10,000 tensors, and a header of 1 MiB.
+        limits: By default, a request may have 10,000 tensors, and a header of 1 MiB. For KServe,
+            that is all JSON but the `data` lists.
         pool: As for `load`.
     """
     if ready is not None and not callable(ready):

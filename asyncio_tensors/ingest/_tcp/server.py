@@ -335,23 +335,32 @@ def serve(
 
     It awaits `handler(reader, writer)` on this loop for each connection. An error there ends only
     that connection. Leaving the block ends each reader after the tensors that are on their way, and
-    waits up to `drain_timeout` for the handlers; leaving by an error cancels them.
+    waits up to `drain_timeout` for the handlers; leaving by an error cancels them. A client whose
+    handler is cancelled, or that sends another 16 MiB without a pause, is sent an error.
 
     Args:
         host: For every interface, "0.0.0.0" or "::".
         port: With 0, the system picks one, which is then `server.port`.
         path: Listen on this Unix socket, in place of a port.
-        sock: Listen on this bound socket instead, as from systemd. It stays open.
+        sock: Listen on this bound socket instead, as from systemd. It stays open, and becomes
+            non-blocking. Workers may share one, or each make its own with `reuse_port=True`.
         ssl: Use TLS.
         insecure: Listen off loopback without TLS, or with a `store` that has no token. By default
-            that is a `ValueError`.
+            that is a `ValueError`. Loopback is a Unix socket, localhost, 127.0.0.0/8 or ::1.
         device: Where the handlers' readers put tensors.
         shared_memory: Over a Unix socket on Linux, pass large values through shared memory, if the
-            other end is this library too, and of the same user.
-        max_connections: Further clients are turned away, as they are if few descriptors are left.
+            other end is this library too, and of the same user. Up to 8 MiB, or one tensor, waits
+            there for the reader. Results hold up to 64 MiB of it, or four tensors, and later ones
+            are copies. It takes at most half of `max_buffered_bytes`.
+        max_connections: Further clients are turned away, as they are if only 64 descriptors are
+            left.
         max_buffered_bytes: The memory for the tensors of all connections. A tensor waits, and so
-            does its sender, until there is room for it.
+            does its sender, until there is room for it. It counts until the handler asks for the
+            next, as does a prefetch of up to 16 MiB, and one is admitted if no other is held. Those
+            of up to 64 KiB never wait, since each connection reserves a share for them. What a
+            handler keeps does not count, nor do the kernel's buffers.
         idle_timeout: How many seconds a client may keep its handler waiting; None for no limit.
+            Time spent queued for memory counts if the client then stalls while others wait.
         drain_timeout: In seconds; by default, `idle_timeout`.
         min_bytes_per_second: Inside a tensor, a client may fall `idle_timeout` behind this rate.
         limits: By default, a tensor may have 256 MiB, and a header 64 KiB.
