@@ -91,7 +91,7 @@ class ProactorPool:
             pool.leave()
 
     def stats(self) -> PoolStats:
-        """A snapshot; safe from any thread."""
+        """Its `PoolStats`, as they are now. Any thread may call this."""
         pool = self._pool
         totals, rings = pool.totals.copy(), list(pool.rings.values())
         return PoolStats(

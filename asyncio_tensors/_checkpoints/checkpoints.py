@@ -198,7 +198,7 @@ class Checkpoints(Handle):
             state: Any nesting of dicts, lists, tuples, named tuples and dataclasses. It may hold
                 NumPy, CuPy, torch and JAX arrays; objects with `state_dict`, such as modules and
                 optimizers; and enums, paths, dtypes, None, bools, ints, floats, strings and bytes.
-                A key may be any of those last eight but NaN, a NumPy scalar, or a tuple of keys.
+                A key may be any of these that is no array, object or NaN, or a tuple of such keys.
                 Values that are not arrays may total `max_header_bytes`, by default 100 MB.
             metrics: Numbers by name, such as a validation loss. An array of one number will do.
 
@@ -293,18 +293,20 @@ class Checkpoints(Handle):
         were through `out`, and otherwise as the plain values that they hold. Nothing is imported: a
         class is taken from the value at that place in `out`, or from another of the same class
         there. Inside an object, a dataclass or a named tuple of `out`, every class needs such an
-        example. A `Parameter` comes back as a plain tensor, and arrays in C order.
+        example. A `Parameter` comes back as a plain tensor, and arrays in C order; `OrderedDict`
+        and `Counter` keep their types.
 
         Args:
             step: A number, "best", or by default the one that was committed last. If the best or
                 the last is removed or replaced meanwhile, the load chooses again, up to 100 times.
             only: The keys of the state to read, if it is a dict. The rest of `out` is left alone.
             out: A state like the step's, or a part of one. Its arrays are filled in place, its
-                objects are restored by `load_state_dict`, and both appear in the result. Its other
-                values are not changed: they show the types, and where JAX arrays go. A bare state
-                dict of a module or an optimizer must be one that filling restores;
-                `dict(state_dict)` skips that check. A copy that a hook has made and also keeps is
-                not noticed.
+                objects are restored by `load_state_dict`, and both appear in the result. That
+                method runs on another thread for modules and optimizers, whose tensors are read in
+                place, and otherwise on the caller's. Its other values are not changed: they show
+                the types, and where JAX arrays go. A bare state dict of a module or an optimizer
+                must be one that filling restores; `dict(state_dict)` skips that check. A copy that
+                a hook has made and also keeps is not noticed.
             device: Where new arrays go; by default, where each was when it was saved.
             overflow: As for `load`, where a module of `out` has other dtypes than the step.
 

@@ -407,8 +407,8 @@ class Dataset:
             epoch: By default, the one after this dataset's last pass with the same `shuffle`,
                 `seed`, `rank` and `world_size`. A pass that is left early counts, but one look at
                 the first batch does not. Each split, shard, selection and mix has its own count,
-                and a copy in another process counts on by itself. If it is given, every pass is
-                that epoch.
+                and a copy in another process counts on by itself. If `epoch` is given, every pass
+                is that epoch, and none is counted.
             resume: A `state_dict()` to go on from, with any size and any number of ranks. It gives
                 `shuffle`, `seed` and `epoch`, and later passes follow its epoch, even those that
                 are given this state again. An equal state in another object is refused; to roll
@@ -417,7 +417,8 @@ class Dataset:
                 order, of which this rank gets `size`. All ranks take the same number of steps. A
                 short last step is divided evenly, with the one before it if a rank would get none.
             start_row: Begin at this `position` of `epoch`, or else of epoch 0.
-            start_batch: Skip this many batches, without reading them. A shuffle then needs `epoch`.
+            start_batch: Skip this many batches, without reading them. `len(batches)` still counts
+                them. A shuffle then needs `epoch`.
             drop_last: Leave out a short last step.
             transform: Takes a batch on the host, and returns a mapping to use in its place. It runs
                 on worker threads, for several batches at once, before the upload and any cast. With
@@ -431,7 +432,7 @@ class Dataset:
                 is 0.
             cache_bytes: The most that is kept of tensors that must be decoded to reach a row:
                 deflated npz members, chunked HDF5 and Fortran order. A shuffle needs room for all
-                of them, but for HDF5 whose chunks span one row, or rows of at most 1 MiB.
+                of them, except for HDF5 whose chunks span one row, or rows of at most 1 MiB.
             mmap: Map local files for shuffling, which is several times faster for small rows. Up to
                 16,384 are mapped at a time, and the others are read.
             headers, storage_options: Added to those that the dataset was scanned with.

@@ -202,7 +202,7 @@ class Batcher(Handle):
         self._sinking: int | None = None
 
     def stats(self) -> Stats:
-        """Its counters as they are now. Any thread may call this."""
+        """Its `Stats`, as they are now. Any thread may call this."""
         batches = len(self._tasks)
         return self._counters.snapshot(
             active=batches,

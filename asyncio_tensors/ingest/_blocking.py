@@ -59,7 +59,8 @@ class _OnPoolLoop(Handle):
 class BlockingProducer(BlockingHandle[_OnPoolLoop]):
     """The blocking form of `Producer`, with the same arguments. Use it with `with`.
 
-    Any thread may call it. It sends, reconnects and takes acknowledgements between calls too.
+    Any thread may call it. It sends, reconnects and takes acknowledgements between calls too. After
+    a Ctrl-C in `send`, `sequence` tells whether the batch was queued.
     """
 
     @constructor_twin(Producer)
@@ -81,7 +82,7 @@ class BlockingProducer(BlockingHandle[_OnPoolLoop]):
         return self._handle.producer.acknowledged
 
     def send(self, batch: Mapping[str, Array], *, sequence: int | None = None) -> None:
-        """As `Producer.send`. After a Ctrl-C, `sequence` tells whether the batch was queued."""
+        """The blocking form of `Producer.send`."""
         self._call(self._handle.send, batch, sequence)
 
     def flush(self) -> None:

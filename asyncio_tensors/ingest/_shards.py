@@ -128,7 +128,7 @@ class ShardWriter(Handle):
         self._tasks: list[Future[None]] = []
 
     def stats(self) -> Stats:
-        """Its counters as they are now. Any thread may call this."""
+        """Its `Stats`, as they are now. Any thread may call this."""
         return self._counters.snapshot(**self._committer.gauges() if self._scheduler else {})
 
     @property

@@ -128,7 +128,7 @@ class App:
         self._check_sink()
 
     def stats(self) -> Stats:
-        """Its counters as they are now. Any thread may call this."""
+        """Its `Stats`, as they are now. Any thread may call this."""
         memory = self._bounds.memory
         return self._counters.snapshot(
             active=len(self._responses), queue_depth=memory.waiting(), buffered_bytes=memory.lent
@@ -407,8 +407,8 @@ def asgi_app(
         max_buffered_bytes: The memory for all requests. One waits up to `idle_timeout` for room;
             if its size shows only as it goes, only for its first part. A 16th is reserved for small
             requests.
-        idle_timeout: How many seconds a client may fall behind `min_bytes_per_second`; None for no
-            limit.
+        idle_timeout: How many seconds a client may fall behind; None for no limit.
+        min_bytes_per_second: The rate that it must keep up.
         limits: By default, a request may have 10,000 tensors, and a header of 1 MiB. For KServe,
             that is all JSON but the `data` lists.
         pool: As for `load`.

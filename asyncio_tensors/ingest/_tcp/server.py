@@ -171,7 +171,7 @@ class Server(Handle):
         return self._listener.port
 
     def stats(self) -> Stats:
-        """Its counters as they are now. Any thread may call this."""
+        """Its `Stats`, as they are now. Any thread may call this."""
         memory = self._memory
         return self._counters.snapshot(
             active=len(self._connections),
