@@ -303,10 +303,10 @@ class Checkpoints(Handle):
             out: A state like the step's, or a part of one. Its arrays are filled in place, its
                 objects are restored by `load_state_dict`, and both appear in the result. That
                 method runs on another thread for modules and optimizers, whose tensors are read in
-                place, and otherwise on the caller's. Its other values are not changed: they show
-                the types, and where JAX arrays go. A bare state dict of a module or an optimizer
-                must be one that filling restores; `dict(state_dict)` skips that check. A copy that
-                a hook has made and also keeps is not noticed.
+                place, and otherwise on the caller's. The other values of `out` are not changed:
+                they show the types, and where JAX arrays go. A bare state dict of a module or an
+                optimizer must be one that filling restores; `dict(state_dict)` skips that check. A
+                copy that a hook has made and also keeps is not noticed.
             device: Where new arrays go; by default, where each was when it was saved.
             overflow: As for `load`, where a module of `out` has other dtypes than the step.
 
