@@ -28,8 +28,8 @@ from .._formats import Format
 from .._io import Opener, RemoteSource, Source
 from .._runtime import pace
 from .batches import is_small, next_batch, place_runs, take_buffered
+from .file_prefetch import FilePrefetch
 from .frames import Framer
-from .prefetch import Prefetch
 from .records import RecordStream, with_records
 from .runs import Run
 from .variables import assembled, host_outs, pairs_in, read_rows
@@ -364,7 +364,7 @@ class DictLoad:
 
     async def _read_runs(self, framer: Framer) -> None:
         records, stored = self._records, self._records.pending[0]
-        if await (prefetch := Prefetch(_BATCH_BYTES)).begin(framer):
+        if await (prefetch := FilePrefetch(_BATCH_BYTES)).begin_pending(framer):
             try:
                 while prefetch.active:
                     runs = prefetch.turn(_BATCH_BYTES)

@@ -51,6 +51,7 @@ from .._runtime import (
     release_frames,
 )
 from .batches import is_small, next_batch, place_runs, read_shared, take_buffered, take_shared
+from .file_prefetch import FilePrefetch
 from .flow import FlowControl
 from .frames import Framer
 from .messages import IncomingMessage, is_message
@@ -80,7 +81,8 @@ def reading_into(tensor: StoredTensor) -> str:
 class ReadAhead:
     """A reader's prefetch queue, and the task that fills it.
 
-    `consumer` is its loop, if it has one, and what to call there to have reading go on.
+    `consumer` is its loop, if it has one, and what to call there to have reading go on. Only a
+    stream needs that, since its peer would be held up.
 
     Attributes:
         upcoming: The tensor after those in `ready`, once its header has been read.
@@ -104,7 +106,6 @@ class ReadAhead:
         names: Sequence[str] | None,
         consumer: tuple[LoopScheduler, Callable[[], None]] | None,
     ) -> None:
-        self._consumer = consumer
         casts = destination.casts
         records.singly = names is not None or bool(casts and casts.by_name)
         self._names = names
@@ -115,11 +116,14 @@ class ReadAhead:
         self.records = records
         self.destination = destination
         self._framer = Framer(records, destination)
-        self.prefetch: Prefetch | StreamPrefetch = Prefetch(budget, self._watch)
-        if isinstance(records.source, StreamSource):
+        self.prefetch: Prefetch
+        if isinstance(source := records.source, StreamSource):
             self.prefetch = StreamPrefetch(
-                records.source, flow, self._watch, lambda: self.produced, budget
+                source, flow, self._watch, lambda: self.produced, budget, lambda: self._large_budget
             )
+        else:
+            self.prefetch, consumer = FilePrefetch(budget, self._watch), None
+        self._consumer = consumer
         self.flow = flow
         self.budget = self._budget = self._large_budget = budget
         self._was_full = False
@@ -141,16 +145,13 @@ class ReadAhead:
         transfer, here = self.records.transfer, current_scheduler()
         loop = here if isinstance(here, LoopScheduler) else None
         job.on_done(self.wakeup.fire)
-        if isinstance(self.prefetch, StreamPrefetch) and self._is_consumer(loop):
+        if self._consumer is not None and self._consumer[0] is loop:
             job.on_done(partial(self.resume_soon, here=bool(loop and loop.finishes(job))))
         transfer.pool.track(job, transfer.proactor, background=True, scheduler=loop)
 
-    def _is_consumer(self, loop: LoopScheduler | None) -> bool:
-        return self._consumer is not None and self._consumer[0] is loop
-
     def resume_soon(self, *, here: bool = False) -> None:
         """Have a stream read on, even if its consumer is busy elsewhere. `here` is on its loop."""
-        if self._consumer is not None and isinstance(self.prefetch, StreamPrefetch):
+        if self._consumer is not None:
             loop, resume = self._consumer
             (loop.soon if here else loop.post)(resume)
 
@@ -164,15 +165,12 @@ class ReadAhead:
             release_frames(error)  # a job there would keep the caller's buffer exported
             self.failure = error
         self.turned_at = self.consumed
-        if isinstance(self.prefetch, StreamPrefetch) and self.prefetch.unfinished:
+        if self.prefetch.unfinished:
             self.resume_soon(here=True)
 
     def _turn(self, *, onward: bool) -> list[Run]:
-        prefetch = self.prefetch
-        if isinstance(prefetch, Prefetch):
-            return prefetch.turn(self._room(), onward=onward)
-        self.budget = self._large_budget
-        runs = prefetch.turn(self._room(), self.budget, onward=onward)
+        prefetch, self.budget = self.prefetch, self._large_budget
+        runs = prefetch.turn(self._room(), onward=onward)
         self._was_full, prefetch.was_full = self._was_full or prefetch.was_full, False
         return runs
 
@@ -300,10 +298,14 @@ class ReadAhead:
         """An error that leaves the source intact, such as a limit, does not set `failure`."""
         records, many, since = self.records, False, self.records.boundary
         while self._has_room():
-            if self.eager and not records.pending and (stream := self._begin_receiving(since)):
+            if (
+                self.eager
+                and not records.pending
+                and self.prefetch.begin_between(self._framer, since)
+            ):
                 if self.destination.takes_as_stored and self._consumer is not None:
                     return
-                await self._drive(stream)
+                await self._drive()
                 since = records.boundary
                 continue
             with self.guard():
@@ -350,32 +352,26 @@ class ReadAhead:
         self._was_full = True
 
     async def _begin_prefetch(self) -> bool:
-        began = isinstance(self.prefetch, Prefetch) and await self.prefetch.begin(self._framer)
-        if began:
+        if began := await self.prefetch.begin_pending(self._framer):
             self.upcoming = None
             self.take_turn()
         return began
 
-    def _begin_receiving(self, since: int) -> StreamPrefetch | None:
-        stream, budget = self.prefetch, self._large_budget
-        if isinstance(stream, StreamPrefetch) and stream.begin(self._framer, since, budget):
-            return stream
-        return None
-
-    async def _drive(self, stream: StreamPrefetch) -> None:
+    async def _drive(self) -> None:
         """Take its turns while there is room: for a cast, a device, or a consumer with no loop."""
+        prefetch = self.prefetch
         try:
             with self.guard():
-                while stream.active:
-                    await stream.wait()
+                while prefetch.active:
+                    await prefetch.wait()
                     if runs := self._turn(onward=self.eager):
                         await place_runs(self.records, self.destination, runs)
                         self._publish(runs)
                         await pace()
-                    elif stream.active and not stream.busy:
+                    elif prefetch.active and not prefetch.busy:
                         self._turn(onward=False)
         finally:
-            await stream.aclose()  # this loop finishes its jobs, and may end before the reader
+            await prefetch.aclose()  # this loop finishes its jobs, and may end before the reader
 
     @contextmanager
     def guard(self, what: str = "its read-ahead") -> Iterator[None]:

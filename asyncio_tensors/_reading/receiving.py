@@ -1,7 +1,7 @@
 """Reads ahead through the npy records of a socket or a pipe, on the core's lanes.
 
 It takes a stream over while records come back to back, and the consumer's loop drives it, as with
-a file's `Prefetch`. At anything unusual, or a pause, it gives the cursor back every byte that is in
+a `FilePrefetch`. At anything unusual, or a pause, it gives the cursor back every byte that is in
 no run. Timeouts, limits and errors are so all left to the general path.
 """
 
@@ -16,21 +16,17 @@ from .._native import WINDOW_BYTES, Inlet, Receive, Received
 from .._runtime import CACHE_BYTES, Future, cancel_and_wait, current_scheduler, scratch
 from .flow import FlowControl
 from .frames import Framer
+from .prefetch import Prefetch
 from .runs import Run
 
 _LEAST_PROOF_BYTES, _MOST_PROOF_BYTES = 64 << 10, 64 << 20
 _MOST_PATIENCE_SECONDS, _MOST_JOB_BYTES = 0.01, 32 << 20
 
 
-class StreamPrefetch:
+class StreamPrefetch(Prefetch):
     """`watch` is given the future of each job that it starts, and `mark` the cost of all runs yet.
 
-    The reader has `own` bytes for runs, and any more are lent by the flow.
-
-    Attributes:
-        active: It has the stream, which nothing else may touch meanwhile.
-        was_full: A job has stopped for lack of room.
-        unfinished: The last turn ran out of time, so another is due at once.
+    The reader has `own` bytes for runs. Its `budget` may grow, and any more are lent by the flow.
     """
 
     _framer: Framer
@@ -43,10 +39,10 @@ class StreamPrefetch:
         watch: Callable[[Future[Any]], None],
         mark: Callable[[], int],
         own: int,
+        budget: Callable[[], int],
     ) -> None:
-        self._own = own
+        self._own, self._reader_budget = own, budget
         self._source, self._flow, self._watch, self._mark = source, flow, watch, mark
-        self.active = self.was_full = self.unfinished = False
         self._job: Receive | None = None
         self._running: list[Future[None]] = []
         self._received: Iterator[Received] | None = None
@@ -54,8 +50,8 @@ class StreamPrefetch:
         self._patience = 0.0
         self._proof = _LEAST_PROOF_BYTES  # it grows while taking over does not pay
 
-    def begin(self, framer: Framer, since: int, budget: int) -> bool:
-        """Between records: take the stream, if enough have come `since` that offset."""
+    def begin_between(self, framer: Framer, since: int) -> bool:
+        budget = self._reader_budget()
         records, cursor, fd = framer.records, framer.records.cursor, self._source.fd
         if fd is None or not framer.applies or budget < 2 * WINDOW_BYTES or cursor.has_returned:
             return False
@@ -75,15 +71,10 @@ class StreamPrefetch:
         return self._job is not None
 
     def due(self, freed: int) -> bool:
-        """Whether a turn is worth taking, now that the consumer has `freed` so much room."""
         return freed >= self._budget // 4 or bool(self._job and self._job.over_for)
 
-    def turn(self, room: int, budget: int, *, onward: bool) -> list[Run]:
-        """The runs that are complete. With those being read, they may come to cost `room`.
-
-        Unless it is to go `onward`, it starts nothing, and ends once all that was begun is given.
-        """
-        most = self._budget = min(budget, _MOST_JOB_BYTES)
+    def turn(self, room: int, *, onward: bool = True) -> list[Run]:
+        most = self._budget = min(self._reader_budget(), _MOST_JOB_BYTES)
         runs = self._take_complete(self._job) if self._job else []
         room = min(room - sum([run.cost for run in runs]), most)
         if self._job is not None:
@@ -95,7 +86,6 @@ class StreamPrefetch:
         return runs
 
     async def wait(self) -> None:
-        """After a turn that gave nothing: wait until another is due."""
         if self._job is not None and not self._job.over_for:
             await current_scheduler().wait(self._running[-1])
 

@@ -36,13 +36,13 @@ FEED = [noise(n, seed=n) for n in (*range(1000, 1100), *range(70_000, 70_060))]
 @pytest.fixture(autouse=True)
 def takeovers(monkeypatch):
     """Each test must reach the core."""
-    begin, began = StreamPrefetch.begin, []
+    begin, began = StreamPrefetch.begin_between, []
 
     def noting(*arguments):
         began.append(begin(*arguments))
         return began[-1]
 
-    monkeypatch.setattr(StreamPrefetch, "begin", noting)
+    monkeypatch.setattr(StreamPrefetch, "begin_between", noting)
     yield
     assert any(began)
 
