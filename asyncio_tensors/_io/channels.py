@@ -2,6 +2,9 @@
 
 Bytes move only in plain calls between waits, straight between the kernel and their buffer. So a
 cancelled read has consumed nothing, and nothing touches a buffer after a call has returned.
+
+Each wait first looks for cancellation. Under uvloop, that of a cancel scope never reaches a task
+whose descriptor is ready at every turn.
 """
 
 import asyncio
@@ -19,6 +22,7 @@ from time import perf_counter
 from typing import Self
 
 import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from .._core import blocked_since, drop_bytes, regroup, start_slice
 from .._runtime import AsyncioScheduler, Proactor, current_loop, pace
@@ -123,6 +127,7 @@ class Readiness:
     async def wait(
         self, fd: int, timeout: float = math.inf, unless: Callable[[], bool] = bool
     ) -> None:
+        await checkpoint_if_cancelled()
         await self.watch(fd, timeout, bool, unless)
         start_slice()
 
@@ -217,6 +222,11 @@ class ChannelSource(StreamSource):
         self._channel.close()
 
 
+async def _wait_writable(fd: int) -> None:
+    await checkpoint_if_cancelled()
+    await anyio.wait_writable(fd)
+
+
 class ChannelSink(Sink):
     def __init__(self, channel: Channel, label: str, proactor: Proactor) -> None:
         super().__init__(label, proactor)
@@ -229,7 +239,7 @@ class ChannelSink(Sink):
             try:
                 count = self._channel.send(_one_call(views))
             except BlockingIOError:
-                await self.proactor.on_loop(anyio.wait_writable, self._channel.fileno())
+                await self.proactor.on_loop(_wait_writable, self._channel.fileno())
             else:
                 blocked_since(began)
                 self.written += count

@@ -148,7 +148,7 @@ class Link:
 
     async def _listen(self) -> None:
         while True:
-            await anyio.wait_readable(self._listener)
+            await _ready(anyio.wait_readable, self._listener)
             with self._lock:
                 self._accept()
 
