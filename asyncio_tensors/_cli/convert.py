@@ -19,7 +19,6 @@ from .._core import (
     HostArray,
     StoredTensor,
     TensorSpec,
-    first_rounded,
     is_complex,
     is_float,
     listing,
@@ -41,6 +40,7 @@ from .._io import (
     url_label,
 )
 from .._log import is_row_shard
+from .._native import first_rounded
 from .._writing import Output, Pieces, Target, may_have_shards, resolve_folder
 from . import terminal
 from .contents import Contents, PieceReader, descriptor

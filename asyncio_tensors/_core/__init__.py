@@ -1,7 +1,7 @@
 """Vocabulary that every layer shares: errors, limits, dtypes, specs and strided layouts."""
 
 from .buffers import Buffer, Ranges, byte_view, contiguous, drop_bytes, regroup
-from .casts import Casts, DTypes, cast_fault, is_complex, is_float
+from .casts import Casts, DTypes, Overflow, cast_fault, checked_overflow, is_complex, is_float
 from .decompress import Decompressor, fast_gzip
 from .dtypes import (
     Array,
@@ -70,18 +70,6 @@ from .limits import (
     check_tensor_count,
 )
 from .modules import install_command, publish, require
-from .overflow import (
-    Overflow,
-    any_suspect,
-    astype,
-    can_overflow,
-    cast_values,
-    checked_overflow,
-    first_rounded,
-    has_nan,
-    mend,
-    suspects,
-)
 from .ragged import (
     TEXT,
     Ragged,

@@ -1,9 +1,9 @@
-"""Which dtype a call asks for each tensor."""
+"""Which dtype a call asks for each tensor, and what it asks for values out of its range."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 import numpy.typing as npt
@@ -13,6 +13,14 @@ from .errors import no_tensor, quote
 
 DTypes: TypeAlias = npt.DTypeLike | Mapping[str, npt.DTypeLike] | None
 """A `dtype=` argument: one dtype, or one for each name."""
+Overflow: TypeAlias = Literal["error", "saturate", "allow"]
+"""What a cast does with a value that is outside its target's range."""
+
+
+def checked_overflow(overflow: Overflow) -> Overflow:
+    if overflow not in get_args(Overflow):
+        raise ValueError(f'overflow must be "error", "saturate" or "allow", not {quote(overflow)}')
+    return overflow
 
 
 @cache

@@ -14,7 +14,8 @@ from functools import cache
 import ml_dtypes
 import numpy as np
 
-from .._core import DType, HostArray, Span, cast_values, is_float, merge_axes
+from .._core import DType, HostArray, Span, is_float, merge_axes
+from .._native import astype
 from .strided import grid_blocks
 
 KERNEL_NAME = "strided_cast"
@@ -160,8 +161,7 @@ _ARGUMENT = np.dtype(
 
 
 def _bits(values: HostArray, dtype: DType) -> HostArray:
-    cast_values(result := np.empty(values.shape, dtype), values)
-    return result.view(f"u{dtype.itemsize}")
+    return astype(values, dtype).view(f"u{dtype.itemsize}")
 
 
 def _rounds_twice(into: DType, out_of: DType, fraction: int) -> bool:

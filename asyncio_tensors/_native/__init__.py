@@ -17,6 +17,7 @@ from .moves import (
     copy_summed,
     gather_bytes,
 )
+from .overflow import astype, first_rounded
 from .receive import WINDOW_BYTES, Inlet, Receive, Received
 from .rows import Gather, RowColumn, RowFile, RowFiles, RowOrder, RowSegment, RowTarget
 from .shared import SharedMemory

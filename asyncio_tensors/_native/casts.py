@@ -6,22 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core import (
-    DType,
-    HostArray,
-    Overflow,
-    Span,
-    any_suspect,
-    astype,
-    can_overflow,
-    cast_fault,
-    cast_values,
-    has_nan,
-    mend,
-    quote,
-    suspects,
-)
+from .._core import DType, HostArray, Overflow, Span, cast_fault, quote
 from .library import INT64, POINTER, SIZE, declare
+from .overflow import any_suspect, astype, can_overflow, cast_values, has_nan, mend, suspects
 
 _SHORT_BYTES = 256 << 10
 """To convert this much takes far less time than it may take to get the GIL back."""

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import asyncio_tensors as at
-from asyncio_tensors._core import cast_fault, overflow
-from asyncio_tensors._native import Cast
+from asyncio_tensors._core import cast_fault
+from asyncio_tensors._native import Cast, overflow
 
 EXTENSIONS = [
     name for name in dir(ml_dtypes) if name.startswith(("float", "bfloat", "int", "uint"))

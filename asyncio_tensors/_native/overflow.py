@@ -9,25 +9,24 @@ one is suspect is each value looked at. A device leaves suspect values to the ho
 
 import math
 from functools import cache
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from .casts import is_complex, is_float
-from .dtypes import DType, HostArray, is_extension, native
-from .errors import CastError, advising, quote
-
-Overflow: TypeAlias = Literal["error", "saturate", "allow"]
-"""What a cast does with a value that is outside its target's range."""
+from .._core import (
+    CastError,
+    DType,
+    HostArray,
+    Overflow,
+    advising,
+    is_complex,
+    is_extension,
+    is_float,
+    native,
+)
 
 _ml_dtypes: Any = ml_dtypes  # which only some versions annotate
-
-
-def checked_overflow(overflow: Overflow) -> Overflow:
-    if overflow not in get_args(Overflow):
-        raise ValueError(f'overflow must be "error", "saturate" or "allow", not {quote(overflow)}')
-    return overflow
 
 
 class _Range(NamedTuple):
