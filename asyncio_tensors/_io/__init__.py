@@ -56,5 +56,4 @@ from .resolve import (
 )
 from .seekable import FileStream, MemoryStream, VectoredStream
 from .segments import Segment
-from .sinks import BufferedSink, NullSink, RewriteSink
 from .sources import JoinedSource, PieceSource, Rewindable, Spool, first_bytes

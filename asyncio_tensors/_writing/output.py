@@ -22,15 +22,7 @@ from .._engine import (
     write_plan,
 )
 from .._formats import Format, Record, WriteOptions
-from .._io import (
-    INLINE_BYTES,
-    AppendSink,
-    BufferedSink,
-    NullSink,
-    Opener,
-    RewriteSink,
-    Sink,
-)
+from .._io import INLINE_BYTES, AppendSink, Opener, Sink
 from .._runtime import (
     Proactor,
     current_lane,
@@ -40,6 +32,7 @@ from .._runtime import (
     wait_or_cancel,
 )
 from .appending import find_end
+from .sinks import BufferedSink, NullSink, RewriteSink
 
 T = TypeVar("T")
 

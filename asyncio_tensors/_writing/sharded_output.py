@@ -124,7 +124,8 @@ class ShardedOutput(CheckpointOutput):
             raise
 
     def head(self, spec: TensorSpec, *, fortran: bool = False) -> bytes | None:
-        return super().head(spec) if self._shard_of[spec.name] == self._number else None
+        in_this_shard = self._shard_of[spec.name] == self._number
+        return super().head(spec, fortran=fortran) if in_this_shard else None
 
     async def _write_index(self) -> None:
         save, shards = self._save, dict(zip(self._names, self._groups, strict=True))
