@@ -1,7 +1,6 @@
 """Device memory and ordered copies. Nothing here knows a format or a source."""
 
 from .base import Consumer, Copies, Copy, DeviceBackend, Fence, Stream
-from .callbacks import CALLBACK_DRIVER, Callbacks
 from .cuda import current_consumer, current_gpu
 from .host import HOST, CpuDevice, HostStream, copy_all
 from .operands import (

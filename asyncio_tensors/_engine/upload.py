@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from .._core import Span
-from .._devices import CALLBACK_DRIVER, Callbacks, Copies, DeviceBackend, Stream
+from .._devices import Copies, DeviceBackend, Stream
 from .._native import (
     MOST_SEATS,
     DriverError,
@@ -23,6 +23,7 @@ from .._native import (
     Uploads,
 )
 from .._runtime import Future, Ring, Slot, current_lane, release_frames, wait_or_cancel
+from .callbacks import CALLBACK_DRIVER, Callbacks
 from .plan import Chunk, Move, Piece, copies_of
 from .transfer import Transfer
 

@@ -4,7 +4,7 @@ from .blocking import block_on, on_calling_thread, thread_state
 from .free_threading import work_context
 from .futures import Cancelled, Future, Wakeup, finished, release_frames
 from .lanes import Lane, current_lane
-from .limiters import Budget, FifoLock, WaitQueue
+from .limiters import FifoLock, WaitQueue
 from .memory import (
     CACHE_BYTES,
     HUGE_PAGE,

@@ -6,10 +6,40 @@ client's time in the queue counts against it if it then stalls while others wait
 
 from typing import NamedTuple
 
-from .._runtime import Budget
+from .._runtime import WaitQueue
 
 _RESERVE_SHARE = 16
 """The reserve is this part of the memory, and a small request at most this part of that."""
+
+
+class Budget(WaitQueue[int, int]):
+    """Bytes to borrow.
+
+    Attributes:
+        standing: Bytes that are set aside without asking. They cannot shut out a lone borrower,
+            who could otherwise wait for ever.
+    """
+
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self.limit = limit
+        self.lent = self.standing = 0
+
+    def _take(self, request: int) -> int | None:
+        if self.lent and self.standing + self.lent + request > self.limit:
+            return None
+        self.lent += request
+        return request
+
+    def release(self, grant: int) -> None:
+        self.change(lent=-grant)
+
+    def change(self, *, lent: int = 0, standing: int = 0, serve: bool = True) -> None:
+        with self._lock:
+            self.lent += lent
+            self.standing += standing
+        if serve:
+            self._serve()
 
 
 class Loan(NamedTuple):

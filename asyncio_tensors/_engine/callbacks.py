@@ -4,9 +4,9 @@ from collections.abc import Callable
 from ctypes import CFUNCTYPE, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
+from .._devices import Copies, Fence, Stream
 from .._native import Driver
 from .._runtime import release_frames
-from .base import Copies, Fence, Stream
 
 
 class Callbacks:
