@@ -54,10 +54,6 @@ this_thread = _ThreadState()
 activity = _Activity()
 
 
-def on_library_thread() -> bool:
-    return this_thread.library
-
-
 def start_slice() -> None:
     """Note that this thread, or its current task, has just been woken."""
     this_thread.yield_at = this_thread.checkpoint_at = perf_counter() + SLICE_SECONDS

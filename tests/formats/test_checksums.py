@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 import asyncio_tensors as at
-from asyncio_tensors._core.gil import on_library_thread
+from asyncio_tensors._core.gil import this_thread
 from asyncio_tensors._formats import safetensors as checksums
 
 from ..support.arrays import assert_all_same, assert_same, entry, noise, raw_safetensors
@@ -94,7 +94,7 @@ async def test_a_long_header_is_never_made_on_the_callers_loop(monkeypatch):
     _as_metadata, off_loop = checksums._as_metadata, set()
 
     def watched(crcs):
-        off_loop.add(on_library_thread())
+        off_loop.add(this_thread.library)
         return _as_metadata(crcs)
 
     class Target:

@@ -22,7 +22,7 @@ import time
 import traceback
 from contextlib import contextmanager, suppress
 
-from asyncio_tensors._core.gil import on_library_thread
+from asyncio_tensors._core.gil import this_thread
 from asyncio_tensors._native import Chain, MoveJob, ReadFiles, WriteJob
 
 _MAY_BLOCK = {"block_on", "get_device", "pinned_empty", "Device.empty", "to_torch"}
@@ -42,7 +42,7 @@ _watchers = []
 
 
 def _on_callers_loop():
-    if on_library_thread():
+    if this_thread.library:
         return False
     with suppress(KeyError, AttributeError, RuntimeError):
         return bool(sys.modules["trio.lowlevel"].current_trio_token())
