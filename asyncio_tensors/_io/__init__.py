@@ -15,7 +15,14 @@ from .base import (
     at_once,
     on_worker,
 )
-from .channels import ChannelSink, Readiness, SocketChannel, queued_bytes
+from .channels import (
+    ChannelSink,
+    Readiness,
+    SocketChannel,
+    queued_bytes,
+    receive_descriptors,
+    send_descriptors,
+)
 from .file_sinks import (
     AppendSink,
     Writing,
@@ -28,7 +35,7 @@ from .file_sinks import (
 )
 from .files import FileSource, expand, open_without_waiting, read_at, sync_file
 from .folders import Folder, LocalFolder, folder_at
-from .inbox import Claim, Inbox, receive_descriptors
+from .inbox import Claim, Inbox
 from .local import LocalSource, MemorySource
 from .outbox import Outbox
 from .permissions import Permissions

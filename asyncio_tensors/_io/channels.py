@@ -31,6 +31,7 @@ from .files import IOV_MAX
 
 _BYTES_PER_CALL = 2 << 20
 """The kernel keeps copying while the peer keeps up; this bounds how long a loop is held."""
+_SEND_FLAGS = socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 def _one_call(views: list[memoryview]) -> list[memoryview]:
@@ -66,6 +67,24 @@ def queued_bytes(fd: int, request: str = "FIONREAD") -> int:
     return count[0]
 
 
+def send_descriptors(sock: socket.socket, data: bytes, fds: list[int]) -> None:
+    """A few bytes, to a Unix socket that has room for them. `socket.send_fds` drops its flags."""
+    sock.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))], _SEND_FLAGS)
+
+
+def receive_descriptors(sock: socket.socket, nbytes: int, most: int) -> tuple[bytes, list[int]]:
+    """Bytes, and the descriptors that came with them: none, if the process has no room for all."""
+    fds = array("i")
+    room = socket.CMSG_LEN(most * fds.itemsize)
+    data, ancillary, flags, _ = sock.recvmsg(nbytes, room, socket.MSG_CMSG_CLOEXEC)
+    for level, kind, payload in ancillary:
+        if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+            fds.frombytes(payload)
+    while fds and flags & socket.MSG_CTRUNC:
+        os.close(fds.pop())
+    return data, fds.tolist()
+
+
 class SocketChannel(Channel):
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
@@ -86,7 +105,7 @@ class SocketChannel(Channel):
         return self._socket.recvmsg_into(_one_call(views), 0, socket.MSG_DONTWAIT)[0]
 
     def send(self, views: list[memoryview]) -> int:
-        return self._socket.sendmsg(views, (), socket.MSG_DONTWAIT)
+        return self._socket.sendmsg(views, (), _SEND_FLAGS)
 
     def close(self) -> None:
         self._socket.close()

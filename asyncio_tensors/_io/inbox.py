@@ -4,13 +4,13 @@ import errno
 import math
 import os
 import socket
-from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 from .._core import FormatError, HostArray
-from .._runtime import SHARED_BYTES
+from .._runtime import SHARED_BYTES, Proactor
+from .channels import receive_descriptors
 from .segments import (
     DROPPED,
     FAREWELL,
@@ -18,11 +18,13 @@ from .segments import (
     MAGIC,
     MOST_BYTES,
     MOST_PARTS,
+    MOST_SEGMENTS,
     NOTICE,
     PART,
     REFERENCE,
     REFUSED,
     TAKEN,
+    Holder,
     Segment,
     too_many_segments,
 )
@@ -31,7 +33,6 @@ _LENT_BYTES, _LENT_SEGMENTS, _LENT_ALWAYS = 64 << 20, 128, 4
 """What results may hold. Later values are copied, so that the sender need not make segments."""
 _PATIENCE = 16
 """Once so many times its size has been copied instead, a result is left with its segment."""
-_MOST_SEGMENTS = 512  # twice what a sender has
 
 
 class Claim(NamedTuple):
@@ -46,35 +47,28 @@ class Claim(NamedTuple):
     segment: Segment
 
 
-def receive_descriptors(sock: socket.socket, nbytes: int, most: int) -> tuple[bytes, list[int]]:
-    """Bytes, and the descriptors that came with them: none, if the process has no room for all."""
-    fds = array("i")
-    room = socket.CMSG_LEN(most * fds.itemsize)
-    data, ancillary, flags, _ = sock.recvmsg(nbytes, room, socket.MSG_CMSG_CLOEXEC)
-    for level, kind, payload in ancillary:
-        if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
-            fds.frombytes(payload)
-    while fds and flags & socket.MSG_CTRUNC:
-        os.close(fds.pop())
-    return data, fds.tolist()
+class Inbox(Holder):
+    """Finds the values that references name, for one task at a time.
 
-
-class Inbox:
-    """Finds the values that references name, for one task at a time. It owns `channel`.
-
-    `budget` is asked for the bytes of each segment that stays mapped, and is given them back as a
-    negative number. Unless the sender is `welcome`, it is only listened to for its farewell.
+    Unless the sender is `welcome`, it is only listened to for its farewell.
 
     Attributes:
         claimed: How many parts have been claimed.
     """
 
     def __init__(
-        self, channel: socket.socket, label: str, budget: Callable[[int], bool], *, welcome: bool
+        self,
+        channel: socket.socket,
+        budget: Callable[[int], bool],
+        proactor: Proactor,
+        label: str,
+        *,
+        welcome: bool,
     ) -> None:
-        self._channel, self._label, self._budget, self._welcome = channel, label, budget, welcome
-        self._segments: dict[int, Segment] = {}  # with the one that was claimed last, last
-        self._nbytes = self._copied = self.claimed = 0
+        super().__init__(channel, budget, proactor)
+        self._label, self._welcome = label, welcome
+        self._segments: dict[int, Segment] = {}  # in the order of their last claims
+        self._copied = self.claimed = 0
         self._farewell = False
         if welcome:
             self.ring()
@@ -100,20 +94,22 @@ class Inbox:
         return FormatError(f"{self._label}: {what}")
 
     def claim(self, number: int, nbytes: int) -> Claim:
-        segment = self._segments.get(number) or self._find(number)
-        may_lend = self._counts(segment) and self._has_room_for(segment)
-        memory = self._take(segment, nbytes)
-        if not may_lend:
-            self._note_copy(segment.nbytes)
+        with self._lock:
+            segment = self._segments.get(number) or self._find(number)
+            may_lend = self._counts(segment) and self._has_room_for(segment)
+            memory = self._take(segment, nbytes)
+            if not may_lend:
+                self._note_copy(segment.nbytes)
         return Claim(memory, segment.nbytes - SHARED_BYTES if may_lend else math.inf, segment)
 
     def lend(self, number: int, nbytes: int) -> HostArray | None:
         """As `claim`, for one tensor, if its segment is known and it may be a view of that."""
-        segment = self._segments.get(number)
-        if segment is None or segment.when_returned != FREE:
-            return None
-        fits = segment.nbytes - nbytes <= SHARED_BYTES and self._has_room_for(segment)
-        return self._take(segment, nbytes) if fits else None
+        with self._lock:
+            segment = self._segments.get(number)
+            if segment is None or segment.when_returned != FREE:
+                return None
+            fits = segment.nbytes - nbytes <= SHARED_BYTES and self._has_room_for(segment)
+            return self._take(segment, nbytes) if fits else None
 
     def _take(self, segment: Segment, nbytes: int) -> HostArray:
         if not 0 < nbytes <= segment.nbytes:
@@ -132,9 +128,8 @@ class Inbox:
     def _counts(self, segment: Segment) -> bool:
         """Whether it is within the budget, and so may stay."""
         new = segment.when_returned != FREE
-        if new and not too_many_segments() and self._budget(segment.nbytes):
+        if new and not too_many_segments() and self._charge(segment.nbytes):
             segment.when_returned = FREE
-            self._nbytes += segment.nbytes
         return segment.when_returned == FREE
 
     def _has_room_for(self, segment: Segment) -> bool:
@@ -156,16 +151,12 @@ class Inbox:
             lent[0].detach()
             self._sweep()
 
-    def _forget(self, segment: Segment) -> None:
-        del self._segments[segment.number]
-        if segment.when_returned == FREE:
-            self._nbytes -= segment.nbytes
-            self._budget(-segment.nbytes)
-
     def _sweep(self) -> None:
         for segment in list(self._segments.values()):
             if segment.detached or (segment.state.value == DROPPED and not segment.lent):
-                self._forget(segment)
+                del self._segments[segment.number]
+                if segment.when_returned == FREE:
+                    self._charge(-segment.nbytes)
 
     def _find(self, number: int) -> Segment:
         while number not in self._segments:
@@ -188,8 +179,8 @@ class Inbox:
                 return False
             if not self._welcome or number in self._segments:
                 raise self._fault("it sent a segment of shared memory that was not asked for")
-            if len(self._segments) >= _MOST_SEGMENTS:
-                raise self._fault(f"it sent over {_MOST_SEGMENTS} segments of shared memory")
+            if len(self._segments) >= MOST_SEGMENTS:
+                raise self._fault(f"it sent over {MOST_SEGMENTS} segments of shared memory")
             self._open(number, fds)
             return True
         finally:
@@ -214,14 +205,11 @@ class Inbox:
 
     def has_farewell(self) -> bool:
         """At the end of the stream: whether the sender has said that it meant that."""
-        while not self._farewell and self._take_notice():
-            pass
+        with self._lock:
+            while not self._farewell and self._take_notice():
+                self._sweep()
         return self._farewell
 
-    def close(self) -> list[Segment]:
-        """As `Outbox.close`. Those that arrays hold stay mapped for them."""
-        self._channel.close()
-        segments = list(self._segments.values())
-        for segment in segments:
-            self._forget(segment)
-        return segments
+    def _take_all(self) -> list[Segment]:
+        segments, self._segments = self._segments, {}
+        return list(segments.values())

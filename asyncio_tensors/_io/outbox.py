@@ -2,15 +2,14 @@
 
 import os
 import socket
-from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
 from time import monotonic
 
 from .._runtime import SHARED_BYTES, Proactor
-from .channels import Readiness
+from .channels import Readiness, send_descriptors
 from .segments import (
     DROPPED,
     FAREWELL,
@@ -18,12 +17,15 @@ from .segments import (
     MAGIC,
     MOST_BYTES,
     MOST_PARTS,
+    MOST_SEGMENTS,
     NOTICE,
     PART,
     REFERENCE,
     REFUSED,
     RETIRED,
     SENT,
+    TAKEN,
+    Holder,
     Segment,
     too_many_segments,
 )
@@ -39,6 +41,8 @@ _PATIENCE_SECONDS = 1.0
 """After this long a wait the socket takes over, and with it the connection's deadlines."""
 _BACK_OFF = 32
 """After a failure, so many times its bytes go through the socket."""
+_PROOF = 2
+"""So many records go through the socket before a segment is made, which costs as much as two."""
 
 
 def _rounded(nbytes: int) -> int:
@@ -52,16 +56,19 @@ def _is_free(segment: Segment) -> bool:
     return segment.state.value == FREE and not (segment.lent or segment.detached)
 
 
-class Outbox:
-    """Gives out segments to fill, to one task at a time. It owns `channel`.
+class Outbox(Holder):
+    """Gives out segments to fill, to one task at a time.
 
-    The receiver writes a byte there once it is willing, and whenever it has taken segments.
+    The receiver writes a byte to its channel once it is willing, and whenever it has taken some.
     """
 
-    def __init__(self, channel: socket.socket, proactor: Proactor) -> None:
-        self._channel, self._proactor = channel, proactor
+    def __init__(
+        self, channel: socket.socket, budget: Callable[[int], bool], proactor: Proactor
+    ) -> None:
+        super().__init__(channel, budget, proactor)
+        self._sizes: list[int] = []  # of all its segments, those that are being filled too
         self._welcome = False
-        self._backing_off = 0
+        self._backing_off = self._records = 0
         self._numbers = count(FAREWELL + 1)
         self._sent: deque[tuple[Segment, int]] = deque()
         self._sent_bytes = 0
@@ -74,7 +81,8 @@ class Outbox:
         if self._backing_off > 0:
             self._backing_off -= nbytes
             return False
-        return self._welcome or self._listen()
+        self._records += 1
+        return self._records > _PROOF and (self._welcome or self._listen())
 
     @staticmethod
     def parts(sizes: Sequence[int]) -> list[int]:
@@ -95,19 +103,34 @@ class Outbox:
             self._welcome = False
         return self._welcome
 
-    def _is_full(self) -> bool:
+    def _collect(self) -> None:
         sent = self._sent
         while sent and sent[0][0].state.value != SENT:
             segment, nbytes = sent.popleft()
             self._sent_bytes -= nbytes
             self._pool.append(segment)
-        return len(sent) >= _SENT_SEGMENTS or self._sent_bytes >= _SENT_BYTES
+
+    def _is_full(self) -> bool:
+        with self._lock:
+            self._collect()
+        return len(self._sent) >= _SENT_SEGMENTS or self._sent_bytes >= _SENT_BYTES
+
+    def _sweep(self) -> None:
+        self._collect()
+        for segment in list(self._pool):
+            if segment.idle and segment.state.value != TAKEN:
+                self._drop(segment)
+            segment.idle = segment.state.value != TAKEN
+        if not self._sizes:
+            self._records = 0
 
     def _reuse(self, nbytes: int, slack: int = _SLACK_BYTES) -> Segment | None:
-        pool = self._pool
-        for place in range(len(pool) - 1, -1, -1):
-            if 0 <= pool[place].nbytes - nbytes <= slack and _is_free(pool[place]):
-                return pool.pop(place)
+        with self._lock:
+            pool = self._pool
+            for place in range(len(pool) - 1, -1, -1):
+                if 0 <= pool[place].nbytes - nbytes <= slack and _is_free(pool[place]):
+                    pool[place].idle = False
+                    return pool.pop(place)
         return None
 
     def take_now(self, parts: Sequence[int]) -> list[Segment]:
@@ -142,50 +165,63 @@ class Outbox:
             self.put_back(taken)
 
     async def _find_room(self, nbytes: int) -> Segment | None:
-        size, pool = _rounded(nbytes), self._pool
-        refused = any(each.state.value == REFUSED for each in pool)
-        for each in list(pool):
-            state = each.state.value
-            if state in (RETIRED, REFUSED) or (each.detached and state == FREE):
-                self._drop(each)
+        size, sizes = _rounded(nbytes), self._sizes
+        with self._lock:
+            refused = any(each.state.value == REFUSED for each in self._pool)
+            for each in list(self._pool):
+                state = each.state.value
+                if state in (RETIRED, REFUSED) or (each.detached and state == FREE):
+                    self._drop(each)
+            excess = size + sum(sizes) - max(_POOL_BYTES, _POOL_LARGEST * max([size, *sizes]))
         if refused:
             return None
-        sizes = [size, *(each.nbytes for each in pool), *(each.nbytes for each, _ in self._sent)]
-        excess = sum(sizes) - max(_POOL_BYTES, _POOL_LARGEST * max(sizes))
         if excess > 0 and (larger := self._reuse(nbytes, 3 * nbytes)):
             return larger
-        for each in list(pool):
-            if (excess > 0 or len(pool) >= _POOL_SEGMENTS) and each.state.value == FREE:
-                excess -= each.nbytes
-                self._drop(each)
-        with suppress(OSError):
-            if not too_many_segments():
+        with self._lock:
+            for each in list(self._pool):
+                if (excess > 0 or len(sizes) >= _POOL_SEGMENTS) and each.state.value == FREE:
+                    excess -= each.nbytes
+                    self._drop(each)
+        if len(sizes) < MOST_SEGMENTS and not too_many_segments():
+            with suppress(OSError):
                 await self._proactor.offload(self._add, size)
         return self._reuse(nbytes)
 
     def _drop(self, segment: Segment) -> None:
-        """The receiver lets go of it when it learns of the next new one."""
+        """Under the lock. The receiver lets go of it at its next sweep."""
         segment.mark(DROPPED)
         self._pool.remove(segment)
+        self._sizes.remove(segment.nbytes)
+        self._charge(-segment.nbytes)
 
     def _add(self, size: int) -> None:
+        with self._lock:
+            if not self._charge(size):
+                return
+            self._sizes.append(size)
         segment = Segment(next(self._numbers))
-        fd = segment.create(size)
         try:
-            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [fd])
-            self._channel.sendmsg([NOTICE.pack(segment.number)], [rights], socket.MSG_NOSIGNAL)
-        finally:
-            os.close(fd)
-        self._pool.append(segment)
+            fd = segment.create(size)
+            try:
+                send_descriptors(self._channel, NOTICE.pack(segment.number), [fd])
+            finally:
+                os.close(fd)
+        except BaseException:
+            with self._lock:
+                self._sizes.remove(size)
+                self._charge(-size)
+            raise
+        self.put_back([segment])
 
     def post(self, segments: Sequence[Segment], parts: Sequence[int]) -> bytes:
         """Hand over filled segments, and give the reference to send."""
         reference = REFERENCE.pack(MAGIC, len(parts))
-        for segment, nbytes in zip(segments, parts, strict=True):
-            segment.mark(SENT)
-            self._sent.append((segment, nbytes))
-            self._sent_bytes += nbytes
-            reference += PART.pack(segment.number, nbytes)
+        with self._lock:
+            for segment, nbytes in zip(segments, parts, strict=True):
+                segment.mark(SENT)
+                self._sent.append((segment, nbytes))
+                self._sent_bytes += nbytes
+                reference += PART.pack(segment.number, nbytes)
         return reference
 
     def recall(self, segments: Sequence[Segment]) -> None:
@@ -194,16 +230,15 @@ class Outbox:
             segment.mark(FREE)
 
     def put_back(self, segments: Sequence[Segment]) -> None:
-        self._pool += segments
+        with self._lock:
+            self._pool += segments if self._sizes else ()  # unless it has closed
 
     def say_farewell(self) -> None:
         """Tell the receiver that the end of the stream is no accident."""
         with suppress(OSError):
             self._channel.send(NOTICE.pack(FAREWELL), socket.MSG_NOSIGNAL)
 
-    def close(self) -> list[Segment]:
-        """Give its segments, for the caller to let go of where that holds up nobody."""
-        self._channel.close()
+    def _take_all(self) -> list[Segment]:
         segments = [*self._pool, *(each for each, _ in self._sent)]
-        self._pool, self._sent, self._welcome = [], deque(), False
+        self._pool, self._sent, self._sizes, self._welcome = [], deque(), [], False
         return segments

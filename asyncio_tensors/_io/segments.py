@@ -15,17 +15,21 @@ happens at a fork, and to an array that is kept for long.
 
 import ctypes
 import os
+import socket
 import struct
+import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import anyio
 import numpy as np
 
 from .._core import HostArray
 from .._native import SharedMemory
-from .._runtime import SHARED_BYTES, start_bare_thread
+from .._runtime import Future, Proactor, start_bare_thread
 
 FREE, SENT, TAKEN, RETIRED, REFUSED, DROPPED = range(6)
 
@@ -41,6 +45,11 @@ FAREWELL = 0
 MOST_PARTS = 32
 MOST_BYTES = 256 << 20
 """Of one record's values."""
+MOST_SEGMENTS = 256
+"""That a sender has at once."""
+IDLE_SECONDS = 3.0
+"""A free segment that is not used for so long, or up to twice that, is dropped."""
+_QUICK_BYTES = 8 << 20
 _MOST_IN_PROCESS = 4096  # each takes up to four of the 65,530 areas that Linux allows a process
 
 _segments: "set[weakref.ref[Segment]]" = set()
@@ -62,6 +71,7 @@ class Segment(SharedMemory):
 
     Attributes:
         when_returned: The state that it gets once the array from `lend` is gone, if any.
+        idle: The sender has not used it since its last sweep.
         unpin: If a GPU has pinned it, what undoes that.
     """
 
@@ -69,7 +79,8 @@ class Segment(SharedMemory):
         super().__init__()
         self.number, self.when_returned = number, when_returned
         self.unpin: Callable[[], None] | None = None
-        self.detached, self.loans = False, 0
+        self.detached = self.idle = False
+        self.loans = 0
         self._loan: Callable[[], HostArray | None] = type(None)
         _segments.add(weakref.ref(self, _segments.discard))
 
@@ -98,7 +109,10 @@ class Segment(SharedMemory):
         """A finalizer, which may run on any thread and under any lock."""
         if _forks:  # the child may have the array
             self._detach()
-        self.drop_aside()
+        if (unmap := self.take_aside()) and not (
+            self.nbytes > _QUICK_BYTES and start_bare_thread(unmap)
+        ):
+            unmap()
         self._loan = type(None)
         if self.when_returned is not None and not self.detached:
             self.mark(self.when_returned)
@@ -117,10 +131,59 @@ class Segment(SharedMemory):
 
     def __del__(self, start: Callable[[Any], bool] = start_bare_thread) -> None:
         """To free its pages takes a millisecond for some megabytes, and to unpin them longer."""
-        if vars(self).get("nbytes"):
-            release = partial(_unmap, self.unpin, self.unmap)
-            if not ((self.nbytes > SHARED_BYTES or self.unpin) and start(release)):
-                self.unmap()
+        if vars(self).get("nbytes") and not start(partial(_unmap, self.unpin, self.unmap)):
+            self.unmap()
+
+
+class Holder(ABC):
+    """An outbox or an inbox. While it has segments, the pool's loop lets go of the idle ones.
+
+    It owns `channel`. `budget` is asked for the bytes of each segment that stays mapped, and is
+    given them back as a negative number.
+    """
+
+    def __init__(
+        self, channel: socket.socket, budget: Callable[[int], bool], proactor: Proactor
+    ) -> None:
+        self._channel, self._budget, self._proactor = channel, budget, proactor
+        self._lock = threading.Lock()
+        self._nbytes = 0
+        self._sweeper: Future[None] | None = None
+
+    def _charge(self, nbytes: int) -> bool:
+        """Under the lock."""
+        if fits := self._budget(nbytes):
+            self._nbytes += nbytes
+            if self._nbytes and self._sweeper is None:
+                self._sweeper = self._proactor.spawn(self._sweep_while_needed)
+        return fits
+
+    async def _sweep_while_needed(self) -> None:
+        while True:
+            await anyio.sleep(IDLE_SECONDS)
+            with self._lock:
+                self._sweep()
+                if not self._nbytes:
+                    self._sweeper = None
+                    return
+
+    @abstractmethod
+    def _sweep(self) -> None:
+        """Under the lock: let go of the segments that are not needed."""
+
+    @abstractmethod
+    def _take_all(self) -> list[Segment]: ...
+
+    def close(self) -> None:
+        """Segments that arrays hold stay mapped for them."""
+        with self._lock:
+            self._channel.close()
+            segments = self._take_all()
+            self._charge(-self._nbytes)
+            if self._sweeper is not None:
+                self._sweeper.cancel()
+        if segments:  # each starts a thread as it goes
+            self._proactor.waiters.submit_or_run(segments.clear)
 
 
 def _live() -> list[Segment]:

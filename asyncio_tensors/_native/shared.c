@@ -112,21 +112,18 @@ AT_EXPORT bool at_shared_set_aside(shared *self) {
     return moved != MAP_FAILED;
 }
 
-static void unmap(char **address, size_t nbytes) {
-    if (*address) {
-        munmap(*address, nbytes);
-        *address = NULL;
+AT_EXPORT void at_shared_unmap(void *address, size_t nbytes) {
+    if (address) {
+        munmap(address, nbytes);
     }
 }
 
-AT_EXPORT void at_shared_drop_aside(shared *self) { unmap(&self->aside, self->nbytes); }
-
 AT_EXPORT void at_shared_close(shared *self) {
-    unmap(&self->aside, self->nbytes);
-    unmap(&self->twin, self->nbytes);
-    unmap(&self->values, self->nbytes);
-    unmap(&(char *){(char *)self->state}, page());
-    self->state = NULL;
+    at_shared_unmap(self->aside, self->nbytes);
+    at_shared_unmap(self->twin, self->nbytes);
+    at_shared_unmap(self->values, self->nbytes);
+    at_shared_unmap((void *)self->state, page());
+    *self = (shared){0};
 }
 
 #endif

@@ -15,7 +15,7 @@ if sys.platform == "linux":
     _mark = declare("at_shared_mark", None, POINTER, INT)
     _make_private = declare("at_shared_make_private", None, POINTER)
     _set_aside = declare("at_shared_set_aside", ctypes.c_bool, POINTER)
-    _drop_aside = declare("at_shared_drop_aside", None, POINTER)
+    _unmap_aside = declare("at_shared_unmap", None, POINTER, SIZE, blocks=True)
     _close = declare("at_shared_close", None, POINTER, blocks=True)
 
 
@@ -64,10 +64,11 @@ class SharedMemory:
         _make_private(self._handle)
 
     def set_aside(self) -> bool:
-        """Make `address` private until `drop_aside`, and share the values at a new one."""
+        """Make `address` private until `take_aside`, and share the values at a new one."""
         done: bool = _set_aside(self._handle)
         return done
 
-    def drop_aside(self) -> None:
-        if self._table[4]:
-            _drop_aside(self._handle)
+    def take_aside(self) -> Callable[[], None] | None:
+        """The function that unmaps what was set aside, if anything was. That may block."""
+        aside, self._table[4] = self._table[4], 0
+        return partial(_unmap_aside, aside, self.nbytes) if aside else None

@@ -78,6 +78,7 @@ async def test_leaving_takes_a_backlog_that_hides_the_end_of_a_stream():
     arrays, taken = [np.full(2000, n) for n in range(700)], []
 
     async def handler(reader, writer):
+        flow = reader._flow
         async for _, array in reader:
             taken.append(array)
             await until(lambda: flow.connection.draining)

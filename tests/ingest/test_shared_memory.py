@@ -5,7 +5,7 @@ import gc
 import os
 import socket
 import threading
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
 import anyio
 import numpy as np
@@ -32,6 +32,11 @@ def path(tmp_path):
     return tmp_path / "s"
 
 
+@pytest.fixture
+def at_once(monkeypatch):
+    monkeypatch.setattr(outbox, "_PROOF", 0)
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left():
     gc.collect()
@@ -50,6 +55,27 @@ async def test_large_values_use_a_few_segments_again_and_small_ones_none(path):
                 assert_same(got := await passed(way, LARGE[:size]), LARGE[:size])
                 numbers.add(segment_of(got).number)
     assert len(numbers) <= 3
+
+
+async def test_a_short_conversation_makes_no_segment(path):
+    async with ingest.serve(echo, path=path), ingest.connect(path=path) as (reader, writer):
+        for shared in False, False, True:
+            await writer.write(LARGE)
+            assert bool(segment_of((await reader.read())[1])) == shared == bool(mapped_segments())
+
+
+async def test_an_idle_connection_gives_its_segments_back(path, monkeypatch):
+    monkeypatch.setattr(segments, "IDLE_SECONDS", 0.02)
+    async with linked(path) as link:
+        idle = link.server._memory.standing
+        for _ in range(2):
+            for way in link.back, link:
+                while not segment_of(kept := await passed(way, LARGE)):
+                    pass
+            await until(lambda: len(mapped_segments()) == 1)
+            assert_same(kept, LARGE)
+            del kept
+            await until(lambda: not mapped_segments() and link.server._memory.standing == idle)
 
 
 async def test_a_server_that_speaks_first_shares_too(path):
@@ -310,7 +336,7 @@ async def test_a_client_learns_that_its_server_was_killed_and_keeps_its_results(
     code = """
         async def handler(reader, writer):
             await reader.read()
-            for _ in range(3):
+            for _ in range(4):
                 await writer.write(np.ones(1 << 20, "u1"))
             await reader.read()
             os.kill(os.getpid(), 9)
@@ -327,10 +353,35 @@ async def test_a_client_learns_that_its_server_was_killed_and_keeps_its_results(
         with pytest.raises(ConnectionError):  # noqa: PT012
             async with ingest.connect(path=path) as (reader, writer):
                 await writer.write(np.ones(3))
-                kept = [(await reader.read())[1] for _ in range(3)]
+                kept = [(await reader.read())[1] for _ in range(4)]
                 await writer.write(np.ones(3))
     assert segment_of(kept[-1])
-    assert_all_same(kept, [np.ones(MIB, "u1")] * 3)
+    assert_all_same(kept, [np.ones(MIB, "u1")] * 4)
+
+
+async def test_a_forked_child_does_not_hide_that_its_parent_was_killed(path):
+    code = """
+        async def handler(reader, writer):
+            await reader.read()
+            if not os.fork():
+                os._exit(len(sys.stdin.read()))
+            os.kill(os.getpid(), 9)
+
+        async def main():
+            async with ingest.serve(handler, path=sys.argv[1]):
+                print(flush=True)
+                await asyncio.Event().wait()
+
+        asyncio.run(main())
+    """
+    with child(code, path) as process:
+        await anyio.to_thread.run_sync(process.stdout.readline)
+        with pytest.raises(ConnectionError):
+            async with ingest.connect(path=path) as (_, writer):
+                await writer.write(np.ones(3))
+        await anyio.to_thread.run_sync(process.wait)
+        async with linked(path) as link:
+            assert_same(await passed(link, LARGE), LARGE)
 
 
 async def test_a_client_that_leaves_at_once_ends_cleanly(path):
@@ -347,7 +398,7 @@ async def test_a_client_that_leaves_at_once_ends_cleanly(path):
     assert server.stats() == ingest.Stats(tensors=1, bytes=24)
 
 
-async def test_closing_takes_what_a_finished_client_left_in_segments(path):
+async def test_closing_takes_what_a_finished_client_left_in_segments(path, at_once):
     got, closing = [], anyio.Event()
 
     async def handler(reader, writer):
@@ -363,6 +414,49 @@ async def test_closing_takes_what_a_finished_client_left_in_segments(path):
             await writer.write(np.array([3]))
         closing.set()
     assert got == [0, 1, 2, 3]
+
+
+async def test_a_write_that_a_closing_server_will_not_read_fails(path, at_once):
+    ended, leave = anyio.Event(), anyio.Event()
+
+    async def handler(reader, writer):
+        await writer.write(np.ones(1))
+        assert [item async for item in reader] == []
+        ended.set()
+        await leave.wait()
+
+    async with ingest.serve(handler, path=path) as server, anyio.create_task_group() as tasks:
+        with pytest.raises(ConnectionError):  # noqa: PT012
+            async with ingest.connect(path=path, drain_timeout=0) as (reader, writer):
+                await reader.read()
+                async with writer.reserve(MIB, "u1"):
+                    tasks.start_soon(server.aclose)
+                    await ended.wait()
+        leave.set()
+
+
+async def test_more_reserves_at_once_than_there_are_segments(path, monkeypatch):
+    for module in inbox, outbox:
+        monkeypatch.setattr(module, "MOST_SEGMENTS", 4)
+
+    async def write():
+        async with AsyncExitStack() as stack:
+            for number in range(9):
+                (await stack.enter_async_context(link.writer.reserve(MIB, "u1")))[:] = number
+
+    async with linked(path) as link, anyio.create_task_group() as tasks:
+        tasks.start_soon(write)
+        for number in reversed(range(9)):
+            assert_same((await link.reader.read())[1], np.full(MIB, number, "u1"))
+
+
+async def test_a_servers_replies_are_within_its_budget(path):
+    async with linked(path, serving={"max_buffered_bytes": 8 * MIB}, to_client=True) as link:
+        idle = link.server.stats().buffered_bytes
+        assert segment_of(await passed(link, LARGE))
+        assert link.server.stats().buffered_bytes == idle + MIB
+        assert segment_of(await passed(link, noise(5 * MIB))) is None
+    assert link.server.stats().buffered_bytes == 0
 
 
 async def test_a_client_that_never_reads_is_dropped(path, monkeypatch):
@@ -406,7 +500,7 @@ async def test_a_producer_shares_its_batches(path, tmp_path):
             await producer.send({"x": row[None]})
         await producer.flush()
         claimed = [flow.inbox.claimed for flow in server._connections.values()]
-    assert claimed == [8]
+    assert claimed == [6]
     assert_same(stored(tmp_path / "rows")["x"], rows)
 
 

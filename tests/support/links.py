@@ -40,6 +40,9 @@ async def linked(path=None, *, serving=None, connecting=None, to_client=False):
                     SimpleNamespace(writer=writer, reader=ends[0], server=server),
                     SimpleNamespace(writer=ends[1], reader=reader, server=server),
                 ]
+                for way in ways:  # as if large records had gone before
+                    if outbox := getattr(getattr(way.writer, "_connection", None), "_outbox", None):
+                        outbox._records = 10
                 ways[to_client].back = ways[not to_client]
                 yield ways[to_client]
         finally:

@@ -4,11 +4,13 @@ Each direction is used by one thread at a time: the library's, or for small reco
 """
 
 import math
+import os
 import select
 import socket
 import ssl
 import struct
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
@@ -22,6 +24,23 @@ from .._bounds import Allowance, TimeoutPolicy
 from .._faults import PeerGoneError, TooSlowError, blame
 
 _LINGER_STEP_SECONDS = 0.005
+
+
+_own: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def not_inherited(sock: socket.socket) -> socket.socket:
+    """Have a forked child close its copy, which would hide this process's death from the peer."""
+    _own.add(sock)
+    return sock
+
+
+def _close_in_child() -> None:
+    for sock in list(_own):
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Connection:
@@ -48,7 +67,7 @@ class Connection:
         self.incoming = Allowance(timeouts)
         self.outgoing = Allowance(timeouts)
         self._timeout = timeouts.timeout
-        self._socket = sock
+        self._socket = not_inherited(sock)
         self._channel = SocketChannel(sock)
         self._sink = ChannelSink(self._channel, label, proactor)
         self._sent_at = -math.inf
@@ -130,7 +149,10 @@ class Connection:
                 await self._await_input(self.incoming.left)
                 self.incoming.spend(monotonic() - began)
             elif draining:
-                return 0
+                if self._socket.family != socket.AF_UNIX:
+                    return 0
+                # What has slipped in is still read, and a later write fails in the client.
+                self._socket.shutdown(socket.SHUT_RD)
             elif left := self._idle_left():
                 await self._await_input(left)
             else:

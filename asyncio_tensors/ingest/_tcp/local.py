@@ -16,18 +16,18 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TypeAlias
 
-from ..._io import Inbox, Outbox, receive_descriptors
+from ..._io import Inbox, Outbox, receive_descriptors, send_descriptors
 from ..._runtime import Proactor
 from .._bounds import TimeoutPolicy
-from .connection import Connection
+from .connection import Connection, not_inherited
 
 Budget: TypeAlias = Callable[[int], bool]
 
 _NAME = b"\0asyncio_tensors/1/"
 _GREETING = b"\x93HELLO\x00\x01"
 _CREDENTIALS = struct.Struct("iII")
-_CLIENT_BYTES = 512 << 20
-"""The most of a server's segments that a client keeps mapped."""
+_CLIENT_BYTES = 1 << 30
+"""The most that a client's segments, of both directions, may come to."""
 
 
 def announce(sock: socket.socket) -> None:
@@ -65,10 +65,10 @@ class LocalConnection(Connection):
 
     def _link(self, sending: socket.socket, receiving: socket.socket, budget: Budget) -> None:
         self._share = self._share and peer_user(self._socket) == os.geteuid()
-        sending.setblocking(False)
-        receiving.setblocking(False)
-        self._outbox = Outbox(sending, self._proactor)
-        self.inbox = Inbox(receiving, self.label, budget, welcome=self._share)
+        for channel in sending, receiving:
+            not_inherited(channel).setblocking(False)
+        self._outbox = Outbox(sending, budget, self._proactor)
+        self.inbox = Inbox(receiving, budget, self._proactor, self.label, welcome=self._share)
 
     def outbox(self, nbytes: int) -> Outbox | None:
         """Its outbox, if a record with so many bytes of values is to go through that."""
@@ -76,10 +76,10 @@ class LocalConnection(Connection):
         return outbox if self._share and outbox is not None and outbox.wants(nbytes) else None
 
     def _unlink(self) -> None:
-        segments = [each for box in (self._outbox, self.inbox) if box for each in box.close()]
-        self._outbox = self.inbox = None
-        if segments and self._process == os.getpid():  # to unmap them takes milliseconds
-            self._proactor.waiters.submit_or_run(segments.clear)
+        boxes, self._outbox, self.inbox = (self._outbox, self.inbox), None, None
+        if self._process == os.getpid():  # a child's locks may be held, and it has unmapped them
+            for box in filter(None, boxes):
+                box.close()
 
     def close(self) -> None:
         self._unlink()
@@ -100,13 +100,13 @@ class LocalServer(LocalConnection):
                 (sending, their_receiving), (receiving, their_sending) = ends
                 self._link(sending, receiving, budget)
                 given = [their_sending.fileno(), their_receiving.fileno()]
-                socket.send_fds(self._socket, [_GREETING], given)
+                send_descriptors(self._socket, _GREETING, given)
                 ours.pop_all()
         except OSError:
             self._unlink()
 
     def _say_farewell(self) -> None:
-        if self._outbox is not None and self._process == os.getpid():
+        if self._outbox is not None:
             self._outbox.say_farewell()
 
     async def send_end(self) -> None:
@@ -127,8 +127,9 @@ class LocalClient(LocalConnection):
         self._mapped = 0
 
     def _budget(self, nbytes: int) -> bool:
-        if fits := self._mapped + nbytes <= _CLIENT_BYTES:
-            self._mapped += nbytes
+        with self._lock:
+            if fits := self._mapped + nbytes <= _CLIENT_BYTES:
+                self._mapped += nbytes
         return fits
 
     def _take_greeting(self) -> None:
@@ -170,7 +171,7 @@ class LocalClient(LocalConnection):
 
     def close(self) -> None:
         """To close with the greeting unread would reset the connection."""
-        if self._greeting_may_come and self._process == os.getpid():
+        if self._greeting_may_come:
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RD)
             self._take_any_greeting()

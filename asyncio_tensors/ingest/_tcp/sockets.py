@@ -11,6 +11,7 @@ import anyio
 
 from ..._core import quote_path, whole_number
 from ..._runtime import Proactor, wait_detached
+from .connection import not_inherited
 from .local import announce
 
 _BACKLOG = 4096
@@ -66,7 +67,7 @@ def spare_descriptors(accepted: socket.socket) -> bool:
 def plenty_of_descriptors(accepted: socket.socket) -> bool:
     """Whether a connection may take some more, with no fear of shutting out others."""
     limit = os.sysconf("SC_OPEN_MAX")
-    return limit < 0 or accepted.fileno() < limit // 4
+    return limit < 0 or accepted.fileno() < limit // 2
 
 
 class Listener:
@@ -85,7 +86,7 @@ class Listener:
             given.setblocking(False)
             given.listen(_BACKLOG)
             self.socket = given.dup()
-        self.socket.setblocking(False)
+        not_inherited(self.socket).setblocking(False)
         name = self.socket.getsockname()
         self.port: int = name[1] if isinstance(name, tuple) else 0
 
@@ -99,7 +100,7 @@ class Listener:
 
     def close(self) -> None:
         with suppress(OSError):
-            if self._ours:  # or a forked child's copy would go on listening
+            if self._ours:  # a child that C code has forked may have a copy
                 self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()
         with suppress(OSError):
