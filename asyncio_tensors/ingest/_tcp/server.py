@@ -351,7 +351,8 @@ def serve(
         shared_memory: Over a Unix socket on Linux, pass large values through shared memory, if the
             other end is this library too, and of the same user. Up to 8 MiB, or one tensor, waits
             there for the reader. Results hold up to 64 MiB of it, or four tensors, and later ones
-            are copies. It takes at most half of `max_buffered_bytes`.
+            are copies. Both directions take at most half of `max_buffered_bytes`. A client that
+            comes while over half of the process's descriptors are open gets the plain socket.
         max_connections: Further clients are turned away, as they are if only 64 descriptors are
             left.
         max_buffered_bytes: The memory for the tensors of all connections. A tensor waits, and so
