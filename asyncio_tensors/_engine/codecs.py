@@ -12,13 +12,14 @@ from .._core import (
     Compressed,
     Decompressor,
     FormatError,
+    Span,
     StoredTensor,
     quote,
     regroup,
     view_of,
 )
 from .._io import Sink, Source, StreamSource
-from .._native import copy_summed, crc32, crc_join, gather_bytes
+from .._native import Extent, MoveJob, Pieces, crc32, crc_join, gather_bytes
 from .._runtime import Future, Pool, Prefetcher, pace, scratch
 from .cursor import Cursor
 
@@ -92,6 +93,16 @@ async def verify_blob(stored: StoredTensor, cursor: Cursor) -> None:
     source.verified.add(blob.offset)
 
 
+def _copy_summed(target: memoryview, source: memoryview, crc: int = 0) -> int:
+    """Copy between buffers of one length, and go on with a CRC-32, in one pass over memory."""
+    if source:
+        pieces = Pieces()
+        pieces.add(Extent(Span.of_bytes(source), 0, len(source)), target, summed=True)
+        for part in MoveJob(pieces).run():
+            crc = crc_join(crc, part.crc, part.nbytes)
+    return crc
+
+
 class InflateSource(StreamSource):
     """A compressed blob as a stream of plain bytes.
 
@@ -134,7 +145,7 @@ class InflateSource(StreamSource):
                 raise self._broken(str(error)) from None
             if not piece and inflater.needs_input:
                 break
-            self._crc = copy_summed(view[done : done + len(piece)], view_of(piece), self._crc)
+            self._crc = _copy_summed(view[done : done + len(piece)], view_of(piece), self._crc)
             done += len(piece)
         self._hungry = inflater.needs_input
         return done

@@ -18,7 +18,6 @@ from .rows import (
     COUNT_AT,
     MOST_HEADER_BYTES,
     ROWS,
-    ROWS_SUFFIX,
     count_field,
     is_span_field,
     parse_rows_header,
@@ -35,7 +34,6 @@ from .shards import (
     looks_like_index,
     parse_index,
     shard_names,
-    split_shards,
 )
 from .state_dicts import EXTRA_STATE, SavedDict, SavedValue, StateDicts
 from .torch_index import check_expansion

@@ -27,8 +27,6 @@ from .._core import (
 from .base import Format
 from .npy import parse_literal
 
-ROWS_SUFFIX = ".rows.npy"
-
 
 def stored_dtype(dtype: DType) -> DType:
     return np.dtype([(dtype.name, f"u{dtype.itemsize}")]) if is_extension(dtype) else dtype

@@ -70,19 +70,6 @@ def parse_index(
     return shards
 
 
-def split_shards(specs: Sequence[TensorSpec], max_bytes: int) -> list[list[TensorSpec]]:
-    """Keeps the order. A tensor that is larger than `max_bytes` has a shard to itself."""
-    groups: list[list[TensorSpec]] = [[]]
-    size = 0
-    for spec in specs:
-        if groups[-1] and size + spec.nbytes > max_bytes:
-            groups.append([])
-            size = 0
-        groups[-1].append(spec)
-        size += spec.nbytes
-    return groups
-
-
 def shard_names(stem: str, count: int, tag: str = "") -> list[str]:
     return [f"{stem}{tag}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
 

@@ -4,11 +4,10 @@ import os
 import re
 from collections.abc import Iterable
 
-from .._formats import ROWS_SUFFIX
-
 MARKER, VALUES, UNFINISHED, NEW = ".shards.json", "values", ".unfinished", ".new"
 COMMIT_LOCK, BACKUP_LOCK = ".commit.lock", ".backup.lock"
-_SHARD = re.compile(r"([0-9]{8,18})" + re.escape(ROWS_SUFFIX))
+_ROWS_SUFFIX = ".rows.npy"
+_SHARD = re.compile(r"([0-9]{8,18})" + re.escape(_ROWS_SUFFIX))
 _JOURNAL = re.compile(r"\.([0-9]{8,18})\.commits\.jsonl")
 
 SALVAGE = (
@@ -23,7 +22,7 @@ def holds_rows(folder: str) -> bool:
 
 
 def is_row_shard(name: str) -> bool:
-    return name.endswith(ROWS_SUFFIX)
+    return name.endswith(_ROWS_SUFFIX)
 
 
 def shard_number(name: str) -> int | None:
@@ -31,7 +30,7 @@ def shard_number(name: str) -> int | None:
 
 
 def rows_name(number: int) -> str:
-    return f"{number:08}{ROWS_SUFFIX}"
+    return f"{number:08}{_ROWS_SUFFIX}"
 
 
 def journal_name(number: int) -> str:

@@ -14,7 +14,6 @@ from .moves import (
     Pieces,
     copy_bytes,
     copy_on_host,
-    copy_summed,
     gather_bytes,
 )
 from .overflow import astype, first_rounded

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from .._core import Span, simplify
 from .casts import Kernel
-from .crc import crc_join
 from .jobs import Job, fault
 from .library import INT64, POINTER, SIZE, address, declare
 
@@ -145,13 +144,3 @@ def copy_on_host(target: Span, source: Span) -> None:
         pieces = Pieces()
         pieces.add(Extent(source.merged(), 0, source.nbytes), target.merged())
         MoveJob(pieces).run()
-
-
-def copy_summed(target: memoryview, source: memoryview, crc: int = 0) -> int:
-    """Copy between buffers of one length, and go on with a CRC-32, in one pass over memory."""
-    if source:
-        pieces = Pieces()
-        pieces.add(Extent(Span.of_bytes(source), 0, len(source)), target, summed=True)
-        for part in MoveJob(pieces).run():
-            crc = crc_join(crc, part.crc, part.nbytes)
-    return crc

@@ -12,11 +12,24 @@ from itertools import groupby
 
 from .._core import TensorSpec, view_of
 from .._engine import Transfer
-from .._formats import Format, WriteOptions, encode_index, shard_names, split_shards
+from .._formats import Format, WriteOptions, encode_index, shard_names
 from .._io import Opener
 from .._runtime import wait_shielded
 from .output import Items, Output, declare
 from .replacing import Replacement
+
+
+def _split_shards(specs: Sequence[TensorSpec], max_bytes: int) -> list[list[TensorSpec]]:
+    """Keeps the order. A tensor that is larger than `max_bytes` has a shard to itself."""
+    groups: list[list[TensorSpec]] = [[]]
+    size = 0
+    for spec in specs:
+        if groups[-1] and size + spec.nbytes > max_bytes:
+            groups.append([])
+            size = 0
+        groups[-1].append(spec)
+        size += spec.nbytes
+    return groups
 
 
 class CheckpointOutput(Output):
@@ -79,7 +92,7 @@ class ShardedOutput(CheckpointOutput):
         self.label, self.local, self._max_bytes = save.label, save.folder.local, max_bytes
 
     def _split(self, specs: Sequence[TensorSpec] | None, any_order: bool) -> None:
-        self._groups = split_shards(self._format.declared(specs), self._max_bytes)
+        self._groups = _split_shards(self._format.declared(specs), self._max_bytes)
         self._encoders = [
             self._format.encoder(group, self._options, any_order=any_order)
             for group in self._groups
