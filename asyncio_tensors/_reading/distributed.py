@@ -40,7 +40,7 @@ from .._io import JoinedSource, RangeSource, Source
 from .._runtime import map_bounded, pace, scratch
 from .headers import check_fit, parse_header, with_source_name
 from .sharded import moved, open_shards, read_json
-from .tiles import Tiles
+from .tiles import Tiles, files_of
 
 _OVERWRITTEN = "as after a save or a copy to this folder that did not finish"
 
@@ -81,7 +81,7 @@ class Chunks(Tiles):
         cleanup: AsyncExitStack,
     ) -> "Chunks":
         """Open the files that hold these tensors, beside `index`. `cleanup` closes them."""
-        files = await transfer.proactor.offload(_files_of, tensors)
+        files = await transfer.proactor.offload(files_of, tensors)
         source, opened = await open_shards(
             index, files, cleanup, partial(_section, transfer, metadata)
         )
@@ -201,10 +201,6 @@ class Chunks(Tiles):
             return await transfer.proactor.offload(
                 _merged, tensors, headers, self.source.size, limits
             )
-
-
-def _files_of(tensors: Iterable[Tiled]) -> list[str]:
-    return sorted({tile.file for each in tensors for tile in each.tiles})
 
 
 def _merged(

@@ -83,6 +83,10 @@ class _Grid:
                 yield tile, tuple(own), tuple(place)
 
 
+def files_of(tensors: Iterable[Tiled]) -> list[str]:
+    return sorted({tile.file for each in tensors for tile in each.tiles})
+
+
 def _continued(crc: int, values: HostArray, skip: int) -> int:
     data = byte_view(np.ascontiguousarray(values))[skip * values.itemsize :]
     return crc_join(crc, crc32(data), len(data))
@@ -111,7 +115,7 @@ class Tiles:
         cleanup: AsyncExitStack,
     ) -> "Tiles":
         """Open the files that hold these tensors' tiles. `cleanup` closes them."""
-        files = sorted({tile.file for each in tensors for tile in each.tiles})
+        files = files_of(tensors)
         # Bytes after a file's last tensor are no part of the step.
         header_of = partial(shard_header, transfer, lambda _: None)
         source, opened = await open_shards(manifest, files, cleanup, header_of)
