@@ -300,6 +300,8 @@ def test_wav2vec2_may_lack_the_mask_that_only_training_uses(tmp_path):
     saved(tmp_path, tf.AutoModelForCTC, wav2vec2())
     change_weights(tmp_path, lambda each: each.pop("wav2vec2.masked_spec_embed"))
     check(tf.AutoModelForCTC, tmp_path)
+    _, info = at.sync.load_pretrained(tf.AutoModelForCTC, tmp_path, output_loading_info=True)
+    assert set(info["missing_keys"]) == {"wav2vec2.masked_spec_embed"}
 
 
 def test_a_shape_that_differs(folder):
@@ -511,3 +513,87 @@ def test_load_model_refuses_a_llama_whose_rotary_buffers_are_on_meta(folder):
         module = LM.from_config(tf.AutoConfig.from_pretrained(folder))
     with pytest.raises(ValueError, match=r"rotary_emb\.inv_freq"):
         at.sync.load_model(module, folder)
+
+
+def test_other_threads_see_nothing_swapped(folder):
+    loaded, seen = LM.from_pretrained(folder).model.norm.weight, []
+    other = LM.from_config(tf.AutoConfig.from_pretrained(folder))
+
+    def look():
+        other.lm_head.weight = torch.nn.Parameter(torch.ones(99, 32))
+        other.tie_weights()
+        loaded.data.fill_(1)
+        with torch.device("meta"):
+            device = torch.linspace(0, 1, 2).device.type
+        return (
+            {torch.get_default_dtype(), torch.tensor([0.1]).dtype, torch.Tensor(1).dtype},
+            other.lm_head.weight is other.model.embed_tokens.weight,
+            torch.nn.init.zeros_(loaded).any().item(),
+            device,
+        )
+
+    def look_from_another_thread():
+        with ThreadPoolExecutor(1) as thread:
+            seen.append(thread.submit(look).result())
+
+    class Watched(tf.LlamaForCausalLM):
+        def post_init(self):
+            look_from_another_thread()
+            super().post_init()
+
+        def _initialize_weights(self, *arguments):
+            look_from_another_thread()
+            torch.nn.init.zeros_(self.model.norm.weight)  # which is skipped, since it is loaded
+
+    owners = torch, torch.Tensor, torch.nn.init, tf.PreTrainedModel, tf.initialization
+    before = [dict(vars(owner)) for owner in owners]
+    model = at.sync.load_pretrained(Watched, folder, dtype="bfloat16")
+    assert len(seen) > 1
+    assert all(each == ({torch.float32}, True, False, "meta") for each in seen)
+    assert torch.equal(
+        model.model.norm.weight, LM.from_pretrained(folder).model.norm.weight.bfloat16()
+    )
+    assert "__new__" not in vars(torch.Tensor)
+    for owner, found in zip(owners, before, strict=True):
+        assert all(vars(owner)[name] is each for name, each in found.items() if callable(each))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_a_model_is_built_as_under_its_default_dtype(folder, dtype):
+    class Making(tf.LlamaForCausalLM):
+        def post_init(self):
+            super().post_init()
+            inner = LM.from_config(tf.LlamaConfig(**SIZES, **WORDS), dtype=torch.float16)
+            assert inner.lm_head.weight.dtype == torch.float16
+            rates = torch.linspace(0, 0.1, 7)
+            with torch.device("cpu"):
+                whole = torch.arange(250, 270)
+                self.made = [
+                    *(rates, whole, whole / 7, whole * 0.1, 1.01**whole, 1 / whole, whole.sin()),
+                    *(whole.float() / 7, whole.to(torch.float32), whole.type(torch.FloatTensor)),
+                    *(torch.arange(0, 300, 0.7), torch.full((2,), 0.1), torch.full((2,), 1)),
+                    *(torch.tensor([0.1]), torch.tensor(np.ones(2, "f4")), torch.hann_window(9)),
+                    *(torch.Tensor([0.1]), torch.Tensor(3).uniform_(), torch.FloatTensor([0.1])),
+                    *(torch.randn(3), torch.where(whole > 255, 0.1, 0.2), (whole > 255) * 0.1),
+                    *(torch.zeros(2, dtype=torch.float32), whole.to(torch.get_default_dtype())),
+                ]
+
+    torch.manual_seed(0)
+    ours = at.sync.load_pretrained(Making, folder, dtype=dtype)
+    torch.manual_seed(0)
+    theirs = Making.from_pretrained(folder, dtype=dtype)
+    torch.testing.assert_close(ours.made, theirs.made, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("calls", range(6))
+def test_a_build_that_is_stopped_as_it_begins_leaves_nothing_swapped(folder, calls, monkeypatch):
+    before, left = (tf.PreTrainedModel.tie_weights, torch.get_default_dtype), iter(range(calls))
+
+    def checkpoint():
+        if next(left, None) is None:
+            raise InterruptedError
+
+    monkeypatch.setattr(adopt, "job_checkpoint", checkpoint)
+    with pytest.raises(InterruptedError) as _kept:
+        at.sync.load_pretrained(LM, folder, dtype="bfloat16")
+    assert (tf.PreTrainedModel.tie_weights, torch.get_default_dtype) == before

@@ -8,6 +8,7 @@ state dict, and renames, converts and ties them.
     files       the folder, its JSON files and its checkpoint
     settings    transformers' configurations, made of those files; and what is refused
     state       the state dict, whose tensors may still be on their way
+    swaps       keeps what `from_pretrained` swaps from other threads
     adopt       `from_pretrained`, with what it has loaded checked
 """
 

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from contextlib import ExitStack
 from typing import Any
 
 from ..._core import listing, quote
@@ -9,13 +10,14 @@ from ..._runtime import job_checkpoint
 from ..finish import function_mode
 from .settings import Settings
 from .state import StateDict, Tensors
+from .swaps import Swaps
 
 _TRAINING_ONLY = ("masked_spec_embed", "num_batches_tracked")
 """No output of a model in evaluation mode depends on these, and published models lack them."""
 
 _turn = threading.Lock()
-"""`from_pretrained` swaps torch's default dtype and functions of its own, and then puts back what
-it found. Two calls at once would leave each other's in place, and weights untied."""
+"""A call replaces some functions, and then puts back what it found. Two calls at once would leave
+each other's in place."""
 
 
 def _after_fork() -> None:
@@ -26,22 +28,27 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def _paced(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """Building a model is a long stretch of Python, in which only torch's calls can be seen."""
-    job_checkpoint()
-    return function(*args, **options)
-
-
 def _from_pretrained(torch: Any, settings: Settings, tensors: Tensors) -> Any:
+    swaps, turn = Swaps(torch), ExitStack()
+
+    def paced(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Building a model is a long stretch of Python, in which only torch's calls can be seen."""
+        if function is not torch.device:  # transformers would not leave the contexts before that
+            job_checkpoint()
+        return swaps.call(function, args, options)
+
+    def take_turn() -> None:
+        turn.enter_context(_turn)
+        turn.enter_context(swaps.confined())
+
     def wait() -> None:  # nothing is swapped at this point, so a slow source holds up no other
-        _turn.release()
-        try:
-            tensors.wait()
-        finally:
-            _turn.acquire()
+        turn.close()
+        tensors.wait()
+        take_turn()
 
     options = settings.options | {"ignore_mismatched_sizes": True, "output_loading_info": True}
-    with _turn, function_mode(torch)(_paced):
+    with turn, function_mode(torch)(paced):
+        take_turn()
         return settings.model_class.from_pretrained(
             None,
             config=settings.config,

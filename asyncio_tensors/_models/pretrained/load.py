@@ -86,7 +86,8 @@ async def load_pretrained(
             current GPU.
         dtype: That of torch or NumPy, or a name. None and "auto" mean the one that it was saved in.
             Layers that the model keeps in float32 stay so.
-        strict: If false, weights that the source lacks are initialised anew.
+        strict: If false, weights that the source lacks are initialised anew. Those named
+            `masked_spec_embed` or `num_batches_tracked` always are, since only training uses them.
         revision: A branch, tag or commit, for a source on the Hub.
         subfolder: Where the model is, inside the source.
         variant: Such as "fp16", for `model.fp16.safetensors`.
