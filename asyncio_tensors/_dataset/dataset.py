@@ -104,7 +104,16 @@ class Dataset:
     query, but keeps the `storage_options` that say where to connect.
     """
 
-    __slots__ = ("_access", "_first", "_history", "_indexer", "_limits", "_rows", "_warned")
+    __slots__ = (
+        "_access",
+        "_epoch",
+        "_first",
+        "_history",
+        "_indexer",
+        "_limits",
+        "_rows",
+        "_warned",
+    )
 
     def __init__(
         self, _rows: Coverage, _access: FileAccess, _limits: Limits, _first: int | None = None
@@ -112,6 +121,7 @@ class Dataset:
         self._rows, self._access, self._limits, self._first = _rows, _access, _limits, _first
         self._history, self._indexer = History(), Indexer(_rows, _access, _limits)
         self._warned: set[str] = set()
+        self._epoch = 0
 
     def _derived(self, how: Hashable, rows: Coverage, first: int | None = None) -> Self:
         result = type(self)(rows, self._access, self._limits, first)
@@ -226,9 +236,10 @@ class Dataset:
         """A dataset that interleaves others by weight, such as corpora for training. No I/O.
 
         Each gives its exact share of the rows, to the nearest row. One that is too short repeats
-        its rows. One that is too long is sampled evenly, and differently in each shuffled epoch;
-        indexing, `select` and unshuffled passes have the first sample. Unshuffled, the sources
-        advance together, so the two parts of a `split` share at most one row of each.
+        its rows. One that is too long is sampled evenly, and differently in each shuffled epoch, of
+        `batches` or of a `DataLoader`; see `set_epoch`. `select` and unshuffled passes have the
+        first sample. Unshuffled, the sources advance together, so the two parts of a `split` share
+        at most one row of each.
 
         Args:
             datasets: They need the same columns, dtypes and row shapes. Each keeps its own
@@ -271,13 +282,27 @@ class Dataset:
         return self.__getitems__([number])[0]
 
     def __getitems__(self, ids: npt.ArrayLike) -> list[dict[str, Any]]:
-        """The rows with these numbers, in one read. This blocks."""
+        """The rows with these numbers, in one read. This blocks.
+
+        Unless the numbers are consecutive, they choose the sample of a mix's long source.
+        """
         if not len(rows := row_numbers(ids, len(self))):
             return []
         if len(rows) > 1:
             self._warn_if_remote(self._access)
-        batches = block_on(self._indexer.read, rows)
+        batches = block_on(self._indexer.read, rows, self._epoch)
         return [{name: values[0] for name, values in batch.items()} for batch in batches]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the sample of a mix's long source that `data[i]` and consecutive rows come from.
+
+        A `DataLoader` needs this, before each epoch, only if it does not shuffle or its batches
+        have one row; its workers must then not be persistent. Any other batch takes a sample that
+        depends on its row numbers alone, so each row can come, and a resumed run gets the same.
+        `Trainer` calls this if it has one process, but not for an epoch that it resumes midway.
+        It has no effect on `batches`.
+        """
+        self._epoch = whole_number("epoch", epoch, least=0)
 
     @property
     def specs(self) -> Mapping[str, TensorSpec]:
@@ -294,11 +319,11 @@ class Dataset:
         return f"<Dataset of {len(self):,} rows, {columns}>"
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._rows, self._access, self._limits, self._first, self._history
+        return self._rows, self._access, self._limits, self._first, self._history, self._epoch
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        Dataset.__init__(self, *state[:-1])
-        self._history = state[-1]
+        Dataset.__init__(self, *state[:-2])
+        self._history, self._epoch = state[-2:]
 
     def __copy__(self) -> Self:
         return self

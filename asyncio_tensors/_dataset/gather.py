@@ -304,9 +304,10 @@ class Gatherer:
             await self._proactor.offload(_finish, batches, ragged)
         return batches
 
-    async def read_rows(self, transfer: Transfer, numbers: Indices) -> list[Batch]:
+    async def read_rows(self, transfer: Transfer, numbers: Indices, turn: int) -> list[Batch]:
         """A batch of one row for each of these numbers. It leaves nothing open."""
-        order = _order_of(await self._proactor.offload(self._coverage.column_rows, numbers), 1)
+        rows = await self._proactor.offload(self._coverage.column_rows, numbers, turn)
+        order = _order_of(rows, 1)
         if self.simple:
             return (await self._gather(transfer, order, {}, None, True))[0]
         # A worker among several is given only about its share of the rows, so half must do.

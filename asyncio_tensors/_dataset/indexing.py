@@ -4,6 +4,8 @@ A process keeps one gatherer for all its calls, and with that its tables, what i
 its cache of decoded rows. No file stays open between two calls, so there is nothing to close.
 """
 
+import zlib
+
 from .._api import Operation
 from .._core import Limits
 from .._io import Access
@@ -15,6 +17,17 @@ from .order import Schedule
 from .passes import Pass
 from .table import Indices
 from .workers import worker
+
+
+def _turn(numbers: Indices, epoch: int) -> int:
+    """Which sample of a mix's long source these rows are from.
+
+    A `DataLoader` tells a dataset no epoch, and neither does accelerate with several processes or
+    in a resumed epoch. But a shuffled batch is new in each epoch, and the same in a resumed run.
+    """
+    if (numbers[1:] - numbers[:-1] == 1).all():
+        return epoch % 2**63
+    return zlib.crc32(numbers.astype("<i8").tobytes())
 
 
 class Indexer:
@@ -45,9 +58,9 @@ class Indexer:
         operation.proactor = kept[0]
         return kept[1]
 
-    async def read(self, numbers: Indices) -> list[Batch]:
+    async def read(self, numbers: Indices, epoch: int) -> list[Batch]:
         """A batch of one row for each number."""
         async with Operation("bytes_read", None, self._limits, None) as operation:
             gatherer = await self._gatherer(operation)
             place = Place.LANE if gatherer.simple else Place.POOL_LOOP
-            return await operation.run(place, gatherer.read_rows, numbers)
+            return await operation.run(place, gatherer.read_rows, numbers, _turn(numbers, epoch))

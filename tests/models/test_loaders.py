@@ -1,5 +1,7 @@
 """A `Dataset` in torch's `DataLoader` and transformers' `Trainer`, and its batches as tensors."""
 
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -81,3 +83,71 @@ def test_a_trainer_learns_the_same_as_from_memory(tmp_path, ragged):
 
     data = at.sync.scan(tmp_path / "a.safetensors")
     assert trained(data, 2 * ragged) == trained(StackDataset(**columns), 0)
+
+
+def thinned_mix(folder):
+    """It has room for 14 of the first source's 18 rows."""
+    for name, rows in ("long", range(18)), ("short", range(18, 20)):
+        at.sync.save(folder / f"{name}.safetensors", {"x": np.array(rows)})
+    sources = [at.sync.scan(folder / f"{name}.safetensors") for name in ("long", "short")]
+    return at.Dataset.mix(sources, [0.7, 0.3])
+
+
+def test_a_shuffling_data_loader_comes_to_all_rows_of_a_mix(tmp_path):
+    data = thinned_mix(tmp_path)
+
+    def epochs(**options):
+        generator = torch.Generator().manual_seed(0)
+        sampler = torch.utils.data.RandomSampler(data, generator=generator)
+        loader = DataLoader(data, 4, sampler=sampler, **options)
+        return [torch.cat([batch["x"] for batch in loader]).tolist() for _ in range(12)]
+
+    found = epochs()
+    assert {row for rows in found for row in rows} == set(range(20))
+    assert all(len({row for row in rows if row < 18}) == 14 for rows in found)
+    assert epochs(num_workers=2, persistent_workers=True, multiprocessing_context="fork") == found
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_set_epoch_chooses_the_sample_of_rows_in_order(tmp_path, size):
+    data, seen = thinned_mix(tmp_path), set()
+    [first] = data.iter_batches(20)
+    for epoch in range(2):
+        data.set_epoch(epoch)
+        rows = torch.cat([batch["x"] for batch in DataLoader(data, size)]).tolist()
+        [shuffled] = data.iter_batches(20, shuffle=True, epoch=epoch)
+        assert sorted(rows) == sorted(shuffled["x"])
+        assert [row["x"] for row in pickle.loads(pickle.dumps(data))] == rows
+        assert np.array_equal(next(iter(data.iter_batches(20)))["x"], first["x"])
+        seen.update(rows)
+    assert seen == set(range(20))
+    with pytest.raises(ValueError, match="epoch"):
+        data.set_epoch(-1)
+
+
+def test_a_trainer_comes_to_all_rows_of_a_mix_and_resumes_with_the_same(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    def trained(size, epochs, resume=None):
+        seen = []
+
+        class Watching(torch.nn.Linear):
+            def forward(self, x):
+                seen.extend(x.tolist())
+                return {"loss": self.weight.sum()}
+
+        options = transformers.TrainingArguments(
+            tmp_path / "run",
+            per_device_train_batch_size=size,
+            num_train_epochs=epochs,
+            save_steps=32,
+            report_to=[],
+            use_cpu=True,
+            disable_tqdm=True,
+        )
+        trainer = transformers.Trainer(Watching(1, 1), options, train_dataset=thinned_mix(tmp_path))
+        trainer.train(resume_from_checkpoint=resume)
+        return seen
+
+    assert set(trained(1, 2)) == set(whole := trained(4, 12)) == set(range(20))
+    assert trained(4, 12, str(tmp_path / "run" / "checkpoint-32")) == whole[32 * 4 :]
