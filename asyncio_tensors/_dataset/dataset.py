@@ -301,6 +301,9 @@ class Dataset:
         depends on its row numbers alone, so each row can come, and a resumed run gets the same.
         `Trainer` calls this if it has one process, but not for an epoch that it resumes midway.
         It has no effect on `batches`.
+
+        Args:
+            epoch: Gives the sample of that shuffled epoch of `batches`. It is 0 at first.
         """
         self._epoch = whole_number("epoch", epoch, least=0)
 

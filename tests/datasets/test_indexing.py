@@ -123,7 +123,7 @@ def test_a_logs_damaged_row_is_not_given(tmp_path):
 async def test_an_interrupted_read_leaves_nothing_open_or_wrong(tmp_path, canceller):
     path = write(tmp_path / "a.deflated.npz", {"y": np.arange(9)})
     for step in canceller.steps():
-        read = partial((await at.Dataset.scan(path))._indexer.read, np.array([7, 2]))
+        read = partial((await at.Dataset.scan(path))._indexer.read, np.array([7, 2]), 0)
         await canceller.cancels(step, read)
         assert not held(tmp_path)
         assert [batch["y"].item() for batch in await read()] == [7, 2]
