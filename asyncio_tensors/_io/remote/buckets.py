@@ -25,7 +25,8 @@ from .session import Session
 from .settings import store_arguments
 from .urls import RemoteOptions, split_url, url_label, url_scheme
 
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 256 << 10
+"""obstore copies what it receives to join it into pieces of at least this size."""
 _STATUS = re.compile(r"status code: (\d{3})\b")
 _CODE = re.compile(r"<Code>([A-Za-z.]{1,64})</Code>")
 _BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
