@@ -7,7 +7,7 @@ metrics      a step's numbers, and the best step
 snapshot     a copy of the arrays, in memory that is kept between saves
 background   holds up Python's exit for a save, and fails it for one that failed unheard
 template     the `out` of a load
-state_dicts  refuses a bare state dict that filling would not restore
+state_dicts  checks that the modules and optimizers of `out` fit, before anything is filled
 restore      reads a step
 checkpoints  the public classes
 tensors      torch's tensors as operands, and new ones

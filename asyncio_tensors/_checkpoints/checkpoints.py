@@ -113,7 +113,11 @@ class Checkpoints(Handle):
             left.
         best: The name of a metric. The step with its best value is kept as well, and is the one
             that `load("best")` gives. Of equal steps that is the first, and NaN is never best.
-        best_mode: Whether the "min" or the "max" is best.
+            While no step has that metric, all steps with other metrics are kept. The run records
+            this rule, and goes on with it where `best` is left out.
+        best_mode: Whether the "min" or the "max" of `best` is best.
+        change_best: Replace the run's rule, from the next save on. Otherwise another `best` or
+            `best_mode` than the run's is a `ValueError`, once a step has the run's metric.
         snapshot_bytes: The most memory for the snapshot. `save` waits while the rest is written.
             The memory is kept between saves, is pinned for GPU arrays, and is not inherited by
             forks.
@@ -129,6 +133,7 @@ class Checkpoints(Handle):
         keep: int | None = None,
         best: str | None = None,
         best_mode: Literal["min", "max"] = "min",
+        change_best: bool = False,
         snapshot_bytes: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
         limits: Limits | None = None,
@@ -137,9 +142,10 @@ class Checkpoints(Handle):
         super().__init__(Operation("bytes_written", pool, limits, None))
         self._options = pool, limits, None
         self._folder = folder_at(folder, Access(None, storage_options).copy())
-        self._history = History(self._folder)
         self._keep = None if keep is None else whole_number("keep", keep, least=1)
-        self._best = checked_best(best, best_mode)
+        rule = checked_best(best, best_mode, change_best)
+        self._history = History(self._folder, rule, change_best)
+        self._rule_is_checked, self._in_with = rule is None, True
         self._room = math.inf
         if snapshot_bytes is not None:
             self._room = whole_number("snapshot_bytes", snapshot_bytes, least=0)
@@ -151,10 +157,18 @@ class Checkpoints(Handle):
 
     async def _open(self) -> None:
         self._operation.pool.check_open()
+        if self._in_with:  # before the hours of training that lead to the first save
+            await self._check_rule()
+
+    async def _check_rule(self) -> None:
+        if not self._rule_is_checked:
+            async with Operation("bytes_read", *self._options) as operation:
+                await operation.run(self._folder.place, self._history.check_rule)
+            self._rule_is_checked = True
 
     async def _begin_call(self) -> None:
         if self._scheduler is None and self._closed is None:
-            self._ledger = None  # used without `with`, it needs no closing
+            self._ledger, self._in_with = None, False  # used without `with`, it needs no closing
             await self.__aenter__()
         self._check_usable()
 
@@ -184,7 +198,7 @@ class Checkpoints(Handle):
 
     async def _write(self, transfer: Transfer, save: _Save) -> None:
         await save.write(transfer, save.files[0], save.later)
-        await self._history.commit(transfer, save.folder, save.manifest, self._keep, self._best)
+        await self._history.commit(transfer, save.folder, save.manifest, self._keep)
 
     async def save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None) -> None:
         """Take a snapshot of `state` and return; it is then written in the background.
@@ -195,10 +209,15 @@ class Checkpoints(Handle):
 
         Args:
             step: A number, from 0. A step that exists is replaced, and keeps its permissions.
+                If the weights are unchanged, it also keeps the metrics that are not given anew.
+                Weights are the floating-point arrays with an axis that both states have; if there
+                are none, the whole state counts.
             state: Any nesting of dicts, lists, tuples, named tuples and dataclasses. It may hold
                 NumPy, CuPy, torch and JAX arrays; objects with `state_dict`, such as modules and
-                optimizers; and enums, paths, dtypes, None, bools, ints, floats, strings and bytes.
-                A key may be any of these that is no array, object or NaN, or a tuple of such keys.
+                optimizers; and `Ragged`, enums, paths, dtypes, None, bools, ints, floats, strings
+                and bytes. A key may be any of these that is no array, object or NaN, or a tuple of
+                such keys. A dataclass is saved with all its attributes, except cached properties,
+                and functions in fields that flax or JAX marks as static, which `out` supplies.
                 Values that are not arrays may total `max_header_bytes`, by default 100 MB.
             metrics: Numbers by name, such as a validation loss. An array of one number will do.
 
@@ -221,6 +240,7 @@ class Checkpoints(Handle):
     async def _save(self, operation: Operation, save: _Save) -> None:
         async with self._mutex:
             await self._settle()
+            await self._check_rule()
             save.later = await self._snapshot.take(operation, save.later)
             if save.now:
                 await operation.run(self._folder.place, save.write, save.files[1], save.now)
@@ -238,7 +258,12 @@ class Checkpoints(Handle):
             await self._settle()
 
     async def steps(self) -> list[int]:
-        """The steps in the order of their commits, so the last is the one that `load` gives."""
+        """The steps in the order of their commits, so the last is the one that `load` gives.
+
+        Raises:
+            FormatError: There are none, but there are folders `step-NUMBER` that the writer of
+                torch.distributed.checkpoint has saved.
+        """
         await self._begin_call()
         async with Operation("bytes_read", *self._options) as operation:
             return list(await operation.run(self._folder.place, self._history.steps))
@@ -294,7 +319,7 @@ class Checkpoints(Handle):
         class is taken from the value at that place in `out`, or from another of the same class
         there. Inside an object, a dataclass or a named tuple of `out`, every class needs such an
         example. A `Parameter` comes back as a plain tensor, and arrays in C order; `OrderedDict`
-        and `Counter` keep their types.
+        and `Counter` keep their types, and a `Ragged` always comes back as a new one.
 
         Args:
             step: A number, "best", or by default the one that was committed last. If the best or
@@ -316,7 +341,8 @@ class Checkpoints(Handle):
                 partly filled.
             KeyError, ValueError: An array, an object or a type of `out` is not in the step, or does
                 not match it; or a module's state dict lacks a key of the step's; or an optimizer's
-                lacks its moments, or has other settings.
+                lacks its moments, or has other settings. Nothing has been filled, but a module or
+                an optimizer with hooks or its own way of loading is checked only as it loads.
             TypeError: `out` holds what cannot be filled, such as a state dict with extra state, or
                 with a copy of a weight that a hook made.
         """
@@ -325,8 +351,6 @@ class Checkpoints(Handle):
             step = None if step is None else whole_number("step", step, least=0)
         elif step != "best":
             raise ValueError(f'step must be an integer or "best", not {quote(step)}')
-        elif self._best is None:
-            raise ValueError('load("best") needs the name of a metric: Checkpoints(best=...)')
         async with Operation("bytes_read", *self._options, overflow) as operation:
             await (restore := Restore(operation, device, only)).prepare(out)
             async with self._after_saves():
@@ -342,14 +366,16 @@ class Checkpoints(Handle):
             return wanted, name
         steps = await history.listed(transfer)
         number = wanted if isinstance(wanted, int) else next(reversed(steps), None)
-        if wanted == "best" and self._best is not None and steps:
+        if wanted == "best" and steps:
             metrics = self._metrics_of(steps)
-            if (number := self._best.among(metrics)) is None:
+            if (rule := history.agreed_rule([head for _, head in steps.values()])) is None:
+                raise ValueError('load("best") needs the name of a metric: Checkpoints(best=...)')
+            if (number := rule.among(metrics)) is None:
                 names = dict.fromkeys(name for own in metrics.values() for name in own)
                 raise FileNotFoundError(
                     errno.ENOENT,
                     f"{self._folder.label} has no step with a number for "
-                    f"{quote(self._best.metric)}; the metrics there are {listing(names)}",
+                    f"{quote(rule.metric)}; the metrics there are {listing(names)}",
                 )
         if number is None or number not in steps:
             raise history.lacks(number, steps)

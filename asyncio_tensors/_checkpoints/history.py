@@ -4,20 +4,23 @@ Each manifest holds its own commit number, so the order survives any copy, and t
 A new number is the time, unless the folder has seen that number or a higher one: so steps that were
 saved in different folders fall in order too, and a clock that goes back does no harm. To spare a
 save the reading of every step, a small file holds the highest number that was given out.
+
+A manifest may also record the rule for the best step. The run's rule is the last one recorded.
 """
 
 import errno
+import logging
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
-from .._core import EndOfTensors, FormatError, LimitError, SourceChangedError
+from .._core import EndOfTensors, FormatError, LimitError, SourceChangedError, listing, quote
 from .._engine import Transfer
-from .._formats import LAST_COMMIT, MANIFEST, Manifest
+from .._formats import DCP_METADATA, LAST_COMMIT, MANIFEST, Manifest
 from .._io import Folder
 from .._runtime import map_bounded
 from .metrics import Best
@@ -25,6 +28,10 @@ from .steps import DURABLE, STEP, Head, Step
 
 _COUNTER = ".last-commit"
 _AT_ONCE = 16
+_UNREADABLE = FormatError, LimitError, EndOfTensors
+_UNSEEN = FileNotFoundError, NotADirectoryError, PermissionError, SourceChangedError
+
+_log = logging.getLogger("asyncio_tensors.checkpoints")
 
 _Heads: TypeAlias = dict[str, Head | None]
 """By the name of each step's folder. None if its manifest cannot be read."""
@@ -34,13 +41,46 @@ def _number(name: str) -> int:
     return int(name.removeprefix("step-"))
 
 
-class History:
-    """The steps of a folder. Making one touches nothing."""
+def _recorded_rule(heads: Iterable[Head | None]) -> Best | None:
+    rules = [(head.commit, head.best) for head in heads if head and head.best]
+    return max(rules)[1] if rules else None
 
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+
+class History:
+    """The steps of a folder. Making one touches nothing.
+
+    Args:
+        best: The caller's rule for the best step.
+        change_best: That may replace another rule of the run's.
+    """
+
+    def __init__(self, folder: Folder, best: Best | None = None, change_best: bool = False) -> None:
+        self.folder, self._best, self._change_best = folder, best, change_best
         self._highest = 0  # of the commits that this has seen
         self._known: _Heads = {}
+        self._said_why_all_stay = False
+
+    def _rule(self, heads: Collection[Head | None]) -> Best | None:
+        """The run's, unless the caller's may replace it. One that fits no step binds nobody."""
+        rule = _recorded_rule(heads)
+        binds = rule and rule.occurs_in(head.metrics for head in heads if head)
+        return rule if binds and not self._change_best else self._best or rule
+
+    def agreed_rule(self, heads: Collection[Head | None]) -> Best | None:
+        """The rule for the best of these steps. The caller's must not contradict it."""
+        rule = self._rule(heads)
+        if self._best not in (None, rule):
+            raise ValueError(
+                f"{self.folder.label} was saved with {rule}, and is opened with {self._best}; "
+                "leave out `best` to go on with the run's rule, or pass change_best=True to "
+                "replace it, after which `keep` may remove the step that is best now"
+            )
+        return rule
+
+    async def check_rule(self, transfer: Transfer) -> None:
+        with suppress(PermissionError):  # it can remove no step either
+            self._known, _ = await self._survey(transfer, {})
+            self.agreed_rule(self._known.values())
 
     def named(self, name: str) -> Step:
         return Step(self.folder.child(name))
@@ -59,7 +99,7 @@ class History:
     async def _read(self, transfer: Transfer, known: _Heads, name: str) -> None:
         try:
             known[name] = await self.named(name).head(transfer)
-        except (FormatError, LimitError, EndOfTensors):
+        except _UNREADABLE:
             known[name] = None
         except (FileNotFoundError, SourceChangedError):
             pass
@@ -105,7 +145,19 @@ class History:
         for name, head in (await self._in_order(transfer)).items():
             steps.pop(_number(name), None)  # the same number may have two names
             steps[_number(name)] = name, head
+        if not steps:
+            await self._refuse_foreign(transfer)
         return steps
+
+    async def _refuse_foreign(self, transfer: Transfer) -> None:
+        """A job that was told of no steps would start again from nothing."""
+        found = await self.folder.children(transfer.proactor, STEP, DCP_METADATA)
+        if names := sorted(filter(found.__getitem__, found), key=_number, reverse=True):
+            raise FormatError(
+                f"{self.folder.label} has no steps of its own, but torch.distributed.checkpoint's "
+                f"writer has saved {listing(names)} there; give one of those folders to "
+                "dcp.StorageReader, load_dict or a command. To start anew, use another folder"
+            )
 
     async def steps(self, transfer: Transfer) -> dict[int, str]:
         """As `listed`, with the names alone."""
@@ -130,29 +182,48 @@ class History:
             await self.folder.put(transfer.proactor, _COUNTER, b"%d\n" % commit, DURABLE)
         return commit
 
+    async def _replaced(self, transfer: Transfer, step: Step) -> tuple[Step, Head] | None:
+        """The version of this step that is there, if it can be read."""
+        for old in filter(None, (step, step.alias)):
+            with suppress(*_UNREADABLE, *_UNSEEN):
+                return old, await old.head(transfer)
+        return None
+
+    async def _completed(
+        self, transfer: Transfer, step: Step, manifest: Manifest, keep: int | None
+    ) -> Manifest:
+        """It, with its commit, the run's rule, and the metrics that its weights have already."""
+        commit, metrics = await self._next_commit(transfer), manifest.metrics
+        old, head = await self._replaced(transfer, step) or (None, None)
+        if old and head and head.metrics.keys() - metrics.keys():
+            with suppress(*_UNREADABLE, *_UNSEEN):
+                metrics = {**await old.metrics_for(transfer, step, manifest), **metrics}
+        if not self._known and (keep or self._best or (head and head.best)):
+            with suppress(PermissionError):
+                self._known, _ = await self._survey(transfer, {})
+        rule = self._rule(self._known.values())
+        return replace(manifest, commit=commit, metrics=metrics, best=rule and rule._asdict())
+
     async def commit(
-        self,
-        transfer: Transfer,
-        step: Step,
-        manifest: Manifest,
-        keep: int | None = None,
-        best: Best | None = None,
+        self, transfer: Transfer, step: Step, manifest: Manifest, keep: int | None
     ) -> None:
         """Commit it as the folder's last.
 
-        Then remove the steps up to it, but for the last `keep` and the `best`.
+        Then remove the steps up to it, but for the last `keep` and the best.
         """
         try:
-            commit = await self._next_commit(transfer)
+            manifest = await self._completed(transfer, step, manifest, keep)
         except BaseException:
             await step.discard(transfer.proactor, manifest.files)
             raise
-        await step.commit(transfer, replace(manifest, commit=commit))
+        await step.commit(transfer, manifest)
         if step.alias is not None:
             await step.alias.remove(transfer)
-        if keep is not None:
-            self._known[name := step.folder.split()[1]] = Head.of(commit, manifest.metrics)
-            await self._prune(transfer, name, commit, keep, best)
+        name = step.folder.split()[1]
+        if keep or manifest.best:
+            self._known[name] = Head.of(manifest.commit, manifest.metrics, manifest.best)
+        if keep:
+            await self._prune(transfer, name, manifest.commit, keep)
 
     async def remove(self, transfer: Transfer, number: int) -> None:
         """Where it has two names the older goes first, so that a crash cannot bring that back."""
@@ -169,9 +240,25 @@ class History:
         what = f"no step {number}; its last is {[*steps][-1]}" if steps else "no steps"
         return FileNotFoundError(errno.ENOENT, f"{self.folder.label} has {what}")
 
-    async def _prune(
-        self, transfer: Transfer, own: str, commit: int, keep: int, best: Best | None
-    ) -> None:
+    def _may_be_best(self, steps: Mapping[str, Mapping[str, float]]) -> set[str | None]:
+        """By the caller's rule and by the run's, which another writer may have changed."""
+        names: set[str | None] = set()
+        for rule in filter(None, {self._best, self._rule(self._known.values())}):
+            if rule.occurs_in(steps.values()):
+                names.add(rule.among(steps))
+                continue
+            names.update(scored := [name for name in steps if steps[name]])
+            if len(scored) > 1 and not self._said_why_all_stay:
+                self._said_why_all_stay = True
+                _log.warning(
+                    "%s: no step has the metric %s yet, so all with other metrics are kept: %s",
+                    self.folder.label,
+                    quote(rule.metric),
+                    listing(steps[scored[-1]]),
+                )
+        return names
+
+    async def _prune(self, transfer: Transfer, own: str, commit: int, keep: int) -> None:
         """A step that cannot be read may be of a later version, and is left alone."""
         self._known, remains = await self._survey(transfer, self._known)
         heads = {name: head for name, head in self._known.items() if head and head.commit <= commit}
@@ -180,7 +267,7 @@ class History:
         )
         newest = {_number(name): name for name in order}
         current = [name for name in order if newest[_number(name)] == name]
-        kept = {*current[-keep:], best and best.among({n: heads[n].metrics for n in current})}
+        kept = {*current[-keep:], *self._may_be_best({n: heads[n].metrics for n in current})}
         for name in order:  # the oldest first, or a crash could bring back a step's older version
             if name not in kept and heads[name].commit < commit:
                 await self.named(name).remove(transfer)

@@ -1,6 +1,6 @@
 """The numbers that are saved with a step, and the choice of the best step by one of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +21,13 @@ class Best(NamedTuple):
     metric: str
     mode: str
 
+    def __str__(self) -> str:
+        return f"best={quote(self.metric)}, best_mode={quote(self.mode)}"
+
+    def occurs_in(self, metrics: Iterable[Mapping[str, float]]) -> bool:
+        """Until it does, the name may be a slip for that of any other metric."""
+        return any(self.metric in own for own in metrics)
+
     def among(self, steps: Mapping[K, Mapping[str, float]]) -> K | None:
         """Of equal ones, the first. A step that lacks the metric, or has NaN, is never the best."""
         values = {step: own[self.metric] for step, own in steps.items() if self.metric in own}
@@ -29,11 +36,13 @@ class Best(NamedTuple):
         return choose(numbers, key=values.__getitem__) if numbers else None
 
 
-def checked_best(metric: object, mode: object) -> Best | None:
+def checked_best(metric: object, mode: object, change: bool) -> Best | None:
     if not isinstance(metric, str | None):
         raise TypeError(f"best must be the name of a metric, not {type(metric).__name__}")
     if mode not in ("min", "max"):
         raise ValueError(f'best_mode must be "min" or "max", not {quote(mode)}')
+    if change and metric is None:
+        raise ValueError("change_best=True needs the new rule: best=, and best_mode=")
     return None if metric is None else Best(metric, mode)
 
 

@@ -26,7 +26,7 @@ from .template import Template
 from .tensors import allocate
 from .typed import plain_key
 
-_FOR_JAX = "jax"
+_HOST_ONLY = "jax"
 """As a leaf's device: the host, whatever `device` says, with no tie to an array of another."""
 
 
@@ -56,7 +56,7 @@ class Restore:
         self._only = None if only is None else dict.fromkeys(map(plain_key, only))
         self._template = Template()
         self._torch: Any = None
-        self._destinations: dict[str, Destination] = {_FOR_JAX: ON_HOST}
+        self._destinations: dict[str, Destination] = {_HOST_ONLY: ON_HOST}
         self._streams: dict[int | None, Any] = {None: None}  # torch's, for each GPU
 
     async def prepare(self, out: Any) -> None:
@@ -66,8 +66,8 @@ class Restore:
         if self._only is not None:
             manifest = _part(manifest, label, self._only)
         found = self._template.match(manifest, label)
-        for path in self._template.for_jax:
-            found[path] = Leaf(found[path].tensor, device=_FOR_JAX)
+        for path in self._template.on_host:
+            found[path] = Leaf(found[path].tensor, device=_HOST_ONLY)
         return manifest, found
 
     async def finish(self) -> None:
@@ -84,7 +84,7 @@ class Restore:
 
         manifest, found = await operation.run(step.place, peek)
         new = [leaf for path, leaf in found.items() if path not in self._template.outs]
-        for device in {leaf.device for leaf in new} - {_FOR_JAX}:
+        for device in {leaf.device for leaf in new} - {_HOST_ONLY}:
             choice = self._choice if self._choice.given else DeviceChoice(device)
             self._destinations[device] = await choice.open(operation)
         if devices := {leaf.device for leaf in new if leaf.kind == "torch"}:
@@ -145,7 +145,7 @@ class Restore:
                 outs[leaf.tensor] = out
             if out is not None and out.any_dtype:  # a cast, which stands for no other array
                 continue
-            first = sources[path] = firsts.setdefault((tiles, leaf.device == _FOR_JAX), leaf)
+            first = sources[path] = firsts.setdefault((tiles, leaf.device == _HOST_ONLY), leaf)
             if out is None and first is leaf and leaf.kind == "torch":
                 for_torch[self._destinations[leaf.device]].add(leaf.tensor)
             elif out is None and first is leaf:

@@ -86,10 +86,14 @@ def _plain(value: Any, path: StatePath) -> Any:
         return {"bytes": base64.b64encode(value).decode()}
     if kind is Leaf:
         return value._asdict()
+    advice = (
+        '; in a dataclass, mark a function with field(metadata={"static": True}), and `out` '
+        "supplies it"
+    )
     raise TypeError(
-        f"{described(path)} is a {kind.__name__}; a state holds arrays, objects with state_dict, "
-        "dicts, lists, tuples, dataclasses, enums, paths, dtypes, None, bools, ints, floats, "
-        "strings and bytes"
+        f"{described(path)} is of type {kind.__name__}; a state holds arrays, objects with "
+        "state_dict, dicts, lists, tuples, dataclasses, enums, paths, dtypes, None, bools, ints, "
+        f"floats, strings and bytes{advice * callable(value)}"
     )
 
 
@@ -117,7 +121,7 @@ def _jax_values(array: Any) -> Any:
 def state_of(value: Any, role: str) -> Any:
     """What the `state_dict` of a stateful object gives, on the caller's thread."""
     if is_stateful(state := on_calling_thread(value.state_dict)):
-        raise TypeError(f"the state_dict of {role} gives a {type(state).__name__}, not its state")
+        raise TypeError(f"the state_dict of {role} gives another stateful object, not its state")
     return state
 
 
@@ -217,10 +221,19 @@ class Encoder:
         if kind := kind_of(value):
             return await self._array(value, kind, path)
         if self._waiters and is_stateful(value):
-            about = {"type": "stateful", "class": class_label(value), **pretrained_record(value)}
-            return about | {"value": await self.encode(state_of(value, described(path)), path)}
+            node = await self.encode(state := state_of(value, described(path)), path)
+            more = await pretrained_record(value, state, self._waiters)
+            return {"type": "stateful", "class": class_label(value), **more, "value": node}
         if self._waiters and (typed := as_typed(value)):
-            return typed.about | {"value": await self.encode(typed.value, path)}
+            try:
+                return typed.about | {"value": await self.encode(typed.value, path)}
+            except TypeError as error:
+                if "attributes" in typed.about:
+                    error.add_note(
+                        f"{described(path)} is a dataclass, which is saved with all its "
+                        "attributes; for its fields alone, save dataclasses.asdict() of it"
+                    )
+                raise
         return _plain(value, path)
 
 

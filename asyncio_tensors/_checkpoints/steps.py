@@ -14,6 +14,7 @@ number, and only then takes the link's.
 """
 
 import errno
+import operator
 import os
 import re
 from collections.abc import AsyncIterator, Iterable, Mapping
@@ -30,6 +31,8 @@ from .._core import (
     TensorIOError,
     check_header_bytes,
     check_tensor_count,
+    is_complex,
+    is_float,
     packed_type,
     prefixed,
     quote,
@@ -45,9 +48,10 @@ from .._formats import (
     safetensors_holds,
 )
 from .._io import Folder, LocalFolder, Opener, Source, Writing, sync_folder
-from .._reading import decode_state, read_json, source_opener
-from .._runtime import Proactor
+from .._reading import RecordStream, decode_state, read_json, source_opener, with_records
+from .._runtime import Proactor, pace
 from .._writing import Output, save_all
+from .metrics import Best
 
 STEP = re.compile(r"step-([0-9]{1,30})")
 _TILES = re.compile(r"tiles-[0-9a-f]{12}-\d+-of-\d+\.\d+\.safetensors")
@@ -63,13 +67,19 @@ class Head(NamedTuple):
 
     commit: int
     metrics: dict[str, float]
+    best: Best | None
 
     @staticmethod
-    def of(commit: int, encoded: Mapping[str, Any]) -> "Head":
+    def of(commit: int, encoded: Mapping[str, Any], best: Any) -> "Head":
         metrics = {name: decode_state(each) for name, each in encoded.items()}
         if not all(type(each) in (int, float) for each in metrics.values()):
             raise FormatError("the manifest has a metric that is not a number")
-        return Head(commit, metrics)
+        match best:
+            case None:
+                return Head(commit, metrics, None)
+            case {"metric": str(metric), "mode": "min" | "max" as mode}:
+                return Head(commit, metrics, Best(metric, mode))
+        raise FormatError(f"the manifest has an unknown rule for the best step: {quote(best)}")
 
 
 def file_stem(rank: int = 0, ranks: int = 1) -> str:
@@ -85,6 +95,14 @@ def _storable(array: Operand) -> Operand:
         return array
     span = array.span
     return replace(array, dtype=np.dtype(np.uint8), shape=span.shape, span=span.with_bytes(1))
+
+
+def _weights_of_both(old: Manifest, new: Manifest) -> list[str]:
+    return [
+        name
+        for name, ((dtype, shape, _, _), _) in new.tensors.items()
+        if name in old.tensors and shape and (is_float(dtype) or is_complex(dtype))
+    ]
 
 
 def _replace_link(link: str, folder: str) -> None:
@@ -126,7 +144,46 @@ class Step:
         if (found := Manifest.head_in(bytes(start))) is not None:
             return Head.of(*found)
         manifest = await self.read_manifest(transfer)
-        return Head.of(manifest.commit, manifest.metrics)
+        return Head.of(manifest.commit, manifest.metrics, manifest.best)
+
+    async def _checksums(
+        self, transfer: Transfer, manifest: Manifest, names: Iterable[str]
+    ) -> dict[str, object]:
+        """What tells the values of these tensors from others. Only headers are read."""
+
+        async def listed(records: RecordStream) -> dict[str, object]:
+            await records.begin()
+            found = records.index.tensors
+            return await offload(dict, ((each.name, each.blob.checksum) for each in found))
+
+        offload, folder = transfer.proactor.offload, self.folder
+        files: dict[str, dict[str, object]] = {}
+        checksums: dict[str, object] = {}
+        for name in names:
+            layout, tiles = manifest.tensors[name]
+            for file in {tile.file for tile in tiles} - files.keys():
+                opener = source_opener(folder.at(file), folder.access)
+                files[file] = await with_records(transfer, opener, listed)
+            checksums[name] = layout, {tile.start: files[tile.file].get(tile.key) for tile in tiles}
+            await pace()
+        return checksums
+
+    async def metrics_for(
+        self, transfer: Transfer, step: "Step", new: Manifest
+    ) -> Mapping[str, Any]:
+        """Its metrics, as JSON, if they are true of `new` too, whose files are written in `step`.
+
+        They are if the weights are the same: the floating-point arrays with an axis that both have.
+        Counters, clocks and random generators may have moved on. With no weights, nothing may.
+        """
+        old, offload = await self.read_manifest(transfer), transfer.proactor.offload
+        names = await offload(_weights_of_both, old, new)
+        if not names and await offload(operator.ne, old.state, new.state):
+            return {}
+        step = await step._stand_in(transfer.proactor) or step
+        before = await self._checksums(transfer, old, names or old.tensors)
+        after = await step._checksums(transfer, new, names or new.tensors)
+        return old.metrics if await offload(operator.eq, before, after) else {}
 
     async def _listed(self, transfer: Transfer) -> set[str]:
         """The files that are the step."""

@@ -11,14 +11,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from .._core import FormatError, quote
+from .._core import FormatError, Ragged, quote
 from .._devices import Operand, is_instance
 from .._formats import Manifest
 from .._models import TorchThread
 from .._reading import KEY, Leaf, StatePath, decode_state, rebuild_state
 from .._runtime import Workers, on_calling_thread, pace, wait_or_cancel
 from .state import Walk, check_depth, described, is_module_state, kind_of, leaves, state_of
-from .state_dicts import check_copies, check_state_dicts, is_extra_state
+from .state_dicts import check_copies, check_object, check_root, check_state_dicts, is_extra_state
 from .tensors import copies_in
 from .typed import (
     PLAIN_TYPES,
@@ -56,13 +56,13 @@ class _Object:
     Attributes:
         thread: For a module or an optimizer, whose `load_state_dict` copies and waits for GPUs.
         tensors: Of those two only. Another object's arrays may not be its own to overwrite.
-        versions: The `_metadata` of its state dict.
+        state: The plain values and the arrays of its own state dict.
     """
 
     given: Any
     thread: TorchThread | None = None
     tensors: dict[StatePath, Operand] = field(default_factory=dict)
-    versions: Any = None
+    state: Any = None
 
     def fillable(self, manifest: Manifest, path: StatePath, state: Any) -> dict[StatePath, Operand]:
         """None of its tensors, if the stored `state` is one that a load hook may have to adapt."""
@@ -73,7 +73,7 @@ class _Object:
         }
         shapes = {place: each.shape for place, each in self.tensors.items()}
         if shapes != {place: each.shape for place, each in layouts.items()} or (
-            is_module_state(state) and state._metadata != self.versions
+            is_module_state(state) and state._metadata != getattr(self.state, "_metadata", None)
         ):
             return {}
         return {
@@ -98,12 +98,12 @@ class Template:
 
     Attributes:
         outs: After `match`, the arrays that are to be filled.
-        for_jax: After `match`, the places whose arrays are wanted on the host, to be given to JAX.
+        on_host: After `match`, the places whose arrays must be on the host: JAX's, and offsets.
     """
 
     def __init__(self) -> None:
         self.outs: dict[StatePath, Operand] = {}
-        self.for_jax: set[StatePath] = set()
+        self.on_host: set[StatePath] = set()
         self._walk = Walk()
         self._plain: Any = None
         self._arrays: dict[StatePath, Operand] = {}
@@ -146,14 +146,12 @@ class Template:
         where = described(path, "out")
         if not hasattr(value, "load_state_dict"):
             name = type(value).__name__
-            raise TypeError(f"{where} is a {name}, which has no load_state_dict; {_LEAVE_OUT}")
+            raise TypeError(f"{where}, of type {name}, has no load_state_dict; {_LEAVE_OUT}")
         self._objects[path] = owner = _Object(value)
         self._whole.add(path)
         if any(is_instance(value, *each) for each in _TORCH_OBJECTS):
             owner.thread = on_calling_thread(TorchThread, sys.modules["torch"])
-        if is_module_state(state := state_of(value, where)):
-            owner.versions = state._metadata
-        await self._visit(state, path, owner)
+        owner.state = await self._visit(state_of(value, where), path, owner)
 
     async def _visit_dict(self, value: Any, path: StatePath, owner: _Object | None) -> Any:
         plain, note = type(value)(), partial(self._note_example, (*path, KEY))
@@ -184,6 +182,8 @@ class Template:
             return value
         elif is_stateful(value):
             await self._note_object(value, path)
+        elif isinstance(value, Ragged):  # the step's rows have lengths of their own
+            return None
         elif typed := as_typed(value):
             self._note_example(path, value, typed)
             return await self._visit(typed.value, path, owner)
@@ -193,15 +193,11 @@ class Template:
             )
         elif owner is None:
             raise TypeError(
-                f"{described(path, 'out')} is a {type(value).__name__}, which cannot be filled; "
-                "give arrays, or objects with state_dict and load_state_dict, in dicts, lists, "
-                "tuples and dataclasses"
+                f"{described(path, 'out')} is of type {type(value).__name__}, which cannot be "
+                "filled; give arrays, or objects with state_dict and load_state_dict, in dicts, "
+                "lists, tuples and dataclasses"
             )
         return None
-
-    @property
-    def _is_plain(self) -> bool:
-        return not (self._objects or self._jax or self._examples)
 
     def match(self, manifest: Manifest, label: str) -> dict[StatePath, Leaf]:
         """The step's arrays, once it is seen that `out` can take them. This blocks."""
@@ -214,8 +210,11 @@ class Template:
         needed = [*self._arrays, *(path for path in self._jax if not _within(path, self._objects))]
         if absent := [described(path, "out") for path in needed if path not in found]:
             raise KeyError(f"{label} has no array for {', '.join(absent[:8])}")
-        self.outs, self.for_jax, self._makers, self._states = dict(self._arrays), set(), {}, {}
-        if not self._is_plain:
+        self.outs, self.on_host, self._makers, self._states = dict(self._arrays), set(), {}, {}
+        if (root := self._objects.get(())) is not None:
+            check_root(label, root.state, stored)
+        may_have_ragged = any(path[-1:] == ("offsets",) for path in found)
+        if self._objects or self._jax or self._examples or may_have_ragged:
             plan = partial(self._plan, manifest, label)
             rebuild_state(manifest.state, lambda _, leaf: leaf, plan)
         if absent := [described(path, "out") for path in self._objects if path not in self._states]:
@@ -228,6 +227,7 @@ class Template:
             if manifest.dcp is not None and any(type(each) is bytes for _, each in leaves(plain)):
                 why = f"torch pickled a part of {described(path)}, which only dcp.load undoes"
                 raise TypeError(f"{label}: {why}")
+            check_object(label, manifest, path, owner.given, owner.state, plain)
             self.outs |= owner.fillable(manifest, path, plain)
             self._states[path] = None
         if _type_of(own) == "stateful" and (owner or not _within(path, self._whole)):
@@ -265,14 +265,21 @@ class Template:
                     f"it is {example.dtype} {example.shape}, and the step has {stored}"
                 )
             example = example if fits else None
-        self.for_jax.add(path)
+        self.on_host.add(path)
         return partial(jax_array, example, node)
 
     def _maker(self, path: StatePath, node: Any, plain: Any) -> Callable[[Any], Any] | None:
-        """The example at its place counts, unless another is of the very class that was stored."""
+        """The example at its place counts, unless another is of the very class that was stored.
+
+        Another's static functions would not be this one's.
+        """
         kind, stored = node["type"], str(node.get("class"))
+        match kind, plain:
+            case "ragged", {"values": Leaf(), "offsets": Leaf()}:
+                self.on_host.add((*path, "offsets"))
+                return lambda parts: Ragged(parts["values"], parts["offsets"])
         example = self._examples.get((path, kind))
-        if example is None or class_label(example) != stored:
+        if "static" not in node and (example is None or class_label(example) != stored):
             example = self._examples.get((stored, kind), example)
         if example is None and not _within(path, self._whole):
             return None
@@ -290,7 +297,9 @@ class Template:
 
     def result(self, manifest: Manifest, array: Callable[[StatePath, Leaf], Any]) -> Any:
         """The state that was last matched, with what `array` gives. This blocks."""
-        return rebuild_state(manifest.state, array, None if self._is_plain else self._made)
+        return rebuild_state(
+            manifest.state, array, self._made if self._makers or self._objects else None
+        )
 
     async def restore_objects(self, waiters: Workers) -> None:
         """After `result`, give each its state."""

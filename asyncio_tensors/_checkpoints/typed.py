@@ -10,13 +10,13 @@ import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from enum import Enum, Flag
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core import listing, quote
+from .._core import Ragged, listing, quote, used
 from .._devices import is_instance
 
 _BASES: dict[type, Callable[[Any], Any]] = {
@@ -62,6 +62,43 @@ def _attributes(value: object) -> set[str]:
     return set(getattr(value, "__dict__", ()))
 
 
+def _all_attributes(value: object) -> dict[str, Any]:
+    """Those in its slots too."""
+    state: Any = object.__getstate__(value)
+    own, slots = state if isinstance(state, tuple) else (state, {})
+    return {name: each for name, each in ((own or {}) | slots).items() if name != "__orig_class__"}
+
+
+def _is_code(value: Any) -> bool:
+    """Whether it is a function, or a bundle of them, as an optimizer of optax is."""
+    if isinstance(value, tuple | list):
+        return bool(value) and all(map(_is_code, value))
+    if type(value) in PLAIN_TYPES or is_stateful(value) or as_typed(value):
+        return False
+    return callable(value) or any(map(callable, getattr(value, "__dict__", {}).values()))
+
+
+def _members(value: Any) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """What is stored of a dataclass; and which are other `attributes`, and `static` fields."""
+    members, static = {}, []
+    for each in dataclasses.fields(value):
+        if hasattr(value, each.name):
+            member, marks = getattr(value, each.name), each.metadata
+            if (marks.get("static") or marks.get("pytree_node") is False) and _is_code(member):
+                static.append(each.name)
+            else:
+                members[each.name] = member
+    others = {
+        name: each
+        for name, each in _all_attributes(value).items()
+        if name not in members
+        and name not in static
+        and not isinstance(getattr(type(value), name, None), cached_property)
+    }
+    about = {"attributes": list(others), "static": static}
+    return members | others, {key: names for key, names in about.items() if names}
+
+
 def _dtype(value: Any) -> tuple[str, str] | None:
     """Its framework and its name. NumPy's and JAX's scalar types are used as dtypes too."""
     if is_instance(value, "torch", "dtype"):
@@ -85,11 +122,13 @@ def as_typed(value: Any) -> Typed | None:
         return None
     if isinstance(value, Enum):
         return typed("enum", value.value, name=value.name)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
+    if isinstance(value, tuple) and hasattr(value, "_fields") and not _attributes(value):
         return typed("named_tuple", tuple(value), fields=list(value._fields))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [each.name for each in dataclasses.fields(value) if hasattr(value, each.name)]
-        return typed("dataclass", {name: getattr(value, name) for name in names})
+        members, about = _members(value)
+        return typed("dataclass", members, **about)
+    if isinstance(value, Ragged):
+        return typed("ragged", {"values": used(value), "offsets": value.offsets - value.offsets[0]})
     if isinstance(value, PurePath):
         return typed("path", str(value))
     if dtype := _dtype(value):
@@ -132,14 +171,15 @@ def usual_example(about: Mapping[str, Any]) -> Any:
     return None
 
 
-def _dataclass(example: Any, fields: Mapping[str, Any]) -> Any:
-    """It is constructed only if it has other attributes, which are derived from its fields."""
-    if _attributes(example) - fields.keys() - {"__orig_class__"}:
-        given = (each.name for each in dataclasses.fields(example) if each.init)
-        made = dataclasses.replace(example, **{name: fields[name] for name in given})
+def _dataclass(example: Any, members: Mapping[str, Any]) -> Any:
+    """It is constructed only if it has attributes that the step lacks, so that they are derived."""
+    fields = dataclasses.fields(example)
+    if _all_attributes(example).keys() - members.keys() - {each.name for each in fields}:
+        given = (each.name for each in fields if each.init and each.name in members)
+        made = dataclasses.replace(example, **{name: members[name] for name in given})
     else:
         made = copy.copy(example)
-    for name, value in fields.items():
+    for name, value in members.items():
         object.__setattr__(made, name, value)
     return made
 
@@ -193,9 +233,13 @@ def maker(example: Any, node: Mapping[str, Any], plain: Any) -> Callable[[Any], 
     if kind in ("path", "subclass"):
         return partial(_subclass, example)
     if kind == "dataclass":
-        names = (each.name for each in dataclasses.fields(example))  # some may not be set yet
+        names = [each.name for each in dataclasses.fields(example)]  # some may not be set yet
         fields = sorted(name for name in names if name in own.value or name in plain)
-        stored = sorted(map(str, plain))
+        others = set(node.get("attributes", ())).difference(names)
+        stored = sorted(str(name) for name in plain if name not in others)
+        for name in node.get("static", ()):
+            if name not in own.about.get("static", ()):
+                raise ValueError(f"it must supply the static field {quote(name)}, as a function")
     else:
         fields, stored = own.about["fields"], node.get("fields", [])
     if fields != stored:

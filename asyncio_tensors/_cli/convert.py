@@ -143,6 +143,11 @@ async def check_target(options: Namespace, contents: Contents, losses: Sequence[
 
 
 _THE_REST = "convert the rest"
+_NAMES_AS_STORED = (
+    "the source records no transformers model there, so the weights keep their stored names; "
+    "transformers 5 renames those of some models in memory, and other loaders then miss them, "
+    "unless the export goes through its from_pretrained and save_pretrained"
+)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -316,7 +321,7 @@ async def _convert(
     if subtree is not None and chosen is not None:
         chosen, metadata = subtree.renamed(chosen, metadata, once=format is SAFETENSORS)
         metadata = {"format": "pt", **metadata} if folder else metadata  # as transformers wants
-        losses += subtree.losses * (not options.only)
+        losses += subtree.losses * (not options.only) + subtree.misnamed
     others = [f"only tensors and metadata are copied, not {contents.not_read}"]
     in_place = await check_target(options, contents, losses + others * bool(contents.skipped))
     refuse = _refuse_in_place if in_place else None if options.allow_loss else _refuse_rounding
@@ -354,6 +359,8 @@ async def _convert(
         if folder is not None:
             for name, data in files.items():
                 await folder.put(transfer.proactor, name, data, Writing())
+            if subtree is not None and not subtree.recorded:
+                terminal.tell("note", _NAMES_AS_STORED)
     except OSError as error:
         if error.errno in _NO_ROOM and error.filename is None:
             error.filename = options.target

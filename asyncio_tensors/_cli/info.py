@@ -4,10 +4,9 @@ import json
 import math
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
-from .._core import StoredTensor, TensorIOError
+from .._core import FormatError, StoredTensor, TensorIOError
 from .._reading import TRAILING, decode_state
 from . import terminal
 from .contents import Contents
@@ -132,9 +131,12 @@ def run(options: Namespace) -> int:
     try:
         contents, tensors = run_transfer(options, _look, options.source, progress=False)
     except (IsADirectoryError, FileNotFoundError):
-        steps = []
-        with suppress(OSError, ValueError, TensorIOError):  # it is no folder that can be listed
+        try:
             steps = steps_of(options)
+        except FormatError:  # its steps are another writer's
+            raise
+        except (OSError, ValueError, TensorIOError):  # it is no folder that can be listed
+            steps = []
         if not steps:
             raise
         terminal.show((_run_as_json if options.json else _run_as_text)(steps))

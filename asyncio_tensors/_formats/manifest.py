@@ -160,6 +160,7 @@ class Manifest:
         dcp: What torch.distributed.checkpoint needs besides, as JSON, if that wrote it.
         commit: Higher than that of each step that was in its folder before. 0 in version 1.
         metrics: Numbers by name, as JSON.
+        best: The run's rule for its best step, as JSON, if it records one.
         crc: Of its tensors and state, if it was parsed.
     """
 
@@ -168,6 +169,7 @@ class Manifest:
     dcp: Any = None
     commit: int = 0
     metrics: Mapping[str, Any] = field(default_factory=dict)
+    best: Any = None
     crc: int | None = field(default=None, compare=False)
 
     @property
@@ -185,19 +187,20 @@ class Manifest:
         members = {"tensors": tensors, "state": self.state, "dcp": self.dcp}
         body = view_of(_dumps(members))[1:]
         head = {"format": _FORMAT, "version": _VERSION, "commit": self.commit}
-        head |= {"metrics": self.metrics, "body_crc32": zlib.crc32(b"\n", zlib.crc32(body))}
+        head |= {"metrics": self.metrics} | ({"best": self.best} if self.best else {})
+        head["body_crc32"] = zlib.crc32(b"\n", zlib.crc32(body))
         line = json.dumps(head).encode()[:-1] + b", "
         return b"".join([line, b"%b: %d,\n" % (_HEAD_CRC, zlib.crc32(line)), body, b"\n"])
 
     @staticmethod
-    def head_in(start: bytes) -> tuple[int, Mapping[str, Any]] | None:
-        """The commit and metrics of one that starts with these bytes; None if they do not tell."""
+    def head_in(start: bytes) -> tuple[int, Mapping[str, Any], Any] | None:
+        """`commit`, `metrics` and `best`, from a manifest's first bytes, if those tell."""
         if start.startswith(_VERSION_1):
-            return 0, {}
+            return 0, {}, None
         try:
             with _as_damage():
                 head = _head(start.partition(b"\n")[0])
-                return head["commit"], {**head["metrics"]}
+                return head["commit"], {**head["metrics"]}, head.get("best")
         except FormatError:
             return None
 
@@ -208,12 +211,12 @@ class Manifest:
             if _version(found) == 1:
                 members = {key: found[key] for key in ("tensors", "state", "dcp")}
                 _check_crc(crc := found["crc32"], _dumps(members))
-                commit, metrics = 0, {}
+                commit, metrics, best = 0, {}, None
             else:
                 end = next(_LINE.finditer(data)).end()
                 head = _head(bytes(data[:end]).removesuffix(b"\n"))
                 _check_crc(crc := head["body_crc32"], data[end:])
-                commit, metrics = head["commit"], {**head["metrics"]}
+                commit, metrics, best = head["commit"], {**head["metrics"]}, head.get("best")
             check_tensor_count(limits, len(found["tensors"]))
             tensors = {name: _tiled(name, each) for name, each in found["tensors"].items()}
-            return Manifest(tensors, found["state"], found["dcp"], commit, metrics, crc)
+            return Manifest(tensors, found["state"], found["dcp"], commit, metrics, best, crc)

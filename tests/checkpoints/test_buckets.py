@@ -89,7 +89,13 @@ def test_of_two_saves_of_one_step_one_is_whole(s3, request_held, succeeds, befor
 )
 def test_a_commit_during_a_sweep_is_spared_or_fails(s3, request_held, succeeds):
     committing, sweeping = Stall("PUT", "commit-"), Stall(*request_held)
-    s3.script = lambda request: committing(request) or sweeping(request)
+    noted = []
+
+    def script(request):  # a save reads the manifest before its commit too
+        noted.append("sweep-" in request.path)
+        return committing(request) or (sweeping(request) if any(noted) else None)
+
+    s3.script = script
     with ThreadPoolExecutor() as threads:
         slow = threads.submit(saved, s3, 7, 1)
         assert committing.held.wait(60)
@@ -134,6 +140,7 @@ def test_the_best_step_is_kept_listed_exported_and_removed(s3, monkeypatch, caps
     with at.sync.Checkpoints(s3.url("run"), **options) as checkpoints:
         for step, loss in {1: 2.0, 2: 1.0, 3: 3.0}.items():
             checkpoints.save(step, {"model": {"w": np.full(2, step)}, "n": step}, {"loss": loss})
+        checkpoints.save(3, {"model": {"w": np.full(2, 3)}, "n": 3})
         assert checkpoints.metrics() == {2: {"loss": 1.0}, 3: {"loss": 3.0}}
         assert checkpoints.load("best", only=["n"]) == {"n": 2}
         for key, value in {**buckets.KEYS, "aws_region": "us-east-1"}.items():

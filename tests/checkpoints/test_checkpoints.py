@@ -370,7 +370,7 @@ def test_a_step_that_is_saved_again_keeps_its_permissions(tmp_path, name):
 async def test_an_out_that_cannot_be_filled_is_refused(tmp_path):
     async with at.Checkpoints(tmp_path) as checkpoints:
         await checkpoints.save(1, {"model": {"w": np.ones(2)}})
-        with pytest.raises(TypeError, match=r"out\['model'\] is a UserDict"):
+        with pytest.raises(TypeError, match=r"out\['model'\] is of type UserDict"):
             await checkpoints.load(out={"model": UserDict(w=np.zeros(2))})
 
 

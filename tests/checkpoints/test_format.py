@@ -115,6 +115,13 @@ def test_a_head_that_breaks_the_rules_is_damage(step, change):
         at.sync.Checkpoints(step.parent).load()
 
 
+def test_a_recorded_rule_chooses_the_best_step(step):
+    rewrite(step, metrics={"acc": 0.9}, best={"metric": "acc", "mode": "max"})
+    with at.sync.Checkpoints(step.parent, keep=1) as checkpoints:
+        checkpoints.save(2, None, {"acc": 0.1})
+        assert_same(checkpoints.load("best"), numbered(1, 2))
+
+
 def test_bytes_after_a_files_last_tensor_do_not_matter(step):
     [path] = tiles(step)
     path.write_bytes(path.read_bytes() * 2)

@@ -5,6 +5,7 @@ import signal
 import threading
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -131,6 +132,53 @@ def test_arrays_in_records_and_under_typed_keys_are_filled(again):
 def test_what_a_dataclass_derives_from_its_fields_follows_them(again):
     (saved := Derived(3)).seen = 5
     assert vars(again(saved, out=Derived(1))) == {"seen": 5, "width": 3, "area": 9}
+
+
+def test_the_other_attributes_of_a_dataclass_are_saved(again):
+    class Slotted(Config):
+        __slots__ = ("best",)
+
+    class Cached(Derived):
+        lock = cached_property(lambda _: threading.Lock())
+
+    saved = Cached(3)
+    saved.area, saved.history, _ = -1, np.ones(1), saved.lock
+    assert_same(again(saved), expected := {"width": 3, "area": -1, "history": np.ones(1)})
+    assert_same(vars(again(saved, out=Cached(1))), expected)
+    object.__setattr__(slotted := Slotted(1), "best", 0.3)
+    assert again(slotted, out=Slotted(0)).best == 0.3
+    saved.other = object()
+    with pytest.raises(TypeError, match=r"(?s)\['other'\] is of type object;.*asdict"):
+        again(saved)
+
+
+@dataclass(frozen=True)
+class TrainState:
+    params: Any
+    apply: Any = field(metadata={"pytree_node": False})
+    tx: Any = field(default=Moments(min, max), metadata={"static": True})
+    name: str = field(default="", metadata={"static": True})
+
+
+def test_functions_in_static_fields_come_from_out_at_the_same_place(again):
+    state = {"g": TrainState(1, abs, name="a"), "d": TrainState(2, len)}
+    found = again(state, out={"g": TrainState(0, abs)})
+    assert found == {"g": state["g"], "d": {"params": 2, "name": ""}}
+    with pytest.raises(ValueError, match="supply the static field 'apply'"):
+        again(state, out={"g": TrainState(0, None)})
+    with pytest.raises(TypeError, match=r"\['rate'\].*static"):
+        again(Config(abs))
+
+
+@pytest.mark.parametrize("out", [None, {"rows": at.Ragged(np.zeros(1), [0, 1])}])
+def test_a_ragged_comes_back_with_only_its_own_rows_stored(again, out):
+    rows = again({"rows": at.Ragged(np.arange(9), [0, 2, 3, 6, 9])[1:3]}, out=out)["rows"]
+    assert ([row.tolist() for row in rows], len(rows.values)) == ([[2], [3, 4, 5]], 4)
+
+
+def test_an_object_as_out_is_told_its_key(again):
+    with pytest.raises(KeyError, match=r"out=\{'model': \.\.\.\}"):
+        again({"n": 1, "model": Holder({"w": 1})}, out=Holder({"w": 0}))
 
 
 def test_an_array_of_another_framework_comes_back_as_numpys_or_fills_out(again):

@@ -54,7 +54,8 @@ def test_info_of_a_step_lists_its_plain_values(cli):
 
 
 def test_a_subtree_goes_to_a_folder_with_tied_tensors_once(cli):
-    cli("convert", STEP, "model-v1.5", "--subtree", "model", "--dtype", "float16").succeeded()
+    done = cli("convert", STEP, "model-v1.5", "--subtree", "model", "--dtype", "float16")
+    assert (done.status, "keep their stored names" in done.err) == (0, True)
     with safetensors.safe_open("model-v1.5/model.safetensors", "np") as file:
         assert set(file.keys()) == {"embed", "none", "nor"}
         assert (file.metadata()["head"], file.metadata()["format"]) == ("embed", "pt")
@@ -80,5 +81,5 @@ def test_a_subtree_that_is_absent_or_holds_more_than_tensors_is_refused(cli):
     cli("convert", STEP, "out", "--subtree=model", "--only=model_ema/*").failed("leave no tensor")
     cli("convert", STEP, "out", "--subtree", "optimizer").failed("optimizer/blob", "--allow-loss")
     assert not Path("out").exists()
-    cli("convert", STEP, "out", "--subtree", "optimizer", "--allow-loss").succeeded()
+    assert cli("convert", STEP, "out", "--subtree", "optimizer", "--allow-loss").status == 0
     assert list(at.sync.load_dict("out")) == ["groups/0/m"]

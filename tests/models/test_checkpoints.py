@@ -586,12 +586,46 @@ def test_a_hook_that_adapts_an_older_version_finds_the_stored_values(tmp_path):
 
 
 def test_a_module_that_does_not_fit_fails_and_a_lazy_one_is_made(tmp_path):
+    (hooked := layers(1)).register_load_state_dict_pre_hook(lambda *_: None)
     with pytest.raises(RuntimeError, match=r"(?s)Unexpected.*1\.weight.*restoring out\['m'\]"):
-        restored(tmp_path, {"m": layers(2)}, {"m": layers(1)})
+        restored(tmp_path, {"m": layers(2)}, {"m": hooked})
     with pytest.raises(TypeError, match="meta"):
         restored(tmp_path, layers(1), layers(1).to("meta"))
     restored(tmp_path, first := torch.nn.Linear(3, 2), lazy := torch.nn.LazyLinear(2))
     assert torch.equal(lazy.weight, first.weight)
+
+
+def test_a_misfit_is_found_before_anything_is_filled(tmp_path):
+    def sgd(count):
+        return torch.optim.SGD(layers(count).parameters())
+
+    for saved_one, given, message in [
+        (layers(2), layers(1), "only the step has '1.weight'"),
+        (layers(1), layers(2), "only the module has '1.weight'"),
+        (torch.nn.Linear(2, 1), torch.nn.Linear(3, 1), r"is \(1, 3\), and the step has \(1, 2\)"),
+        (sgd(1), sgd(2), "its groups have"),
+    ]:
+        with pytest.raises((KeyError, ValueError), match=message):
+            restored(tmp_path, [torch.ones(1), saved_one], [first := torch.zeros(1), given])
+        assert not first.any()
+    with pytest.raises(KeyError, match=r"out=\{'model'"):
+        restored(tmp_path, {"optimizer": sgd(1), "model": layers(1)}, layers(1))
+
+
+def test_folders_of_torchs_own_writer_are_not_taken_for_no_steps_nor_removed(tmp_path, capsys):
+    for name in "step-5", "step-00000006":
+        dcp.save({"w": torch.ones(1)}, checkpoint_id=tmp_path / name)
+    files = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
+    assert main(["info", str(tmp_path)]) == 2
+    assert "writer has saved 'step-00000006', 'step-5'" in capsys.readouterr().err
+    with at.sync.Checkpoints(tmp_path, keep=1) as checkpoints:
+        for call in checkpoints.steps, checkpoints.load, partial(checkpoints.load, 5):
+            with pytest.raises(at.FormatError, match="StorageReader"):
+                call()
+        for step in 5, 6, 7:
+            checkpoints.save(step, np.ones(1))
+        assert list(checkpoints.metrics()) == [7]
+    assert files == {path: path.read_bytes() for path in files}
 
 
 def test_a_module_of_another_dtype_gets_a_checked_cast(tmp_path):

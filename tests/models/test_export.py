@@ -1,6 +1,9 @@
 """`convert --subtree` of a step that holds a transformers model."""
 
+import copy
+
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 
@@ -16,6 +19,7 @@ MODELS = {
     "BertForMaskedLM": SIZES,
     "T5ForConditionalGeneration": {**TEXT, "d_ff": 8, "d_kv": 4},
     "MixtralForCausalLM": {**SIZES, "num_key_value_heads": 2, "num_local_experts": 2},
+    "GPTNeoXForCausalLM": SIZES,
     "ViTForImageClassification": {**SIZES, "image_size": 16},
 }
 
@@ -35,12 +39,78 @@ def exported(folder, model, state, *flags):
     return found
 
 
+def assert_as_save_pretrained(folder, model):
+    model.save_pretrained(folder / "theirs")
+    ours, theirs = (
+        safetensors.torch.load_file(folder / each / "model.safetensors")
+        for each in ("export", "theirs")
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_from_pretrained_loads_the_export_and_tied_weights_are_stored_once(tmp_path, name):
+def test_the_export_has_the_weights_that_save_pretrained_writes(tmp_path, name):
     found = exported(tmp_path, model := tiny(name), model)
     torch.testing.assert_close(found.state_dict(), model.state_dict(), rtol=0, atol=0)
-    distinct = {each.data_ptr() for each in model.state_dict().values()}
-    assert len(at.sync.load_dict(tmp_path / "export")) == len(distinct)
+    assert_as_save_pretrained(tmp_path, model)
+    exported(tmp_path, found, found)  # a loaded model remembers the names that it came with
+    assert_as_save_pretrained(tmp_path, found)
+
+
+def test_parts_that_are_compiled_leave_no_trace(tmp_path):
+    model = tiny("ViTForImageClassification")
+    compiled = copy.deepcopy(model)
+    compiled.vit = torch.compile(compiled.vit, backend="eager")
+    compiled.classifier = torch.compile(compiled.classifier, backend="eager")
+    exported(tmp_path, model, compiled)
+    assert_as_save_pretrained(tmp_path, model)
+
+
+def converted_by(operation, *sources):
+    """A model that was loaded from weights that this has turned into its head."""
+    loading = transformers.core_model_loading
+    model = tiny("GPT2LMHeadModel", tie_word_embeddings=False)
+    model._weight_conversions = [
+        loading.WeightConverter(list(sources), "lm_head.weight", [operation(loading)])
+    ]
+    return model
+
+
+@pytest.mark.parametrize("slab", [64, 1 << 20])
+@pytest.mark.parametrize(
+    "how",
+    [
+        (lambda ops: ops.Transpose(), "a.weight"),
+        (lambda ops: ops.Concatenate(0), "a.weight", "b.weight"),
+        (lambda ops: ops.Concatenate(1), "a.weight", "b.weight"),
+    ],
+)
+def test_views_of_a_weight_are_exported_and_verified(tmp_path, monkeypatch, how, slab):
+    monkeypatch.setattr("asyncio_tensors._cli.contents.SLAB_BYTES", slab)
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, {"model": (model := converted_by(*how))})
+    command = ["convert", f"{tmp_path}/step-00000001", f"{tmp_path}/export", "--subtree=model"]
+    assert main(command) == 0
+    assert_as_save_pretrained(tmp_path, model)
+    [file] = tmp_path.glob("step-*/*.safetensors")
+    head = model.lm_head.weight.detach().numpy().tobytes()
+    file.write_bytes(file.read_bytes().replace(head, head[::-1]))
+    assert main(command) != 0
+
+
+def test_a_conversion_that_is_no_view_is_refused(tmp_path, capsys):
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, {"model": converted_by(lambda ops: ops.Interleave(), "a.weight")})
+    command = ["convert", f"{tmp_path}/step-00000001", f"{tmp_path}/export", "--subtree=model"]
+    assert (main(command), (tmp_path / "export").exists()) == (2, False)
+    assert "save_pretrained" in capsys.readouterr().err
+    assert main([*command, "--allow-loss"]) == 0
+
+
+def test_a_configuration_keeps_options_that_are_no_fields(tmp_path):
+    with at.sync.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, config := transformers.BertConfig(my_option=7, num_labels=3))
+        assert checkpoints.load(out=transformers.BertConfig()).to_dict() == config.to_dict()
 
 
 def test_a_compiled_model_is_exported_cast_and_sharded_with_its_settings(tmp_path):
