@@ -257,6 +257,24 @@ async def test_bytes_fill_a_text_column_that_can_hold_them(dtype):
     assert (response.status_code, "cannot hold" in response.text) == (400, True)
 
 
+async def test_readiness_covers_the_handler_and_the_store_or_what_it_is_told(tmp_path):
+    async def statuses():
+        return [(await post(app, b"", "/v2/health/ready", "GET")).status_code for app in apps]
+
+    sink = ingest.ShardWriter(tmp_path)
+    batcher = ingest.Batcher(identity, [at.TensorSpec("x", "float32", ())], max_rows=1, max_delay=0)
+    apps = [
+        ingest.asgi_app(batcher.submit, store=sink),
+        ingest.asgi_app(identity, store=sink),
+        ingest.asgi_app(identity, ready=batcher.ready),
+    ]
+    async with batcher:
+        async with sink:
+            assert await statuses() == [200, 200, 200]
+        assert await statuses() == [503, 503, 200]
+    assert await statuses() == [503, 503, 503]
+
+
 async def test_headers_in_any_case_head_and_statistics():
     app = ingest.asgi_app(identity, token="t")
     assert await call(app, npy(np.ones(2)), headers=[(b"Authorization", b"Bearer t")]) == 200

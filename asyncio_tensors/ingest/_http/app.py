@@ -399,7 +399,8 @@ def asgi_app(
         origins: The web pages that may use it from a browser, as "https://HOST[:PORT]", or "*" for
             all. Others get 403. It sends no CORS headers: a middleware does that.
         ready: A plain or async function that decides the readiness routes. By default they fail
-            while a handler that is a `ShardWriter`, a `store` or a `Batcher`'s `submit` does.
+            while a handler that is a `ShardWriter`, a `store` or a `Batcher`'s `submit` does, or
+            while `store` does. What else a handler calls is not seen.
         metrics: A Prometheus registry or a `Metrics`, to serve at `GET /metrics`. If it shows
             several logs, the token of any one will do.
         device: Where the handler's tensors are.

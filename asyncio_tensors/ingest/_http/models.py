@@ -32,8 +32,8 @@ class Model(NamedTuple):
             self.handler._sink._schema.check(self.specs)
 
     async def is_ready(self) -> bool:
-        sink = self.batcher or (self.store and self.store._sink) or _owner(self.handler)
-        return not isinstance(sink, (ShardWriter, Batcher)) or await sink.ready()
+        sinks = _owner(self.handler), self.store and self.store._sink
+        return all([await s.ready() for s in sinks if isinstance(s, (ShardWriter, Batcher))])
 
 
 Models: TypeAlias = dict[str | None, Model]
