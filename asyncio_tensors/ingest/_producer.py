@@ -97,8 +97,8 @@ class Producer(Handle):
 
     Use it with `async with`; leaving it waits until all is stored, unless the block failed. Batches
     are pipelined. It keeps those that are not yet acknowledged, and reconnects and resends by
-    itself. After an error every call raises it again; open a new producer, and go on from its
-    `sequence`.
+    itself. Once a call has raised a refusal or a timeout, every call raises it again, and so does
+    leaving the block; open a new producer, and go on from its `sequence`.
 
     Args:
         host, port: The server's address.
@@ -156,6 +156,7 @@ class Producer(Handle):
         self._unsent: deque[_Batch] = deque()
         self._messages: deque[tuple[int, int]] = deque()  # the first and last number of each
         self._joins = True
+        self._has_raised = False
         self._queued, self._progress = Wakeup(), Future[None]()
         self._since = 0.0  # when it last made progress, or began to wait for some
 
@@ -192,7 +193,7 @@ class Producer(Handle):
 
     async def _close(self, error: BaseException | None) -> None:
         try:
-            if error is None and (self._window or self._mutex.line):
+            if error is None and (self._window or self._mutex.line or self._has_raised):
                 async with self._mutex:
                     pass
                 await self._flush()
@@ -203,9 +204,13 @@ class Producer(Handle):
         progress, self._progress = self._progress, Future()
         progress.finish(None)
 
-    async def _await_progress(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._task.done:
+            self._has_raised = True
             self._task.result()
+
+    async def _await_progress(self) -> None:
+        self._raise_if_failed()
         await wait_detached(self._progress)
 
     async def send(self, batch: Mapping[str, Array], *, sequence: int | None = None) -> None:
@@ -228,8 +233,7 @@ class Producer(Handle):
         check_numbering(numbered=number is not None)
         async with self._mutex:
             await pace()
-            if self._task.done:
-                self._task.result()
+            self._raise_if_failed()
             arrays = await on_host(batch, self._pool)
             nbytes, columns = _described(arrays)
             nbytes += await text_size(arrays, self._pool)
@@ -261,6 +265,8 @@ class Producer(Handle):
         await self._flush()
 
     async def _flush(self) -> None:
+        if self._has_raised:  # a batch may have been turned away before it reached the window
+            self._raise_if_failed()
         last = self._next - 1
         while self._window and self._window[0].sequence <= last:
             await self._await_progress()
@@ -271,6 +277,7 @@ class Producer(Handle):
 
     async def _run(self) -> None:
         pause, self._since = _FIRST_PAUSE_SECONDS, monotonic()
+        has_answered = False  # with an error, which shows that both sides agree on TLS
         while True:
             since = self._since
             try:
@@ -282,10 +289,12 @@ class Producer(Handle):
                 raise
             except (OSError, TensorIOError) as error:
                 cause = error
+            has_answered |= isinstance(cause, ConnectionAbortedError)
             if self._stored is not None and not self._window:  # the server closes idle connections
                 await self._await_queued()
             if monotonic() - self._since >= self._timeout:
-                unheard = self._stored is None and not isinstance(cause, ConnectionRefusedError)
+                heard = self._stored is not None or has_answered
+                unheard = not heard and not isinstance(cause, ConnectionRefusedError)
                 raise ConnectionError(
                     f"producer {quote(self._name)} has made no progress for {self._timeout:g} s: "
                     f"{cause}{'; do both sides use TLS, or neither?' * unheard}"

@@ -4,6 +4,7 @@ import errno
 import socket
 import ssl
 from contextlib import asynccontextmanager
+from functools import wraps
 
 import anyio
 import ml_dtypes
@@ -133,6 +134,38 @@ async def test_a_new_connection_fences_off_the_old_one(tmp_path):
         with pytest.raises(ingest.RefusedError, match="newer connection"):
             await zombie()
     assert stored(tmp_path)["id"].tolist() == [0]
+
+
+async def test_a_refusal_that_send_has_raised_is_raised_by_flush_and_on_leaving(tmp_path):
+    async with storing(tmp_path) as port:
+        old = await ingest.Producer(LOOPBACK, port, name="p").__aenter__()
+        async with ingest.Producer(LOOPBACK, port, name="p"):
+            await until(lambda: old._task.done)
+        for call in old.send(rows(0)), old.flush(), old.__aexit__(None, None, None):
+            with pytest.raises(ingest.RefusedError, match="newer connection"):
+                await call
+
+
+async def test_a_server_that_answers_with_an_error_is_not_suspected_of_tls():
+    async def failing(reader, writer):
+        await reader.receive()
+        raise RuntimeError("broken")
+
+    async with ingest.serve(failing) as server:
+        with pytest.raises(ConnectionError, match="no progress") as caught:
+            await ingest.Producer(LOOPBACK, server.port, name="p", timeout=0.5).__aenter__()
+    assert "TLS" not in str(caught.value)
+
+
+def test_serve_refuses_a_handler_that_takes_no_reader_and_writer(tmp_path):
+    async def one(message): ...
+
+    async def three(reader, writer, more): ...
+
+    for handler in ingest.ShardWriter(tmp_path), one, three:
+        with pytest.raises(TypeError, match=r"a reader and a writer.*ingest\.store"):
+            ingest.serve(handler)
+    ingest.serve(wraps(three)(lambda reader, writer: three(reader, writer, 0)))
 
 
 @pytest.mark.parametrize("batches", [1, 5], ids=["one batch", "joined batches"])

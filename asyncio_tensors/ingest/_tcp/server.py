@@ -1,5 +1,6 @@
 """`serve`. Each connection has a task on the caller's loop, and a proactor for its bulk."""
 
+import inspect
 import os
 import socket
 from collections.abc import Awaitable, Callable
@@ -312,6 +313,20 @@ class Server(Handle):
             log.warning("closing: cancelling %d handlers that still run", len(self._connections))
 
 
+def _check_handler(handler: object) -> None:
+    if not callable(handler):
+        raise TypeError(f"handler must be an async function, not {type(handler).__name__}")
+    try:
+        with suppress(ValueError):  # a compiled function may have no signature
+            inspect.signature(handler, follow_wrapped=False).bind("reader", "writer")
+    except TypeError as error:
+        name = getattr(handler, "__qualname__", type(handler).__name__)
+        raise TypeError(
+            f"handler must take a reader and a writer, and {name} does not: {error}. "
+            "To serve a ShardWriter, pass ingest.store(sink)"
+        ) from None
+
+
 def serve(
     handler: Handler,
     host: str = "127.0.0.1",
@@ -367,8 +382,7 @@ def serve(
         limits: By default, a tensor may have 256 MiB, and a header 64 KiB.
         pool: As for `load`.
     """
-    if not callable(handler):
-        raise TypeError(f"handler must be an async function, not {type(handler).__name__}")
+    _check_handler(handler)
     check_context(ssl)
     if sock is not None and not isinstance(sock, socket.socket):
         raise TypeError(f"sock must be a socket, not {type(sock).__name__}")
