@@ -240,5 +240,7 @@ def parser() -> argparse.ArgumentParser:
     backup.add_argument("source", metavar="SOURCE", help="a log's folder, or a bucket's URL")
     backup.add_argument("target", metavar="TARGET", help="a folder, or a bucket's URL")
     _lossy(backup, "copy what is whole of a damaged log, or go on after rows that were removed")
+    repair = "also read all of the target, and repair it, as a restore does"
+    backup.add_argument("--verify", action="store_true", default=None, help=repair)
     _bench(command("bench", "time the loading of a source beside this machine's limits"))
     return top

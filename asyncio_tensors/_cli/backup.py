@@ -11,7 +11,8 @@ from .logs import logged
 
 
 def run(options: Namespace) -> int:
-    copy = partial(backup, allow_loss=options.allow_loss, progress=terminal.wants_progress())
+    progress = terminal.wants_progress()
+    copy = partial(backup, allow_loss=options.allow_loss, verify=options.verify, progress=progress)
     with logged({"asyncio_tensors.ingest": logging.WARNING}):
         offset = block_on(copy, options.source, options.target)
     terminal.show([f"ok: the copy ends at offset {offset:,}"])

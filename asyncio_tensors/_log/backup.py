@@ -1,13 +1,16 @@
 """Copies a log, or what a copy lacks of it, between folders and buckets.
 
 A log's files only grow, so a copy is a prefix of it. Each shard's files go first, and then the
-target's marker says where it now ends. So the target is a whole log at every moment, and what an
+target's marker says where it now ends. So a whole target stays whole at every moment, and what an
 interrupted copy left beyond that end is ignored. Nothing is ever removed from it.
+
+The rows that the target has already are read only by a copy that verifies it. A damaged shard is
+replaced only by one that is verified and has all its rows.
 """
 
 import os
 from bisect import bisect_right
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Sequence, Set
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,10 +18,11 @@ from typing import NamedTuple
 
 import anyio
 
-from .._core import ChecksumError, FormatError, TensorIOError, byte_view
+from .._core import ChecksumError, FormatError, byte_view
 from .._engine import Transfer
 from .._formats import COUNT_AT, count_field, values_header
 from .._io import Access, make_folder
+from .damage import bare_journals, journal_damage, shard_damage, whole_shards
 from .folder import LogFolder, log_folder
 from .format import SEAL, End, Marker, Start, encode_line
 from .head import logger
@@ -26,7 +30,7 @@ from .lock import FileLock
 from .names import BACKUP_LOCK, COMMIT_LOCK, MARKER, journal_name, numbers_among
 from .salvage import salvaged
 from .shard import ReadItems, Shard, steps
-from .view import View, open_view, start_of
+from .view import View, offset_of, open_view, start_of
 
 _LOCK_POLL_SECONDS = 0.05
 _ALLOW = "To copy what is whole, pass --allow-loss, or allow_loss=True"
@@ -158,7 +162,7 @@ class _Copy:
             data, _ = await self._target.read(name, 0, _journal_bytes(last))
             await self._target.put(name, _just(data + SEAL))
 
-    async def _resume(self, held: View, last: Shard, view: View) -> Marker:
+    async def _resume(self, held: View, last: Shard, view: View, verify: bool | None) -> Marker:
         """The target's next marker."""
         end, kept = last.end, held.marker
         if not await self._follows(held, last, view):
@@ -169,12 +173,18 @@ class _Copy:
             if not self._lossy:
                 raise FormatError(f"{what}. {_ALLOW}")
             logger.warning("%s", what)
+        if verify is None:  # a restore is any copy to a folder but one from a log to its backup
+            verify = self._target.local and (view.marker.end is not None or kept.end is None)
+        if verify:
+            await self._repair(last)
         if kept.end is None:  # a writer has opened it since
             await self._mark(replace(kept, end=End(last.number, end, _journal_bytes(last))))
         is_gone = view.last and last.number < view.marker.first_shard <= view.last.number
         if is_gone and not last.is_closed:
             await self._close_own(last)
-        await self._refill(range(max(kept.first_shard, view.marker.first_shard), last.number))
+        lost = set(await self._source.names()) - set(await self._target.names())
+        shared = range(max(kept.first_shard, view.marker.first_shard), last.number)
+        await self._refill({n for own in numbers_among(lost) for n in own if n in shared}, last)
         return replace(
             view.marker,
             first_shard=kept.first_shard,
@@ -182,21 +192,49 @@ class _Copy:
             inherited={**kept.inherited, **view.marker.inherited},
         )
 
-    async def _refill(self, numbers: range) -> None:
-        """Copy again those of these shards that the target has lost, if the source's are whole."""
-        lost = set(await self._source.names()) - set(await self._target.names())
-        if wanted := {n for own in numbers_among(lost) for n in own if n in numbers}:
-            for shard in (await open_view(self._source, pin=True, first=min(wanted))).shards:
-                if shard.number in wanted:
-                    try:
-                        await shard.verify(0, shard.count)
-                    except TensorIOError:
-                        continue
-                    await self._copy_rows(shard)
-                    if shard.number not in shard.marker.inherited:
-                        await self._copy_journal(shard.number)
+    async def _can_replace(self, own: Shard, last: Shard) -> bool:
+        """Whether the source's shard is whole, and has every row that the target's may have."""
+        if is_newest := own.number == last.number:
+            has_all = own.count >= last.journal.rows
+        else:  # one that was salvaged stops short of the next
+            after = await offset_of(self._source, own.marker, own.number + 1)
+            has_all = own.end in (after, *own.marker.inherited.values())
+        return has_all and not await shard_damage(own, is_newest=is_newest)
 
-    async def run(self, *, closed_only: bool) -> Arrived:
+    async def _refill(self, numbers: Set[int], last: Shard) -> None:
+        """Copy these shards again, where that is safe. `last` is the target's newest."""
+        if not numbers:
+            return
+        for own in (await open_view(self._source, pin=True, first=min(numbers))).shards:
+            if own.number in numbers and await self._can_replace(own, last):
+                if own.number == last.number:  # its journal has been compared with the source's
+                    own.count = last.count
+                await self._copy_rows(own)
+                if own.number not in (last.number, *own.marker.inherited):
+                    await self._copy_journal(own.number)
+
+    async def _repair(self, last: Shard) -> None:
+        """Verify all of the target, and replace what is damaged. Raises if any is left."""
+        source, target = self._source, self._target
+        whole = await whole_shards(view := await open_view(target))
+        if not view.faults:
+            return
+        kept = range(view.marker.first_shard, last.number + bool(last.count))
+        listed, _ = numbers_among(await source.names())
+        await self._refill({n for n in listed if n in kept} - whole, last)
+        for number in bare_journals(view):
+            if await journal_damage(target, number) and not await journal_damage(source, number):
+                await self._copy_journal(number)
+        await whole_shards(after := await open_view(target), whole)
+        for fault in view.faults:
+            if fault not in after.faults:
+                logger.warning("repaired from %s: %s", source.label(), fault)
+        if not self._lossy:
+            after.require_whole(f"{source.label()} has no whole copy of that. {_ALLOW}")
+        for fault in after.faults:
+            logger.warning("%s", fault)
+
+    async def run(self, *, closed_only: bool, verify: bool | None) -> Arrived:
         held = await self._held()
         last = None if held is None else held.last
         first = None if last is None else last.number
@@ -210,7 +248,7 @@ class _Copy:
         if held is None or last is None:
             marker, arrived = await self._begin(view, shards), Arrived(0, view.first_offset)
         else:
-            marker = await self._resume(held, last, view)
+            marker = await self._resume(held, last, view, verify)
             arrived = Arrived(last.number + last.is_closed, last.end)
             begin = max(arrived.shard, view.marker.first_shard)
             shards = [each for each in shards if each.number >= begin]
@@ -259,7 +297,12 @@ async def _take_turn(source: LogFolder, target: LogFolder, stack: AsyncExitStack
 
 
 async def copy_log(
-    transfer: Transfer, places: Sequence[object], access: Access, allow_loss: bool, closed: bool
+    transfer: Transfer,
+    places: Sequence[object],
+    access: Access,
+    allow_loss: bool,
+    closed: bool,
+    verify: bool | None,
 ) -> Arrived:
     """Bring the second of two places up to date, with `closed` shards only or all. Needs a loop."""
     source, target = (log_folder(each, access, transfer.proactor) for each in places)
@@ -274,4 +317,6 @@ async def copy_log(
     async with AsyncExitStack() as stack:
         stack.push_async_callback(source.aclose)
         await _take_turn(source, target, stack)
-        return await _Copy(transfer, source, target, allow_loss).run(closed_only=closed)
+        return await _Copy(transfer, source, target, allow_loss).run(
+            closed_only=closed, verify=verify
+        )

@@ -33,29 +33,34 @@ async def backup(
     *,
     storage_options: Mapping[str, Any] | None = None,
     allow_loss: bool = False,
+    verify: bool | None = None,
     pool: ProactorPool | None = None,
     progress: Progress = None,
 ) -> int:
     """Copy a log, which may be in use, and return the offset at which the copy ends.
 
-    It copies only what the target lacks, verifies that, and removes nothing. Whatever fails, the
-    target is a whole log, with its producers' numbers. To restore, copy it back. Copies from or to
-    a folder take turns; between two buckets, run one at a time.
+    It copies only what the target lacks, verifies that as it reads it, and removes nothing.
+    Whatever fails, a target that was a whole log still is, with its producers' numbers. To restore,
+    copy it back. Copies from or to a folder take turns; between two buckets, run one at a time.
 
     Args:
         source, target: Each a folder, or a bucket's URL.
         allow_loss: Copy what is whole of a damaged log, or go on after rows that retention has
             removed since the last backup. What is lost is logged.
+        verify: Also read all that the target has, and replace its damaged shards by the source's.
+            By default a restore does: a copy to a folder, either from a backup, or onto a log that
+            a writer has opened since the last copy.
         storage_options, pool, progress: As for `load`.
 
     Raises:
-        FormatError: The source is damaged, or the target has rows that are not the source's.
+        FormatError: What is to be copied is damaged, the target has rows that are not the source's,
+            or damage is found in the target and cannot be repaired.
     """
     access = Access(None, storage_options)
     check_target(target)
     async with Operation("bytes_copied", pool, None, progress) as operation:
         arrived = await operation.run(
-            Place.POOL_LOOP, copy_log, (source, target), access, allow_loss, False
+            Place.POOL_LOOP, copy_log, (source, target), access, allow_loss, False, verify
         )
     return arrived.offset
 
@@ -81,7 +86,7 @@ class Backups:
         writer = self._committer.writer
         try:
             arrived = await self._operation.with_transfer(
-                copy_log, (writer.path, self._target), self._access, False, closed
+                copy_log, (writer.path, self._target), self._access, False, closed, False
             )
         except Exception:
             self.failures += 1

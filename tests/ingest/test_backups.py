@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import asyncio_tensors as at
 from asyncio_tensors import ingest
 from asyncio_tensors._log import folder as log_folder
 from asyncio_tensors._log.folder import LogFolder
+from asyncio_tensors._log.shard import Shard
 from asyncio_tensors.ingest import _backups
 
 from ..cli.conftest import cli  # noqa: F401
@@ -193,6 +195,9 @@ def test_the_command(cli, tmp_path):  # noqa: F811
     shutil.copytree(Path(__file__).with_name("version_3"), "log")
     assert cli("backup", "log", "copy").succeeded().out == "ok: the copy ends at offset 7\n"
     assert "5 of 5 rows have a checksum" in cli("verify", "copy").succeeded().out
+    flip(Path("copy/00000001.rows.npy"))
+    assert "repaired from" in cli("backup", "log", "copy", "--verify")[2]
+    cli("verify", "copy").succeeded()
     cli("backup", "nothing", "new").failed("nothing")
     cli("backup", "log", "http://127.0.0.1:1/").failed("must be a folder")
     Path("log/00000002.rows.npy").unlink()
@@ -310,3 +315,130 @@ async def test_a_writer_that_is_cancelled_backs_up_or_says_what_is_left(
             await anyio.sleep_forever()
     assert ("2 rows that are not backed up" in caplog.text) == down
     assert down or await ids_in(tmp_path / "copy") == [0, 1]
+
+
+def flip(path, at=-1):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+@on_asyncio
+@pytest.mark.parametrize("opened", [True, False])
+async def test_a_restore_repairs_any_shard_of_its_target(tmp_path, puts, opened):
+    await write(log := tmp_path / "log", [1, 2, 5], max_shard_bytes=1)  # each has ragged values
+    await ingest.backup(log, copy := tmp_path / "copy")
+    whole = {n: data for n, data in files_of(log).items() if "000" in n}
+    snapshot = whole[journal := ".00000000.commits.jsonl"].index(b"producers")
+    harms = [(n, -1) for n in whole if n != ".00000002.commits.jsonl"]
+    for index, (name, place) in enumerate([*harms, (journal, snapshot)]):
+        shutil.copytree(log if opened else copy, damaged := tmp_path / str(index))
+        flip(damaged / name, place)
+        puts.clear()
+        assert await ingest.backup(copy, damaged) == 3
+        assert whole.items() <= files_of(damaged).items(), name
+        assert len({re.search(r"\d{8}", n)[0] for n in puts if "000" in n}) == 1
+
+
+@on_asyncio
+async def test_a_restore_repairs_a_journal_that_has_outlived_its_shard(tmp_path):
+    async with ingest.ShardWriter(log := tmp_path / "log") as sink:
+        for n in range(20):  # so many that later journals build on one snapshot of them
+            await sink.append(batch_of(n), producer=f"{n:0200}", sequence=0)
+    await write(log, range(3), max_shard_bytes=1)
+    await expire(log)
+    await ingest.backup(log, copy := tmp_path / "copy")
+    first, _, *_ = sorted(copy.glob(".*.jsonl"))
+    flip(log / first.name)
+    await ingest.backup(copy, log)
+    assert (log / first.name).read_bytes() == first.read_bytes()
+
+
+@on_asyncio
+async def test_a_restore_that_cannot_repair_fails_and_destroys_nothing(tmp_path, caplog):
+    log, copy, cut = (tmp_path / name for name in ("log", "copy", "cut"))
+    await write(log, range(1, 3))
+    await write(log, [3], backup=copy)
+    flip(copy / "00000000.rows.npy")
+    await ingest.backup(copy, cut, allow_loss=True)  # it lacks row 1, which is whole in the log
+    flip(log / "values" / "00000000.1.npy", 128)  # the first value of row 0
+    before = files_of(log)
+    for source in copy, cut:
+        with pytest.raises(at.FormatError, match="has no whole copy"):
+            await ingest.backup(source, log)
+        assert files_of(log) == before
+    await ingest.backup(copy, log, allow_loss=True)
+    assert "fail their checksum" in caplog.text
+
+
+@on_asyncio
+async def test_a_damaged_log_with_newer_rows_is_backed_up_and_then_repaired(tmp_path):
+    await write(log := tmp_path / "log", range(2), backup=(copy := tmp_path / "copy"))
+    await write(log, [2])
+    flip(log / "00000000.rows.npy")
+    before = files_of(log)
+    with pytest.raises(at.FormatError, match="has rows that are not in"):
+        await ingest.backup(copy, log)
+    assert files_of(log) == before
+    await ingest.backup(log, copy)
+    await ingest.backup(copy, log)
+    assert await ids_in(log) == [0, 1, 2]
+
+
+@on_asyncio
+async def test_a_backup_reads_its_targets_rows_only_to_verify(tmp_path, target, monkeypatch):
+    async def rows(self, start, stop):
+        read.append((self.folder.where, self.number))
+        return await real(self, start, stop)
+
+    async def rotting(self, name, pieces):
+        async def flipped():
+            data = b"".join([bytes(piece) async for piece in pieces])
+            yield data[:-1] + bytes([data[-1] ^ 1])
+
+        await put(self, name, flipped() if name == "00000000.rows.npy" else pieces)
+
+    (where, options), read, real, put = target, [], Shard.raw_rows, LogFolder.put
+    await write(log := tmp_path / "log", range(2), max_shard_bytes=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(LogFolder, "put", rotting)
+        await ingest.backup(log, where, **options)
+    monkeypatch.setattr(Shard, "raw_rows", rows)
+    await write(log, [2], backup=where, **options)
+    await write(log, [3])
+    await ingest.backup(log, where, **options)
+    assert set(read) == {(str(log), 2), (str(log), 3)}
+    with pytest.raises(at.FormatError):
+        await ids_in(where, **options)
+    await ingest.backup(log, where, verify=True, **options)
+    assert await ids_in(where, **options) == [0, 1, 2, 3]
+
+
+@on_asyncio
+async def test_a_salvaged_log_goes_on_to_its_old_target(tmp_path):
+    await write(log := tmp_path / "log", [0], backup=(copy := tmp_path / "copy"))
+    await write(log, [1, 2])
+    await write(log, [3])
+    flip(log / "00000001.rows.npy")
+    await ingest.backup(log, new := tmp_path / "new", allow_loss=True)
+    with pytest.raises(at.FormatError, match="--allow-loss"):
+        await ingest.backup(new, copy)
+    await ingest.backup(new, copy, allow_loss=True)
+    await write(new, [4], backup=copy)
+    assert await ids_in(copy, skip_unreadable=True) == [0, 1, 3, 4]
+
+
+@on_asyncio
+@pytest.mark.parametrize("version", [1, 2, 3])
+async def test_a_whole_log_of_any_version_needs_no_repair(tmp_path, puts, version):
+    shutil.copytree(Path(__file__).with_name(f"version_{version}"), log := tmp_path / "log")
+    for count in range(2):  # as it was, and once it has shards of this version too
+        if count:
+            row = {name: rows[:1] for name, rows in (await at.load_dict(log)).items()}
+            async with ingest.ShardWriter(log) as sink:
+                await sink(row)
+        await ingest.backup(log, copy := tmp_path / "copy")
+        puts.clear()
+        await ingest.backup(log, copy, verify=True)
+        await ingest.backup(copy, log)
+        assert set(puts) <= {".shards.json"}
