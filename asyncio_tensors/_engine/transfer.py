@@ -26,7 +26,7 @@ _WATCHED_BYTES = 32 << 20
 class Meter:
     """Counts a call's payload bytes, for its progress and for the pool's totals."""
 
-    __slots__ = ("_kind", "_lock", "_pool", "done", "listener", "shared", "total")
+    __slots__ = ("_lock", "_pool", "done", "kind", "listener", "shared", "total")
 
     def __init__(self, pool: Pool, kind: str) -> None:
         self.done = 0
@@ -34,7 +34,7 @@ class Meter:
         self.total: int | None = None
         self.listener: Callable[[], None] | None = None
         self._pool = pool
-        self._kind = kind
+        self.kind = kind
         self._lock = threading.Lock()
 
     def expect(self, nbytes: int) -> None:
@@ -49,7 +49,7 @@ class Meter:
     def add(self, nbytes: int) -> None:
         with self._lock:
             self.done += nbytes
-        self._pool.add(self._kind, nbytes)
+        self._pool.add(self.kind, nbytes)
         if self.listener is not None:
             self.listener()
 
