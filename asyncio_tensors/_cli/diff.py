@@ -11,7 +11,7 @@ import numpy as np
 
 from .._core import DType, HostArray, Shape, StoredTensor, cast_fault, is_extension, native, quote
 from .._engine import Transfer
-from ..testing._compare import Tolerance, find_gaps, kind_of, show_value
+from ..testing._compare import Tolerance, find_gaps, kind_of, show_pair
 from . import terminal
 from .contents import Contents, PieceReader, PieceStream
 from .process import run_transfer
@@ -41,7 +41,7 @@ def _not_identical(a: HostArray, b: HostArray) -> HostArray:
 def _shown(a: HostArray, b: HostArray) -> str:
     """Two elements, with their bits if they would read the same, as NaNs do."""
     try:
-        texts = [show_value(a[0]), show_value(b[0])]
+        texts = show_pair(a[0], b[0])
     except (ValueError, SystemError):  # a string that is not Unicode
         texts = ["a string"] * 2
     if texts[0] == texts[1] and a.itemsize <= 16:

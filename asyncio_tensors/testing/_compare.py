@@ -1,5 +1,6 @@
 """`assert_close`, and what kind of number a dtype holds."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ def kind_of(dtype: DType) -> str:
 
 _CHUNK = 1 << 16
 _MOST_SHOWN = 20
+_CONTEXT = 20  # characters that are shown before the first that differs
 _DEFAULTS = {  # rtol and atol, as in torch, which compares the narrower floats exactly
     **dict.fromkeys(["float16", "complex32"], (1e-3, 1e-5)),
     **dict.fromkeys(["bfloat16", "bcomplex32"], (1.6e-2, 1e-5)),
@@ -102,14 +104,16 @@ def find_gaps(
         one, other = actual.astype(f"{kind}8"), expected.astype(f"{kind}8")
         gaps = np.maximum(one, other).view(np.uint64) - np.minimum(one, other).view(np.uint64)
         return gaps != 0, gaps
+    if is_text(expected.dtype):  # NumPy's comparison stops at a NUL
+        actual, expected = actual.astype(object), expected.astype(object)
     wrong = _truth(actual) != _truth(expected)
     if kind in "mM" and tolerance.equal_nan:
         wrong &= ~(np.isnat(actual) & np.isnat(expected))
     return wrong, wrong
 
 
-def show_value(value: Any) -> str:
-    if not isinstance(value, np.generic):  # an element of text
+def _show_value(value: Any) -> str:
+    if not isinstance(value, np.generic):  # a literal, or an element of text
         return quote(value)
     kind = kind_of(value.dtype)
     if kind in "SUV":
@@ -118,8 +122,21 @@ def show_value(value: Any) -> str:
     return str(value.item() if kind in "fc" and value.dtype.itemsize <= 2 else value)
 
 
+def show_pair(one: Any, other: Any) -> list[str]:
+    """Two values. Strings that differ only beyond what is quoted are shown from near that place."""
+    texts = [_show_value(one), _show_value(other)]
+    if texts[0] != texts[1] or not isinstance(one, (str, bytes)) or one == other:
+        return texts
+    unequal = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    place = next(unequal, min(len(one), len(other)))
+    start = max(0, place - _CONTEXT)
+    while start < place and quote(one[start:]) == quote(other[start:]):  # escapes are wide
+        start += 1
+    return [f"[{start}:] {quote(each[start:])}" for each in (one, other)]
+
+
 def _element_difference(
-    actual: HostArray, expected: HostArray, tolerance: Tolerance, locate: _Locate
+    actual: HostArray, expected: HostArray, tolerance: Tolerance, locate: _Locate, size: int
 ) -> str | None:
     ones, others = actual.reshape(-1), expected.reshape(-1)
     count, worst, widest = 0, 0, -1
@@ -138,9 +155,10 @@ def _element_difference(
     index = [int(each) for each in locate(*np.unravel_index(worst, expected.shape))]
     one, other = ones[worst], others[worst]
     dtype = "text" if is_text(expected.dtype) else expected.dtype.name
+    found, wanted = show_pair(one, other)
     text = (
-        f"{count:,} of {ones.size:,} {dtype} elements differ; "
-        f"the worst, at {index}, is {show_value(one)}, expected {show_value(other)}"
+        f"{count:,} of {size:,} {dtype} elements differ; "
+        f"the worst, at {index}, is {found}, expected {wanted}"
     )
     if kind_of(expected.dtype) not in "fc":
         return text
@@ -155,7 +173,9 @@ def _array_differences(
     tolerance: Tolerance,
     name: str,
     locate: _Locate = lambda *index: index,
+    size: int | None = None,
 ) -> Iterator[str]:
+    """`locate` and `size` are for arrays that hold the values of a ragged or sparse tensor."""
     if native(actual.dtype) != native(expected.dtype):
         yield f"{name}: the dtype is {actual.dtype}, expected {expected.dtype}"
     elif actual.shape != expected.shape:
@@ -164,7 +184,7 @@ def _array_differences(
         for field in expected.dtype.names:
             inner = f"{name}[{quote(field)}]"
             yield from _array_differences(actual[field], expected[field], tolerance, inner, locate)
-    elif (text := _element_difference(actual, expected, tolerance, locate)) is not None:
+    elif text := _element_difference(actual, expected, tolerance, locate, size or expected.size):
         yield f"{name}: {text}"
 
 
@@ -198,7 +218,8 @@ def _tensor_differences(
         yield f"{name}: the shape is {actual.shape}, expected {expected.shape}"
     elif isinstance(actual, Sparse) and isinstance(expected, Sparse):
         indices, ones, others = aligned(actual, expected)
-        yield from _array_differences(ones, others, tolerance, name, indices.__getitem__)
+        size = math.prod(expected.shape)
+        yield from _array_differences(ones, others, tolerance, name, indices.__getitem__, size)
     else:
         one, other = (x.dense() if isinstance(x, Sparse) else x for x in (actual, expected))
         yield from _array_differences(one, other, tolerance, name)
@@ -220,7 +241,7 @@ def _form(value: object) -> str:
     return "an array"
 
 
-def _given_like(value: Any, other: object, name: str) -> Any:
+def given_like(value: Any, other: object, name: str) -> Any:
     """The library takes lists for a `Ragged`, and strings for text, so they equal what it gives."""
     if isinstance(value, Ragged) and isinstance(other, (list, tuple)):
         return [*cast(Ragged, on_host(value, name))]
@@ -231,7 +252,7 @@ def _given_like(value: Any, other: object, name: str) -> Any:
 
 def differences(actual: Any, expected: Any, tolerance: Tolerance, name: str) -> Iterator[str]:
     """One line for each tensor that differs. This blocks."""
-    actual, expected = _given_like(actual, expected, name), _given_like(expected, actual, name)
+    actual, expected = given_like(actual, expected, name), given_like(expected, actual, name)
     if _form(actual) != _form(expected):
         yield f"{name}: found {_form(actual)}, expected {_form(expected)}"
     elif isinstance(expected, Mapping):
@@ -242,10 +263,9 @@ def differences(actual: Any, expected: Any, tolerance: Tolerance, name: str) -> 
         for key, value in expected.items():
             if key in actual:
                 yield from differences(actual[key], value, tolerance, f"{name}[{quote(key)}]")
-        if isinstance(actual, Message) and isinstance(expected, Message):
-            yield from differences(
-                actual.metadata, expected.metadata, tolerance, f"{name}.metadata"
-            )
+        if isinstance(expected, Message):
+            metadata = actual.metadata if isinstance(actual, Message) else {}
+            yield from differences(metadata, expected.metadata, tolerance, f"{name}.metadata")
     elif isinstance(expected, (list, tuple)):
         if len(actual) != len(expected):
             yield f"{name}: the count is {len(actual):,}, expected {len(expected):,}"
@@ -254,7 +274,8 @@ def differences(actual: Any, expected: Any, tolerance: Tolerance, name: str) -> 
             yield from differences(one, other, tolerance, f"{name}[{index}]")
     elif is_literal(expected):
         if actual != expected:
-            yield f"{name}: found {quote(actual)}, expected {quote(expected)}"
+            found, wanted = show_pair(actual, expected)
+            yield f"{name}: found {found}, expected {wanted}"
     else:
         one, other = on_host(actual, name), on_host(expected, f"what {name} is compared with")
         if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
@@ -284,8 +305,8 @@ def assert_close(
 
     They are arrays on any device, or nested lists and mappings of them. It also takes a `Ragged`,
     which equals the list of its rows; text, which equals its strings; torch's sparse and conjugated
-    tensors; and all else that a checkpoint holds. Two sparse tensors are not made dense. Two
-    messages must have the same metadata too.
+    tensors; and all else that a checkpoint holds. Two sparse tensors are not made dense. If
+    `expected` is a message, `actual` must have its metadata too.
 
     Dtypes and shapes must match; devices, strides, sparse layouts and byte orders need not, and a
     Python number takes the other's dtype. Integers are exact, and bools compare by truth. Floats

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,7 @@ from .._core import (
 from .._formats import WriteOptions, by_name
 from .._reading import Message
 from .._runtime import block_on
-from ._compare import Tolerance, differences, report
+from ._compare import Tolerance, differences, given_like, report
 from ._values import Sparse, is_literal, on_host
 
 _VERSION_KEY, _TREE_KEY = "asyncio_tensors.golden", "asyncio_tensors.tree"
@@ -46,6 +46,35 @@ def _plain(value: Any, name: str) -> Any:
     if isinstance(value, (list, tuple)):
         return [_plain(each, f"{name}[{index}]") for index, each in enumerate(value)]
     return value if is_literal(value) else on_host(value, name)
+
+
+def _numbered(items: Iterable[Any]) -> dict[str, Any]:
+    return {f"arr_{index}": item for index, item in enumerate(items)}
+
+
+def _as_rows(values: dict[str, Any]) -> dict[str, Any] | None:
+    """If these are one `Ragged` or text: what the list of its rows would have been stored as."""
+    if type(values) is not dict or [*values] != ["arr_0"]:
+        return None
+    rows = given_like(values["arr_0"], [], "actual")
+    return _numbered(rows) if isinstance(rows, list) and rows is not values["arr_0"] else None
+
+
+def _mismatch(values: dict[str, Any], stored: dict[str, Any], tolerance: Tolerance) -> str:
+    """How they differ, if they do.
+
+    A file does not tell a lone tensor from a list of one, so either reading of it may match.
+    """
+    if not (text := report(differences(values, stored, tolerance, "actual"))):
+        return ""
+    ours, theirs = _as_rows(values), _as_rows(stored)
+    if ours is not None and theirs is None:
+        by_rows = report(differences(ours, stored, tolerance, "actual"))
+    elif theirs is not None and ours is None:
+        by_rows = report(differences(values, theirs, tolerance, "actual"))
+    else:
+        return text
+    return text if by_rows and values.keys() == stored.keys() else by_rows
 
 
 def _is_storable(name: str, value: Any) -> bool:
@@ -183,8 +212,7 @@ class Snapshots:
             raise ValueError(f"each call of tensor_golden needs its own name; {name!r} was used")
         self._used.add(name)
         if not isinstance(actual, Mapping):
-            items = actual if isinstance(actual, (list, tuple)) else [actual]
-            actual = {f"arr_{index}": item for index, item in enumerate(items)}
+            actual = _numbered(actual if isinstance(actual, (list, tuple)) else [actual])
         values = _plain(actual, "actual")
         path = self._locate(name)
         label = quote_path(str(path))
@@ -196,7 +224,7 @@ class Snapshots:
         except FileNotFoundError:
             message = f"{label} does not exist; to write it, run pytest --update-tensors"
             raise AssertionError(message) from None
-        if text := report(differences(values, expected, tolerance, "actual")):
+        if text := _mismatch(values, expected, tolerance):
             raise AssertionError(f"{text}\nto replace {label}, run pytest --update-tensors")
 
     def _update(
@@ -205,19 +233,19 @@ class Snapshots:
         """The first of the tests that share a file decides its values. The rest must agree."""
         __tracebackhide__ = True
         label = quote_path(str(path))
-        if text := report(differences(values, values, tolerance, "actual")):
+        if text := _mismatch(values, values, tolerance):
             raise AssertionError(f"{text}\n{label} was not written: nothing could match it")
         kept: Any = None
         with suppress(FileNotFoundError, FormatError):
             kept = block_on(_read, path)
-        unchanged = kept is not None and not any(differences(values, kept, tolerance, "actual"))
+        unchanged = kept is not None and not _mismatch(values, kept, tolerance)
         first = updates / hashlib.sha256(os.fsencode(path)).hexdigest()
         with tempfile.TemporaryDirectory(dir=updates) as folder:
             block_on(_write, draft := Path(folder, path.name), kept if unchanged else values)
             try:
                 os.link(draft, first)
             except FileExistsError:
-                if text := report(differences(values, block_on(_read, first), tolerance, "actual")):
+                if text := _mismatch(values, block_on(_read, first), tolerance):
                     raise AssertionError(
                         f"{text}\n{label} is shared with another device or loop of this run, "
                         "which gave other values"

@@ -58,6 +58,14 @@ def test_the_place_of_a_difference_in_fortran_order(diff, orders):
     assert "at [7, 2, 5], 0.0 and 1.0" in diff(a, b)
 
 
+def test_strings_that_differ_late_or_after_a_nul(cli, diff):
+    a, b = (np.array(["x" * 500 + "\0" + last]) for last in "AB")
+    assert "x\\x00A' and [481:] 'x" in diff(a, b)
+    for name, text in ("a", a), ("b", b):
+        at.sync.save(f"{name}.safetensors", {"text": text.astype("T")})
+    assert cli("diff", "a.safetensors", "b.safetensors")[0] == 1
+
+
 @pytest.mark.parametrize("dtype", ["f4", "bfloat16", "c8", "longdouble"])
 def test_exact_means_the_bits(diff, dtype):
     a = np.array([np.nan, np.inf, 0.0]).astype(dtype)

@@ -219,6 +219,7 @@ WORDS = np.array(["cat", "名"], "T")
             np.array(["cat", "x"], "T"),
             "1 of 2 text elements differ; the worst, at [1], is '名'",
         ),
+        (np.array(["a\0b"], "T"), np.array(["a\0c"], "T"), r"is 'a\x00b', expected 'a\x00c'"),
         (WORDS, ["cat", "x"], "actual[1]: found '名', expected 'x'"),
         (WORDS, np.ones(2), "the dtype is StringDType(), expected float64"),
         (at.Message({}, {"k": "a"}), at.Message({}, {"k": "b"}), "actual.metadata['k']: found 'a'"),
@@ -231,6 +232,17 @@ def test_ragged_rows_text_messages_and_states(actual, expected, message):
     assert_close(actual, actual)
 
 
+@pytest.mark.parametrize("form", [str, str.encode, np.array, lambda text: np.array(text, "T")])
+@pytest.mark.parametrize("filler", ["x", "\U000e0001"])
+def test_long_strings_are_shown_where_they_differ(form, filler):
+    one, other = (form(filler * 500 + middle + "y" * 500) for middle in "AB")
+    assert re.search(r"\[\d+:\] b?'.*A.*, expected \[\d+:\] b?'.*B", complaint(one, other))
+
+
+def test_a_long_string_that_ends_early():
+    assert complaint("x" * 500, "x" * 501).endswith(f"'{'x' * 20}', expected [480:] '{'x' * 21}'")
+
+
 @pytest.mark.anyio
 async def test_what_was_received_equals_what_was_sent(tensor_device, tmp_path):
     sent = {"rows": list(ROWS), "slice": ROWS[1:], "words": WORDS.tolist(), "word": "one"}
@@ -239,7 +251,8 @@ async def test_what_was_received_equals_what_was_sent(tensor_device, tmp_path):
     async with at.open_reader(tmp_path / "feed", device=tensor_device) as reader:
         message = await reader.receive()
     assert_close(message, sent)
-    assert_close(sent, message)
+    assert_close(at.Message(sent, {"k": "v"}), message)
+    assert complaint(sent, message) == "actual.metadata: missing 'k'"
     assert_close(message, at.Message(sent, {"k": "v"}))
 
 
@@ -258,7 +271,9 @@ def test_sparse_tensors_compare_by_value(dtype):
     for actual in layouts(one):
         for same, different in zip(layouts(one), layouts(other), strict=True):
             assert_close(actual, same)
-            assert "the worst, at [3, 1]" in complaint(actual, different)
+            assert f"1 of 16 {dtype} elements differ; the worst, at [3, 1]" in complaint(
+                actual, different
+            )
         assert "the shape is (4, 4), expected (2, 4)" in complaint(actual, one[:2].to_sparse())
         assert "the dtype is" in complaint(actual, torch.eye(4).double().to_sparse())
 

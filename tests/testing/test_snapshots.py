@@ -50,11 +50,27 @@ def check_round_trip(folder, value, other, message):
         (np.array("a", "T"), np.array("b", "T"), "is 'b', expected 'a'"),
         (np.empty((0, 2), "T"), np.empty((0, 3), "T"), "the shape is"),
         (at.Message({"x": np.ones(1)}), at.Message({"x": np.ones(1)}, {"k": ""}), "unexpected 'k'"),
+        (at.Message({"x": np.ones(1)}, {"k": "v"}), {"x": np.ones(1)}, "metadata: missing 'k'"),
+        (np.array(["a\0b"], "T"), np.array(["a\0c"], "T"), "1 of 1 text"),
+        (["a", "b"], np.array(["a", "c"], "T"), "found 'c', expected 'b'"),
+        (ROWS, [*ROWS[:2]], "missing 'arr_2'"),
         ({"map": b""}, {"map": b"a"}, "found b'a', expected b''"),
     ],
 )
 def test_what_is_written_matches_only_itself(tmp_path, value, other, message):
     check_round_trip(tmp_path, value, other, message)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2])
+@pytest.mark.parametrize("whole", [ROWS, np.array(["a", "b"], "T"), np.array([["a"], ["b"]], "T")])
+def test_rows_match_their_list(tmp_path, whole, count):
+    whole = whole[:count]
+    rows = [*whole] if isinstance(whole, at.Ragged) else whole.tolist()
+    for case, (stored, actual) in enumerate(
+        [(whole, rows), (rows, whole), ([whole], [rows]), ([rows], [whole])]
+    ):
+        compare(path := tmp_path / f"{case}.safetensors", stored, updates=tmp_path)
+        compare(path, actual)
 
 
 def test_a_sparse_tensor_is_stored_sparse(tmp_path):
