@@ -12,7 +12,7 @@ from .devices import (
     pinned_empty,
     to_torch,
 )
-from .handle import Handle
+from .handle import Handle, ListedContext
 from .loading import SourceLike, load, load_dict, load_many
 from .operation import Operation, Progress
 from .pool import PoolStats, ProactorPool, inner_pool

@@ -136,6 +136,8 @@ class BlockingHandle(Generic[H]):
             raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._handle._left_to_exit(error):
+            return
         self._check_not_reentered()
         try:
             block_on(self._close, error)

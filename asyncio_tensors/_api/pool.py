@@ -8,7 +8,15 @@ from functools import partial
 from typing import Self, TypeVar, TypeVarTuple
 
 from .._core import whole_number
-from .._runtime import Pool, Task, block_on, current_scheduler, default_pool, wait_or_cancel
+from .._runtime import (
+    Pool,
+    Task,
+    block_on,
+    current_scheduler,
+    default_pool,
+    shutdown,
+    wait_or_cancel,
+)
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -131,6 +139,8 @@ class ProactorPool:
         self._close_blocking(cancel=False)
 
     def _close_blocking(self, *, cancel: bool) -> None:
+        if shutdown.threads_stopped:
+            return
         if self._pool.has_calls_on_this_loop():
             raise RuntimeError(
                 "calls on this thread's loop are using the pool, and blocking until they end "

@@ -42,6 +42,6 @@ from .tasks import (
     wait_or_cancel,
     wait_shielded,
 )
-from .threadless import python_is_exiting
+from .threadless import python_is_exiting, shutdown
 from .topology import MACHINE
 from .workers import Job, SerialExecutor, Workers, job_checkpoint

@@ -21,7 +21,7 @@ from .._core import start_slice, this_thread
 from .free_threading import library_thread
 from .futures import Future, Interrupt, release_frames
 from .schedulers import Scheduler, use_scheduler
-from .threadless import turn_loop
+from .threadless import shutdown, turn_loop
 from .workers import check_threads_are_real
 
 T = TypeVar("T")
@@ -221,11 +221,16 @@ def block_on(
     Whatever a signal handler raises cancels it, and is raised here once it has ended. Only a
     `brief` one, which waits for no loop, may be called on a loop of the pool.
     """
+    if shutdown.threads_stopped:
+        raise RuntimeError(
+            "Python is shutting down and has stopped the threads that this call needs; make the "
+            "call earlier, or from an atexit handler"
+        )
     check_threads_are_real()
     if this_thread.library and not brief and asyncio._get_running_loop() is not None:
         raise RuntimeError("a blocking call would stall the pool's own loop; await it instead")
     call = BlockingCall(partial(function, *args))
-    if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
+    if threading.get_ident() != threading.main_thread().ident:
         call.run()
         return call.result()
     try:

@@ -14,7 +14,7 @@ from .futures import Future
 from .proactor import Proactor
 from .ring import Ring
 from .schedulers import Scheduler
-from .threadless import python_is_exiting
+from .threadless import python_is_exiting, shutdown
 from .workers import Job, Workers, check_threads_are_real
 
 _STAGING_BYTES_PER_CORE = 16 << 20
@@ -208,6 +208,7 @@ class _LastExitHandler:
 
     def __del__(self) -> None:
         if self.called and python_is_exiting():
+            shutdown.loops_halted = True
             for pool in list(_pools):
                 for proactor in pool.proactors:
                     proactor.halt_loop()

@@ -1,11 +1,12 @@
 """An event loop with no thread of its own, for the pool's tasks while Python exits.
 
 From 3.12 on, Python starts no thread in an exit handler. Workers then run each job in place, and
-blocking callers turn this loop while they wait.
+blocking callers turn this loop while they wait. After the last exit handler, no work can be done.
 """
 
 import asyncio
 import concurrent.futures.thread  # noqa: F401  # loops need it, and it cannot be imported at exit
+import sys
 import threading
 from collections.abc import Callable
 
@@ -19,6 +20,23 @@ _turning = threading.Lock()
 
 def python_is_exiting() -> bool:
     return not threading.main_thread().is_alive()
+
+
+class _Shutdown:
+    """Whether the pools' threads have stopped for good, perhaps in a job or with a lock held.
+
+    Finalizers ask this, so it needs no global: Python may have cleared those.
+    """
+
+    loops_halted = False
+    _finalizing = staticmethod(sys.is_finalizing)
+
+    @property
+    def threads_stopped(self) -> bool:
+        return self.loops_halted or self._finalizing()
+
+
+shutdown = _Shutdown()
 
 
 def threadless_loop(make: Callable[[], asyncio.AbstractEventLoop]) -> AsyncioScheduler | None:

@@ -261,7 +261,8 @@ class TcpProxy:
 
     def close(self) -> None:
         """The blocking form of `aclose`."""
-        block_on(self.aclose)
+        self._closed = True
+        self._pool.close()
 
     async def __aenter__(self) -> Self:
         return self

@@ -95,6 +95,56 @@ def test_calls_work_while_python_exits(tmp_path, when):
     assert run_child(code, tmp_path).splitlines() == [str([999_999] * 4), "[0 1 2]"]
 
 
+KEEPERS = {
+    "a global": "kept = begin()",
+    "an exit handler": "atexit.register(id, begin())",
+}
+
+
+@pytest.mark.parametrize("keep", KEEPERS.values(), ids=KEEPERS)
+def test_what_is_finalized_as_python_shuts_down_does_not_hang(tmp_path, keep):
+    code = f"""
+        import atexit, faulthandler, warnings
+        from asyncio_tensors.testing import TcpProxy
+
+        faulthandler.dump_traceback_later(30, exit=True)
+        warnings.simplefilter("ignore", ResourceWarning)
+        os.chdir(sys.argv[1])
+        np.savez("a.npz", x=np.ones(3))
+
+        def inside(context):
+            with context:
+                yield
+
+        class Closer:
+            def __init__(self, handle):
+                self.handle, self.write = handle.__enter__(), os.write
+
+            def __del__(self):
+                try:
+                    self.handle.close()
+                except RuntimeError as error:
+                    self.write(1, str(error).encode())
+
+        def begin():
+            proxy = TcpProxy()
+            link = proxy.to_blocking("127.0.0.1", 1)  # it starts the loop, and is not connected to
+            contexts = at.sync.open_reader("a.npz"), at.sync.open_writer("b.npz"), at.ProactorPool()
+            generators = [*map(inside, [*contexts, proxy])]
+            generators.append(iter(at.sync.scan("a.npz").iter_batches(1)))
+            for each in generators:
+                next(each)
+            handles = at.sync.open_archive("a.npz"), at.sync.open_writer("c.npz")
+            return link, generators, [*map(Closer, handles)]
+
+        {keep}
+    """
+    said = run_child(code, tmp_path)  # only the writer that was to be finished has lost anything
+    assert said.startswith("Python is shutting down")
+    assert said.count("Python") == 1
+    assert not {"b.npz", "c.npz"} & {each.name for each in tmp_path.iterdir()}
+
+
 def test_forked_workers_load_while_the_parent_is_busy(tmp_path):
     code = """
         import multiprocessing, signal

@@ -290,6 +290,36 @@ def test_blocking(tensor_pool, tmp_path):
         )
 
 
+def test_a_connection_that_is_left_open_is_reported(run, plugin):
+    options, _ = plugin("""
+import socket
+from asyncio_tensors import ingest
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener.getsockname()[1]
+
+@pytest.mark.parametrize("own", [False, True])
+async def test_leaks(port, tensor_pool, own):
+    connection = ingest.connect("127.0.0.1", port, pool=tensor_pool if own else None)
+    await connection.__aenter__()
+
+async def test_clean(port, tensor_pool):
+    async with ingest.connect("127.0.0.1", port, pool=tensor_pool):
+        pass
+
+def test_leaks_an_archive(tensor_pool, tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.ones(1))
+    at.sync.open_archive(tmp_path / "a.npz", pool=tensor_pool).__enter__()
+""")
+    result = run(*options, "-k", "not trio and not uv")
+    assert result.parseoutcomes()["errors"] == 3
+    for pool in "tensor_pool", "the default pool":
+        result.stdout.fnmatch_lines([f"*in {pool} (*a connection that was opened at *suite.py:*"])
+    result.stdout.fnmatch_lines(["*not closed: an archive that was opened at *"])
+
+
 @pytest.mark.slow
 def test_a_golden_holds_all_that_assert_close_takes(pytester, run):
     pytester.makepyfile(

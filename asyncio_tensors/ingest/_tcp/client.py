@@ -10,7 +10,7 @@ from ssl import SSLContext
 
 import anyio
 
-from ..._api import DeviceLike, Operation, ProactorPool, Reader, Writer
+from ..._api import DeviceLike, ListedContext, Operation, ProactorPool, Reader, Writer
 from ..._core import EndOfTensors, Limits, TensorIOError
 from ..._reading import READ_AHEAD_BYTES
 from ..._runtime import Place
@@ -149,4 +149,4 @@ def connect(
     wait = math.inf if drain_timeout is None else seconds("drain_timeout", drain_timeout, zero=True)
     operation = Operation("bytes_read", pool, limits, None)
     connection = connected(address, ssl, device, operation, pool, share=shared_memory)
-    return _with_verdict(connection, wait)
+    return ListedContext(_with_verdict(connection, wait), "connection", operation.pool)
