@@ -6,7 +6,7 @@ import os
 import socket
 import ssl
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import anyio
@@ -523,3 +523,20 @@ async def test_a_handler_cannot_wait_for_itself_by_closing_the_server(caplog):
         with pytest.raises(ConnectionAbortedError, match="RuntimeError"):
             await reader.read()
     assert "closing waits for the handlers" in caplog.text
+
+
+async def test_leaving_by_an_error_does_not_wait_until_no_more_clients_connect():
+    handled = []
+
+    async def handler(reader, writer):
+        handled.append(reader)
+
+    with ExitStack() as clients, suppress(ZeroDivisionError):
+        async with ingest.serve(handler) as server:
+            await anyio.wait_all_tasks_blocked()
+            for _ in range(100):
+                client = clients.enter_context(socket.socket())
+                client.setblocking(False)
+                client.connect_ex((LOOPBACK, server.port))
+            raise ZeroDivisionError
+    assert len(handled) < 50

@@ -199,6 +199,8 @@ class Server(Handle):
 
     async def _accept_for_ever(self) -> None:
         while True:
+            # Under uvloop, cancellation passes over a wait whose socket is ready at every turn.
+            await anyio.lowlevel.checkpoint_if_cancelled()
             await anyio.wait_readable(self._listener.socket.fileno())
             try:
                 for _ in range(_ACCEPTS_PER_TURN):  # each brings work for the next turns
