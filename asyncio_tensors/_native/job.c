@@ -19,7 +19,7 @@ bool at_fail(at_job *job, int error) {
 
 AT_EXPORT int at_job_error(at_job *job) { return job->error; }
 
-/* Do all of a job that never parks, on this thread. */
+/* Do all of a job on this thread. */
 AT_EXPORT void at_job_run(at_job *job) {
     job->width = 1;
     while (!job->error && job->kind->step(job, 0) == AT_MORE) {

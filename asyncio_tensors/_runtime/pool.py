@@ -34,7 +34,7 @@ class Pool:
         staging_bytes: int | None = None,
         direct_io: bool | None = None,
     ) -> None:
-        self.ledger: Callable[[], dict[object, str] | None] = lambda: None
+        self.ledger: Callable[[], dict[object, str] | None] = type(None)
         """Where a reader, server or the like that is made now is to be listed while it is open.
 
         The leak check of tests replaces it.
