@@ -45,7 +45,7 @@ from ._columns import Tensors, common_count, on_host, text_size
 from ._faults import RefusedError, log
 from ._shards import check_producer, check_sequence
 from ._store import PROTOCOL, SEQUENCE, numbered, sequence_of
-from ._tcp.client import connected, server_address
+from ._tcp.client import Connected, server_address
 from ._tcp.connection import Connection
 
 WINDOW_BYTES = 16 << 20
@@ -133,7 +133,7 @@ class Producer(Handle):
     ) -> None:
         super().__init__(Operation("bytes_written", pool, None, None))
         self._address, self._ssl = server_address(host, port, path, ssl), ssl
-        self._connections: deque[Connection] = deque(maxlen=1)  # the latest
+        self._connection: Connection | None = None  # the latest
         has_token = bool(Token(token))
         if path is None and not insecure:
             advice = "pass token=", "pass ssl=", "insecure=True"
@@ -306,13 +306,13 @@ class Producer(Handle):
 
     async def _attempt(self) -> None:
         operation = Operation("bytes_read", self._pool, None, None)
-        async with connected(
-            self._address, self._ssl, None, operation, self._pool, self._connections.append
-        ) as (reader, writer):
+        connected = Connected(self._address, self._ssl, None, operation, self._pool)
+        async with connected as (reader, writer):
+            self._connection = connected.connection
             await self._converse(reader, writer)
 
     def _delivery(self) -> tuple[int, bool]:
-        return self._connections[0].delivery() if self._connections else (0, False)
+        return self._connection.delivery() if self._connection else (0, False)
 
     async def _watch(self) -> None:
         """A connection that is silent for the timeout, or for a minute, is given up.

@@ -3,10 +3,12 @@
 import math
 import os
 import socket
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from ssl import SSLContext
+from typing import Any
 
 import anyio
 
@@ -32,45 +34,58 @@ def server_address(
     return address
 
 
-@asynccontextmanager
-async def connected(
-    address: Address,
-    context: SSLContext | None,
-    device: DeviceLike,
-    operation: Operation,
-    pool: ProactorPool | None,
-    tell: Callable[[Connection], object] | None = None,
-    *,
-    share: bool = True,
-) -> AsyncIterator[tuple[Reader, Writer]]:
-    opened: list[socket.socket] = []
-    connection: Connection | None = None
-    label, proactor, local = str(address), operation.proactor, bool(address.path and not context)
-    try:
+@dataclass
+class Connected:
+    """A reader and a writer over a new `connection`, with `async with`.
+
+    It is no generator, since a loop that ends would close that apart from the one around it.
+    """
+
+    address: Address
+    context: SSLContext | None
+    device: DeviceLike
+    operation: Operation
+    pool: ProactorPool | None
+    share: bool = True
+
+    async def _connect(self, stack: AsyncExitStack) -> Connection:
+        address, context, operation = self.address, self.context, self.operation
+        label, proactor, local = (
+            str(address),
+            operation.proactor,
+            bool(address.path and not context),
+        )
+        opened: list[socket.socket] = []
+        stack.callback(lambda: [sock.close() for sock in opened])
         work = partial(dial, address, proactor, opened, announced=local)
         await operation.execute(Place.POOL_LOOP, work)
         if local:
-            connection = LocalClient(opened[0], label, proactor, share=share)
-        elif context is None:
-            connection = Connection(opened[0], label, TimeoutPolicy(), proactor)
-        else:
-            connection = TlsConnection(
-                opened[0], label, TimeoutPolicy(), proactor, context, address.host
+            return LocalClient(opened[0], label, proactor, share=self.share)
+        if context is None:
+            return Connection(opened[0], label, TimeoutPolicy(), proactor)
+        tls = TlsConnection(opened[0], label, TimeoutPolicy(), proactor, context, address.host)
+        await operation.execute(Place.POOL_LOOP, tls.shake_hands)
+        return tls
+
+    async def _linger(self, kind: object, *_: object) -> None:
+        if kind is None:
+            await self.connection.linger(0)
+
+    async def __aenter__(self) -> tuple[Reader, Writer]:
+        async with AsyncExitStack() as stack:
+            connection = self.connection = await self._connect(stack)
+            stack.callback(connection.close)
+            stack.push_async_exit(self._linger)
+            reader = reader_of(
+                ClientFlow(connection), self.operation, self.device, READ_AHEAD_BYTES
             )
-            await operation.execute(Place.POOL_LOOP, connection.shake_hands)
-        if tell is not None:
-            tell(connection)
-        async with (
-            reader_of(ClientFlow(connection), operation, device, READ_AHEAD_BYTES) as reader,
-            writer_of(connection, pool) as writer,
-        ):
-            yield reader, writer
-        await connection.linger(0)
-    finally:
-        if connection is not None:
-            connection.close()
-        for sock in opened:
-            sock.close()
+            await stack.enter_async_context(reader)
+            writer = await stack.enter_async_context(writer_of(connection, self.pool))
+            self._stack = stack.pop_all()
+        return reader, writer
+
+    async def __aexit__(self, *exception: Any) -> None:
+        await self._stack.__aexit__(*exception)
 
 
 async def _skip_replies(reader: Reader) -> None:
@@ -89,7 +104,7 @@ async def _raise_arrived_refusal(reader: Reader, flow: ClientFlow) -> None:
 
 @asynccontextmanager
 async def _with_verdict(
-    connection: AbstractAsyncContextManager[tuple[Reader, Writer]], timeout: float
+    connection: Connected, timeout: float
 ) -> AsyncIterator[tuple[Reader, Writer]]:
     """Leaving after a write raises the server's error, which the client may never have read."""
     async with connection as (reader, writer):
@@ -148,5 +163,5 @@ def connect(
     address = server_address(host, port, path, ssl)
     wait = math.inf if drain_timeout is None else seconds("drain_timeout", drain_timeout, zero=True)
     operation = Operation("bytes_read", pool, limits, None)
-    connection = connected(address, ssl, device, operation, pool, share=shared_memory)
+    connection = Connected(address, ssl, device, operation, pool, shared_memory)
     return ListedContext(_with_verdict(connection, wait), "connection", operation.pool)
