@@ -23,6 +23,7 @@ from .simulated import simulated_save
 from .targets import Cpu, Gpu
 
 PACKAGES = ("numpy", "anyio", "uvloop", "torch", "safetensors", "fastsafetensors", "instanttensor")
+TESTS = ("tests/devices", "tests/datasets/test_batches.py", "tests/datasets/test_training.py")
 TEST_SECONDS, LAST_START_SECONDS, MOST_SECONDS = 180, 390, 470
 
 
@@ -32,7 +33,7 @@ async def tests(bench: Bench, target: Cpu) -> sections.Rows:
     plugins = ["-p", "anyio", "-p", "timeout", "-p", "no:cacheprovider"]
     options = ["-q", "--tb=short", "--maxfail=10", "--timeout=60"]
     subprocess.run(  # its output is ours, so a run that is cut off still shows how far it got
-        [sys.executable, "-u", "-m", "pytest", "tests/devices", *chosen, *plugins, *options],
+        [sys.executable, "-u", "-m", "pytest", *TESTS, *chosen, *plugins, *options],
         cwd=ROOT,
         env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         timeout=TEST_SECONDS,

@@ -206,7 +206,7 @@ async def test_a_number_that_it_never_sent_is_no_acknowledgement(tmp_path):
         old = ingest.Producer(LOOPBACK, listener.getsockname()[1], name="p")
         async with storing(tmp_path, sock=listener):
             await old.__aenter__()
-        await until(lambda: old._connections[0]._socket.fileno() < 0)
+        await until(lambda: old._connection._socket.fileno() < 0)
         async with ingest.ShardWriter(tmp_path) as sink:
             await sink.append(rows(0), producer="p", sequence=0)
         await old.send(rows(9))

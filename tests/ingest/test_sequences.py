@@ -140,7 +140,7 @@ async def test_a_replaced_producer_stays_fenced_after_a_restart(tmp_path):
             for producer in old, new:
                 async with ingest.serve(ingest.store(sink), sock=sock):
                     await producer.__aenter__()
-                await until(lambda p=producer: p._connections[0]._socket.fileno() < 0)
+                await until(lambda p=producer: p._connection._socket.fileno() < 0)
         async with (
             ingest.ShardWriter(tmp_path) as sink,
             ingest.serve(ingest.store(sink), sock=sock),

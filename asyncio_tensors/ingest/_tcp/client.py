@@ -56,9 +56,12 @@ class Connected:
             bool(address.path and not context),
         )
         opened: list[socket.socket] = []
-        stack.callback(lambda: [sock.close() for sock in opened])
         work = partial(dial, address, proactor, opened, announced=local)
-        await operation.execute(Place.POOL_LOOP, work)
+        try:
+            await operation.execute(Place.POOL_LOOP, work)
+        finally:
+            for sock in opened:
+                stack.callback(sock.close)
         if local:
             return LocalClient(opened[0], label, proactor, share=self.share)
         if context is None:
