@@ -109,7 +109,8 @@ def test_installing_on_windows_names_wsl(repository):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_a_bare_install_needs_no_compiler(origin, repository, request, tmp_path):
     shell = new_shell(tmp_path / "env", tmp_path, without_compiler(tmp_path / "programs"))
-    wheel, from_git = origin == "wheel", f"asyncio_tensors @ git+{repository.as_uri()}"
+    # Older pips want a host in such a requirement.
+    wheel, from_git = origin == "wheel", f"asyncio_tensors @ git+file://localhost{repository}"
     what = request.getfixturevalue("built")[1] if wheel else from_git
     shell(f"pip install {shlex.quote(str(what))}")
     shell("pip check")
